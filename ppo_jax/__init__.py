@@ -1,0 +1,60 @@
+"""Fast PPO that resumes exactly and turns every checkpoint into a verified ONNX model.
+
+The names in `__all__` are the whole public API. They load on first use, so that `--help` and
+playing an .onnx file never import jax.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ppo_jax.errors import TrainingError, UsageError
+from ppo_jax.version import __version__
+
+if TYPE_CHECKING:
+    from ppo_jax.config.load import load_config
+    from ppo_jax.config.schema import Config
+    from ppo_jax.envs.protocol import Env, TimeStep
+    from ppo_jax.export.rules import register_onnx_rule
+    from ppo_jax.loading import load_policy
+    from ppo_jax.run.callbacks import STOP, Callback
+    from ppo_jax.run.result import Result
+    from ppo_jax.trainer import Trainer
+
+_HOMES = {
+    "STOP": "run.callbacks",
+    "Callback": "run.callbacks",
+    "Config": "config.schema",
+    "Env": "envs.protocol",
+    "Result": "run.result",
+    "TimeStep": "envs.protocol",
+    "Trainer": "trainer",
+    "load_config": "config.load",
+    "load_policy": "loading",
+    "register_onnx_rule": "export.rules",
+}
+
+__all__ = [
+    "STOP",
+    "Callback",
+    "Config",
+    "Env",
+    "Result",
+    "TimeStep",
+    "Trainer",
+    "TrainingError",
+    "UsageError",
+    "__version__",
+    "load_config",
+    "load_policy",
+    "register_onnx_rule",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ppo_jax' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"ppo_jax.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""PPO as pure functions. Nothing here touches a file, a clock or a thread."""

@@ -1,0 +1,1 @@
+"""Settings: their schema, reading them from YAML, and filling in what was left unset."""

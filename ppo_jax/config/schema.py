@@ -1,0 +1,115 @@
+"""Every setting, with its type, range and default. docs/settings.md explains each.
+
+A size that is None here is chosen by `config.resolve`, from the env and the step budget.
+"""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, JsonValue, PrivateAttr
+
+from ppo_jax.config.env import EnvConfig
+from ppo_jax.config.fields import Count, Flag, Fraction, Integer, NonNegative, Number, Positive, Section, Seed
+from ppo_jax.config.network import NetworkConfig
+
+Schedule = Literal["constant", "linear", "cosine"]
+
+
+class PPOConfig(Section):
+    rollout_steps: Count | None = None
+    epochs: Count = 4
+    minibatches: Count | None = None
+    shuffle_block: Count | None = None
+    learning_rate: NonNegative = 1e-3
+    learning_rate_schedule: Literal["constant", "linear", "cosine", "adaptive"] = "linear"
+    gamma: Fraction = 0.99
+    gae_lambda: Fraction = 0.95
+    clip: Positive = 0.2
+    clip_schedule: Schedule = "constant"
+    entropy_coef: NonNegative = 0.005
+    entropy_schedule: Schedule = "constant"
+    value_coef: NonNegative = 0.5
+    max_grad_norm: Positive | None = 0.5
+    target_kl: Positive | None = None
+    noise_correlation: Annotated[Number, Field(ge=0, lt=1)] = 0.0
+    normalize_advantage: Flag = True
+    normalize_obs: Flag = True
+    normalize_reward: Flag = True
+
+
+class CheckpointConfig(Section):
+    every_steps: Count | None = None
+    every_seconds: Positive | None = 60.0
+    keep_last: Count = 5
+    keep_best: Annotated[Integer, Field(ge=0)] = 1
+
+
+class EvalConfig(Section):
+    enabled: Flag = True
+    every_steps: Count | None = None
+    episodes: Count | None = None
+    seed: Seed = 0
+    sample: Flag = False
+    stop_at_return: Number | None = None
+    patience: Count | None = None
+    min_delta: NonNegative = 0.0
+
+
+class WandbConfig(Section):
+    project: str = "ppo_jax"
+    entity: str | None = None
+    mode: Literal["online", "offline"] = "online"
+
+
+class LoggingConfig(Section):
+    every_iterations: Count | None = None
+    tensorboard: Flag = True
+    wandb: WandbConfig | None = None
+
+
+class BehaviorConfig(Section):
+    """Overrides of the `network` and `ppo` sections for one behavior."""
+
+    network: dict[str, JsonValue] = {}
+    ppo: dict[str, JsonValue] = {}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a config was loaded from.
+
+    Attributes:
+        name: The preset's name, or the file's stem.
+        preset: For a preset, those of its settings that no override replaced, by dotted key.
+    """
+
+    name: str
+    preset: dict[str, Any] | None = field(default=None)
+
+
+class Config(Section):
+    """All settings of a run. Sections are given as dicts: `Config(ppo={"gamma": 0.999})`."""
+
+    seed: Seed = 0
+    total_steps: Count = 2_000_000
+    env: EnvConfig = EnvConfig()
+    network: NetworkConfig = NetworkConfig()
+    ppo: PPOConfig = PPOConfig()
+    behaviors: dict[str, BehaviorConfig] = {}
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    eval: EvalConfig = EvalConfig()
+    logging: LoggingConfig = LoggingConfig()
+    kernels: Literal["auto", "fused", "xla"] = "auto"
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    unroll: Count | None = None
+    deterministic: Flag = False
+
+    _origin: Origin | None = PrivateAttr(default=None)
+
+    def for_behavior(self, name: str) -> tuple[NetworkConfig, PPOConfig]:
+        """The `network` and `ppo` sections with a behavior's overrides applied."""
+        own = self.behaviors.get(name, BehaviorConfig())
+        return (
+            NetworkConfig(**self.network.model_dump() | own.network),
+            PPOConfig(**self.ppo.model_dump() | own.ppo),
+        )

@@ -1,0 +1,1 @@
+"""Environments: the protocol, batching, and the built-in ones."""

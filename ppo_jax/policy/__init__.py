@@ -1,0 +1,1 @@
+"""What acts: networks, action distributions and the observation normalizer."""

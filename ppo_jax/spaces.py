@@ -1,0 +1,143 @@
+"""Gymnasium spaces as the library sees them: flat dicts of named leaves.
+
+Inside the library an observation is `{"obs": array}` or `{"obs.<key or index>": array, ...}`,
+and an action likewise. These are also the names in the ONNX model. Nothing here imports jax.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from ppo_jax.errors import UsageError
+
+Leaf = Box | Discrete | MultiDiscrete | MultiBinary
+
+AGENT = "agent"  # the one behavior of a single-agent env
+
+
+@dataclass(frozen=True)
+class BehaviorSpec:
+    """All that a policy needs to know of the agents that it drives."""
+
+    observation_space: Space
+    action_space: Space
+    masked: bool = False  # whether the env gives an action mask
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "observation_space": to_json(self.observation_space),
+            "action_space": to_json(self.action_space),
+            "masked": self.masked,
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "BehaviorSpec":
+        return cls(from_json(data["observation_space"]), from_json(data["action_space"]), data["masked"])
+
+
+def _children(space: Dict | Tuple) -> Iterator[tuple[Any, Space]]:
+    return iter(space.spaces.items()) if isinstance(space, Dict) else enumerate(space.spaces)
+
+
+def leaves(space: Space, name: str) -> dict[str, Leaf]:
+    """The leaves of a space, in its own order, by dotted name. Refuses unsupported spaces."""
+    if isinstance(space, Leaf):
+        return {name: space}
+    if not isinstance(space, Dict | Tuple):
+        raise UsageError(
+            f"{name} is a {type(space).__name__} space, which is not supported. "
+            "Use Gymnasium's Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of them."
+        )
+    found: dict[str, Leaf] = {}
+    for key, child in _children(space):
+        for path, leaf in leaves(child, f"{name}.{key}").items():
+            if path in found:
+                raise UsageError(f"Two parts of the space are both called {path}. Rename one.")
+            found[path] = leaf
+    return found
+
+
+def flatten(space: Space, value: Any, name: str) -> dict[str, Any]:
+    """A value of `space`, batched or not, as a flat dict keyed like `leaves`."""
+    if not isinstance(space, Dict | Tuple):
+        return {name: value}
+    return {
+        path: leaf
+        for key, child in _children(space)
+        for path, leaf in flatten(child, value[key], f"{name}.{key}").items()
+    }
+
+
+def unflatten(space: Space, flat: Mapping[str, Any], name: str) -> Any:
+    """The inverse of `flatten`."""
+    if not isinstance(space, Dict | Tuple):
+        return flat[name]
+    parts = {key: unflatten(child, flat, f"{name}.{key}") for key, child in _children(space)}
+    return parts if isinstance(space, Dict) else tuple(parts.values())
+
+
+def dtype_of(leaf: Leaf) -> np.dtype:
+    """The dtype that holds a leaf on the device. In the ONNX model int32 becomes int64."""
+    if not isinstance(leaf, Box):
+        return np.dtype(np.int32)
+    return np.dtype(np.uint8 if leaf.dtype == np.uint8 else np.float32)
+
+
+def choices(leaf: Discrete | MultiDiscrete | MultiBinary) -> tuple[np.ndarray, np.ndarray]:
+    """The number of choices and the first choice for each element of a discrete leaf, both `[size]`."""
+    if isinstance(leaf, MultiBinary):
+        size = int(np.prod(leaf.shape))
+        return np.full(size, 2, np.int32), np.zeros(size, np.int32)
+    counts = leaf.n if isinstance(leaf, Discrete) else leaf.nvec
+    return np.ravel(counts).astype(np.int32), np.ravel(leaf.start).astype(np.int32)
+
+
+def branches(action_space: Space) -> tuple[int, ...]:
+    """The size of each discrete choice in an action. A mask is these, end to end."""
+    discrete = [leaf for leaf in leaves(action_space, "action").values() if not isinstance(leaf, Box)]
+    return tuple(int(count) for leaf in discrete for count in choices(leaf)[0])
+
+
+def to_json(space: Space) -> dict[str, Any]:
+    """A space as strict JSON. Infinite bounds become the strings "inf" and "-inf"."""
+    if isinstance(space, Dict):
+        return {"type": "Dict", "spaces": [[key, to_json(child)] for key, child in space.spaces.items()]}
+    if isinstance(space, Tuple):
+        return {"type": "Tuple", "spaces": [to_json(child) for child in space.spaces]}
+    if isinstance(space, Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+    if isinstance(space, MultiDiscrete):
+        return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
+    if isinstance(space, MultiBinary):
+        return {"type": "MultiBinary", "shape": list(space.shape)}
+    assert isinstance(space, Box)
+    low, high = _bound_to_json(space.low), _bound_to_json(space.high)
+    return {"type": "Box", "shape": list(space.shape), "dtype": str(space.dtype), "low": low, "high": high}
+
+
+def _bound_to_json(bound: np.ndarray) -> list[Any]:
+    """A bound in C order, or its one value where all elements agree."""
+    values = bound.ravel()[:1] if len(np.unique(bound)) == 1 else bound.ravel()
+    return [value if np.isfinite(value) else str(value) for value in values.tolist()]
+
+
+def from_json(data: Mapping[str, Any]) -> Space:
+    """The inverse of `to_json`."""
+    match data["type"]:
+        case "Dict":
+            return Dict([(key, from_json(child)) for key, child in data["spaces"]])
+        case "Tuple":
+            return Tuple([from_json(child) for child in data["spaces"]])
+        case "Discrete":
+            return Discrete(data["n"], start=data["start"])
+        case "MultiDiscrete":
+            return MultiDiscrete(data["nvec"], start=data["start"])
+        case "MultiBinary":
+            return MultiBinary(data["shape"][0] if len(data["shape"]) == 1 else data["shape"])
+    dtype, shape = np.dtype(data["dtype"]), tuple(data["shape"])
+    low, high = (np.resize(np.array(data[side], object).astype(dtype), shape) for side in ("low", "high"))
+    return Box(low, high, shape, dtype.type)
