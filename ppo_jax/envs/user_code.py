@@ -1,0 +1,185 @@
+"""Importing a user's Python without starting its training, and pointing at the line that failed."""
+
+import contextlib
+import hashlib
+import importlib.util
+import sys
+import sysconfig
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+
+from ppo_jax.errors import UsageError, suggest
+
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+_OURS = Path(__file__).resolve().parents[1]
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+_STOPPED = "__ppo_jax_stopped__"
+_BY_PATH = "_ppo_jax_env_"
+
+_this_thread = threading.local()
+
+
+class _StopImport(BaseException):
+    """Not an Exception, so that a script's own `except Exception` lets it through."""
+
+
+def stop_if_importing() -> None:
+    """Ends the import of a user's script, if one is under way on this thread. Call it before training."""
+    if getattr(_this_thread, "importing", False):
+        raise _StopImport
+
+
+def was_stopped(module: ModuleType) -> bool:
+    """Whether `stop_if_importing` kept the rest of this module from running."""
+    return _STOPPED in vars(module)
+
+
+def was_loaded_by_path(module_name: str) -> bool:
+    return _BY_PATH in module_name
+
+
+def is_installed(path: Path) -> bool:
+    """Whether a file belongs to Python, to an installed package or to this library."""
+    path = path.resolve()
+    in_packages = not _PACKAGE_FOLDERS.isdisjoint(path.parts)
+    return in_packages or path.is_relative_to(_OURS) or path.is_relative_to(_STANDARD_LIBRARY)
+
+
+def culprit(error: BaseException) -> str:
+    """`file:line (source)` of the innermost line of the user's own that led to an error, or ""."""
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        return f"{error.filename}:{error.lineno}"
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(("<frozen", "<string"))
+    ]
+    own = [frame for frame in frames if not is_installed(Path(frame.filename))]
+    # An env from an installed package has no such line, so settle for one outside our own machinery.
+    candidates = own or [frame for frame in frames if not _is_machinery(Path(frame.filename))]
+    if not candidates:
+        return ""
+    frame = candidates[-1]
+    return f"{frame.filename}:{frame.lineno}" + (f" (`{frame.line}`)" if frame.line else "")
+
+
+def _is_machinery(path: Path) -> bool:
+    ours_or_jax = not {"ppo_jax", "jax", "jaxlib", "numpy"}.isdisjoint(path.parts)
+    return ours_or_jax or _PACKAGE_FOLDERS.isdisjoint(path.parts)
+
+
+def explain(doing: str, error: BaseException) -> str:
+    """Says that `doing` failed, where in the user's code, and with what."""
+    place = culprit(error)
+    text = error.msg if isinstance(error, SyntaxError) else str(error).strip().split("\n\n")[0]
+    return f"{doing} failed{place and ' at '}{place}: {type(error).__name__}{text and ': '}{text}"
+
+
+def read_source(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        siblings = sorted(sibling.name for sibling in path.parent.glob("*.py"))
+        way_out = suggest(path.name, siblings) if siblings else "Check the path in env.id."
+        raise UsageError(f"The env file {path.absolute()} does not exist. {way_out}") from None
+    except OSError as error:
+        raise UsageError(f"The env file {path} cannot be read: {error.strerror}.") from None
+
+
+def import_file(path: Path) -> ModuleType:
+    """Runs a file as a module, once for each version of its text. It can import its siblings."""
+    source = read_source(path)
+    path = path.resolve()
+    root, packages = path.parent, list[str]()
+    while (root / "__init__.py").is_file() and root.name.isidentifier():  # for relative imports
+        root, packages = root.parent, [root.name, *packages]
+    # A name of its own, so that a file called `random.py` or `env.py` replaces no other module.
+    name = ".".join([*packages, _BY_PATH + hashlib.sha256(bytes(path) + source).hexdigest()[:16]])
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    with _importing(str(path), [path.parent, root, Path.cwd()]):
+        # Not the spec's loader: its bytecode cache misses an edit made within the same second.
+        code = compile(source, path, "exec", dont_inherit=True)
+        return _execute(spec, lambda module: exec(code, vars(module)))
+
+
+def find_module(name: str) -> ModuleSpec:
+    """Locates `pkg.mod` without running it, among installed packages and in the working directory."""
+    with _importing(name, [Path.cwd()]):
+        try:
+            spec = importlib.util.find_spec(name)
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):
+                raise  # the package is there, but something that it imports is not
+            spec = None
+    if spec is None:
+        raise UsageError(
+            f"There is no module {name}, installed or in {Path.cwd()}. "
+            "Install it, or name its file, as in path/file.py:Name."
+        )
+    return spec
+
+
+def import_module(name: str) -> ModuleType:
+    """Imports `pkg.mod`. Unlike `import`, it keeps a module that was stopped on its way to training."""
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = find_module(name)
+    if name in sys.modules:  # its package imported it
+        return sys.modules[name]
+    with _importing(name, [Path.cwd()]):
+        module = _execute(spec, lambda module: spec.loader and spec.loader.exec_module(module))
+    package, _, child = name.rpartition(".")
+    if package:
+        setattr(sys.modules[package], child, module)
+    return module
+
+
+def _execute(spec: ModuleSpec, run: Callable[[ModuleType], object]) -> ModuleType:
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        run(module)
+    except _StopImport:
+        setattr(module, _STOPPED, True)
+    except BaseException:
+        del sys.modules[spec.name]
+        raise
+    return module
+
+
+@contextlib.contextmanager
+def _importing(what: str, folders: list[Path]) -> Iterator[None]:
+    """Puts `folders` first on the import path, arms `stop_if_importing`, and words any failure."""
+    entries = list(dict.fromkeys(map(str, folders)))
+    sys.path[:0] = entries
+    importlib.invalidate_caches()
+    before = getattr(_this_thread, "importing", False)
+    _this_thread.importing = True
+    try:
+        yield
+    except _StopImport as stop:
+        raise UsageError(
+            f"Importing {what} starts training at {culprit(stop)}. "
+            'Put that under `if __name__ == "__main__":`.'
+        ) from None
+    except SystemExit as error:
+        raise UsageError(
+            f"{explain(f'Importing {what}', error)}. "
+            'Put what the script does, such as parsing arguments, under `if __name__ == "__main__":`.'
+        ) from error
+    except Exception as error:
+        raise UsageError(explain(f"Importing {what}", error)) from error
+    finally:
+        _this_thread.importing = before
+        # The env's methods may import siblings later. Last on the path, those shadow nothing else.
+        for entry in entries:
+            if entry in sys.path:
+                sys.path.remove(entry)
+            if entry not in sys.path:
+                sys.path.append(entry)
