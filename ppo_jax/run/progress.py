@@ -1,0 +1,207 @@
+"""What a person sees during a run: a bar on a terminal, plain lines elsewhere, and messages around them."""
+
+import collections
+import contextlib
+import errno
+import io
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TextIO
+
+from rich.console import Console
+from rich.progress_bar import ProgressBar
+from rich.text import Text
+
+LINE_SECONDS = 5.0
+_BAR_SECONDS = 0.1
+_SPEED_SECONDS = 20.0  # the speed is the mean over about this long
+_ERASE = "\r\x1b[2K"
+
+
+def format_count(count: float) -> str:
+    """Three digits and a suffix: 950, 12.3k, 2M, 1.05B."""
+    rounded = float(f"{count:.3g}")
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if abs(rounded) >= size:
+            return f"{rounded / size:g}{suffix}"
+    return f"{rounded:g}"
+
+
+def format_duration(seconds: float) -> str:
+    """The two largest units: 42s, 3m07s, 5h50m, 2d03h."""
+    minutes, seconds = divmod(max(round(seconds), 0), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d{hours:02}h"
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+class _Screen:
+    """The process's stdout and stderr, with at most one bar, on the last line.
+
+    rich only renders. Its Live display hides the cursor until a clean exit, swaps sys.stdout for every
+    thread, and exits the process when a pipe closes.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # reentrant, since a signal handler may speak
+        self.owner: Progress | None = None
+        self.bar = ""
+
+    def print(self, stream: TextIO | None, text: str) -> None:
+        with self.lock:
+            if self.bar:
+                _write(sys.stdout, _ERASE)
+            _write(stream, f"{text}\n")
+            if self.bar:
+                _write(sys.stdout, self.bar)
+
+    def draw(self, bar: str) -> None:
+        with self.lock:
+            self.bar = bar
+            _write(sys.stdout, f"\r{bar}")
+
+    def release(self) -> None:
+        with self.lock:
+            if self.bar:
+                _write(sys.stdout, "\n")
+            self.owner, self.bar = None, ""
+
+
+_screen = _Screen()
+
+
+def say(text: str) -> None:
+    """Prints plain text to stdout, above the bar if one is showing."""
+    _screen.print(sys.stdout, text)
+
+
+def warn(text: str) -> None:
+    """Prints `warning: text` to stderr, above the bar if one is showing."""
+    _screen.print(sys.stderr, f"warning: {text}")
+
+
+def _write(stream: TextIO | None, text: str) -> None:
+    """Writes and flushes. Output that nobody can read any more is no reason to stop training."""
+    if stream is None:
+        return
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except OSError as error:
+        if error.errno in (errno.EPIPE, errno.EIO):
+            # Otherwise Python's own flush at exit fails as well, and turns the exit status into 120.
+            with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())
+    except (ValueError, RuntimeError):  # closed, or entered again by a signal handler
+        pass
+
+
+def _terminal_width() -> int | None:
+    """None unless stdout is a terminal that can redraw a line."""
+    try:
+        if sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
+            return os.get_terminal_size(sys.stdout.fileno()).columns or 80
+    except (AttributeError, OSError, ValueError):
+        pass
+    return None
+
+
+class Progress:
+    """Shows how far a run is. It draws only from `update`, and has no thread.
+
+    Of several trainers in one process the first gets the bar, and the others print lines above it.
+    """
+
+    say = staticmethod(say)
+    warn = staticmethod(warn)
+
+    def __init__(
+        self, total_steps: int, start_step: int, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._total = total_steps
+        self._step = start_step
+        self._clock = clock
+        self._returns: dict[str, float] = {}  # by the key's behavior prefix
+        self._logged_speed: float | None = None
+        self._samples: collections.deque[tuple[float, int]] = collections.deque()
+        self._shown_at = float("-inf")
+        self._unshown = False
+
+    def __enter__(self) -> Self:
+        with _screen.lock:
+            if _screen.owner is None and _terminal_width():
+                _screen.owner = self
+                self._show()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._unshown:
+            self._show()
+        if _screen.owner is self:
+            _screen.release()
+
+    def update(self, step: int, row: Mapping[str, Any] | None = None) -> None:
+        """Notes that training has reached `step`. `row` is the newest metrics row, if there is a new one."""
+        now = self._clock()
+        self._step = step
+        for key, value in (row or {}).items():
+            prefix, _, name = key.rpartition("/")
+            if name == "episode_return" and value is not None and prefix.rpartition("/")[2] != "env":
+                self._returns[prefix] = value
+            elif key == "steps_per_second":
+                self._logged_speed = value
+        # Timing starts at the first update, so that compiling does not count against the time left.
+        self._samples.append((now, step))
+        while len(self._samples) > 2 and now - self._samples[1][0] >= _SPEED_SECONDS:
+            self._samples.popleft()
+        self._unshown = True
+        if now - self._shown_at >= (_BAR_SECONDS if _screen.owner is self else LINE_SECONDS):
+            self._shown_at = now
+            self._show()
+
+    def _speed(self) -> float | None:
+        if self._samples and (seconds := self._samples[-1][0] - self._samples[0][0]) > 0:
+            return (self._samples[-1][1] - self._samples[0][1]) / seconds
+        return self._logged_speed
+
+    def _status(self) -> str:
+        percent = min(100 * self._step // max(self._total, 1), 100)
+        parts = [f"step {format_count(self._step)}/{format_count(self._total)} ({percent}%)"]
+        for behavior, value in self._returns.items():
+            number = f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+            parts.append(f"{behavior} return {number}".lstrip())
+        if speed := self._speed():
+            parts.append(f"{format_count(speed)} steps/s")
+            if self._step < self._total:
+                parts.append(f"{format_duration((self._total - self._step) / speed)} left")
+        return "  ".join(parts)
+
+    def _show(self) -> None:
+        self._unshown = False
+        if _screen.owner is not self:
+            say(self._status())
+        elif width := _terminal_width():
+            _screen.draw(self._bar(width))
+
+    def _bar(self, width: int) -> str:
+        """Exactly one full line: it covers the last one, and anyone else's print wraps onto a new one."""
+        canvas = io.TextIOWrapper(io.BytesIO(), encoding=sys.stdout.encoding)  # tells rich what it may draw
+        console = Console(file=canvas, width=width, height=1, force_terminal=True, force_jupyter=False)
+        line = Text(no_wrap=True)
+        if (size := min(width - 62, 40)) >= 8:
+            bar = ProgressBar(total=self._total, completed=self._step, width=size)
+            line = Text.assemble(*((part.text, part.style or "") for part in console.render(bar)))
+            line.truncate(size + 1, pad=True)
+        line.append(self._status())
+        line.truncate(width, overflow="crop", pad=True)
+        with console.capture() as captured:
+            console.print(line, end="", soft_wrap=True)
+        return captured.get()
