@@ -42,6 +42,8 @@ def quoted(value: Any) -> str:
     """A value as a message shows it."""
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e16:
+        return str(int(value))
     return clipped(repr(value) if isinstance(value, str) else reprlib.repr(value))
 
 
@@ -70,7 +72,7 @@ class Budget:
 
 
 def plain(value: Any, key: Key = (), budget: Budget | None = None) -> Any:
-    """A copy with lists for tuples and arrays, and Python's numbers for numpy's. Sections stay as they are."""
+    """A copy with lists for tuples and arrays, and Python's numbers for numpy's. Sections are kept."""
     budget = budget or Budget()
     if hasattr(value, "tolist") and hasattr(value, "shape") and not isinstance(value, type):
         Budget().spend(len(key), values=math.prod(value.shape))

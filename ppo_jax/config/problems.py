@@ -39,6 +39,11 @@ def explained(error: ValidationError, model: type[BaseModel], prefix: Key = ()) 
     if kind == "extra_forbidden":
         return SettingError(f"{spelled(key)} is not a setting. {_meant(model, at, prefix)}", key)
 
+    if kind == "less_than" and isinstance(value, int) and value >= 2**63:
+        return SettingError(
+            f"{spelled(key)}={value:.3g} does not fit in 64 bits. Give it a smaller number.", key
+        )
+
     context = found.get("ctx", {})
     if kind in _RULES:
         rule = _RULES[kind].format_map({name: str(v).removesuffix(".0") for name, v in context.items()})

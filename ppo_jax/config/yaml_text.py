@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from typing import Any
 
 import yaml
@@ -21,9 +22,9 @@ _FLOAT = re.compile(
 class YamlError(Exception):
     """Text that is not acceptable YAML. `line` counts from 1."""
 
-    def __init__(self, message: str, mark: Any = None) -> None:
+    def __init__(self, message: str, mark: Any = None, line: int | None = None) -> None:
         super().__init__(message)
-        self.line: int | None = mark.line + 1 if mark else None
+        self.line: int | None = mark.line + 1 if mark else line
 
 
 class _Loader(yaml.SafeLoader):
@@ -110,14 +111,17 @@ def _syntax_error(error: yaml.MarkedYAMLError) -> YamlError:
     if "expected ':'" in problem:
         mark = error.context_mark
     lines = (mark.buffer or "").lstrip("\ufeff").rstrip("\0").splitlines()
+    for number in range(min(mark.line, len(lines) - 1), -1, -1):
+        if odd := _odd_space(lines[number].split("#")[0]):
+            return YamlError(odd, line=number + 1)
+    if "'`'" in problem:
+        return YamlError("a backtick is Markdown, not YAML. Remove it.", mark)
     if "expected ':'" in problem or "mapping values" in problem or "<block end>" in problem:
         # `key:value` is text that runs on over the following lines, so YAML stumbles further down.
         for number in range(min(mark.line, len(lines) - 1), -1, -1):
             text = lines[number].split(" #")[0].strip()
             if ": " not in text and (advice := missing_space(text)):
-                found = YamlError(f"`{clipped(text)}` is not a key with a value. {advice}")
-                found.line = number + 1
-                return found
+                return YamlError(f"`{clipped(text)}` is not a key with a value. {advice}", line=number + 1)
     if "escape" in problem:
         advice = "Put text with backslashes in single quotes."
     elif error.context_mark and ("flow" in str(error.context) or "quoted" in str(error.context)):
@@ -126,6 +130,13 @@ def _syntax_error(error: yaml.MarkedYAMLError) -> YamlError:
         advice = "Check the indentation, and put text with special characters in quotes."
     problem = f"{error.context}, {problem}" if "occurrence" in problem else problem
     return YamlError(f"this is not valid YAML: {clipped(problem, 100)}. {advice}", mark)
+
+
+def _odd_space(text: str) -> str | None:
+    """Text pasted from a web page has spaces that look ordinary, and that YAML takes for letters."""
+    if odd := re.search(r"[\xa0\u2000-\u200b\u202f\u3000\ufeff]", text):
+        return f"there is a {unicodedata.name(odd[0]).lower()} here. Replace it with an ordinary space."
+    return None
 
 
 def _is_empty(node: yaml.Node) -> bool:
@@ -150,6 +161,8 @@ class _Builder:
             return [self.build(item, (*key, index), depth + 1) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.ScalarNode):
             text = node.value
+            if node.style is None and (odd := _odd_space(text[:1] + text[-1:])):
+                raise YamlError(odd, node.start_mark)
             if kind in ("str", "merge"):
                 return text
             if kind == "null":
@@ -177,6 +190,8 @@ class _Builder:
             name, mark = name_node.value, name_node.start_mark
             if not isinstance(name_node, yaml.ScalarNode) or "python/" in name_node.tag:
                 raise YamlError("a key must be a plain name. Quote a value that has braces in it.", mark)
+            if name_node.style is None and (odd := _odd_space(name)):
+                raise YamlError(odd, mark)
             self._budget.spend(depth, name, values=0)
             if name_node.tag == f"{_TAG}merge":
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
