@@ -67,7 +67,9 @@ class Env(abc.ABC):
         """Starts an episode, and returns its state and first observation."""
 
     @abc.abstractmethod
-    def step(self, key: jax.Array, state: Any, action: Any, params: Mapping[str, Any]) -> tuple[Any, TimeStep]:
+    def step(
+        self, key: jax.Array, state: Any, action: Any, params: Mapping[str, Any]
+    ) -> tuple[Any, TimeStep]:
         """Applies an action, which always lies within the action space."""
 
     def render(self, state: Any, params: Mapping[str, Any]) -> np.ndarray | None:

@@ -1,0 +1,42 @@
+"""Generalized advantage estimation."""
+
+import jax
+import jax.numpy as jnp
+
+
+def gae(
+    reward: jax.Array,
+    value: jax.Array,
+    next_value: jax.Array,
+    terminated: jax.Array,
+    truncated: jax.Array,
+    gamma: jax.Array | float,
+    gae_lambda: jax.Array | float,
+    unroll: int = 1,
+) -> jax.Array:
+    """The advantage of each step. All arrays are `[steps, agents]`.
+
+    Termination stops bootstrapping and truncation does not; either cuts the trace.
+
+    Args:
+        reward: Earned by step t.
+        value: Of the observation that step t acted on.
+        next_value: Of the observation that step t led to, before any reset.
+        terminated: Step t ended its episode for good.
+        truncated: The episode was cut short after step t.
+    """
+    error = reward + gamma * jnp.where(terminated, 0.0, next_value) - value
+    carried = jnp.where(terminated | truncated, 0.0, gamma * gae_lambda)
+
+    def earlier_step(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        advantage = step[0] + step[1] * later
+        return advantage, advantage
+
+    return jax.lax.scan(
+        earlier_step, jnp.zeros_like(error[0]), (error, carried), reverse=True, unroll=unroll
+    )[1]
+
+
+def explained_variance(value: jax.Array, target: jax.Array) -> jax.Array:
+    """1 for a critic that predicts its targets exactly, 0 for one no better than their mean."""
+    return 1 - (target - value).var() / target.var()

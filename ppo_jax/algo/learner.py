@@ -1,0 +1,153 @@
+"""One behavior's PPO update, from a rollout to new weights."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+
+from ppo_jax.algo import hyper, minibatches
+from ppo_jax.algo.advantages import explained_variance, gae
+from ppo_jax.algo.backend import Backend
+from ppo_jax.algo.hyper import Coefficients
+from ppo_jax.algo.losses import LossStats
+from ppo_jax.algo.minibatches import Minibatch, Samples, as_rows
+from ppo_jax.algo.rollout import Finals, Rollout, Steps
+from ppo_jax.algo.state import AgentState, LearnerState
+from ppo_jax.config.schema import PPOConfig
+from ppo_jax.policy import normalizer
+from ppo_jax.policy.policy import Weights
+
+_ADAM = optax.scale_by_adam(eps=1e-5)
+_KL_MARGIN = 1.5  # updates stop at this multiple of target_kl, as in Stable-Baselines3
+
+STAT_NAMES = ("learning_rate", *LossStats._fields, "explained_variance", "grad_norm")
+
+
+class _Descent(NamedTuple):
+    params: jax.Array  # flat, so that clipping and Adam are a few operations for any network
+    adam: optax.ScaleByAdamState
+    totals: jax.Array  # over the minibatches seen: their count, LossStats and the gradient's norm
+    stopped: jax.Array
+
+
+@dataclass(frozen=True)
+class Learner:
+    backend: Backend
+    ppo: PPOConfig  # resolved; its scalars are not read here, since `Coefficients` brings them traced
+    unroll: int = 1
+
+    def init(self, weights: Weights) -> LearnerState:
+        return LearnerState(weights, _ADAM.init(ravel_pytree(weights.params)[0]), jnp.ones(()))
+
+    def learn(
+        self,
+        key: jax.Array,
+        state: LearnerState,
+        rollout: Rollout,
+        agents: AgentState,
+        returns: jax.Array,
+        c: Coefficients,
+    ) -> tuple[LearnerState, dict[str, jax.Array]]:
+        """Returns the new state and the statistics in `STAT_NAMES`.
+
+        Args:
+            agents: As the rollout left them.
+            returns: `[steps, agents]`, the discounted return up to each step.
+        """
+        # The statistics move first, so that the new parameters are fitted to the normalizer that they
+        # will act and ship with. The stored log probabilities are still those that drew the actions.
+        state = state._replace(weights=self._observe(state.weights, rollout.steps, returns))
+        samples = self._samples(state.weights, rollout, agents, c)
+        state, stats = self._descend(key, state, samples, c)
+        if self.ppo.learning_rate_schedule == "adaptive":
+            state = state._replace(
+                rate_factor=hyper.adapt(state.rate_factor, stats["approx_kl"], c.target_kl)
+            )
+        explained = explained_variance(samples.target - samples.advantage, samples.target)
+        return state, stats | {"learning_rate": c.learning_rate, "explained_variance": explained}
+
+    def _observe(self, weights: Weights, steps: Steps, returns: jax.Array) -> Weights:
+        obs_moments = {
+            name: normalizer.update(moments, as_rows(steps.seen.obs[name]).astype(jnp.float32))
+            for name, moments in weights.obs_moments.items()
+        }
+        if self.ppo.normalize_reward:
+            weights = weights._replace(
+                return_moments=normalizer.update(weights.return_moments, returns.ravel())
+            )
+        return weights._replace(obs_moments=obs_moments)
+
+    def _samples(self, weights: Weights, rollout: Rollout, agents: AgentState, c: Coefficients) -> Samples:
+        """Runs the critic, once and in bulk, and estimates advantages."""
+        steps, shape = rollout.steps, rollout.steps.reward.shape
+        assert self.ppo.minibatches is not None
+        rows = steps.reward.size // self.ppo.minibatches
+
+        def critic(places: Finals) -> tuple[jax.Array, minibatches.Features]:
+            flat = jax.tree.map(as_rows, places)
+            features = self.backend.policy.featurize(weights.obs_moments, flat.obs)
+            return self.backend.values(weights.params, features, flat.memory, rows).reshape(
+                -1, shape[1]
+            ), features
+
+        value, features = critic(Finals(steps.seen.obs, steps.memory))
+        last_value, _ = critic(jax.tree.map(lambda x: x[None], Finals(agents.seen.obs, agents.memory)))
+        final_value, _ = critic(rollout.finals)
+        next_value = jnp.where(
+            steps.truncated,
+            jnp.repeat(final_value, shape[0] // len(final_value), axis=0),
+            jnp.concatenate([value[1:], last_value]),
+        )
+        reward = steps.reward / normalizer.reward_scale(weights.return_moments)
+        advantage = gae(
+            reward, value, next_value, steps.terminated, steps.truncated, c.gamma, c.gae_lambda, self.unroll
+        )
+        return Samples(
+            features=jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), features),
+            mask=steps.seen.mask,
+            memory=steps.memory,
+            ended=steps.terminated | steps.truncated,
+            action=steps.action,
+            log_prob=steps.log_prob,
+            advantage=advantage,
+            target=advantage + value,
+        )
+
+    def _descend(
+        self, key: jax.Array, state: LearnerState, samples: Samples, c: Coefficients
+    ) -> tuple[LearnerState, dict[str, jax.Array]]:
+        """Takes an Adam step on each minibatch of each epoch."""
+        ppo = self.ppo
+        assert ppo.minibatches is not None and ppo.shuffle_block is not None
+        tiled = minibatches.tile(samples, self.backend.policy.sequence_length, ppo.shuffle_block)
+        dealt = minibatches.deal(key, tiled.advantage, ppo.epochs, ppo.minibatches, ppo.normalize_advantage)
+        grad_fn = self.backend.grad_fn(tiled, c)
+        flat_params, unflatten = ravel_pytree(state.weights.params)
+        stops_early = ppo.target_kl is not None and ppo.learning_rate_schedule != "adaptive"
+
+        def update(old: _Descent, minibatch: Minibatch) -> _Descent:
+            grads, stats = grad_fn(unflatten(old.params), minibatch)
+            gradient = ravel_pytree(grads)[0]
+            norm = jnp.linalg.norm(gradient)
+            direction, adam = _ADAM.update(gradient * jnp.minimum(1.0, c.max_grad_norm / norm), old.adam)
+            totals = old.totals + jnp.stack([1.0, *stats, norm])
+            new = _Descent(old.params - c.learning_rate * direction, adam, totals, old.stopped)
+            if not stops_early:
+                return new
+            # The first minibatch is always taken, or a moving normalizer could stall learning for good.
+            too_far = (stats.approx_kl > _KL_MARGIN * c.target_kl) & (old.totals[0] > 0)
+            return jax.lax.cond(too_far, lambda: old._replace(totals=totals, stopped=too_far), lambda: new)
+
+        def minibatch_step(descent: _Descent, minibatch: Minibatch) -> tuple[_Descent, None]:
+            if stops_early:
+                return jax.lax.cond(descent.stopped, lambda same, _: same, update, descent, minibatch), None
+            return update(descent, minibatch), None
+
+        names = (*LossStats._fields, "grad_norm")
+        start = _Descent(flat_params, state.adam, jnp.zeros(1 + len(names)), jnp.zeros((), bool))
+        end, _ = jax.lax.scan(minibatch_step, start, dealt)
+        state = state._replace(weights=state.weights._replace(params=unflatten(end.params)), adam=end.adam)
+        return state, dict(zip(names, end.totals[1:] / end.totals[0], strict=True))

@@ -1,0 +1,150 @@
+"""Acting, and collecting a rollout from JAX envs."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ppo_jax.algo.backend import Backend
+from ppo_jax.algo.hyper import Hyper
+from ppo_jax.algo.state import AgentState, TrainState
+from ppo_jax.envs.vector import Draws, EnvState, Observation, Transition, VectorEnv
+from ppo_jax.policy.distributions import Action, Noise
+from ppo_jax.policy.policy import Weights
+
+
+class Decision(NamedTuple):
+    action: Action
+    log_prob: jax.Array
+    memory: jax.Array  # after this step
+    env_action: dict[str, jax.Array]
+
+
+class Steps(NamedTuple):
+    """One step of a behavior's agents, or stacked, `[steps, agents, ...]`."""
+
+    seen: Observation
+    memory: jax.Array  # before the step
+    action: Action
+    log_prob: jax.Array
+    reward: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+    metrics: dict[str, jax.Array]
+
+
+class Finals(NamedTuple):
+    """Where truncated episodes ended, `[spans, agents, ...]`.
+
+    The rollout is cut into equal spans so short that no agent is truncated twice in one. Under a
+    plain time limit that is mostly a single span, which spares a second copy of all observations
+    and a second pass of the critic.
+    """
+
+    obs: dict[str, jax.Array]
+    memory: jax.Array
+
+
+class Rollout(NamedTuple):
+    steps: Steps
+    finals: Finals
+
+
+def span_length(rollout_steps: int, truncation_gap: int | None) -> int:
+    """The longest span of `Finals` that divides the rollout."""
+    longest = min(rollout_steps, truncation_gap or rollout_steps)
+    return next(length for length in range(longest, 0, -1) if rollout_steps % length == 0)
+
+
+def act(backend: Backend, weights: Weights, agents: AgentState, noise: Noise) -> Decision:
+    policy = backend.policy
+    inference = policy.infer(weights, agents.seen.obs, agents.seen.mask, agents.memory, backend.forward)
+    action = inference.distribution.sample(noise)
+    log_prob = inference.distribution.log_prob(action)
+    return Decision(action, log_prob, inference.memory, policy.actions.to_env(action))
+
+
+def record(agents: AgentState, decision: Decision, transition: Transition) -> tuple[AgentState, Steps]:
+    """The agents after a step, and the step as the learner reads it."""
+    ended = transition.terminated | transition.truncated
+    step = Steps(
+        agents.seen,
+        agents.memory,
+        decision.action,
+        decision.log_prob,
+        transition.reward,
+        transition.terminated,
+        transition.truncated,
+        transition.metrics,
+    )
+    return agents._replace(seen=transition.next, memory=jnp.where(ended[:, None], 0.0, decision.memory)), step
+
+
+def correlate(last: jax.Array, normal: jax.Array, correlation: jax.Array) -> jax.Array:
+    """Makes noise `[steps, agents, size]` follow on from `last`. Each step's stays standard normal."""
+
+    def step(last: jax.Array, fresh: jax.Array) -> tuple[jax.Array, jax.Array]:
+        noise = correlation * last + jnp.sqrt(1 - correlation**2) * fresh
+        return noise, noise
+
+    return jax.lax.scan(step, last, normal)[1] if normal.size else normal
+
+
+def explore(
+    backend: Backend, key: jax.Array, agents: AgentState, steps: int, correlation: jax.Array | None
+) -> tuple[AgentState, Noise]:
+    """The exploration noise of a whole rollout, `[steps, agents, ...]`."""
+    noise = backend.policy.draw_noise(key, (steps, len(agents.memory)))
+    if correlation is not None:
+        noise = noise._replace(normal=correlate(agents.noise, noise.normal, correlation))
+    return agents._replace(noise=noise.normal[-1]), noise
+
+
+def collect(
+    env: VectorEnv,
+    backends: Mapping[str, Backend],
+    state: TrainState,
+    noise: Mapping[str, Noise],
+    draws: Draws,
+    hyper: Hyper,
+    unroll: int,
+) -> tuple[TrainState, dict[str, Rollout]]:
+    """Plays one step for each of `draws`."""
+    steps = len(draws.step_keys)
+    span = span_length(steps, env.truncation_gap)
+
+    def env_step(carry: tuple[EnvState, dict[str, AgentState], dict[str, Finals]], inputs: Any) -> Any:
+        env_state, agents, finals = carry
+        step_noise, step_draws = inputs
+        decisions = {
+            name: act(backend, state.learners[name].weights, agents[name], step_noise[name])
+            for name, backend in backends.items()
+        }
+        actions = {name: decision.env_action for name, decision in decisions.items()}
+        env_state, transitions = env.step(step_draws, env_state, actions, hyper.env_params)
+        agents, finals, recorded = dict(agents), dict(finals), {}
+        for name, transition in transitions.items():
+            agents[name], recorded[name] = record(agents[name], decisions[name], transition)
+            reached = Finals(transition.final_obs, decisions[name].memory)
+            finals[name] = _where(transition.truncated, reached, finals[name])
+        return (env_state, agents, finals), recorded
+
+    def env_span(carry: tuple[EnvState, dict[str, AgentState]], inputs: Any) -> Any:
+        unused = {name: Finals(agents.seen.obs, agents.memory) for name, agents in carry[1].items()}
+        (env_state, agents, finals), recorded = jax.lax.scan(
+            env_step, (*carry, unused), inputs, unroll=unroll
+        )
+        return (env_state, agents), (recorded, finals)
+
+    inputs = jax.tree.map(lambda x: x.reshape(steps // span, span, *x.shape[1:]), (noise, draws))
+    (env_state, agents), (recorded, finals) = jax.lax.scan(
+        env_span, (state.env, state.agents), inputs, unroll=max(1, unroll // span)
+    )
+    recorded = jax.tree.map(lambda x: x.reshape(steps, *x.shape[2:]), recorded)
+    rollouts = {name: Rollout(recorded[name], finals[name]) for name in backends}
+    return state._replace(env=env_state, agents=agents), rollouts
+
+
+def _where(chosen: jax.Array, new: Finals, old: Finals) -> Finals:
+    return jax.tree.map(lambda new, old: jax.vmap(jnp.where)(chosen, new, old), new, old)

@@ -1,0 +1,64 @@
+"""From the policy's actions to the env's."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box
+
+from ppo_jax import spaces
+from ppo_jax.errors import UsageError
+from ppo_jax.policy.distributions import Action
+
+_NO_BOUND = 1e30  # envs write the largest float where they mean infinity
+
+
+class ActionLayout:
+    """Where each leaf of an action space lies in an `Action`.
+
+    Attributes:
+        branches: The number of choices in each discrete branch.
+        size: The number of continuous elements.
+        centre, scale: `[size]`; they map -1 and 1 to an element's bounds. One that lacks a bound is
+            not rescaled.
+    """
+
+    def __init__(self, space: Space) -> None:
+        self._leaves = spaces.leaves(space, "action")
+        boxes = {name: leaf for name, leaf in self._leaves.items() if isinstance(leaf, Box)}
+        for name, box in boxes.items():
+            if not np.issubdtype(box.dtype, np.floating):
+                raise UsageError(f"{name} is a Box of {box.dtype}. For whole numbers, use MultiDiscrete.")
+        self.branches = spaces.branches(space)
+        self._low = np.array([x for box in boxes.values() for x in box.low.flat], np.float32)
+        self._high = np.array([x for box in boxes.values() for x in box.high.flat], np.float32)
+        self.size = len(self._low)
+        bounded = (self._low > -_NO_BOUND) & (self._high < _NO_BOUND)
+        low, high = np.where(bounded, self._low, -1), np.where(bounded, self._high, 1)
+        self.centre, self.scale = (high + low) / 2, (high - low) / 2
+
+    @property
+    def head_size(self) -> int:
+        return sum(self.branches) + self.size
+
+    def in_env_units(self, continuous: jax.Array) -> jax.Array:
+        """`[batch, size]`, scaled to the bounds but not clipped."""
+        return self.centre + self.scale * continuous
+
+    def to_env(self, action: Action) -> dict[str, jax.Array]:
+        """The leaves of a batch of actions, each within its space."""
+        continuous = jnp.clip(self.in_env_units(action.continuous), self._low, self._high)
+        leaves, next_continuous, next_discrete = {}, 0, 0
+        for name, leaf in self._leaves.items():
+            assert leaf.shape is not None
+            width = math.prod(leaf.shape)
+            if isinstance(leaf, Box):
+                flat = continuous[:, next_continuous : next_continuous + width]
+                next_continuous += width
+            else:
+                flat = action.discrete[:, next_discrete : next_discrete + width] + spaces.choices(leaf)[1]
+                next_discrete += width
+            leaves[name] = flat.reshape(flat.shape[0], *leaf.shape)
+        return leaves

@@ -1,0 +1,50 @@
+"""Running moments, and the scaling of observations and rewards by them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+OBS_LIMIT = 10.0  # normalized observations are clipped to this many standard deviations
+
+
+class Moments(NamedTuple):
+    count: jax.Array  # []; a float, since int32 ends at 2.1 billion
+    mean: jax.Array  # [...]
+    var: jax.Array  # [...]
+
+
+def no_moments(shape: tuple[int, ...]) -> Moments:
+    """Moments of no data, under which both scalings are the identity."""
+    return Moments(jnp.zeros(()), jnp.zeros(shape), jnp.zeros(shape))
+
+
+def update(moments: Moments, batch: jax.Array) -> Moments:
+    """Merges in a batch `[n, ...]`, by Chan's pairwise formula."""
+    # Summing offsets from one sample keeps a large constant from swamping a small spread.
+    offsets = batch - batch[0]
+    mean_offset = offsets.mean(0)
+    batch_var = jnp.square(offsets - mean_offset).mean(0)
+    count = moments.count + len(batch)
+    share = len(batch) / count
+    shift = (batch[0] - moments.mean) + mean_offset
+    var = (1 - share) * moments.var + share * batch_var + jnp.square(jnp.sqrt(share * (1 - share)) * shift)
+    return Moments(count, moments.mean + share * shift, var)
+
+
+def standardize(moments: Moments, x: jax.Array) -> jax.Array:
+    """Centres and scales `x`. A feature that has never varied is only centred."""
+    # The floors keep rounding noise from being blown up into a signal, whatever the feature's units.
+    floor = jnp.maximum(1e-6 * jnp.abs(moments.mean), 1e-8)
+    std = jnp.where(moments.var > 0, jnp.maximum(jnp.sqrt(moments.var), floor), 1.0)
+    return jnp.clip((x - moments.mean) * (1 / std), -OBS_LIMIT, OBS_LIMIT)
+
+
+def reward_scale(returns: Moments) -> jax.Array:
+    """The root mean square of discounted returns: the unit in which the critic works.
+
+    Unlike their standard deviation it does not vanish when all returns are alike, so scaled rewards
+    need no clipping and values convert back exactly.
+    """
+    square = returns.var + jnp.square(returns.mean)
+    return jnp.where(square > 0, jnp.sqrt(square), 1.0)

@@ -1,0 +1,91 @@
+"""A behavior's policy: the one inference path for training, evaluation and export."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ppo_jax import spaces
+from ppo_jax.config.network import NetworkConfig
+from ppo_jax.policy import normalizer
+from ppo_jax.policy.actions import ActionLayout
+from ppo_jax.policy.distributions import Distribution, Noise, gumbel_from_uniform
+from ppo_jax.policy.features import Features, Featurizer
+from ppo_jax.policy.networks import ActorCritic, Outputs
+from ppo_jax.policy.normalizer import Moments
+
+Params = dict[str, Any]
+Forward = Callable[[Params, Features, jax.Array], Outputs]
+
+
+class Weights(NamedTuple):
+    """All that a policy has learned."""
+
+    params: Params
+    obs_moments: dict[str, Moments]
+    return_moments: Moments
+
+
+class Inference(NamedTuple):
+    distribution: Distribution
+    value: jax.Array  # [batch], in the env's reward units
+    memory: jax.Array  # [batch, memory size]
+
+
+class Policy:
+    """The structure of a policy. Its methods are pure, and take the `Weights`."""
+
+    def __init__(
+        self, spec: spaces.BehaviorSpec, config: NetworkConfig, normalize_obs: bool, dtype: Any = jnp.float32
+    ) -> None:
+        self.spec = spec
+        self.config = config
+        self.featurize = Featurizer(spec.observation_space, normalize_obs)
+        self.actions = ActionLayout(spec.action_space)
+        self.network = ActorCritic(config, self.actions.head_size, self.actions.size, dtype)
+        self.memory_size = self.network.memory_size
+        self.sequence_length = 1  # steps that a gradient flows back through
+
+    def init(self, key: jax.Array) -> Weights:
+        moments = self.featurize.no_moments()
+        obs = {
+            name: jnp.zeros((1, *(leaf.shape or ())), spaces.dtype_of(leaf))
+            for name, leaf in self.featurize.leaves.items()
+        }
+        variables = self.network.init(key, self.featurize(moments, obs), self.no_memory(1))
+        return Weights(dict(variables["params"]), moments, normalizer.no_moments(()))
+
+    def no_memory(self, batch: int) -> jax.Array:
+        return jnp.zeros((batch, self.memory_size))
+
+    def forward(
+        self, params: Params, features: Features, memory: jax.Array, ended: jax.Array | None = None
+    ) -> Outputs:
+        """See `ActorCritic.__call__`."""
+        outputs: Any = self.network.apply({"params": params}, features, memory, ended)
+        return outputs
+
+    def distribution(self, outputs: Outputs, mask: jax.Array | None) -> Distribution:
+        return Distribution(self.actions.branches, outputs.head, outputs.log_std, mask)
+
+    def infer(
+        self,
+        weights: Weights,
+        obs: Mapping[str, jax.Array],
+        mask: jax.Array | None,
+        memory: jax.Array,
+        forward: Forward | None = None,
+    ) -> Inference:
+        """One step from raw observations. `forward` swaps in a kernel for the networks."""
+        outputs = (forward or self.forward)(weights.params, self.featurize(weights.obs_moments, obs), memory)
+        value = outputs.value * normalizer.reward_scale(weights.return_moments)
+        return Inference(self.distribution(outputs, mask), value, outputs.memory)
+
+    def draw_noise(self, key: jax.Array, shape: tuple[int, ...]) -> Noise:
+        """Noise for `shape` draws of an action."""
+        discrete, continuous = jax.random.split(key)
+        return Noise(
+            gumbel_from_uniform(jax.random.uniform(discrete, (*shape, sum(self.actions.branches)))),
+            jax.random.normal(continuous, (*shape, self.actions.size)),
+        )
