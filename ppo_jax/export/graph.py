@@ -117,7 +117,7 @@ class Graph:
     def op(
         self, op: str, inputs: Sequence[Value], shape: Shape, dtype: DTypeLike | None = None, **attrs: Any
     ) -> Value:
-        """A deterministic operator's one output, by default of its first input's dtype. Repeats are shared."""
+        """A pure operator's one output, by default of its first input's dtype. Repeats are shared."""
         if any(x.empty for x in inputs):
             raise Unsupported("on an empty array")
         key = (op, tuple(inputs), tuple(shape), repr(attrs))

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import Literal, jaxprs_in_params
 
 from ppo_jax.export.graph import Graph, Unsupported, Value, is_static, known
 from ppo_jax.export.rules import BUILT_IN, REGISTERED, apply_registered
@@ -44,6 +44,7 @@ class Refusal:
 
 
 Result = Value | Refusal
+Equation = Any  # a JaxprEqn, whose own annotations give its variables no shape or dtype
 
 
 def interpret(g: Graph, closed: Any, args: Sequence[Result]) -> list[Result]:
@@ -64,7 +65,7 @@ def interpret(g: Graph, closed: Any, args: Sequence[Result]) -> list[Result]:
     return [read(var) for var in jaxpr.outvars]
 
 
-def _refusal(eqn: JaxprEqn, how: str) -> Refusal:
+def _refusal(eqn: Equation, how: str) -> Refusal:
     name = eqn.primitive.name
     if name.startswith("random_"):
         how = "(only the action may be random)"
@@ -80,7 +81,7 @@ def _constant(g: Graph, data: Any, aval: Any) -> Result:
     return g.constant(data, aval.dtype)
 
 
-def _equation(g: Graph, eqn: JaxprEqn, args: list[Result]) -> Sequence[Result]:
+def _equation(g: Graph, eqn: Equation, args: list[Result]) -> Sequence[Result]:
     name, avals = eqn.primitive.name, [var.aval for var in eqn.outvars]
     if not all(isinstance(getattr(aval, "dtype", None), np.dtype) for aval in avals) and name not in _CALLS:
         raise Unsupported("" if name not in BUILT_IN else "on random keys")
@@ -119,7 +120,7 @@ def _first_refusal(results: Sequence[Result]) -> Refusal:
     return next(x for x in results if isinstance(x, Refusal))
 
 
-def _fold(g: Graph, eqn: JaxprEqn, inputs: list[Value], expected: list[Value]) -> list[Value] | None:
+def _fold(g: Graph, eqn: Equation, inputs: list[Value], expected: list[Value]) -> list[Value] | None:
     """Let jax work out an equation on constants, whether or not it has a rule."""
     name = eqn.primitive.name
     if name in _SELF_FOLDING or eqn.effects or "callback" in name or any(jaxprs_in_params(eqn.params)):
@@ -134,7 +135,7 @@ def _fold(g: Graph, eqn: JaxprEqn, inputs: list[Value], expected: list[Value]) -
     return [g.constant(x) for x in (results if eqn.primitive.multiple_results else [results])]
 
 
-def _scan(g: Graph, eqn: JaxprEqn, args: list[Result]) -> list[Result]:
+def _scan(g: Graph, eqn: Equation, args: list[Result]) -> list[Result]:
     body, length = eqn.params["jaxpr"], eqn.params["length"]
     if not is_static(length) or length > MAX_SCAN_LENGTH:
         raise Unsupported(f"over {length} steps (it is unrolled, up to {MAX_SCAN_LENGTH})")
@@ -161,7 +162,7 @@ def _scan(g: Graph, eqn: JaxprEqn, args: list[Result]) -> list[Result]:
     return [*carry, *ys]
 
 
-def _cond(g: Graph, eqn: JaxprEqn, args: list[Result]) -> list[Result]:
+def _cond(g: Graph, eqn: Equation, args: list[Result]) -> list[Result]:
     """Every branch runs, and the index selects among their results."""
     index, *operands = args
     branches = [interpret(g, branch, operands) for branch in eqn.params["branches"]]

@@ -32,8 +32,8 @@ def lower(
 ) -> Template:
     """Lower `fn(weights, inputs, noise)`, whose dict of results gives the outputs' names and order.
 
-    Only the shapes and dtypes of `weights` matter here. `inputs` have no batch axis: each gains one, and is an
-    input of the model whether or not `fn` reads it. int32 is int64 at the model's boundary.
+    Only the shapes and dtypes of `weights` matter here. `inputs` have no batch axis: each gains one, and is
+    an input of the model whether or not `fn` reads it. int32 is int64 at the model's boundary.
     """
     if not inputs:
         raise UsageError("An ONNX model needs at least one input, to give it the batch size.")
@@ -70,7 +70,7 @@ def lower(
             g.cast(x, spec.dtype, exact=True)
             for x, spec in zip(graph_inputs.values(), input_specs, strict=True)
         ),
-        *(_draw(g, draw, batch) for draw in noise.values()),
+        *_draws(g, noise, batch),
     ]
     results = zip(output_names, interpret(g, jaxpr, args), strict=True)
     graph_outputs = {name: _output(g, name, result) for name, result in results}
@@ -93,12 +93,19 @@ def _boundary_dtype(name: str, dtype: np.dtype) -> np.dtype:
     return np.dtype(np.int64) if dtype == np.int32 else dtype
 
 
-def _draw(g: Graph, noise: Noise, batch: Dim) -> Value:
-    draw = Value((batch, noise.width), np.dtype(np.float32))
-    if not draw.empty:  # appended, and so never shared with a draw of the same shape
-        op = {"uniform": "RandomUniformLike", "normal": "RandomNormalLike"}[noise.kind]
-        g.append(op, [g.full(draw.shape, 0, draw.dtype)], [draw], {})
-    return draw
+def _draws(g: Graph, noise: Mapping[str, Noise], batch: Dim) -> list[Value]:
+    """All draws of a kind are columns of one. onnxruntime seeds its random nodes with consecutive numbers,
+    and after `set_seed(0)` two uniform nodes had a correlation of 0.09."""
+    draws = {}
+    for kind, op in (("uniform", "RandomUniformLike"), ("normal", "RandomNormalLike")):
+        widths = {name: draw.width for name, draw in noise.items() if draw.kind == kind}
+        columns, start = Value((batch, sum(widths.values())), np.dtype(np.float32)), 0
+        if not columns.empty:
+            g.append(op, [g.full(columns.shape, 0, columns.dtype)], [columns], {})
+        for name, width in widths.items():
+            draws[name] = g.slice(columns, 1, start, width)
+            start += width
+    return [draws[name] for name in noise]
 
 
 def _output(g: Graph, name: str, x: Result) -> Value:

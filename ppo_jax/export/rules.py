@@ -73,7 +73,8 @@ def apply_registered(
     tensors = list(returned) if isinstance(returned, tuple | list) else [returned]
     if len(tensors) != len(expected) or not all(map(_fits, tensors, expected)):
         raise UsageError(
-            f"The ONNX rule for '{primitive}' returned {tensors}, but must return {list(map(Tensor, expected))}."
+            f"The ONNX rule for '{primitive}' returned {tensors}, "
+            f"but must return {list(map(Tensor, expected))}."
         )
     results = []
     for tensor, out in zip(tensors, expected, strict=True):

@@ -16,7 +16,7 @@ from ppo_jax.export.graph import Dim, Graph, Unsupported, Value, is_always, unex
 
 
 def widen(g: Graph, x: Value) -> Value:
-    """Runtimes have few kernels for bool, short or unsigned integers, so those are worked on as wider ones."""
+    """Runtimes have few kernels for bool, short or unsigned integers, so those are widened first."""
     if x.dtype == np.uint32:
         return g.cast(x, np.int64)
     return g.cast(x, np.int32) if x.dtype.itemsize < 4 else x
@@ -181,9 +181,11 @@ RULES: dict[str, Callable[..., Any]] = {
     "is_finite": lambda g, out, x: g.map("Less", g.map("Abs", x), np.inf, dtype=bool),
     "le": partial(_compare, "LessOrEqual"),
     "log1p": _log1p,
+    "log2": lambda g, out, x, **_: g.map("Div", g.map("Log", x), math.log(2)),
     "logistic": partial(_arithmetic, "Sigmoid"),
     "lt": partial(_compare, "Less"),
     "ne": lambda g, out, x, y: g.map("Not", _compare("Equal", g, out, x, y)),
+    "one_minus_square": lambda g, out, x, **_: g.map("Mul", g.map("Add", 1, x), g.map("Sub", 1, x)),
     "reduce_and": partial(_reduce_logical, "ReduceMin", 1),
     "reduce_max": partial(_reduce, "ReduceMax", None),
     "reduce_min": partial(_reduce, "ReduceMin", None),
