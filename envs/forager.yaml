@@ -1,0 +1,2 @@
+env:
+  id: forager.py:Forager

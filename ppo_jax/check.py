@@ -1,0 +1,69 @@
+"""Finds the usual mistakes in a custom env, and says how to mend each."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from ppo_jax import cli
+from ppo_jax.errors import UsageError
+
+MAX_STEPS = 10_000
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ppo-jax check",
+        description=__doc__,
+        epilog="Exit status: 0 if clean or with warnings only, 1 if errors were found, 2 for bad input.",
+    )
+    parser.add_argument(
+        "env",
+        metavar="ENV_ID",
+        help="path/file.py:Name, pkg.mod:Name, a built-in id, or a config's .yaml file",
+    )
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        default=[],
+        metavar="key.path=value",
+        help="settings, such as env.kwargs.size=8, env.params.gravity=5 or seed=1",
+    )
+    parser.add_argument(
+        "--steps", type=int, default=1000, metavar="N", help="random steps per env (default: %(default)s)"
+    )
+    return parser
+
+
+@cli.command
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_intermixed_args(argv)
+    if not 1 <= args.steps <= MAX_STEPS:
+        raise UsageError(f"--steps is {args.steps}. Give a number from 1 to {MAX_STEPS:,}.")
+
+    from ppo_jax.config.load import load_config
+    from ppo_jax.envs import checker, registry
+    from ppo_jax.envs.params import resolve_params
+
+    is_config = args.env.lower().endswith((".yaml", ".yml"))
+    config = load_config(args.env if is_config else None, args.overrides)
+    settings = config.env if is_config else config.env.model_copy(update={"id": args.env})
+    env = registry.make_env(settings)
+    findings = checker.check(
+        env,
+        resolve_params(env, settings.params),
+        max_episode_steps=settings.max_episode_steps,
+        steps=args.steps,
+        seed=config.seed,
+    )
+
+    for finding in findings:
+        print(finding)
+    errors = sum(finding.severity == "error" for finding in findings)
+    counts = {"error": errors, "warning": len(findings) - errors}
+    summary = ", ".join(f"{count} {word}{'s' * (count > 1)}" for word, count in counts.items() if count)
+    print(f"{registry.env_name(str(settings.id))}: {summary or 'no problems found'}.")
+    return 1 if errors else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
