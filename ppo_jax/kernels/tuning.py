@@ -1,0 +1,62 @@
+"""How the kernels cut up their work."""
+
+from dataclasses import dataclass
+
+from ppo_jax.errors import UsageError
+from ppo_jax.kernels.eligibility import Mlp
+
+MIN_SIDE = 16  # of any operand of a matrix product in Triton
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """None of these changes a result beyond rounding.
+
+    Attributes:
+        rows: Samples that a program works on at once. A warp takes 16.
+        warps: Groups of 32 threads in a program.
+        stages: The depth to which Triton prefetches in a program's loop.
+        programs: The most programs that share a minibatch, unless `streamed`.
+        chunk: The widest piece in which a layer is multiplied.
+        streamed: For networks whose gradient does not fit in registers. A program takes `rows` samples
+            only, reads each chunk of weights as it needs it, and leaves the weights' gradients to XLA.
+    """
+
+    rows: int = 64
+    warps: int = 4
+    stages: int = 2
+    programs: int = 256
+    chunk: int = 64
+    streamed: bool = False
+
+    def __post_init__(self) -> None:
+        for name, least in (("rows", MIN_SIDE), ("chunk", MIN_SIDE), ("warps", 1)):
+            value = getattr(self, name)
+            if value < least or value & (value - 1):
+                raise UsageError(f"Tuning.{name} is {value}. Use a power of two from {least} up.")
+        for name in ("stages", "programs"):
+            if getattr(self, name) < 1:
+                raise UsageError(f"Tuning.{name} is {getattr(self, name)}. Use 1 or more.")
+
+    @classmethod
+    def of(cls, mlp: Mlp) -> "Tuning":
+        """A tuning within the registers and shared memory of every NVIDIA GPU from Ampere on."""
+        widths = [sum(size for _, size in spans(width, cls.chunk)) for width in (mlp.features, *mlp.hidden)]
+        weights = sum(a * b for a, b in zip(widths, [*widths[1:], side(mlp.outputs)], strict=True))
+        return cls(streamed=weights > 8192)
+
+    def deal(self, rows: int, programs: int) -> tuple[int, int]:
+        """Shares `rows` among at most `programs`: how many are used, and the passes that each makes."""
+        passes = -(-rows // self.rows)
+        each = 1 if self.streamed else -(-passes // max(programs, 1))
+        return -(-passes // each), each
+
+
+def side(size: int) -> int:
+    """The least size that Triton can multiply and that holds `size`."""
+    return max(MIN_SIDE, 1 << (size - 1).bit_length())
+
+
+def spans(width: int, chunk: int) -> list[tuple[int, int]]:
+    """The start and padded size of each chunk of a layer."""
+    return [(start, side(min(chunk, width - start))) for start in range(0, width, chunk)]
