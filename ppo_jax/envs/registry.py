@@ -15,7 +15,7 @@ import gymnasium
 import numpy as np
 
 from ppo_jax.config.env import EnvConfig
-from ppo_jax.envs import user_code
+from ppo_jax.envs import suites, user_code
 from ppo_jax.envs.classic import BUILT_IN
 from ppo_jax.envs.digest import digest_tree
 from ppo_jax.envs.protocol import Env
@@ -105,8 +105,9 @@ class _Kind(NamedTuple):
     source: Callable[[str], Path | None] = lambda place: None  # place -> the user's own file
 
 
-# The first match wins, so a prefix such as `(?P<place>suite):(?P<name>.+)` goes at the top.
+# The first match wins, so prefixes go at the top.
 _KINDS = (
+    _Kind(rf"(?P<place>{'|'.join(suites.PACKAGES)}):(?P<name>.*)", suites.find),
     _Kind(_FILE, _in_file, _file_source),
     _Kind(r"(?P<place>\w+(?:\.\w+)*):(?P<name>[\w.]*)", _in_module, _module_source),
     _Kind(r"(?P<place>)(?P<name>.*)", _built_in),
@@ -171,6 +172,8 @@ def _construct(maker: Callable[..., Any], label: str, kwargs: Mapping[str, Any])
         _check_kwargs(maker, label, kwargs)
     try:
         env = maker(**json.loads(json.dumps(kwargs)))  # a copy: the env may change what it is given
+    except UsageError:
+        raise
     except Exception as error:
         raise UsageError(user_code.explain(f"Making {label}", error)) from error
     if not isinstance(env, Env):

@@ -1,0 +1,104 @@
+"""`gymnax:ID`, for gymnax 0.0.9 and 1.x."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import gymnax
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
+from gymnax.environments import spaces as gymnax_spaces
+
+from ppo_jax.envs.protocol import Env, TimeStep
+from ppo_jax.envs.suites.arguments import check_names, constructor_arguments
+from ppo_jax.errors import UsageError
+
+Params = Mapping[str, Any]
+
+_LIMIT = "max_steps_in_episode"
+_NEVER = 2**31 - 1
+_OBSERVES_ITS_LIMIT = {"DiscountingChain-bsuite"}  # so the limit is part of the task, and cannot be lifted
+
+
+def tasks() -> list[str]:
+    return list(gymnax.registered_envs)
+
+
+def make(task: str, /, **kwargs: Any) -> Env:
+    return (MinAtarEnv if task.endswith("-MinAtar") else GymnaxEnv)(task, kwargs)
+
+
+class GymnaxEnv(Env):
+    """The numeric fields of the task's `EnvParams` are its params."""
+
+    def __init__(self, task: str, kwargs: Mapping[str, Any]) -> None:
+        try:
+            self._env, self._defaults = gymnax.make(task, **kwargs)
+        except TypeError:
+            plain, defaults = gymnax.make(task)
+            check_names(
+                f"gymnax:{task}", kwargs, constructor_arguments(type(plain)), _traced_fields(defaults)
+            )
+            raise
+        self.observation_space = _space(self._env.observation_space(self._defaults))
+        self.action_space = _space(self._env.action_space(self._defaults))
+        self.max_episode_steps = int(getattr(self._defaults, _LIMIT))
+        self.default_params = _traced_fields(self._defaults)
+        self.dt = float(self.default_params.get("dt", self.default_params.get("tau", 0))) or None
+
+        # gymnax 0.0.9 reports its time limit as termination. Without one, only true endings are left.
+        if not hasattr(self._env, "is_truncated") and task not in _OBSERVES_ITS_LIMIT:
+            self._defaults = self._defaults.replace(**{_LIMIT: _NEVER})
+
+    def reset(self, key: jax.Array, params: Params) -> tuple[Any, TimeStep]:
+        obs, state = self._env.reset_env(key, self._defaults.replace(**params))
+        return state, TimeStep(obs)
+
+    def step(self, key: jax.Array, state: Any, action: Any, params: Params) -> tuple[Any, TimeStep]:
+        obs, state, reward, ended, _ = self._env.step_env(
+            key, state, action, self._defaults.replace(**params)
+        )
+        return state, TimeStep(obs, jnp.squeeze(reward), jnp.asarray(ended, bool).squeeze())
+
+
+class MinAtarEnv(GymnaxEnv):
+    """A game whose observation is a grid with one binary channel for each kind of object."""
+
+    _PIXELS_PER_CELL = 40
+
+    def render(self, state: Any, params: Params) -> np.ndarray:
+        from matplotlib import colormaps
+
+        grid = np.asarray(jax.jit(self._env.get_obs)(state)) > 0
+        picture = np.full((*grid.shape[:2], 3), 32, np.uint8)
+        for channel in reversed(range(grid.shape[2])):  # the player comes first, and is drawn on top
+            picture[grid[..., channel]] = colormaps["tab10"](channel, bytes=True)[:3]
+        return picture.repeat(self._PIXELS_PER_CELL, 0).repeat(self._PIXELS_PER_CELL, 1)
+
+
+def _traced_fields(defaults: Any) -> dict[str, np.ndarray]:
+    found = {}
+    for field in dataclasses.fields(defaults):
+        value = getattr(defaults, field.name)
+        is_numeric = isinstance(value, int | float | np.ndarray | jax.Array)
+        if is_numeric and field.metadata.get("pytree_node", True) and field.name != _LIMIT:
+            found[field.name] = np.asarray(value)
+    return found
+
+
+def _space(space: Any) -> Space:
+    match space:
+        case gymnax_spaces.Discrete():
+            return Discrete(int(space.n))
+        case gymnax_spaces.Box():
+            shape = tuple(int(size) for size in np.ravel(space.shape))
+            low, high = (np.broadcast_to(np.float32(side), shape) for side in (space.low, space.high))
+            return Box(low, high, shape, np.float32)
+        case gymnax_spaces.Dict():
+            return Dict({key: _space(part) for key, part in space.spaces.items()})
+        case gymnax_spaces.Tuple():
+            return Tuple([_space(part) for part in space.spaces])
+    raise UsageError(f"gymnax's {type(space).__name__} space is not supported.")
