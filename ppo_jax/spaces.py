@@ -45,6 +45,8 @@ def _children(space: Dict | Tuple) -> Iterator[tuple[Any, Space]]:
 
 def leaves(space: Space, name: str) -> dict[str, Leaf]:
     """The leaves of a space, in its own order, by dotted name. Refuses unsupported spaces."""
+    if isinstance(space, Discrete | MultiDiscrete):
+        _check_int32(space, name)
     if isinstance(space, Leaf):
         return {name: space}
     if not isinstance(space, Dict | Tuple):
@@ -59,6 +61,16 @@ def leaves(space: Space, name: str) -> dict[str, Leaf]:
                 raise UsageError(f"Two parts of the space are both called {path}. Rename one.")
             found[path] = leaf
     return found
+
+
+def _check_int32(leaf: Discrete | MultiDiscrete, name: str) -> None:
+    counts = leaf.n if isinstance(leaf, Discrete) else leaf.nvec
+    for count, start in zip(np.ravel(counts).tolist(), np.ravel(leaf.start).tolist(), strict=True):
+        if start < -(2**31) or max(count, start + count) >= 2**31:
+            raise UsageError(
+                f"{name} takes values from {start:,} to {start + count - 1:,}, which do not fit in 32 bits. "
+                "Use smaller numbers, or a Box."
+            )
 
 
 def flatten(space: Space, value: Any, name: str) -> dict[str, Any]:

@@ -40,6 +40,7 @@ class Backend:
 
     def grad_fn(self, samples: Samples, c: Coefficients) -> GradFn:
         """The loss's gradient on minibatches of tiled `samples`. Made once per iteration."""
+        samples = samples._replace(memory=samples.memory[:, :1])  # a sequence needs only its first
 
         def loss(params: Params, minibatch: Minibatch) -> tuple[jax.Array, LossStats]:
             batch = gather(samples, minibatch.tiles)

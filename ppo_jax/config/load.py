@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from ppo_jax.config.dotted import dotted, merged
+from ppo_jax.config.dotted import dotted
 from ppo_jax.config.plain import MAX_BYTES, Key, SettingError, clipped, plain, quoted, spelled
 from ppo_jax.config.problems import missing_space, respelled
 from ppo_jax.config.schema import Config, Origin
@@ -113,20 +113,24 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[Key, int]]:
         advice = missing_space(settings) if isinstance(settings, str) else None
         advice = advice or "Write `key: value` lines, such as `total_steps: 1e6`."
         raise UsageError(f"{path}: {quoted(settings)} is not a set of settings. {advice}")
-    return _with_absolute_env(settings, path.parent), lines
+    return _with_absolute_paths(settings, path.parent), lines
 
 
-def _with_absolute_env(settings: dict[str, Any], base: Path) -> dict[str, Any]:
-    env = settings.get("env")
-    env_id = env.get("id") if isinstance(env, dict) else None
-    file, _, name = env_id.rpartition(":") if isinstance(env_id, str) else ("", "", "")
+def _with_absolute_paths(settings: Any, base: Path, key: Key = ()) -> Any:
+    """The settings that name a user's file, `env.id` and `network.encoder`, made absolute from `base`."""
+    if isinstance(settings, dict) and len(key) < 4:
+        return {name: _with_absolute_paths(item, base, (*key, name)) for name, item in settings.items()}
+    own = key[2:] if key[:1] == ("behaviors",) else key
+    if own not in (("env", "id"), ("network", "encoder")) or not isinstance(settings, str):
+        return settings
+    file, _, name = settings.rpartition(":")
     if not file.endswith(".py") or PureWindowsPath(file).is_absolute():
         return settings
     # realpath, since `..` after a symbolic link does not mean what it seems to.
     folder, file_name = os.path.split(base / os.path.expanduser(file))
     if "\0" in folder:
         return settings
-    return merged(settings, {"env": {"id": f"{os.path.join(os.path.realpath(folder), file_name)}:{name}"}})
+    return f"{os.path.join(os.path.realpath(folder), file_name)}:{name}"
 
 
 def _check_params(value: Any, key: Key) -> None:
@@ -160,11 +164,15 @@ class _Override:
             raise UsageError(f"{where}: give the whole list, as in network.hidden=[64,64].")
         try:
             # A path may hold anything, also what YAML would take for a comment or a bracket.
-            is_path = name == "env.id" and ".py:" in written and written[0] not in "'\""
+            is_path = (
+                (name == "env.id" or key[-2:] == ["network", "encoder"])
+                and ".py:" in written
+                and written[0] not in "'\""
+            )
             value = written if is_path else read_yaml(written)[0]
             for part in reversed(key):
                 value = {part: value}
-            return cls(text, _with_absolute_env(plain(value), Path()))
+            return cls(text, _with_absolute_paths(plain(value), Path()))
         except (YamlError, SettingError) as error:
             raise UsageError(f"{where}: {error}") from None
 

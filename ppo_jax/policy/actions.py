@@ -7,12 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box
+from numpy.typing import ArrayLike
 
 from ppo_jax import spaces
 from ppo_jax.errors import UsageError
 from ppo_jax.policy.distributions import Action
 
 _NO_BOUND = 1e30  # envs write the largest float where they mean infinity
+
+
+def _rounded_down(bounds: ArrayLike) -> np.ndarray:
+    """As float32. The nearest float32 to a float64 bound may lie outside the space."""
+    exact = np.array(bounds, np.float64)
+    with np.errstate(over="ignore"):
+        nearest = exact.astype(np.float32)
+    return np.where(nearest > exact, np.nextafter(nearest, np.float32(-np.inf)), nearest)
 
 
 class ActionLayout:
@@ -22,7 +31,7 @@ class ActionLayout:
         branches: The number of choices in each discrete branch.
         size: The number of continuous elements.
         centre, scale: `[size]`; they map -1 and 1 to an element's bounds. One that lacks a bound is
-            not rescaled.
+            not rescaled, and is only moved as far as it takes to start inside the other bound.
     """
 
     def __init__(self, space: Space) -> None:
@@ -32,12 +41,15 @@ class ActionLayout:
             if not np.issubdtype(box.dtype, np.floating):
                 raise UsageError(f"{name} is a Box of {box.dtype}. For whole numbers, use MultiDiscrete.")
         self.branches = spaces.branches(space)
-        self._low = np.array([x for box in boxes.values() for x in box.low.flat], np.float32)
-        self._high = np.array([x for box in boxes.values() for x in box.high.flat], np.float32)
+        self._low = -_rounded_down([-x for box in boxes.values() for x in box.low.flat])
+        self._high = _rounded_down([x for box in boxes.values() for x in box.high.flat])
         self.size = len(self._low)
+        if not self.head_size:
+            raise UsageError("The action space is empty. For an env with nothing to choose, use Discrete(1).")
         bounded = (self._low > -_NO_BOUND) & (self._high < _NO_BOUND)
         low, high = np.where(bounded, self._low, -1), np.where(bounded, self._high, 1)
-        self.centre, self.scale = (high + low) / 2, (high - low) / 2
+        inside = np.minimum(np.maximum(0, self._low + 1), self._high - 1)
+        self.centre, self.scale = np.where(bounded, (high + low) / 2, inside), (high - low) / 2
 
     @property
     def head_size(self) -> int:

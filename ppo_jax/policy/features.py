@@ -1,7 +1,8 @@
 """From raw observations to what the networks read."""
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import jax
@@ -11,41 +12,116 @@ from gymnasium import Space
 from gymnasium.spaces import Box, MultiBinary
 
 from ppo_jax import spaces
+from ppo_jax.config.network import NetworkConfig
+from ppo_jax.errors import UsageError, suggest
 from ppo_jax.policy import normalizer
+from ppo_jax.policy.images import find_images, stays_in_bytes
 from ppo_jax.policy.normalizer import Moments
+
+MAX_ONE_HOT = 65_536  # columns for one discrete leaf; a rollout holds them all as floats
 
 
 class Features(NamedTuple):
-    vector: jax.Array  # [batch, width]: the leaves end to end, floats normalized and choices one-hot
+    """Floats are normalized and choices are one-hot."""
+
+    vector: jax.Array  # [batch, width]: the plain leaves, end to end
+    # The other leaves, by name. An image is `[batch, height, width, channels]`, and may be uint8.
+    # What only the critic sees is `[batch, width]`. For a user's encoder, all leaves keep their axes.
+    apart: dict[str, jax.Array] = {}
+
+    def without(self, names: Collection[str]) -> "Features":
+        return self._replace(apart={name: x for name, x in self.apart.items() if name not in names})
 
 
 class Featurizer:
-    """Has no parameters to learn, so a rollout is featurized once for all its epochs."""
+    """Has no parameters to learn, so a rollout is featurized once for all its epochs.
 
-    def __init__(self, space: Space, normalize: bool) -> None:
+    Attributes:
+        leaves: All leaves of the observation space, by name.
+        images: Those that are read as pictures.
+        critic_only: The names of those that the actor does not read.
+    """
+
+    def __init__(self, space: Space, config: NetworkConfig, normalize: bool) -> None:
         self.leaves = spaces.leaves(space, "obs")
+        _check_sizes(self.leaves)
+        self.images = find_images(self.leaves, config)
+        self.critic_only = _critic_only(self.leaves, config)
         self._normalize = normalize
+        self._own_encoder = config.encoder is not None
+        self._bytes = {
+            name for name, image in self.images.items() if stays_in_bytes(self.leaves[name], image, normalize)
+        }
 
     def no_moments(self) -> dict[str, Moments]:
         """Empty statistics for each leaf that is normalized."""
-        boxes = {name: leaf for name, leaf in self.leaves.items() if isinstance(leaf, Box)}
-        return {name: normalizer.no_moments(box.shape) for name, box in boxes.items() if self._normalize}
+        return {
+            name: normalizer.no_moments(self.images[name].per_channel if name in self.images else leaf.shape)
+            for name, leaf in self.leaves.items()
+            if self._normalize and isinstance(leaf, Box) and name not in self._bytes
+        }
 
     def __call__(self, moments: Mapping[str, Moments], obs: Mapping[str, jax.Array]) -> Features:
-        parts = [_encode(leaf, moments.get(name), obs[name]) for name, leaf in self.leaves.items()]
-        return Features(jnp.concatenate(parts, 1))
+        plain, apart = [], {}
+        for name, leaf in self.leaves.items():
+            x = obs[name] if name in self._bytes else _as_floats(leaf, moments.get(name), obs[name])
+            batch = x.shape[0]
+            if name in self.images:
+                apart[name] = self.images[name].channels_last(x)
+            elif self._own_encoder:
+                apart[name] = x
+            elif name in self.critic_only:
+                apart[name] = flattened(x)
+            else:
+                plain.append(flattened(x))
+        return Features(jnp.concatenate(plain, 1) if plain else jnp.zeros((batch, 0)), apart)
 
 
-def _encode(leaf: spaces.Leaf, moments: Moments | None, x: jax.Array) -> jax.Array:
-    """One leaf `[batch, ...]` as floats `[batch, width]`."""
-    flat_shape = (x.shape[0], math.prod(x.shape[1:]))
+def flattened(x: jax.Array) -> jax.Array:
+    """`[batch, ...]` as `[batch, width]`."""
+    return x.reshape(x.shape[0], math.prod(x.shape[1:]))
+
+
+def _as_floats(leaf: spaces.Leaf, moments: Moments | None, x: jax.Array) -> jax.Array:
     if isinstance(leaf, Box | MultiBinary):
         x = x.astype(jnp.float32)
-        return (x if moments is None else normalizer.standardize(moments, x)).reshape(flat_shape)
-    x = x.reshape(flat_shape)
-    options = [
-        np.arange(start, start + n, dtype=np.int32) for n, start in zip(*spaces.choices(leaf), strict=True)
-    ]
-    return jnp.concatenate([x[:, i : i + 1] == option for i, option in enumerate(options)], 1).astype(
-        jnp.float32
-    )
+        return x if moments is None else normalizer.standardize(moments, x)
+    # Neighbouring elements with the same choices are compared at once, so a whole board is one operation.
+    x, parts, first = flattened(x), [], 0
+    for (count, start), run in itertools.groupby(zip(*spaces.choices(leaf), strict=True)):
+        width = len(list(run))
+        parts.append(flattened(x[:, first : first + width, None] == start + np.arange(count, dtype=np.int32)))
+        first += width
+    return jnp.concatenate(parts, 1).astype(jnp.float32)
+
+
+def _check_sizes(leaves: Mapping[str, spaces.Leaf]) -> None:
+    if not any(math.prod(leaf.shape or ()) for leaf in leaves.values()):
+        raise UsageError("The observation space is empty. For an env with nothing to see, use Discrete(1).")
+    for name, leaf in leaves.items():
+        if not isinstance(leaf, Box | MultiBinary) and (width := spaces.choices(leaf)[0].sum()) > MAX_ONE_HOT:
+            raise UsageError(
+                f"{name} has {width:,} choices, and the limit for a discrete observation is {MAX_ONE_HOT:,}. "
+                "Split it into the smaller choices of a MultiDiscrete, or use a Box."
+            )
+
+
+def _critic_only(leaves: Collection[str], config: NetworkConfig) -> tuple[str, ...]:
+    """The leaves at or under the keys in `network.critic_only`."""
+    hidden = set()
+    for key in config.critic_only:
+        if "obs" in leaves:
+            raise UsageError(
+                "network.critic_only names parts of a Dict or Tuple observation, but this env's is a single "
+                "array. Have the env return a Dict, or leave the setting out."
+            )
+        under = {name for name in leaves if f"{name}.".startswith(f"obs.{key}.")}
+        if not under:
+            keys = [name.removeprefix("obs.") for name in leaves]
+            raise UsageError(f"network.critic_only: the observation has no {key!r}. {suggest(key, keys)}")
+        hidden |= under
+    if len(hidden) == len(leaves):
+        raise UsageError("network.critic_only names the whole observation. Leave the actor something to see.")
+    if hidden and config.shared:
+        raise UsageError("network.critic_only needs a critic of its own. Set network.shared=false.")
+    return tuple(name for name in leaves if name in hidden)

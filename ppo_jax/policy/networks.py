@@ -1,6 +1,5 @@
 """The actor and the critic. Module names are part of the checkpoint format."""
 
-import math
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -8,7 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from ppo_jax.config.network import NetworkConfig
+from ppo_jax.policy.encoders import RELU_INIT, MakeEncoder, encode
 from ppo_jax.policy.features import Features
+from ppo_jax.policy.memory import Memory, state_size
 
 ACTIVATIONS = {"tanh": jnp.tanh, "relu": nn.relu, "elu": nn.elu, "swish": nn.swish}
 
@@ -21,15 +22,19 @@ class Outputs(NamedTuple):
 
 
 class Body(nn.Module):
+    """The encoders, and then the dense layers."""
+
     config: NetworkConfig
+    encoder: MakeEncoder | None
     dtype: Any
 
     @nn.compact
     def __call__(self, features: Features) -> jax.Array:
-        x = features.vector
+        x = encode(features, self.config.cnn, self.encoder, self.dtype)
         for i, width in enumerate(self.config.hidden):
-            init = nn.initializers.orthogonal(math.sqrt(2))
-            x = nn.Dense(width, dtype=self.dtype, kernel_init=init, name=f"dense_{i}")(x)
+            x = nn.Dense(width, dtype=self.dtype, kernel_init=RELU_INIT, name=f"dense_{i}")(x)
+            if self.config.layer_norm:
+                x = nn.LayerNorm(dtype=self.dtype, use_fast_variance=False, name=f"norm_{i}")(x)
             x = ACTIVATIONS[self.config.activation](x)
         return x
 
@@ -48,16 +53,24 @@ class Head(nn.Module):
 
 
 class ActorCritic(nn.Module):
-    """Both networks. XLA drops whichever one's outputs go unused."""
+    """Both networks. XLA drops whichever one's outputs go unused.
+
+    A head reads its body's output, and beside it the output of the memory that the body feeds.
+    """
 
     config: NetworkConfig
     head_size: int
     continuous_size: int
     dtype: Any = jnp.float32
+    critic_only: tuple[str, ...] = ()
+    encoder: MakeEncoder | None = None
 
     @property
     def memory_size(self) -> int:
-        return 0
+        """The actor's state, and then the critic's where it has its own."""
+        if self.config.memory is None:
+            return 0
+        return state_size(self.config.memory) * (1 if self.config.shared or self.critic_only else 2)
 
     @nn.compact
     def __call__(self, features: Features, memory: jax.Array, ended: jax.Array | None = None) -> Outputs:
@@ -68,15 +81,36 @@ class ActorCritic(nn.Module):
             memory: `[batch, memory size]`, before the first step.
             ended: For sequences, bool `[length, batch]`: the memory is cleared after these steps.
         """
-        if self.config.shared:
-            actor = critic = Body(self.config, self.dtype, name="shared")(features)
+        config, states = self.config, list[jax.Array]()
+
+        def body(name: str, features: Features) -> jax.Array:
+            return Body(config, self.encoder, self.dtype, name=name)(features)
+
+        def with_memory(name: str, features: Features) -> jax.Array:
+            x = body(name, features)
+            if config.memory is None:
+                return x
+            size = state_size(config.memory)
+            before = memory[:, len(states) * size : (len(states) + 1) * size]
+            recalled, after = Memory(config.memory, self.dtype, name=f"{name}_memory")(x, before, ended)
+            states.append(after)
+            return jnp.concatenate([x, recalled.astype(x.dtype)], 1)
+
+        if config.shared:
+            actor = critic = with_memory("shared", features)
+        elif not self.critic_only:
+            actor, critic = with_memory("actor", features), with_memory("critic", features)
         else:
-            actor = Body(self.config, self.dtype, name="actor")(features)
-            critic = Body(self.config, self.dtype, name="critic")(features)
+            actor = with_memory("actor", features.without(self.critic_only))
+            if config.memory is not None:
+                # A memory of the critic's own would carry what only it sees into the exported model.
+                recalled = jax.lax.stop_gradient(actor[:, -config.memory.size :])
+                features = features._replace(vector=jnp.concatenate([features.vector, recalled], 1))
+            critic = body("critic", features)
         init = nn.initializers.constant(self.config.log_std_init)
         return Outputs(
             head=Head(self.head_size, gain=0.01, name="actor_head")(actor),
             log_std=self.param("log_std", init, (self.continuous_size,), jnp.float32),
             value=Head(1, gain=1.0, name="critic_head")(critic)[:, 0],
-            memory=memory,
+            memory=jnp.concatenate(states, 1) if states else memory,
         )

@@ -9,7 +9,7 @@ OBS_LIMIT = 10.0  # normalized observations are clipped to this many standard de
 
 
 class Moments(NamedTuple):
-    count: jax.Array  # []; a float, since int32 ends at 2.1 billion
+    count: jax.Array  # type: ignore[assignment]  # []; a float, since int32 ends at 2.1 billion
     mean: jax.Array  # [...]
     var: jax.Array  # [...]
 
@@ -20,7 +20,12 @@ def no_moments(shape: tuple[int, ...]) -> Moments:
 
 
 def update(moments: Moments, batch: jax.Array) -> Moments:
-    """Merges in a batch `[n, ...]`, by Chan's pairwise formula."""
+    """Merges in a batch `[n, ...]`, by Chan's pairwise formula.
+
+    Along an axis where the moments have size 1, all elements are samples of one quantity.
+    """
+    if pooled := [axis for axis, size in enumerate(moments.mean.shape, 1) if size < batch.shape[axis]]:
+        batch = jnp.moveaxis(batch, pooled, range(len(pooled))).reshape(-1, *moments.mean.shape)
     # Summing offsets from one sample keeps a large constant from swamping a small spread.
     offsets = batch - batch[0]
     mean_offset = offsets.mean(0)

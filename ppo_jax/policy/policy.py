@@ -8,12 +8,15 @@ import jax.numpy as jnp
 
 from ppo_jax import spaces
 from ppo_jax.config.network import NetworkConfig
+from ppo_jax.errors import UsageError
 from ppo_jax.policy import normalizer
 from ppo_jax.policy.actions import ActionLayout
 from ppo_jax.policy.distributions import Distribution, Noise, gumbel_from_uniform
+from ppo_jax.policy.encoders import MakeEncoder, as_given_to_user
 from ppo_jax.policy.features import Features, Featurizer
 from ppo_jax.policy.networks import ActorCritic, Outputs
 from ppo_jax.policy.normalizer import Moments
+from ppo_jax.policy.user_encoder import load_encoder
 
 Params = dict[str, Any]
 Forward = Callable[[Params, Features, jax.Array], Outputs]
@@ -34,27 +37,53 @@ class Inference(NamedTuple):
 
 
 class Policy:
-    """The structure of a policy. Its methods are pure, and take the `Weights`."""
+    """The structure of a policy. Its methods are pure, and take the `Weights`.
+
+    Attributes:
+        actor_inputs: The names of the observation's leaves that the action and the memory depend on.
+        privileged: Whether there are other leaves, which only the value depends on.
+        sequence_length: The steps that a gradient flows back through.
+    """
 
     def __init__(
         self, spec: spaces.BehaviorSpec, config: NetworkConfig, normalize_obs: bool, dtype: Any = jnp.float32
     ) -> None:
         self.spec = spec
         self.config = config
-        self.featurize = Featurizer(spec.observation_space, normalize_obs)
+        self.featurize = Featurizer(spec.observation_space, config, normalize_obs)
+        critic_only = self.featurize.critic_only
+        self.actor_inputs = tuple(name for name in self.featurize.leaves if name not in critic_only)
+        self.privileged = bool(critic_only)
         self.actions = ActionLayout(spec.action_space)
-        self.network = ActorCritic(config, self.actions.head_size, self.actions.size, dtype)
+        self.network = ActorCritic(
+            config, self.actions.head_size, self.actions.size, dtype, critic_only, self._user_encoder()
+        )
         self.memory_size = self.network.memory_size
-        self.sequence_length = 1  # steps that a gradient flows back through
+        self.sequence_length = config.memory.sequence_length if config.memory else 1
 
-    def init(self, key: jax.Array) -> Weights:
-        moments = self.featurize.no_moments()
+    def _user_encoder(self) -> MakeEncoder | None:
+        if self.config.encoder is None:
+            if self.config.encoder_kwargs:
+                raise UsageError("network.encoder_kwargs is set, but there is no network.encoder to take it.")
+            return None
+
+        def examples() -> list[Any]:
+            features = self._blank_features(3)
+            views = [features, features.without(self.featurize.critic_only)]
+            return [as_given_to_user(view) for view in views[: 1 + self.privileged]]
+
+        return load_encoder(self.config, jax.eval_shape(examples))
+
+    def _blank_features(self, batch: int) -> Features:
         obs = {
-            name: jnp.zeros((1, *(leaf.shape or ())), spaces.dtype_of(leaf))
+            name: jnp.zeros((batch, *(leaf.shape or ())), spaces.dtype_of(leaf))
             for name, leaf in self.featurize.leaves.items()
         }
-        variables = self.network.init(key, self.featurize(moments, obs), self.no_memory(1))
-        return Weights(dict(variables["params"]), moments, normalizer.no_moments(()))
+        return self.featurize(self.featurize.no_moments(), obs)
+
+    def init(self, key: jax.Array) -> Weights:
+        variables = self.network.init(key, self._blank_features(1), self.no_memory(1))
+        return Weights(dict(variables["params"]), self.featurize.no_moments(), normalizer.no_moments(()))
 
     def no_memory(self, batch: int) -> jax.Array:
         return jnp.zeros((batch, self.memory_size))
