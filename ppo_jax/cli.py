@@ -1,11 +1,17 @@
 """What every command shares: errors become short messages and exit statuses."""
 
+import argparse
+import contextlib
 import functools
 import logging
+import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from ppo_jax.errors import TrainingError, UsageError
+from ppo_jax.run.signals import exit_at_once_on_signals
 
 Main = Callable[[Sequence[str] | None], int]
 
@@ -25,3 +31,45 @@ def command(main: Main) -> Callable[..., int]:
             return 130
 
     return guarded
+
+
+def as_process(main: Callable[[], int]) -> int:
+    """Runs a command that trains, as the process's whole work."""
+    exit_at_once_on_signals()
+    try:
+        status = main()
+    except SystemExit as stop:
+        if not isinstance(stop.code, int):
+            raise
+        status = stop.code
+    # A compilation cannot be cancelled, and Python would wait for its thread.
+    if any(thread.name.startswith("ppo_jax compiler") for thread in threading.enumerate()):
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(status)
+    return status
+
+
+def parser(name: str, description: str, **options: Any) -> argparse.ArgumentParser:
+    """Without abbreviations, which a later flag could make ambiguous."""
+    return argparse.ArgumentParser(f"ppo-jax {name}", description=description, allow_abbrev=False, **options)
+
+
+def whole_number(text: str) -> int:
+    """An argument's type, which takes `1e6` too."""
+    with contextlib.suppress(ValueError):
+        if float(text).is_integer():
+            return int(text) if text.isdigit() else int(float(text))
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+
+
+def config_and_overrides(words: Sequence[str]) -> tuple[str | None, list[str]]:
+    """Tells CONFIG from `key.path=value`, in any order."""
+    sources = [word for word in words if "=" not in word or os.path.isfile(word)]
+    if len(sources) > 1:
+        raise UsageError(
+            f"Both {sources[0]} and {sources[1]} were taken for the config. "
+            "Give one, and write overrides as key.path=value with no spaces."
+        )
+    return next(iter(sources), None), [word for word in words if word not in sources]

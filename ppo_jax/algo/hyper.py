@@ -39,6 +39,8 @@ class Hyper(NamedTuple):
     env_params: Mapping[str, Any]
     total_iterations: Any  # int32
     log_every: Any  # int32, in iterations
+    # If the batch size was changed on the way: the steps that counting iterations misses, in iterations.
+    head_start: Any = np.float32(0)
 
 
 def decay(schedule: str, progress: jax.Array) -> jax.Array:

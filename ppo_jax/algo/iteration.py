@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ppo_jax.algo import episodes, faults, rollout
+from ppo_jax.algo import episodes, faults, rollout, witness
 from ppo_jax.algo.hyper import Hyper, scheduled
 from ppo_jax.algo.learner import STAT_NAMES, Learner
 from ppo_jax.algo.rollout import Rollout
@@ -41,7 +41,7 @@ class PPO:
         return ["fault", "episodes", *episodes.sum_names(self.metric_names[behavior]), *STAT_NAMES]
 
     def init(self, key: jax.Array, env_state: Any, seen: Mapping[str, Observation]) -> TrainState:
-        state = TrainState({}, {}, {}, env_state, key, jnp.zeros((), jnp.int32))
+        state = TrainState({}, {}, {}, {}, env_state, key, jnp.zeros((), jnp.int32))
         for i, (name, learner) in enumerate(self.learners.items()):
             policy, agents = learner.backend.policy, len(jax.tree.leaves(seen[name])[0])
             weights_key, noise_key = jax.random.split(_key(state, _INIT, i))
@@ -49,6 +49,7 @@ class PPO:
             state.learners[name] = learner.init(policy.init(weights_key))
             state.agents[name] = AgentState(seen[name], policy.no_memory(agents), noise)
             state.episodes[name] = episodes.no_episodes(agents, self.metric_names[name])
+            state.witnesses[name] = witness.empty(seen[name], policy.no_memory(agents))
         return state
 
     def explore(self, state: TrainState, hyper: Hyper) -> tuple[TrainState, dict[str, Noise]]:
@@ -65,9 +66,9 @@ class PPO:
         self, state: TrainState, rollouts: Mapping[str, Rollout], hyper: Hyper
     ) -> tuple[TrainState, Report]:
         """Updates every behavior from its rollout, which ends the iteration."""
-        progress = state.iteration / hyper.total_iterations
+        progress = (state.iteration + hyper.head_start) / (hyper.total_iterations + hyper.head_start)
         logged = (state.iteration + 1) % hyper.log_every == 0
-        learners, tallies, report = {}, {}, {}
+        learners, tallies, witnesses, report = {}, {}, {}, {}
         for i, (name, learner) in enumerate(self.learners.items()):
             own, agents = rollouts[name], state.agents[name]
             c = scheduled(hyper.behaviors[name], learner.ppo, progress, state.learners[name].rate_factor)
@@ -78,7 +79,12 @@ class PPO:
             count, means = tally.ended[0], tally.ended[1:] / tally.ended[0]
             report[name] = jnp.hstack([fault, count, means, *(stats[stat] for stat in STAT_NAMES)])
             tallies[name] = tally._replace(ended=jnp.where(logged, 0.0, tally.ended))
-        return state._replace(learners=learners, episodes=tallies, iteration=state.iteration + 1), report
+            steps, ended = own.steps, own.steps.terminated | own.steps.truncated
+            witnesses[name] = witness.note(
+                state.witnesses[name], state.iteration, steps.seen, steps.memory, ended
+            )
+        state = state._replace(learners=learners, episodes=tallies, witnesses=witnesses)
+        return state._replace(iteration=state.iteration + 1), report
 
 
 @dataclass(frozen=True)

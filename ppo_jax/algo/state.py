@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
+from ppo_jax.algo.witness import Witness
 from ppo_jax.envs.vector import Observation
 from ppo_jax.policy.policy import Weights
 
@@ -30,9 +31,10 @@ class EpisodeState(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    learners: dict[str, LearnerState]  # by behavior, as are the next two
+    learners: dict[str, LearnerState]  # by behavior, as are the next three
     agents: dict[str, AgentState]
     episodes: dict[str, EpisodeState]
+    witnesses: dict[str, Witness]
     env: Any
     key: jax.Array  # never changes: each iteration folds its own number in
     iteration: jax.Array  # int32; env steps would overflow it, so the host derives those

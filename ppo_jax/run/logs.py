@@ -6,11 +6,12 @@ import json
 import math
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ppo_jax.config.schema import Config
+from ppo_jax.run import files
 from ppo_jax.run.progress import warn
 
 METRICS = "metrics.jsonl"
@@ -22,6 +23,12 @@ Row = dict[str, Any]
 def read_rows(path: str | os.PathLike[str]) -> list[Row]:
     """The rows of a log, or none if it is missing. Safe beside a trainer: a torn line is left out."""
     return [row for row, _ in _lines(Path(path)) if row is not None]
+
+
+def last_return(rows: Sequence[Row]) -> float | None:
+    return next(
+        (row["episode_return"] for row in reversed(rows) if row.get("episode_return") is not None), None
+    )
 
 
 def strict(row: Mapping[str, Any]) -> Row:
@@ -51,7 +58,7 @@ class RunLogs:
             metrics = _cut_after(step, self._metrics)
             evaluations = _cut_after(step, self._evaluations)
             self.sync()
-            _sync_directory(run_dir)
+            files.sync(run_dir)
             self._board = None
             if config.logging.tensorboard:
                 # tensorboardX takes half a second to import, which readers of the logs need not pay.
@@ -125,13 +132,3 @@ def _cut_after(step: int, file: io.FileIO) -> list[Row]:
         if file.read(1) != b"\n":
             append(file, b"\n")
     return kept
-
-
-def _sync_directory(path: Path) -> None:
-    """Makes the names of new files durable. Windows cannot open a directory, and does not need to."""
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -148,16 +148,20 @@ class Progress:
         if _screen.owner is self:
             _screen.release()
 
-    def update(self, step: int, row: Mapping[str, Any] | None = None) -> None:
-        """Notes that training has reached `step`. `row` is the newest metrics row, if there is a new one."""
-        now = self._clock()
-        self._step = step
-        for key, value in (row or {}).items():
+    def note(self, row: Mapping[str, Any]) -> None:
+        """Takes in a metrics row, for the next time that it draws."""
+        for key, value in row.items():
             prefix, _, name = key.rpartition("/")
             if name == "episode_return" and value is not None and prefix.rpartition("/")[2] != "env":
                 self._returns[prefix] = value
             elif key == "steps_per_second":
                 self._logged_speed = value
+
+    def update(self, step: int, row: Mapping[str, Any] | None = None) -> None:
+        """Notes that training has reached `step`. `row` is the newest metrics row, if there is a new one."""
+        now = self._clock()
+        self._step = step
+        self.note(row or {})
         # Timing starts at the first update, so that compiling does not count against the time left.
         self._samples.append((now, step))
         while len(self._samples) > 2 and now - self._samples[1][0] >= _SPEED_SECONDS:

@@ -1,0 +1,112 @@
+"""The device that jax trains on, and what suits it."""
+
+import contextlib
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import psutil
+
+from ppo_jax.config.schema import Config
+from ppo_jax.errors import UsageError
+
+_MEMORY_SETTINGS = (
+    "XLA_PYTHON_CLIENT_PREALLOCATE",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_ALLOCATOR",
+)
+_SMALL_STEP = 400  # traced operations; unrolling a larger env step costs minutes of compiling
+
+
+def prepare() -> None:
+    """Sets jax up for training, wherever the user has not. It works best before jax's first use."""
+    if jax.dtypes.canonicalize_dtype(float) != jnp.float32:
+        raise UsageError(
+            "jax is in 64-bit mode, and training is 32-bit. Unset JAX_ENABLE_X64 (jax_enable_x64)."
+        )
+    if not any(name in os.environ for name in _MEMORY_SETTINGS):
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    settings = jax.config.values
+    if (platforms := settings["jax_platforms"]) and "cpu" not in platforms.split(","):
+        jax.config.update("jax_platforms", f"{platforms},cpu")  # models are verified there
+    if settings["jax_compilation_cache_dir"] is None and settings["jax_enable_compilation_cache"]:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ppo_jax", "xla")
+        with contextlib.suppress(OSError):  # a job without a home only starts more slowly
+            cache.mkdir(parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(cache))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+
+
+def use_cpu() -> None:
+    """For commands that run beside a trainer, and must leave its accelerator alone."""
+    jax.config.update("jax_platforms", "cpu")
+
+
+def is_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def describe() -> str:
+    device = jax.local_devices()[0]
+    if device.platform != "cpu":
+        return f"{device.platform} ({device.device_kind})"
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return f"cpu ({platform.machine()}, {cores} cores)"
+
+
+def unused_gpu() -> str | None:
+    """A warning, if the machine has an NVIDIA GPU that jax does not use and was not told to ignore."""
+    hidden = (
+        os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or jax.config.values["jax_platforms"] == "cpu"
+    )
+    if jax.default_backend() != "cpu" or hidden or not (tool := shutil.which("nvidia-smi")):
+        return None
+    try:
+        listed = subprocess.run([tool, "-L"], capture_output=True, text=True, timeout=10, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+    if not listed.startswith("GPU"):
+        return None
+    return (
+        f"This machine has a GPU ({listed.split(' (UUID')[0].partition(': ')[2].strip()}), but jax cannot use "
+        "it, so training runs on the CPU. Install the cuda extra (pip install 'ppo-jax[cuda]') and check the "
+        "driver, or set JAX_PLATFORMS=cpu to silence this."
+    )
+
+
+def memory_limit() -> int:
+    """The bytes that the training device can hold."""
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return int(limit)
+    total = psutil.virtual_memory().total
+    with contextlib.suppress(OSError, ValueError):  # a container's own limit; "max" where it has none
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_bytes()))
+    return total
+
+
+def compute_dtype(config: Config) -> Any:
+    """What the networks' hidden layers are multiplied in. bfloat16 halves a CPU's speed."""
+    if config.precision != "auto":
+        return jnp.dtype(config.precision)
+    device = jax.local_devices()[0]
+    has_bfloat16 = device.platform == "tpu" or (
+        device.platform == "gpu" and str(getattr(device, "compute_capability", "")).split(".")[0] not in "567"
+    )
+    return jnp.dtype(jnp.bfloat16 if has_bfloat16 else jnp.float32)
+
+
+def unroll(config: Config, step_operations: int) -> int:
+    """Steps per trip of the rollout's loops. Each trip costs a GPU a launch from the host."""
+    return config.unroll or (8 if jax.default_backend() != "cpu" and step_operations <= _SMALL_STEP else 1)
+
+
+def compiler_options(config: Config) -> dict[str, Any]:
+    if is_gpu() and config.deterministic:
+        return {"xla_gpu_deterministic_ops": True}
+    return {}

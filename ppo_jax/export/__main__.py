@@ -1,0 +1,56 @@
+"""`python -m ppo_jax.export`: a checkpoint as a verified ONNX model. It needs no env."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ppo_jax import cli
+from ppo_jax.errors import UsageError
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = cli.parser("export", "Make a checkpoint's ONNX model, and verify it in onnxruntime.")
+    add = parser.add_argument
+    add("run", metavar="RUN", help="a run directory, or one checkpoint's")
+    add("--step", default="latest", metavar="N|latest|best", help="default: latest")
+    add("--behavior", metavar="NAME", help="for a run with several")
+    add("--profile", choices=["default"], default="default", help="the model's inputs and outputs")
+    add("-o", "--output", metavar="FILE", help="default: RUN/exports/<behavior>/step-<step>.onnx")
+    return parser
+
+
+@cli.command
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+
+    from ppo_jax.loading import behavior_of
+    from ppo_jax.run import directory
+
+    source = Path(args.run).expanduser()
+    if source.parent.name == "checkpoints" and not directory.is_run(source):
+        source, args.step = source.parent.parent, source.name
+    run = directory.RunDirectory.open(source)
+    checkpoint, behavior = run.checkpoint(args.step), behavior_of(run, args.behavior)
+    output = Path(args.output).expanduser() if args.output else run.model(behavior, checkpoint.step)
+    if output.suffix.lower() != ".onnx":
+        raise UsageError(f"{output} is not a model's name. Give -o a file that ends in .onnx.")
+
+    from ppo_jax import devices
+    from ppo_jax.export.model import ModelMaker
+    from ppo_jax.run import checkpoints
+    from ppo_jax.run.progress import say
+
+    devices.use_cpu()
+    arrays = checkpoints.read(checkpoint)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        error = ModelMaker.of(checkpoint, behavior).publish(checkpoint, arrays, output)
+    except OSError as failure:
+        raise UsageError(f"Cannot write {output}: {failure.strerror}. Give -o another file.") from None
+    say(f"Wrote {output}: step {checkpoint.step:,}, within {error:.1g} of the policy.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,128 @@
+"""An exported model, run by onnxruntime. No jax."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from ppo_jax import spaces
+from ppo_jax.errors import UsageError
+from ppo_jax.spaces import BehaviorSpec
+
+MODEL_FORMAT = 1
+
+_DTYPES = {
+    "tensor(float)": np.float32,
+    "tensor(int64)": np.int64,
+    "tensor(uint8)": np.uint8,
+    "tensor(bool)": np.bool_,
+}
+
+
+class Session:
+    """A model's graph, with arrays by name. It takes one thread, to leave the cores to training."""
+
+    def __init__(self, model: Path | bytes) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        options.log_severity_level = 4  # errors are raised
+        self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        self.inputs = {x.name: (tuple(x.shape[1:]), _DTYPES.get(x.type)) for x in self._session.get_inputs()}
+        self.outputs = [x.name for x in self._session.get_outputs()]
+        self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        feed = {name: np.asarray(inputs[name], dtype) for name, (_, dtype) in self.inputs.items()}
+        return dict(zip(self.outputs, self._session.run(None, feed), strict=True))
+
+
+class OnnxPolicy:
+    """What `load_policy` returns. It takes one observation as the env gives it, or a batch of them.
+
+    Attributes:
+        step: The env steps that it was trained for.
+        observation_space, action_space: As in training.
+        metadata: The file's own, as text. docs/onnx.md lists the keys.
+    """
+
+    def __init__(self, model: bytes, name: object) -> None:
+        try:
+            self._session = Session(model)
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise UsageError(f"{name} is not an ONNX model, or is damaged: {error}") from None
+        self.metadata = dict(self._session.metadata)
+        try:
+            if int(self.metadata["format"]) > MODEL_FORMAT:
+                raise UsageError(f"{name} has a newer format than this ppo_jax reads. Upgrade ppo-jax.")
+            self.step = int(self.metadata["step"])
+            self.observation_space = spaces.from_json(json.loads(self.metadata["observation_space"]))
+            self.action_space = spaces.from_json(json.loads(self.metadata["action_space"]))
+        except UsageError:
+            raise
+        except (KeyError, TypeError, ValueError):
+            raise UsageError(f"{name} lacks ppo_jax's metadata. Give a model that it exported.") from None
+        self._spec = BehaviorSpec(
+            self.observation_space, self.action_space, "action_mask" in self._session.inputs
+        )
+        self._memory: np.ndarray | None = None
+
+    def __call__(self, obs: Any, action_mask: Any = None, sample: bool = False) -> Any:
+        """The most likely action, or with `sample` one drawn as in training."""
+        outputs = self.outputs(obs, action_mask)
+        return spaces.unflatten(self.action_space, outputs, "sampled_action" if sample else "action")
+
+    def outputs(self, obs: Any, action_mask: Any = None) -> dict[str, np.ndarray]:
+        """Every output of the model, by name. A recurrent model's memory moves on by one step."""
+        shapes = self._session.inputs
+        inputs = dict(_observed(self.observation_space, obs, "obs"))
+        if "action_mask" in shapes:
+            if action_mask is None:
+                raise UsageError("This model was trained with action masks. Pass action_mask.")
+            inputs["action_mask"] = action_mask
+        wanted = [name for name in shapes if name != "memory"]
+        if missing := [name for name in wanted if name not in inputs]:
+            raise UsageError(f"The observation lacks {missing[0]}. Give a value of {self.observation_space}.")
+        inputs = {name: np.asarray(inputs[name]) for name in wanted}
+        single = inputs[wanted[0]].ndim == len(shapes[wanted[0]][0])
+        batch = () if single else inputs[wanted[0]].shape[:1]
+        for name, array in inputs.items():
+            if array.shape != (*batch, *shapes[name][0]):
+                raise UsageError(
+                    f"{name} has shape {array.shape}. The model takes {shapes[name][0]}, or a batch of them."
+                )
+        inputs = {name: array[None] if single else array for name, array in inputs.items()}
+        if "memory" in shapes:
+            inputs["memory"] = self._memory_for(len(inputs[wanted[0]]))
+        outputs = self._session.run(inputs)
+        self._memory = outputs.get("next_memory")
+        return {name: array[0] for name, array in outputs.items()} if single else outputs
+
+    def reset(self, ended: Any = None) -> None:
+        """Clears a recurrent model's memory for a new episode: all of it, or the rows where `ended`."""
+        if ended is None or self._memory is None:
+            self._memory = None
+        else:
+            self._memory = np.where(np.reshape(ended, (-1, 1)), np.float32(0), self._memory)
+
+    def _memory_for(self, batch: int) -> np.ndarray:
+        if self._memory is None:
+            return np.zeros((batch, *self._session.inputs["memory"][0]), np.float32)
+        if len(self._memory) != batch:
+            raise UsageError(
+                f"The model remembers {len(self._memory)} envs, not {batch}. Call reset() first."
+            )
+        return self._memory
+
+
+def _observed(space: Any, value: Any, name: str) -> list[tuple[str, Any]]:
+    """Like `spaces.flatten`, but parts that only the critic saw may be missing."""
+    if isinstance(space, spaces.Leaf):
+        return [(name, value)]
+    parts = value if isinstance(value, Mapping) else dict(enumerate(value))
+    keys = space.spaces if isinstance(space.spaces, Mapping) else range(len(space.spaces))
+    return [
+        leaf for key in keys if key in parts for leaf in _observed(space[key], parts[key], f"{name}.{key}")
+    ]

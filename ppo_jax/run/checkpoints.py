@@ -1,0 +1,33 @@
+"""A checkpoint's arrays, through orbax: the one module that knows it.
+
+Only orbax's blocking save and load are used, from our own writer thread. Its manager skips saves,
+loses errors, takes no lock and does not sync, so commits and retention are ours.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from orbax.checkpoint import v1 as ocp
+
+from ppo_jax.run import catalog, files
+from ppo_jax.run.catalog import Checkpoint
+
+Arrays = dict[str, np.ndarray]
+
+
+def write(path: Path, record: Mapping[str, Any], arrays: Arrays) -> Checkpoint:
+    """Commits a checkpoint by one rename, once all of it is on the disk."""
+    with files.publishing(path) as draft:
+        ocp.save_checkpointables(draft.absolute(), {"state": arrays})
+        (draft / catalog.RECORD).write_text(files.json_text(record), encoding="utf-8")
+        catalog.write_checksums(draft)
+    return Checkpoint(path, record)
+
+
+def read(checkpoint: Checkpoint) -> Arrays:
+    """Raises `catalog.Damaged` unless the files are as they were written."""
+    Checkpoint.open(checkpoint.path)
+    loaded = ocp.load_checkpointables(checkpoint.path.absolute(), {"state": None})["state"]
+    return {name: np.asarray(array) for name, array in loaded.items()}

@@ -1,0 +1,164 @@
+"""A run directory: where things are in it, its record and its lock. No jax."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from ppo_jax.config.load import dump_config
+from ppo_jax.config.schema import Config
+from ppo_jax.errors import UsageError
+from ppo_jax.run import catalog, files
+from ppo_jax.run.catalog import Checkpoint
+
+RECORD = "run.json"
+CONFIG = "config.yaml"
+_LOCK = ".lock"
+
+PathLike = str | os.PathLike[str]
+
+
+def is_run(path: Path) -> bool:
+    return os.path.isfile(path / RECORD)
+
+
+@dataclass
+class RunDirectory:
+    """docs/runs.md lists the keys of `record`."""
+
+    path: Path
+    record: dict[str, Any]
+
+    @classmethod
+    def open(cls, where: PathLike) -> "RunDirectory":
+        """Reads a run, and changes nothing in it."""
+        path = Path(where).expanduser()
+        if not is_run(path):
+            inside = sorted(run.parent for run in path.glob(f"*/{RECORD}"))
+            found = "is not a run directory" if os.path.exists(path) else "does not exist"
+            way_out = f"Did you mean {inside[0]}?" if inside else f"Give a directory that holds {RECORD}."
+            raise UsageError(f"{path} {found}. {way_out}")
+        try:
+            record = json.loads((path / RECORD).read_bytes())
+            catalog.check_format(record, path)
+            if not isinstance(record["settings"], dict):
+                raise TypeError
+        except UsageError:
+            raise
+        except OSError as error:
+            raise UsageError(f"{path / RECORD} cannot be read: {error.strerror}.") from None
+        except (ValueError, TypeError, KeyError):
+            steps = catalog.step_folders(path / "checkpoints")
+            way_out = f" Continue in a new directory, with --resume-from {steps[-1]}" if steps else ""
+            raise UsageError(f"{path / RECORD} is damaged, or is another program's.{way_out}") from None
+        return cls(path, record)
+
+    def config(self) -> Config:
+        return Config(**self.record["settings"])
+
+    def save(self, **changes: Any) -> None:
+        """Updates the record. Only the holder of the lock may."""
+        self.record |= changes
+        files.write_text(self.path / RECORD, files.json_text(self.record))
+        if "settings" in changes:
+            files.write_text(self.path / CONFIG, dump_config(self.config()))
+
+    @property
+    def checkpoint_folder(self) -> Path:
+        return self.path / "checkpoints"
+
+    def checkpoints(self, verify: bool = False) -> list[Checkpoint]:
+        """Oldest first, without those that are damaged or were pruned meanwhile."""
+        found = []
+        for folder in catalog.step_folders(self.checkpoint_folder):
+            with contextlib.suppress(catalog.Damaged):
+                found.append(Checkpoint.open(folder, verify))
+        return found
+
+    def checkpoint(self, which: int | str = "latest") -> Checkpoint:
+        """By step, or `latest` or `best`."""
+        kept = self.checkpoints()
+        if str(which).isascii() and str(which).isdigit() and (self.checkpoint_folder / str(which)).exists():
+            return Checkpoint.open(self.checkpoint_folder / str(which), verify=False)
+        if not kept:
+            raise UsageError(f"{self.path} has no sound checkpoint yet. Let it train for longer.")
+        if found := {"latest": kept[-1], "best": catalog.best(kept)}.get(str(which)):
+            return found
+        steps = ", ".join(str(checkpoint.step) for checkpoint in kept)
+        if which == "best":
+            raise UsageError(
+                f"No checkpoint of {self.path} has a score yet. Give latest, or one of: {steps}."
+            )
+        raise UsageError(f"{self.path} has no checkpoint {which}. Give latest, best, or one of: {steps}.")
+
+    def model_folder(self, behavior: str) -> Path:
+        return self.path / "exports" / behavior
+
+    def model(self, behavior: str, step: int) -> Path:
+        return self.model_folder(behavior) / f"step-{step}.onnx"
+
+    def final_model(self, behavior: str) -> Path:
+        several = len(self.record["behaviors"]) > 1
+        return self.path / (f"policy-{behavior}.onnx" if several else "policy.onnx")
+
+    def in_use(self) -> bool:
+        """Whether a trainer is at work here."""
+        if self.record["status"] != "running":
+            return False
+        try:
+            with filelock.FileLock(self.path / _LOCK, timeout=0):
+                return False
+        except filelock.Timeout:
+            return True
+        except OSError:  # we may not write here, so the record is all that there is to go by
+            return True
+
+
+def check_vacant(path: Path) -> None:
+    """Refuses a place where a new run would mix with other files."""
+    if os.path.exists(path) and not path.is_dir():
+        raise UsageError(f"{path} is a file. Give --run-dir a directory.")
+    if others := sorted(p.name for p in path.glob("*") if p.name != _LOCK and files.PARTIAL not in p.name):
+        raise UsageError(
+            f"{path} is not empty (it holds {others[0]}) and is not a run, so it was left alone. "
+            "Give --run-dir a new or empty directory."
+        )
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keeps other trainers out. The operating system drops the lock when its holder dies."""
+    lock = filelock.FileLock(path / _LOCK, thread_local=False)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0.5)  # `in_use` holds it for an instant
+    except filelock.Timeout:
+        raise UsageError(
+            f"Another trainer is running in {path}. Stop it, or give another --run-dir."
+        ) from None
+    except OSError as error:
+        raise UsageError(f"Cannot write to {path}: {error.strerror}. Give another --run-dir.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def find_checkpoint(where: PathLike) -> Checkpoint:
+    """From a checkpoint's directory, a run (its latest), or `RUN/checkpoints/best` or `latest`."""
+    path = Path(where).expanduser()
+    if os.path.isfile(path / catalog.RECORD):
+        return Checkpoint.open(path)
+    if path.suffix == ".onnx":
+        raise UsageError(
+            f"{path} is a model, which cannot be trained. Give its run, or RUN/checkpoints/STEP."
+        )
+    run, which = (path.parent.parent, path.name) if path.parent.name == "checkpoints" else (path, "latest")
+    if is_run(path):
+        run, which = path, "latest"
+    return Checkpoint.open(RunDirectory.open(run).checkpoint(which).path)

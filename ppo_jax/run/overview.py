@@ -1,0 +1,62 @@
+"""How a run stands, read from its directory. No jax."""
+
+from typing import Any
+
+from ppo_jax.errors import UsageError
+from ppo_jax.run import catalog, recovery
+from ppo_jax.run.catalog import Checkpoint
+from ppo_jax.run.directory import RunDirectory
+from ppo_jax.run.logs import METRICS, last_return, read_rows
+from ppo_jax.run.timeline import why_finished
+
+
+def overview(run: RunDirectory) -> dict[str, Any]:
+    live, refusal = run.in_use(), None
+    try:
+        kept, damaged = recovery.survey(run)
+    except UsageError as error:
+        kept, damaged, refusal = [], {}, f"be refused: {str(error).rstrip('.')}"
+    # Beside a live trainer, a checkpoint that was pruned while it was being read looks damaged.
+    damaged = {step: why for step, why in damaged.items() if (run.checkpoint_folder / str(step)).exists()}
+    rows = read_rows(run.path / METRICS)
+    entries = [_entry(run, checkpoint, kept) for checkpoint in kept]
+    entries += [{"step": step, "score": None, "marks": ["damaged"], "models": []} for step in damaged]
+    status = run.record["status"]
+    if live:
+        refusal = "be refused, since a trainer is at work here"
+    return {
+        "run_dir": str(run.path),
+        "env": run.record["env"]["env_id"],
+        "status": "killed" if status == "running" and not live else status,
+        "step": rows[-1]["step"] if live and rows else kept[-1].step if kept else 0,
+        "total_steps": run.config().total_steps,
+        "restarts": len(run.record["restarts"]),
+        "device": f"{run.record['device']}, {run.record['kernels']} kernels",
+        "episode_return": last_return(rows),
+        "error": run.record["error"],
+        "checkpoints": sorted(entries, key=lambda entry: entry["step"]),
+        "rerun": refusal or _rerun(run, kept, damaged, entries),
+    }
+
+
+def _entry(run: RunDirectory, checkpoint: Checkpoint, kept: list[Checkpoint]) -> dict[str, Any]:
+    models = [run.model(behavior, checkpoint.step) for behavior in run.record["behaviors"]]
+    marks = {"latest": kept[-1], "best": catalog.best(kept)}
+    return {
+        "step": checkpoint.step,
+        "score": checkpoint.score,
+        "marks": [mark for mark, marked in marks.items() if marked is checkpoint],
+        "models": [model.relative_to(run.path).as_posix() for model in models if model.exists()],
+    }
+
+
+def _rerun(run: RunDirectory, kept: list[Checkpoint], damaged: dict[int, str], entries: list[Any]) -> str:
+    deeds = [f"set aside the damaged checkpoint {step}" for step in damaged]
+    deeds += [f"export step {e['step']}" for e in entries if e["step"] not in damaged and not e["models"]]
+    if not kept:
+        deeds.append("start from the beginning")
+    elif reason := why_finished(run.config(), kept[-1]):
+        deeds.append(f"train no further, since {reason}")
+    else:
+        deeds.append(f"continue from step {kept[-1].step:,}")
+    return ", then ".join(deeds)

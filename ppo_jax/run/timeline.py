@@ -1,0 +1,68 @@
+"""Env steps and iterations, and when a run is over. No jax."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ppo_jax.config.schema import Config, EvalConfig
+from ppo_jax.run.catalog import Checkpoint
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Steps are counted on the host, since an int32 on the device ends at 2.1 billion."""
+
+    batch: int
+    offset: int  # 0 unless the batch size was changed on the way
+
+    @classmethod
+    def of(cls, config: Config, start: Checkpoint | None) -> "Timeline":
+        assert config.env.num_envs and config.ppo.rollout_steps
+        batch = config.env.num_envs * config.ppo.rollout_steps
+        return cls(batch, start.step - start.record["iteration"] * batch if start else 0)
+
+    def step(self, iteration: int) -> int:
+        return self.offset + iteration * self.batch
+
+    def reaching(self, step: int) -> int:
+        """The first iteration by whose end `step` is reached."""
+        return -((self.offset - step) // self.batch)
+
+    def next_multiple(self, iteration: int, every: int) -> int:
+        """The first later iteration that reaches a new multiple of `every` steps."""
+        return self.reaching((self.step(iteration) // every + 1) * every)
+
+
+class Standing(NamedTuple):
+    """What the evaluations so far amount to. It is saved, so stopping rules hold across restarts."""
+
+    last: float | None = None
+    high: float | None = None  # the last score that was an improvement
+    stale: int = 0  # evaluations since then
+
+    @classmethod
+    def of(cls, record: Mapping[str, Any]) -> "Standing":
+        return cls(**record["standing"])
+
+    def after(self, score: float | None, settings: EvalConfig) -> "Standing":
+        high = -math.inf if self.high is None else self.high
+        if score is not None and score > high + settings.min_delta:
+            return Standing(score, score, 0)
+        return Standing(score, self.high, self.stale + 1)
+
+    def verdict(self, settings: EvalConfig) -> str | None:
+        """Why training should stop, as a clause."""
+        target = settings.stop_at_return
+        if target is not None and self.last is not None and self.last >= target:
+            return f"its evaluation return of {self.last:.4g} reached eval.stop_at_return={target:g}"
+        if settings.patience is not None and self.stale >= settings.patience:
+            return f"its evaluation return has not improved for eval.patience={settings.patience} evaluations"
+        return None
+
+
+def why_finished(config: Config, checkpoint: Checkpoint) -> str | None:
+    """A clause, if a run with these settings has nothing to do after this checkpoint."""
+    if checkpoint.step >= config.total_steps:
+        return f"it has reached total_steps={config.total_steps:,}"
+    return Standing.of(checkpoint.record).verdict(config.eval)

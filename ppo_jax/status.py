@@ -1,0 +1,53 @@
+"""`ppo-jax status`: how a run stands, and what a rerun would do. It changes nothing."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from ppo_jax import cli
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = cli.parser("status", "Show a run's progress, its checkpoints, and what a rerun would do.")
+    parser.add_argument("run", metavar="RUN", help="a run directory")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def _text(report: dict[str, Any]) -> str:
+    share = min(report["step"] / report["total_steps"], 1)
+    lines = [
+        f"{report['run_dir']}: {report['env']}, {report['status']}",
+        f"  step      {report['step']:,} of {report['total_steps']:,} ({share:.0%}), restarts: {report['restarts']}",
+        f"  device    {report['device']}",
+    ]
+    if report["episode_return"] is not None:
+        lines.append(f"  return    {report['episode_return']:.5g} in training")
+    if report["error"]:
+        lines.append(f"  error     {report['error']}")
+    if report["checkpoints"]:
+        lines += ["", f"  {'checkpoint':>14}  {'score':>10}  {'':12}  model"]
+    for entry in report["checkpoints"]:
+        score = "-" if entry["score"] is None else f"{entry['score']:.5g}"
+        models = ", ".join(entry["models"]) or "none yet"
+        lines.append(f"  {entry['step']:>14}  {score:>10}  {', '.join(entry['marks']):12}  {models}")
+    return "\n".join([*lines, "", f"A rerun would {report['rerun']}."])
+
+
+@cli.command
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+
+    from ppo_jax.run.directory import RunDirectory
+    from ppo_jax.run.overview import overview
+    from ppo_jax.run.progress import say
+
+    report = overview(RunDirectory.open(args.run))
+    say(json.dumps(report) if args.json else _text(report))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

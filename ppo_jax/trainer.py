@@ -1,0 +1,92 @@
+"""The Python API for training."""
+
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ppo_jax.config.schema import Config
+from ppo_jax.durations import parse_duration
+from ppo_jax.envs import user_code
+from ppo_jax.errors import UsageError
+from ppo_jax.run.callbacks import Callback
+from ppo_jax.run.directory import PathLike
+from ppo_jax.run.progress import warn
+from ppo_jax.run.result import Result
+from ppo_jax.run.signals import Signals
+from ppo_jax.training.outlets import Hooks
+from ppo_jax.training.request import Request
+from ppo_jax.training.start import Limits, Start
+
+
+class Trainer:
+    """Trains an env with PPO. The same arguments mean the same run, which `run` continues.
+
+    Args:
+        env: A `pj.Env`, or an env's id. By default `config.env.id`.
+        config: By default, settings that learn.
+        run_dir: By default `runs/<name>-<digest of the settings and the env's code>`.
+        callbacks: See `pj.Callback`.
+        init_from: A run or a checkpoint whose weights and normalizer a new run starts with.
+        resume_from: A run or a checkpoint that a new run continues, with its step, optimizer and curve.
+        allow_changes: Continue even if the settings differ from the run's.
+        time_limit: Seconds, or text such as "5h50m". `run` stops early enough to return within it.
+        stop_at_step: Stop at the end of the iteration that reaches this step.
+    """
+
+    def __init__(
+        self,
+        env: Any = None,
+        config: Config | None = None,
+        run_dir: PathLike | None = None,
+        *,
+        callbacks: Sequence[Callback] = (),
+        init_from: PathLike | None = None,
+        resume_from: PathLike | None = None,
+        allow_changes: bool = False,
+        time_limit: float | str | None = None,
+        stop_at_step: int | None = None,
+    ) -> None:
+        user_code.stop_if_importing()
+        if isinstance(callbacks, Callback) or not all(isinstance(c, Callback) for c in callbacks):
+            raise UsageError("callbacks must be a list of instances of a subclass of ppo_jax.Callback.")
+        if stop_at_step is not None and not (
+            isinstance(stop_at_step, int | float) and 1 <= stop_at_step < 2**63
+        ):
+            raise UsageError(f"--stop-at-step is {stop_at_step!r}. Give a number of steps, from 1.")
+        self._request = Request.of(env, config, run_dir, init_from, resume_from, allow_changes)
+        self._callbacks = list(callbacks)
+        self._seconds = math.inf if time_limit is None else parse_duration(time_limit)
+        self._stop_at_step = None if stop_at_step is None else math.ceil(stop_at_step)
+        self._hooks = Hooks(self._callbacks)
+
+    @property
+    def run_dir(self) -> Path:
+        return self._request.run_dir
+
+    def run(self) -> Result:
+        """Trains until the run is finished or stopped. By then every kept checkpoint has its model.
+
+        Raises:
+            UsageError: For bad input, before anything is changed.
+            TrainingError: If training failed. What was saved is intact.
+            KeyboardInterrupt: After saving, for Ctrl-C. Other signals raise SystemExit(128 + signal).
+        """
+        hooks, limits = self._hooks, Limits(self._stop_at_step, time.monotonic() + self._seconds)
+
+        def heard(signal: Any) -> None:
+            hooks.request("interrupted")
+            warn(f"{signal.name}: saving and exporting. A second signal exits at once.")
+
+        try:
+            with Signals(heard) as signals:
+                result = Start(self._request, limits, hooks, signals).go()
+        finally:
+            self._hooks = Hooks(self._callbacks)
+        signals.pass_on()
+        return result
+
+    def stop(self) -> None:
+        """From any thread: makes `run` save, export and return."""
+        self._hooks.request("stopped")

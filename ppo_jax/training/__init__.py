@@ -1,0 +1,1 @@
+"""The parts of the trainer: what a run will be, its compiled program, and the host loop."""

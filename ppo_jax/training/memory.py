@@ -1,0 +1,41 @@
+"""Refusing a rollout that cannot fit, before the operating system or the device does."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ppo_jax import devices, spaces
+from ppo_jax.config.schema import Config
+from ppo_jax.errors import UsageError
+from ppo_jax.spaces import BehaviorSpec
+
+_STEP_BYTES = 32  # action, log probability, reward, value, advantage, target, noise and flags
+
+
+def check_estimate(config: Config, specs: Mapping[str, BehaviorSpec], env_bytes: int) -> None:
+    """From a lower bound, so that it answers at once and never refuses what would fit."""
+    assert config.env.num_envs and config.ppo.rollout_steps
+    batch = config.env.num_envs * config.ppo.rollout_steps
+    needed = config.env.num_envs * env_bytes
+    for name, spec in specs.items():
+        network, ppo = config.for_behavior(name)
+        leaves = spaces.leaves(spec.observation_space, "obs").values()
+        observation = sum(math.prod(leaf.shape or ()) * spaces.dtype_of(leaf).itemsize for leaf in leaves)
+        activations = 0 if config.kernels != "xla" and devices.is_gpu() else 2 * sum(network.hidden)
+        needed += batch * (observation + _STEP_BYTES) + batch // (ppo.minibatches or 1) * activations
+    _check(needed, "at least ", config)
+
+
+def check_compiled(compiled: Any, config: Config) -> None:
+    """From the compiler's own account."""
+    if sizes := compiled.memory_analysis():
+        _check(sizes.temp_size_in_bytes + sizes.argument_size_in_bytes, "", config)
+
+
+def _check(needed: int, qualifier: str, config: Config) -> None:
+    if needed > (limit := devices.memory_limit()):
+        raise UsageError(
+            f"A rollout of {config.env.num_envs:,} envs x {config.ppo.rollout_steps:,} steps needs "
+            f"{qualifier}{needed / 2**30:,.1f} GiB of memory, and the device has {limit / 2**30:,.1f} GiB. "
+            "Lower env.num_envs or ppo.rollout_steps, or raise ppo.minibatches."
+        )

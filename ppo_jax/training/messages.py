@@ -1,0 +1,82 @@
+"""What the trainer says as it starts and ends."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ppo_jax.errors import TrainingError
+from ppo_jax.run import catalog
+from ppo_jax.run.catalog import Checkpoint
+from ppo_jax.run.directory import RunDirectory
+from ppo_jax.run.progress import format_count, format_duration
+from ppo_jax.run.result import Result
+from ppo_jax.training.assembly import Assembly
+from ppo_jax.training.plan import Plan
+
+_STOPPED = {"stopped": "Stopped", "time_limit": "Stopped for the time limit", "interrupted": "Interrupted"}
+
+
+def opening(run_dir: Path, assembly: Assembly, making: Mapping[str, Any], plan: Plan) -> str:
+    config = assembly.config
+    how = f"Resuming {run_dir} from step {plan.start.step:,}" if plan.start else f"Starting {run_dir}"
+    if plan.donor:
+        how += f" with the weights of {plan.donor.path}"
+    return (
+        f"{how}: {making['env']['env_id']}, {format_count(config.total_steps)} steps, "
+        f"{config.env.num_envs:,} envs x {config.ppo.rollout_steps} an iteration.\n"
+        f"Device: {making['device']}, {making['kernels']} kernels, {making['precision']}. Compiling..."
+    )
+
+
+def closing(
+    result: Result, run: RunDirectory | None, kept: Sequence[Checkpoint], finished: str | None, trained: bool
+) -> str:
+    if run is None or not kept:
+        return f"{_STOPPED[result.status]} before training began, with nothing to save."
+    if finished and trained:
+        lines = [f"Finished at step {result.step:,}: {finished}."]
+    elif finished:
+        way_on = "raise total_steps" if "total_steps" in finished else "change that rule with --allow-changes"
+        lines = [
+            f"{run.path} is already finished, at step {result.step:,}: {finished}. "
+            f"To train on, give --run-dir and {way_on}."
+        ]
+    else:
+        how = "Rerun without --stop-at-step" if result.status == "stopped" and not trained else "Rerun"
+        lines = [f"{_STOPPED[result.status]} at step {result.step:,}, which is saved. {how} to continue."]
+    if trained and (figures := run.record.get("last_start")) and figures["steps"]:
+        speed = figures["steps"] / max(figures["train_seconds"], 1e-4)
+        lines.append(
+            f"  trained   {format_count(figures['steps'])} steps in {format_duration(figures['train_seconds'])}, "
+            f"{format_count(speed)} steps/s, after {format_duration(figures['prepare_seconds'])} to start"
+        )
+        if count := figures["checkpoints_put_off"]:
+            lines.append(f"  put off   {count:,} periodic checkpoints, as the writer was behind")
+    if result.episode_return is not None:
+        lines.append(f"  return    {result.episode_return:.5g} in training")
+    if best := catalog.best(kept):
+        model = run.model_folder(next(iter(run.record["behaviors"]))) / "best.onnx"
+        lines.append(f"  best      {best.score:.5g} in evaluation, at step {best.step:,}: {model}")
+    if trained and finished and (gap := run.record.get("device_gap")) is not None:
+        lines.append(f"  rounding  the policy as it trained is within {gap:.1g} of the float32 model")
+    if result.model:
+        lines.append(f"  model     {result.model}")
+    return "\n".join(lines)
+
+
+def cause(error: BaseException) -> str:
+    return str(error) if isinstance(error, TrainingError) else f"{type(error).__name__}: {error}"
+
+
+def explained(error: BaseException, newest: Checkpoint | None) -> BaseException:
+    """Our own failures gain a word on what is saved. A callback's error stays as it was raised."""
+    saved = (
+        f"The checkpoint of step {newest.step:,} is intact, and a rerun continues from it." if newest else ""
+    )
+    if not isinstance(error, TrainingError):
+        if saved:
+            error.add_note(saved)
+        return error
+    failure = TrainingError(f"{str(error).rstrip('.')}. {saved or 'No checkpoint was saved yet.'}")
+    failure.__cause__ = error.__cause__
+    return failure

@@ -1,0 +1,77 @@
+"""How many iterations the next dispatch runs, and what is due after it."""
+
+import math
+from typing import NamedTuple
+
+from ppo_jax.algo.iteration import MAX_ITERATIONS_PER_DISPATCH
+from ppo_jax.config.schema import Config
+from ppo_jax.run.timeline import Timeline
+
+DISPATCH_SECONDS = 0.25  # long enough to hide the host's work, short enough to stop on
+MAX_BACKLOG = 8  # periodic saves in memory at once, if they are small
+_BACKLOG_BYTES = 2**28
+
+
+class Due(NamedTuple):
+    evaluation: bool
+    checkpoint: bool
+
+
+class Pacer:
+    """Evaluations fall on fixed iterations. Nothing else that is decided here can change a result.
+
+    Attributes:
+        last: The run's last iteration.
+        end: The last one for this start.
+        put_off: How many periodic checkpoints had to wait for the writer.
+    """
+
+    def __init__(
+        self, config: Config, timeline: Timeline, iteration: int, stop_at_step: int | None, now: float
+    ) -> None:
+        self._config, self._timeline = config, timeline
+        self.last = timeline.reaching(config.total_steps)
+        self.end = self.last if stop_at_step is None else min(self.last, timeline.reaching(stop_at_step))
+        self.seconds_per_iteration: float | None = None
+        self.put_off = 0
+        self.state_bytes = _BACKLOG_BYTES
+        self._count = 1
+        self._saved_at, self._owed = now, False
+        self._plan_from(iteration)
+
+    def _plan_from(self, iteration: int) -> None:
+        def next_one(every: int | None) -> float:
+            return math.inf if every is None else self._timeline.next_multiple(iteration, every)
+
+        settings = self._config.eval
+        self._evaluation = min(next_one(settings.every_steps), self.last) if settings.enabled else math.inf
+        self._checkpoint = next_one(self._config.checkpoint.every_steps)
+
+    def count(self, iteration: int) -> int:
+        return int(min(iteration + self._count, self.end, self._evaluation, self._checkpoint)) - iteration
+
+    def observe(self, count: int, seconds: float) -> None:
+        self.seconds_per_iteration = max(seconds, 1e-6) / count
+        span = min(DISPATCH_SECONDS, self._config.checkpoint.every_seconds or math.inf)
+        wanted = max(int(span / self.seconds_per_iteration), 1)
+        self._count = min(wanted, 8 * self._count, MAX_ITERATIONS_PER_DISPATCH)
+
+    def queues_ahead(self) -> bool:
+        """Behind a long iteration the host's gap is nothing, and a second in the queue would delay a stop."""
+        return self.seconds_per_iteration is not None and self.seconds_per_iteration < 4 * DISPATCH_SECONDS
+
+    def seconds_per_dispatch(self) -> float:
+        return self._count * (self.seconds_per_iteration or 0)
+
+    def due(self, iteration: int, now: float, backlog: int) -> Due:
+        every_seconds = self._config.checkpoint.every_seconds or math.inf
+        evaluation = iteration >= self._evaluation
+        fell_due = iteration >= self._checkpoint or now - self._saved_at >= every_seconds
+        self._plan_from(iteration)
+        if fell_due:
+            self._saved_at = now
+        has_room = backlog < min(max(_BACKLOG_BYTES // self.state_bytes, 2), MAX_BACKLOG)
+        wanted = fell_due or self._owed
+        self._owed = wanted and not has_room
+        self.put_off += fell_due and not has_room
+        return Due(evaluation, wanted and has_room)

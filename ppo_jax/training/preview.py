@@ -1,0 +1,18 @@
+"""The settings that a command would train with."""
+
+from ppo_jax.config.load import dump_config
+from ppo_jax.config.schema import Config
+from ppo_jax.training.assembly import make_policies, resolved
+from ppo_jax.training.plan import make_plan
+from ppo_jax.training.request import Request
+from ppo_jax.training.world import open_world
+
+
+def settings_text(
+    config: Config, run_dir: str | None, init_from: str | None, resume_from: str | None, allow_changes: bool
+) -> str:
+    """As YAML. It builds the env, since sizes follow it, and writes nothing."""
+    request = Request.of(None, config, run_dir, init_from, resume_from, allow_changes)
+    config = make_plan(request).config
+    world = open_world(request.env, config)
+    return dump_config(resolved(world, config, make_policies(world, config)))

@@ -1,0 +1,170 @@
+"""One start of a run: from taking its directory to leaving it with a final model."""
+
+import contextlib
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ppo_jax import devices
+from ppo_jax.config.schema import Config
+from ppo_jax.errors import TrainingError, UsageError
+from ppo_jax.export.exporter import Shelf
+from ppo_jax.run import directory, recovery, writer
+from ppo_jax.run.catalog import Checkpoint
+from ppo_jax.run.directory import RunDirectory
+from ppo_jax.run.files import writing_the_run
+from ppo_jax.run.logs import METRICS, RunLogs, last_return, read_rows
+from ppo_jax.run.progress import say, warn
+from ppo_jax.run.result import Result, Status
+from ppo_jax.run.signals import Aborted, Signals
+from ppo_jax.run.timeline import why_finished
+from ppo_jax.run.wandb import WandbCallback
+from ppo_jax.training import messages, record
+from ppo_jax.training.assembly import Assembly
+from ppo_jax.training.loop import Loop
+from ppo_jax.training.outlets import Hooks, Outlets
+from ppo_jax.training.plan import Plan, make_plan
+from ppo_jax.training.request import Request
+from ppo_jax.training.world import open_world
+
+
+@dataclass(frozen=True)
+class Limits:
+    stop_at_step: int | None
+    deadline: float  # on the clock of time.monotonic
+
+
+class Start:
+    """Nothing in the directory changes until all the input has been found good."""
+
+    def __init__(self, request: Request, limits: Limits, hooks: Hooks, signals: Signals) -> None:
+        self._request, self._limits, self._hooks, self._signals = request, limits, hooks, signals
+        self._held = contextlib.ExitStack()
+        self._run: RunDirectory | None = None
+        self._kept: list[Checkpoint] = []
+        self._assembly: Assembly | None = None
+        self._loop: Loop | None = None
+        self._began = time.monotonic()
+
+    def go(self) -> Result:
+        with self._held:
+            try:
+                with self._signals.aborting():
+                    ready = self._prepare()
+                if ready:
+                    self._train()
+            except Aborted:
+                self._hooks.request("interrupted")
+            except Exception as error:
+                if self._run is None:
+                    raise
+                self._hooks.fail(error)
+            return self._end()
+
+    def _prepare(self) -> bool:
+        """Whether there is training to do, for which all is then compiled."""
+        request, stop_at = self._request, self._limits.stop_at_step
+        if existed := directory.is_run(request.run_dir):
+            RunDirectory.open(request.run_dir)  # a newer format is refused before the lock's file is made
+            self._held.enter_context(directory.locked(request.run_dir))
+        plan = make_plan(request)
+        if plan.start and (why_finished(plan.config, plan.start) or plan.start.step >= (stop_at or 2**63)):
+            self._take(plan, record.carried_over(plan) | record.starting(plan, trains=False), existed)
+            return False
+        devices.prepare()
+        self._assembly = assembly = Assembly(open_world(request.env, plan.config), plan)
+        self._held.callback(assembly.program.close)
+        if settings := assembly.config.logging.wandb:
+            self._hooks.callbacks.append(WandbCallback(settings))
+        self._making = record.making(request, plan, assembly)
+        for warning in filter(
+            None, [devices.unused_gpu(), *record.drift(record.history(plan), self._making)]
+        ):
+            warn(warning)
+        self._take(plan, self._making | record.starting(plan, trains=True), existed)
+        say(messages.opening(request.run_dir, assembly, self._making, plan))
+        return assembly.compile(self._out_of_patience)
+
+    @writing_the_run()
+    def _take(self, plan: Plan, entries: dict[str, Any], locked: bool) -> None:
+        """Makes the directory this run's, and whole."""
+        path = self._request.run_dir
+        if not locked:
+            self._held.enter_context(directory.locked(path))
+            if directory.is_run(path):
+                raise UsageError(f"Another trainer has just used {path}. Rerun the command to continue it.")
+        run = RunDirectory(path, dict(plan.record))
+        run.save(**entries)
+        self._shelf, self._run, self._kept = Shelf(run, self._hooks.exported), run, plan.kept
+        config = run.config()
+        recovery.clean_up(run, plan.damaged)
+        if plan.start and not plan.kept:
+            self._kept = recovery.branch(plan.start, run, config.checkpoint.keep_best)
+            RunLogs(path, config, plan.start.step).close()
+        self._kept = writer.prune(self._kept, config.checkpoint)
+        self._shelf.complete(self._kept)
+        for note in plan.notes:
+            say(note)
+
+    def _out_of_patience(self) -> Status | None:
+        if time.monotonic() >= self._limits.deadline - 1:
+            self._hooks.request("time_limit")
+        return self._hooks.stop
+
+    def _train(self) -> None:
+        run, assembly, limits = self._run, self._assembly, self._limits
+        assert run and assembly
+        start, prepared = self._kept[-1] if self._kept else None, time.monotonic() - self._began
+        outlets = Outlets(run, assembly.config, self._kept, self._shelf, assembly.makers, self._hooks)
+        abandon = True
+        try:
+            self._hooks.call("on_start", run.path, assembly.config, start.step if start else 0)
+            self._loop = Loop(assembly, outlets, self._making, start, limits.stop_at_step, limits.deadline)
+            self._loop.run()
+            abandon = False
+        except Exception as error:
+            self._hooks.fail(error)
+            abandon = False
+        finally:
+            try:
+                outlets.close(abandon)
+            finally:
+                self._kept = outlets.writer.kept
+        if self._loop:
+            run.record["last_start"] = {"prepare_seconds": round(prepared, 3), **self._loop.figures()}
+
+    def _end(self) -> Result:
+        hooks, run, newest = self._hooks, self._run, self._kept[-1] if self._kept else None
+        config = run.config() if run else Config()
+        finished = newest and why_finished(config, newest)
+        model = None
+        try:
+            model = self._leave(run, bool(finished)) if run else None
+        except TrainingError as error:
+            hooks.fail(error)
+        path = self._request.run_dir
+        mean_return = last_return(read_rows(path / METRICS)) if run else None
+        result = Result(self._status(bool(finished)), newest.step if newest else 0, path, model, mean_return)
+        hooks.deliver()
+        hooks.call("on_end", result)
+        if hooks.failure:
+            raise messages.explained(hooks.failure, newest)
+        say(messages.closing(result, run, self._kept, finished or None, trained=self._loop is not None))
+        return result
+
+    @writing_the_run()
+    def _leave(self, run: RunDirectory, finished: bool) -> Path | None:
+        """Publishes the final model, which it returns, and records how the run stands."""
+        hooks, shelf, newest = self._hooks, self._shelf, self._kept[-1] if self._kept else None
+        model = shelf.finalize(newest.step) if newest else None
+        if refused := [shelf.refused[c.step] for c in self._kept if c.step in shelf.refused]:
+            hooks.fail(TrainingError(refused[-1]))
+        if finished and newest and self._assembly and not hooks.failure:
+            run.record["device_gap"] = self._assembly.device_gap(newest)
+        error = hooks.failure and messages.cause(hooks.failure)
+        run.save(status=self._status(finished), step=newest.step if newest else 0, error=error)
+        return model
+
+    def _status(self, finished: bool) -> Status:
+        return "failed" if self._hooks.failure else "finished" if finished else self._hooks.stop or "stopped"
