@@ -1,11 +1,13 @@
 """What Brax and MuJoCo Playground share: one kind of state, actions in [-1, 1], and MuJoCo's renderer."""
 
+import atexit
 import threading
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import mujoco
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict
@@ -15,6 +17,8 @@ from ppo_jax.errors import UsageError
 
 Params = Mapping[str, Any]
 
+_opengl_failures: list[Exception] = []  # after one, a second try aborts the process
+
 
 class PhysicsEnv(Env):
     """Wraps an env whose `reset(rng)` and `step(state, action)` give `obs`, `reward`, `done` and `metrics`.
@@ -22,11 +26,11 @@ class PhysicsEnv(Env):
     Unwrapped, such an env has no time limit, so `done` is termination.
     """
 
-    def __init__(self, env: Any, mj_model: Any, physics_steps_limit: int, action_repeat: int = 1) -> None:
+    def __init__(self, env: Any, mj_model: Any, episode_length: int, action_repeat: int = 1) -> None:
         self._env, self._mj_model, self._action_repeat = env, mj_model, action_repeat
         self._this_thread = threading.local()  # an OpenGL context belongs to one thread
-        self.max_episode_steps = -(-physics_steps_limit // action_repeat)
-        self.dt = float(f"{float(env.dt) * action_repeat:.6g}") if hasattr(env, "dt") else None
+        self.max_episode_steps = -(-episode_length // action_repeat)
+        self.dt = float(f"{float(env.dt) * action_repeat:.6g}")
         self.action_space = Box(-1.0, 1.0, (env.action_size,))
         # Physics takes seconds to trace. Under jit, every later trace reuses the first.
         self._reset, self._step = jax.jit(self._start), jax.jit(self._advance)
@@ -66,21 +70,28 @@ class PhysicsEnv(Env):
 
     def _draw(self, **pose: np.ndarray) -> np.ndarray:
         """A picture of the model, with these fields of its `MjData` set."""
-        import mujoco
-
         if not hasattr(self._this_thread, "renderer"):
-            try:
-                self._this_thread.renderer = mujoco.Renderer(self._mj_model, height=360, width=480)
-            except Exception as error:
-                raise UsageError(
-                    f"MuJoCo cannot draw here ({error}). Without a display, set MUJOCO_GL=egl or osmesa."
-                ) from error
+            self._this_thread.renderer = _renderer(self._mj_model)
         data = mujoco.MjData(self._mj_model)
         for name, value in pose.items():
             setattr(data, name, value)
         mujoco.mj_forward(self._mj_model, data)
         self._this_thread.renderer.update_scene(data, camera=0 if self._mj_model.ncam else -1)
         return self._this_thread.renderer.render()
+
+
+def _renderer(model: Any) -> Any:
+    if not _opengl_failures:
+        try:
+            renderer = mujoco.Renderer(model, height=360, width=480)
+        except Exception as error:
+            _opengl_failures.append(error)
+        else:
+            atexit.register(renderer.close)  # left to the garbage collector, it would outlive EGL
+            return renderer
+    raise UsageError(
+        f"MuJoCo cannot draw here ({_opengl_failures[0]}). Without a display, set MUJOCO_GL=egl or osmesa."
+    )
 
 
 def _space(obs: Any) -> Space:

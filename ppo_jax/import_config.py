@@ -1,0 +1,92 @@
+"""Turns an entry of an RL Zoo PPO hyperparameter file into a config, and lists what differs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ppo_jax import cli
+from ppo_jax.errors import UsageError, suggest
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ppo-jax import-config", description=__doc__, epilog="Nothing in FILE is run."
+    )
+    parser.add_argument("file", metavar="FILE", type=Path, help="a YAML file, such as RL Zoo's ppo.yml")
+    parser.add_argument("entry", metavar="ENTRY", help="the entry's name, such as LunarLander-v3")
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", type=Path, help="a new file to write (default: standard output)"
+    )
+    return parser
+
+
+@cli.command
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+
+    from ppo_jax.config.yaml_text import write_yaml
+
+    settings, notes = _convert(args.file, args.entry)
+    comments = [
+        "Converted from an RL Zoo entry." + " What differs:" * bool(notes),
+        *(f"- {n}" for n in notes),
+    ]
+    text = "".join(f"# {line}\n" for line in comments) + write_yaml(settings)
+    if args.output is None:
+        sys.stdout.write(text)
+    else:
+        _write(args.output, text)
+        print(f"Wrote {args.output}.")
+    if args.output or not sys.stdout.isatty():  # else the comments are on the screen already
+        for note in notes:
+            print(f"note: {note}", file=sys.stderr)
+    return 0
+
+
+def _convert(path: Path, name: str) -> tuple[dict[str, object], list[str]]:
+    from ppo_jax.config import zoo
+    from ppo_jax.config.load import _read_file
+    from ppo_jax.config.plain import SettingError, clipped, quoted
+
+    if path.suffix == ".py":
+        raise UsageError(f"{path} is Python, which this command never runs. Write the entry as YAML.")
+    entries, lines = _read_file(path)
+    names = [key for key, value in entries.items() if isinstance(value, dict)]
+    if not {"n_timesteps", "policy", "total_steps"}.isdisjoint(entries) or not names:
+        raise UsageError(
+            f"{path} has no RL Zoo entries. Each is an env's id, with its settings indented below it."
+        )
+    if name not in names:
+        shared = [key for key in ("default", "atari") if key in names]
+        other = f" For an env with no entry of its own, use {' or '.join(shared)}." * bool(shared)
+        raise UsageError(f"{path} has no entry {clipped(name)}. {suggest(name, map(clipped, names))}{other}")
+
+    import gymnasium
+
+    from ppo_jax.envs.classic import BUILT_IN
+
+    try:
+        settings, notes = zoo.convert(name, entries[name], BUILT_IN)
+    except SettingError as error:
+        raise UsageError(f"{path}, line {lines.get((name, *error.key), lines[name,])}: {error}") from None
+    if "id" in settings["env"] and name not in gymnasium.registry and ":" not in name:
+        notes.append(
+            f"{quoted(name)} is not one of Gymnasium's own envs. If a package registers it, put that in "
+            "env.id, as in gymnasium:package:ID."
+        )
+    return settings, notes
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        raise UsageError(f"{path} exists already. Remove it, or give -o another name.") from None
+    except OSError as error:
+        raise UsageError(f"{path} cannot be written: {error.strerror}.") from None
+
+
+if __name__ == "__main__":
+    sys.exit(main())
