@@ -2,11 +2,10 @@
 
 import ast
 import inspect
-import json
 import operator
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -18,16 +17,65 @@ from ppo_jax.config.env import EnvConfig
 from ppo_jax.envs import suites, user_code
 from ppo_jax.envs.classic import BUILT_IN
 from ppo_jax.envs.digest import digest_tree
+from ppo_jax.envs.host import registered
+from ppo_jax.envs.host.recipe import Recipe
+from ppo_jax.envs.host.registered import Registered
 from ppo_jax.envs.protocol import Env
 from ppo_jax.errors import UsageError, suggest
 
 
 def make_env(config: EnvConfig) -> Env:
-    """Builds the env that `config.id` names, with `config.kwargs`."""
+    """Builds the JAX env that `config.id` names, with `config.kwargs`."""
+    found = recipe(config)
+    env = build(found)
+    if not isinstance(env, Env):
+        env.close()
+        raise UsageError(f"{found.label} gives a Gymnasium env, and this needs a ppo_jax.Env.")
+    return env
+
+
+def recipe(config: EnvConfig) -> Recipe:
+    """How to make the env that `config.id` names, of either kind."""
     if config.id is None:
         raise UsageError(f"env.id is not set. {suggest('', BUILT_IN)} {_OWN_ENV}")
     kind, place, name = _parse(config.id)
-    return _construct(kind.find(place, name), env_name(config.id), config.kwargs)
+    maker = kind.find(place, name)
+    address = registered.PREFIX + maker.name if isinstance(maker, Registered) else config.id
+    return Recipe.of(maker, address, env_name(config.id), config)
+
+
+def build(recipe: Recipe, render_mode: str | None = None) -> Env | gymnasium.Env:
+    """A JAX env, or a Gymnasium env in its wrappers. `render_mode` is for the latter."""
+    maker, label = recipe.maker, recipe.label
+    if _is_env_class(maker) and (missing := sorted(getattr(maker, "__abstractmethods__", ()))):
+        raise UsageError(
+            f"{label} does not define {' or '.join(missing)}. "
+            "An env needs reset(self, key, params) and step(self, key, state, action, params)."
+        )
+    if _is_env_class(maker) or inspect.isfunction(maker):
+        _check_kwargs(maker, label, recipe.kwargs)
+    env = recipe.make_bare(None if _is_env_class(maker) else render_mode)
+    if isinstance(env, gymnasium.Env):
+        return recipe.wrap(env)
+    if not isinstance(env, Env):
+        raise UsageError(f"{label} gives {type(env).__name__}, which is not an env. {_WHAT_TO_NAME}")
+    refuse_wrappers(label, recipe.wrappers)
+    return env
+
+
+def refuse_wrappers(label: str, wrappers: Sequence[Any]) -> None:
+    """For a JAX env."""
+    if wrappers:
+        way_out = f"Write env.id=gymnasium:{label}, or leave" if label in BUILT_IN else "Leave"
+        raise UsageError(f"env.wrappers is for Gymnasium envs, and {label} is a JAX env. {way_out} them out.")
+
+
+def makes_host_env(maker: Callable[..., Any]) -> bool | None:
+    """None if only calling it can tell."""
+    if isinstance(maker, Registered) or _is_gymnasium_class(maker):
+        return True
+    is_suite = getattr(getattr(maker, "func", None), "__module__", "").startswith(suites.__name__)
+    return False if is_suite or _is_env_class(maker) else None
 
 
 def describe_env(env: Env) -> tuple[str | None, dict[str, Any]]:
@@ -47,7 +95,7 @@ def describe_env(env: Env) -> tuple[str | None, dict[str, Any]]:
         if plain is not _NOT_JSON:
             kwargs[name] = plain
     complete = len(kwargs) == len(args) + len(keywords)
-    return (_id_of(type(env)) if complete else None), kwargs
+    return (id_of(type(env)) if complete else None), kwargs
 
 
 def env_name(id: str) -> str:
@@ -72,13 +120,16 @@ def code_digest(id: str) -> str | None:
 # The kinds of id.
 
 _OWN_ENV = "An env of your own is named path/file.py:Name or pkg.mod:Name."
+_WHAT_TO_NAME = "Name a subclass of ppo_jax.Env or gymnasium.Env, or a function that returns an instance."
 _FILE = r"(?P<place>.+\.py)(?::(?P<name>[^:/\\]*))?"
 
 
-def _built_in(place: str, name: str) -> type[Env]:
-    if name not in BUILT_IN:
-        raise UsageError(f"There is no env {name}. {suggest(name, BUILT_IN)} {_OWN_ENV}")
-    return BUILT_IN[name]
+def _plain_name(place: str, name: str) -> Callable[..., Any]:
+    return BUILT_IN[name] if name in BUILT_IN else registered.find(name, BUILT_IN, _OWN_ENV)
+
+
+def _in_gymnasium(place: str, name: str) -> Callable[..., Any]:
+    return registered.find(name)
 
 
 def _in_file(place: str, name: str) -> Callable[..., Any]:
@@ -107,10 +158,11 @@ class _Kind(NamedTuple):
 
 # The first match wins, so prefixes go at the top.
 _KINDS = (
+    _Kind(rf"(?P<place>){registered.PREFIX}(?P<name>.*)", _in_gymnasium),
     _Kind(rf"(?P<place>{'|'.join(suites.PACKAGES)}):(?P<name>.*)", suites.find),
     _Kind(_FILE, _in_file, _file_source),
     _Kind(r"(?P<place>\w+(?:\.\w+)*):(?P<name>[\w.]*)", _in_module, _module_source),
-    _Kind(r"(?P<place>)(?P<name>.*)", _built_in),
+    _Kind(r"(?P<place>)(?P<name>.*)", _plain_name),
 )
 
 
@@ -127,7 +179,11 @@ def _member(module: ModuleType, place: str, name: str) -> Callable[..., Any]:
         found = operator.attrgetter(name)(module)
     except AttributeError:
         defined = {key: value for key, value in vars(module).items() if not key.startswith("_")}
-        envs = [key for key, value in defined.items() if _is_env_class(value) and value is not Env]
+        envs = [
+            key
+            for key, value in defined.items()
+            if (_is_env_class(value) or _is_gymnasium_class(value)) and value not in (Env, gymnasium.Env)
+        ]
         functions = [
             key
             for key, value in defined.items()
@@ -142,15 +198,16 @@ def _member(module: ModuleType, place: str, name: str) -> Callable[..., Any]:
             ) from None
         raise UsageError(f"{place} has no {name}. {suggest(name, envs + functions)}") from None
     if not callable(found):
-        raise UsageError(
-            f"{name} in {place} is an instance of {type(found).__name__}. "
-            "Name a subclass of ppo_jax.Env, or a function that returns an instance of one."
-        )
+        raise UsageError(f"{name} in {place} is an instance of {type(found).__name__}. {_WHAT_TO_NAME}")
     return found
 
 
 def _is_env_class(value: Any) -> bool:
     return isinstance(value, type) and Env in value.__mro__
+
+
+def _is_gymnasium_class(value: Any) -> bool:
+    return isinstance(value, type) and gymnasium.Env in value.__mro__
 
 
 def _signature(maker: Any) -> inspect.Signature:
@@ -160,29 +217,6 @@ def _signature(maker: Any) -> inspect.Signature:
     if maker.__init__ is object.__init__:
         return inspect.Signature()
     return inspect.signature(maker.__init__.__get__(maker))
-
-
-def _construct(maker: Callable[..., Any], label: str, kwargs: Mapping[str, Any]) -> Env:
-    if _is_env_class(maker) and (missing := sorted(getattr(maker, "__abstractmethods__", ()))):
-        raise UsageError(
-            f"{label} does not define {' or '.join(missing)}. "
-            "An env needs reset(self, key, params) and step(self, key, state, action, params)."
-        )
-    if _is_env_class(maker) or inspect.isfunction(maker):
-        _check_kwargs(maker, label, kwargs)
-    try:
-        env = maker(**json.loads(json.dumps(kwargs)))  # a copy: the env may change what it is given
-    except UsageError:
-        raise
-    except Exception as error:
-        raise UsageError(user_code.explain(f"Making {label}", error)) from error
-    if not isinstance(env, Env):
-        found = "a Gymnasium env" if isinstance(env, gymnasium.Env) else type(env).__name__
-        raise UsageError(
-            f"{label} gives {found}, not a ppo_jax.Env. "
-            "Name a subclass of ppo_jax.Env, or a function that returns an instance of one."
-        )
-    return env
 
 
 def _check_kwargs(maker: Callable[..., Any], label: str, kwargs: Mapping[str, Any]) -> None:
@@ -222,11 +256,12 @@ def _plain(value: Any) -> Any:
     return value if is_scalar else _NOT_JSON
 
 
-def _id_of(cls: type[Env]) -> str | None:
+def id_of(cls: Any) -> str | None:
+    """The id of a class or a function; None if another process could not import it."""
     for id, built_in in BUILT_IN.items():
         if cls is built_in:
             return id
-    module = sys.modules.get(cls.__module__)
+    module = sys.modules.get(getattr(cls, "__module__", ""))
     path = Path(getattr(module, "__file__", None) or "")
     try:
         if not path.is_file() or operator.attrgetter(cls.__qualname__)(module) is not cls:

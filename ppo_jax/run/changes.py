@@ -11,12 +11,13 @@ from ppo_jax.config.resolve import AUTOMATIC
 from ppo_jax.config.schema import Config
 from ppo_jax.errors import UsageError
 
-_FREE = ("checkpoint", "logging", "kernels")  # these do not affect what is learned
+# These do not affect what is learned.
+_FREE = ("checkpoint", "logging", "kernels", "env.workers", "env.timeout_seconds")
 _PATHS = ("env.id", "network.encoder")
 
 
 def _is_free(key: str) -> bool:
-    return key.split(".")[0] in _FREE
+    return key in _FREE or key.split(".")[0] in _FREE
 
 
 def _comparable(key: str, value: Any) -> Any:

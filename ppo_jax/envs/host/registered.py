@@ -1,0 +1,73 @@
+"""The envs that Gymnasium's registry knows by name."""
+
+import importlib
+import importlib.util
+import re
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+
+from ppo_jax.envs import user_code
+from ppo_jax.errors import UsageError, suggest
+
+PREFIX = "gymnasium:"
+
+# A part of an entry point -> the extra that it needs, and the modules which that brings.
+_EXTRAS = {
+    "gymnasium.envs.box2d": ("box2d", ("Box2D", "pygame")),
+    "gymnasium.envs.mujoco": ("mujoco", ("mujoco", "imageio")),
+    "ale_py": ("atari", ("ale_py", "cv2")),
+}
+_ATARI_NAME = r"ALE/.*|.*NoFrameskip-v\d"
+
+
+@dataclass(frozen=True)
+class Registered:
+    """Makes the env when called. `name` may start with `module:`, which is imported to register it."""
+
+    name: str
+    spec: gymnasium.envs.registration.EnvSpec
+
+    @property
+    def is_atari(self) -> bool:
+        return str(self.spec.entry_point).startswith("ale_py")
+
+    def __call__(self, **kwargs: Any) -> gymnasium.Env:
+        # Our own checks cover what Gymnasium's passive checker does, and do not repeat for each copy.
+        return gymnasium.make(self.spec, **{"disable_env_checker": True} | kwargs)
+
+
+def find(name: str, also: Iterable[str] = (), advice: str = "") -> Registered:
+    """`also` has further names to suggest if there is no such env."""
+    module, _, plain = name.rpartition(":")
+    if module:
+        user_code.import_module(module)
+    if plain not in gymnasium.registry:
+        if re.fullmatch(_ATARI_NAME, plain):
+            _require(plain, "ale_py")
+        if importlib.util.find_spec("ale_py"):
+            with warnings.catch_warnings(action="ignore"):
+                ale_py = importlib.import_module("ale_py")  # which registers the games
+            ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    if plain not in gymnasium.registry:
+        near = suggest(plain, [*also, *gymnasium.registry])
+        if not near.startswith("Did you mean"):
+            near = suggest("", also) if also else "gymnasium.pprint_registry() lists those that there are."
+        raise UsageError(
+            f"There is no env {plain}. {near} "
+            f"If a package registers it, write {PREFIX}package:{plain}. {advice}".rstrip()
+        )
+    spec = gymnasium.registry[plain]
+    _require(plain, str(spec.entry_point))
+    return Registered(name, spec)
+
+
+def _require(name: str, entry_point: str) -> None:
+    for part, (extra, modules) in _EXTRAS.items():
+        if entry_point.startswith(part) and not all(map(importlib.util.find_spec, modules)):
+            raise UsageError(
+                f"{name} needs a package that is not installed. Run: pip install 'ppo-jax[{extra}]'"
+            )
