@@ -55,6 +55,10 @@ class EvalConfig(Section):
     min_delta: NonNegative = 0.0
 
 
+class ExportConfig(Section):
+    profile: Literal["default", "unity"] = "default"  # the default models are published either way
+
+
 class WandbConfig(Section):
     project: str = "ppo_jax"
     entity: str | None = None
@@ -98,6 +102,7 @@ class Config(Section):
     behaviors: dict[str, BehaviorConfig] = {}
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
+    export: ExportConfig = ExportConfig()
     logging: LoggingConfig = LoggingConfig()
     kernels: Literal["auto", "fused", "xla"] = "auto"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"

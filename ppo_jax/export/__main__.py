@@ -15,8 +15,8 @@ def _parser() -> argparse.ArgumentParser:
     add("run", metavar="RUN", help="a run directory, or one checkpoint's")
     add("--step", default="latest", metavar="N|latest|best", help="default: latest")
     add("--behavior", metavar="NAME", help="for a run with several")
-    add("--profile", choices=["default"], default="default", help="the model's inputs and outputs")
-    add("-o", "--output", metavar="FILE", help="default: RUN/exports/<behavior>/step-<step>.onnx")
+    add("--profile", choices=["default", "unity"], default="default", help="unity: for ML-Agents")
+    add("-o", "--output", metavar="FILE", help="default: RUN/exports/<behavior>/[unity/]step-<step>.onnx")
     return parser
 
 
@@ -32,20 +32,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         source, args.step = source.parent.parent, source.name
     run = directory.RunDirectory.open(source)
     checkpoint, behavior = run.checkpoint(args.step), behavior_of(run, args.behavior)
-    output = Path(args.output).expanduser() if args.output else run.model(behavior, checkpoint.step)
-    if output.suffix.lower() != ".onnx":
+    output = Path(args.output).expanduser() if args.output else None
+    if output and output.suffix.lower() != ".onnx":
         raise UsageError(f"{output} is not a model's name. Give -o a file that ends in .onnx.")
 
     from ppo_jax import devices
+    from ppo_jax.export.exporter import model_path
     from ppo_jax.export.model import ModelMaker
     from ppo_jax.run import checkpoints
     from ppo_jax.run.progress import say
 
     devices.use_cpu()
+    output = output or model_path(run, behavior, checkpoint.step, args.profile)
     arrays = checkpoints.read(checkpoint)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        error = ModelMaker.of(checkpoint, behavior).publish(checkpoint, arrays, output)
+        error = ModelMaker.of(checkpoint, behavior).publish(checkpoint, arrays, output, args.profile)
     except OSError as failure:
         raise UsageError(f"Cannot write {output}: {failure.strerror}. Give -o another file.") from None
     say(f"Wrote {output}: step {checkpoint.step:,}, within {error:.1g} of the policy.")

@@ -1,6 +1,7 @@
 """The thread that gives each committed checkpoint its models, and keeps `exports/` in step with retention."""
 
 import filecmp
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,14 @@ from ppo_jax.run.progress import warn
 from ppo_jax.run.worker import Worker
 
 
+def _folder(run: RunDirectory, behavior: str, profile: str) -> Path:
+    return run.model_folder(behavior) if profile == "default" else run.model_folder(behavior) / profile
+
+
+def model_path(run: RunDirectory, behavior: str, step: int, profile: str) -> Path:
+    return _folder(run, behavior, profile) / run.model(behavior, step).name
+
+
 class Shelf:
     """A run's models. One thread at a time may use it.
 
@@ -25,33 +34,44 @@ class Shelf:
     def __init__(self, run: RunDirectory, on_export: Callable[[int, Path], None]) -> None:
         self._run, self._on_export = run, on_export
         self._behaviors: list[str] = run.record["behaviors"]
+        self._profiles = list(dict.fromkeys(["default", run.config().export.profile]))
         self._copies: dict[Path, Path] = {}
         self.refused: dict[int, str] = {}
 
     def add(self, maker: ModelMaker, checkpoint: Checkpoint, arrays: Arrays) -> None:
         """A wrong model is a warning here, since the checkpoint is sound and the next may well verify."""
-        path = self._run.model(maker.behavior, checkpoint.step)
+        for profile in self._profiles:
+            self._publish(maker, checkpoint, arrays, profile)
+
+    def _publish(self, maker: ModelMaker, checkpoint: Checkpoint, arrays: Arrays, profile: str) -> None:
+        path = model_path(self._run, maker.behavior, checkpoint.step, profile)
+        path.parent.mkdir(exist_ok=True)
         try:
-            maker.publish(checkpoint, arrays, path)
+            maker.publish(checkpoint, arrays, path, profile)
         except WrongModel as wrong:
             self.refused[checkpoint.step] = str(wrong)
             warn(str(wrong))
         else:
-            self._on_export(checkpoint.step, path)
+            if profile == "default":
+                self._on_export(checkpoint.step, path)
 
     def complete(self, kept: Sequence[Checkpoint]) -> None:
         """Exports what a killed run left without a model, each with the settings of its own time."""
-        for checkpoint in kept:
-            for behavior in self._behaviors:
-                if not self._run.model(behavior, checkpoint.step).exists():
-                    self.add(ModelMaker.of(checkpoint, behavior), checkpoint, checkpoints.read(checkpoint))
+        for behavior in self._behaviors:
+            files.sweep(_folder(self._run, behavior, "unity"))
+        for checkpoint, behavior in itertools.product(kept, self._behaviors):
+            paths = {p: model_path(self._run, behavior, checkpoint.step, p) for p in self._profiles}
+            if missing := [profile for profile, path in paths.items() if not path.exists()]:
+                maker, arrays = ModelMaker.of(checkpoint, behavior), checkpoints.read(checkpoint)
+                for profile in missing:
+                    self._publish(maker, checkpoint, arrays, profile)
         self.tidy(kept)
 
     def tidy(self, kept: Sequence[Checkpoint]) -> None:
         """Points latest.onnx and best.onnx at the right models, then deletes those of pruned checkpoints."""
-        for behavior in self._behaviors:
-            folder = self._run.model_folder(behavior)
-            models = {c.step: self._run.model(behavior, c.step) for c in kept}
+        for behavior, profile in itertools.product(self._behaviors, self._profiles):
+            folder = _folder(self._run, behavior, profile)
+            models = {c.step: model_path(self._run, behavior, c.step, profile) for c in kept}
             exported = [c for c in kept if models[c.step].exists()]
             if not exported:
                 continue
@@ -72,6 +92,9 @@ class Shelf:
             return None
         for model, final in pairs:
             self._copy(model, final)
+        for behavior, profile in itertools.product(self._behaviors, self._profiles[1:]):
+            if (model := model_path(self._run, behavior, step, profile)).exists():
+                self._copy(model, self._run.final_model(behavior).with_suffix(f".{profile}.onnx"))
         return pairs[0][1]
 
     def _copy(self, model: Path, alias: Path) -> None:

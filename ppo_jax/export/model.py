@@ -1,5 +1,6 @@
 """A policy as an ONNX model: its inputs and outputs, and writing one that is verified."""
 
+import functools
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,10 +13,11 @@ import numpy as np
 from ppo_jax import spaces
 from ppo_jax.algo import witness
 from ppo_jax.config.schema import Config
-from ppo_jax.export import verify
+from ppo_jax.export import statistics, verify
 from ppo_jax.export.lowering import Noise, lower
 from ppo_jax.export.runtime import MODEL_FORMAT, Session
 from ppo_jax.export.template import append_metadata
+from ppo_jax.export.unity import UnityModel
 from ppo_jax.policy import distributions, normalizer
 from ppo_jax.policy.policy import Forward, Policy, Weights
 from ppo_jax.run import arrays as names
@@ -79,6 +81,16 @@ def model_outputs(
     return outputs
 
 
+def output_units(policy: Policy, weights: Weights) -> dict[str, float]:
+    """An output that is rescaled has its rounding errors rescaled too, however near 0 it is."""
+    returns: normalizer.Moments = weights.return_moments
+    return {
+        "value": float(np.sqrt(returns.var + np.square(returns.mean))),
+        "action_probs": 1.0,
+        "action": float(policy.actions.scale.max(initial=1)),
+    }
+
+
 class ModelMaker:
     """Makes one behavior's models from checkpoints.
 
@@ -92,11 +104,13 @@ class ModelMaker:
         self.policy = policy = Policy(spec, network, ppo.normalize_obs)
         self._weights = jax.eval_shape(lambda: policy.init(jax.random.key(0)))
         self._inputs = model_inputs(policy)
-        noise = {
+        self._noise = {
             "uniform": Noise("uniform", sum(policy.actions.branches)),
             "normal": Noise("normal", policy.actions.size),
         }
-        self._template = lower(lambda *args: model_outputs(policy, *args), self._weights, self._inputs, noise)
+        self._outputs = functools.partial(model_outputs, policy)
+        self._template = lower(self._outputs, self._weights, self._inputs, self._noise)
+        self._unity = self._lower_for_unity() if config.export.profile == "unity" else None
         # On the CPU, since a GPU's float32 products are not float32.
         cpu = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
         batch = {
@@ -109,6 +123,9 @@ class ModelMaker:
     @classmethod
     def of(cls, checkpoint: Checkpoint, behavior: str) -> "ModelMaker":
         return cls(behavior, checkpoint.specs()[behavior], checkpoint.config())
+
+    def _lower_for_unity(self) -> UnityModel:
+        return UnityModel(self.policy, self._outputs, self._weights, self._noise)
 
     def compile(self) -> None:
         self._reference = self._reference or self._lowered.compile()
@@ -137,54 +154,69 @@ class ModelMaker:
         self.compile()
         return {name: np.asarray(x) for name, x in self._reference(weights, inputs).items()}
 
-    def publish(self, checkpoint: Checkpoint, arrays: Arrays, path: Path) -> float:
+    def publish(self, checkpoint: Checkpoint, arrays: Arrays, path: Path, profile: str = "default") -> float:
         """Writes the model, runs that very file, and renames it to `path` only if it acts as the policy does.
 
         Returns the parity error, or raises `verify.WrongModel`.
         """
         weights, inputs = self.weights(arrays), self.real_inputs(arrays, checkpoint.record["iteration"])
+        unity, entries = None, self._metadata(checkpoint) | {"profile": profile}
+        if profile == "unity":
+            unity = self._unity = self._unity or self._lower_for_unity()
+            entries["sensors"] = unity.sensors
+        else:
+            entries["statistics"] = self._statistics(arrays, checkpoint.record["iteration"], weights)
         with files.publishing(path) as draft:
             with draft.open("wb") as file:
-                self._template.write(file, weights)
-            found, expected = Session(draft).run(inputs), self.reference(weights, inputs)
+                (unity.template if unity else self._template).write(file, weights)
+            run, expected = Session(draft).run, self.reference(weights, inputs)
+            # Unity's contract has no value and no distribution, so there is nothing of theirs to compare.
+            found = expected | unity.run(run, inputs) if unity else run(inputs)
             try:
                 error = verify.parity_error(
                     found,
                     expected,
                     self.policy.spec.action_space,
                     inputs.get("action_mask"),
-                    self._units(weights),
+                    output_units(self.policy, weights),
                 )
             except verify.WrongModel as wrong:
                 raise verify.WrongModel(
-                    f"The ONNX model of step {checkpoint.step} was not published: {wrong}."
+                    f"The {'Unity' if unity else 'ONNX'} model of step {checkpoint.step} was not published: "
+                    f"{wrong}."
                 ) from None
             with draft.open("ab") as file:
-                append_metadata(file, self._metadata(checkpoint) | {"parity_error": f"{error:.3g}"})
+                append_metadata(file, _as_text(entries | {"parity_error": f"{error:.3g}"}))
         return error
 
-    def _units(self, weights: Weights) -> dict[str, float]:
-        """An output that is rescaled has its rounding errors rescaled too, however near 0 it is."""
-        returns: normalizer.Moments = weights.return_moments
-        return {
-            "value": float(np.sqrt(returns.var + np.square(returns.mean))),
-            "action_probs": 1.0,
-            "action": float(self.policy.actions.scale.max(initial=1)),
-        }
+    def _statistics(self, arrays: Arrays, iteration: int, weights: Weights) -> dict[str, Any]:
+        obs, next_obs = (
+            {
+                name: self.witnessed(arrays, iteration, f"{field}.{names.escaped(name)}")
+                for name in self.policy.actor_inputs
+            }
+            for field in ("seen.obs", "next_obs")
+        )
+        moments = {name: (np.asarray(m.mean), np.asarray(m.var)) for name, m in weights.obs_moments.items()}
+        continued = self.witnessed(arrays, iteration, "continued")
+        return statistics.describe(obs, next_obs, continued, self.policy.featurize.images, moments)
 
-    def _metadata(self, checkpoint: Checkpoint) -> dict[str, str]:
-        env, spec = checkpoint.record["env"], self.policy.spec
-        entries = {
+    def _metadata(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        spec = self.policy.spec
+        return {
             "format": MODEL_FORMAT,
             "ppo_jax_version": __version__,
             "step": checkpoint.step,
             "behavior": self.behavior,
             "observation_space": spaces.to_json(spec.observation_space),
             "action_space": spaces.to_json(spec.action_space),
-            **env,
+            **checkpoint.record["env"],
         }
-        return {
-            key: value if isinstance(value, str) else json.dumps(value)
-            for key, value in entries.items()
-            if value is not None
-        }
+
+
+def _as_text(entries: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        key: value if isinstance(value, str) else json.dumps(value)
+        for key, value in entries.items()
+        if value is not None
+    }

@@ -10,7 +10,6 @@ import onnxruntime
 
 from ppo_jax import spaces
 from ppo_jax.errors import UsageError
-from ppo_jax.spaces import BehaviorSpec
 
 MODEL_FORMAT = 1
 
@@ -45,6 +44,7 @@ class OnnxPolicy:
     Attributes:
         step: The env steps that it was trained for.
         observation_space, action_space: As in training.
+        inputs: The shape of each of the model's inputs, without its batch axis.
         metadata: The file's own, as text. docs/onnx.md lists the keys.
     """
 
@@ -54,6 +54,8 @@ class OnnxPolicy:
         except Exception as error:  # onnxruntime's errors share no base class
             raise UsageError(f"{name} is not an ONNX model, or is damaged: {error}") from None
         self.metadata = dict(self._session.metadata)
+        if self.metadata.get("profile") == "unity":
+            raise UsageError(f"{name} is a model for Unity. Give its run, or a model of the default profile.")
         try:
             if int(self.metadata["format"]) > MODEL_FORMAT:
                 raise UsageError(f"{name} has a newer format than this ppo_jax reads. Upgrade ppo-jax.")
@@ -64,9 +66,7 @@ class OnnxPolicy:
             raise
         except (KeyError, TypeError, ValueError):
             raise UsageError(f"{name} lacks ppo_jax's metadata. Give a model that it exported.") from None
-        self._spec = BehaviorSpec(
-            self.observation_space, self.action_space, "action_mask" in self._session.inputs
-        )
+        self.inputs = {name: shape for name, (shape, _) in self._session.inputs.items()}
         self._memory: np.ndarray | None = None
 
     def __call__(self, obs: Any, action_mask: Any = None, sample: bool = False) -> Any:

@@ -12,7 +12,7 @@ from ppo_jax.config.schema import Config
 from ppo_jax.errors import UsageError
 
 # These do not affect what is learned.
-_FREE = ("checkpoint", "logging", "kernels", "env.workers", "env.timeout_seconds")
+_FREE = ("checkpoint", "export", "logging", "kernels", "env.workers", "env.timeout_seconds")
 _PATHS = ("env.id", "network.encoder")
 
 
