@@ -1,0 +1,71 @@
+"""`ppo-jax bench`: a config's speed over a range of env counts, and which to choose."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from ppo_jax import cli
+from ppo_jax.errors import UsageError
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = cli.parser(
+        "bench",
+        "Time the trainer on a config at several values of env.num_envs, and recommend one.",
+        usage="%(prog)s [CONFIG] [key.path=value ...] [options]",
+    )
+    add = parser.add_argument
+    add("settings", nargs="*", metavar="CONFIG, key.path=value", help="as for train")
+    add("--envs", metavar="N,N,...", type=_counts, help="default: powers of 4, until the speed stops rising")
+    add("--seconds", type=float, default=3.0, metavar="S", help="of training at each count (default: 3)")
+    add("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def _counts(text: str) -> list[int]:
+    counts = sorted({cli.whole_number(part) for part in text.split(",")})
+    if counts[0] < 1:
+        raise argparse.ArgumentTypeError("an env count starts at 1")
+    return counts
+
+
+def _line(trial: dict[str, Any]) -> str:
+    if "refused" in trial:
+        return f"{trial['num_envs']:>8,}  {trial['refused']}"
+    return (
+        f"{trial['num_envs']:>8,}  {trial['steps_per_second']:>12,.0f}  {trial['iterations']:>10,}  "
+        f"{trial['start_seconds']:>7.1f}"
+    )
+
+
+@cli.command
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_intermixed_args(argv)
+    if not 0 < args.seconds <= 3600:
+        raise UsageError(f"--seconds is {args.seconds:g}. Give a number above 0, up to 3600.")
+
+    from ppo_jax.config.load import load_config
+
+    source, overrides = cli.config_and_overrides(args.settings)
+    config = load_config(source, overrides)
+    config = config if source or config.env.id else load_config("cartpole", overrides)
+
+    from ppo_jax import devices, timing
+
+    trials = []
+    for trial in timing.sweep(config, args.envs, args.seconds):
+        if not args.json:
+            if not trials:
+                print(f"On {devices.describe()}:\n    envs       steps/s  iterations  start/s")
+            print(_line(trial), flush=True)
+        trials.append(trial)
+    count, reason = timing.recommend(trials)
+    report = {"device": devices.describe(), "trials": trials, "recommended": count, "reason": reason}
+    print(json.dumps(report) if args.json else f"Use env.num_envs={count}: {reason}.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(cli.as_process(main))
