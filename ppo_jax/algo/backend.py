@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 
+from ppo_jax.algo.convolutions import with_channels_last
 from ppo_jax.algo.hyper import Coefficients
 from ppo_jax.algo.losses import LossStats, ppo_loss
 from ppo_jax.algo.minibatches import Minibatch, Samples, as_rows, gather
@@ -51,4 +52,5 @@ class Backend:
             advantage = (rows.advantage - minibatch.advantage_mean) * minibatch.advantage_factor
             return ppo_loss(log_ratio, advantage, distribution.entropy(), outputs.value - rows.target, c)
 
-        return jax.grad(loss, has_aux=True)
+        grad = jax.grad(loss, has_aux=True)
+        return with_channels_last(grad) if samples.features.apart and jax.default_backend() == "cpu" else grad
