@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ppo_jax import user_code
 from ppo_jax.config.schema import Config
 from ppo_jax.durations import parse_duration
-from ppo_jax.envs import user_code
 from ppo_jax.errors import UsageError
 from ppo_jax.run.callbacks import Callback
 from ppo_jax.run.directory import PathLike

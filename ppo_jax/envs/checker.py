@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ppo_jax.envs import checker_purity, checker_rollout, checker_trace, user_code
+from ppo_jax import user_code
+from ppo_jax.envs import checker_purity, checker_rollout, checker_trace
 from ppo_jax.envs.checker_findings import Finding
 from ppo_jax.envs.protocol import Env
 from ppo_jax.errors import UsageError

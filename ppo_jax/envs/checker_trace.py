@@ -12,8 +12,7 @@ import jax.numpy as jnp
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Tuple
 
-from ppo_jax import spaces
-from ppo_jax.envs import user_code
+from ppo_jax import spaces, user_code
 from ppo_jax.envs.checker_findings import state_leaves
 from ppo_jax.envs.protocol import Env, TimeStep
 from ppo_jax.errors import UsageError, suggest

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
+from ppo_jax import user_code
 from ppo_jax.config.env import EnvConfig
-from ppo_jax.envs import suites, user_code
+from ppo_jax.envs import suites
 from ppo_jax.envs.classic import BUILT_IN
 from ppo_jax.envs.digest import digest_tree
 from ppo_jax.envs.host import registered

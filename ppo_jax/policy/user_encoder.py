@@ -12,6 +12,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from ppo_jax import user_code
 from ppo_jax.config.network import NetworkConfig
 from ppo_jax.errors import UsageError, suggest
 from ppo_jax.policy.encoders import MakeEncoder
@@ -35,8 +36,6 @@ def load_encoder(config: NetworkConfig, examples: list[Any]) -> MakeEncoder:
 
 
 def _find(id: str) -> type[nn.Module]:
-    from ppo_jax.envs import user_code
-
     place, _, name = id.rpartition(":")
     if place.endswith(".py"):
         path = Path(place).expanduser()
@@ -62,8 +61,6 @@ def _is_module(value: Any) -> bool:
 
 
 def _try(make: MakeEncoder, name: str, obs: Any) -> None:
-    from ppo_jax.envs import user_code
-
     def run(obs: Any) -> Any:
         variables = make().init(jax.random.key(0), obs)
         other = sorted(set(variables) - {"params"})

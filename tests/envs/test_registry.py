@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ppo_jax import UsageError
+from ppo_jax import UsageError, user_code
 from ppo_jax.config.env import EnvConfig
-from ppo_jax.envs import user_code
 from ppo_jax.envs.classic import BUILT_IN
 from ppo_jax.envs.registry import code_digest, describe_env, env_name, make_env
 
@@ -25,7 +24,7 @@ class Maze(pj.Env):
 
 def big(size): return Maze(10 * size)
 """
-TRAINS = "from ppo_jax.envs.user_code import stop_if_importing as train\n"
+TRAINS = "from ppo_jax.user_code import stop_if_importing as train\n"
 
 
 @pytest.fixture(autouse=True)

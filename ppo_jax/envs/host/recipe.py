@@ -11,7 +11,7 @@ from typing import Any
 
 import gymnasium
 
-from ppo_jax.envs import user_code
+from ppo_jax import user_code
 from ppo_jax.envs.host import masks, registered
 from ppo_jax.envs.host.registered import Registered
 from ppo_jax.errors import UsageError, suggest

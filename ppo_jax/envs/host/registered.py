@@ -1,17 +1,17 @@
 """The envs that Gymnasium's registry knows by name."""
 
+import difflib
 import importlib
 import importlib.util
 import re
-import warnings
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
 
-from ppo_jax.envs import user_code
-from ppo_jax.errors import UsageError, suggest
+from ppo_jax import user_code
+from ppo_jax.errors import UsageError
 
 PREFIX = "gymnasium:"
 
@@ -40,8 +40,8 @@ class Registered:
         return gymnasium.make(self.spec, **{"disable_env_checker": True} | kwargs)
 
 
-def find(name: str, also: Iterable[str] = (), advice: str = "") -> Registered:
-    """`also` has further names to suggest if there is no such env."""
+def find(name: str, built_in: Collection[str] = (), advice: str = "") -> Registered:
+    """`built_in` and `advice` are for the message, if there is no such env."""
     module, _, plain = name.rpartition(":")
     if module:
         user_code.import_module(module)
@@ -49,20 +49,28 @@ def find(name: str, also: Iterable[str] = (), advice: str = "") -> Registered:
         if re.fullmatch(_ATARI_NAME, plain):
             _require(plain, "ale_py")
         if importlib.util.find_spec("ale_py"):
-            with warnings.catch_warnings(action="ignore"):
-                ale_py = importlib.import_module("ale_py")  # which registers the games
+            ale_py = importlib.import_module("ale_py")  # which registers the games
             ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     if plain not in gymnasium.registry:
-        near = suggest(plain, [*also, *gymnasium.registry])
-        if not near.startswith("Did you mean"):
-            near = suggest("", also) if also else "gymnasium.pprint_registry() lists those that there are."
         raise UsageError(
-            f"There is no env {plain}. {near} "
+            f"There is no env {plain}. {_suggestion(plain, built_in)} "
             f"If a package registers it, write {PREFIX}package:{plain}. {advice}".rstrip()
         )
     spec = gymnasium.registry[plain]
     _require(plain, str(spec.entry_point))
     return Registered(name, spec)
+
+
+def _suggestion(name: str, built_in: Collection[str]) -> str:
+    by_lower = {known.lower(): known for known in [*gymnasium.registry, *built_in]}
+    matches = difflib.get_close_matches(name.lower(), by_lower)
+    near = [by_lower[match] for match in matches]
+    if built_in and not set(near) & set(built_in):
+        example = f", such as {near[0]}" if near else ""
+        return f"The choices are: {', '.join(built_in)}, and Gymnasium's envs{example}."
+    if ours := [known for known in near if known in built_in] or near:
+        return f"Did you mean {ours[0]}?"
+    return "gymnasium.pprint_registry() lists those that there are."
 
 
 def _require(name: str, entry_point: str) -> None:

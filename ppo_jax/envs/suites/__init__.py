@@ -8,7 +8,7 @@ import functools
 import importlib
 from collections.abc import Callable
 
-from ppo_jax.envs import user_code
+from ppo_jax import user_code
 from ppo_jax.envs.protocol import Env
 from ppo_jax.errors import UsageError, suggest
 
