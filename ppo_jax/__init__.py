@@ -13,6 +13,7 @@ from ppo_jax.version import __version__
 if TYPE_CHECKING:
     from ppo_jax.config.load import load_config
     from ppo_jax.config.schema import Config
+    from ppo_jax.envs.as_gymnasium import to_gymnasium
     from ppo_jax.envs.protocol import Env, TimeStep
     from ppo_jax.export.rules import register_onnx_rule
     from ppo_jax.loading import load_policy
@@ -31,6 +32,7 @@ _HOMES = {
     "load_config": "config.load",
     "load_policy": "loading",
     "register_onnx_rule": "export.rules",
+    "to_gymnasium": "envs.as_gymnasium",
 }
 
 __all__ = [
@@ -47,6 +49,7 @@ __all__ = [
     "load_config",
     "load_policy",
     "register_onnx_rule",
+    "to_gymnasium",
 ]
 
 

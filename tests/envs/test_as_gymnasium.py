@@ -6,8 +6,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from gymnasium.utils.env_checker import check_env
 
-from ppo_jax import Env, TimeStep, UsageError
-from ppo_jax.envs.as_gymnasium import to_gymnasium
+from ppo_jax import Env, TimeStep, UsageError, to_gymnasium
 
 # The checker's advice on bounds is about the task. Any other warning is a failure.
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.*(infinity|symmetric and normalized)")
