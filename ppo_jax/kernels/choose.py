@@ -8,6 +8,7 @@ from ppo_jax.algo.backend import Backend
 from ppo_jax.config.schema import PPOConfig
 from ppo_jax.errors import UsageError
 from ppo_jax.kernels.eligibility import Unusable, describe
+from ppo_jax.kernels.tuning import Tuning
 from ppo_jax.policy.policy import Policy
 
 _AMPERE = 8  # the first compute capability with bfloat16 products
@@ -46,22 +47,23 @@ def _device() -> Any:
 
 def _fused(policy: Policy, ppo: PPOConfig, num_agents: int, device: Any) -> Backend:
     interpret = device.platform == "cpu"
-    if not interpret:
-        _require_ampere(device)
-    describe(policy)
+    capability = "" if interpret else _capability(device)
+    tuning = Tuning.of(describe(policy), capability)
 
     from ppo_jax.kernels import startup_check, triton
     from ppo_jax.kernels.backend import FusedBackend
 
     if not (interpret or triton.is_available()):
         raise Unusable(f"jax {jax.__version__} lacks Pallas's Triton back end, which jax 0.11 has")
-    backend = FusedBackend(policy, interpret=interpret)
+    backend = FusedBackend(policy, tuning, interpret)
     startup_check.require_agreement(backend, ppo, num_agents)
     return backend
 
 
-def _require_ampere(device: Any) -> None:
-    # On AMD GPUs the capability is a name, such as gfx942.
-    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+def _capability(device: Any) -> str:
+    """Such as `9.0`. Raises `Unusable` for a device that cannot run the kernels."""
+    capability = str(getattr(device, "compute_capability", ""))
+    major = capability.partition(".")[0]  # on AMD GPUs a name, such as gfx942
     if device.platform != "gpu" or not major.isdigit() or int(major) < _AMPERE:
         raise Unusable(f"they need an NVIDIA GPU from Ampere on, and the device is {device.device_kind}")
+    return capability

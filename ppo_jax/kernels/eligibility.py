@@ -16,9 +16,11 @@ MAX_WIDTH = 256
 MAX_FEATURES = 256
 MAX_OUTPUTS = 64
 MAX_BRANCHES = 16
+MAX_WEIGHTS = 100_000  # products are unrolled, and past this they take minutes to compile
 
 _ACTIVATIONS = ("tanh", "relu")
-_UNDERSTOOD = ("hidden", "activation", "shared", "log_std_init")  # any other setting must be at its default
+# Any other setting must be at its default. The last two do nothing where no observation is an image.
+_UNDERSTOOD = ("hidden", "activation", "shared", "log_std_init", "cnn", "channels")
 
 
 class Unusable(Exception):
@@ -58,6 +60,10 @@ class Mlp:
     def outputs(self) -> int:
         return max(self.head, self.value_column + 1)
 
+    @property
+    def hidden_weights(self) -> int:
+        return sum(a * b for a, b in itertools.pairwise((self.features, *self.hidden)))
+
     def param_shapes(self) -> dict[str, Any]:
         def dense(inputs: int, outputs: int) -> dict[str, tuple[int, ...]]:
             return {"kernel": (inputs, outputs), "bias": (outputs,)}
@@ -84,7 +90,7 @@ def describe(policy: Policy) -> Mlp:
     weights = jax.eval_shape(lambda: policy.init(jax.random.key(0)))
     features = feature_shapes(policy, weights.obs_moments)
     if policy.memory_size or policy.sequence_length != 1 or len(jax.tree.leaves(features)) != 1:
-        raise Unusable("the networks read more than one vector of observations")
+        raise Unusable("the observation holds an image, and they read one flat vector only")
     actions = policy.actions
     width, hidden = features.vector.shape[1], tuple(config.hidden)
     mlp = Mlp(width, hidden, config.activation, config.shared, tuple(actions.branches), actions.size)
@@ -95,9 +101,10 @@ def describe(policy: Policy) -> Mlp:
         ("observation features", width, MAX_FEATURES),
         ("outputs of the network", mlp.outputs, MAX_OUTPUTS),
         ("discrete action branches", len(mlp.branches), MAX_BRANCHES),
+        ("weights in the hidden layers of one network", mlp.hidden_weights, MAX_WEIGHTS),
     ):
         if not found <= limit:
-            raise Unusable(f"there are {found} {what}, and they take at most {limit}")
+            raise Unusable(f"there are {found:,} {what}, and they take at most {limit:,}")
     return mlp
 
 

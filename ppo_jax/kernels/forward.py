@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from ppo_jax.kernels import triton
-from ppo_jax.kernels.layers import Network, Ref, iota, repeat
+from ppo_jax.kernels.layers import Network, Packed, Ref, iota, repeat
 from ppo_jax.kernels.layout import Layout, pad
 from ppo_jax.kernels.tuning import Tuning
 
@@ -20,9 +20,9 @@ def forward(
     programs, passes = tuning.deal(len(x), _MORE_PROGRAMS * tuning.programs)
     padded = programs * passes * tuning.rows
 
-    def mlp_forward(packed_ref: Ref, x_ref: Ref, out_ref: Ref) -> None:
+    def mlp_forward(packed_refs: Packed, x_ref: Ref, out_ref: Ref) -> None:
         program = pl.program_id(0)
-        network = Network(packed_ref, 0, layout, tuning, interpret)
+        network = Network(packed_refs, 0, layout, tuning, interpret)
 
         def one_pass(i: jax.Array) -> None:
             rows = pl.ds(pl.multiple_of((program * passes + i) * tuning.rows, tuning.rows), tuning.rows)
@@ -36,5 +36,6 @@ def forward(
 
     shape = jax.ShapeDtypeStruct((padded, layout.widths[-1]) if column is None else (padded,), jnp.float32)
     kernel = triton.launch(mlp_forward, (programs,), shape, tuning, interpret)
-    outputs: jax.Array = kernel(packed[None], pad(x.astype(jnp.float32), padded, layout.widths[0]))
+    features = pad(x.astype(jnp.float32), padded, layout.widths[0])
+    outputs: jax.Array = kernel(Packed.of([packed], tuning), features)
     return outputs[: len(x)]

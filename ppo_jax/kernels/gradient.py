@@ -16,7 +16,18 @@ from jax.experimental import pallas as pl
 from ppo_jax.algo.losses import LossStats
 from ppo_jax.algo.minibatches import Samples
 from ppo_jax.kernels import triton
-from ppo_jax.kernels.layers import Network, Operand, Ref, Span, block_offsets, dot, for_backward, iota, repeat
+from ppo_jax.kernels.layers import (
+    Network,
+    Operand,
+    Packed,
+    Ref,
+    Span,
+    block_offsets,
+    dot,
+    for_backward,
+    iota,
+    repeat,
+)
 from ppo_jax.kernels.layout import SCALARS, Layout, pad
 from ppo_jax.kernels.loss import Scalars, actor_loss, line_up_actions
 from ppo_jax.kernels.tuning import MIN_SIDE, Tuning
@@ -77,7 +88,7 @@ class Gradient:
     ) -> tuple[Params, LossStats]:
         layout, streamed = self.layout, self.tuning.streamed
         programs, bodies = self._deal[0], len(layout.mlp.bodies)
-        packed = jnp.stack([layout.pack(params, body, scalars) for body in layout.mlp.bodies])
+        packed = Packed.of([layout.pack(params, body, scalars) for body in layout.mlp.bodies], self.tuning)
 
         def written_out(width: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((bodies, programs * self.tuning.rows, width), jnp.bfloat16)
@@ -98,11 +109,11 @@ class Gradient:
         critic_stats = LossStats(*means[-1, : len(LossStats._fields)])
         return layout.unpack(means), stats._replace(value_loss=critic_stats.value_loss)
 
-    def _program(self, packed_ref: Ref, table: Table, tiles_ref: Ref, out_ref: Ref, factor_refs: Any) -> None:
+    def _program(self, packed: Packed, table: Table, tiles_ref: Ref, out_ref: Ref, factor_refs: Any) -> None:
         layout, tuning, passes = self.layout, self.tuning, self._deal[1]
         program, body = pl.program_id(0), pl.program_id(1)
-        network = Network(packed_ref, body, layout, tuning, self.interpret)
-        scalars = Scalars(*(packed_ref[body, i] for i in range(len(Scalars._fields))))
+        network = Network(packed, body, layout, tuning, self.interpret)
+        scalars = Scalars(*(packed.exact[body, i] for i in range(len(Scalars._fields))))
         # A product with a column of ones sums over rows on the tensor cores.
         ones = jnp.where(iota((tuning.rows, MIN_SIDE), 1) == 0, 1.0, 0.0).astype(jnp.bfloat16)
 

@@ -9,7 +9,7 @@ Sums are float32, and each product's operands have a format that cannot overflow
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -62,11 +62,28 @@ def for_backward(x: Operand) -> jax.Array:
     return x[0] if x[0].dtype == jnp.bfloat16 else x[0].astype(jnp.float32).astype(jnp.bfloat16)
 
 
-class Network:
-    """One body and its head, read from row `body` of `packed_ref`. Make it outside a program's loop."""
+def _rounded(w: jax.Array) -> tuple[jax.Array, ...]:
+    """Weights as float16, and then as two bfloat16."""
+    return (*_operand(w, bounded=True), *_operand(w, bounded=False))
 
-    def __init__(self, packed_ref: Ref, body: Any, layout: Layout, tuning: Tuning, interpret: bool) -> None:
-        self._ref, self._body, self._layout, self._interpret = packed_ref, body, layout, interpret
+
+class Packed(NamedTuple):
+    """What a kernel is given of the parameters. Arrays are `[bodies, layout.size]`."""
+
+    exact: Any
+    rounded: tuple[Any, ...]  # only where streamed: too many programs would each round every weight
+
+    @classmethod
+    def of(cls, bodies: list[jax.Array], tuning: Tuning) -> "Packed":
+        exact = jnp.stack(bodies)
+        return cls(exact, _rounded(exact) if tuning.streamed else ())
+
+
+class Network:
+    """One body and its head, read from row `body` of `refs`. Make it outside a program's loop."""
+
+    def __init__(self, refs: Packed, body: Any, layout: Layout, tuning: Tuning, interpret: bool) -> None:
+        self._refs, self._body, self._layout, self._interpret = refs, body, layout, interpret
         self._tanh = layout.mlp.activation == "tanh"
         self._held: dict[tuple[int, Span, Span], tuple[Operand, jax.Array]] = {}
         if not tuning.streamed:
@@ -79,13 +96,13 @@ class Network:
         """A block of weights for the forward pass and for the backward pass."""
         if (layer, rows, columns) in self._held:
             return self._held[layer, rows, columns]
-        w = self._ref[self._body, block_offsets(self._layout, layer, rows, columns)]
-        operand = _operand(w, self._bounded(layer))
-        return operand, w.astype(jnp.bfloat16) if self._bounded(layer) else operand[0]
+        place, (exact, rounded) = (self._body, block_offsets(self._layout, layer, rows, columns)), self._refs
+        half, high, low = (ref[place] for ref in rounded) if rounded else _rounded(exact[place])
+        return (half,) if self._bounded(layer) else (high, low), high
 
     def vector(self, start: int, size: int) -> jax.Array:
         """`[1, size]`."""
-        return self._ref[self._body, pl.ds(start, size)][None]
+        return self._refs.exact[self._body, pl.ds(start, size)][None]
 
     def _dense(self, layer: int, inputs: list[Operand], columns: Span) -> jax.Array:
         products = (

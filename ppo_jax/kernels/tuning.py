@@ -1,11 +1,16 @@
 """How the kernels cut up their work."""
 
+import itertools
 from dataclasses import dataclass
 
 from ppo_jax.errors import UsageError
 from ppo_jax.kernels.eligibility import Mlp
 
 MIN_SIDE = 16  # of any operand of a matrix product in Triton
+
+_HELD_WEIGHTS = 10_240  # their gradient takes 80 of a thread's 255 registers
+_SHARED_KIB = {"8.0": 163, "9.0": 227, "10.0": 227}  # a program's shared memory, by compute capability
+_LEAST_SHARED_KIB = 99
 
 
 @dataclass(frozen=True)
@@ -39,11 +44,18 @@ class Tuning:
                 raise UsageError(f"Tuning.{name} is {getattr(self, name)}. Use 1 or more.")
 
     @classmethod
-    def of(cls, mlp: Mlp) -> "Tuning":
-        """A tuning within the registers and shared memory of every NVIDIA GPU from Ampere on."""
+    def of(cls, mlp: Mlp, capability: str = "") -> "Tuning":
+        """A tuning for a GPU of this compute capability, or by default for any from Ampere on."""
         widths = [sum(size for _, size in spans(width, cls.chunk)) for width in (mlp.features, *mlp.hidden)]
-        weights = sum(a * b for a, b in zip(widths, [*widths[1:], side(mlp.outputs)], strict=True))
-        return cls(streamed=weights > 8192)
+        features, *hidden, outputs = (*widths, side(mlp.outputs))
+        first, *later = (a * b for a, b in itertools.pairwise((features, *hidden, outputs)))
+        # Fitted from above to what XLA's compiler allots: the weights' 16-bit copies, and a pass's rows.
+        weight_bytes = 4 * first + (4 if mlp.activation == "tanh" else 6) * sum(later)
+        row_bytes = 5 * features + 4 * sum(hidden) + 6 * outputs + 192
+        too_large = weight_bytes + cls.rows * row_bytes > 1024 * _SHARED_KIB.get(
+            capability, _LEAST_SHARED_KIB
+        )
+        return cls(streamed=too_large or first + sum(later) > _HELD_WEIGHTS)
 
     def deal(self, rows: int, programs: int) -> tuple[int, int]:
         """Shares `rows` among at most `programs`: how many are used, and the passes that each makes."""

@@ -1,0 +1,139 @@
+"""The `kernels` setting, on devices that are faked."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+
+from ppo_jax.config.schema import PPOConfig
+from ppo_jax.errors import UsageError
+from ppo_jax.kernels import choose, gradient, startup_check, triton
+from ppo_jax.kernels.eligibility import describe
+from ppo_jax.kernels.tuning import Tuning
+
+PPO = PPOConfig(rollout_steps=8, minibatches=2, shuffle_block=4)
+CPU = SimpleNamespace(platform="cpu", device_kind="cpu")
+TPU = SimpleNamespace(platform="tpu", device_kind="TPU v5e")
+A100 = SimpleNamespace(platform="gpu", device_kind="NVIDIA A100", compute_capability="8.0")
+T4 = SimpleNamespace(platform="gpu", device_kind="Tesla T4", compute_capability="7.5")
+AMD = SimpleNamespace(platform="gpu", device_kind="AMD Instinct MI300X", compute_capability="gfx942")
+
+
+@pytest.fixture
+def pick(monkeypatch, make_policy):
+    """Chooses on a faked device, whose kernels are interpreted whatever it is."""
+    launch = triton.launch
+    monkeypatch.setattr(triton, "is_available", lambda: True)
+    monkeypatch.setattr(triton, "launch", lambda *args: launch(*args[:-1], True))
+
+    def pick(device, setting="auto", **network):
+        monkeypatch.setattr(choose, "_device", lambda: device)
+        policy = make_policy(**{"hidden": [8], "activation": "relu", "shared": True} | network)
+        backend, remark = choose.choose_backend(policy, setting, PPO, 8)
+        return backend.name, remark
+
+    return pick
+
+
+@pytest.mark.parametrize(("device", "setting"), [(CPU, "auto"), (TPU, "auto"), (A100, "xla")])
+def test_xla_without_a_word(pick, device, setting):
+    assert pick(device, setting) == ("xla", None)
+
+
+def test_auto_takes_kernels_that_pass_the_check(pick):
+    assert pick(A100) == ("fused", None)
+
+
+def test_fused_on_a_cpu_says_that_it_is_slow(pick):
+    name, remark = pick(CPU, "fused")
+    assert name == "fused" and "slow and only for checking" in remark
+
+
+@pytest.mark.parametrize(
+    ("device", "network", "reason"),
+    [
+        (T4, {}, "Ampere on, and the device is Tesla T4"),
+        (AMD, {}, "NVIDIA GPU"),
+        (A100, {"activation": "elu"}, "network.activation is elu"),
+        (A100, {"layer_norm": True}, "network.layer_norm is set"),
+        (A100, {"memory": {"size": 8}}, "network.memory is set"),
+        (
+            A100,
+            {"obs": Dict(a=Discrete(2), b=Discrete(2)), "critic_only": ["b"], "shared": False},
+            "network.critic_only is set",
+        ),
+        (A100, {"obs": Box(0, 255, (10, 10, 1), np.uint8), "cnn": "small"}, "an image"),
+        (A100, {"hidden": []}, "0 layers"),
+        (A100, {"hidden": [8] * 4}, "4 layers"),
+        (A100, {"hidden": [257]}, "257 units"),
+        (A100, {"hidden": [256] * 3}, "132,096 weights"),
+        (A100, {"obs": 257}, "257 observation features"),
+        (A100, {"actions": Discrete(64)}, "65 outputs"),
+        (A100, {"actions": MultiBinary(17)}, "17 discrete action branches"),
+    ],
+)
+def test_auto_says_why_not_and_fused_refuses(pick, device, network, reason):
+    name, remark = pick(device, **network)
+    assert name == "xla" and reason in remark
+    with pytest.raises(UsageError, match=f"{reason}.*kernels=auto"):
+        pick(device, "fused", **network)
+
+
+def test_fused_on_a_tpu_is_refused(pick):
+    with pytest.raises(UsageError, match="TPU v5e"):
+        pick(TPU, "fused")
+
+
+def test_a_jax_without_the_back_end(pick, monkeypatch):
+    monkeypatch.setattr(triton, "is_available", lambda: False)
+    name, remark = pick(A100)
+    assert name == "xla" and "Triton back end" in remark
+
+
+def test_kernels_that_do_not_compile(pick, monkeypatch):
+    def launch(*_):
+        raise RuntimeError("Shared memory size limit exceeded.\nA long dump.")
+
+    monkeypatch.setattr(triton, "launch", launch)
+    name, remark = pick(A100)
+    assert name == "xla" and remark.endswith("(RuntimeError: Shared memory size limit exceeded).")
+
+
+def test_a_kernel_that_forgets_the_entropy_bonus(pick, monkeypatch):
+    loss = gradient.actor_loss
+    monkeypatch.setattr(
+        gradient, "actor_loss", lambda *args: loss(*args[:-1], args[-1]._replace(entropy_coef=0.0))
+    )
+    name, remark = pick(A100)
+    assert name == "xla" and "gradient of actor_head" in remark
+
+
+@pytest.mark.parametrize("factor", [0.8, np.nan])
+def test_the_check_sees_a_mistake_in_any_one_answer(make_policy, factor):
+    policy, rng = make_policy(actions="mixed"), np.random.default_rng(0)
+    params = jax.eval_shape(policy.init, jax.random.key(0)).params
+    gradients = jax.tree.map(lambda x: rng.uniform(1, 2, x.shape), params)
+    stats = startup_check.LossStats(*np.ones(5))
+    expected = startup_check.Answers(np.ones((8, 9)), np.ones(64), gradients, stats)
+    leaves, structure = jax.tree.flatten(expected)
+    for wrong in range(len(leaves)):
+        found = structure.unflatten([x * factor if i == wrong else x for i, x in enumerate(leaves)])
+        gaps = startup_check.errors(found, expected).values()
+        assert sum(not gap <= startup_check.TOLERANCE for gap in gaps) == 1
+
+
+def test_weights_are_held_only_where_shared_memory_allows(make_policy):
+    def streamed(capability, **network):
+        return Tuning.of(describe(make_policy(**network)), capability).streamed
+
+    assert not streamed("8.6") and not streamed("9.0", obs=50)
+    assert streamed("8.6", obs=50) and streamed("9.0", hidden=[256, 256])
+
+
+def test_choosing_xla_does_not_import_pallas():
+    code = "import sys, ppo_jax.kernels.choose; sys.exit('jax.experimental.pallas' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,64 @@
+"""Lowering for CUDA needs no GPU, and finds every operation that Triton lacks."""
+
+import warnings
+
+import jax
+import numpy as np
+import pytest
+
+from ppo_jax.algo.hyper import Coefficients, Hyper
+from ppo_jax.algo.iteration import PPO, JaxPPO
+from ppo_jax.algo.learner import Learner
+from ppo_jax.config.env import EnvConfig
+from ppo_jax.config.schema import PPOConfig
+from ppo_jax.envs.registry import make_env
+from ppo_jax.envs.vector import VectorEnv
+from ppo_jax.kernels import startup_check, triton
+from ppo_jax.kernels.backend import FusedBackend
+from ppo_jax.spaces import AGENT
+
+pytestmark = pytest.mark.skipif(not triton.is_available(), reason="this jax has no Triton back end")
+
+LAUNCH = "custom_call @__gpu$xla.gpu.triton"
+
+
+def lowered_for_cuda(function, *arguments):
+    device = jax.sharding.AbstractDevice("NVIDIA H100", None, "gpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize(
+    ("network", "block"),
+    [
+        (
+            {"actions": "mixed", "masked": True, "hidden": [20, 50, 9], "activation": "relu", "shared": True},
+            5,
+        ),
+        ({"obs": 128, "actions": "box", "hidden": [256, 256]}, 40),
+    ],
+)
+def test_both_kernels_lower_with_no_warning_and_no_atomics(make_policy, network, block, monkeypatch, capsys):
+    policy, ppo = make_policy(**network), PPOConfig(rollout_steps=64, minibatches=4, shuffle_block=block)
+    trial = jax.eval_shape(lambda: startup_check.make_trial(policy, ppo, 1000))
+    call = triton.pl.pallas_call
+    monkeypatch.setattr(triton.pl, "pallas_call", lambda *args, **kw: call(*args, **kw, debug=True))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        text = lowered_for_cuda(startup_check.answers_of(FusedBackend(policy), 1000), trial)
+    assert text.count(LAUNCH) == 3
+    assert [str(warning.message) for warning in caught] == []
+    triton_ir = capsys.readouterr().out
+    assert "tt.dot" in triton_ir and "tt.atomic" not in triton_ir
+
+
+def test_a_whole_dispatch_lowers_with_no_product_left_to_xla(make_policy):
+    env = VectorEnv(make_env(EnvConfig(id="CartPole-v1")), params := {})
+    ppo = PPOConfig(rollout_steps=64, minibatches=8, shuffle_block=64)
+    learners = {AGENT: Learner(FusedBackend(make_policy()), ppo)}
+    program = JaxPPO(PPO(learners, env.metric_names, 4096, 64), env)
+    hyper = Hyper({AGENT: Coefficients.of(ppo)}, params, np.int32(10), np.int32(1))
+    state = jax.eval_shape(program.init, np.uint32(0), hyper)
+    text = lowered_for_cuda(program.advance, state, hyper, np.int32(1))
+    assert "mlp_gradient" in text and "mlp_forward" in text
+    assert "dot_general" not in text
