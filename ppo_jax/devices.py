@@ -73,10 +73,10 @@ def unused_gpu() -> str | None:
         return None
     if not listed.startswith("GPU"):
         return None
+    name = listed.split(" (UUID")[0].partition(": ")[2].strip()
     return (
-        f"This machine has a GPU ({listed.split(' (UUID')[0].partition(': ')[2].strip()}), but jax cannot use "
-        "it, so training runs on the CPU. Install the cuda extra (pip install 'ppo-jax[cuda]') and check the "
-        "driver, or set JAX_PLATFORMS=cpu to silence this."
+        f"This machine has a GPU ({name}), but jax cannot use it, so training runs on the CPU. "
+        "Install ppo-jax with its cuda extra and check the driver, or set JAX_PLATFORMS=cpu to silence this."
     )
 
 

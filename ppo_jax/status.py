@@ -20,7 +20,8 @@ def _text(report: dict[str, Any]) -> str:
     share = min(report["step"] / report["total_steps"], 1)
     lines = [
         f"{report['run_dir']}: {report['env']}, {report['status']}",
-        f"  step      {report['step']:,} of {report['total_steps']:,} ({share:.0%}), restarts: {report['restarts']}",
+        f"  step      {report['step']:,} of {report['total_steps']:,} ({share:.0%})",
+        f"  restarts  {report['restarts']}",
         f"  device    {report['device']}",
     ]
     if report["episode_return"] is not None:

@@ -45,10 +45,11 @@ def closing(
         how = "Rerun without --stop-at-step" if result.status == "stopped" and not trained else "Rerun"
         lines = [f"{_STOPPED[result.status]} at step {result.step:,}, which is saved. {how} to continue."]
     if trained and (figures := run.record.get("last_start")) and figures["steps"]:
-        speed = figures["steps"] / max(figures["train_seconds"], 1e-4)
+        steps, seconds = figures["steps"], max(figures["train_seconds"], 1e-4)
         lines.append(
-            f"  trained   {format_count(figures['steps'])} steps in {format_duration(figures['train_seconds'])}, "
-            f"{format_count(speed)} steps/s, after {format_duration(figures['prepare_seconds'])} to start"
+            f"  trained   {format_count(steps)} steps in {format_duration(seconds)}, "
+            f"{format_count(steps / seconds)} steps/s, "
+            f"after {format_duration(figures['prepare_seconds'])} to start"
         )
         if count := figures["checkpoints_put_off"]:
             lines.append(f"  put off   {count:,} periodic checkpoints, as the writer was behind")

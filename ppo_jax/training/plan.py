@@ -120,7 +120,7 @@ def _unfinished_siblings(request: Request) -> list[str]:
             continue
         if request.family and run.record["status"] != "finished" and run.checkpoints() and not run.in_use():
             notes.append(
-                f"This is a new run. To continue the unfinished {path}, which has other settings or env code, "
-                f"add --run-dir {path}"
+                f"This is a new run. To continue the unfinished {path}, which has other settings or env "
+                f"code, add --run-dir {path}"
             )
     return notes[-3:]

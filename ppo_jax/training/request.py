@@ -19,7 +19,7 @@ RUNS = Path("runs")
 
 @dataclass(frozen=True)
 class Request:
-    """`config` is as given, with the env's id in it. `family` is a default directory's name without digest."""
+    """`config` is as given, with the env's id in it. `family` is a default directory's name, less digest."""
 
     env: EnvSource
     config: Config

@@ -56,8 +56,8 @@ class Reading:
         quantity = str(QUANTITIES[codes[name]])
         whose = f" of behavior {name}" if len(codes) > 1 else ""
         return TrainingError(
-            f"NaN or infinity appeared in the {quantity}{whose}, in the iteration that ends at step {step:,}. "
-            f"{_ADVICE.get(quantity, _DIVERGED)}"
+            f"NaN or infinity appeared in the {quantity}{whose}, in the iteration that ends at step "
+            f"{step:,}. {_ADVICE.get(quantity, _DIVERGED)}"
         )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import gymnasium
 import numpy as np
 
 from ppo_jax.algo.hyper import Hyper
@@ -16,11 +17,13 @@ from ppo_jax.config.schema import Config
 from ppo_jax.envs import registry
 from ppo_jax.envs.checker import quick_check
 from ppo_jax.envs.digest import digest_tree
+from ppo_jax.envs.host.recipe import Recipe
 from ppo_jax.envs.params import resolve_params
 from ppo_jax.envs.protocol import Env
 from ppo_jax.envs.vector import VectorEnv
 from ppo_jax.errors import UsageError
 from ppo_jax.spaces import BehaviorSpec
+from ppo_jax.training.host_world import HostWorld
 from ppo_jax.training.program import JaxProgram, Program
 
 
@@ -44,8 +47,19 @@ class EnvSource:
             return cls(settings={"id": env} if env else None)
         if isinstance(env, type) and issubclass(env, Env):
             raise UsageError(f"The env is the class {env.__name__}. Pass an instance: {env.__name__}().")
+        if isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
+            raise UsageError(
+                f"The env is {env}, and training makes its own copies. "
+                "Pass its id, or a function that makes one env: lambda: gymnasium.make(...)."
+            )
         if not isinstance(env, Env):
-            raise UsageError(f"The env is a {type(env).__name__}. Pass a ppo_jax.Env, or an env's id.")
+            if not callable(env):
+                raise UsageError(
+                    f"The env is a {type(env).__name__}. "
+                    "Pass a ppo_jax.Env, an env's id, or a function that makes a Gymnasium env."
+                )
+            env_id = registry.id_of(env)
+            return cls(env, {"id": env_id}, None if env_id else _name_of(env))
         env_id, kwargs = registry.describe_env(env)
         return cls(env, {"id": env_id, "kwargs": kwargs}, None if env_id else type(env).__name__)
 
@@ -66,6 +80,11 @@ class EnvSource:
         return digest_tree(ast.Module(body, []))
 
 
+def _name_of(maker: Any) -> str:
+    maker = getattr(maker, "func", maker)  # of a functools.partial
+    return getattr(maker, "__name__", type(maker).__name__).strip("<>")
+
+
 class World(Protocol):
     """Attributes are as in `VectorEnv`, and `params` is what the env's functions are given."""
 
@@ -84,7 +103,18 @@ class World(Protocol):
 
 
 def open_world(source: EnvSource, config: Config) -> World:
-    return JaxWorld(registry.make_env(config.env) if source.given is None else source.given, config)
+    settings, given = config.env, source.given
+    if isinstance(given, Env):
+        registry.refuse_wrappers(type(given).__name__, settings.wrappers)
+        return JaxWorld(given, config)
+    if given is None:
+        recipe = registry.recipe(settings)
+    else:
+        recipe = Recipe.of(given, settings.id, str(source.label(config)), settings)
+    env = registry.build(recipe)
+    if isinstance(env, Env):
+        return JaxWorld(env, config)
+    return HostWorld(recipe, env, settings, in_python=given is not None)
 
 
 class JaxWorld:

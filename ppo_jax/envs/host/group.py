@@ -1,0 +1,161 @@
+"""Stepping some of a board's envs in this process."""
+
+import contextlib
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box
+
+from ppo_jax import spaces
+from ppo_jax.envs.host import masks
+from ppo_jax.envs.host.board import IDLE, STEP, Board
+from ppo_jax.errors import UsageError
+
+
+class Misfit(Exception):
+    """The env broke Gymnasium's interface. The message is a clause that says how."""
+
+
+class Group:
+    def __init__(self, board: Board, rows: range) -> None:
+        self._board, self._rows = board, rows
+        self._envs: list[gymnasium.Env] = []
+        self._masks: dict[int, masks.Source | None] = {}
+        spec, own = board.layouts.spec, slice(rows.start, rows.stop)
+        self._spec, self._orders = spec, board.order[own]
+        # In the dtype in which the space would sample them.
+        self._actions = {
+            name: (board.actions[name][own], leaf.dtype)
+            for name, leaf in spaces.leaves(spec.action_space, "action").items()
+        }
+        self._branches = np.cumsum([0, *spaces.branches(spec.action_space)[:-1]])
+
+    def add(self, make: Callable[[], gymnasium.Env]) -> None:
+        """Makes an env for each row."""
+        for row in self._rows:
+            self._board.busy[self._rows.start] = row
+            self._envs.append(make())
+
+    def run(self) -> None:
+        """Carries out the orders. It runs for every env step, so it looks up as little as it can."""
+        board, first = self._board, self._rows.start
+        busy, rewards, terminations, truncations = board.busy, board.reward, board.terminated, board.truncated
+        write, seen, masked = self._write, board.obs, self._spec.masked
+        for row, env, order, action in zip(
+            self._rows, self._envs, self._orders.tolist(), self._nested_actions(), strict=True
+        ):
+            if order == IDLE:
+                continue
+            busy[first] = row
+            if order != STEP:
+                rewards[row] = terminations[row] = truncations[row] = 0
+                self._reset(row, env)
+                continue
+            obs, reward, terminated, truncated, info = stepped(env.step(action))
+            rewards[row] = reward if isinstance(reward, float) else _number(reward)
+            if not (terminated or truncated):
+                terminations[row] = truncations[row] = False
+                write(seen, row, obs)
+                if masked:
+                    self._write_mask(row, info)
+                continue
+            terminations[row], truncations[row] = bool(terminated), not terminated
+            if not terminated:
+                write(board.final, row, obs)
+            board.next_seed(row)
+            self._reset(row, env)
+
+    def close(self) -> None:
+        while self._envs:
+            # Whatever went wrong with an env has been reported, and training is saved or lost already.
+            with contextlib.suppress(Exception):
+                self._envs.pop().close()
+
+    def _nested_actions(self) -> Sequence[Any]:
+        """Copies, since an env may keep or change its action."""
+        flat = {name: view.astype(dtype) for name, (view, dtype) in self._actions.items()}
+        if "action" in flat:
+            return flat["action"]
+        space = self._spec.action_space
+        return [
+            spaces.unflatten(space, {name: array[i] for name, array in flat.items()}, "action")
+            for i in range(len(self._rows))
+        ]
+
+    def _reset(self, row: int, env: gymnasium.Env) -> None:
+        obs, info = started(env.reset(seed=int(self._board.seed[row])))
+        self._write(self._board.obs, row, obs)
+        if self._spec.masked:
+            self._masks[row] = masks.source(env, info)
+            self._write_mask(row, info)
+
+    def _write(self, views: Mapping[str, np.ndarray], row: int, obs: Any) -> None:
+        view = views.get("obs")
+        if view is not None and getattr(obs, "shape", None) == view.shape[1:]:
+            view[row] = obs
+            return
+        space = self._spec.observation_space
+        try:
+            for name, value in spaces.flatten(space, obs, "obs").items():
+                if np.shape(value) != views[name].shape[1:]:  # numpy would repeat it to fit
+                    raise Misfit(
+                        f"gave {name} of shape {np.shape(value)}, and its observation_space says "
+                        f"{views[name].shape[1:]}"
+                    )
+                views[name][row] = value
+        except (LookupError, TypeError, ValueError):
+            raise Misfit(f"gave the observation {obs!r:.200}, which does not fit {space}") from None
+
+    def _write_mask(self, row: int, info: Mapping[str, Any]) -> None:
+        assert self._board.mask is not None
+        read, own = self._masks[row], self._board.mask[row]
+        if (given := read and read(info)) is None:
+            raise Misfit("gave an action mask at its first reset and none now. Give one at every step")
+        mask = masks.flattened(self._spec.action_space, given)
+        if mask.shape != own.shape:
+            raise Misfit(
+                f"gave an action mask of {mask.size} values, and {self._spec.action_space} has "
+                f"{own.size} choices"
+            )
+        if not np.logical_or.reduceat(mask, self._branches).all():
+            raise Misfit("gave an action mask that allows no action. Allow one, or end the episode")
+        own[:] = mask
+
+
+def stepped(result: Any) -> tuple[Any, Any, Any, Any, Any]:
+    if not isinstance(result, tuple | list) or len(result) != 5:
+        raise Misfit("must return (obs, reward, terminated, truncated, info) from step")
+    return result  # type: ignore[return-value]
+
+
+def started(result: Any) -> tuple[Any, Mapping[str, Any]]:
+    if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], Mapping):
+        raise Misfit("must return (obs, info) from reset, where info is a dict")
+    return result[0], result[1]
+
+
+def _number(reward: Any) -> float:
+    try:
+        return float(np.asarray(reward).item())
+    except (TypeError, ValueError):
+        raise Misfit(f"gave the reward {reward!r:.200}, which is not one number") from None
+
+
+def has_choices(space: gymnasium.Space) -> bool:
+    return not all(isinstance(leaf, Box) for leaf in spaces.leaves(space, "action").values())
+
+
+def account_of(error: BaseException) -> str:
+    """What an env did, as a clause that may end in its own traceback."""
+    if isinstance(error, Misfit):
+        return f"{error}."
+    if isinstance(error, UsageError) and error.__cause__ is None:
+        return f"could not be made: {error}"
+    error = error.__cause__ if isinstance(error, UsageError) and error.__cause__ else error
+    report = traceback.TracebackException.from_exception(error)
+    ours = [i for i, frame in enumerate(report.stack) if frame.filename == __file__]
+    del report.stack[: ours[-1] + 1 if ours and ours[-1] + 1 < len(report.stack) else 0]
+    return f"raised an error:\n\n{''.join(report.format())}"

@@ -1,0 +1,84 @@
+"""The seed and the actions of each episode under way, which stand for the envs' state in a checkpoint.
+
+An env's own state is out of reach: many cannot be pickled, and some that can be then act differently.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ppo_jax.envs.host.board import IDLE, RESET, SEEDS, STEP, Layouts
+from ppo_jax.envs.host.pool import Pool
+
+MAX_STEPS = 100_000  # a longer episode is not replayed, so that neither checkpoints nor resuming grow forever
+PREFIX = "env."
+
+
+class History:
+    """
+    Attributes:
+        seeds: Of each env's episode. Env i plays `first + i`, then `first + i + envs`, and so on.
+        steps: Taken in that episode.
+    """
+
+    def __init__(self, layouts: Layouts, seed: int) -> None:
+        self._layout = layouts.action
+        # Hashed, or neighbouring seeds of runs would share episodes.
+        first = int(np.random.SeedSequence(seed).generate_state(1)[0])
+        self.seeds = ((first + np.arange(layouts.rows)) % SEEDS).astype(np.int32)
+        self.steps = np.zeros(layouts.rows, np.int64)
+        self._rollouts: list[np.ndarray] = []  # the latest actions, `[steps, words]`
+
+    def extend(self, actions: np.ndarray, ended: np.ndarray, seeds: np.ndarray) -> None:
+        """Adds a rollout's actions `[steps, words]` and endings `[steps, envs]`."""
+        self.steps = np.where(ended.any(0), ended[::-1].argmax(0), self.steps + len(ended))
+        self.seeds = seeds.copy()
+        self._rollouts.append(actions.copy())
+        spare = sum(map(len, self._rollouts)) - self._needed()
+        while self._rollouts and spare >= len(self._rollouts[0]):
+            spare -= len(self._rollouts.pop(0))
+
+    def _needed(self) -> int:
+        return int(self.steps[self.steps <= MAX_STEPS].max(initial=0))
+
+    def _actions(self) -> np.ndarray:
+        kept = np.concatenate([self._layout.zeros(0), *self._rollouts])
+        return kept[max(len(kept) - self._needed(), 0) :]
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Actions are `[steps, envs, ...]`, and an env's episode is the last of those steps."""
+        own = {"seeds": self.seeds, "steps": self.steps, **self._layout.views(self._actions())}
+        return {PREFIX + name: array.copy() for name, array in own.items() if array.size}
+
+    def load(self, saved: Mapping[str, np.ndarray]) -> None:
+        """What does not fit is left out, and then fails to replay."""
+        self.seeds = saved.get(f"{PREFIX}seeds", self.seeds).copy()
+        self.steps = saved.get(f"{PREFIX}steps", self.steps + MAX_STEPS + 1).copy()
+        actions = self._layout.zeros(self._needed())
+        for name, view in self._layout.views(actions).items():
+            if PREFIX + name in saved and saved[PREFIX + name].shape == view.shape:
+                view[...] = saved[PREFIX + name]
+        self._rollouts = [actions]
+
+    def replay(self, pool: Pool) -> np.ndarray:
+        """Plays each episode again. Returns the envs that got to its last step, in whatever state."""
+        board, on_track = pool.board, self.steps <= MAX_STEPS
+        board.seed[:], board.order[:] = self.seeds, np.where(on_track, RESET, IDLE)
+        pool.run()
+        actions = self._actions()
+        for left, words in zip(range(len(actions), 0, -1), actions, strict=True):
+            board.action_words[:] = words
+            on_track &= (self.steps < left) | board.allowed()
+            board.order[:] = np.where(on_track & (self.steps >= left), STEP, IDLE)
+            pool.run()
+            on_track &= ~(board.terminated | board.truncated)
+        return on_track
+
+    def begin(self, pool: Pool, rows: np.ndarray, moved_on: bool) -> None:
+        """Starts episodes in the envs where `rows`, from their next seeds if `moved_on`."""
+        board = pool.board
+        board.seed[:], board.order[:] = self.seeds, np.where(rows, RESET, IDLE)
+        board.next_seed(rows & moved_on)
+        pool.run()
+        self.seeds, self.steps = board.seed.copy(), np.where(rows, 0, self.steps)
+        board.order[:] = STEP

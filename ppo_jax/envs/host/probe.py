@@ -1,0 +1,117 @@
+"""A few steps of one env before training, to learn what it is like."""
+
+import contextlib
+import copy
+import hashlib
+import json
+import statistics
+import time
+from dataclasses import dataclass
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box
+
+from ppo_jax import spaces
+from ppo_jax.envs.host import masks
+from ppo_jax.envs.host.board import RESET, STEP, Board, Layouts
+from ppo_jax.envs.host.group import Group, has_choices, started
+from ppo_jax.envs.host.local import Failure, Guard
+from ppo_jax.errors import TrainingError, UsageError
+from ppo_jax.spaces import BehaviorSpec
+
+_STEPS = 8
+
+
+@dataclass(frozen=True)
+class Probe:
+    """
+    Attributes:
+        stack: The env inside all its wrappers, as Gymnasium prints it.
+        stock: All of its code is Gymnasium's own.
+        fingerprint: Of its spaces and of what it did. Two copies of an env that obeys its seed agree.
+    """
+
+    spec: BehaviorSpec
+    max_episode_steps: int | None
+    dt: float | None
+    stack: str
+    stock: bool
+    step_seconds: float
+    fingerprint: str
+
+
+def probe(env: gymnasium.Env, label: str, timeout: float | None) -> Probe:
+    """Closes the env. Training makes its own copies, so that nothing done here can reach it."""
+    guard = Guard(timeout)
+    try:
+        return _probe(env, label, guard)
+    except Failure as failure:
+        kind = UsageError if failure.misfit else TrainingError
+        raise kind(f"{label} {str(failure).rstrip()}") from failure.__cause__
+    finally:
+        with contextlib.suppress(Failure):
+            guard(env.close)
+        guard.close()
+
+
+def _probe(env: gymnasium.Env, label: str, guard: Guard) -> Probe:
+    for name in ("observation_space", "action_space"):
+        if not isinstance(getattr(env, name, None), gymnasium.Space):
+            raise UsageError(f"{label} has no {name}. Set it in __init__, to one of gymnasium.spaces.")
+    _, info = guard(lambda: started(env.reset(seed=0)))
+    masked = has_choices(env.action_space) and masks.source(env, info) is not None
+    spec = BehaviorSpec(env.observation_space, env.action_space, masked)
+    board = Board(Layouts(spec, 1), stride=1)
+    group, actions, seconds = Group(board, range(1)), RandomActions(board, 0), []
+    group.add(lambda: env)
+    digest = hashlib.sha256(json.dumps(spec.to_json()).encode())
+    for order in [RESET, *[STEP] * _STEPS]:
+        board.order[0], began = order, time.perf_counter()
+        guard(group.run)
+        seconds.append(time.perf_counter() - began)
+        digest.update(board.report_words.tobytes())
+        actions.draw()
+    layers = [env]
+    while isinstance(layers[-1], gymnasium.Wrapper):
+        layers.append(layers[-1].env)
+    limits = [x._max_episode_steps for x in layers if isinstance(x, gymnasium.wrappers.TimeLimit)]
+    return Probe(
+        spec,
+        int(min(limits)) if limits else None,
+        _dt(env),
+        str(env),
+        all(type(layer).__module__.startswith("gymnasium.") for layer in layers),
+        statistics.median(seconds[1:]),
+        digest.hexdigest(),
+    )
+
+
+def _dt(env: gymnasium.Env) -> float | None:
+    """MuJoCo's envs and Pendulum call it `dt`, and CartPole `tau`."""
+    names = ("dt", "tau") if type(env.unwrapped).__name__ == "CartPoleEnv" else ("dt",)
+    found = [getattr(env.unwrapped, name, None) for name in names]
+    return next((float(dt) for dt in found if isinstance(dt, float | np.floating) and 0 < dt < np.inf), None)
+
+
+class RandomActions:
+    """Sets the action of a board's first env, within its mask."""
+
+    def __init__(self, board: Board, seed: int) -> None:
+        self._board, self._random = board, np.random.default_rng(seed)
+        self._leaves = copy.deepcopy(spaces.leaves(board.layouts.spec.action_space, "action"))
+        for i, leaf in enumerate(self._leaves.values()):
+            leaf.seed(seed + i)
+
+    def draw(self) -> None:
+        board, first = self._board, 0
+        for name, leaf in self._leaves.items():
+            if isinstance(leaf, Box):
+                board.actions[name][0] = leaf.sample()
+                continue
+            chosen = []
+            for count, start in zip(*spaces.choices(leaf), strict=True):
+                free = count if board.mask is None else np.flatnonzero(board.mask[0, first : first + count])
+                chosen.append(start + self._random.choice(free))
+                first += count
+            board.actions[name][0] = np.reshape(chosen, leaf.shape or ())
