@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from ppo_jax import devices, timing
 
-    trials = []
+    trials: list[dict[str, Any]] = []
     for trial in timing.sweep(config, args.envs, args.seconds):
         if not args.json:
             if not trials:

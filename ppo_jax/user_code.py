@@ -134,7 +134,8 @@ def import_module(name: str) -> ModuleType:
     if name in sys.modules:  # its package imported it
         return sys.modules[name]
     with _importing(name, [Path.cwd()]):
-        module = _execute(spec, lambda module: spec.loader and spec.loader.exec_module(module))
+        assert spec.loader
+        module = _execute(spec, spec.loader.exec_module)
     package, _, child = name.rpartition(".")
     if package:
         setattr(sys.modules[package], child, module)

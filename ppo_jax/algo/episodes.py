@@ -1,6 +1,7 @@
 """Sums over episodes, which run across rollouts."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,9 +30,7 @@ def account(
     """Adds a rollout to the sums. Also returns the discounted return up to each step, `[steps, agents]`."""
     ended = steps.terminated | steps.truncated
 
-    def step(
-        carry: tuple[jax.Array, ...], inputs: tuple[jax.Array, ...]
-    ) -> tuple[tuple[jax.Array, ...], jax.Array]:
+    def step(carry: Any, inputs: tuple[jax.Array, jax.Array]) -> tuple[Any, jax.Array]:
         (discounted, running, closed), (added, ended) = carry, inputs
         discounted, running = gamma * discounted + added[0], running + added
         closed += jnp.where(ended, running, 0.0)

@@ -26,7 +26,7 @@ def first_fault(rollout: Rollout, agents: AgentState, grad_norm: jax.Array, weig
     in_play = jnp.stack(
         [_bad_rows(steps.seen.obs), _bad_rows(steps.log_prob), _bad_rows(steps.reward)], 1
     ).ravel()
-    flags = [
+    flags: list[tuple[jax.Array, jax.Array | int]] = [
         (in_play.any(), 1 + in_play.argmax() % 3),
         (_bad((agents.seen.obs, rollout.finals.obs)), 1),
         (_bad((weights.obs_moments, weights.return_moments)), 4),

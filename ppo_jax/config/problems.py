@@ -28,7 +28,14 @@ _RULES = {
     "less_than": "must be below {lt}",
     "less_than_equal": "must be at most {le}",
 }
-_SUFFIXES = {"k": 10**3, "m": 10**6, "million": 10**6, "b": 10**9, "g": 10**9, "%": Decimal("0.01")}
+_SUFFIXES: dict[str, int | Decimal] = {
+    "k": 10**3,
+    "m": 10**6,
+    "million": 10**6,
+    "b": 10**9,
+    "g": 10**9,
+    "%": Decimal("0.01"),
+}
 
 
 def explained(error: ValidationError, model: type[BaseModel], prefix: Key = ()) -> SettingError:

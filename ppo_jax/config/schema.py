@@ -4,7 +4,7 @@ A size that is None here is chosen by `config.resolve`, from the env and the ste
 """
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, PrivateAttr
 
@@ -111,10 +111,13 @@ class Config(Section):
 
     _origin: Origin | None = PrivateAttr(default=None)
 
+    if TYPE_CHECKING:  # or type checkers would refuse a dict for a section
+
+        def __init__(self, /, **settings: Any) -> None: ...
+
     def for_behavior(self, name: str) -> tuple[NetworkConfig, PPOConfig]:
         """The `network` and `ppo` sections with a behavior's overrides applied."""
         own = self.behaviors.get(name, BehaviorConfig())
-        return (
-            NetworkConfig(**self.network.model_dump() | own.network),
-            PPOConfig(**self.ppo.model_dump() | own.ppo),
-        )
+        network: dict[str, Any] = self.network.model_dump() | own.network
+        ppo: dict[str, Any] = self.ppo.model_dump() | own.ppo
+        return NetworkConfig(**network), PPOConfig(**ppo)

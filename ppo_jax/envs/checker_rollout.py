@@ -114,7 +114,7 @@ def roll_out(
     key_shape = jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0))).shape
     key_data = rng.integers(2**32, size=(steps, 2, NUM_ENVS, *key_shape), dtype=np.uint32)
     noise = {
-        name: rng.random((steps, NUM_ENVS, 2, *leaf.shape), np.float32)
+        name: rng.random((steps, NUM_ENVS, 2, *(leaf.shape or ())), np.float32)
         for name, leaf in spaces.leaves(env.action_space, "action").items()
     }
     state, record = run(key_data, noise, params)
@@ -158,9 +158,8 @@ def _by_branch(counts: np.ndarray, mask: jax.Array | None) -> jax.Array:
     choice = np.arange(counts.max())
     exists = choice < counts[:, None]
     starts = np.cumsum(counts) - counts
-    return (
-        jnp.asarray(exists) if mask is None else exists & mask[np.where(exists, starts[:, None] + choice, 0)]
-    )
+    allowed = True if mask is None else mask[np.where(exists, starts[:, None] + choice, 0)]
+    return jnp.logical_and(exists, allowed)
 
 
 def _random_action(space: Space, noise: Mapping[str, jax.Array], mask: jax.Array | None) -> Any:
@@ -246,7 +245,7 @@ def value_findings(env: Env, state: Any, record: Record) -> Iterator[Finding]:
                 "Always allow one, such as doing nothing, or end the episode there.",
             )
             continue
-        index = np.unravel_index(offence.flat_index[at], shapes.get(name, ()))
+        index = np.unravel_index(offence.flat_index[at], shapes.get(name) or ())
         fact = f"{name}{[int(i) for i in index] or ''} is {offence.value[at].item():.7g} {when}"
         if wrong == "outside":
             low, high = (bound[index].item() for bound in _bounds(leaves[name]))

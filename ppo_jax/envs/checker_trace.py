@@ -112,7 +112,7 @@ def _space_problems(env: Env) -> Iterator[str]:
         if not leaves:
             yield f"{attribute} is empty. Give it at least one part."
         for name, leaf in leaves.items():
-            if 0 in leaf.shape:
+            if 0 in (leaf.shape or ()):
                 yield f"{attribute}: {name} has shape {leaf.shape}, which holds nothing. Leave it out."
             if root == "action" and isinstance(leaf, Box) and leaf.dtype.kind != "f":
                 yield (
@@ -263,7 +263,7 @@ def _obs_leaf_problems(space: spaces.Leaf, value: Any, name: str) -> Iterator[st
         yield f"{name} is {_describe(value)}. Its {kind} space wants one array of shape {space.shape}."
         return
     if array.shape != space.shape:
-        same_size = array.size == math.prod(space.shape)
+        same_size = array.size == math.prod(space.shape or ())
         way_out = f"Use jnp.reshape(obs, {space.shape})." if same_size else "Change one to fit the other."
         yield f"{name} has shape {array.shape}, but its space has shape {space.shape}. {way_out}"
     if not (_is_real(array) if wanted.kind == "f" else _is_whole(array)):
@@ -318,7 +318,7 @@ def _outcome_problems(time_step: TimeStep) -> Iterator[str]:
 
 def _state_differences(first: Any, later: Any) -> Iterator[str]:
     from_reset, from_step = state_leaves(first), state_leaves(later)
-    if jax.tree.structure(first) != jax.tree.structure(later):
+    if len({jax.tree.structure(first), jax.tree.structure(later)}) > 1:
         lone = [f"only reset gives {name}" for name in from_reset if name not in from_step]
         lone += [f"only step gives {name}" for name in from_step if name not in from_reset]
         detail = ", ".join(lone) or f"{jax.tree.structure(first)} against {jax.tree.structure(later)}"

@@ -63,9 +63,9 @@ def answers_of(backend: Backend, num_agents: int) -> Callable[[Trial], Answers]:
 
     def answers(trial: Trial) -> Answers:
         params, samples, minibatch, c = trial
-        inputs = jax.tree.map(lambda x: as_rows(as_rows(x)), (samples.features, samples.memory))
-        head = backend.forward(params, *jax.tree.map(lambda x: x[:num_agents], inputs)).head
-        values = backend.values(params, *inputs, minibatch.tiles.size * samples.log_prob[0].size)
+        features, memory = jax.tree.map(lambda x: as_rows(as_rows(x)), (samples.features, samples.memory))
+        head = backend.forward(params, *jax.tree.map(lambda x: x[:num_agents], (features, memory))).head
+        values = backend.values(params, features, memory, minibatch.tiles.size * samples.log_prob[0].size)
         return Answers(head, values, *backend.grad_fn(samples, c)(params, minibatch))
 
     return answers

@@ -60,10 +60,13 @@ def filled(like: Any, arrays: Mapping[str, np.ndarray], prefix: str = "") -> Any
         if not _is_key(x):
             return arrays[_name(prefix, path)] if x.size else np.zeros(x.shape, x.dtype)
         kinds = []
-        data = jax.eval_shape(
-            lambda key: (kinds.append(jax.random.key_impl(key)), jax.random.key_data(key)), x
-        )[1]
-        saved = arrays[_name(prefix, path)] if x.size else np.zeros(data.shape, data.dtype)
+
+        def data_of(key: jax.Array) -> jax.Array:
+            kinds.append(jax.random.key_impl(key))  # which a mere shape does not tell
+            return jax.random.key_data(key)
+
+        data = jax.eval_shape(data_of, x)
+        saved: Any = arrays[_name(prefix, path)] if x.size else np.zeros(data.shape, data.dtype)
         return jax.random.wrap_key_data(saved, impl=kinds[0])
 
     return jax.tree_util.tree_map_with_path(leaf, like)

@@ -1,6 +1,7 @@
 """From settings and an env to a program that is ready to compile. All bad input shows here."""
 
 import concurrent.futures
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -125,9 +126,8 @@ class Assembly:
         for name, maker in self.makers.items():
             backend = self.ppo.learners[name].backend
             arguments = maker.weights(saved), maker.real_inputs(saved, checkpoint.record["iteration"])
-            found = jax.jit(lambda *args, b=backend: model_outputs(b.policy, *args, forward=b.forward))(
-                *arguments
-            )
+            as_trained = functools.partial(model_outputs, backend.policy, forward=backend.forward)
+            found = jax.jit(as_trained)(*arguments)
             expected = maker.reference(*arguments)
             compared = [key for key in ("action_probs", "action_mean") if key in expected]
             gaps += [verify.gap(np.asarray(found[key]), expected[key]) for key in compared]

@@ -78,10 +78,10 @@ class Actor:
         return small, *(x for x in leaves if x.size > _SMALL_LEAF)
 
     def _unbundled(self, small: jax.Array, *large: jax.Array) -> Weights:
-        leaves, structure = jax.tree.flatten(self._like)
+        leaves = jax.tree.leaves(self._like)
         unravel = ravel_pytree([jnp.zeros_like(x) for x in leaves if x.size <= _SMALL_LEAF])[1]
         smalls, larges = iter(unravel(small)), iter(large)
-        return structure.unflatten([next(smalls if x.size <= _SMALL_LEAF else larges) for x in leaves])
+        return jax.tree.map(lambda x: next(smalls if x.size <= _SMALL_LEAF else larges), self._like)
 
     def turn(self, words: jax.Array, *bundle: jax.Array) -> jax.Array:
         given = unpack(self.inputs, words)

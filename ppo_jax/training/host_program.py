@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ppo_jax import devices
@@ -42,7 +43,7 @@ class HostProgram:
         self._ppo, self._placement, self._config = ppo, placement, config
         self._hyper, self._seed = jax.device_put(hyper), np.uint32(config.seed)
         self._layouts = layouts = Layouts(placement.probe.spec, ppo.num_envs)
-        report = layouts.report.views(layouts.report.zeros())
+        report: Any = layouts.report.views(layouts.report.zeros())
         self._first = Observation({name: report[name] for name in layouts.final.fields}, report.get("mask"))
         self._init = jax.jit(lambda seed, seen: ppo.init(jax.random.key(seed), None, {AGENT: seen}))
         self._like: TrainState = self._init.eval_shape(self._seed, self._first)
@@ -130,11 +131,11 @@ class HostProgram:
             )
             agents, sums = state.agents[AGENT], state.episodes[AGENT]
             state.agents[AGENT] = agents._replace(
-                seen=self._seen(), memory=np.where(lost[:, None], np.float32(0), agents.memory)
+                seen=self._seen(), memory=jnp.where(lost[:, None], 0.0, agents.memory)
             )
             state.episodes[AGENT] = sums._replace(
-                discounted_return=np.where(lost, np.float32(0), sums.discounted_return),
-                running=np.where(lost, np.float32(0), sums.running),
+                discounted_return=jnp.where(lost, 0.0, sums.discounted_return),
+                running=jnp.where(lost, 0.0, sums.running),
             )
         self._state, self.iteration = on_device(state), int(saved["iteration"])
 
@@ -168,7 +169,7 @@ class HostProgram:
 
     def _seen(self) -> Observation:
         board = self._pool.board
-        return jax.tree.map(np.copy, Observation(board.obs, board.mask))
+        return Observation(*jax.tree.map(np.copy, (board.obs, board.mask)))
 
     # Training.
 
@@ -183,7 +184,8 @@ class HostProgram:
         # This waits for the last update, which may be reading the buffers until then.
         noise, first_memory = jax.device_get(rest)
         given, board = self._given, self._pool.board
-        given["gumbel"][:-1], given["normal"][:-1], given["memory"][0] = *noise, first_memory
+        given["gumbel"][:-1], given["normal"][:-1] = noise
+        given["memory"][0] = first_memory
         self._collect(turn)
         self._state, report = self._compiled["learn"](
             self._state, self._hyper, self._inputs, self._outputs, self._finals

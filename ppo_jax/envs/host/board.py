@@ -78,4 +78,4 @@ class Board:
             if not isinstance(leaf, Box)
         ]
         starts = np.cumsum([0, *spaces.branches(space)[:-1]])
-        return np.take_along_axis(self.mask, np.hstack(chosen) + starts, 1).all(1)
+        return np.logical_and.reduce(np.take_along_axis(self.mask, np.hstack(chosen) + starts, 1), 1)

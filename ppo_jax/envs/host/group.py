@@ -2,7 +2,7 @@
 
 import contextlib
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import gymnasium
@@ -74,7 +74,7 @@ class Group:
             with contextlib.suppress(Exception):
                 self._envs.pop().close()
 
-    def _nested_actions(self) -> Sequence[Any]:
+    def _nested_actions(self) -> Iterable[Any]:
         """Copies, since an env may keep or change its action."""
         flat = {name: view.astype(dtype) for name, (view, dtype) in self._actions.items()}
         if "action" in flat:

@@ -47,7 +47,7 @@ class History:
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Actions are `[steps, envs, ...]`, and an env's episode is the last of those steps."""
-        own = {"seeds": self.seeds, "steps": self.steps, **self._layout.views(self._actions())}
+        own = self._layout.views(self._actions()) | {"seeds": self.seeds, "steps": self.steps}
         return {PREFIX + name: array.copy() for name, array in own.items() if array.size}
 
     def load(self, saved: Mapping[str, np.ndarray]) -> None:
