@@ -1,4 +1,4 @@
-# Needs: pip install 'ppo-jax[brax]'
+# Needs the brax extra.
 total_steps: 1e6
 env:
   id: brax:inverted_pendulum

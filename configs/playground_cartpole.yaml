@@ -1,4 +1,4 @@
-# Needs: pip install 'ppo-jax[playground]'
+# Needs the playground extra.
 total_steps: 1e6
 env:
   id: playground:CartpoleBalance

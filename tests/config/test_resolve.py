@@ -1,0 +1,44 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ppo_jax import Config, UsageError
+from ppo_jax.config.resolve import Workload, resolve
+
+
+@given(
+    st.integers(1, 10**11),
+    st.none() | st.integers(1, 5000),
+    st.sampled_from([1, 6, 16]),
+    st.booleans(),
+)
+def test_sizes_left_unset_fit_together_and_resolving_again_changes_nothing(total, num_envs, length, on_host):
+    workload = Workload({"agent": length}, 200, on_host)
+    config = resolve(Config(total_steps=total, env={"num_envs": num_envs}), workload)
+    ppo, envs = config.ppo, config.env.num_envs
+    assert num_envs in (None, envs)
+    assert envs % ppo.shuffle_block == ppo.rollout_steps % length == 0
+    assert envs * ppo.rollout_steps % (length * ppo.shuffle_block * ppo.minibatches) == 0
+    assert resolve(config, workload) == config
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+@pytest.mark.parametrize("total", [1e5, 1e6, 1e9])
+def test_a_short_run_still_gets_many_updates(total, on_host):
+    config = resolve(Config(total_steps=total), Workload({"agent": 1}, 200, on_host))
+    assert total / (config.env.num_envs * config.ppo.rollout_steps) >= 200
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"env": {"num_envs": 1024}, "ppo": {"rollout_steps": 64, "minibatches": 7}}, "65,536 .* Try 4 or 8"),
+        ({"env": {"num_envs": 12}, "ppo": {"shuffle_block": 5}}, "Try 4 or 6"),
+        ({"behaviors": {"agnet": {"ppo": {"gamma": 0.5}}}}, "agnet is not a behavior.*agent"),
+        ({"eval": {"enabled": False, "patience": 3}}, "needs evaluations"),
+        ({"env": {"num_envs": 10**9}}, "cannot fit in memory"),
+    ],
+)
+def test_sizes_that_do_not_fit(settings, message):
+    with pytest.raises(UsageError, match=message):
+        resolve(Config(**settings), Workload({"agent": 1}, 200))
