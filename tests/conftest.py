@@ -18,6 +18,12 @@ def shared_folder(tmp_path_factory):
     return folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_compile_cache(shared_folder):
+    """Starts cold, and leaves the user's alone."""
+    os.environ["XDG_CACHE_HOME"] = str(shared_folder / "cache")
+
+
 @pytest.fixture(scope="session")
 def cartpole_run(shared_folder):
     """The default command's run, finished. Tests copy it before they change it."""

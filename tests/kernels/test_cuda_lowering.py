@@ -11,6 +11,7 @@ from ppo_jax.algo.iteration import PPO, JaxPPO
 from ppo_jax.algo.learner import Learner
 from ppo_jax.config.env import EnvConfig
 from ppo_jax.config.schema import PPOConfig
+from ppo_jax.envs.params import resolve_params
 from ppo_jax.envs.registry import make_env
 from ppo_jax.envs.vector import VectorEnv
 from ppo_jax.kernels import startup_check, triton
@@ -53,7 +54,8 @@ def test_both_kernels_lower_with_no_warning_and_no_atomics(make_policy, network,
 
 
 def test_a_whole_dispatch_lowers_with_no_product_left_to_xla(make_policy):
-    env = VectorEnv(make_env(EnvConfig(id="CartPole-v1")), params := {})
+    cartpole = make_env(EnvConfig(id="CartPole-v1"))
+    env = VectorEnv(cartpole, params := resolve_params(cartpole, {}))
     ppo = PPOConfig(rollout_steps=64, minibatches=8, shuffle_block=64)
     learners = {AGENT: Learner(FusedBackend(make_policy()), ppo)}
     program = JaxPPO(PPO(learners, env.metric_names, 4096, 64), env)

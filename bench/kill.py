@@ -1,0 +1,163 @@
+"""Kills a run at random moments with mixed signals, and compares its end with an unbroken run's.
+
+python -m bench.kill [--kills 100] [--seed 0]
+"""
+
+import argparse
+import collections
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ppo_jax.errors import UsageError
+from ppo_jax.export.runtime import OnnxPolicy
+from ppo_jax.run import checkpoints
+from ppo_jax.run.directory import RunDirectory
+from ppo_jax.run.logs import EVALUATIONS, METRICS, read_rows
+
+BATCH = 2048
+SETTINGS = [
+    "cartpole",
+    "total_steps=1e9",  # so that the schedules are the same wherever the comparison ends
+    "env.num_envs=64",
+    "ppo.rollout_steps=32",
+    "logging.every_iterations=1",
+    f"eval.every_steps={7 * BATCH}",
+    "eval.episodes=4",
+    "eval.sample=true",  # or every score would be 500, and the best checkpoint always the last
+    "checkpoint.keep_last=2",
+]
+BLOWS = [["SIGKILL"]] * 3 + [["SIGTERM"], ["SIGINT"], ["SIGUSR1"], ["SIGTERM", "SIGINT"]]
+
+
+class Inspector(threading.Thread):
+    """Opens and runs every model that appears in a run, for as long as the run is being killed."""
+
+    def __init__(self, run: Path) -> None:
+        super().__init__(daemon=True)
+        self.folder, self.done = run, threading.Event()
+        self.seen: set[int] = set()
+        self.invalid: list[str] = []
+
+    def run(self) -> None:
+        while not self.done.wait(0.01):
+            for path in [*self.folder.glob("*.onnx"), *self.folder.glob("exports/*/*.onnx")]:
+                try:
+                    self._inspect(path, path.read_bytes())
+                except FileNotFoundError:  # pruned
+                    continue
+                except (UsageError, AssertionError, KeyError) as error:
+                    self.invalid.append(f"{path.name}: {error!r}")
+
+    def _inspect(self, path: Path, model: bytes) -> None:
+        if hash((path.name, model)) not in self.seen:
+            self.seen.add(hash((path.name, model)))
+            policy = OnnxPolicy(model, path)
+            assert float(policy.metadata["parity_error"]) <= 1e-5
+            assert abs(policy.outputs(np.zeros(4))["action_probs"].sum() - 1) < 1e-5
+            assert not path.stem.startswith("step-") or path.stem == f"step-{policy.step}"
+
+
+def _start(run: Path, *words: str) -> subprocess.Popen[str]:
+    command = [sys.executable, "-m", "ppo_jax.train", *SETTINGS, *words, "--run-dir", str(run)]
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+
+
+def _wait_for_new_rows(process: subprocess.Popen[str], run: Path) -> None:
+    def size() -> int:
+        return os.path.getsize(run / METRICS) if (run / METRICS).exists() else 0
+
+    least = size()  # a resumed run first drops rows
+    while process.poll() is None and (now := size()) <= least:
+        least = now
+        time.sleep(0.005)
+
+
+def _strike(run: Path, blow: list[str], chance: random.Random, start_seconds: float) -> float:
+    """Starts the trainer and ends it. Returns the seconds from the first signal to its exit."""
+    process = _start(run, f"checkpoint.every_steps={3 * BATCH}")
+    if chance.random() < 0.25:  # while it imports, cleans up, traces or compiles
+        time.sleep(chance.uniform(0.3, start_seconds))
+    else:
+        _wait_for_new_rows(process, run)
+        time.sleep(chance.uniform(0, 0.6))
+    began = time.monotonic()
+    for name in blow:
+        process.send_signal(signal.Signals[name])
+        time.sleep(chance.uniform(0, 0.2) * (len(blow) > 1))
+    errors = process.communicate(timeout=120)[1]
+    expected = [status for name in blow for status in (128 + signal.Signals[name], -signal.Signals[name])]
+    if process.returncode not in expected or "Traceback" in errors:
+        raise RuntimeError(f"After {blow} the trainer ended with status {process.returncode}:\n{errors}")
+    return time.monotonic() - began
+
+
+def _finish(run: Path, step: int) -> None:
+    process = _start(run, "--stop-at-step", str(step))
+    errors = process.communicate()[1]
+    if process.returncode:
+        raise RuntimeError(errors)
+
+
+def differences(run: Path, other: Path) -> list[str]:
+    def facts(path: Path) -> dict[str, Any]:
+        arrays = checkpoints.read(RunDirectory.open(path).checkpoint())
+        found: dict[str, Any] = {name: array.tobytes() for name, array in arrays.items()}
+        for log in (METRICS, EVALUATIONS):
+            rows = read_rows(path / log)
+            found[log] = [{key: x for key, x in row.items() if "second" not in key} for row in rows]
+        return found | {
+            name: (path / name).read_bytes() for name in ("policy.onnx", "exports/agent/best.onnx")
+        }
+
+    ours, theirs = facts(run), facts(other)
+    return [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+
+
+def experiment(folder: Path, kills: int, seed: int) -> dict[str, Any]:
+    chance, killed, unbroken = random.Random(seed), folder / "killed", folder / "unbroken"
+    began = time.monotonic()
+    _finish(folder / "warm-up", 1)
+    start_seconds = (time.monotonic() - began) / 2  # the compile cache is warm from here on
+    inspector = Inspector(killed)
+    inspector.start()
+    blows = [chance.choice(BLOWS) for _ in range(kills)]
+    seconds = [_strike(killed, blow, chance, start_seconds) for blow in blows]
+    last = max((row["step"] for row in read_rows(killed / METRICS)), default=0) + 10 * BATCH
+    _finish(killed, last)
+    inspector.done.set()
+    inspector.join()
+    _finish(unbroken, last)
+    return {
+        "signals": collections.Counter("+".join(blow) for blow in blows),
+        "steps": last,
+        "longest_exit_seconds": round(max(seconds), 2),
+        "models_checked": len(inspector.seen),
+        "invalid_models": inspector.invalid,
+        "differences": differences(killed, unbroken),
+    }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        report = experiment(Path(folder), args.kills, args.seed)
+    print(json.dumps(report, indent=1))
+    return 1 if report["differences"] or report["invalid_models"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,195 @@
+"""Each fault is caused, its message names the cause, and what was saved survives."""
+
+import errno
+import os
+import threading
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+
+import ppo_jax as pj
+from ppo_jax.export.model import ModelMaker
+from ppo_jax.export.template import Template
+from ppo_jax.run import checkpoints, directory, files
+from tests.training import small
+from tests.training.small import BATCH
+
+
+def largest_file(run, step):
+    found = (path for path in (run / "checkpoints" / str(step) / "state").rglob("*") if path.is_file())
+    return max(found, key=lambda path: path.stat().st_size)
+
+
+def flip(data):
+    return data[:100] + bytes([data[100] ^ 1]) + data[101:]
+
+
+@pytest.mark.parametrize("damage", [flip, lambda data: data[:-9]], ids=["flipped", "truncated"])
+def test_a_damaged_checkpoint_is_set_aside(run, unbroken, damage, capsys):
+    path = largest_file(run, 13 * BATCH)
+    path.write_bytes(damage(path.read_bytes()))
+    small.train(run)
+    said = capsys.readouterr()
+    assert "does not match its checksum" in said.err and "from step 3,072" in said.out
+    assert (run / "damaged" / str(13 * BATCH) / "checkpoint.json").exists()
+    small.assert_same(run, unbroken)
+
+
+def test_a_run_with_no_sound_checkpoint_is_not_started_over(run):
+    for step in small.steps(run):
+        largest_file(run, step).unlink()
+    before = small.contents(run)
+    with pytest.raises(pj.UsageError, match="no checkpoint to continue from"):
+        small.train(run)
+    assert small.contents(run) == before
+
+
+# Each kills the process in the middle of one job, after the job has begun to change the disk.
+KILLS = {
+    "save": "from ppo_jax.run import catalog; catalog.write_checksums = kill",
+    "prune": """
+from ppo_jax.run import files
+def remove(path):
+    (path.rename(files.draft_of(path)) / "SHA256SUMS").unlink()
+    kill()
+files.remove = remove""",
+    "export": "from ppo_jax.export import model; model.append_metadata = kill",
+}
+
+
+@pytest.mark.parametrize("job", KILLS)
+def test_kill_9_in_the_middle_of_a_job(run, unbroken, job):
+    process = small.patched(run, f"def kill(*_): os.kill(os.getpid(), 9)\n{KILLS[job]}")
+    assert process.wait() == -9
+    assert list(run.rglob("*.partial*"))
+    small.train(run)
+    small.assert_same(run, unbroken)
+    small.assert_tidy(run)
+
+
+def test_a_disk_that_takes_no_more(run, unbroken):
+    """The kernel itself refuses the writes, through a limit on the size of files."""
+    saved = small.steps(run)
+    fill = """
+import resource
+from ppo_jax.training.loop import Loop
+run = Loop.run
+Loop.run = lambda self: (resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000)), run(self))"""
+    process = small.patched(run, fill)
+    said = process.communicate()[0]
+    assert process.returncode == 1 and "Traceback" not in said
+    assert "too large" in said and "step 3,328 is intact" in said
+    assert small.steps(run) == saved
+    small.train(run)
+    small.assert_same(run, unbroken)
+
+
+@pytest.mark.parametrize(
+    ("owner", "job", "code", "message"),
+    [
+        (checkpoints.ocp, "save_checkpointables", errno.ENOSPC, "checkpoint writer failed.*No space left"),
+        (Template, "write", errno.ENOSPC, "ONNX exporter failed.*No space left"),
+        (files, "write_text", errno.EROFS, "Writing the run failed.*Read-only file system"),
+    ],
+)
+def test_a_failure_to_write_reaches_the_user(run, unbroken, monkeypatch, owner, job, code, message):
+    def fail(*_):
+        raise OSError(code, os.strerror(code))
+
+    with monkeypatch.context() as patch, pytest.raises(pj.TrainingError, match=message):
+        patch.setattr(owner, job, fail)
+        small.train(run)
+    assert small.steps(run)[-1] >= 13 * BATCH
+    small.train(run)
+    small.assert_same(run, unbroken)
+    small.assert_tidy(run)
+
+
+def test_a_second_trainer_is_refused(run):
+    with directory.locked(run), pytest.raises(pj.UsageError, match="Another trainer is running"):
+        small.train(run)
+
+
+def test_a_directory_with_other_files_is_left_alone(tmp_path):
+    (tmp_path / "thesis.tex").write_text("mine")
+    with pytest.raises(pj.UsageError, match=r"not empty \(it holds thesis.tex\)"):
+        small.train(tmp_path)
+    assert small.contents(tmp_path) == {"thesis.tex": b"mine"}
+
+
+class Spoils(pj.Env):
+    """One endless episode, which goes bad in iteration 8."""
+
+    observation_space = Box(-np.inf, np.inf, (1,))
+    action_space = Discrete(2)
+    default_params = {"obs": 0.0, "reward": 0.0}
+
+    def reset(self, key, params):
+        return jnp.int32(0), pj.TimeStep(obs=jnp.zeros(1))
+
+    def step(self, key, t, action, params):
+        bad = {name: jnp.where((t == 7 * 32 + 5) & (x != 0), jnp.log(x - 1), 0) for name, x in params.items()}
+        return t + 1, pj.TimeStep(obs=jnp.sin(t)[None] + bad["obs"], reward=action + bad["reward"])
+
+
+@pytest.mark.parametrize(
+    ("params", "quantity"), [({"obs": -1}, "observations"), ({"reward": 1}, "rewards")], ids=["nan", "inf"]
+)
+def test_a_bad_number_stops_the_run_and_is_never_saved(tmp_path, params, quantity):
+    settings = {
+        "env": {"params": params, "max_episode_steps": None},
+        "eval": {"enabled": False},
+        "checkpoint": {"keep_last": 1},
+    }
+    with pytest.raises(pj.TrainingError, match=f"NaN or infinity appeared in the {quantity}.*2,048"):
+        small.train(tmp_path, settings, Spoils())
+    assert 6 * BATCH <= small.steps(tmp_path)[0] < 8 * BATCH
+    assert all(np.isfinite(x).all() for x in small.state(tmp_path).values())
+    assert small.record(tmp_path)["status"] == "failed"
+    small.assert_tidy(tmp_path)
+
+
+def test_parameters_that_diverge_are_named(run):
+    saved = small.steps(run)
+    with pytest.raises(pj.TrainingError, match=r"appeared in the (gradients|parameters)"):
+        small.train(run, {"ppo": {"learning_rate": 1e38}}, allow_changes=True)
+    assert small.steps(run) == saved
+
+
+@pytest.mark.parametrize(("owner", "job"), [(checkpoints, "write"), (ModelMaker, "publish")])
+def test_a_blocked_thread_does_not_hold_up_training(tmp_path, unbroken, monkeypatch, owner, job):
+    trained, real, waits = threading.Event(), getattr(owner, job), []
+
+    def blocked(*args):
+        waits.append(trained.wait(60))
+        return real(*args)
+
+    class Release(pj.Callback):
+        def on_metrics(self, row):
+            if row["iteration"] == 24:
+                trained.set()
+
+    monkeypatch.setattr(owner, job, blocked)
+    small.train(tmp_path, {"checkpoint": {"every_steps": BATCH}}, callbacks=[Release()])
+    assert waits and all(waits)
+    assert owner is not checkpoints or small.record(tmp_path)["last_start"]["checkpoints_put_off"] > 0
+    small.assert_same(tmp_path, unbroken)
+    small.assert_tidy(tmp_path)
+
+
+def test_a_wrong_model_is_never_published(run, unbroken, monkeypatch):
+    real, good = Template.write, (run / "policy.onnx").read_bytes()
+
+    def without_the_normalizer(self, file, weights):
+        moments = {name: m._replace(mean=0 * m.mean) for name, m in weights.obs_moments.items()}
+        real(self, file, weights._replace(obs_moments=moments))
+
+    with monkeypatch.context() as patch, pytest.raises(pj.TrainingError, match=r"not published: its .* off"):
+        patch.setattr(Template, "write", without_the_normalizer)
+        small.train(run)
+    assert all(pj.load_policy(model).step <= 13 * BATCH for model in run.rglob("*.onnx"))
+    assert (run / "policy.onnx").read_bytes() == good
+    small.train(run)
+    small.assert_same(run, unbroken)
