@@ -128,7 +128,8 @@ def make_trial(policy: Policy, ppo: PPOConfig, num_agents: int, obs_scale: float
     for choice, start in zip(choices.T, itertools.accumulate(mlp.branches, initial=0), strict=False):
         mask[np.arange(_POOL), start + choice] = True
     noise, log_ratio = normal(_POOL, mlp.continuous), rng.choice(_LOG_RATIOS, _POOL)
-    advantage, value_error = normal(2, _POOL)
+    # Errors that cancel would leave the critic a gradient no larger than the rounding of its weights.
+    advantage, value_error = normal(_POOL), normal(_POOL) + 0.5
 
     @jax.jit
     @jax.default_matmul_precision("highest")

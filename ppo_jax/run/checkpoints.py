@@ -11,15 +11,25 @@ from typing import Any
 import numpy as np
 from orbax.checkpoint import v1 as ocp
 
+from ppo_jax.errors import UsageError
 from ppo_jax.run import catalog, files
 from ppo_jax.run.catalog import Checkpoint
 
 Arrays = dict[str, np.ndarray]
 
 
+def check_place(path: Path) -> None:
+    for text in ("**", "\\"):
+        if text in path.absolute().as_posix():
+            raise UsageError(f"orbax cannot keep checkpoints under a name with {text} in it. Rename {path}.")
+
+
 def write(path: Path, record: Mapping[str, Any], arrays: Arrays) -> Checkpoint:
     """Commits a checkpoint by one rename, once all of it is on the disk."""
-    with files.publishing(path) as draft:
+    context = ocp.Context()
+    # It merges its packed format through an unescaped glob, and under "runs [old]" would silently save nothing.
+    context.array.saving.use_ocdbt = "[" not in str(path.absolute())
+    with files.publishing(path) as draft, context:
         ocp.save_checkpointables(draft.absolute(), {"state": arrays})
         (draft / catalog.RECORD).write_text(files.json_text(record), encoding="utf-8")
         catalog.write_checksums(draft)
@@ -28,6 +38,7 @@ def write(path: Path, record: Mapping[str, Any], arrays: Arrays) -> Checkpoint:
 
 def read(checkpoint: Checkpoint) -> Arrays:
     """Raises `catalog.Damaged` unless the files are as they were written."""
+    check_place(checkpoint.path)
     Checkpoint.open(checkpoint.path)
     loaded = ocp.load_checkpointables(checkpoint.path.absolute(), {"state": None})["state"]
     return {name: np.asarray(array) for name, array in loaded.items()}

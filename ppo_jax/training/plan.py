@@ -7,7 +7,7 @@ from typing import Any
 from ppo_jax.config.dotted import dotted
 from ppo_jax.config.schema import Config
 from ppo_jax.errors import UsageError
-from ppo_jax.run import changes, directory, recovery
+from ppo_jax.run import changes, checkpoints, directory, recovery
 from ppo_jax.run.catalog import Checkpoint
 from ppo_jax.run.changes import Change
 from ppo_jax.run.directory import RunDirectory
@@ -38,6 +38,7 @@ class Plan:
 
 
 def make_plan(request: Request) -> Plan:
+    checkpoints.check_place(request.run_dir)
     plan = Plan(request.config)
     sources = {"init_from": request.init_from, "resume_from": request.resume_from}
     if directory.is_run(request.run_dir):

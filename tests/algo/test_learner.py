@@ -109,7 +109,7 @@ def test_the_gradient_is_clipped_to_its_limit():
         probe.train(1, max_grad_norm=limit)
         assert (norm := probe.rows["grad_norm"][0]) > 0.01
         # After one step, Adam's first moment is a tenth of the gradient that it was given.
-        assert 10 * jnp.linalg.norm(probe.learner.adam.mu) == pytest.approx(min(limit, norm), rel=1e-4)
+        assert_allclose(10 * jnp.linalg.norm(probe.learner.adam.mu), min(limit, norm), 1e-4)
 
 
 def test_results_do_not_depend_on_the_iterations_in_a_dispatch(chain):

@@ -14,11 +14,11 @@ from ppo_jax.run.directory import RunDirectory
 BATCH = 256
 SETTINGS = {
     "total_steps": 24 * BATCH,
-    "env": {"id": "CartPole-v1", "num_envs": 8, "max_episode_steps": 50},
+    "env": {"id": "CartPole-v1", "num_envs": 8, "max_episode_steps": 150},
     "network": {"hidden": [8]},
     "ppo": {"rollout_steps": 32, "minibatches": 2, "epochs": 2, "learning_rate": 0.01},
     "checkpoint": {"every_steps": 6 * BATCH, "every_seconds": None, "keep_last": 2},
-    "eval": {"every_steps": 4 * BATCH, "episodes": 4},
+    "eval": {"every_steps": 4 * BATCH, "episodes": 4, "sample": True},
     "logging": {"every_iterations": 1},
 }
 ENDLESS = {"total_steps": 10**11, "checkpoint": {"every_steps": None}, "eval": {"every_steps": 10**10}}

@@ -119,6 +119,12 @@ def test_a_directory_with_other_files_is_left_alone(tmp_path):
     assert small.contents(tmp_path) == {"thesis.tex": b"mine"}
 
 
+@pytest.mark.parametrize("name", ["a**b", "a\\b"])
+def test_a_name_that_orbax_cannot_use_is_refused_before_training(tmp_path, name):
+    with pytest.raises(pj.UsageError, match="Rename"):
+        small.train(tmp_path / name)
+
+
 class Spoils(pj.Env):
     """One endless episode, which goes bad in iteration 8."""
 
