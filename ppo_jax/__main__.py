@@ -12,6 +12,8 @@ _COMMANDS = {
     "train": ("train", "train with PPO; rerun the command to continue"),
     "evaluate": ("evaluate", "score a run or an ONNX model"),
     "export": ("export.__main__", "make a checkpoint's ONNX model"),
+    "watch": ("watch.__main__", "play the newest model in a browser, while it trains"),
+    "diagnose": ("diagnose.__main__", "say why a model acts differently elsewhere"),
     "status": ("status", "show a run's progress and checkpoints"),
     "plot": ("plot", "draw learning curves"),
     "check": ("check", "find the usual mistakes in a custom env"),

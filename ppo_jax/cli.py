@@ -13,6 +13,8 @@ from typing import Any
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.run.signals import exit_at_once_on_signals
 
+MAX_EPISODES = 100_000
+
 Main = Callable[[Sequence[str] | None], int]
 
 
@@ -62,6 +64,32 @@ def whole_number(text: str) -> int:
         if float(text).is_integer():
             return int(text) if text.isdigit() else int(float(text))
     raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+
+
+def number_from(low: int, high: int) -> Callable[[str], int]:
+    """An argument's type."""
+
+    def within(text: str) -> int:
+        if not low <= (number := whole_number(text)) <= high:
+            raise argparse.ArgumentTypeError(f"{text} is out of range. Give a number from {low} to {high:,}")
+        return number
+
+    return within
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, episodes: int | None = None) -> None:
+    """For the commands that play a model. Those that play a number of `episodes` end with a report."""
+    add = parser.add_argument
+    add("source", metavar="RUN_OR_ONNX", help="a run directory or an .onnx file")
+    add("overrides", nargs="*", default=[], metavar="env.key=value", help="such as env.params.gravity=5")
+    add("--env", metavar="ID", help="play in this env, or a config file's, and not the one of training")
+    add("--behavior", metavar="NAME", help="for a run with several")
+    add("--seed", type=number_from(0, 2**32 - 1), default=1, metavar="S", help="default: %(default)s")
+    if episodes:
+        count = number_from(1, MAX_EPISODES)
+        add("--episodes", type=count, default=episodes, metavar="N", help="default: %(default)s")
+        add("--step", metavar="N|latest|best", help="for a run; default: latest")
+        add("--json", action="store_true", help="print one JSON object")
 
 
 def config_and_overrides(words: Sequence[str]) -> tuple[str | None, list[str]]:

@@ -41,6 +41,7 @@ def _parser() -> argparse.ArgumentParser:
         "--stop-at-step", metavar="N", type=cli.whole_number, help="stop there, leaving schedules as they are"
     )
     add("--allow-changes", action="store_true", help="continue a run although its settings differ")
+    add("--watch", action="store_true", help="also start the viewer, and print its address")
     add("--print-config", action="store_true", help="print every setting, resolved, and train nothing")
     return parser
 
@@ -76,10 +77,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             settings_text(config, args.run_dir, args.init_from, args.resume_from, args.allow_changes), end=""
         )
         return 0
+    from ppo_jax.watch.launcher import Launcher
+
     result = Trainer(
         None,
         config,
         args.run_dir,
+        callbacks=[Launcher()] if args.watch else [],
         init_from=args.init_from,
         resume_from=args.resume_from,
         allow_changes=args.allow_changes,

@@ -63,4 +63,5 @@ def test_a_whole_dispatch_lowers_with_no_product_left_to_xla(make_policy):
     state = jax.eval_shape(program.init, np.uint32(0), hyper)
     text = lowered_for_cuda(program.advance, state, hyper, np.int32(1))
     assert "mlp_gradient" in text and "mlp_forward" in text
-    assert "dot_general" not in text
+    # jax prunes unused code from one iteration, but leaves that in a loop of them to XLA.
+    assert "stablehlo.dot_general" not in lowered_for_cuda(program.iterate, state, hyper)

@@ -1,0 +1,1 @@
+"""Why a model acts differently somewhere else than in training."""

@@ -1,0 +1,1 @@
+"""An exported model in an env: what evaluate, diagnose and watch share."""

@@ -1,0 +1,136 @@
+"""Playing a model: many episodes for a score, or one step by step."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+import gymnasium
+import numpy as np
+
+from ppo_jax import spaces, user_code
+from ppo_jax.config.env import EnvConfig
+from ppo_jax.envs import registry
+from ppo_jax.envs.checker import quick_check
+from ppo_jax.envs.host.make import action_mask, is_host, make_gymnasium
+from ppo_jax.envs.params import resolve_params
+from ppo_jax.envs.vector import Observation, VectorEnv
+from ppo_jax.errors import TrainingError, UsageError
+from ppo_jax.evaluation import MAX_EPISODE_STEPS, Episodes, Referee
+from ppo_jax.export.runtime import OnnxPolicy
+
+
+class Actor(Protocol):
+    """What `OnnxPolicy` offers for one observation."""
+
+    def outputs(self, obs: Any, action_mask: Any = None) -> dict[str, np.ndarray]: ...
+    def reset(self) -> None: ...
+
+
+class Turn(NamedTuple):
+    obs: Any
+    mask: np.ndarray | None
+    outputs: dict[str, np.ndarray]
+    reward: float
+
+
+def check_fit(policy: OnnxPolicy, env: Any) -> None:
+    """Shapes and choices must agree for a model to run. Bounds need not."""
+    for name, own, other in (
+        ("obs", policy.observation_space, env.observation_space),
+        ("action", policy.action_space, env.action_space),
+    ):
+        shapes = [{path: x.shape for path, x in spaces.leaves(space, name).items()} for space in (own, other)]
+        if shapes[0] != shapes[1] or spaces.branches(own) != spaces.branches(other):
+            raise UsageError(f"The model's {name} space is {own}, and the env's is {other}. Check --env.")
+
+
+def open_env(policy: OnnxPolicy, settings: EnvConfig, pictures: bool = False) -> gymnasium.Env:
+    """With `pictures`, its `render_mode` is set if it has a renderer."""
+    env = make_gymnasium(settings)
+    check_fit(policy, env)
+    if pictures and "rgb_array" in env.metadata.get("render_modes", ()):
+        env.close()
+        return make_gymnasium(settings, "rgb_array")
+    return env
+
+
+def seconds_per_step(policy: OnnxPolicy, env: gymnasium.Env) -> float:
+    with contextlib.suppress(KeyError, ValueError):
+        if 0 < (dt := float(policy.metadata["dt"])) < np.inf:
+            return dt
+    return 1 / (env.metadata.get("render_fps") or 30)
+
+
+class Episode:
+    """One under way, in an env with Gymnasium's interface."""
+
+    def __init__(self, env: gymnasium.Env, seed: int) -> None:
+        self.env, self.length, self.total, self.ended = env, 0, 0.0, False
+        self.obs, info = _guarded(lambda: env.reset(seed=seed))
+        self.mask = action_mask(env, info)
+        self._limit = np.inf if env.spec and env.spec.max_episode_steps else MAX_EPISODE_STEPS
+
+    def step(self, actor: Actor, sample: bool) -> Turn:
+        env, obs, mask = self.env, self.obs, self.mask
+        outputs, name = actor.outputs(obs, mask), "sampled_action" if sample else "action"
+        leaves = spaces.leaves(env.action_space, name)
+        flat = {path: np.asarray(outputs[path], leaf.dtype)[()] for path, leaf in leaves.items()}
+        action = spaces.unflatten(env.action_space, flat, name)
+        self.obs, reward, terminated, truncated, info = _guarded(lambda: env.step(action))
+        self.length, self.total = self.length + 1, self.total + np.asarray(reward, float).item()
+        self.ended = bool(terminated or truncated) or self.length >= self._limit
+        self.mask = None if mask is None or self.ended else action_mask(env, info)
+        return Turn(obs, mask, outputs, np.asarray(reward, float).item())
+
+
+def _guarded(call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except UsageError:
+        raise
+    except Exception as error:
+        raise TrainingError(user_code.explain("Playing the env", error)) from error
+
+
+def turns(env: gymnasium.Env, actor: Actor, seed: int, sample: bool) -> Iterator[Turn]:
+    """Of one episode."""
+    episode = Episode(env, seed)
+    actor.reset()
+    while not episode.ended:
+        yield episode.step(actor, sample)
+
+
+def one_by_one(env: gymnasium.Env, actor: Actor, episodes: int, seed: int, sample: bool) -> Episodes:
+    """Episode i starts from `reset(seed=seed + i)`."""
+    seeds = itertools.islice(itertools.count(seed), episodes)
+    rewards = [[turn.reward for turn in turns(env, actor, own, sample)] for own in seeds]
+    return Episodes(np.array([sum(r) for r in rewards]), np.array([len(r) for r in rewards]), {})
+
+
+def play(policy: OnnxPolicy, settings: EnvConfig, episodes: int, seed: int, sample: bool) -> Episodes:
+    """A JAX env plays all its episodes side by side."""
+    if is_host(settings):
+        with open_env(policy, settings) as host:
+            return one_by_one(host, policy, episodes, seed, sample)
+    env = registry.make_env(settings)
+    params = resolve_params(env, settings.params)
+    quick_check(env, params)
+    check_fit(policy, env)
+
+    def act(behavior: str, seen: Observation) -> dict[str, Any]:
+        action = policy(spaces.unflatten(env.observation_space, seen.obs, "obs"), seen.mask, sample)
+        return spaces.flatten(env.action_space, action, "action")
+
+    policy.reset()
+    referee = Referee(VectorEnv(env, params, settings.max_episode_steps), episodes, seed)
+    return referee.play_on_host(act, params)[spaces.AGENT]
+
+
+def margin(returns: np.ndarray) -> float | None:
+    """Half the width of the mean's 95% confidence interval, by Student's t."""
+    from scipy.special import stdtrit
+
+    if (count := len(returns)) < 2:
+        return None
+    return float(stdtrit(count - 1, 0.975) * np.std(returns, ddof=1, dtype=np.float64) / count**0.5)

@@ -1,0 +1,98 @@
+"""The viewer's routes, and who may call them. No route takes a path."""
+
+import contextlib
+import ipaddress
+import socket
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+
+import pydantic
+import uvicorn
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route
+
+from ppo_jax.errors import TrainingError
+from ppo_jax.watch.library import Library
+from ppo_jax.watch.theater import Controls, Theater
+
+Handler = Callable[[Request], Awaitable[Response]]
+
+_FILES = {
+    "/": ("index.html", "text/html"),
+    "/app.js": ("app.js", "text/javascript"),
+    "/charts.js": ("charts.js", "text/javascript"),
+    "/style.css": ("style.css", "text/css"),
+}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+_MAX_BODY = 4096
+
+
+def is_ours(host: str, bound: str) -> bool:
+    """Whether a Host header is one that no other site's name can have been pointed at. A tunnel's port is."""
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    local = bound in ("localhost", "127.0.0.1", "::1")
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(name).is_loopback or not local
+    return name.lower() in ("localhost", bound.lower(), *([] if local else [socket.gethostname().lower()]))
+
+
+def make_app(theater: Theater, library: Library, bound: str) -> Starlette:
+    def route(path: str, handler: Handler, method: str = "GET") -> Route:
+        async def guarded(request: Request) -> Response:
+            host = request.headers.get("host", "")
+            if not is_ours(host, bound) or request.headers.get("origin") not in (None, f"http://{host}"):
+                return PlainTextResponse("Open the viewer at the address that it printed.", 403)
+            response = await handler(request)
+            response.headers.update(_HEADERS)
+            return response
+
+        return Route(path, guarded, methods=[method])
+
+    async def file(request: Request) -> Response:
+        name, kind = _FILES[request.scope["path"]]
+        return Response((Path(__file__).parent / "page" / name).read_bytes(), media_type=kind)
+
+    async def state(request: Request) -> Response:
+        return JSONResponse(theater.state(scenes="scenes" in request.query_params))
+
+    async def curve(request: Request) -> Response:
+        return JSONResponse(library.curve())
+
+    async def control(request: Request) -> Response:
+        if not 0 < int(request.headers.get("content-length", 0)) <= _MAX_BODY:
+            return JSONResponse({"error": f"Send a JSON object of at most {_MAX_BODY} bytes."}, 413)
+        try:
+            theater.post(Controls.model_validate_json(await request.body()))
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            return JSONResponse({"error": f"{'.'.join(map(str, first['loc']))}: {first['msg']}"}, 400)
+        return Response(status_code=204)
+
+    api = [route("/api/state", state), route("/api/curve", curve), route("/api/control", control, "POST")]
+    return Starlette(routes=[*(route(path, file) for path in _FILES), *api])
+
+
+@contextlib.contextmanager
+def serving(
+    theater: Theater, library: Library, listener: socket.socket, bound: str
+) -> Iterator[Callable[[], bool]]:
+    """Serves on a thread, and gives a way to ask whether it still does."""
+    app = make_app(theater, library, bound)
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none"))
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    thread.start()
+    try:
+        yield thread.is_alive
+        if not thread.is_alive():
+            raise TrainingError("The viewer's web server failed, for the reason above.")
+    finally:
+        server.should_exit = True
+        thread.join(2)
