@@ -134,9 +134,8 @@ def main() -> int:
     met = {name: ratio(workloads[name], "ppo_jax") >= target for name, target in targets.items()}
     for name, target in targets.items():
         verdict = "Met" if met[name] else "MISSED"
-        print(
-            f"{verdict}: {name} is {ratio(workloads[name], 'ppo_jax'):.2f} times Rejax; the target is {target}."
-        )
+        times = ratio(workloads[name], "ppo_jax")
+        print(f"{verdict}: {name} is {times:.2f} times Rejax, and the target is {target}.")
     return 0 if all(met.values()) else 1
 
 

@@ -53,7 +53,7 @@ def find_causes(judge: Judge, table: np.ndarray, names: Sequence[str], dt: float
                 best, most = repair, gain
         # What is left after a first repair is often the agent's straying, so a second must explain more.
         needed = max(_CLEAR, (0.7 if found else 0.3) * min(failures, 4))
-        if best is None or failures - judge.failures(best.steps) < needed or (found and failures < 0.8):
+        if best is None or failures - judge.failures(best.steps) < needed or (found and failures < 0.5):
             break
         steps, found = best.steps, [*found, best.finding]
     return found or _symptoms(judge, steps, names)
@@ -69,7 +69,8 @@ def _repairs(judge: Judge, steps: Steps, names: Sequence[str], dt: float | None)
         raw = steps.mapped(
             factor=np.where(normalized, s.normalizer_std, 1), shift=s.normalizer_mean * normalized
         )
-        yield _Repair(Finding("normalized_twice", text), raw, None, 0)
+        if judge.failures(raw) < 0.2 * judge.failures(steps) + _CLEAR:
+            yield _Repair(Finding("normalized_twice", text), raw, None, 0)
     for factor in _TIME_FACTORS if steps.time_factor == 1 else ():
         yield _Repair(_time_step(factor, dt), replace(steps, time_factor=factor), None, 0.02)
 

@@ -112,5 +112,5 @@ def _fit(target: Term, terms: list[Term], table: np.ndarray, seen: np.ndarray) -
         rest = rest - np.outer(rest @ unit, unit)
     assert best
     # That a feature's square is nearly constant is the policy's doing, and not the env's.
-    scale = np.quantile(np.abs(y), 0.75) if best.is_motion else 0.3 * y.std()
+    scale = max(np.quantile(np.abs(y), 0.75), np.sqrt(np.mean(y**2))) if best.is_motion else 0.3 * y.std()
     return best if best.error < 2 * _LOOSE * scale else None

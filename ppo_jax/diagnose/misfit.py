@@ -91,7 +91,8 @@ class Judge:
         for i, strain in enumerate(law.strain(seen) for law in among):
             if len(strain) >= laws.MIN_STEPS:
                 checks[i] = max((strain > 1).mean() - _BROKEN_SHARE, 0) / (1 - _BROKEN_SHARE)
-                fine += np.minimum(strain, 1).mean()
+            # Shrinking the observations until no law can be tested mends nothing.
+            fine += np.minimum(strain, 1).mean() if len(strain) >= laws.MIN_STEPS else 1
         return checks, fine
 
     def misfit(self, steps: Steps, features: Collection[int] | None = None) -> float:

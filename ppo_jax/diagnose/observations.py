@@ -74,7 +74,7 @@ def _stuck(policy: OnnxPolicy, recording: Recording, table: np.ndarray) -> list[
     if sure > 0.8:
         return []
     text = (
-        f"The agent is stuck in {len(stuck) / len(table):.0%} of the steps, where its most likely action has a "
-        f"probability of only {sure:.0%}. Training drew its actions at random: use the output sampled_action."
+        f"The agent is stuck in {len(stuck) / len(table):.0%} of the steps, where its most likely action has "
+        f"a probability of only {sure:.0%}. Training sampled its actions: use the output sampled_action."
     )
     return [Finding("needs_sampling", text)]

@@ -138,7 +138,7 @@ def _csv(path: Path, shapes: Shapes) -> dict[str, np.ndarray]:
     delimiter = next((mark for mark in "\t;" if mark in text.strip().rpartition("\n")[2]), ",")
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
-        rows = {reader.line_num: row for row in reader if "".join(row).strip()}
+        rows = dict([(reader.line_num, row) for row in reader if "".join(row).strip()])
     except csv.Error as error:
         raise UsageError(f"{path}, line {reader.line_num}: {error}. Save it again as CSV.") from None
     rows = {line: row for line, row in rows.items() if not row[0].lower().startswith("sep=")}

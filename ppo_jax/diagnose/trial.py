@@ -73,5 +73,6 @@ def _stated_differences(policy: OnnxPolicy, settings: EnvConfig) -> Iterator[Fin
     for name, was in stored("env_params").items():
         before, now = np.array(was, float), np.asarray(params.get(name, was), float)
         if before.shape != now.shape or not np.allclose(before, now, atol=0):
-            text = f"The env's parameter {name} is {np.array2string(now, precision=6)}, and was {was} in training."
+            shown = np.array2string(now, precision=6)
+            text = f"The env's parameter {name} is {shown}, and was {was} in training."
             yield Finding("time_step" if name in ("dt", "tau") else "env_parameters", text)

@@ -27,7 +27,7 @@ def check_place(path: Path) -> None:
 def write(path: Path, record: Mapping[str, Any], arrays: Arrays) -> Checkpoint:
     """Commits a checkpoint by one rename, once all of it is on the disk."""
     context = ocp.Context()
-    # It merges its packed format through an unescaped glob, and under "runs [old]" would silently save nothing.
+    # orbax assembles its packed format by an unescaped glob, which under "runs [old]" silently finds nothing.
     context.array.saving.use_ocdbt = "[" not in str(path.absolute())
     with files.publishing(path) as draft, context:
         ocp.save_checkpointables(draft.absolute(), {"state": arrays})

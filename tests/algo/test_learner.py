@@ -107,7 +107,8 @@ def test_the_gradient_is_clipped_to_its_limit():
     probe = Probe(Chain(), ppo={"epochs": 1, "minibatches": 1})
     for limit in (1e-3, np.inf):
         probe.train(1, max_grad_norm=limit)
-        assert (norm := probe.rows["grad_norm"][0]) > 0.01
+        norm = probe.rows["grad_norm"][0]
+        assert norm > 0.01
         # After one step, Adam's first moment is a tenth of the gradient that it was given.
         assert_allclose(10 * jnp.linalg.norm(probe.learner.adam.mu), min(limit, norm), 1e-4)
 
