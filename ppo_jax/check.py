@@ -19,7 +19,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "env",
         metavar="ENV_ID",
-        help="path/file.py:Name, pkg.mod:Name, a built-in id, or a config's .yaml file",
+        help="path/file.py:Name, pkg.mod:Name, any other env id, or a config's .yaml file",
     )
     parser.add_argument(
         "overrides",
@@ -42,19 +42,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from ppo_jax.config.load import load_config
     from ppo_jax.envs import checker, registry
+    from ppo_jax.envs.host import checker as host_checker
+    from ppo_jax.envs.host.make import is_host
     from ppo_jax.envs.params import resolve_params
 
     is_config = args.env.lower().endswith((".yaml", ".yml"))
     config = load_config(args.env if is_config else None, args.overrides)
     settings = config.env if is_config else config.env.model_copy(update={"id": args.env})
-    env = registry.make_env(settings)
-    findings = checker.check(
-        env,
-        resolve_params(env, settings.params),
-        max_episode_steps=settings.max_episode_steps,
-        steps=args.steps,
-        seed=config.seed,
-    )
+    if is_host(settings):
+        findings = host_checker.check(settings, args.steps, config.seed)
+    else:
+        env, limit = registry.make_env(settings), settings.max_episode_steps
+        params = resolve_params(env, settings.params)
+        findings = checker.check(env, params, max_episode_steps=limit, steps=args.steps, seed=config.seed)
 
     for finding in findings:
         print(finding)

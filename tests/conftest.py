@@ -1,11 +1,11 @@
 import os
 import shutil
-import subprocess
-import sys
 
 import filelock
 import pytest
 from hypothesis import settings
+
+import ppo_jax.train
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -25,14 +25,38 @@ def own_compile_cache(shared_folder):
 
 
 @pytest.fixture(scope="session")
-def cartpole_run(shared_folder):
-    """The default command's run, finished. Tests copy it before they change it."""
-    run = shared_folder / "cartpole"
-    with filelock.FileLock(shared_folder / "cartpole.lock"):
-        if not (run / "policy.onnx").exists():
-            command = [sys.executable, "-m", "ppo_jax.train", "checkpoint.every_steps=2e5", "--run-dir", run]
-            subprocess.run(command, check=True, capture_output=True)
-    return run
+def trained(shared_folder):
+    """Makes a run once for all tests. They copy it before they change it."""
+
+    def train(name, *words):
+        run = shared_folder / name
+        with filelock.FileLock(shared_folder / f"{name}.lock"):
+            if not (run / "policy.onnx").exists():
+                assert ppo_jax.train.main([*words, "--run-dir", str(run)]) == 0
+        return run
+
+    return train
+
+
+@pytest.fixture(scope="session")
+def cartpole_run(trained):
+    return trained("cartpole", "checkpoint.every_steps=2e5")
+
+
+@pytest.fixture(scope="session")
+def forager_run(trained):
+    return trained("forager", "envs/forager.yaml", "total_steps=1e6")
+
+
+@pytest.fixture(scope="session")
+def recall_run(trained):
+    return trained("recall", "envs/recall.yaml")
+
+
+@pytest.fixture(scope="session")
+def taxi_run(trained):
+    """Briefly trained, on the host, with masks."""
+    return trained("taxi", "env.id=tests/toys.py:taxi", "total_steps=4096", "env.workers=0")
 
 
 @pytest.fixture

@@ -1,8 +1,9 @@
 """Finds the faults whose undoing makes recorded observations fit those of training."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from ppo_jax.diagnose.misfit import Judge, Steps
 _MAX_FAULTS = 4
 _MAX_SUSPECTS = 12
 _CLEAR = 0.3  # a sum of failed checks that is more than chance
+_TIE = 0.12
 _UNITS = {
     180 / np.pi: "degrees for radians",
     np.pi / 180: "radians for degrees",
@@ -43,20 +45,28 @@ def find_causes(judge: Judge, table: np.ndarray, names: Sequence[str], dt: float
     """`table` is `[observations, features]`, in order of time."""
     steps, found = Steps.of(table), list[Finding]()
     while len(found) < _MAX_FAULTS and (failures := judge.failures(steps)) >= _CLEAR:
-        before: dict[tuple[int, ...] | None, float] = {}
-        best, most = None, 0.0
-        for repair in _repairs(judge, steps, names, dt):
-            if repair.features not in before:
-                before[repair.features] = judge.misfit(steps, repair.features)
-            gain = before[repair.features] - judge.misfit(repair.steps, repair.features) - repair.doubt
-            if gain > most:
-                best, most = repair, gain
+        (gain, best), *others = _ranked(judge, steps, _repairs(judge, steps, names, dt))
         # What is left after a first repair is often the agent's straying, so a second must explain more.
-        needed = max(_CLEAR, (0.7 if found else 0.3) * min(failures, 4))
-        if best is None or failures - judge.failures(best.steps) < needed or (found and failures < 0.5):
+        needed = max(0.5, 0.7 * min(failures, 4)) if found else max(_CLEAR, 0.3 * min(failures, 4))
+        if gain <= 0 or failures - judge.failures(best.steps) < needed:
             break
-        steps, found = best.steps, [*found, best.finding]
+        rivals = (r.finding for own, r in others if own > gain - _TIE and r.features != best.features)
+        finding = best.finding
+        if rival := next(rivals, None):
+            finding = finding._replace(text=f"{finding.text} Or else, fitting nearly as well: {rival.text}")
+        steps, found = best.steps, [*found, finding]
     return found or _symptoms(judge, steps, names)
+
+
+def _ranked(judge: Judge, steps: Steps, repairs: Iterator[_Repair]) -> list[tuple[float, _Repair]]:
+    """The best repair of each set of features, with its gain, best first."""
+    before = functools.cache(lambda features: judge.misfit(steps, features))
+    best: dict[Any, tuple[float, _Repair]] = {}
+    for repair in repairs:
+        gain = before(repair.features) - judge.misfit(repair.steps, repair.features) - repair.doubt
+        if repair.features not in best or gain > best[repair.features][0]:
+            best[repair.features] = gain, repair
+    return sorted(best.values(), key=lambda entry: -entry[0])
 
 
 def _repairs(judge: Judge, steps: Steps, names: Sequence[str], dt: float | None) -> Iterator[_Repair]:
@@ -69,7 +79,8 @@ def _repairs(judge: Judge, steps: Steps, names: Sequence[str], dt: float | None)
         raw = steps.mapped(
             factor=np.where(normalized, s.normalizer_std, 1), shift=s.normalizer_mean * normalized
         )
-        if judge.failures(raw) < 0.2 * judge.failures(steps) + _CLEAR:
+        # Undoing it shrinks all values, which brings any of them into range. The laws must agree too.
+        if judge.strains(raw, judge.laws)[0].sum() < 0.2 * len(judge.laws) + _CLEAR:
             yield _Repair(Finding("normalized_twice", text), raw, None, 0)
     for factor in _TIME_FACTORS if steps.time_factor == 1 else ():
         yield _Repair(_time_step(factor, dt), replace(steps, time_factor=factor), None, 0.02)

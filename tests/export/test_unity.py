@@ -1,0 +1,104 @@
+"""The unity profile against the contract of ML-Agents' model loader, and against the default model."""
+
+import io
+
+import jax
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from gymnasium.spaces import Box, Dict, MultiDiscrete
+
+import ppo_jax as pj
+from ppo_jax import spaces
+from ppo_jax.export.__main__ import main
+from ppo_jax.export.model import ModelMaker, model_outputs
+from tests.policy.cases import quickly, random_mask, random_obs, random_weights
+from tests.training import small
+
+F, I = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64  # noqa: E741
+VECTOR, CAMERA = Box(-5, 5, (3,)), Box(0, 255, (20, 24, 3), np.uint8)
+MOVE, BRANCHES = Box(-1, 1, (2,)), MultiDiscrete([3, 4])
+ALWAYS = {"version_number": (F, [1]), "memory_size": (F, [1])}
+CONTINUOUS = {
+    "continuous_actions": (F, ["B", 2]),
+    "deterministic_continuous_actions": (F, ["B", 2]),
+    "continuous_action_output_shape": (F, [1]),
+}
+DISCRETE = {
+    "discrete_actions": (I, ["B", 2]),
+    "deterministic_discrete_actions": (I, ["B", 2]),
+    "discrete_action_output_shape": (F, [1, 2]),
+}
+OBS, MASKS = {"obs_0": (F, ["B", 3])}, {"action_masks": (F, ["B", 7])}
+# Observations, actions, memory, and then the inputs and outputs that Unity expects.
+CASES = {
+    "continuous": (VECTOR, MOVE, None, OBS, CONTINUOUS),
+    "discrete": (VECTOR, BRANCHES, None, OBS | MASKS, DISCRETE),
+    "mixed": (VECTOR, Dict(a=MOVE, b=BRANCHES), None, OBS | MASKS, CONTINUOUS | DISCRETE),
+    "visual": (Dict(a=VECTOR, b=CAMERA), MOVE, None, OBS | {"obs_1": (F, ["B", 3, 20, 24])}, CONTINUOUS),
+    "recurrent": (
+        VECTOR,
+        BRANCHES,
+        {"cell": "lstm", "size": 4},
+        OBS | MASKS | {"recurrent_in": (F, ["B", 1, 16])},
+        DISCRETE | {"recurrent_out": (F, ["B", 1, 16])},
+    ),
+}
+
+
+def signature(values):
+    tensors = {value.name: value.type.tensor_type for value in values}
+    return {name: (t.elem_type, [d.dim_value or "B" for d in t.shape.dim]) for name, t in tensors.items()}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_contract_and_parity(case):
+    obs_space, action_space, memory, inputs, outputs = CASES[case]
+    config = pj.Config(network={"hidden": [8], "memory": memory}, export={"profile": "unity"})
+    spec = spaces.BehaviorSpec(obs_space, action_space, "action_masks" in inputs)
+    maker, rng, file = ModelMaker("agent", spec, config), np.random.default_rng(0), io.BytesIO()
+    weights = random_weights(maker.policy, rng)
+    maker._unity.template.write(file, weights)
+    model = onnx.load_from_string(file.getvalue())
+    onnx.checker.check_model(model, full_check=True)
+    assert (signature(model.graph.input), signature(model.graph.output)) == (inputs, outputs | ALWAYS)
+    assert [(x.domain, 7 <= x.version <= 15) for x in model.opset_import] == [("", True)]
+    absent = {"GRU", "RNN", "If", "Loop", "Scan", "GroupNormalization", "LpNormalization"}
+    assert not absent & {node.op_type for node in model.graph.node}
+
+    ours = random_obs(obs_space, rng, 32)
+    theirs = {
+        f"obs_{i}": np.float32(x.transpose(0, 3, 1, 2) / 255 if x.ndim == 4 else x)
+        for i, x in enumerate(ours.values())
+    }
+    if spec.masked:
+        ours["action_mask"] = random_mask(action_space, rng, 32)
+        theirs["action_masks"] = np.float32(ours["action_mask"])
+    if memory:
+        ours["memory"] = np.float32(rng.uniform(-1, 1, (32, 16)))
+        theirs["recurrent_in"] = ours["memory"][:, None]
+    names = list(outputs | ALWAYS)
+    found = dict(zip(names, onnxruntime.InferenceSession(file.getvalue()).run(names, theirs), strict=True))
+    expected = jax.device_get(quickly(lambda *args: model_outputs(maker.policy, *args))(weights, ours))
+    assert (found["version_number"], found["memory_size"]) == (3, 16 if memory else 0)
+    if "continuous_actions" in found:
+        assert found["continuous_action_output_shape"] == 2
+        wanted = expected.get("action.a", expected.get("action"))
+        np.testing.assert_allclose(found["deterministic_continuous_actions"], wanted, atol=1e-5)
+    if "discrete_actions" in found:
+        assert found["discrete_action_output_shape"].tolist() == [[3, 4]]
+        assert (
+            found["deterministic_discrete_actions"] == expected.get("action.b", expected.get("action"))
+        ).all()
+        assert np.take_along_axis(ours["action_mask"], found["discrete_actions"] + [0, 3], 1).all()
+    if memory:
+        np.testing.assert_allclose(found["recurrent_out"][:, 0], expected["next_memory"], atol=1e-5)
+
+
+def test_as_a_setting_every_checkpoint_gets_one_and_the_command_makes_the_same(tmp_path):
+    small.train(run := tmp_path / "run", {"export": {"profile": "unity"}})
+    made = {path.name for path in (run / "exports/agent/unity").glob("step-*")}
+    assert made == {f"step-{step}.onnx" for step in small.steps(run)}
+    assert main([str(run), "--profile", "unity", "-o", str(tmp_path / "by hand.onnx")]) == 0
+    assert (tmp_path / "by hand.onnx").read_bytes() == (run / "policy.unity.onnx").read_bytes()

@@ -1,0 +1,169 @@
+"""The viewer as a process, through HTTP and in a headless browser."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+
+import psutil
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from ppo_jax.watch.__main__ import main
+from ppo_jax.watch.server import is_ours
+from tests.training import small
+
+CHROMIUM = shutil.which("chromium")
+OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@contextlib.contextmanager
+def ending(process):
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+@contextlib.contextmanager
+def viewer(source):
+    words = [sys.executable, "-m", "ppo_jax.watch", source, "--port", "0"]
+    with ending(subprocess.Popen(words, stdout=subprocess.PIPE, text=True)) as process:
+        yield process.stdout.readline().split()[-1]
+
+
+def call(url, body=None, **headers):
+    request = urllib.request.Request(url, body and json.dumps(body).encode(), headers)
+    try:
+        with OPENER.open(request) as response:
+            return json.loads(response.read() or "null")
+    except urllib.error.HTTPError as error:
+        return error.code
+
+
+def wait_for(url, condition):
+    for _ in range(1200):
+        if condition(state := call(f"{url}api/state?scenes")):
+            return state
+        time.sleep(0.05)
+    pytest.fail(f"it stayed at {state}")
+
+
+@pytest.fixture
+def page():
+    if not CHROMIUM:
+        pytest.skip("needs chromium")
+    quiet = [
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--disable-quic",
+    ]
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=quiet).new_page()
+
+
+def test_the_page_follows_training_from_before_its_start_to_after_its_end(tmp_path, page):
+    (run := tmp_path / "<img src=x onerror=alert(1)>").mkdir()
+    asked, errors = [], []
+    page.on("request", lambda request: asked.append(request.url))
+    page.on("pageerror", lambda error: errors.append(error))
+    with viewer(run) as url:
+        page.goto(url)
+        expect(page.locator("#message")).to_contain_text("Waiting for the first model")
+        words = small.command(
+            run, "checkpoint.every_seconds=1", "logging.every_iterations=50", **small.ENDLESS
+        )
+        with ending(small.launch(words)) as trainer:
+            expect(playing := page.locator(".seat .step")).to_contain_text("Step")
+            expect(playing).not_to_have_text(playing.inner_text())
+            expect(page.locator("#status")).to_have_text("training")
+            assert trainer.poll() is None
+            trainer.terminate()
+            trainer.communicate()
+        expect(playing).to_have_text(f"Step {small.steps(run)[-1]:,}")
+        expect(page.locator("h1")).to_have_text(run.name)
+        assert page.locator(".seat img").evaluate("image => image.naturalWidth") > 300
+
+        page.select_option("#beside", str(small.steps(run)[0]))
+        expect(playing.nth(1)).to_have_text(f"Step {small.steps(run)[0]:,}")
+        page.click("#pause")
+        expect(page.locator("#pause")).to_have_text("Play")
+        page.click("#restart")
+        expect(page.locator(".seat .where").first).to_contain_text("turn 0")
+        page.click("#advance")
+        expect(page.locator(".seat .return")).to_have_text(["1", "1"])
+    assert errors == [] and asked.count(url) == 1
+    assert all(address.startswith((url, "data:")) for address in asked)
+
+
+def test_controls_pruning_and_guards(cartpole_copy):
+    before, (oldest, *_, newest) = small.contents(cartpole_copy), small.steps(cartpole_copy)
+    with viewer(cartpole_copy) as url:
+        control, first = f"{url}api/control", wait_for(url, lambda state: state["step"] == newest)
+        wait_for(url, lambda state: state["frame"] > first["frame"])
+        call(control, {"models": [newest, "latest"], "paused": True})
+        wait_for(url, lambda state: len(state["seats"]) == 2 and state["paused"])
+        call(control, {"advance": True})
+        left, right = wait_for(url, lambda state: state["seats"][0]["episode_step"] == 1)["seats"]
+        assert left == right and sum(left["branches"][0]["probs"]) == pytest.approx(1, abs=1e-4)
+        assert call(f"{url}api/curve")["training"][-1][1] > 400
+
+        assert call(control, {"speed": 0}) == call(control, {"models": ["../run.json"]}) == 400
+        assert call(control, {"paused": False}, Origin="http://elsewhere.test") == 403
+        assert call(f"{url}api/state", Host="elsewhere.test") == 403
+        assert call(f"{url}run.json") == call(f"{url}%2e%2e/server.py") == 404
+        assert small.contents(cartpole_copy) == before
+
+        call(control, {"models": [oldest], "paused": False, "sample": True, "speed": 4})
+        wait_for(url, lambda state: state["step"] == oldest)
+        (cartpole_copy / f"exports/agent/step-{oldest}.onnx").unlink()
+        pruned = wait_for(url, lambda state: state["seats"][0]["pruned"])
+        assert wait_for(url, lambda state: state["frame"] > pruned["frame"])["step"] == oldest
+
+
+def test_train_starts_a_viewer_that_outlives_it_and_shows_traces_for_want_of_a_renderer(tmp_path):
+    words = small.command(tmp_path / "run", "--watch", env={"id": f"{os.getcwd()}/envs/corridor.py:Corridor"})
+    said = subprocess.run(words, capture_output=True, text=True, check=True).stdout
+    found = (
+        p for p in psutil.process_iter(["cmdline"]) if str(tmp_path / "run") in (p.info["cmdline"] or ())
+    )
+    process = next(found)
+    try:
+        url = next(line for line in said.splitlines() if line.startswith("Watch at")).split()[-1]
+        state = wait_for(url, lambda state: state["scenes"] and state["scenes"][0]["traces"])
+        assert list(state["scenes"][0]["traces"]) == ["obs[0]"] and state["step"] == 24 * small.BATCH
+    finally:
+        process.kill()
+
+
+@pytest.mark.parametrize(
+    ("host", "bound", "ours"),
+    [
+        ("localhost:9000", "127.0.0.1", True),
+        ("[::1]:9000", "127.0.0.1", True),
+        ("localhost.elsewhere.test", "127.0.0.1", False),
+        ("192.0.2.1:8765", "127.0.0.1", False),
+        ("192.0.2.1:8765", "0.0.0.0", True),
+        ("elsewhere.test", "0.0.0.0", False),
+    ],
+)
+def test_hosts(host, bound, ours):
+    assert is_ours(host, bound) == ours
+
+
+def test_what_is_not_a_run_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    (tmp_path / "notes.txt").write_text("")
+    assert [main([str(path)]) for path in (tmp_path, tmp_path / "notes.txt", tmp_path / "absent")] == [
+        2,
+        2,
+        2,
+    ]
