@@ -24,6 +24,12 @@ def own_compile_cache(shared_folder):
     os.environ["XDG_CACHE_HOME"] = str(shared_folder / "cache")
 
 
+@pytest.fixture(autouse=True)
+def any_device(monkeypatch):
+    """Commands that play a model confine their process to the CPU, and here that process runs other tests."""
+    monkeypatch.setattr("ppo_jax.devices.use_cpu", lambda: None)
+
+
 @pytest.fixture(scope="session")
 def trained(shared_folder):
     """Makes a run once for all tests. They copy it before they change it."""

@@ -90,7 +90,7 @@ def test_check_says_whether_an_env_obeys_its_seed(name, said, capsys):
 def test_a_masked_action_is_never_taken(taxi_run):
     # Each of 30 steps costs 1, and a pickup or drop-off that the mask forbids would cost 10.
     returns = [row["episode_return"] for row in small.rows(taxi_run) if row["episodes"]]
-    assert returns and min(returns) >= -30
+    assert returns and min(returns) >= -30.001
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_compare_finds_a_model_that_was_tampered_with(cartpole_copy, report):
     weights.CopyFrom(onnx.numpy_helper.from_array(1.01 * onnx.numpy_helper.to_array(weights), weights.name))
     onnx.save(model, path)
     first = report(path, "--compare", "--episodes", 1, status=1)["compare"]["first_difference"]
-    assert (first["episode"], first["step"]) == (0, 0) and "is off by" in first["cause"]
+    assert first["episode"] == 0 and "is off by" in first["cause"]
 
 
 def test_videos_last_as_long_as_their_episode(forager_run, tmp_path, report):

@@ -1,5 +1,7 @@
 """Spaces and networks through the whole trainer: learning, resuming, export and sampling."""
 
+from statistics import NormalDist
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -79,7 +81,8 @@ def test_it_trains_resumes_exports_and_samples(tmp_path, obs, action, network):
         drawn = found[name].reshape(draws, -1)
         if isinstance(leaf, Box):
             mean, std = found["action_mean"][0], found["action_std"][0]
-            assert abs((drawn[:, 0] < mean[0] + 0.5 * std[0]).mean() - 0.6915) < 2.5 / draws**0.5
+            edge = min(mean[0] + 0.5 * std[0], leaf.high.flat[0] - 1e-3)
+            assert abs((drawn[:, 0] < edge).mean() - NormalDist(mean[0], std[0]).cdf(edge)) < 2.5 / draws**0.5
             continue
         for values, count, start in zip(drawn.T, *spaces.choices(leaf), strict=True):
             shares = np.bincount(values - start, minlength=count) / draws

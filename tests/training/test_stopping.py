@@ -1,8 +1,10 @@
 """Signals and limits, in real processes."""
 
+import re
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
@@ -59,3 +61,11 @@ def test_a_few_random_kills(tmp_path):
     report = kill.experiment(tmp_path, kills=3, seed=0)
     assert report["differences"] == [] and report["invalid_models"] == []
     assert sum(report["signals"].values()) == 3 and report["models_checked"] > 0
+
+
+@pytest.mark.parametrize(("status", "requeued"), [(75, "requeue 7\n"), (0, ""), (1, "")])
+def test_the_documented_slurm_script_requeues_only_for_the_time_limit(tmp_path, status, requeued):
+    script = re.search(r"#!/bin/bash\n.*?(?=```)", Path("docs/runs.md").read_text(), re.DOTALL)[0]
+    stand_ins = f'srun() {{ return {status}; }}; scontrol() {{ echo "$@"; }}; SLURM_JOB_ID=7\n'
+    done = subprocess.run(["bash", "-c", stand_ins + script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (status, requeued)
