@@ -211,6 +211,7 @@ def rollout_share(work: Workload, cache: str) -> float:
     assert isinstance(world, JaxWorld)
     assembly = Assembly(world, Plan(config))
     assembly.compile(give_up=lambda: False)
+    assembly.begin()
     ppo, hyper = JaxPPO(assembly.ppo, world.vector), assembly.hyper
     state = jax.jit(ppo.init)(np.uint32(0), hyper)
     carry = state, jax.jit(ppo.collect)(state, hyper)[1]

@@ -36,7 +36,7 @@ def saving_seconds(work: Workload) -> float:
     from ppo_jax import timing
     from ppo_jax.training.loop import Loop
 
-    spent = []
+    spent: list[float] = []
 
     def only_save(loop: Loop) -> None:
         loop.pacer.end = 1

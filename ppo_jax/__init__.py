@@ -14,18 +14,21 @@ if TYPE_CHECKING:
     from ppo_jax.config.load import load_config
     from ppo_jax.config.schema import Config
     from ppo_jax.envs.as_gymnasium import to_gymnasium
-    from ppo_jax.envs.protocol import Env, TimeStep
+    from ppo_jax.envs.protocol import Behavior, Env, MultiAgentEnv, TimeStep
     from ppo_jax.export.rules import register_onnx_rule
     from ppo_jax.loading import load_policy
     from ppo_jax.run.callbacks import STOP, Callback
     from ppo_jax.run.result import Result
+    from ppo_jax.together import train_together
     from ppo_jax.trainer import Trainer
 
 _HOMES = {
     "STOP": "run.callbacks",
+    "Behavior": "envs.protocol",
     "Callback": "run.callbacks",
     "Config": "config.schema",
     "Env": "envs.protocol",
+    "MultiAgentEnv": "envs.protocol",
     "Result": "run.result",
     "TimeStep": "envs.protocol",
     "Trainer": "trainer",
@@ -33,13 +36,16 @@ _HOMES = {
     "load_policy": "loading",
     "register_onnx_rule": "export.rules",
     "to_gymnasium": "envs.as_gymnasium",
+    "train_together": "together",
 }
 
 __all__ = [
     "STOP",
+    "Behavior",
     "Callback",
     "Config",
     "Env",
+    "MultiAgentEnv",
     "Result",
     "TimeStep",
     "Trainer",
@@ -50,6 +56,7 @@ __all__ = [
     "load_policy",
     "register_onnx_rule",
     "to_gymnasium",
+    "train_together",
 ]
 
 

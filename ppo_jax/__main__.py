@@ -10,6 +10,8 @@ from ppo_jax.version import __version__
 
 _COMMANDS = {
     "train": ("train", "train with PPO; rerun the command to continue"),
+    "sweep": ("sweep", "train many settings at once, and rank them"),
+    "record": ("record", "save demonstrations from a model, a function or the keyboard"),
     "evaluate": ("evaluate", "score a run or an ONNX model"),
     "export": ("export.__main__", "make a checkpoint's ONNX model"),
     "watch": ("watch.__main__", "play the newest model in a browser, while it trains"),
@@ -20,7 +22,7 @@ _COMMANDS = {
     "bench": ("bench", "find the best number of envs for a config"),
     "import-config": ("import_config", "convert an RL Zoo PPO entry to a config"),
 }
-_TRAINING = ("train", "bench")
+_TRAINING = ("train", "sweep", "bench")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

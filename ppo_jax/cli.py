@@ -27,7 +27,8 @@ def command(main: Main) -> Callable[..., int]:
             return main(argv)
         except (UsageError, TrainingError) as error:
             logging.getLogger("ppo_jax").debug("the command failed", exc_info=True)
-            print(f"error: {error}", file=sys.stderr)
+            if not error.already_told:
+                print(f"error: {error}", file=sys.stderr)
             return 2 if isinstance(error, UsageError) else 1
         except KeyboardInterrupt:
             return 130
@@ -44,8 +45,11 @@ def as_process(main: Callable[[], int]) -> int:
         if not isinstance(stop.code, int):
             raise
         status = stop.code
-    # A compilation cannot be cancelled, and Python would wait for its thread.
-    if any(thread.name.startswith("ppo_jax compiler") for thread in threading.enumerate()):
+    # A compilation cannot be cancelled, and Python would wait for its thread. jax would wait for a dead host.
+    is_compiling = any(thread.name.startswith("ppo_jax compiler") for thread in threading.enumerate())
+    if is_compiling or (
+        status == 1 and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
+    ):
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()

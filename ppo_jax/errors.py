@@ -7,9 +7,17 @@ from collections.abc import Iterable
 class UsageError(ValueError):
     """Bad input. The message names the cause and the way out; commands exit with status 2."""
 
+    already_told = False  # by another process of the same run
+
 
 class TrainingError(RuntimeError):
     """A run failed on the way. What it had saved is intact; commands exit with status 1."""
+
+    already_told = False
+
+
+class Diverged(TrainingError):
+    """NaN or infinity appeared. In a sweep that is a result, and no reason to fail."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

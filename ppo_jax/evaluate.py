@@ -1,6 +1,7 @@
 """`python -m ppo_jax.evaluate`: scores the ONNX model of a run, or a model file."""
 
 import argparse
+import functools
 import json
 import sys
 from collections.abc import Sequence
@@ -15,19 +16,30 @@ def _parser() -> argparse.ArgumentParser:
     cli.add_model_arguments(parser, episodes=100)
     add = parser.add_argument
     add("--sample", action="store_true", help="draw actions as in training, not the most likely ones")
+    add("--against", metavar="WHO", help="the other agents: random, a step of this run, a run or a model")
     add("--video", type=Path, metavar="FILE", help="also record one episode, as .gif or .mp4")
     add("--compare", action="store_true", help="also play the checkpoint; exit status 1 if the two differ")
     return parser
 
 
-def _text(report: dict[str, Any]) -> str:
-    interval = report["confidence_interval"]
+def _lines(who: str, own: dict[str, Any]) -> list[str]:
+    interval = own["confidence_interval"]
     lines = [
-        f"Step {report['step']:,}: mean return {report['episode_return']:.5g}"
+        f"{who}: mean return {own['episode_return']:.5g}"
         + (" (95% interval {:.5g} to {:.5g})".format(*interval) if interval else "")
-        + f" over {report['episodes']:,} episodes of {report['episode_length']:.4g} steps."
+        + f" over {own['episodes']:,} episodes of {own['episode_length']:.4g} steps."
     ]
-    lines += [f"  {key} {value:.4g}" for key, value in report.items() if key.startswith("env/")]
+    return lines + [f"  {key} {value:.4g}" for key, value in own.items() if key.startswith("env/")]
+
+
+def _text(report: dict[str, Any]) -> str:
+    step = f"Step {report['step']:,}"
+    lines = [
+        line for name, own in report.get("behaviors", {}).items() for line in _lines(f"{step}, {name}", own)
+    ]
+    lines = lines or _lines(step, report)
+    if "wins" in report:
+        lines.append("Against {against}: {wins} wins, {draws} draws, {losses} losses.".format(**report))
     if compared := report.get("compare"):
         lines.append(
             f"On the same seeds the model earns {compared['model_return']:.5g}, "
@@ -48,12 +60,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     import onnxruntime
 
-    from ppo_jax.loading import load_policy
+    from ppo_jax.loading import first_policy
     from ppo_jax.run.logs import strict
     from ppo_jax.run.progress import say
 
     onnxruntime.set_seed(args.seed)
-    policy = load_policy(args.source, args.step, args.behavior)
+    policy = first_policy(args.source, args.step, args.behavior)
 
     from ppo_jax import devices
     from ppo_jax.play import episodes, video
@@ -64,21 +76,29 @@ def main(argv: Sequence[str] | None = None) -> int:
         video.check_name(args.video)
     settings = env_settings(args.source, policy, args.env, args.overrides)
     extras: dict[str, Any] = {}
-    if args.compare:
-        from ppo_jax.play import compare
+    with episodes.open_env(policy, settings, pictures=bool(args.video)) as env:
+        actor = functools.partial(episodes.actor_for, env, args.source, policy, args.against, args.seed)
+        if args.compare:
+            from ppo_jax.play import compare
 
-        checkpoint = compare.checkpoint_of(args.source, policy)
-        with episodes.open_env(policy, settings) as env:
-            extras["compare"] = compare.compare(env, policy, checkpoint, args.episodes, args.seed)
-    if args.video:
-        with episodes.open_env(policy, settings, pictures=True) as env:
-            video.record(env, policy, args.video.expanduser(), args.seed, args.sample)
-        extras["video"] = str(args.video)
-    played = episodes.play(policy, settings, args.episodes, args.seed, args.sample)
-    summary, margin = played.summary(), episodes.margin(played.returns)
-    mean = summary["episode_return"]
-    interval = [mean - margin, mean + margin] if margin is not None and margin < float("inf") else None
-    report = {"step": policy.step, **summary, "confidence_interval": interval, **extras}
+            checkpoint = compare.checkpoint_of(args.source, policy)
+            extras["compare"] = compare.compare(env, policy, actor, checkpoint, args.episodes, args.seed)
+        if args.video:
+            dt = episodes.seconds_per_step(policy, env)
+            video.record(env, actor(), dt, args.video.expanduser(), args.seed, args.sample)
+            extras["video"] = str(args.video)
+        if (cast := actor()) is policy:
+            played = episodes.play(policy, settings, args.episodes, args.seed, args.sample)
+        else:
+            by_behavior, leads = episodes.play_cast(env, cast, args.episodes, args.seed, args.sample)
+            played = by_behavior[cast.focus]
+            extras["behaviors"] = {name: strict(episodes.described(own)) for name, own in by_behavior.items()}
+            if cast.rival:
+                outcomes = {"wins": leads > 0, "draws": leads == 0, "losses": leads < 0}
+                extras |= {"against": args.against or "random"} | {
+                    k: int(x.sum()) for k, x in outcomes.items()
+                }
+    report = {"step": policy.step, **episodes.described(played), **extras}
     say(json.dumps(strict(report)) if args.json else _text(report))
     return 1 if args.compare and report["compare"]["first_difference"] else 0
 

@@ -7,14 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppo_jax.envs.vector import EnvParams, EnvState, Observation, VectorEnv
+from ppo_jax.algo.rollout import where
+from ppo_jax.algo.self_play import other_side
+from ppo_jax.envs.lineup import Observation, Transition
+from ppo_jax.envs.vector import EnvParams, EnvState, VectorEnv
+from ppo_jax.policy.distributions import Distribution
 from ppo_jax.policy.policy import Policy, Weights
 
 MAX_EPISODE_STEPS = 10_000  # where an env has no time limit of its own
 
 
 class Episodes(NamedTuple):
-    """One behavior's, `[episodes]`."""
+    """One behavior's, `[episodes]`. With several agents in an env, each figure is the mean over them."""
 
     returns: Any
     lengths: Any
@@ -31,21 +35,35 @@ class Episodes(NamedTuple):
         }
 
 
+def gained(transition: Transition, envs: int, share: Any = 1.0) -> Episodes:
+    """What a step adds to each env's episode. `share` weights the agents, and is 1 on average."""
+    acted = np.ones(envs, np.float32) if transition.acted is None else transition.acted
+    gains = Episodes(transition.reward, acted, transition.metrics)
+    return jax.tree.map(lambda x: (x * share).reshape(envs, -1).mean(1), gains)
+
+
 class Game(NamedTuple):
     """Episodes under way, side by side."""
 
     env: EnvState
     seen: dict[str, Observation]
-    playing: dict[str, jax.Array]
+    playing: jax.Array
     episodes: dict[str, Episodes]
     step: jax.Array
 
 
 class Referee:
-    """Runs one episode in each env. Episode i of a seed is the same whoever plays it, and however many."""
+    """Runs one episode in each env. Episode i of a seed is the same whoever plays it, and however many.
 
-    def __init__(self, env: VectorEnv, episodes: int, seed: int) -> None:
-        self.env, self.count, self._seed = env, episodes, seed
+    Args:
+        two_sided: A behavior that plays each side in turn against a random player, and is scored there.
+    """
+
+    def __init__(self, env: VectorEnv, episodes: int, seed: int, two_sided: str | None = None) -> None:
+        self.env, self.count, self._seed, self._two_sided = env, episodes, seed, two_sided
+
+    def _random_agents(self, name: str) -> jax.Array:
+        return other_side(jnp.arange(self.count) % 2 > 0, self.env.lineup.agents[name])
 
     def _keys(self, step: jax.Array | int) -> jax.Array:
         key = jax.random.fold_in(jax.random.key(np.uint32(self._seed)), step)
@@ -53,29 +71,34 @@ class Referee:
 
     def start(self, params: EnvParams) -> Game:
         state, seen = self.env.reset(self._keys(0), params)
-        playing = {name: jnp.ones(self.count, bool) for name in seen}
+        playing = jnp.ones(self.count, bool)
         zeros = jnp.zeros(self.count)
         none = {
             name: Episodes(zeros, zeros, dict.fromkeys(metrics, zeros))
-            for name, metrics in self.env.metric_names.items()
+            for name, metrics in self.env.lineup.metric_names.items()
         }
         return Game(state, seen, playing, none, jnp.zeros((), jnp.int32))
 
     def goes_on(self, game: Game) -> jax.Array:
-        anyone = jnp.stack([playing.any() for playing in game.playing.values()]).any()
-        return anyone & (game.step < min(self.env.max_episode_steps or MAX_EPISODE_STEPS, 2**31 - 1))
+        return game.playing.any() & (
+            game.step < min(self.env.max_episode_steps or MAX_EPISODE_STEPS, 2**31 - 1)
+        )
 
     def step(self, game: Game, actions: Mapping[str, dict[str, jax.Array]], params: EnvParams) -> Game:
         state, transitions = self.env.advance(self._keys(game.step + 1), game.env, actions, params)
-        seen, playing, episodes = {}, {}, {}
+        seen, episodes = {}, {}
         for name, transition in transitions.items():
-            was, added = game.playing[name], Episodes(transition.reward, 1.0, transition.metrics)
-            episodes[name] = jax.tree.map(
-                lambda sums, x, was=was: sums + jnp.where(was, x, 0.0), game.episodes[name], added
+            share = 2.0 * ~self._random_agents(name) if name == self._two_sided else 1.0
+            added = jax.tree.map(
+                lambda x: jnp.where(game.playing, x, 0.0), gained(transition, self.count, share)
             )
-            playing[name] = was & ~(transition.terminated | transition.truncated)
-            seen[name] = transition.next
-        return Game(state, seen, playing, episodes, game.step + 1)
+            seen[name], episodes[name] = transition.next, jax.tree.map(jnp.add, game.episodes[name], added)
+        ended = (
+            transition.terminated | transition.truncated
+            if transition.restarted is None
+            else transition.restarted
+        )
+        return Game(state, seen, game.playing & ~ended.reshape(self.count, -1)[:, 0], episodes, game.step + 1)
 
     def play(
         self, policies: Mapping[str, Policy], sample: bool, weights: Mapping[str, Weights], params: EnvParams
@@ -86,17 +109,27 @@ class Referee:
         def turn(carry: tuple[Game, dict[str, jax.Array]]) -> tuple[Game, dict[str, jax.Array]]:
             game, memories, actions = carry[0], dict(carry[1]), {}
             for i, (name, policy) in enumerate(policies.items()):
-                distribution, _, memories[name] = policy.infer(
-                    weights[name], *game.seen[name], memories[name]
-                )
-                action = distribution.mode()
-                if sample:
-                    key = jax.random.fold_in(noise_key, game.step * len(policies) + i)
-                    action = distribution.sample(policy.draw_noise(key, (self.count,)))
+                obs, mask, active = game.seen[name]
+                distribution, _, memory = policy.infer(weights[name], obs, mask, memories[name])
+                memories[name] = memory if active is None else jnp.where(active[:, None], memory, 0.0)
+                key = jax.random.fold_in(noise_key, game.step * len(policies) + i)
+                noise = policy.draw_noise(key, (len(memory),))
+                action = distribution.sample(noise) if sample else distribution.mode()
+                if name == self._two_sided:
+                    head, log_std = (
+                        jnp.zeros((len(memory), policy.actions.head_size)),
+                        jnp.zeros(policy.actions.size),
+                    )
+                    random = Distribution(policy.actions.branches, head, log_std, mask).sample(noise)
+                    action = where(self._random_agents(name), random, action)
                 actions[name] = policy.actions.to_env(action)
             return self.step(game, actions, params), memories
 
-        start = self.start(params), {name: policy.no_memory(self.count) for name, policy in policies.items()}
+        agents = self.env.lineup.agents
+        start = (
+            self.start(params),
+            {name: p.no_memory(self.count * agents[name]) for name, p in policies.items()},
+        )
         return jax.lax.while_loop(lambda carry: self.goes_on(carry[0]), turn, start)[0].episodes
 
     def play_on_host(

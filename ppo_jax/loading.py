@@ -30,6 +30,19 @@ def load_policy(source: PathLike, step: int | str | None = None, behavior: str |
         raise UsageError(f"{path} cannot be read: {error.strerror}. Give a run or an .onnx file.") from None
 
 
+def first_policy(source: PathLike, step: int | str | None, behavior: str | None) -> OnnxPolicy:
+    """For the commands that play all behaviors: the one that was named, or else the first that learned."""
+    if behavior is None and os.path.isdir(Path(source).expanduser()):
+        behavior = first_behavior(RunDirectory.open(source))
+    return load_policy(source, step, behavior)
+
+
+def first_behavior(run: RunDirectory) -> str:
+    config = run.config()
+    chosen = config.eval.behavior or (config.self_play and config.self_play.behavior)
+    return chosen or next(name for name in run.record["behaviors"] if not config.behavior(name).frozen)
+
+
 def behavior_of(run: RunDirectory, behavior: str | None) -> str:
     known = list(run.record["behaviors"])
     if behavior is None and len(known) > 1:

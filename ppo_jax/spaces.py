@@ -114,6 +114,25 @@ def branches(action_space: Space) -> tuple[int, ...]:
     return tuple(int(count) for leaf in discrete for count in choices(leaf)[0])
 
 
+def random_action(
+    action_leaves: Mapping[str, Leaf], mask: Any, random: np.random.Generator
+) -> dict[str, Any]:
+    """The leaves of one action that `mask` allows. A Box is sampled by its own generator."""
+    action, first = {}, 0
+    for name, leaf in action_leaves.items():
+        if isinstance(leaf, Box):
+            action[name] = leaf.sample()
+            continue
+        chosen = []
+        for count, start in zip(*choices(leaf), strict=True):
+            chosen.append(
+                start + random.choice(count if mask is None else np.flatnonzero(mask[first : first + count]))
+            )
+            first += count
+        action[name] = np.reshape(chosen, leaf.shape or ())
+    return action
+
+
 def to_json(space: Space) -> dict[str, Any]:
     """A space as strict JSON. Infinite bounds become the strings "inf" and "-inf"."""
     if isinstance(space, Dict):

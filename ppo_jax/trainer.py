@@ -1,23 +1,25 @@
 """The Python API for training."""
 
-import math
-import time
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from ppo_jax import user_code
 from ppo_jax.config.schema import Config
-from ppo_jax.durations import parse_duration
 from ppo_jax.errors import UsageError
 from ppo_jax.run.callbacks import Callback
 from ppo_jax.run.directory import PathLike
 from ppo_jax.run.progress import warn
 from ppo_jax.run.result import Result
 from ppo_jax.run.signals import Signals
+from ppo_jax.training import cluster
 from ppo_jax.training.outlets import Hooks
 from ppo_jax.training.request import Request
 from ppo_jax.training.start import Limits, Start
+from ppo_jax.training.venue import Venue
 
 
 class Trainer:
@@ -51,14 +53,10 @@ class Trainer:
         user_code.stop_if_importing()
         if isinstance(callbacks, Callback) or not all(isinstance(c, Callback) for c in callbacks):
             raise UsageError("callbacks must be a list of instances of a subclass of ppo_jax.Callback.")
-        if stop_at_step is not None and not (
-            isinstance(stop_at_step, int | float) and 1 <= stop_at_step < 2**63
-        ):
-            raise UsageError(f"--stop-at-step is {stop_at_step!r}. Give a number of steps, from 1.")
+        self._limits = functools.partial(Limits.of, stop_at_step, time_limit)
+        self._limits()  # refuses bad ones now
         self._request = Request.of(env, config, run_dir, init_from, resume_from, allow_changes)
         self._callbacks = list(callbacks)
-        self._seconds = math.inf if time_limit is None else parse_duration(time_limit)
-        self._stop_at_step = None if stop_at_step is None else math.ceil(stop_at_step)
         self._hooks = Hooks(self._callbacks)
 
     @property
@@ -73,7 +71,7 @@ class Trainer:
             TrainingError: If training failed. What was saved is intact.
             KeyboardInterrupt: After saving, for Ctrl-C. Other signals raise SystemExit(128 + signal).
         """
-        hooks, limits = self._hooks, Limits(self._stop_at_step, time.monotonic() + self._seconds)
+        hooks, limits = self._hooks, self._limits()
 
         def heard(signal: Any) -> None:
             hooks.request("interrupted")
@@ -81,7 +79,11 @@ class Trainer:
 
         try:
             with Signals(heard) as signals:
-                result = Start(self._request, limits, hooks, signals).go()
+                if cluster.is_active() and jax.process_index():
+                    result = cluster.Follower(hooks, signals).follow(self._request.env)
+                else:
+                    venue = cluster.Leader(hooks, signals) if cluster.is_active() else Venue()
+                    result = Start(self._request, limits, hooks, signals, venue).go()
         finally:
             self._hooks = Hooks(self._callbacks)
         signals.pass_on()

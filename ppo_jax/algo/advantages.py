@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from ppo_jax.shards import ONE, Shards
+
 
 def gae(
     reward: jax.Array,
@@ -37,6 +39,8 @@ def gae(
     )[1]
 
 
-def explained_variance(value: jax.Array, target: jax.Array) -> jax.Array:
+def explained_variance(
+    value: jax.Array, target: jax.Array, counted: jax.Array | None = None, shards: Shards = ONE
+) -> jax.Array:
     """1 for a critic that predicts its targets exactly, 0 for one no better than their mean."""
-    return 1 - (target - value).var() / target.var()
+    return 1 - shards.moments(target - value, counted)[1] / shards.moments(target, counted)[1]

@@ -50,7 +50,10 @@ class Backend:
             distribution = self.policy.distribution(outputs, rows.mask)
             log_ratio = distribution.log_prob(rows.action) - rows.log_prob
             advantage = (rows.advantage - minibatch.advantage_mean) * minibatch.advantage_factor
-            return ppo_loss(log_ratio, advantage, distribution.entropy(), outputs.value - rows.target, c)
+            weight = None if rows.active is None else rows.active * minibatch.active_factor
+            return ppo_loss(
+                log_ratio, advantage, distribution.entropy(), outputs.value - rows.target, c, weight
+            )
 
         grad = jax.grad(loss, has_aux=True)
         return with_channels_last(grad) if samples.features.apart and jax.default_backend() == "cpu" else grad

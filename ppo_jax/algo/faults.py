@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from ppo_jax.algo.rollout import Rollout
 from ppo_jax.algo.state import AgentState
 from ppo_jax.policy.policy import Weights
+from ppo_jax.shards import Shards
 
 # A fault's code is its place here, in the order in which one poisons the next.
 QUANTITIES = (None, "observations", "actions", "rewards", "normalizer statistics", "gradients", "parameters")
@@ -20,7 +21,9 @@ def _bad(tree: object) -> jax.Array:
     return ~jnp.isfinite(jnp.concatenate([x.ravel() for x in jax.tree.leaves(tree)])).all()
 
 
-def first_fault(rollout: Rollout, agents: AgentState, grad_norm: jax.Array, weights: Weights) -> jax.Array:
+def first_fault(
+    rollout: Rollout, agents: AgentState, grad_norm: jax.Array, weights: Weights, shards: Shards
+) -> jax.Array:
     """An index into `QUANTITIES`, 0 if all is well."""
     steps = rollout.steps
     in_play = jnp.stack(
@@ -33,4 +36,5 @@ def first_fault(rollout: Rollout, agents: AgentState, grad_norm: jax.Array, weig
         (_bad(grad_norm), 5),
         (_bad(weights.params), 6),
     ]
-    return jnp.select([flag for flag, _ in flags], [code for _, code in flags], 0)
+    none = len(QUANTITIES)
+    return -shards.largest(-jnp.select([flag for flag, _ in flags], [code for _, code in flags], none)) % none

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppo_jax.algo.cloning import Demos, Guidance
 from ppo_jax.config.schema import PPOConfig
 
 _ADAPTIVE_KL = 0.01  # what the adaptive schedule aims for when there is no target_kl
@@ -41,6 +42,16 @@ class Hyper(NamedTuple):
     log_every: Any  # int32, in iterations
     # If the batch size was changed on the way: the steps that counting iterations misses, in iterations.
     head_start: Any = np.float32(0)
+    # Only the behaviors that have them are in these three.
+    budgets: Mapping[str, Any] = {}  # int32, the iterations for which it learns
+    guidance: Mapping[str, Guidance] = {}
+    demos: Mapping[str, Demos] = {}
+
+    def progress(self, iterations: jax.Array, behavior: str = "") -> jax.Array:
+        """The share of the run, or of a behavior's own budget, that so many iterations are."""
+        return (iterations + self.head_start) / (
+            self.budgets.get(behavior, self.total_iterations) + self.head_start
+        )
 
 
 def decay(schedule: str, progress: jax.Array) -> jax.Array:

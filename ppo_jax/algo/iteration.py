@@ -1,4 +1,7 @@
-"""An iteration of PPO: collect, then learn for each behavior."""
+"""An iteration of PPO: collect, then learn for each behavior.
+
+`init` makes the whole state. All else sees one device's share of the envs.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,22 +11,30 @@ import jax
 import jax.numpy as jnp
 
 from ppo_jax.algo import episodes, faults, rollout, witness
+from ppo_jax.algo.curriculum import Curriculum
 from ppo_jax.algo.hyper import Hyper, scheduled
-from ppo_jax.algo.learner import STAT_NAMES, Learner
+from ppo_jax.algo.learner import Learner
 from ppo_jax.algo.rollout import Rollout
-from ppo_jax.algo.state import AgentState, TrainState
-from ppo_jax.envs.vector import Observation, VectorEnv
+from ppo_jax.algo.self_play import SelfPlay
+from ppo_jax.algo.state import AgentState, LearnerState, TrainState
+from ppo_jax.envs.lessons import LESSON
+from ppo_jax.envs.lineup import Observation
+from ppo_jax.envs.vector import VectorEnv
 from ppo_jax.policy.distributions import Noise
+from ppo_jax.shards import ONE, Shards
 
 MAX_ITERATIONS_PER_DISPATCH = 512
 
-Report = dict[str, jax.Array]  # by behavior, `[columns]` or `[iterations, columns]`
+Report = dict[str, jax.Array]  # by behavior, and under `WHOLE`; `[columns]` or `[iterations, columns]`
+WHOLE = ""  # the key of what belongs to no behavior
 
-_INIT, _NOISE, _ENV, _SHUFFLE = range(4)  # separate random streams
+_STREAMS = _INIT, _NOISE, _ENV, _SHUFFLE, _GAMES = range(5)  # of random numbers
 
 
 def _key(state: TrainState, stream: int, behavior: int = 0) -> jax.Array:
-    return jax.random.fold_in(jax.random.fold_in(state.key, state.iteration), 4 * behavior + stream)
+    return jax.random.fold_in(
+        jax.random.fold_in(state.key, state.iteration), len(_STREAMS) * behavior + stream
+    )
 
 
 @dataclass(frozen=True)
@@ -32,24 +43,42 @@ class PPO:
 
     learners: Mapping[str, Learner]
     metric_names: Mapping[str, Sequence[str]]
-    num_envs: int
+    num_envs: int  # on all devices
     rollout_steps: int
     unroll: int = 1
+    shards: Shards = ONE
+    curriculum: Curriculum | None = None
+    self_play: SelfPlay | None = None
 
-    def columns(self, behavior: str) -> list[str]:
+    def columns(self) -> dict[str, list[str]]:
         """What a report holds. Episode figures are means since the last logged iteration."""
-        return ["fault", "episodes", *episodes.sum_names(self.metric_names[behavior]), *STAT_NAMES]
+        tables = {
+            name: ["fault", "episodes", *episodes.sum_names(self.metric_names[name]), *learner.stat_names]
+            for name, learner in self.learners.items()
+        }
+        whole = ["lesson"] * bool(self.curriculum) + ["elo"] * bool(self.self_play)
+        return tables | ({WHOLE: whole} if whole else {})
 
-    def init(self, key: jax.Array, env_state: Any, seen: Mapping[str, Observation]) -> TrainState:
+    def init(
+        self, key: jax.Array, env_state: Any, seen: Mapping[str, Observation], hyper: Hyper
+    ) -> TrainState:
         state = TrainState({}, {}, {}, {}, env_state, key, jnp.zeros((), jnp.int32))
+        counts = {name: len(jax.tree.leaves(own)[0]) for name, own in seen.items()}
         for i, (name, learner) in enumerate(self.learners.items()):
-            policy, agents = learner.backend.policy, len(jax.tree.leaves(seen[name])[0])
+            policy, agents = learner.backend.policy, counts[name]
             weights_key, noise_key = jax.random.split(_key(state, _INIT, i))
-            noise = policy.draw_noise(noise_key, (agents,)).normal
-            state.learners[name] = learner.init(policy.init(weights_key))
+            noise, weights = policy.draw_noise(noise_key, (agents,)).normal, policy.init(weights_key)
+            if learner.cloning:
+                weights = learner.cloning.primed(weights, hyper.demos[name])
+            state.learners[name] = learner.init(weights)
             state.agents[name] = AgentState(seen[name], policy.no_memory(agents), noise)
             state.episodes[name] = episodes.no_episodes(agents, self.metric_names[name])
             state.witnesses[name] = witness.empty(seen[name], policy.no_memory(agents))
+        if self.curriculum:
+            state = state._replace(lesson=self.curriculum.init(counts))
+        if self.self_play:
+            weights = state.learners[self.self_play.behavior].weights
+            state = state._replace(league=self.self_play.init(weights, self.num_envs))
         return state
 
     def explore(self, state: TrainState, hyper: Hyper) -> tuple[TrainState, dict[str, Noise]]:
@@ -57,8 +86,9 @@ class PPO:
         agents, noise = {}, {}
         for i, (name, learner) in enumerate(self.learners.items()):
             correlation = hyper.behaviors[name].noise_correlation if learner.ppo.noise_correlation else None
+            keys = self.shards.keys(_key(state, _NOISE, i), len(state.agents[name].memory))
             agents[name], noise[name] = rollout.explore(
-                learner.backend, _key(state, _NOISE, i), state.agents[name], self.rollout_steps, correlation
+                learner.backend, keys, state.agents[name], self.rollout_steps, correlation
             )
         return state._replace(agents=agents), noise
 
@@ -66,25 +96,62 @@ class PPO:
         self, state: TrainState, rollouts: Mapping[str, Rollout], hyper: Hyper
     ) -> tuple[TrainState, Report]:
         """Updates every behavior from its rollout, which ends the iteration."""
-        progress = (state.iteration + hyper.head_start) / (hyper.total_iterations + hyper.head_start)
         logged = (state.iteration + 1) % hyper.log_every == 0
         learners, tallies, witnesses, report = {}, {}, {}, {}
-        for i, (name, learner) in enumerate(self.learners.items()):
-            own, agents = rollouts[name], state.agents[name]
-            c = scheduled(hyper.behaviors[name], learner.ppo, progress, state.learners[name].rate_factor)
-            tally, returns = episodes.account(state.episodes[name], own.steps, c.gamma, self.unroll)
-            key = _key(state, _SHUFFLE, i)
-            learners[name], stats = learner.learn(key, state.learners[name], own, agents, returns, c)
-            fault = faults.first_fault(own, agents, stats["grad_norm"], learners[name].weights)
+        for name, learner in self.learners.items():
+            own, gamma = rollouts[name], hyper.behaviors[name].gamma
+            tally, returns = episodes.account(
+                state.episodes[name], own.steps, gamma, self.shards, self.unroll
+            )
+            learners[name], stats = self._update(name, state, own, returns, hyper)
+            fault = faults.first_fault(
+                own, state.agents[name], stats["grad_norm"], learners[name].weights, self.shards
+            )
             count, means = tally.ended[0], tally.ended[1:] / tally.ended[0]
-            report[name] = jnp.hstack([fault, count, means, *(stats[stat] for stat in STAT_NAMES)])
+            report[name] = jnp.hstack([fault, count, means, *(stats[stat] for stat in learner.stat_names)])
             tallies[name] = tally._replace(ended=jnp.where(logged, 0.0, tally.ended))
             steps, ended = own.steps, own.steps.terminated | own.steps.truncated
             witnesses[name] = witness.note(
-                state.witnesses[name], state.iteration, steps.seen, steps.memory, ended
+                state.witnesses[name], state.iteration, steps.seen, steps.memory, ended, self.shards
             )
-        state = state._replace(learners=learners, episodes=tallies, witnesses=witnesses)
+        lesson, whole = state.lesson, []
+        if self.curriculum and lesson:
+            whole.append(lesson.index)
+            all_steps = {name: own.steps for name, own in rollouts.items()}
+            lesson = self.curriculum.after(
+                lesson, state.episodes, all_steps, hyper.progress(state.iteration + 1)
+            )
+        if state.league:
+            whole.append(state.league.rating)
+        if whole:
+            report[WHOLE] = jnp.array(whole, jnp.float32)
+        state = state._replace(learners=learners, episodes=tallies, witnesses=witnesses, lesson=lesson)
         return state._replace(iteration=state.iteration + 1), report
+
+    def _update(
+        self, name: str, state: TrainState, own: Rollout, returns: jax.Array, hyper: Hyper
+    ) -> tuple[LearnerState, dict[str, jax.Array]]:
+        """A behavior that is frozen, or has spent its budget, stays as it is."""
+        learner, before = self.learners[name], state.learners[name]
+
+        def learn() -> tuple[LearnerState, dict[str, jax.Array]]:
+            progress = hyper.progress(state.iteration, name)
+            c = scheduled(hyper.behaviors[name], learner.ppo, progress, before.rate_factor)
+            cloning, key = learner.cloning, _key(state, _SHUFFLE, list(self.learners).index(name))
+            dose = cloning.dose(hyper.demos[name], hyper.guidance[name], state.iteration) if cloning else None
+            return learner.learn(key, before, own, state.agents[name], returns, c, dose)
+
+        def rest() -> tuple[LearnerState, dict[str, jax.Array]]:
+            stats = dict.fromkeys(learner.stat_names, jnp.float32(jnp.nan))
+            return before, stats | dict.fromkeys(("learning_rate", "grad_norm"), jnp.zeros(()))
+
+        if learner.frozen:
+            return rest()
+        return (
+            jax.lax.cond(state.iteration < hyper.budgets[name], learn, rest)
+            if name in hyper.budgets
+            else learn()
+        )
 
 
 @dataclass(frozen=True)
@@ -96,16 +163,24 @@ class JaxPPO:
 
     def init(self, seed: jax.Array, hyper: Hyper) -> TrainState:
         env_key, key = jax.random.split(jax.random.key(seed))
+        params = {**hyper.env_params, LESSON: 0} if self.ppo.curriculum else hyper.env_params
         return self.ppo.init(
-            key, *self.env.reset(jax.random.split(env_key, self.ppo.num_envs), hyper.env_params)
+            key, *self.env.reset(jax.random.split(env_key, self.ppo.num_envs), params), hyper
         )
 
     def collect(self, state: TrainState, hyper: Hyper) -> tuple[TrainState, dict[str, Rollout]]:
-        ppo = self.ppo
+        ppo, envs, games = self.ppo, len(state.env.steps), None
         state, noise = ppo.explore(state, hyper)
-        draws = self.env.draw(_key(state, _ENV), ppo.rollout_steps, ppo.num_envs, hyper.env_params)
+        params = {**hyper.env_params, LESSON: state.lesson.index} if state.lesson else hyper.env_params
+        draws = self.env.draw(ppo.shards.keys(_key(state, _ENV), envs), ppo.rollout_steps, params)
+        if ppo.self_play and state.league:
+            weights = state.learners[ppo.self_play.behavior].weights
+            state = state._replace(league=ppo.self_play.refreshed(state.league, weights, state.iteration))
+            games = ppo.self_play.draw(ppo.shards.keys(_key(state, _GAMES), envs), ppo.rollout_steps)
         backends = {name: learner.backend for name, learner in ppo.learners.items()}
-        return rollout.collect(self.env, backends, state, noise, draws, hyper, ppo.unroll)
+        return rollout.collect(
+            self.env, backends, state, (noise, draws, games), params, ppo.self_play, ppo.unroll
+        )
 
     def iterate(self, state: TrainState, hyper: Hyper) -> tuple[TrainState, Report]:
         state, rollouts = self.collect(state, hyper)
@@ -119,5 +194,5 @@ class JaxPPO:
             return state, {name: rows.at[i].set(report[name]) for name, rows in carry[1].items()}
 
         rows = MAX_ITERATIONS_PER_DISPATCH
-        empty = {name: jnp.zeros((rows, len(self.ppo.columns(name)))) for name in self.ppo.learners}
+        empty = {name: jnp.zeros((rows, len(columns))) for name, columns in self.ppo.columns().items()}
         return jax.lax.fori_loop(0, count, iteration, (state, empty))

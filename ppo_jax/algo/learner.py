@@ -11,6 +11,7 @@ from jax.flatten_util import ravel_pytree
 from ppo_jax.algo import hyper, minibatches
 from ppo_jax.algo.advantages import explained_variance, gae
 from ppo_jax.algo.backend import Backend
+from ppo_jax.algo.cloning import Cloning, Dose
 from ppo_jax.algo.hyper import Coefficients
 from ppo_jax.algo.losses import LossStats
 from ppo_jax.algo.minibatches import Minibatch, Samples, as_rows
@@ -19,11 +20,10 @@ from ppo_jax.algo.state import AgentState, LearnerState
 from ppo_jax.config.schema import PPOConfig
 from ppo_jax.policy import normalizer
 from ppo_jax.policy.policy import Weights
+from ppo_jax.shards import ONE, Shards
 
 _ADAM = optax.scale_by_adam(eps=1e-5)
 _KL_MARGIN = 1.5  # updates stop at this multiple of target_kl, as in Stable-Baselines3
-
-STAT_NAMES = ("learning_rate", *LossStats._fields, "explained_variance", "grad_norm")
 
 
 class _Descent(NamedTuple):
@@ -38,6 +38,14 @@ class Learner:
     backend: Backend
     ppo: PPOConfig  # resolved; its scalars are not read here, since `Coefficients` brings them traced
     unroll: int = 1
+    shards: Shards = ONE
+    cloning: Cloning | None = None
+    frozen: bool = False
+
+    @property
+    def stat_names(self) -> tuple[str, ...]:
+        names = ("learning_rate", *LossStats._fields, "explained_variance", "grad_norm")
+        return (*names, "cloning_loss", "cloning_coef") if self.cloning else names
 
     def init(self, weights: Weights) -> LearnerState:
         return LearnerState(weights, _ADAM.init(ravel_pytree(weights.params)[0]), jnp.ones(()))
@@ -50,8 +58,9 @@ class Learner:
         agents: AgentState,
         returns: jax.Array,
         c: Coefficients,
+        dose: Dose | None = None,
     ) -> tuple[LearnerState, dict[str, jax.Array]]:
-        """Returns the new state and the statistics in `STAT_NAMES`.
+        """Returns the new state and the statistics in `stat_names`.
 
         Args:
             agents: As the rollout left them.
@@ -61,22 +70,27 @@ class Learner:
         # will act and ship with. The stored log probabilities are still those that drew the actions.
         state = state._replace(weights=self._observe(state.weights, rollout.steps, returns))
         samples = self._samples(state.weights, rollout, agents, c)
-        state, stats = self._descend(key, state, samples, c)
+        state, stats = self._descend(key, state, samples, c, dose)
         if self.ppo.learning_rate_schedule == "adaptive":
             state = state._replace(
                 rate_factor=hyper.adapt(state.rate_factor, stats["approx_kl"], c.target_kl)
             )
-        explained = explained_variance(samples.target - samples.advantage, samples.target)
+        explained = explained_variance(
+            samples.target - samples.advantage, samples.target, samples.active, self.shards
+        )
         return state, stats | {"learning_rate": c.learning_rate, "explained_variance": explained}
 
     def _observe(self, weights: Weights, steps: Steps, returns: jax.Array) -> Weights:
+        active = None if steps.seen.active is None else steps.seen.active.ravel()
         obs_moments = {
-            name: normalizer.update(moments, as_rows(steps.seen.obs[name]).astype(jnp.float32))
+            name: normalizer.update(
+                moments, as_rows(steps.seen.obs[name]).astype(jnp.float32), active, self.shards
+            )
             for name, moments in weights.obs_moments.items()
         }
         if self.ppo.normalize_reward:
             weights = weights._replace(
-                return_moments=normalizer.update(weights.return_moments, returns.ravel())
+                return_moments=normalizer.update(weights.return_moments, returns.ravel(), active, self.shards)
             )
         return weights._replace(obs_moments=obs_moments)
 
@@ -105,36 +119,55 @@ class Learner:
         advantage = gae(
             reward, value, next_value, steps.terminated, steps.truncated, c.gamma, c.gae_lambda, self.unroll
         )
+        ended = steps.terminated | steps.truncated
         return Samples(
             features=jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), features),
             mask=steps.seen.mask,
             memory=steps.memory,
-            ended=steps.terminated | steps.truncated,
+            ended=ended if steps.seen.active is None else ended | ~steps.seen.active,
             action=steps.action,
             log_prob=steps.log_prob,
             advantage=advantage,
             target=advantage + value,
+            active=steps.seen.active,
         )
 
     def _descend(
-        self, key: jax.Array, state: LearnerState, samples: Samples, c: Coefficients
+        self, key: jax.Array, state: LearnerState, samples: Samples, c: Coefficients, dose: Dose | None
     ) -> tuple[LearnerState, dict[str, jax.Array]]:
         """Takes an Adam step on each minibatch of each epoch."""
-        ppo = self.ppo
-        assert ppo.minibatches is not None and ppo.shuffle_block is not None
-        tiled = minibatches.tile(samples, self.backend.policy.sequence_length, ppo.shuffle_block)
-        dealt = minibatches.deal(key, tiled.advantage, ppo.epochs, ppo.minibatches, ppo.normalize_advantage)
+        ppo, length = self.ppo, self.backend.policy.sequence_length
+        assert ppo.shuffle_block is not None
+        key, cloning_key = jax.random.split(key)
+        tiled = minibatches.tile(samples, length, ppo.shuffle_block)
+        dealt = minibatches.deal(key, tiled, len(samples.advantage) // length, ppo, self.shards)
+        if dose:
+            acts = dose.updates == 0
+            dealt = dealt._replace(advantage_factor=acts * dealt.advantage_factor)
+            c = c._replace(entropy_coef=acts * c.entropy_coef)
         grad_fn = self.backend.grad_fn(tiled, c)
         flat_params, unflatten = ravel_pytree(state.weights.params)
         stops_early = ppo.target_kl is not None and ppo.learning_rate_schedule != "adaptive"
 
+        def cloning_loss(params: jax.Array, count: jax.Array) -> jax.Array:
+            assert self.cloning and dose
+            weights = state.weights._replace(params=unflatten(params))
+            return self.cloning.loss(weights, dose.demos, jax.random.fold_in(cloning_key, count))
+
+        def stepped(old: _Descent, gradient: jax.Array) -> tuple[_Descent, jax.Array]:
+            norm = jnp.linalg.norm(gradient)
+            direction, adam = _ADAM.update(gradient * jnp.minimum(1.0, c.max_grad_norm / norm), old.adam)
+            return old._replace(params=old.params - c.learning_rate * direction, adam=adam), norm
+
         def update(old: _Descent, minibatch: Minibatch) -> _Descent:
             grads, stats = grad_fn(unflatten(old.params), minibatch)
             gradient = ravel_pytree(grads)[0]
-            norm = jnp.linalg.norm(gradient)
-            direction, adam = _ADAM.update(gradient * jnp.minimum(1.0, c.max_grad_norm / norm), old.adam)
+            if dose:
+                gradient += dose.coef * jax.grad(cloning_loss)(old.params, old.adam.count)
+            gradient, stats = self.shards.mean((gradient, stats))
+            new, norm = stepped(old, gradient)
             totals = old.totals + jnp.stack([1.0, *stats, norm])
-            new = _Descent(old.params - c.learning_rate * direction, adam, totals, old.stopped)
+            new = new._replace(totals=totals)
             if not stops_early:
                 return new
             # The first minibatch is always taken, or a moving normalizer could stall learning for good.
@@ -146,8 +179,17 @@ class Learner:
                 return jax.lax.cond(descent.stopped, lambda same, _: same, update, descent, minibatch), None
             return update(descent, minibatch), None
 
+        def cloning_step(_: jax.Array, old: _Descent) -> _Descent:
+            # All devices draw the same batch. The mean keeps their rounding from parting their weights.
+            return stepped(old, self.shards.mean(jax.grad(cloning_loss)(old.params, old.adam.count)))[0]
+
         names = (*LossStats._fields, "grad_norm")
         start = _Descent(flat_params, state.adam, jnp.zeros(1 + len(names)), jnp.zeros((), bool))
         end, _ = jax.lax.scan(minibatch_step, start, dealt)
-        state = state._replace(weights=state.weights._replace(params=unflatten(end.params)), adam=end.adam)
-        return state, dict(zip(names, end.totals[1:] / end.totals[0], strict=True))
+        stats = dict(zip(names, end.totals[1:] / end.totals[0], strict=True))
+        if dose:
+            end = jax.lax.fori_loop(0, dose.updates, cloning_step, end)
+            stats |= {"cloning_loss": cloning_loss(end.params, end.adam.count), "cloning_coef": dose.coef}
+        return state._replace(
+            weights=state.weights._replace(params=unflatten(end.params)), adam=end.adam
+        ), stats

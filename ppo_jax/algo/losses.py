@@ -19,21 +19,32 @@ class LossStats(NamedTuple):
 
 
 def ppo_loss(
-    log_ratio: jax.Array, advantage: jax.Array, entropy: jax.Array, value_error: jax.Array, c: Coefficients
+    log_ratio: jax.Array,
+    advantage: jax.Array,
+    entropy: jax.Array,
+    value_error: jax.Array,
+    c: Coefficients,
+    weight: jax.Array | None = None,
 ) -> tuple[jax.Array, LossStats]:
     """The clipped objective, the critic's squared error and the entropy bonus. All arrays are `[rows]`.
 
     Args:
         log_ratio: An action's log probability now, less that when it was taken.
         value_error: The critic's value, less its target.
+        weight: 0 for an absent agent, and 1 on average.
     """
+
+    def mean(x: jax.Array) -> jax.Array:
+        return (x if weight is None else weight * x).mean(dtype=jnp.float32)
+
+    log_ratio = log_ratio if weight is None else jnp.where(weight > 0, log_ratio, 0.0)
     ratio = jnp.exp(log_ratio)
     surrogate = jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - c.clip, 1 + c.clip) * advantage)
     stats = LossStats(
-        policy_loss=-surrogate.mean(),
-        value_loss=jnp.square(value_error).mean(),
-        entropy=entropy.mean(),
-        approx_kl=(ratio - 1 - log_ratio).mean(),  # unbiased, and never negative
-        clip_fraction=(jnp.abs(ratio - 1) > c.clip).mean(dtype=jnp.float32),
+        policy_loss=-mean(surrogate),
+        value_loss=mean(jnp.square(value_error)),
+        entropy=mean(entropy),
+        approx_kl=mean(ratio - 1 - log_ratio),  # unbiased, and never negative
+        clip_fraction=mean(jnp.abs(ratio - 1) > c.clip),
     )
     return stats.policy_loss + c.value_coef * stats.value_loss - c.entropy_coef * stats.entropy, stats

@@ -2,15 +2,20 @@
 
 A tile is `length` consecutive steps of `block` neighbouring agents; length is 1 without memory.
 Agents are independent, so shuffling whole tiles mixes as well as shuffling rows, and reads memory
-in long runs.
+in long runs. Each minibatch draws equally from fixed groups of neighbouring blocks. So no sample ever leaves
+its device, and the minibatches are the same on any number of devices.
 """
 
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
+from ppo_jax.config.dealing import group_width
+from ppo_jax.config.schema import PPOConfig
 from ppo_jax.policy.distributions import Action
 from ppo_jax.policy.features import Features
+from ppo_jax.shards import ONE, Shards
 
 
 class Samples(NamedTuple):
@@ -24,12 +29,14 @@ class Samples(NamedTuple):
     log_prob: jax.Array  # when the action was taken
     advantage: jax.Array  # not normalized
     target: jax.Array  # for the critic
+    active: jax.Array | None = None
 
 
 class Minibatch(NamedTuple):
     tiles: jax.Array  # int32 [tiles in a minibatch]
     advantage_mean: jax.Array  # the loss uses (advantage - mean) * factor
     advantage_factor: jax.Array
+    active_factor: jax.Array | None = None  # one over the share of its rows that are active
 
 
 def tile(samples: Samples, length: int, block: int) -> Samples:
@@ -44,21 +51,29 @@ def tile(samples: Samples, length: int, block: int) -> Samples:
     return jax.tree.map(cut, samples)
 
 
-def deal(key: jax.Array, advantage: jax.Array, epochs: int, minibatches: int, normalize: bool) -> Minibatch:
+def deal(key: jax.Array, tiled: Samples, spans: int, ppo: PPOConfig, shards: Shards = ONE) -> Minibatch:
     """Every minibatch of an iteration, `[epochs * minibatches, ...]`. An epoch uses each tile once.
 
     Args:
-        advantage: `[tiles, length, block]`.
+        spans: The tiles that one block of agents has.
     """
-    shuffles = jax.vmap(lambda key: jax.random.permutation(key, len(advantage)))(
-        jax.random.split(key, epochs)
-    )
-    tiles = shuffles.reshape(epochs * minibatches, -1)
-    dealt = advantage[tiles].reshape(len(tiles), -1)
-    if normalize and dealt.shape[1] > 1:
-        return Minibatch(tiles, dealt.mean(1), 1 / (dealt.std(1) + 1e-8))
-    zeros = jax.numpy.zeros(len(tiles))
-    return Minibatch(tiles, zeros, zeros + 1)
+    assert ppo.minibatches is not None
+    blocks, width = len(tiled.advantage) // spans, group_width(spans, ppo.minibatches)
+    groups = jnp.arange(spans * blocks).reshape(spans, -1, width).swapaxes(0, 1).reshape(-1, spans * width)
+
+    def shuffled(key: jax.Array, own: jax.Array) -> jax.Array:
+        epochs = jax.random.permutation(key, jnp.tile(own, (ppo.epochs, 1)), axis=1, independent=True)
+        return epochs.reshape(updates, -1)
+
+    updates = ppo.epochs * ppo.minibatches
+    tiles = jax.vmap(shuffled, out_axes=1)(shards.keys(key, len(groups)), groups).reshape(updates, -1)
+    advantage, active = jax.tree.map(lambda x: x[tiles].reshape(updates, -1), (tiled.advantage, tiled.active))
+    mean, factor = jnp.zeros(updates), jnp.ones(updates)
+    if ppo.normalize_advantage and advantage.shape[1] * shards.count > 1:
+        mean, variance = shards.moments(advantage, active, axis=1)
+        factor = 1 / (jnp.sqrt(variance) + 1e-8)
+    share = None if active is None else jnp.maximum(shards.average(active.astype(jnp.float32), axis=1), 1e-9)
+    return Minibatch(tiles, mean, factor, None if share is None else 1 / share)
 
 
 def gather(samples: Samples, tiles: jax.Array) -> Samples:

@@ -1,17 +1,19 @@
 """Acting, and collecting a rollout from JAX envs."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from ppo_jax.algo.backend import Backend
-from ppo_jax.algo.hyper import Hyper
-from ppo_jax.algo.state import AgentState, TrainState
-from ppo_jax.envs.vector import Draws, EnvState, Observation, Transition, VectorEnv
+from ppo_jax.algo.state import AgentState, Games, League, TrainState
+from ppo_jax.envs.lineup import Observation, Transition
+from ppo_jax.envs.vector import Draws, EnvParams, VectorEnv
 from ppo_jax.policy.distributions import Action, Noise
 from ppo_jax.policy.policy import Weights
+
+Tree = TypeVar("Tree")
 
 
 class Decision(NamedTuple):
@@ -32,6 +34,7 @@ class Steps(NamedTuple):
     terminated: jax.Array
     truncated: jax.Array
     metrics: dict[str, jax.Array]
+    restarted: jax.Array | None  # see `Transition`
 
 
 class Finals(NamedTuple):
@@ -68,6 +71,8 @@ def act(backend: Backend, weights: Weights, agents: AgentState, noise: Noise) ->
 def record(agents: AgentState, decision: Decision, transition: Transition) -> tuple[AgentState, Steps]:
     """The agents after a step, and the step as the learner reads it."""
     ended = transition.terminated | transition.truncated
+    if transition.acted is not None:
+        ended |= ~transition.acted  # so that whoever joins starts with no memory
     step = Steps(
         agents.seen,
         agents.memory,
@@ -77,6 +82,7 @@ def record(agents: AgentState, decision: Decision, transition: Transition) -> tu
         transition.terminated,
         transition.truncated,
         transition.metrics,
+        transition.restarted,
     )
     return agents._replace(seen=transition.next, memory=jnp.where(ended[:, None], 0.0, decision.memory)), step
 
@@ -92,59 +98,80 @@ def correlate(last: jax.Array, normal: jax.Array, correlation: jax.Array) -> jax
 
 
 def explore(
-    backend: Backend, key: jax.Array, agents: AgentState, steps: int, correlation: jax.Array | None
+    backend: Backend, keys: jax.Array, agents: AgentState, steps: int, correlation: jax.Array | None
 ) -> tuple[AgentState, Noise]:
-    """The exploration noise of a whole rollout, `[steps, agents, ...]`."""
-    noise = backend.policy.draw_noise(key, (steps, len(agents.memory)))
+    """The exploration noise of a whole rollout, `[steps, agents, ...]`, from a key for each agent."""
+    noise = jax.vmap(lambda key: backend.policy.draw_noise(key, (steps,)), out_axes=1)(keys)
     if correlation is not None:
         noise = noise._replace(normal=correlate(agents.noise, noise.normal, correlation))
     return agents._replace(noise=noise.normal[-1]), noise
+
+
+class Rival(Protocol):
+    """The seam for `self_play.SelfPlay`."""
+
+    @property
+    def behavior(self) -> str: ...
+    def act(
+        self, league: League, games: Games, agents: AgentState, noise: Noise, own: Decision
+    ) -> Decision: ...
+    def after(
+        self, league: League, games: Games, step: Steps, draws: Any
+    ) -> tuple[Games, Steps, jax.Array]: ...
+    def rated(self, league: League, games: Games, results: jax.Array) -> League: ...
 
 
 def collect(
     env: VectorEnv,
     backends: Mapping[str, Backend],
     state: TrainState,
-    noise: Mapping[str, Noise],
-    draws: Draws,
-    hyper: Hyper,
+    chances: tuple[Mapping[str, Noise], Draws, Any],
+    params: EnvParams,
+    rival: Rival | None,
     unroll: int,
 ) -> tuple[TrainState, dict[str, Rollout]]:
-    """Plays one step for each of `draws`."""
-    steps = len(draws.step_keys)
+    """Plays a rollout. `chances` is the randomness of the agents, the envs and the rival, `[steps, ...]`."""
+    steps, league = len(chances[1].step_keys), state.league
     span = span_length(steps, env.truncation_gap)
 
-    def env_step(carry: tuple[EnvState, dict[str, AgentState], dict[str, Finals]], inputs: Any) -> Any:
-        env_state, agents, finals = carry
-        step_noise, step_draws = inputs
+    def env_step(carry: Any, inputs: Any) -> Any:
+        (env_state, agents, games, finals), (noise, draws, next_games) = carry, inputs
         decisions = {
-            name: act(backend, state.learners[name].weights, agents[name], step_noise[name])
+            name: act(backend, state.learners[name].weights, agents[name], noise[name])
             for name, backend in backends.items()
         }
+        if rival and league:
+            name = rival.behavior
+            decisions[name] = rival.act(league, games, agents[name], noise[name], decisions[name])
         actions = {name: decision.env_action for name, decision in decisions.items()}
-        env_state, transitions = env.step(step_draws, env_state, actions, hyper.env_params)
-        agents, finals, recorded = dict(agents), dict(finals), {}
+        env_state, transitions = env.step(draws, env_state, actions, params)
+        agents, finals, recorded, results = dict(agents), dict(finals), {}, None
         for name, transition in transitions.items():
             agents[name], recorded[name] = record(agents[name], decisions[name], transition)
             reached = Finals(transition.final_obs, decisions[name].memory)
-            finals[name] = _where(transition.truncated, reached, finals[name])
-        return (env_state, agents, finals), recorded
+            finals[name] = where(transition.truncated, reached, finals[name])
+        if rival and league:
+            games, recorded[rival.behavior], results = rival.after(
+                league, games, recorded[rival.behavior], next_games
+            )
+        return (env_state, agents, games, finals), (recorded, results)
 
-    def env_span(carry: tuple[EnvState, dict[str, AgentState]], inputs: Any) -> Any:
+    def env_span(carry: Any, inputs: Any) -> Any:
         unused = {name: Finals(agents.seen.obs, agents.memory) for name, agents in carry[1].items()}
-        (env_state, agents, finals), recorded = jax.lax.scan(
-            env_step, (*carry, unused), inputs, unroll=unroll
-        )
-        return (env_state, agents), (recorded, finals)
+        (*carry, finals), recorded = jax.lax.scan(env_step, (*carry, unused), inputs, unroll=unroll)
+        return tuple(carry), (recorded, finals)
 
-    inputs = jax.tree.map(lambda x: x.reshape(steps // span, span, *x.shape[1:]), (noise, draws))
-    (env_state, agents), (recorded, finals) = jax.lax.scan(
-        env_span, (state.env, state.agents), inputs, unroll=max(1, unroll // span)
+    inputs = jax.tree.map(lambda x: x.reshape(steps // span, span, *x.shape[1:]), chances)
+    (env_state, agents, games), (recorded, finals) = jax.lax.scan(
+        env_span, (state.env, state.agents, league and league.games), inputs, unroll=max(1, unroll // span)
     )
-    recorded = jax.tree.map(lambda x: x.reshape(steps, *x.shape[2:]), recorded)
+    recorded, results = jax.tree.map(lambda x: x.reshape(steps, *x.shape[2:]), recorded)
     rollouts = {name: Rollout(recorded[name], finals[name]) for name in backends}
-    return state._replace(env=env_state, agents=agents), rollouts
+    if rival and league and games:
+        league = rival.rated(league, games, results)
+    return state._replace(env=env_state, agents=agents, league=league), rollouts
 
 
-def _where(chosen: jax.Array, new: Finals, old: Finals) -> Finals:
+def where(chosen: jax.Array, new: Tree, old: Tree) -> Tree:
+    """Row by row."""
     return jax.tree.map(lambda new, old: jax.vmap(jnp.where)(chosen, new, old), new, old)

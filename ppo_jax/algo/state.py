@@ -6,7 +6,7 @@ import jax
 import optax
 
 from ppo_jax.algo.witness import Witness
-from ppo_jax.envs.vector import Observation
+from ppo_jax.envs.lineup import Observation
 from ppo_jax.policy.policy import Weights
 
 
@@ -30,6 +30,28 @@ class EpisodeState(NamedTuple):
     ended: jax.Array  # [1 + sums]: how many episodes ended since the last logged row, and their sums
 
 
+class LessonState(NamedTuple):
+    index: jax.Array  # type: ignore[assignment]  # int32
+    fresh: dict[str, jax.Array]  # by measured behavior, bool [agents]: its env's episode began in this lesson
+    window: jax.Array  # [2]: the episodes since the last judgement, and the sum of their measure
+
+
+class Games(NamedTuple):
+    """The game under way in each env, `[envs]`."""
+
+    side: jax.Array  # bool: the learner plays the second half of the agents
+    latest: jax.Array  # bool: it plays the other half too
+    rated: jax.Array  # bool: one snapshot has played all of it
+    lead: jax.Array  # its side's rewards so far, less the other's
+
+
+class League(NamedTuple):
+    pool: Weights  # [size, ...]
+    ratings: jax.Array  # [size]
+    rating: jax.Array  # the learner's
+    games: Games
+
+
 class TrainState(NamedTuple):
     learners: dict[str, LearnerState]  # by behavior, as are the next three
     agents: dict[str, AgentState]
@@ -38,3 +60,14 @@ class TrainState(NamedTuple):
     env: Any
     key: jax.Array  # never changes: each iteration folds its own number in
     iteration: jax.Array  # int32; env steps would overflow it, so the host derives those
+    lesson: LessonState | None = None
+    league: League | None = None
+
+
+def env_axes(state: TrainState) -> TrainState:
+    """For each part of the state, the axis that follows the envs, or -1 for one that all envs share."""
+    axes: Any = TrainState(-1, 0, dict.fromkeys(state.episodes, EpisodeState(0, 1, -1)), -1, 0, -1, -1)  # type: ignore[arg-type]
+    return axes._replace(
+        lesson=state.lesson and LessonState(-1, 0, -1),  # type: ignore[arg-type]
+        league=state.league and League(-1, -1, -1, 0),  # type: ignore[arg-type]
+    )

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ppo_jax.envs.vector import Observation
+from ppo_jax.envs.lineup import Observation
+from ppo_jax.shards import Shards
 
 SLOTS = 16  # iterations; a single rollout can be a narrow slice of an episode, if all envs are in step
 _MAX_ROWS = 128
@@ -26,21 +27,39 @@ def empty(seen: Observation, memory: jax.Array) -> Witness:
     """For agents that look like these, `[agents, ...]`."""
     row_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((seen, memory))) // len(memory)
     rows = min(max(_MAX_BYTES // (SLOTS * row_bytes), 1), _MAX_ROWS)
-    like = Witness(seen, memory, seen.obs, jnp.zeros(len(memory), bool))
+    like = Witness(seen._replace(active=None), memory, seen.obs, jnp.zeros(len(memory), bool))
     return jax.tree.map(lambda x: jnp.zeros((SLOTS, rows, *x.shape[1:]), x.dtype), like)
 
 
 def note(
-    witness: Witness, iteration: jax.Array, seen: Observation, memory: jax.Array, ended: jax.Array
+    witness: Witness,
+    iteration: jax.Array,
+    seen: Observation,
+    memory: jax.Array,
+    ended: jax.Array,
+    shards: Shards,
 ) -> Witness:
     """Replaces the oldest slot with rows from a rollout, `[steps, agents, ...]`."""
     steps, agents = ended.shape
-    rows = witness.continued.shape[1]
+    rows, active, seen = witness.continued.shape[1], seen.active, seen._replace(active=None)
     spread = (iteration * rows + jnp.arange(rows)).astype(jnp.uint32) * jnp.uint32(_GOLDEN)
     step = (spread / 2.0**32 * max(steps - 1, 1)).astype(jnp.int32) % max(steps - 1, 1)
-    agent = ((spread >> 4) % agents).astype(jnp.int32)
+    agent = ((spread >> 4) % (agents * shards.count)).astype(jnp.int32) - shards.first(agents)
+    is_here, agent = (agent >= 0) & (agent < agents), agent % agents
+
+    def pick(x: jax.Array, step: jax.Array = step) -> jax.Array:
+        if shards.count == 1:
+            return x[step, agent]
+        own = jax.vmap(jnp.where, (0, 0, None))(is_here, x[step, agent], 0)
+        return shards.total(own).astype(x.dtype)
+
     later = jnp.minimum(step + 1, steps - 1)
-    seen_now, memory_now = jax.tree.map(lambda x: x[step, agent], (seen, memory))
-    next_obs = jax.tree.map(lambda x: x[later, agent], seen.obs)
-    picked = Witness(seen_now, memory_now, next_obs, ~ended[step, agent] & (later > step))
+    next_obs = jax.tree.map(lambda x: pick(x, later), seen.obs)
+    picked = Witness(jax.tree.map(pick, seen), pick(memory), next_obs, ~pick(ended) & (later > step))
+    if active is not None:  # those who were in play stand in for those who were not
+        present = pick(active)
+        order = jnp.argsort(~present)[jnp.arange(rows) % jnp.maximum(present.sum(), 1)]
+        before = jax.tree.map(lambda x: x[(iteration - 1) % SLOTS], witness)
+        is_usable = present.any() | (iteration == 0)
+        picked = jax.tree.map(lambda new, old: jnp.where(is_usable, new[order], old), picked, before)
     return jax.tree.map(lambda old, new: old.at[iteration % SLOTS].set(new), witness, picked)

@@ -41,7 +41,7 @@ class Section(BaseModel):
     def _check_behaviors(self) -> None:
         """A behavior's overrides are loose dicts, which must be valid on top of the section of their name."""
         for behavior, overrides in getattr(self, "behaviors", {}).items():
-            for name, own in overrides:
+            for name, own in ((name, own) for name, own in overrides if isinstance(own, dict)):
                 section = getattr(self, name)
                 try:
                     section.model_validate(section.model_dump() | own)

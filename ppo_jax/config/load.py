@@ -55,6 +55,8 @@ def validated(data: Mapping[str, Any]) -> Config:
     config = Config(**plain(data))
     plain(config.model_dump())  # with the defaults added it must still be within the limits, to load back
     _check_params(config.env.params, ("env", "params"))
+    for index, lesson in enumerate(config.curriculum):
+        _check_params(lesson.params, ("curriculum", index, "params"))
     return config
 
 
@@ -117,20 +119,27 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[Key, int]]:
 
 
 def _with_absolute_paths(settings: Any, base: Path, key: Key = ()) -> Any:
-    """The settings that name a user's file, `env.id` and `network.encoder`, made absolute from `base`."""
+    """The settings that name a user's file, made absolute from `base`."""
     if isinstance(settings, dict) and len(key) < 4:
         return {name: _with_absolute_paths(item, base, (*key, name)) for name, item in settings.items()}
     own = key[2:] if key[:1] == ("behaviors",) else key
-    if own not in (("env", "id"), ("network", "encoder")) or not isinstance(settings, str):
+    if own == ("imitation", "demos") and isinstance(settings, list):
+        return [_with_absolute_paths(item, base, key) for item in settings]
+    if not isinstance(settings, str):
         return settings
+    if own in (("imitation", "demos"), ("init_from",)) and not settings.startswith("minari:"):
+        return _absolute(settings, base)
     file, _, name = settings.rpartition(":")
-    if not file.endswith(".py") or PureWindowsPath(file).is_absolute():
-        return settings
+    names_code = own in (("env", "id"), ("network", "encoder")) and file.endswith(".py")
+    return f"{_absolute(file, base)}:{name}" if names_code else settings
+
+
+def _absolute(file: str, base: Path) -> str:
+    if PureWindowsPath(file).is_absolute() or "\0" in file:
+        return file
     # realpath, since `..` after a symbolic link does not mean what it seems to.
     folder, file_name = os.path.split(base / os.path.expanduser(file))
-    if "\0" in folder:
-        return settings
-    return f"{os.path.join(os.path.realpath(folder), file_name)}:{name}"
+    return os.path.join(os.path.realpath(folder), file_name)
 
 
 def _check_params(value: Any, key: Key) -> None:

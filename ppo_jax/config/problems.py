@@ -95,6 +95,8 @@ def _advice(kind: str, value: Any, key: Key, section: type[BaseModel] | None) ->
         if re.fullmatch(r"[-+]?[\d_.]+([eE][-+]?\d+)?", text):
             return "Write it without quotes."
         return "Numbers look like 64, 0.99, 3e-4 or 1_000_000."
+    if kind == "list_type" and section:
+        return f"Start each entry with a dash, as in `- {next(iter(section.model_fields))}: ...`."
     if kind == "list_type":
         return f"Write it in brackets: [{', '.join(re.findall('[0-9]{1,9}', str(value))[:8]) or '64, 64'}]."
     if kind == "string_type" and isinstance(value, int | float):
@@ -149,6 +151,8 @@ def section_in(annotation: Any) -> type[BaseModel] | None:
 def _section_at(model: type[BaseModel], at: Key) -> type[BaseModel] | None:
     if not at:
         return model
+    if isinstance(at[0], int):  # one of a list of sections
+        return _section_at(model, at[1:])
     field = model.model_fields.get(str(at[0]))
     if field is None or (section := section_in(field.annotation)) is None:
         return None
@@ -160,5 +164,5 @@ def _section_at(model: type[BaseModel], at: Key) -> type[BaseModel] | None:
 def _keys(model: type[BaseModel]) -> Iterator[Key]:
     for name, field in model.model_fields.items():
         yield (name,)
-        if (section := section_in(field.annotation)) and not isinstance(field.default, dict):
+        if (section := section_in(field.annotation)) and not isinstance(field.default, dict | list):
             yield from ((name, *key) for key in _keys(section))

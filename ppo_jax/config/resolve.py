@@ -1,13 +1,14 @@
 """Choosing the sizes that were left unset, and checking that all sizes fit together.
 
-The choice follows the env and the step budget, never the device, so that a config means the same run
-everywhere.
+The choice follows the env and the step budget, so that a config means the same run everywhere. The number of
+devices changes it only where it would otherwise not divide among them.
 """
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from ppo_jax.config.dealing import Batch
 from ppo_jax.config.dotted import merged
 from ppo_jax.config.schema import Config
 from ppo_jax.errors import UsageError, suggest
@@ -20,16 +21,19 @@ AUTOMATIC = (
     "eval.every_steps",
     "eval.episodes",
     "logging.every_iterations",
+    "self_play.snapshot_every_steps",
 )
 MAX_ITERATIONS = 2**31 - 1
 MAX_BATCH = 2**31 - 1
 MAX_EVAL_EPISODES = 100_000
+MAX_RUNS = 1024  # in a sweep
 
 _ITERATIONS = 200  # at least, wherever the budget allows batches of _BATCH[0]
 _BATCH = (256, 262_144)
 _HOST_BATCH = (256, 4096)
 _LOGGED_ROWS = 1000
 _EVALUATIONS = 20
+_SNAPSHOTS = 32
 
 
 @dataclass(frozen=True)
@@ -39,11 +43,15 @@ class Workload:
     Attributes:
         sequence_lengths: By behavior, the steps that a gradient flows back through.
         on_host: The envs step in Python, so each one costs time.
+        agents: In one env, by behavior; 1 if absent.
+        shards: The devices that share the envs.
     """
 
     sequence_lengths: Mapping[str, int]
     max_episode_steps: int | None
     on_host: bool = False
+    agents: Mapping[str, int] = field(default_factory=dict)
+    shards: int = 1
 
 
 def resolve(config: Config, workload: Workload) -> Config:
@@ -80,9 +88,11 @@ def resolve(config: Config, workload: Workload) -> Config:
             },
         },
     )
+    if config.self_play and not config.self_play.snapshot_every_steps:
+        settings["self_play"]["snapshot_every_steps"] = -(-iterations // _SNAPSHOTS) * batch
     for name, length in workload.sequence_lengths.items():
-        ppo = config.for_behavior(name)[1]
-        split = _split(num_envs, steps, length, ppo.minibatches, ppo.shuffle_block)
+        batch_of = Batch(num_envs, workload.agents.get(name, 1), steps, length, workload.shards)
+        split = batch_of.split(config.for_behavior(name)[1])
         for key, value in split.items():
             if settings["ppo"][key] is None:
                 settings["ppo"][key] = value
@@ -99,6 +109,11 @@ def _check_sections(config: Config, workload: Workload) -> None:
             )
         if "rollout_steps" in own.ppo:
             raise UsageError(f"behaviors.{name} cannot have its own rollout_steps. Set ppo.rollout_steps.")
+    if (scored := config.eval.behavior) and scored not in workload.sequence_lengths:
+        advice = suggest(scored, workload.sequence_lengths)
+        raise UsageError(f"eval.behavior={scored} is not a behavior of this env. {advice}")
+    if all(config.behavior(name).frozen for name in workload.sequence_lengths):
+        raise UsageError("Every behavior is frozen, so there is nothing to train. Set one's frozen to false.")
     for name in ("stop_at_return", "patience"):
         if not config.eval.enabled and getattr(config.eval, name) is not None:
             raise UsageError(f"eval.{name} needs evaluations. Set eval.enabled=true, or eval.{name}=null.")
@@ -116,6 +131,7 @@ def _batch_shape(config: Config, workload: Workload) -> tuple[int, int]:
     if num_envs is None:
         num_envs = _power_of_two_below(batch / (steps or 64))
         num_envs = min(max(num_envs, 1 if steps else 8), 16) if workload.on_host else num_envs
+        num_envs = -(-num_envs // workload.shards) * workload.shards
     if steps is None:
         length = math.lcm(*workload.sequence_lengths.values())
         longest = 2048 if workload.on_host else 256
@@ -124,53 +140,5 @@ def _batch_shape(config: Config, workload: Workload) -> tuple[int, int]:
     return num_envs, steps
 
 
-def _split(
-    num_envs: int, steps: int, length: int, minibatches: int | None, block: int | None
-) -> dict[str, int]:
-    """How a behavior's batch is dealt: see `algo.minibatches`."""
-    if steps % length:
-        raise UsageError(
-            f"ppo.rollout_steps={steps} is not a multiple of network.memory.sequence_length={length}. "
-            f"Try {-(-steps // length) * length}."
-        )
-    if block and num_envs % block:
-        raise UsageError(
-            f"ppo.shuffle_block={block} does not divide env.num_envs={num_envs}. "
-            f"Try {_divisors_near(num_envs, block)}, or leave it unset."
-        )
-    batch, sequences = num_envs * steps, num_envs * steps // length
-    tiles = sequences // (block or 1)
-    if minibatches is None:
-        minibatches = next(n for n in range(min(max(batch // 64, 1), 8), 0, -1) if tiles % n == 0)
-    if tiles % minibatches:
-        whole = f"batch of {batch:,} steps ({num_envs:,} envs x {steps})"
-        if sequences % minibatches == 0:
-            whole = f"{tiles:,} blocks that ppo.shuffle_block={block} makes of the {whole}"
-        elif length > 1:
-            whole = f"{sequences:,} sequences of {length} steps in the {whole}"
-        raise UsageError(
-            f"ppo.minibatches={minibatches} does not divide the {whole}. "
-            f"Try {_divisors_near(tiles, minibatches)}."
-        )
-    if block is None:
-        # With 64 tiles or more in a minibatch, learning is as good as with single rows.
-        fits = (
-            size
-            for size in (64, 32, 16, 8, 4, 2)
-            if num_envs % size == 0
-            and sequences % (size * minibatches) == 0
-            and sequences // (size * minibatches) >= 64
-        )
-        block = next(fits, 1)
-    return {"minibatches": minibatches, "shuffle_block": block}
-
-
 def _power_of_two_below(x: float) -> int:
     return 1 << max(int(x).bit_length() - 1, 0)
-
-
-def _divisors_near(whole: int, wanted: int) -> str:
-    small = [n for n in range(1, math.isqrt(whole) + 1) if whole % n == 0]
-    divisors = sorted({*small, *(whole // n for n in small)})
-    near = [n for n in divisors if n < wanted][-1:] + [n for n in divisors if n > wanted][:1]
-    return " or ".join(map(str, near))

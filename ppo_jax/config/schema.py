@@ -6,8 +6,9 @@ A size that is None here is chosen by `config.resolve`, from the env and the ste
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field, JsonValue, PrivateAttr
+from pydantic import BeforeValidator, Field, JsonValue, PrivateAttr
 
+from ppo_jax.config.curriculum import Lesson
 from ppo_jax.config.env import EnvConfig
 from ppo_jax.config.fields import Count, Flag, Fraction, Integer, NonNegative, Number, Positive, Section, Seed
 from ppo_jax.config.network import NetworkConfig
@@ -37,6 +38,26 @@ class PPOConfig(Section):
     normalize_reward: Flag = True
 
 
+def _listed(value: Any) -> Any:
+    return [] if value is None else [value] if isinstance(value, str) else value
+
+
+class ImitationConfig(Section):
+    demos: Annotated[list[str], BeforeValidator(_listed)] = []
+    only: Flag = False
+    warm_start: Annotated[Integer, Field(ge=0, lt=2**31)] = 1000
+    coef: NonNegative = 0.1
+    decay_steps: Count | None = None
+    batch_size: Annotated[Count, Field(le=2**20)] = 256
+
+
+class SelfPlayConfig(Section):
+    behavior: str | None = None
+    pool_size: Annotated[Count, Field(le=256)] = 8
+    snapshot_every_steps: Count | None = None
+    latest_share: Fraction = 0.5
+
+
 class CheckpointConfig(Section):
     every_steps: Count | None = None
     every_seconds: Positive | None = 60.0
@@ -50,6 +71,7 @@ class EvalConfig(Section):
     episodes: Count | None = None
     seed: Seed = 0
     sample: Flag = False
+    behavior: str | None = None
     stop_at_return: Number | None = None
     patience: Count | None = None
     min_delta: NonNegative = 0.0
@@ -72,10 +94,14 @@ class LoggingConfig(Section):
 
 
 class BehaviorConfig(Section):
-    """Overrides of the `network` and `ppo` sections for one behavior."""
+    """What one behavior does differently. The dicts override the sections of their names."""
 
     network: dict[str, JsonValue] = {}
     ppo: dict[str, JsonValue] = {}
+    imitation: dict[str, JsonValue] = {}
+    frozen: Flag = False
+    total_steps: Count | None = None
+    init_from: str | None = None
 
 
 @dataclass(frozen=True)
@@ -99,11 +125,15 @@ class Config(Section):
     env: EnvConfig = EnvConfig()
     network: NetworkConfig = NetworkConfig()
     ppo: PPOConfig = PPOConfig()
+    imitation: ImitationConfig = ImitationConfig()
+    self_play: SelfPlayConfig | None = None
+    curriculum: Annotated[list[Lesson], BeforeValidator(lambda value: [] if value is None else value)] = []
     behaviors: dict[str, BehaviorConfig] = {}
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     export: ExportConfig = ExportConfig()
     logging: LoggingConfig = LoggingConfig()
+    devices: Count | None = None
     kernels: Literal["auto", "fused", "xla"] = "auto"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     unroll: Count | None = None
@@ -115,9 +145,16 @@ class Config(Section):
 
         def __init__(self, /, **settings: Any) -> None: ...
 
+    def behavior(self, name: str) -> BehaviorConfig:
+        return self.behaviors.get(name, BehaviorConfig())
+
+    def imitation_for(self, name: str) -> ImitationConfig:
+        settings: dict[str, Any] = self.imitation.model_dump() | self.behavior(name).imitation
+        return ImitationConfig(**settings)
+
     def for_behavior(self, name: str) -> tuple[NetworkConfig, PPOConfig]:
         """The `network` and `ppo` sections with a behavior's overrides applied."""
-        own = self.behaviors.get(name, BehaviorConfig())
+        own = self.behavior(name)
         network: dict[str, Any] = self.network.model_dump() | own.network
         ppo: dict[str, Any] = self.ppo.model_dump() | own.ppo
         return NetworkConfig(**network), PPOConfig(**ppo)

@@ -90,7 +90,7 @@ def _named(path: Path, given: Mapping[str, Any], shapes: Shapes) -> dict[str, np
 def _npz(path: Path, shapes: Shapes) -> dict[str, np.ndarray]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            if sum(part.file_size for part in archive.zip.infolist()) > MAX_BYTES:  # type: ignore[union-attr]
+            if archive.zip and sum(part.file_size for part in archive.zip.infolist()) > MAX_BYTES:
                 raise UsageError(f"{path} unpacks to over the limit of 1 GiB. Record fewer observations.")
             arrays = dict(archive)
     except UsageError:

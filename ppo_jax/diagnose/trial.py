@@ -14,6 +14,8 @@ from ppo_jax.diagnose.recording import MIN_OBSERVATIONS
 from ppo_jax.envs import registry
 from ppo_jax.envs.host.make import is_host
 from ppo_jax.envs.params import resolve_params
+from ppo_jax.envs.roster import roster_of
+from ppo_jax.errors import UsageError
 from ppo_jax.export.runtime import OnnxPolicy
 from ppo_jax.play import episodes
 
@@ -25,6 +27,10 @@ def env_causes(
 ) -> tuple[list[Finding], dict[str, float]]:
     """Also returns the mean return of each way to act."""
     with episodes.open_env(policy, settings) as env:
+        if roster_of(env):
+            raise UsageError(
+                "This env has several agents. Record one agent's observations, and give --observations."
+            )
         played = (turn for own in itertools.count(seed) for turn in episodes.turns(env, policy, own, False))
         steps = max(min(_RECORDED_STEPS, 2**24 // _size(policy)), MIN_OBSERVATIONS)
         seen = [

@@ -15,8 +15,9 @@ from ppo_jax import spaces
 from ppo_jax.config.env import EnvConfig
 from ppo_jax.envs.checker import quick_check
 from ppo_jax.envs.params import resolve_params
-from ppo_jax.envs.protocol import Env
+from ppo_jax.envs.protocol import Env, MultiAgentEnv
 from ppo_jax.envs.registry import make_env
+from ppo_jax.envs.roster import roster_of
 from ppo_jax.envs.vector import Observation, VectorEnv
 from ppo_jax.errors import UsageError
 from ppo_jax.spaces import AGENT
@@ -42,10 +43,17 @@ def to_gymnasium(
         raise UsageError(
             f"to_gymnasium takes an instance of ppo_jax.Env or the id of one, but got {env_or_id!r}."
         )
-    resolved = resolve_params(env, params or {})
+    if isinstance(env, MultiAgentEnv) or roster_of(env):
+        raise UsageError(f"{type(env).__name__} has several agents, and a Gymnasium env has one.")
+    return as_gymnasium(env, render_mode, params or {})
+
+
+def as_gymnasium(env: Env, render_mode: str | None, params: Mapping[str, Any]) -> gymnasium.Env:
+    """Several agents act as their one joint agent."""
+    resolved = resolve_params(env, params)
     quick_check(env, resolved)
-    vector = VectorEnv(env, resolved)
-    return (_MaskedEnv if vector.specs[AGENT].masked else _GymnasiumEnv)(vector, resolved, render_mode)
+    vector = VectorEnv(env, resolved, as_one=True)
+    return (_MaskedEnv if vector.lineup.specs[AGENT].masked else _GymnasiumEnv)(vector, resolved, render_mode)
 
 
 class _GymnasiumEnv(gymnasium.Env):
@@ -73,7 +81,7 @@ class _GymnasiumEnv(gymnasium.Env):
         def keys(seed: jax.Array) -> jax.Array:
             return jax.random.fold_in(jax.random.key(seed[0]), seed[1])[None]
 
-        self._env, self._params = env, params
+        self._env, self._params, self.roster = env, params, roster_of(env)
         self._reset = jax.jit(lambda seed: vector.reset(keys(seed), params))
         self._step = jax.jit(lambda seed, state, action: vector.advance(keys(seed), state, action, params))
         self._state: Any = None

@@ -168,6 +168,8 @@ def _trace(env: Env, method: str, *arguments: Any) -> _Traced:
 
 
 def _explain(method: str, error: Exception, params: Mapping[str, Any]) -> str:
+    if isinstance(error, UsageError):
+        return f"{method}: {error}"
     for kind, advice in _TRACING_MISTAKES.items():
         if isinstance(error, kind):
             place = user_code.culprit(error)
@@ -184,11 +186,15 @@ def _inspect(env: Env, method: str, result: Any) -> _Traced:
     match result:
         case (state, TimeStep() as time_step):
             pass
+        case (_, Mapping() as parts) if any(isinstance(part, TimeStep) for part in parts.values()):
+            return _Traced([f"{method} returns a TimeStep for each behavior. Subclass pj.MultiAgentEnv."])
         case _:
             return _Traced([f"{method} returns {_describe_result(result)}. Return `{_RETURNS[method]}`."])
 
-    problems = list(_obs_problems(env.observation_space, time_step.obs, "obs"))
+    problems = list(obs_problems(env.observation_space, time_step.obs, "obs"))
     problems += _mask_problems(env.action_space, time_step.action_mask)
+    if time_step.active is not None:
+        problems.append("active is for a pj.MultiAgentEnv. Leave it out.")
     if method == "step":
         problems += _outcome_problems(time_step)
     strays = {name: leaf for name, leaf in state_leaves(state).items() if _abstract(leaf) is None}
@@ -239,19 +245,19 @@ def _describe(value: Any) -> str:
     return "None" if value is None else f"of type {type(value).__name__}"
 
 
-def _obs_problems(space: Space, value: Any, name: str) -> Iterator[str]:
+def obs_problems(space: Space, value: Any, name: str) -> Iterator[str]:
     if isinstance(space, Dict):
         if not isinstance(value, Mapping) or set(value) != set(space.spaces):
             yield f"{name} is {_describe(value)}. Its space wants a dict with keys {list(space.spaces)}."
             return
         for key, child in space.spaces.items():
-            yield from _obs_problems(child, value[key], f"{name}.{key}")
+            yield from obs_problems(child, value[key], f"{name}.{key}")
     elif isinstance(space, Tuple):
         if not isinstance(value, tuple | list) or len(value) != len(space.spaces):
             yield f"{name} is {_describe(value)}. Its space wants a tuple of {len(space.spaces)}."
             return
         for index, child in enumerate(space.spaces):
-            yield from _obs_problems(child, value[index], f"{name}.{index}")
+            yield from obs_problems(child, value[index], f"{name}.{index}")
     else:
         assert isinstance(space, spaces.Leaf)
         yield from _obs_leaf_problems(space, value, name)

@@ -21,11 +21,15 @@ def resolve_params(env: Env, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
             'Make it a dict of numbers by name, such as {"length": 5.0}.'
         )
     for name in given:
-        if name not in defaults:
-            way_out = suggest(name, defaults) if defaults else "Its default_params is empty."
-            raise UsageError(f"env.params.{name} is not a param of {owner}. {way_out}")
+        check_name(env, f"env.params.{name}", name)
     params = {name: _default(f"{owner}.default_params[{name!r}]", value) for name, value in defaults.items()}
-    return params | {name: _like(params[name], f"env.params.{name}", value) for name, value in given.items()}
+    return params | {name: fitted(params[name], f"env.params.{name}", value) for name, value in given.items()}
+
+
+def check_name(env: Env, setting: str, name: str) -> None:
+    if name not in env.default_params:
+        way_out = suggest(name, env.default_params) if env.default_params else "Its default_params is empty."
+        raise UsageError(f"{setting} is not a param of {type(env).__name__}. {way_out}")
 
 
 def _default(name: str, value: Any) -> np.ndarray:
@@ -37,10 +41,10 @@ def _default(name: str, value: Any) -> np.ndarray:
             f"{name} is {reprlib.repr(value)}, but a param is a number, a bool or an array of them. "
             "Pass anything else to the constructor, through env.kwargs."
         ) from None
-    return _like(np.zeros(array.shape, dtype), name, array)
+    return fitted(np.zeros(array.shape, dtype), name, array)
 
 
-def _like(default: np.ndarray, name: str, value: Any) -> np.ndarray:
+def fitted(default: np.ndarray, name: str, value: Any) -> np.ndarray:
     """`value` in the dtype and shape of `default`, if nothing but rounding is lost."""
     found = f"{name} is {reprlib.repr(value)}"
     # As objects, so that numpy does not turn a bool or a string in a list into something else.

@@ -25,6 +25,7 @@ class TimeStep:
             If `step` gives one, `reset` must too.
         metrics: Named scalars. Each is summed over an episode, and the mean over episodes is logged
             as `env/<name>`. Those of `reset` are ignored.
+        active: In a `MultiAgentEnv`, which agents are in play for the next step.
     """
 
     obs: Any
@@ -33,6 +34,7 @@ class TimeStep:
     truncated: Any = False
     action_mask: Any = None
     metrics: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    active: Any = None
 
 
 class Env(abc.ABC):
@@ -63,15 +65,43 @@ class Env(abc.ABC):
         return env
 
     @abc.abstractmethod
-    def reset(self, key: jax.Array, params: Mapping[str, Any]) -> tuple[Any, TimeStep]:
-        """Starts an episode, and returns its state and first observation."""
+    def reset(self, key: jax.Array, params: Mapping[str, Any]) -> tuple[Any, Any]:
+        """Starts an episode, and returns its state and a `TimeStep` with the first observation."""
 
     @abc.abstractmethod
-    def step(
-        self, key: jax.Array, state: Any, action: Any, params: Mapping[str, Any]
-    ) -> tuple[Any, TimeStep]:
+    def step(self, key: jax.Array, state: Any, action: Any, params: Mapping[str, Any]) -> tuple[Any, Any]:
         """Applies an action, which always lies within the action space."""
 
     def render(self, state: Any, params: Mapping[str, Any]) -> np.ndarray | None:
         """A `[height, width, 3]` uint8 picture of a state. Runs on the host, on numpy arrays."""
         return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Behavior:
+    """Agents that share one policy. The spaces are one agent's, and `num_agents` is the most in an env."""
+
+    observation_space: Space
+    action_space: Space
+    num_agents: int = 1
+
+
+class MultiAgentEnv(Env):
+    """An `Env` with `behaviors` in place of the two spaces.
+
+    Actions and time steps are dicts by behavior, and each array in them leads with that behavior's agents.
+    A scalar reward or flag stands for all of them. An agent leaves when it is terminated, truncated or no
+    longer `active`, and joins when it is `active` again. The env resets when none is left.
+    """
+
+    behaviors: Mapping[str, Behavior]
+
+    @abc.abstractmethod
+    def reset(self, key: jax.Array, params: Mapping[str, Any]) -> tuple[Any, Mapping[str, TimeStep]]:
+        """Starts an episode."""
+
+    @abc.abstractmethod
+    def step(
+        self, key: jax.Array, state: Any, action: Any, params: Mapping[str, Any]
+    ) -> tuple[Any, Mapping[str, TimeStep]]:
+        """Applies the actions. Those of absent agents lie within their space, and mean nothing."""

@@ -18,9 +18,10 @@ from ppo_jax.config.env import EnvConfig
 from ppo_jax.envs import suites
 from ppo_jax.envs.classic import BUILT_IN
 from ppo_jax.envs.digest import digest_tree
-from ppo_jax.envs.host import registered
+from ppo_jax.envs.host import parallel_env, registered
 from ppo_jax.envs.host.recipe import Recipe
 from ppo_jax.envs.host.registered import Registered
+from ppo_jax.envs.joint import joined
 from ppo_jax.envs.protocol import Env
 from ppo_jax.errors import UsageError, suggest
 
@@ -35,14 +36,14 @@ def make_env(config: EnvConfig) -> Env:
     return env
 
 
-def recipe(config: EnvConfig) -> Recipe:
+def recipe(config: EnvConfig, lessons: Sequence[Mapping[str, Any]] = ()) -> Recipe:
     """How to make the env that `config.id` names, of either kind."""
     if config.id is None:
         raise UsageError(f"env.id is not set. {suggest('', BUILT_IN)} {_OWN_ENV}")
     kind, place, name = _parse(config.id)
     maker = kind.find(place, name)
     address = registered.PREFIX + maker.name if isinstance(maker, Registered) else config.id
-    return Recipe.of(maker, address, env_name(config.id), config)
+    return Recipe.of(maker, address, env_name(config.id), config, lessons)
 
 
 def build(recipe: Recipe, render_mode: str | None = None) -> Env | gymnasium.Env:
@@ -56,12 +57,12 @@ def build(recipe: Recipe, render_mode: str | None = None) -> Env | gymnasium.Env
     if _is_env_class(maker) or inspect.isfunction(maker):
         _check_kwargs(maker, label, recipe.kwargs)
     env = recipe.make_bare(None if _is_env_class(maker) else render_mode)
-    if isinstance(env, gymnasium.Env):
+    if isinstance(env, gymnasium.Env) or parallel_env.is_parallel(env):
         return recipe.wrap(env)
     if not isinstance(env, Env):
         raise UsageError(f"{label} gives {type(env).__name__}, which is not an env. {_WHAT_TO_NAME}")
     refuse_wrappers(label, recipe.wrappers)
-    return env
+    return joined(env)
 
 
 def refuse_wrappers(label: str, wrappers: Sequence[Any]) -> None:

@@ -7,32 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from ppo_jax import spaces
+from ppo_jax.envs.lineup import Lineup, Observation, Transition
 from ppo_jax.envs.protocol import Env, TimeStep
-from ppo_jax.spaces import AGENT, BehaviorSpec
+from ppo_jax.envs.roster import roster_of
+from ppo_jax.spaces import BehaviorSpec
 
 EnvParams = Mapping[str, Any]
 
 # A rollout's resets are made ahead in one batch while they take no more than this per env step.
 # That keeps random number generation out of the sequential loop.
 _BULK_RESET_BYTES = 256
-
-
-class Observation(NamedTuple):
-    """What a behavior's agents see before they act."""
-
-    obs: dict[str, jax.Array]  # leaves [agents, ...]
-    mask: jax.Array | None  # bool [agents, sum of branches]
-
-
-class Transition(NamedTuple):
-    """What one step did to a behavior's agents. All arrays lead with the agent axis."""
-
-    reward: jax.Array
-    terminated: jax.Array
-    truncated: jax.Array  # never together with terminated
-    metrics: dict[str, jax.Array]
-    final_obs: dict[str, jax.Array]  # where the step led, before any reset
-    next: Observation  # after any reset
 
 
 class EnvState(NamedTuple):
@@ -59,21 +43,24 @@ def _strong(x: Any, like: Any = None) -> jax.Array:
 class VectorEnv:
     """Pure functions over a batch of envs. Time steps and actions are keyed by behavior.
 
+    Args:
+        as_one: Treats an env with several agents as its one joint agent.
+
     Attributes:
-        specs: Each behavior's spaces.
-        metric_names: Each behavior's `TimeStep.metrics`.
         truncation_gap: The fewest steps between two truncations of one env; None if it has none.
         state_bytes: The size of one env's state and observation.
         step_operations: The number of traced operations in a step, as a measure of its code's size.
     """
 
-    def __init__(self, env: Env, params: EnvParams, max_episode_steps: int | None = None) -> None:
+    def __init__(
+        self, env: Env, params: EnvParams, max_episode_steps: int | None = None, as_one: bool = False
+    ) -> None:
         self.env = env
         self.max_episode_steps = max_episode_steps or env.max_episode_steps
         self._obs_leaves = spaces.leaves(env.observation_space, "obs")
         key = jax.eval_shape(jax.random.key, 0)
         state, first = jax.eval_shape(self._reset_one, key, params)
-        self.specs = {AGENT: BehaviorSpec(env.observation_space, env.action_space, first.mask is not None)}
+        spec = BehaviorSpec(env.observation_space, env.action_space, first.mask is not None)
         self.state_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((state, first)))
 
         def probe(key: jax.Array, state: Any, action: dict[str, jax.Array], params: EnvParams) -> Any:
@@ -81,7 +68,7 @@ class VectorEnv:
                 key, state, spaces.unflatten(env.action_space, action, "action"), params
             )
             self.truncation_gap = self.max_episode_steps if time_step.truncated is False else 1
-            self.metric_names = {AGENT: tuple(sorted(time_step.metrics))}
+            self.lineup = Lineup(spec, sorted(time_step.metrics), None if as_one else roster_of(env))
             return state, time_step
 
         action = {
@@ -123,23 +110,26 @@ class VectorEnv:
     def _reset_all(self, keys: jax.Array, params: EnvParams) -> tuple[Any, Observation]:
         return jax.vmap(self._reset_one, (0, None))(keys, params)
 
+    def _step_all(
+        self, keys: jax.Array, state: EnvState, action: dict[str, jax.Array], params: EnvParams
+    ) -> tuple[EnvState, Transition]:
+        return jax.vmap(self._step_one, (0, 0, 0, None))(keys, state, action, params)
+
     def reset(self, keys: jax.Array, params: EnvParams) -> tuple[EnvState, dict[str, Observation]]:
         """Starts one env for each of `keys`."""
         inner, seen = self._reset_all(keys, params)
-        return EnvState(inner, jnp.zeros(len(keys), jnp.int32)), {AGENT: seen}
+        return EnvState(inner, jnp.zeros(len(keys), jnp.int32)), self.lineup.seen(seen)
 
     def advance(
         self, keys: jax.Array, state: EnvState, actions: Mapping[str, dict[str, jax.Array]], params: EnvParams
     ) -> tuple[EnvState, dict[str, Transition]]:
         """One step with no reset, for those who play single episodes."""
-        state, transition = jax.vmap(self._step_one, (0, 0, 0, None))(keys, state, actions[AGENT], params)
-        return state, {AGENT: transition}
+        state, transition = self._step_all(keys, state, self.lineup.actions(actions), params)
+        return state, self.lineup.transitions(transition)
 
-    def draw(self, key: jax.Array, steps: int, num_envs: int, params: EnvParams) -> Draws:
-        """The `Draws` of a whole rollout, `[steps, envs, ...]`."""
-        step_key, reset_key = jax.random.split(key)
-        step_keys = jax.random.split(step_key, (steps, num_envs))
-        reset_keys = jax.random.split(reset_key, (steps, num_envs))
+    def draw(self, keys: jax.Array, steps: int, params: EnvParams) -> Draws:
+        """The `Draws` of a whole rollout, `[steps, envs, ...]`, from a key for each env."""
+        step_keys, reset_keys = jax.vmap(lambda key: jax.random.split(key, (2, steps)), out_axes=2)(keys)
         if self.state_bytes > _BULK_RESET_BYTES:
             return Draws(step_keys, reset_keys, None)
         return Draws(step_keys, None, jax.vmap(self._reset_all, (0, None))(reset_keys, params))
@@ -148,8 +138,7 @@ class VectorEnv:
         self, draws: Draws, state: EnvState, actions: Mapping[str, dict[str, jax.Array]], params: EnvParams
     ) -> tuple[EnvState, dict[str, Transition]]:
         """One step, after which envs whose episode ended start a new one."""
-        state, transitions = self.advance(draws.step_keys, state, actions, params)
-        transition = transitions[AGENT]
+        state, transition = self._step_all(draws.step_keys, state, self.lineup.actions(actions), params)
         ended = transition.terminated | transition.truncated
         going_on = (state.inner, transition.next)
 
@@ -164,4 +153,6 @@ class VectorEnv:
             inner, seen = jax.lax.cond(
                 ended.any(), lambda: restart(self._reset_all(keys, params)), lambda: going_on
             )
-        return EnvState(inner, jnp.where(ended, 0, state.steps)), {AGENT: transition._replace(next=seen)}
+        return EnvState(inner, jnp.where(ended, 0, state.steps)), self.lineup.transitions(
+            transition._replace(next=seen)
+        )

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -119,6 +120,7 @@ class ModelMaker:
         reference = jax.jit(lambda *args: model_outputs(policy, *args), in_shardings=cpu, out_shardings=cpu)
         self._lowered = reference.lower(self._weights, batch)
         self._reference: Any = None
+        self._compiling = threading.Lock()
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, behavior: str) -> "ModelMaker":
@@ -128,10 +130,11 @@ class ModelMaker:
         return UnityModel(self.policy, self._outputs, self._weights, self._noise)
 
     def compile(self) -> None:
-        self._reference = self._reference or self._lowered.compile()
+        with self._compiling:  # the members of a sweep share their makers
+            self._reference = self._reference or self._lowered.compile()
 
-    def weights(self, arrays: Arrays) -> Weights:
-        return names.filled(self._weights, arrays, names.weights_prefix(self.behavior))
+    def weights(self, arrays: Arrays, behavior: str | None = None) -> Weights:
+        return names.filled(self._weights, arrays, names.weights_prefix(behavior or self.behavior))
 
     def witnessed(self, arrays: Arrays, iteration: int, field: str) -> np.ndarray:
         """One array of the checkpoint's `Witness`, as rows."""

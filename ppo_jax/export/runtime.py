@@ -107,6 +107,18 @@ class OnnxPolicy:
         else:
             self._memory = np.where(np.reshape(ended, (-1, 1)), np.float32(0), self._memory)
 
+    def check_fit(self, env: Any) -> None:
+        """Shapes and choices must agree with the env's spaces for the model to run. Bounds need not."""
+        for name, own, other in (
+            ("obs", self.observation_space, env.observation_space),
+            ("action", self.action_space, env.action_space),
+        ):
+            shapes = [
+                {path: x.shape for path, x in spaces.leaves(space, name).items()} for space in (own, other)
+            ]
+            if shapes[0] != shapes[1] or spaces.branches(own) != spaces.branches(other):
+                raise UsageError(f"The model's {name} space is {own}, and the env's is {other}. Check --env.")
+
     def _memory_for(self, batch: int) -> np.ndarray:
         if self._memory is None:
             return np.zeros((batch, *self._session.inputs["memory"][0]), np.float32)

@@ -16,7 +16,7 @@ _INTERPRETED = "The fused kernels are interpreted on a CPU, which is slow and on
 
 
 def choose_backend(
-    policy: Policy, setting: str, ppo: PPOConfig, num_agents: int
+    policy: Policy, setting: str, ppo: PPOConfig, num_agents: int, obstacle: str | None = None
 ) -> tuple[Backend, str | None]:
     """The backend for a behavior, and a sentence for the user if there is anything to say.
 
@@ -24,6 +24,7 @@ def choose_backend(
         setting: `auto`, `fused` or `xla`.
         ppo: Resolved.
         num_agents: The behavior's agents in all envs of one device.
+        obstacle: A clause, if something beside the policy rules the kernels out.
     """
     if setting == "xla":
         return Backend(policy), None
@@ -31,6 +32,8 @@ def choose_backend(
     if setting == "auto" and device.platform != "gpu":
         return Backend(policy), None
     try:
+        if obstacle:
+            raise Unusable(obstacle)
         backend = _fused(policy, ppo, num_agents, device)
     except Unusable as reason:
         if setting == "fused":

@@ -145,7 +145,7 @@ def make_trial(policy: Policy, ppo: PPOConfig, num_agents: int, obs_scale: float
             ended=jnp.zeros(_POOL, bool),
             action=action,
             log_prob=distribution.log_prob(action) - log_ratio,
-            advantage=advantage,
+            advantage=jnp.asarray(advantage),
             target=outputs.value - value_error,
         )
         rows = jnp.arange(math.prod(shape)).reshape(shape) % _POOL

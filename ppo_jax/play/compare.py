@@ -12,6 +12,7 @@ from ppo_jax.errors import UsageError
 from ppo_jax.export import verify
 from ppo_jax.export.model import ModelMaker, model_outputs, output_units
 from ppo_jax.export.runtime import OnnxPolicy
+from ppo_jax.play.cast import Cast
 from ppo_jax.play.episodes import one_by_one, turns
 from ppo_jax.run import checkpoints
 from ppo_jax.run.catalog import Checkpoint
@@ -27,7 +28,7 @@ def checkpoint_of(source: str, policy: OnnxPolicy) -> Checkpoint:
 
 
 class Reference:
-    """The checkpoint's float32 policy in jax, with the methods of `OnnxPolicy` for one observation."""
+    """The checkpoint's float32 policy in jax, with the methods of `OnnxPolicy`. It never samples."""
 
     def __init__(self, checkpoint: Checkpoint, behavior: str) -> None:
         maker = ModelMaker.of(checkpoint, behavior)
@@ -37,18 +38,25 @@ class Reference:
         self.units = output_units(policy, self._weights)
         self.reset()
 
-    def reset(self) -> None:
-        self.memory = np.zeros(self._policy.memory_size, np.float32)
+    def reset(self, ended: Any = None) -> None:
+        self.memory: Any = None if ended is None or self.memory is None else self.memory * ~ended[:, None]
 
     def outputs(self, obs: Any, action_mask: Any = None) -> dict[str, np.ndarray]:
         space = self._policy.spec.observation_space
         flat, leaves = spaces.flatten(space, obs, "obs"), spaces.leaves(space, "obs")
         inputs = {name: np.asarray(flat[name], spaces.dtype_of(leaf)) for name, leaf in leaves.items()}
-        inputs |= {"memory": self.memory} | ({} if action_mask is None else {"action_mask": action_mask})
-        found = self._outputs(self._weights, _batch(inputs))
-        outputs = {name: np.asarray(x)[0] for name, x in found.items()}
+        inputs |= {} if action_mask is None else {"action_mask": np.asarray(action_mask, bool)}
+        name, leaf = next(iter(leaves.items()))
+        single = inputs[name].shape == leaf.shape
+        inputs = _batch(inputs) if single else inputs
+        if self.memory is None:
+            self.memory = np.zeros((len(inputs[name]), self._policy.memory_size), np.float32)
+        outputs = jax.device_get(self._outputs(self._weights, inputs | {"memory": self.memory}))
         self.memory = outputs.get("next_memory", self.memory)
-        return outputs
+        outputs |= {
+            f"sampled_{key}": outputs[key] for key in spaces.leaves(self._policy.spec.action_space, "action")
+        }
+        return {key: x[0] for key, x in outputs.items()} if single else outputs
 
 
 def _batch(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -56,28 +64,46 @@ def _batch(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def compare(
-    env: gymnasium.Env, policy: OnnxPolicy, checkpoint: Checkpoint, episodes: int, seed: int
+    env: gymnasium.Env, policy: OnnxPolicy, actor: Any, checkpoint: Checkpoint, episodes: int, seed: int
 ) -> dict[str, Any]:
-    """The checkpoint is asked at each of the model's steps, since two games drift apart by rounding alone."""
-    reference = Reference(checkpoint, policy.metadata["behavior"])
+    """The checkpoint is asked at each of the model's steps, since two games drift apart by rounding alone.
+
+    Args:
+        actor: Makes the policy itself, or a cast around it, as it is at the start.
+    """
+    name = policy.metadata["behavior"]
+    reference, playing = Reference(checkpoint, name), actor()
     first, worst, returns = None, 0.0, np.zeros(episodes)
     for episode in range(episodes):
         reference.reset()
-        for step, turn in enumerate(turns(env, policy, seed + episode, sample=False)):
+        for step, turn in enumerate(turns(env, playing, seed + episode, sample=False)):
             returns[episode] += turn.reward
             if first:
                 continue
-            found, expected = _batch(turn.outputs), _batch(reference.outputs(turn.obs, turn.mask))
-            reference.memory = turn.outputs.get("next_memory", reference.memory)
-            mask = None if turn.mask is None else turn.mask[None]
+            if isinstance(playing, Cast):
+                own = turn.obs[name]
+                reference.reset(own["acted"] == 0)
+                found, mask = playing.last[name], None if "mask" not in own else own["mask"] > 0
+                expected = reference.outputs(own["obs"], mask)
+            else:
+                found, expected = _batch(turn.outputs), _batch(reference.outputs(turn.obs, turn.mask))
+                mask = None if turn.mask is None else turn.mask[None]
+            reference.memory = found.get("next_memory", reference.memory)
+            expected = {key: x for key, x in expected.items() if not key.startswith("sampled_")}
             try:
                 error = verify.parity_error(found, expected, policy.action_space, mask, reference.units)
                 worst = max(worst, error)
             except verify.WrongModel as wrong:
                 first = {"episode": episode, "seed": seed + episode, "step": step, "cause": str(wrong)}
+    again = actor()
+    again = (
+        Cast(again.roster, {**again.players, name: reference}, name, again.rival)
+        if again is not policy
+        else reference
+    )
     return {
         "model_return": float(returns.mean()),
-        "checkpoint_return": float(one_by_one(env, reference, episodes, seed, False).returns.mean()),
+        "checkpoint_return": float(one_by_one(env, again, episodes, seed, False).returns.mean()),
         "largest_error": worst,
         "first_difference": first,
     }

@@ -13,11 +13,15 @@ from ppo_jax.config.env import EnvConfig
 from ppo_jax.envs import registry
 from ppo_jax.envs.checker import quick_check
 from ppo_jax.envs.host.make import action_mask, is_host, make_gymnasium
+from ppo_jax.envs.lineup import Observation
 from ppo_jax.envs.params import resolve_params
-from ppo_jax.envs.vector import Observation, VectorEnv
+from ppo_jax.envs.roster import roster_of
+from ppo_jax.envs.vector import VectorEnv
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.evaluation import MAX_EPISODE_STEPS, Episodes, Referee
 from ppo_jax.export.runtime import OnnxPolicy
+from ppo_jax.play.cast import Cast, cast_for
+from ppo_jax.run.directory import PathLike
 
 
 class Actor(Protocol):
@@ -31,33 +35,35 @@ class Turn(NamedTuple):
     obs: Any
     mask: np.ndarray | None
     outputs: dict[str, np.ndarray]
-    reward: float
+    reward: float  # with several agents, the mean over the cast's own
+    after: Any  # the next observation
 
 
-def check_fit(policy: OnnxPolicy, env: Any) -> None:
-    """Shapes and choices must agree for a model to run. Bounds need not."""
-    for name, own, other in (
-        ("obs", policy.observation_space, env.observation_space),
-        ("action", policy.action_space, env.action_space),
-    ):
-        shapes = [{path: x.shape for path, x in spaces.leaves(space, name).items()} for space in (own, other)]
-        if shapes[0] != shapes[1] or spaces.branches(own) != spaces.branches(other):
-            raise UsageError(f"The model's {name} space is {own}, and the env's is {other}. Check --env.")
-
-
-def open_env(policy: OnnxPolicy, settings: EnvConfig, pictures: bool = False) -> gymnasium.Env:
-    """With `pictures`, its `render_mode` is set if it has a renderer."""
+def open_env(policy: OnnxPolicy | None, settings: EnvConfig, pictures: bool = False) -> gymnasium.Env:
+    """With `pictures`, its `render_mode` is set if it has a renderer. A `Cast` checks its own players."""
     env = make_gymnasium(settings)
-    check_fit(policy, env)
+    if policy and not roster_of(env):
+        policy.check_fit(env)
     if pictures and "rgb_array" in env.metadata.get("render_modes", ()):
         env.close()
         return make_gymnasium(settings, "rgb_array")
     return env
 
 
-def seconds_per_step(policy: OnnxPolicy, env: gymnasium.Env) -> float:
+def actor_for(
+    env: gymnasium.Env, source: PathLike, policy: OnnxPolicy, against: str | None, seed: int
+) -> Any:
+    """The policy itself, or a `Cast` around it."""
+    if roster := roster_of(env):
+        return cast_for(roster, source, policy, against, seed)
+    if against:
+        raise UsageError("--against is for an env with several agents, and this one has one. Leave it out.")
+    return policy
+
+
+def seconds_per_step(policy: OnnxPolicy | None, env: gymnasium.Env) -> float:
     with contextlib.suppress(KeyError, ValueError):
-        if 0 < (dt := float(policy.metadata["dt"])) < np.inf:
+        if policy and 0 < (dt := float(policy.metadata["dt"])) < np.inf:
             return dt
     return 1 / (env.metadata.get("render_fps") or 30)
 
@@ -78,10 +84,12 @@ class Episode:
         flat = {path: np.asarray(outputs[path], leaf.dtype)[()] for path, leaf in leaves.items()}
         action = spaces.unflatten(env.action_space, flat, name)
         self.obs, reward, terminated, truncated, info = _guarded(lambda: env.step(action))
+        if isinstance(actor, Cast):
+            reward = actor.gains(self.obs)[actor.focus]["episode_return"]
         self.length, self.total = self.length + 1, self.total + np.asarray(reward, float).item()
         self.ended = bool(terminated or truncated) or self.length >= self._limit
         self.mask = None if mask is None or self.ended else action_mask(env, info)
-        return Turn(obs, mask, outputs, np.asarray(reward, float).item())
+        return Turn(obs, mask, outputs, np.asarray(reward, float).item(), self.obs)
 
 
 def _guarded(call: Callable[[], Any]) -> Any:
@@ -108,6 +116,26 @@ def one_by_one(env: gymnasium.Env, actor: Actor, episodes: int, seed: int, sampl
     return Episodes(np.array([sum(r) for r in rewards]), np.array([len(r) for r in rewards]), {})
 
 
+def play_cast(
+    env: gymnasium.Env, cast: Cast, episodes: int, seed: int, sample: bool
+) -> tuple[dict[str, Episodes], np.ndarray]:
+    """Also returns by how much the cast's own side led each episode."""
+    leads = np.zeros(episodes)
+    sums: dict[str, dict[str, np.ndarray]] = {name: {} for name in cast.roster}
+    for episode in range(episodes):
+        for turn in turns(env, cast, seed + episode, sample):
+            leads[episode] += np.where(cast.ours, 1, -1) @ turn.after[cast.focus]["reward"]
+            for name, gains in cast.gains(turn.after).items():
+                for key, gain in gains.items():
+                    sums[name].setdefault(key, np.zeros(episodes))[episode] += gain
+    return {
+        name: Episodes(
+            own.pop("episode_return"), own.pop("episode_length"), {k[4:]: x for k, x in own.items()}
+        )
+        for name, own in sums.items()
+    }, leads
+
+
 def play(policy: OnnxPolicy, settings: EnvConfig, episodes: int, seed: int, sample: bool) -> Episodes:
     """A JAX env plays all its episodes side by side."""
     if is_host(settings):
@@ -116,7 +144,7 @@ def play(policy: OnnxPolicy, settings: EnvConfig, episodes: int, seed: int, samp
     env = registry.make_env(settings)
     params = resolve_params(env, settings.params)
     quick_check(env, params)
-    check_fit(policy, env)
+    policy.check_fit(env)
 
     def act(behavior: str, seen: Observation) -> dict[str, Any]:
         action = policy(spaces.unflatten(env.observation_space, seen.obs, "obs"), seen.mask, sample)
@@ -134,3 +162,11 @@ def margin(returns: np.ndarray) -> float | None:
     if (count := len(returns)) < 2:
         return None
     return float(stdtrit(count - 1, 0.975) * np.std(returns, ddof=1, dtype=np.float64) / count**0.5)
+
+
+def described(played: Episodes) -> dict[str, Any]:
+    summary, half = played.summary(), margin(played.returns)
+    mean = summary["episode_return"]
+    return summary | {
+        "confidence_interval": [mean - half, mean + half] if half is not None and half < np.inf else None
+    }

@@ -22,7 +22,7 @@ _STOCK_WRAPPER = r"gymnasium\.wrappers:(?!Record|Human|Render)\w+"
 
 
 def env_settings(
-    source: PathLike, policy: OnnxPolicy, named: str | None, overrides: Sequence[str] = ()
+    source: PathLike, policy: OnnxPolicy | None, named: str | None, overrides: Sequence[str] = ()
 ) -> EnvConfig:
     """The env of training, unless `named` is another env's id or a config file."""
     if stray := [word for word in overrides if not word.startswith("env.")]:
@@ -31,7 +31,7 @@ def env_settings(
         return load_config(named, overrides).env
     changes = load_config(None, overrides).env.model_dump(exclude_unset=True)
     named = changes.pop("id", named)
-    if named and registry.env_name(named) != policy.metadata.get("env_id"):
+    if not policy or (named and registry.env_name(named) != policy.metadata.get("env_id")):
         settings = {"id": named}
     elif os.path.isdir(Path(source).expanduser()):
         settings = _of_run(RunDirectory.open(source), policy, named)

@@ -12,8 +12,7 @@ from PIL import Image
 
 from ppo_jax import user_code
 from ppo_jax.errors import UsageError
-from ppo_jax.export.runtime import OnnxPolicy
-from ppo_jax.play.episodes import Episode, seconds_per_step
+from ppo_jax.play.episodes import Actor, Episode
 from ppo_jax.run import files
 
 MAX_FRAMES = 3000
@@ -38,19 +37,18 @@ def check_name(path: Path) -> None:
         raise UsageError("MP4 needs an encoder. Run `pip install imageio-ffmpeg`, or record a .gif.")
 
 
-def record(env: gymnasium.Env, policy: OnnxPolicy, path: Path, seed: int, sample: bool) -> None:
+def record(env: gymnasium.Env, actor: Actor, dt: float, path: Path, seed: int, sample: bool) -> None:
     """One episode at real-time speed, for at most `MAX_FRAMES`."""
     if env.render_mode != "rgb_array":
         raise UsageError("This env has no renderer, so there is nothing to record. Give it a render method.")
-    dt = seconds_per_step(policy, env)
     stride = math.ceil(round(1 / (dt * _MAX_FPS), 6))
 
     def frames() -> Iterator[Image.Image]:
         episode = Episode(env, seed)
-        policy.reset()
+        actor.reset()
         yield picture(env)
         while not episode.ended:
-            episode.step(policy, sample)
+            episode.step(actor, sample)
             if episode.length % stride == 0 or episode.ended:
                 yield picture(env)
 

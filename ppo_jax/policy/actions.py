@@ -1,6 +1,8 @@
 """From the policy's actions to the env's."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -74,3 +76,17 @@ class ActionLayout:
                 next_discrete += width
             leaves[name] = flat.reshape(flat.shape[0], *leaf.shape)
         return leaves
+
+    def from_env(self, leaves: Mapping[str, np.ndarray]) -> Action:
+        """The inverse of `to_env`, in numpy."""
+        rows = len(next(iter(leaves.values())))
+        discrete, continuous = [np.zeros((rows, 0))], [np.zeros((rows, 0))]
+        for name, leaf in self._leaves.items():
+            flat = leaves[name].reshape(rows, -1)
+            if isinstance(leaf, Box):
+                continuous.append(flat)
+            else:
+                discrete.append(flat - spaces.choices(leaf)[1])
+        clipped = np.clip(np.hstack(continuous), self._low, self._high)
+        scaled: Any = ((clipped - self.centre) / np.where(self.scale > 0, self.scale, 1)).astype(np.float32)
+        return Action(np.hstack(discrete).astype(np.int32), scaled)  # type: ignore[arg-type]

@@ -1,9 +1,11 @@
 """Running moments, and the scaling of observations and rewards by them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+
+from ppo_jax.shards import ONE, Shards
 
 OBS_LIMIT = 10.0  # normalized observations are clipped to this many standard deviations
 
@@ -19,20 +21,27 @@ def no_moments(shape: tuple[int, ...]) -> Moments:
     return Moments(jnp.zeros(()), jnp.zeros(shape), jnp.zeros(shape))
 
 
-def update(moments: Moments, batch: jax.Array) -> Moments:
-    """Merges in a batch `[n, ...]`, by Chan's pairwise formula.
+def update(
+    moments: Moments, batch: jax.Array, counted: jax.Array | None = None, shards: Shards = ONE
+) -> Moments:
+    """Merges in a batch `[n, ...]`, or its rows where `counted`, by Chan's pairwise formula.
 
     Along an axis where the moments have size 1, all elements are samples of one quantity.
     """
     if pooled := [axis for axis, size in enumerate(moments.mean.shape, 1) if size < batch.shape[axis]]:
         batch = jnp.moveaxis(batch, pooled, range(len(pooled))).reshape(-1, *moments.mean.shape)
+    added: Any = float(len(batch) * shards.count)
+    sample = batch[0]
+    if counted is not None:
+        counted = jnp.tile(counted, len(batch) // len(counted))
+        added, sample = shards.total(counted.sum(dtype=jnp.float32)), batch[counted.argmax()]
+        counted = counted.reshape(-1, *[1] * moments.mean.ndim)
     # Summing offsets from one sample keeps a large constant from swamping a small spread.
-    offsets = batch - batch[0]
-    mean_offset = offsets.mean(0)
-    batch_var = jnp.square(offsets - mean_offset).mean(0)
-    count = moments.count + len(batch)
-    share = len(batch) / count
-    shift = (batch[0] - moments.mean) + mean_offset
+    sample = shards.largest(sample)
+    mean_offset, batch_var = shards.moments(batch - sample, counted, axis=0)
+    count = moments.count + added
+    share = added / jnp.maximum(count, 1)
+    shift = (sample - moments.mean) + mean_offset
     var = (1 - share) * moments.var + share * batch_var + jnp.square(jnp.sqrt(share * (1 - share)) * shift)
     return Moments(count, moments.mean + share * shift, var)
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from pathlib import PureWindowsPath
 from typing import Any
 
 from ppo_jax.config.dotted import dotted, merged
@@ -12,7 +13,7 @@ from ppo_jax.config.schema import Config
 from ppo_jax.errors import UsageError
 
 # These do not affect what is learned.
-_FREE = ("checkpoint", "export", "logging", "kernels", "env.workers", "env.timeout_seconds")
+_FREE = ("checkpoint", "export", "logging", "devices", "kernels", "env.workers", "env.timeout_seconds")
 _PATHS = ("env.id", "network.encoder")
 
 
@@ -23,7 +24,12 @@ def _is_free(key: str) -> bool:
 def _comparable(key: str, value: Any) -> Any:
     """A user's file may move with its project, so only its name counts."""
     if key.endswith(_PATHS) and isinstance(value, str) and ".py:" in value:
-        return value.replace("\\", "/").rpartition("/")[2]
+        return PureWindowsPath(value).name  # which splits at either slash
+    if key.endswith("imitation.demos") and value:
+        return [PureWindowsPath(path).name for path in ([value] if isinstance(value, str) else value)]
+    if key.endswith(".init_from") and isinstance(value, str):
+        parts = PureWindowsPath(value).parts
+        return parts[-3:] if parts[-2:-1] == ("checkpoints",) else parts[-1:]
     return value
 
 

@@ -1,5 +1,6 @@
 """The curves of one metric, read from run directories and grouped by settings."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import numpy as np
 
 from ppo_jax.errors import UsageError, suggest
 from ppo_jax.run import catalog
-from ppo_jax.run.directory import RunDirectory
+from ppo_jax.run.directory import RECORD, RunDirectory
 from ppo_jax.run.logs import EVALUATIONS, METRICS, Row, read_rows
 from ppo_jax.run.progress import warn
 
@@ -23,6 +24,7 @@ class Curve:
     evaluations: np.ndarray  # [evaluations, 2]
     restarts: list[float]  # x
     best: tuple[float, float] | None
+    lessons: Sequence[tuple[float, str]] = ()  # x and name, of each but the first
 
 
 @dataclass(frozen=True)
@@ -72,10 +74,20 @@ class _Run:
                 at = float(np.interp(checkpoint.step, *_points(self.metrics, "step", x).T))
                 best = at, float(np.interp(at, *training.T))
         restarts = [restart[x] for restart in self.directory.record.get("restarts", [])]
-        return Curve(training, evaluations, restarts, best)
+        names = [lesson["name"] for lesson in self.settings["curriculum"]]
+        lessons = [
+            (before[x], "".join(filter(None, names[row["lesson"] :][:1])) or f"lesson {row['lesson']}")
+            for before, row in itertools.pairwise(self.metrics)
+            if row.get("lesson") != before.get("lesson")
+        ]
+        return Curve(training, evaluations, restarts, best, lessons)
 
 
 def read_curves(paths: Sequence[Path], metric: str, by_time: bool) -> list[Group]:
+    # A sweep's directory stands for its runs.
+    paths = [
+        own for path in paths for own in sorted(p.parent for p in path.glob(f"*seed-*/{RECORD}")) or [path]
+    ]
     runs = [_Run(path) for path in {os.path.realpath(path): path for path in paths}.values()]
     if not any(run.keys for run in runs):
         raise UsageError(f"{', '.join(map(str, paths))}: nothing is logged yet. Let it train for longer.")

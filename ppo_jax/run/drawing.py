@@ -28,6 +28,7 @@ _STYLE: Any = {
 _DOT: dict[str, Any] = {"linestyle": "none", "marker": "o", "markersize": 4.5, "markeredgecolor": "white"}
 _STAR: dict[str, Any] = {"linestyle": "none", "marker": "*", "markersize": 14, "markeredgecolor": "black"}
 _RESTART: dict[str, Any] = {"linestyle": ":", "linewidth": 1}
+_LESSON: dict[str, Any] = {"linestyle": "--", "linewidth": 1}
 _GREY = "0.45"
 
 
@@ -58,7 +59,7 @@ def figure(groups: Sequence[Group], metric: str, by_time: bool) -> Figure:
     if not by_time:
         axes.xaxis.set_major_formatter(lambda value, _: format_count(value))
     _legend(drawn, lines, "outside upper left", columns=1)
-    _legend(drawn, _key(groups), "outside lower center", columns=4)
+    _legend(drawn, _key(groups), "outside lower center", columns=5)
     return drawn
 
 
@@ -83,6 +84,16 @@ def _draw_marks(axes: Axes, group: Group, unit: int, color: str) -> None:
         axes.plot(x / unit, value, color=color, markeredgewidth=0.5, zorder=3, gid="evaluations", **_DOT)
         for restart in np.unique(curve.restarts):
             axes.axvline(restart / unit, color=color, alpha=0.7, zorder=1, gid="restart", **_RESTART)
+        for at, name in curve.lessons:
+            axes.axvline(at / unit, color=color, alpha=0.5, zorder=1, gid="lesson", **_LESSON)
+            if len(group.curves) == 1:
+                place: dict[str, Any] = {
+                    "transform": axes.get_xaxis_transform(),
+                    "rotation": 90,
+                    "va": "bottom",
+                    "ha": "right",
+                }
+                axes.text(at / unit, 0.02, clipped(name, 30), color=color, fontsize=8, **place)
         if curve.best:
             at, score = curve.best
             axes.plot(at / unit, score, color=color, markeredgewidth=0.7, zorder=4, gid="best", **_STAR)
@@ -96,6 +107,7 @@ def _key(groups: Sequence[Group]) -> list[tuple[Artist, str]]:
         (any(len(c.evaluations) for c in curves), Line2D([], [], color=_GREY, **_DOT), "evaluation"),
         (any(c.best for c in curves), Line2D([], [], color=_GREY, **_STAR), "best checkpoint"),
         (any(c.restarts for c in curves), Line2D([], [], color=_GREY, **_RESTART), "restart"),
+        (any(c.lessons for c in curves), Line2D([], [], color=_GREY, **_LESSON), "new lesson"),
     ]
     return [(handle, label) for appears, handle, label in entries if appears]
 

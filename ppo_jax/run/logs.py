@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -26,9 +27,12 @@ def read_rows(path: str | os.PathLike[str]) -> list[Row]:
 
 
 def last_return(rows: Sequence[Row]) -> float | None:
-    return next(
-        (row["episode_return"] for row in reversed(rows) if row.get("episode_return") is not None), None
-    )
+    """With several behaviors, the mean of theirs."""
+    for row in reversed(rows):
+        found = [x for key, x in row.items() if re.fullmatch(r"((?!env/)[^/]+/)?episode_return", key)]
+        if found and None not in found:
+            return sum(found) / len(found)
+    return None
 
 
 def strict(row: Mapping[str, Any]) -> Row:

@@ -2,13 +2,14 @@
 
 import collections
 import contextlib
+import contextvars
 import errno
 import io
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self, TextIO
 
 from rich.console import Console
@@ -75,16 +76,31 @@ class _Screen:
 
 
 _screen = _Screen()
+_muted: contextvars.ContextVar[Callable[[str], None] | None] = contextvars.ContextVar("muted", default=None)
+
+
+@contextlib.contextmanager
+def muted(on_warning: Callable[[str], None]) -> Iterator[None]:
+    """For a trainer that another speaks for: this thread shows nothing, and hands its warnings over."""
+    token = _muted.set(on_warning)
+    try:
+        yield
+    finally:
+        _muted.reset(token)
 
 
 def say(text: str) -> None:
     """Prints plain text to stdout, above the bar if one is showing."""
-    _screen.print(sys.stdout, text)
+    if not _muted.get():
+        _screen.print(sys.stdout, text)
 
 
 def warn(text: str) -> None:
     """Prints `warning: text` to stderr, above the bar if one is showing."""
-    _screen.print(sys.stderr, f"warning: {text}")
+    if on_warning := _muted.get():
+        contextvars.Context().run(on_warning, text)
+    else:
+        _screen.print(sys.stderr, f"warning: {text}")
 
 
 def _write(stream: TextIO | None, text: str) -> None:
@@ -130,6 +146,7 @@ class Progress:
         self._step = start_step
         self._clock = clock
         self._returns: dict[str, float] = {}  # by the key's behavior prefix
+        self._standing: dict[str, float] = {}
         self._logged_speed: float | None = None
         self._samples: collections.deque[tuple[float, int]] = collections.deque()
         self._shown_at = float("-inf")
@@ -137,7 +154,7 @@ class Progress:
 
     def __enter__(self) -> Self:
         with _screen.lock:
-            if _screen.owner is None and _terminal_width():
+            if _screen.owner is None and _terminal_width() and not _muted.get():
                 _screen.owner = self
                 self._show()
         return self
@@ -154,6 +171,8 @@ class Progress:
             prefix, _, name = key.rpartition("/")
             if name == "episode_return" and value is not None and prefix.rpartition("/")[2] != "env":
                 self._returns[prefix] = value
+            elif key in ("lesson", "elo"):
+                self._standing[key] = value
             elif key == "steps_per_second":
                 self._logged_speed = value
 
@@ -182,6 +201,7 @@ class Progress:
         for behavior, value in self._returns.items():
             number = f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
             parts.append(f"{behavior} return {number}".lstrip())
+        parts += [f"{key} {value:.0f}" for key, value in self._standing.items()]
         if speed := self._speed():
             parts.append(f"{format_count(speed)} steps/s")
             if self._step < self._total:

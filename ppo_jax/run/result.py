@@ -13,12 +13,14 @@ class Result:
 
     Attributes:
         status: `finished` when the budget is spent or an evaluation's stopping rule is met; `stopped` by
-            `stop_at_step`, `Trainer.stop()` or a callback; `time_limit`. Only `Callback.on_end` sees
-            `interrupted` (by a signal) and `failed`, since `run()` raises for those.
+            `stop_at_step`, `Trainer.stop()` or a callback; `time_limit`. `run()` raises for `interrupted` (by
+            a signal) and `failed`, but `Callback.on_end` sees them, and `train_together` returns the latter.
         step: Env steps in the newest checkpoint.
         run_dir: The run's directory.
         model: The newest ONNX model, or None if training never began.
-        episode_return: The last mean return logged in training, if an episode has ended.
+        episode_return: The last mean return logged in training, if an episode has ended. With several
+            behaviors, the mean of theirs.
+        score: The last evaluation's, if there was one.
     """
 
     status: Status
@@ -26,3 +28,4 @@ class Result:
     run_dir: Path
     model: Path | None
     episode_return: float | None
+    score: float | None = None

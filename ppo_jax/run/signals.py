@@ -35,6 +35,7 @@ class Signals:
     def __init__(self, on_first: Callable[[signal.Signals], None]) -> None:
         self.received: signal.Signals | None = None
         self._on_first = on_first
+        self._relayed: int | None = None
         self._received_at = 0.0
         self._aborting = False
         self._before: dict[int, Any] = {}
@@ -69,9 +70,17 @@ class Signals:
             self.__exit__()
             signal.raise_signal(number)
 
+    def relay(self, number: int | None) -> None:
+        """Notes another process's signal. This one's own, which may follow, is then still a first one."""
+        self._relayed = self._relayed or number
+
+    @property
+    def cause(self) -> int | None:
+        return self.received or self._relayed
+
     def pass_on(self) -> None:
         """After saving: ends the program as the signal would have, in a way that can be caught."""
-        if self.received == signal.SIGINT:
+        if self.cause == signal.SIGINT:
             raise KeyboardInterrupt
-        if self.received:
-            raise SystemExit(128 + self.received)
+        if self.cause:
+            raise SystemExit(128 + self.cause)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from ppo_jax import devices
+from ppo_jax.algo.cloning import Demos, Guidance
 from ppo_jax.algo.hyper import Coefficients, Hyper
 from ppo_jax.algo.iteration import PPO
 from ppo_jax.algo.learner import Learner
@@ -20,80 +21,99 @@ from ppo_jax.export.model import ModelMaker, model_outputs
 from ppo_jax.kernels.choose import choose_backend
 from ppo_jax.policy.policy import Policy
 from ppo_jax.run import checkpoints
-from ppo_jax.run.arrays import Mismatch
 from ppo_jax.run.catalog import Checkpoint
 from ppo_jax.run.progress import warn
 from ppo_jax.run.timeline import Timeline
-from ppo_jax.training import memory
+from ppo_jax.training import features, imitation, inheritance, memory
 from ppo_jax.training.plan import Plan
+from ppo_jax.training.program import Setup
+from ppo_jax.training.venue import Venue
 from ppo_jax.training.world import World
 
 
 def make_policies(world: World, config: Config) -> dict[str, Policy]:
-    sections = {name: config.for_behavior(name) for name in world.specs}
+    sections = {name: config.for_behavior(name) for name in world.lineup.specs}
     return {
-        name: Policy(world.specs[name], network, ppo.normalize_obs, devices.compute_dtype(config))
+        name: Policy(world.lineup.specs[name], network, ppo.normalize_obs, devices.compute_dtype(config))
         for name, (network, ppo) in sections.items()
     }
 
 
-def resolved(world: World, config: Config, policies: dict[str, Policy]) -> Config:
+def resolved(world: World, config: Config, policies: dict[str, Policy], shards: int = 1) -> Config:
     lengths = {name: policy.sequence_length for name, policy in policies.items()}
-    return resolve(config, Workload(lengths, world.max_episode_steps, world.on_host))
+    return resolve(
+        config, Workload(lengths, world.max_episode_steps, world.on_host, world.lineup.agents, shards)
+    )
 
 
 class Assembly:
-    def __init__(self, world: World, plan: Plan) -> None:
-        policies = make_policies(world, plan.config)
-        self.config = config = resolved(world, plan.config, policies)
+    def __init__(self, world: World, plan: Plan, venue: Venue | None = None) -> None:
+        venue, lineup, policies = venue or Venue(), world.lineup, make_policies(world, plan.config)
+        self.mesh = venue.mesh(world, plan.config)
+        shards = self.mesh.shards
+        self.config = config = resolved(world, plan.config, policies, shards.count)
         assert config.env.num_envs and config.ppo.rollout_steps
-        memory.check_estimate(config, world.specs, world.state_bytes)
-        self.world, self._plan = world, plan
-        self.timeline = timeline = Timeline.of(config, plan.start)
-        self.makers = {name: ModelMaker(name, spec, config) for name, spec in world.specs.items()}
-
-        unroll, learners = devices.unroll(config, world.step_operations), {}
+        memory.check_estimate(config, lineup, world.state_bytes, shards.count)
+        self.world, self.timeline = world, Timeline.of(config, plan.start)
+        self.makers = venue.once(
+            "makers", lambda: {name: ModelMaker(name, spec, config) for name, spec in lineup.specs.items()}
+        )
+        demos, learners = {}, {}
+        unroll = devices.unroll(config, world.step_operations)
+        obstacle = "they take no env with several agents" if lineup.roster else venue.no_kernels
         for name, policy in policies.items():
-            ppo = config.for_behavior(name)[1]
-            backend, remark = choose_backend(policy, config.kernels, ppo, config.env.num_envs)
+            ppo, frozen, cloning = config.for_behavior(name)[1], config.behavior(name).frozen, None
+            backend, remark = choose_backend(
+                policy, config.kernels, ppo, config.env.num_envs // shards.count, obstacle
+            )
             if remark:
                 warn(remark)
-            learners[name] = Learner(backend, ppo, unroll)
-        self.ppo = PPO(learners, world.metric_names, config.env.num_envs, config.ppo.rollout_steps, unroll)
-        self.hyper = Hyper(
-            {name: Coefficients.of(learner.ppo) for name, learner in learners.items()},
-            world.params,
+            if (settings := config.imitation_for(name)).demos and not frozen:
+                cloning, demos[name] = venue.once(
+                    f"demos {name}", functools.partial(imitation.load, policy, settings)
+                )
+            elif settings.only and not frozen:
+                raise UsageError("imitation.only is set, but there is nothing to clone. Set imitation.demos.")
+            learners[name] = Learner(backend, ppo, unroll, shards, cloning, frozen)
+        self.ppo = PPO(
+            learners,
+            lineup.metric_names,
+            config.env.num_envs,
+            config.ppo.rollout_steps,
+            unroll,
+            shards,
+            features.curriculum(config, lineup, shards),
+            features.self_play(config, lineup, policies, self.timeline.batch, shards),
+        )
+        self.hyper = self._traced(demos)
+        self.program = venue.program(world, Setup(self.ppo, self.hyper, config, self.mesh, venue.gather))
+        self._saved = inheritance.state(plan.start, self.program) if plan.start else None
+        self._weights = {} if plan.start else inheritance.weights(plan.donor, config, self.makers)
+        self._jobs = [*self.program.lower(plan.start is None), *(m.compile for m in self.makers.values())]
+
+    def _traced(self, demos: dict[str, Demos]) -> Hyper:
+        config, timeline = self.config, self.timeline
+        budgets = {
+            name: np.int32(max(timeline.reaching(min(own.total_steps, config.total_steps)), 0))
+            for name, own in config.behaviors.items()
+            if own.total_steps
+        }
+        guidance = {}
+        for name, own in ((name, config.imitation_for(name)) for name in demos):
+            steps = own.decay_steps or (config.behavior(name).total_steps or config.total_steps) / 2
+            guidance[name] = Guidance(
+                np.int32(own.warm_start), np.float32(own.coef), np.float32(steps / timeline.batch)
+            )
+        return Hyper(
+            {name: Coefficients.of(learner.ppo) for name, learner in self.ppo.learners.items()},
+            self.world.params,
             np.int32(timeline.reaching(config.total_steps)),
             np.int32(min(config.logging.every_iterations or 1, 2**31 - 1)),
             np.float32(timeline.offset / timeline.batch),
+            budgets,
+            guidance,
+            demos,
         )
-        self.program = world.program(self.ppo, self.hyper, config)
-        self._saved = self._read(plan.start or plan.donor)
-        self._jobs = [*self.program.lower(plan.start is None), *(m.compile for m in self.makers.values())]
-
-    def _read(self, checkpoint: Checkpoint | None) -> checkpoints.Arrays | None:
-        if checkpoint is None:
-            return None
-        weights_only = checkpoint is self._plan.donor
-        if missing := [name for name in self.world.specs if name not in checkpoint.specs()]:
-            raise UsageError(
-                f"{checkpoint.path} has no behavior {missing[0]}. It has: {', '.join(checkpoint.specs())}."
-            )
-        saved = checkpoints.read(checkpoint)
-        try:
-            self.program.check(saved, weights_only)
-        except Mismatch as mismatch:
-            way_out = (
-                "Give the same network and normalizer settings, and an env with the same spaces."
-                if weights_only
-                else "Undo the change, or take only the weights into a new run with --init-from."
-            )
-            raise UsageError(f"{checkpoint.path} does not fit: {mismatch}. {way_out}") from None
-        for name in self.world.specs if weights_only else ():
-            was, now = (c.for_behavior(name)[0].activation for c in (checkpoint.config(), self.config))
-            if was != now:
-                warn(f"{checkpoint.path} was trained with {was}, so with {now} its weights act differently.")
-        return saved
 
     def compile(self, give_up: Callable[[], object]) -> bool:
         """Compiles on other threads, so that this one hears signals. False if it gave up waiting."""
@@ -106,12 +126,16 @@ class Assembly:
             done, waiting = concurrent.futures.wait(waiting, timeout=0.05)
             for job in done:
                 job.result()
-        if self._plan.start and self._saved:
+        self._jobs = []
+        return True
+
+    def begin(self) -> None:
+        """Gives the compiled program its state."""
+        if self._saved:
             self.program.restore(self._saved)
         else:
-            self.program.start(self._saved)
-        self._jobs, self._saved = [], None
-        return True
+            self.program.start(self._weights)
+        self._saved, self._weights = None, {}
 
     def code_path(self) -> dict[str, Any]:
         names = sorted({learner.backend.name for learner in self.ppo.learners.values()})

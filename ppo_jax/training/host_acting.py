@@ -5,7 +5,7 @@ or out. So a turn takes one array of words and the weights, and gives one array 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -15,11 +15,12 @@ from jax.flatten_util import ravel_pytree
 
 from ppo_jax.algo import rollout
 from ppo_jax.algo.backend import Backend
+from ppo_jax.algo.learner import Learner
 from ppo_jax.algo.rollout import Decision
 from ppo_jax.algo.state import AgentState
 from ppo_jax.envs.host.board import Layouts
 from ppo_jax.envs.host.layout import Layout
-from ppo_jax.envs.vector import Observation, Transition
+from ppo_jax.envs.lineup import Lineup, Observation, Transition
 from ppo_jax.policy.distributions import Action, Noise
 from ppo_jax.policy.policy import Policy, Weights
 
@@ -45,53 +46,76 @@ def _pack(layout: Layout, arrays: Mapping[str, jax.Array]) -> jax.Array:
 class Actor:
     """
     Attributes:
-        inputs: The board's report, then the memory that the last turn gave, and this turn's noise.
-        outputs: The board's actions, then the rest of the `Decision`.
+        inputs: The board's report, then the memories that the last turn gave, and this turn's noise.
+        outputs: The board's actions, then the new memories, and the rest of each `Decision`.
+        memory_in, memory_out: The words of all memories.
         device: Where it acts.
     """
 
-    def __init__(self, backend: Backend, like: Weights, layouts: Layouts, normalize_obs: bool) -> None:
-        policy, rows = backend.policy, layouts.rows
-        self._layouts, self._like = layouts, like
-        self.device = acting_device(policy, like, rows)
+    def __init__(
+        self, learners: Mapping[str, Learner], like: dict[str, Weights], layouts: Layouts, lineup: Lineup
+    ) -> None:
+        self._layouts, self._like, self.lineup = layouts, like, lineup
+        self._backends = {name: learner.backend for name, learner in learners.items()}
+        policies = {name: backend.policy for name, backend in self._backends.items()}
+        rows = {name: layouts.rows * agents for name, agents in lineup.agents.items()}
+        self.device = acting_device(policies, like, rows)
         if self.device != jax.local_devices()[0]:
-            backend = Backend(Policy(policy.spec, policy.config, normalize_obs))
-        self._backend = backend
+            self._backends = {
+                name: Backend(Policy(policy.spec, policy.config, learners[name].ppo.normalize_obs))
+                for name, policy in policies.items()
+            }
 
-        def floats(**widths: int) -> dict[str, Any]:
-            return {name: ((rows, width), np.float32) for name, width in widths.items()}
+        def field(
+            key: str, shape: Callable[[Policy], tuple[int, ...]], dtype: Any = np.float32
+        ) -> dict[str, Any]:
+            return {
+                f"{name}/{key}": ((rows[name], *shape(policy)), dtype) for name, policy in policies.items()
+            }
 
-        branches, size = policy.actions.branches, policy.actions.size
+        memories = field("memory", lambda policy: (policy.memory_size,))
         self.inputs = Layout(
-            layouts.report.shapes | floats(memory=policy.memory_size, gumbel=sum(branches), normal=size)
+            layouts.report.shapes
+            | memories
+            | field("gumbel", lambda policy: (sum(policy.actions.branches),))
+            | field("normal", lambda policy: (policy.actions.size,))
         )
         self.outputs = Layout(
             layouts.action.shapes
-            | floats(memory=policy.memory_size, continuous=size)
-            | {"discrete": ((rows, len(branches)), np.int32), "log_prob": ((rows,), np.float32)}
+            | memories
+            | field("continuous", lambda policy: (policy.actions.size,))
+            | field("discrete", lambda policy: (len(policy.actions.branches),), np.int32)
+            | field("log_prob", lambda policy: ())
+        )
+        self.memory_in, self.memory_out = (
+            slice(before.size, before.size + Layout(memories).size)
+            for before in (layouts.report, layouts.action)
         )
 
-    def bundled(self, weights: Weights) -> tuple[jax.Array, ...]:
+    def bundled(self, weights: dict[str, Weights]) -> tuple[jax.Array, ...]:
         """The weights in few arrays, as `turn` takes them."""
         leaves = jax.tree.leaves(weights)
         small = ravel_pytree([x for x in leaves if x.size <= _SMALL_LEAF])[0]
         return small, *(x for x in leaves if x.size > _SMALL_LEAF)
 
-    def _unbundled(self, small: jax.Array, *large: jax.Array) -> Weights:
+    def _unbundled(self, small: jax.Array, *large: jax.Array) -> dict[str, Weights]:
         leaves = jax.tree.leaves(self._like)
         unravel = ravel_pytree([jnp.zeros_like(x) for x in leaves if x.size <= _SMALL_LEAF])[1]
         smalls, larges = iter(unravel(small)), iter(large)
         return jax.tree.map(lambda x: next(smalls if x.size <= _SMALL_LEAF else larges), self._like)
 
     def turn(self, words: jax.Array, *bundle: jax.Array) -> jax.Array:
-        given = unpack(self.inputs, words)
+        given, weights, actions = unpack(self.inputs, words), self._unbundled(*bundle), {}
+        rest: dict[str, jax.Array] = {}
         nothing: Any = None  # of the last step, only its memory and its outcome matter here
-        last = Decision(nothing, nothing, given["memory"], nothing)
-        agents, _ = rollout.record(AgentState(nothing, nothing, nothing), last, self.transition(given))
-        noise = Noise(given["gumbel"], given["normal"])
-        decision = rollout.act(self._backend, self._unbundled(*bundle), agents, noise)
-        rest = {"memory": decision.memory, "log_prob": decision.log_prob, **decision.action._asdict()}
-        return _pack(self.outputs, decision.env_action | rest)
+        for name, transition in self.transitions(given, given).items():
+            last = Decision(nothing, nothing, given[f"{name}/memory"], nothing)
+            agents, _ = rollout.record(AgentState(nothing, nothing, nothing), last, transition)
+            noise = Noise(given[f"{name}/gumbel"], given[f"{name}/normal"])
+            decision = rollout.act(self._backends[name], weights[name], agents, noise)
+            own = {"memory": decision.memory, "log_prob": decision.log_prob, **decision.action._asdict()}
+            actions[name], rest = decision.env_action, rest | {f"{name}/{key}": x for key, x in own.items()}
+        return _pack(self.outputs, self.lineup.actions(actions) | rest)
 
     def lower(self) -> Any:
         place = jax.sharding.SingleDeviceSharding(self.device)
@@ -103,22 +127,32 @@ class Actor:
             *(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place) for x in arguments)
         )
 
-    def seen(self, report: Mapping[str, Any]) -> Observation:
-        return Observation({name: report[name] for name in self._layouts.final.fields}, report.get("mask"))
+    def transitions(self, report: Mapping[str, Any], final: Mapping[str, Any]) -> dict[str, Transition]:
+        """From the board's two layouts, in jax or numpy. Final observations count only if truncated."""
+        obs, last = ({name: own[name] for name in self._layouts.final.fields} for own in (report, final))
+        if self.lineup.roster:  # whose joint observation holds the outcome of every step
+            xp = np if isinstance(report["truncated"], np.ndarray) else jnp
+            last = {name: xp.where(report["truncated"], last[name].T, obs[name].T).T for name in obs}
+        outcome = report["reward"], report["terminated"], report["truncated"]
+        return self.lineup.transitions(Transition(*outcome, {}, last, Observation(obs, report.get("mask"))))
 
-    def transition(self, report: Mapping[str, jax.Array]) -> Transition:
-        """Without its final observations, which `record` does not read."""
-        return Transition(
-            report["reward"], report["terminated"], report["truncated"], {}, {}, self.seen(report)
-        )
-
-    def decision(self, words: jax.Array) -> Decision:
+    def decisions(self, words: jax.Array) -> dict[str, Decision]:
         out = unpack(self.outputs, words)
-        return Decision(Action(out["discrete"], out["continuous"]), out["log_prob"], out["memory"], {})
+        return {
+            name: Decision(
+                Action(out[f"{name}/discrete"], out[f"{name}/continuous"]),
+                out[f"{name}/log_prob"],
+                out[f"{name}/memory"],
+                {},
+            )
+            for name in self._backends
+        }
 
 
-def acting_device(policy: Policy, like: Weights, rows: int) -> Any:
+def acting_device(
+    policies: Mapping[str, Policy], like: Mapping[str, Weights], rows: Mapping[str, int]
+) -> Any:
     """Beside an accelerator a small network acts on the CPU, and only learns on the accelerator."""
-    products = rows * sum(x.size for x in jax.tree.leaves(like.params))
-    is_small = products <= _CPU_PRODUCTS and not policy.featurize.images
+    products = sum(rows[name] * x.size for name in like for x in jax.tree.leaves(like[name].params))
+    is_small = products <= _CPU_PRODUCTS and not any(policy.featurize.images for policy in policies.values())
     return jax.local_devices(backend="cpu" if is_small else None)[0]

@@ -7,7 +7,7 @@ import numpy as np
 from ppo_jax.config.schema import EvalConfig
 from ppo_jax.envs.host.board import IDLE, RESET, SEEDS, STEP
 from ppo_jax.envs.host.pool import Pool
-from ppo_jax.evaluation import MAX_EPISODE_STEPS, Episodes
+from ppo_jax.evaluation import MAX_EPISODE_STEPS, Episodes, gained
 from ppo_jax.training.host_acting import Actor
 
 
@@ -17,23 +17,26 @@ def play(
     turn: Callable[[np.ndarray], np.ndarray],
     settings: EvalConfig,
     limit: int | None,
-) -> Episodes:
+) -> dict[str, Episodes]:
     """Episode i starts from `reset(seed=eval.seed + i)`."""
     assert settings.episodes is not None
     pool.open()
     board, words = pool.board, actor.inputs.zeros()
-    given, memory = actor.inputs.views(words), actor.outputs.fields["memory"].words
+    given, agents = actor.inputs.views(words), actor.lineup.agents
+    report = board.layouts.report.views(board.report_words)
     random = np.random.default_rng(settings.seed)
-    returns, lengths = np.zeros((2, settings.episodes))
+    lengths, sums = np.zeros(settings.episodes), {name: np.zeros((2, settings.episodes)) for name in agents}
     episode = np.arange(len(board.order))  # by row
     board.seed[:] = (settings.seed + episode) % SEEDS
     board.order[:] = np.where(episode < pool.count, RESET, IDLE)
     while board.order.any():
         pool.run()
         rows, was_reset = np.flatnonzero(board.order == STEP), board.order == RESET
-        returns[episode[rows]] += board.reward[rows]
+        for name, transition in actor.transitions(report, board.final).items():
+            sums[name][:, episode[rows]] += np.stack(gained(transition, len(episode))[:2])[:, rows]
+            given[f"{name}/memory"][was_reset.repeat(agents[name])] = 0
         lengths[episode[rows]] += 1
-        board.order[was_reset], given["memory"][was_reset] = STEP, 0
+        board.order[was_reset] = STEP
         ended = (board.terminated | board.truncated)[rows]
         endless = ~ended & (lengths[episode[rows]] >= (np.inf if limit else MAX_EPISODE_STEPS))
         if (done := rows[ended | endless]).size:
@@ -43,10 +46,10 @@ def play(
             board.order[episode >= settings.episodes] = IDLE
 
         words[: len(board.report_words)] = board.report_words
-        if settings.sample:  # without noise, the action that is drawn is the most likely one
-            given["gumbel"][...] = random.gumbel(size=given["gumbel"].shape)
-            given["normal"][...] = random.standard_normal(given["normal"].shape)
+        for name in agents if settings.sample else ():  # without noise, the draw is the most likely action
+            gumbel, normal = given[f"{name}/gumbel"], given[f"{name}/normal"]
+            gumbel[...], normal[...] = random.gumbel(size=gumbel.shape), random.standard_normal(normal.shape)
         decided = turn(words)
         board.action_words[:] = decided[: len(board.action_words)]
-        words[actor.inputs.fields["memory"].words] = decided[memory]
-    return Episodes(returns, lengths, {})
+        words[actor.memory_in] = decided[actor.memory_out]
+    return {name: Episodes(own[0], own[1], {}) for name, own in sums.items()}

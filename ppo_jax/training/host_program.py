@@ -1,145 +1,174 @@
 """Training on Gymnasium envs: a rollout is collected step by step, and learned from in one call."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppo_jax import devices
 from ppo_jax.algo import rollout
 from ppo_jax.algo.hyper import Hyper
-from ppo_jax.algo.iteration import PPO, Report
+from ppo_jax.algo.iteration import Report
 from ppo_jax.algo.rollout import Finals, Rollout
-from ppo_jax.algo.state import AgentState, TrainState
-from ppo_jax.config.schema import Config
+from ppo_jax.algo.state import AgentState, TrainState, env_axes
 from ppo_jax.envs.host import history
 from ppo_jax.envs.host.board import Layouts
 from ppo_jax.envs.host.history import History
 from ppo_jax.envs.host.pool import Placement, Pool
-from ppo_jax.envs.vector import Observation
+from ppo_jax.envs.lineup import Lineup, Observation
 from ppo_jax.errors import TrainingError
 from ppo_jax.evaluation import Episodes
+from ppo_jax.parallel import WHOLE
+from ppo_jax.policy.policy import Weights
 from ppo_jax.run import arrays as names
 from ppo_jax.run.checkpoints import Arrays
 from ppo_jax.run.progress import say, warn
-from ppo_jax.spaces import AGENT
-from ppo_jax.training import host_evaluation, memory
+from ppo_jax.training import host_evaluation
 from ppo_jax.training.host_acting import Actor, unpack
-from ppo_jax.training.program import Job, check_state, on_device, with_weights
+from ppo_jax.training.program import Job, Setup, compiled, weights_of, with_weights
 
 _MAX_EVALUATION_ENVS = 16
 
 
 class HostProgram:
-    """No call donates the state, so a failure in the middle of a rollout leaves the last one whole."""
+    """No call donates the state, so a failure in the middle of a rollout leaves the last one whole.
+
+    With several processes, each steps its own share of the envs, and has one device of the mesh.
+    """
 
     asynchronous = False
 
-    def __init__(self, ppo: PPO, placement: Placement, hyper: Hyper, config: Config) -> None:
+    def __init__(self, setup: Setup, placement: Placement, lineup: Lineup) -> None:
         self.iteration = 0
-        self._ppo, self._placement, self._config = ppo, placement, config
-        self._hyper, self._seed = jax.device_put(hyper), np.uint32(config.seed)
-        self._layouts = layouts = Layouts(placement.probe.spec, ppo.num_envs)
-        report: Any = layouts.report.views(layouts.report.zeros())
+        ppo, config, mesh = setup.ppo, setup.config, setup.mesh
+        self._setup, self._ppo, self._config, self._mesh = setup, ppo, config, mesh
+        self._placement, self._lineup = placement, lineup
+        self._hyper, self._seed = mesh.place((setup.hyper, np.uint32(config.seed)), WHOLE)
+        rows = ppo.num_envs // mesh.shards.count
+        self._own = slice(jax.process_index() * rows, (jax.process_index() + 1) * rows)
+        self._layouts = layouts = Layouts(placement.probe.spec, rows)
+        report: Any = Layouts(layouts.spec, ppo.num_envs).report
+        report = report.views(report.zeros())
         self._first = Observation({name: report[name] for name in layouts.final.fields}, report.get("mask"))
-        self._init = jax.jit(lambda seed, seen: ppo.init(jax.random.key(seed), None, {AGENT: seen}))
-        self._like: TrainState = self._init.eval_shape(self._seed, self._first)
-        learner = ppo.learners[AGENT]
-        self._actor = actor = Actor(
-            learner.backend, self._like.learners[AGENT].weights, layouts, learner.ppo.normalize_obs
-        )
+        self._like: TrainState = jax.eval_shape(self._init, np.uint32(0), setup.hyper, self._first)
+        self._axes = env_axes(self._like)
+        self._actor = actor = Actor(ppo.learners, weights_of(self._like), layouts, lineup)
         # Row t of the inputs holds the outcome of step t - 1, so there is one more than there are steps.
         self._inputs = actor.inputs.zeros(ppo.rollout_steps + 1)
         self._outputs = actor.outputs.zeros(ppo.rollout_steps)
         self._finals = layouts.final.zeros(ppo.rollout_steps)
         self._given = actor.inputs.views(self._inputs)
-        self._history = History(layouts, config.seed)
-        self._pool = Pool(placement, layouts, ppo.num_envs, "training", warn)
-        players = min(config.eval.episodes or 1, ppo.num_envs, _MAX_EVALUATION_ENVS)
-        self._players = Pool(placement, layouts, players, "evaluation", lambda _: None)
+        self._history = History(layouts, config.seed, self._own.start)
+        self._pool = Pool(placement, layouts, rows, "training", warn, ppo.num_envs)
+        players = min(config.eval.episodes or 1, rows, _MAX_EVALUATION_ENVS)
+        self._players = Pool(placement, layouts, players, "evaluation", lambda _: None, players)
         self._compiled: dict[str, Any] = {}
         self._state: Any = None
 
     # What is compiled, beside the actor's turn.
 
+    def _init(self, seed: jax.Array, hyper: Hyper, seen: Observation) -> TrainState:
+        return self._ppo.init(jax.random.key(seed), None, self._lineup.seen(seen), hyper)
+
     def _prepare(self, state: TrainState, hyper: Hyper) -> Any:
-        """The weights that a rollout acts with, and those of its inputs that do not come from the envs."""
-        bundle = self._actor.bundled(state.learners[AGENT].weights)
-        return bundle, self._ppo.explore(state, hyper)[1][AGENT], state.agents[AGENT].memory
+        """The weights that a rollout acts with, its lesson, and its noise and first memories."""
+        memories = {name: agents.memory for name, agents in state.agents.items()}
+        lesson = state.lesson.index + 1 if state.lesson else jnp.int32(0)
+        return self._actor.bundled(weights_of(state)), lesson, self._ppo.explore(state, hyper)[1], memories
 
     def _learn(
-        self, state: TrainState, hyper: Hyper, inputs: jax.Array, outputs: jax.Array, finals: jax.Array
+        self, state: TrainState, hyper: Hyper, words: tuple[jax.Array, ...]
     ) -> tuple[TrainState, Report]:
         actor = self._actor
 
-        def step(agents: AgentState, words: tuple[jax.Array, ...]) -> tuple[AgentState, Rollout]:
-            transition, decision = actor.transition(unpack(actor.inputs, words[0])), actor.decision(words[1])
-            agents, recorded = rollout.record(agents, decision, transition)
-            # Any step may truncate an episode, so each is a span of its own.
-            return agents, Rollout(recorded, Finals(unpack(self._layouts.final, words[2]), decision.memory))
+        def step(agents: dict[str, AgentState], words: tuple[jax.Array, ...]) -> Any:
+            report, final = unpack(actor.inputs, words[0]), unpack(self._layouts.final, words[2])
+            agents, decisions, rollouts = dict(agents), actor.decisions(words[1]), {}
+            for name, transition in actor.transitions(report, final).items():
+                agents[name], recorded = rollout.record(agents[name], decisions[name], transition)
+                # Any step may truncate an episode, so each is a span of its own.
+                rollouts[name] = Rollout(recorded, Finals(transition.final_obs, decisions[name].memory))
+            return agents, rollouts
 
         state, _ = self._ppo.explore(state, hyper)
-        agents, collected = jax.lax.scan(
-            step, state.agents[AGENT], (inputs[1:], outputs, finals), unroll=self._ppo.unroll
+        agents, rollouts = jax.lax.scan(
+            step, state.agents, (words[0][1:], *words[1:]), unroll=self._ppo.unroll
         )
-        state, report = self._ppo.learn(state._replace(agents={AGENT: agents}), {AGENT: collected}, hyper)
-        return state, {AGENT: report[AGENT][None]}
+        state, report = self._ppo.learn(state._replace(agents=agents), rollouts, hyper)
+        return state, {name: row[None] for name, row in report.items()}
+
+    def _words(self) -> Any:
+        return self._mesh.joined((self._inputs, self._outputs, self._finals), 1)
 
     def lower(self, fresh: bool) -> list[Job]:
         self._pool.launch()
-        like, hyper = self._like, self._hyper
+        like, hyper, mesh, axes = self._like, self._hyper, self._mesh, self._axes
         lowered = {
-            "learn": jax.jit(self._learn).lower(like, hyper, self._inputs, self._outputs, self._finals),
-            "prepare": jax.jit(self._prepare).lower(like, hyper),
+            "learn": mesh.each(self._learn, (axes, WHOLE, 1), (axes, WHOLE)).lower(
+                like, hyper, self._words()
+            ),
+            "prepare": mesh.each(self._prepare, (axes, WHOLE), (WHOLE, WHOLE, 1, 0)).lower(like, hyper),
             "turn": self._actor.lower(),
+            "bundle": jax.jit(self._actor.bundled).lower(weights_of(like)),
         }
         if fresh:
-            lowered["init"] = self._init.lower(self._seed, self._first)
+            lowered["init"] = mesh.whole(self._init, (WHOLE, WHOLE, 0), axes).lower(
+                self._seed, hyper, self._first
+            )
+        if mesh.shards.count > 1:
+            lowered["snapshot"] = mesh.whole(names.named, (axes,), WHOLE).lower(like)
         return [functools.partial(self._compile, name, program) for name, program in lowered.items()]
 
     def _compile(self, name: str, lowered: Any) -> None:
         elsewhere = name == "turn" and self._actor.device != jax.local_devices()[0]
-        self._compiled[name] = lowered.compile({} if elsewhere else devices.compiler_options(self._config))
-        if name == "learn":
-            memory.check_compiled(self._compiled[name], self._config)
+        self._compiled[name] = (
+            lowered.compile() if elsewhere else compiled(lowered, self._config, name == "learn")
+        )
 
     # Starting and resuming.
 
-    def check(self, saved: Arrays, weights_only: bool) -> None:
-        check_state(self._like, _without_envs(saved), weights_only)
+    def check(self, saved: Arrays) -> None:
+        names.check(self._like, _without_envs(saved))
 
-    def start(self, weights: Arrays | None) -> None:
-        self._open()
-        self._history.begin(self._pool, np.ones(self._ppo.num_envs, bool), moved_on=False)
-        state = self._compiled.pop("init")(self._seed, self._seen())
-        self._state = state if weights is None else with_weights(state, weights)
+    def start(self, weights: Mapping[str, Weights]) -> None:
+        with self._all_or_none():
+            self._open()
+            self._history.begin(
+                self._pool, np.ones(self._pool.count, bool), False, int(bool(self._ppo.curriculum))
+            )
+        state = self._compiled.pop("init")(self._seed, self._hyper, self._mesh.joined(self._seen(), 0))
+        self._state = with_weights(state, self._mesh.place(weights, WHOLE))
 
     def restore(self, saved: Arrays) -> None:
-        state: TrainState = names.filled(self._like, _without_envs(saved))
+        state: TrainState = names.filled(self._like, {k: x.copy() for k, x in _without_envs(saved).items()})
         self._history.load(saved)
-        self._open()
-        lost = ~self._replay(state.agents[AGENT].seen)
-        self._history.begin(self._pool, lost, moved_on=True)
+        with self._all_or_none():
+            self._open()
+            lost = ~self._replay({name: agents.seen for name, agents in state.agents.items()})
+            self._history.begin(self._pool, lost, True, int(state.lesson.index) + 1 if state.lesson else 0)
         if lost.any():
             warn(
                 f"Replaying its seed and actions did not bring {lost.sum():,} of the {len(lost):,} envs "
                 "back to the saved observation, so they start new episodes. All else is restored, but the "
                 "run now differs from an unbroken one. `ppo-jax check` says whether the env obeys its seed."
             )
-            agents, sums = state.agents[AGENT], state.episodes[AGENT]
-            state.agents[AGENT] = agents._replace(
-                seen=self._seen(), memory=jnp.where(lost[:, None], 0.0, agents.memory)
-            )
-            state.episodes[AGENT] = sums._replace(
-                discounted_return=jnp.where(lost, 0.0, sums.discounted_return),
-                running=jnp.where(lost, 0.0, sums.running),
-            )
-        self._state, self.iteration = on_device(state), int(saved["iteration"])
+            for name, seen in self._lineup.seen(self._seen()).items():
+                agents, sums = state.agents[name], state.episodes[name]
+                for kept, now in zip(jax.tree.leaves(agents.seen), jax.tree.leaves(seen), strict=True):
+                    kept[self._rows(name)] = now
+                for array in (agents.memory, sums.discounted_return, sums.running.T):
+                    array[self._rows(name)][lost.repeat(self._lineup.agents[name])] = 0  # type: ignore[index]
+        self._state, self.iteration = self._mesh.place(state, self._axes), int(saved["iteration"])
 
-    def _replay(self, saved: Observation) -> np.ndarray:
+    def _rows(self, behavior: str) -> slice:
+        """This process's agents among all."""
+        agents = self._lineup.agents[behavior]
+        return slice(self._own.start * agents, self._own.stop * agents)
+
+    def _replay(self, saved: Mapping[str, Observation]) -> np.ndarray:
         """Which envs are again where they were."""
         try:
             arrived = self._history.replay(self._pool)
@@ -147,17 +176,30 @@ class HostProgram:
             warn(f"While its episodes were replayed, {error}.")
             self._pool.close()
             self._pool.open()
-            return np.zeros(self._ppo.num_envs, bool)
-        for was, now in zip(jax.tree.leaves(saved), jax.tree.leaves(self._seen()), strict=True):
-            arrived &= (was == now).reshape(len(arrived), -1).all(1)
+            return np.zeros(self._pool.count, bool)
+        for name, seen in self._lineup.seen(self._seen()).items():
+            for was, now in zip(jax.tree.leaves(saved[name]), jax.tree.leaves(seen), strict=True):
+                arrived &= (was[self._rows(name)] == now).reshape(len(arrived), -1).all(1)
         return arrived
+
+    @contextlib.contextmanager
+    def _all_or_none(self) -> Iterator[None]:
+        """An env's failure in one process is raised in all, before their devices wait for each other."""
+        try:
+            yield
+        except TrainingError as error:
+            self._setup.gather(str(error))
+            raise
+        for process, cause in enumerate(self._setup.gather(None)):
+            if cause:
+                raise TrainingError(f"In process {process}, {cause}")
 
     def _open(self) -> None:
         pool, where = self._pool, self._placement
         pool.open()
         if not pool.workers:
             self._players.workers = 0
-        if self._config.eval.enabled:
+        if self._config.eval.enabled and jax.process_index() == 0:
             self._players.launch()
         place = (
             f"{pool.workers} worker{'s' * (pool.workers > 1)}" if pool.workers else "the trainer's process"
@@ -169,64 +211,53 @@ class HostProgram:
 
     def _seen(self) -> Observation:
         board = self._pool.board
-        return Observation(*jax.tree.map(np.copy, (board.obs, board.mask)))
+        return jax.tree.map(np.copy, Observation(board.obs, board.mask))  # type: ignore[arg-type]
 
     # Training.
 
-    def _policy(self) -> tuple[Callable[[np.ndarray], np.ndarray], Any]:
-        """A turn with the present weights, and the next rollout's noise and first memory."""
-        bundle, *rest = self._compiled["prepare"](self._state, self._hyper)
+    def _turn(self, bundle: Any) -> Callable[[np.ndarray], np.ndarray]:
         turn, bundle = self._compiled["turn"], jax.device_put(bundle, self._actor.device)
-        return lambda words: np.asarray(turn(words, *bundle)), rest
+        return lambda words: np.asarray(turn(words, *bundle))
 
     def advance(self, count: int) -> Report:
-        turn, rest = self._policy()
+        bundle, *rest = self._mesh.local(self._compiled["prepare"](self._state, self._hyper))
+        turn, given, board = self._turn(bundle), self._given, self._pool.board
         # This waits for the last update, which may be reading the buffers until then.
-        noise, first_memory = jax.device_get(rest)
-        given, board = self._given, self._pool.board
-        given["gumbel"][:-1], given["normal"][:-1] = noise
-        given["memory"][0] = first_memory
-        self._collect(turn)
-        self._state, report = self._compiled["learn"](
-            self._state, self._hyper, self._inputs, self._outputs, self._finals
-        )
+        board.lesson[:], noise, memories = jax.device_get(rest)
+        for name, memory in memories.items():
+            given[f"{name}/gumbel"][:-1], given[f"{name}/normal"][:-1] = noise[name]
+            given[f"{name}/memory"][0] = memory
+        with self._all_or_none():
+            self._collect(turn)
+        self._state, report = self._compiled["learn"](self._state, self._hyper, self._words())
         ended = given["terminated"][1:] | given["truncated"][1:]
-        self._history.extend(self._outputs[:, : len(board.action_words)], ended, board.seed)
+        self._history.extend(self._outputs[:, : len(board.action_words)], ended, board)
         self.iteration += 1
-        return report
+        return self._mesh.local(report)
 
     def _collect(self, turn: Callable[[np.ndarray], np.ndarray]) -> None:
         board, step_envs, actor = self._pool.board, self._pool.run, self._actor
         inputs, outputs, finals = self._inputs, self._outputs, self._finals
-        reports, memories = (
-            inputs[:, : len(board.report_words)],
-            inputs[:, actor.inputs.fields["memory"].words],
-        )
-        actions, next_memories = (
-            outputs[:, : len(board.action_words)],
-            outputs[:, actor.outputs.fields["memory"].words],
-        )
+        reports, memories = inputs[:, : len(board.report_words)], inputs[:, actor.memory_in]
+        actions, next_memories = outputs[:, : len(board.action_words)], outputs[:, actor.memory_out]
         reports[0] = board.report_words
         for t in range(len(outputs)):
             outputs[t] = turn(inputs[t])
             board.action_words[:] = actions[t]
             step_envs()
-            reports[t + 1], memories[t + 1], finals[t] = (
-                board.report_words,
-                next_memories[t],
-                board.final_words,
-            )
+            reports[t + 1], finals[t] = board.report_words, board.final_words
+            memories[t + 1] = next_memories[t]
 
     def snapshot(self) -> Mapping[str, Any]:
-        return names.named(self._state) | self._history.arrays()
+        if self._mesh.shards.count == 1:
+            return names.named(self._state) | self._history.arrays()
+        episodes = history.combined(self._setup.gather(self._history.arrays()))
+        return self._mesh.local(self._compiled["snapshot"](self._state)) | episodes
 
     def evaluate(self) -> dict[str, Episodes]:
+        turn = self._turn(self._compiled["bundle"](self._mesh.local(weights_of(self._state))))
         limit = self._placement.probe.max_episode_steps
-        return {
-            AGENT: host_evaluation.play(
-                self._players, self._actor, self._policy()[0], self._config.eval, limit
-            )
-        }
+        return host_evaluation.play(self._players, self._actor, turn, self._config.eval, limit)
 
     def close(self) -> None:
         self._state = None

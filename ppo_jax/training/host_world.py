@@ -1,22 +1,19 @@
 """A Gymnasium env as a `World`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
 
-from ppo_jax.algo.hyper import Hyper
-from ppo_jax.algo.iteration import PPO
 from ppo_jax.config.env import EnvConfig
-from ppo_jax.config.schema import Config
 from ppo_jax.envs.host.board import Layouts
 from ppo_jax.envs.host.pool import Placement
 from ppo_jax.envs.host.probe import probe
 from ppo_jax.envs.host.recipe import Recipe
+from ppo_jax.envs.lineup import Lineup
 from ppo_jax.errors import UsageError
-from ppo_jax.spaces import AGENT, BehaviorSpec
 from ppo_jax.training.host_program import HostProgram
-from ppo_jax.training.program import Program
+from ppo_jax.training.program import Program, Setup
 
 MAX_ENVS = 4096  # each is a Python object that steps by itself
 
@@ -39,8 +36,7 @@ class HostWorld:
                 "Lower it: 8 to 64 is usual."
             )
         self._placement = Placement(recipe, found, settings.workers, settings.timeout_seconds, in_python)
-        self.specs: Mapping[str, BehaviorSpec] = {AGENT: found.spec}
-        self.metric_names: Mapping[str, Sequence[str]] = {AGENT: ()}
+        self.lineup = Lineup(found.spec, (), found.roster)
         self.params: Mapping[str, Any] = {}
         self.max_episode_steps = found.max_episode_steps
         self.state_bytes = 4 * Layouts(found.spec, 1).size
@@ -49,11 +45,12 @@ class HostWorld:
         recipe, found = self._placement.recipe, self._placement.probe
         return {
             "env_kwargs": dict(recipe.kwargs),
+            "env_params": dict(recipe.params) or None,
             "env_wrappers": list(recipe.wrappers),
             "env_stack": found.stack,
             "dt": found.dt,
             "max_episode_steps": found.max_episode_steps,
         }
 
-    def program(self, ppo: PPO, hyper: Hyper, config: Config) -> Program:
-        return HostProgram(ppo, self._placement, hyper, config)
+    def program(self, setup: Setup) -> Program:
+        return HostProgram(setup, self._placement, self.lineup)

@@ -112,7 +112,7 @@ class Loop:
         self._log(dispatch)
         score, clock = None, {"elapsed_seconds": self._elapsed(self._read_at)}
         if dispatch.played:
-            row, score = rows.evaluation_row(dispatch.played)
+            row, score = rows.evaluation_row(dispatch.played, config)
             self._outlets.evaluation({"step": step, "iteration": dispatch.last, **row, **clock})
             self._standing = self._standing.after(score, config.eval)
             self._decided = self._standing.verdict(config.eval) is not None

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ppo_jax.errors import TrainingError
+from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.run import catalog
 from ppo_jax.run.catalog import Checkpoint
 from ppo_jax.run.directory import RunDirectory
@@ -19,12 +19,13 @@ _STOPPED = {"stopped": "Stopped", "time_limit": "Stopped for the time limit", "i
 def opening(run_dir: Path, assembly: Assembly, making: Mapping[str, Any], plan: Plan) -> str:
     config = assembly.config
     how = f"Resuming {run_dir} from step {plan.start.step:,}" if plan.start else f"Starting {run_dir}"
+    count = f"{making['device_count']} x " * (making["device_count"] > 1)
     if plan.donor:
         how += f" with the weights of {plan.donor.path}"
     return (
         f"{how}: {making['env']['env_id']}, {format_count(config.total_steps)} steps, "
         f"{config.env.num_envs:,} envs x {config.ppo.rollout_steps} an iteration.\n"
-        f"Device: {making['device']}, {making['kernels']} kernels, {making['precision']}. Compiling..."
+        f"Device: {count}{making['device']}, {making['kernels']} kernels, {making['precision']}. Compiling..."
     )
 
 
@@ -56,17 +57,19 @@ def closing(
     if result.episode_return is not None:
         lines.append(f"  return    {result.episode_return:.5g} in training")
     if best := catalog.best(kept):
-        model = run.model_folder(next(iter(run.record["behaviors"]))) / "best.onnx"
+        model = (
+            run.model_folder(run.config().eval.behavior or next(iter(run.record["behaviors"]))) / "best.onnx"
+        )
         lines.append(f"  best      {best.score:.5g} in evaluation, at step {best.step:,}: {model}")
     if trained and finished and (gap := run.record.get("device_gap")) is not None:
         lines.append(f"  rounding  the policy as it trained is within {gap:.1g} of the float32 model")
     if result.model:
-        lines.append(f"  model     {result.model}")
+        lines += [f"  model     {run.final_model(behavior)}" for behavior in run.record["behaviors"]]
     return "\n".join(lines)
 
 
 def cause(error: BaseException) -> str:
-    return str(error) if isinstance(error, TrainingError) else f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, TrainingError | UsageError) else f"{type(error).__name__}: {error}"
 
 
 def explained(error: BaseException, newest: Checkpoint | None) -> BaseException:
@@ -78,6 +81,6 @@ def explained(error: BaseException, newest: Checkpoint | None) -> BaseException:
         if saved:
             error.add_note(saved)
         return error
-    failure = TrainingError(f"{str(error).rstrip('.')}. {saved or 'No checkpoint was saved yet.'}")
+    failure = type(error)(f"{str(error).rstrip('.')}. {saved or 'No checkpoint was saved yet.'}")
     failure.__cause__ = error.__cause__
     return failure

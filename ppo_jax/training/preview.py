@@ -5,6 +5,7 @@ from ppo_jax.config.schema import Config
 from ppo_jax.training.assembly import make_policies, resolved
 from ppo_jax.training.plan import make_plan
 from ppo_jax.training.request import Request
+from ppo_jax.training.venue import Venue
 from ppo_jax.training.world import open_world
 
 
@@ -15,4 +16,5 @@ def settings_text(
     request = Request.of(None, config, run_dir, init_from, resume_from, allow_changes)
     config = make_plan(request).config
     world = open_world(request.env, config)
-    return dump_config(resolved(world, config, make_policies(world, config)))
+    shards = Venue().mesh(world, config).shards.count
+    return dump_config(resolved(world, config, make_policies(world, config), shards))

@@ -10,6 +10,7 @@ import jax
 from ppo_jax import devices
 from ppo_jax.config.dotted import dotted
 from ppo_jax.run import catalog, changes
+from ppo_jax.training import imitation
 from ppo_jax.training.assembly import Assembly
 from ppo_jax.training.plan import Plan
 from ppo_jax.training.request import Request
@@ -36,7 +37,8 @@ def making(request: Request, plan: Plan, assembly: Assembly) -> dict[str, Any]:
         "format": catalog.FORMAT,
         "versions": versions(),
         "device": devices.describe(),
-        "device_count": 1,
+        "device_count": assembly.mesh.shards.count,
+        "process_count": jax.process_count(),
         "platform": jax.default_backend(),
         **assembly.code_path(),
         "env": {
@@ -45,7 +47,9 @@ def making(request: Request, plan: Plan, assembly: Assembly) -> dict[str, Any]:
             **assembly.world.facts(),
         },
         "env_code": request.env.code_digest(config),
-        "behaviors": {name: spec.to_json() for name, spec in assembly.world.specs.items()},
+        "demos": imitation.digest(config),
+        "agents": dict(assembly.world.lineup.agents),
+        "behaviors": {name: spec.to_json() for name, spec in assembly.world.lineup.specs.items()},
         "preset": changes.preset_of(request.config) or before.get("preset"),
         "given": sorted({*before.get("given", ()), *dotted(changes.given_settings(request.config))}),
         "settings": config.model_dump(),
@@ -90,7 +94,9 @@ def drift(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
         if before["versions"].get(name) != now["versions"][name]
     ]
     found += [
-        f"{key} {before[key]} (now {now[key]})" for key in ("platform", "kernels") if before[key] != now[key]
+        f"{key} {before[key]} (now {now[key]})"
+        for key in ("platform", "device_count", "kernels")
+        if before[key] != now[key]
     ]
     warnings = []
     if found:
@@ -100,4 +106,6 @@ def drift(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
         )
     if before["env_code"] != now["env_code"]:
         warnings.append(f"The code of {now['env']['env_id']} has changed since the run was saved.")
+    if before.get("demos") != now["demos"]:
+        warnings.append("The demonstrations have changed since the run was saved.")
     return warnings

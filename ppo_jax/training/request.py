@@ -12,6 +12,7 @@ from ppo_jax.config.schema import Config, Origin
 from ppo_jax.errors import UsageError
 from ppo_jax.run import changes
 from ppo_jax.run.directory import PathLike
+from ppo_jax.training import imitation
 from ppo_jax.training.world import EnvSource
 
 RUNS = Path("runs")
@@ -53,8 +54,10 @@ class Request:
             label = source.label(config)
             name = config._origin.name if config._origin else (label or "run").rpartition(":")[2]
             family = re.sub(r"[^\w.-]+", "_", name)[:100]
-            code = source.code_digest(config)
-            digest = changes.digest(config, env=source.name, code=code, init_from=init, resume_from=resume)
+            code, demos = source.code_digest(config), imitation.digest(config)
+            digest = changes.digest(
+                config, env=source.name, code=code, demos=demos, init_from=init, resume_from=resume
+            )
             run_dir = RUNS / f"{family}-{digest}"
         if os.fspath(run_dir) == "":
             raise UsageError("The run directory is empty text. Give --run-dir a path, or leave it out.")

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from ppo_jax.algo.faults import QUANTITIES
-from ppo_jax.algo.iteration import PPO, Report
-from ppo_jax.errors import TrainingError
+from ppo_jax.algo.iteration import PPO, WHOLE, Report
+from ppo_jax.config.schema import Config
+from ppo_jax.errors import Diverged
 from ppo_jax.evaluation import Episodes
 
 Row = dict[str, Any]
@@ -18,6 +19,7 @@ _ADVICE = {
     "rewards": "They come from the env: look for a division by zero or an overflow in it.",
     "normalizer statistics": "The env's observations or rewards are too large for float32: scale them down.",
 }
+_COUNTS = ("episodes", "lesson")
 _DIVERGED = "Lower ppo.learning_rate, or turn on ppo.max_grad_norm and the normalizers."
 
 
@@ -36,33 +38,39 @@ class Reading:
     """
 
     def __init__(self, ppo: PPO, report: Report, count: int) -> None:
-        self._ppo = ppo
-        self._tables = {name: np.asarray(report[name])[:count] for name in ppo.learners}
+        self._columns = ppo.columns()
+        self._tables = {name: np.asarray(report[name])[:count] for name in self._columns}
+        self._whole = self._tables.pop(WHOLE, None)
         faulty = np.any([table[:, 0] for table in self._tables.values()], axis=0)
         self.sound = int(faulty.argmax()) if faulty.any() else count
 
     def row(self, index: int) -> Row:
-        rows = {}
-        for name, table in self._tables.items():
+        def values(name: str, table: np.ndarray) -> Row:
             # Through text, so that a float32 is logged with its own digits and no more.
-            values = dict(zip(self._ppo.columns(name), (float(str(x)) for x in table[index]), strict=True))
-            del values["fault"]
-            rows[name] = values | {"episodes": int(values["episodes"])}
-        return _prefixed(rows)
+            pairs = zip(self._columns[name], table[index], strict=True)
+            return {key: int(x) if key in _COUNTS else float(str(x)) for key, x in pairs if key != "fault"}
 
-    def fault(self, step: int) -> TrainingError:
+        row = _prefixed({name: values(name, table) for name, table in self._tables.items()})
+        return row if self._whole is None else row | values(WHOLE, self._whole)
+
+    def fault(self, step: int) -> Diverged:
         codes = {name: int(table[self.sound, 0]) for name, table in self._tables.items()}
         name = min((name for name in codes if codes[name]), key=codes.__getitem__)
         quantity = str(QUANTITIES[codes[name]])
         whose = f" of behavior {name}" if len(codes) > 1 else ""
-        return TrainingError(
+        return Diverged(
             f"NaN or infinity appeared in the {quantity}{whose}, in the iteration that ends at step "
             f"{step:,}. {_ADVICE.get(quantity, _DIVERGED)}"
         )
 
 
-def evaluation_row(played: Mapping[str, Episodes]) -> tuple[Row, float | None]:
-    """The row, and the score: the mean return, over behaviors too. NaN is no score."""
+def evaluation_row(played: Mapping[str, Episodes], config: Config) -> tuple[Row, float | None]:
+    """The row, and the score: the mean return of `eval.behavior`, or of all that learn. NaN is none."""
     summaries = {name: episodes.summary() for name, episodes in played.items()}
-    score = sum(summary["episode_return"] for summary in summaries.values()) / len(summaries)
+    scored = (
+        [config.eval.behavior]
+        if config.eval.behavior
+        else [n for n in played if not config.behavior(n).frozen]
+    )
+    score = sum(summaries[name]["episode_return"] for name in scored) / len(scored)
     return _prefixed(summaries), score if math.isfinite(score) else None

@@ -1,6 +1,7 @@
 """One start of a run: from taking its directory to leaving it with a final model."""
 
 import contextlib
+import math
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from ppo_jax import devices
 from ppo_jax.config.schema import Config
+from ppo_jax.durations import parse_duration
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.export.exporter import Shelf
 from ppo_jax.run import directory, recovery, writer
@@ -18,7 +20,7 @@ from ppo_jax.run.logs import METRICS, RunLogs, last_return, read_rows
 from ppo_jax.run.progress import say, warn
 from ppo_jax.run.result import Result, Status
 from ppo_jax.run.signals import Aborted, Signals
-from ppo_jax.run.timeline import why_finished
+from ppo_jax.run.timeline import Standing, why_finished
 from ppo_jax.run.wandb import WandbCallback
 from ppo_jax.training import messages, record
 from ppo_jax.training.assembly import Assembly
@@ -26,7 +28,7 @@ from ppo_jax.training.loop import Loop
 from ppo_jax.training.outlets import Hooks, Outlets
 from ppo_jax.training.plan import Plan, make_plan
 from ppo_jax.training.request import Request
-from ppo_jax.training.world import open_world
+from ppo_jax.training.venue import Venue
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,25 @@ class Limits:
     stop_at_step: int | None
     deadline: float  # on the clock of time.monotonic
 
+    @classmethod
+    def of(cls, stop_at_step: Any, time_limit: float | str | None) -> "Limits":
+        """The time limit runs from now."""
+        if stop_at_step is not None and not (
+            isinstance(stop_at_step, int | float) and 1 <= stop_at_step < 2**63
+        ):
+            raise UsageError(f"--stop-at-step is {stop_at_step!r}. Give a number of steps, from 1.")
+        seconds = math.inf if time_limit is None else parse_duration(time_limit)
+        return cls(None if stop_at_step is None else math.ceil(stop_at_step), time.monotonic() + seconds)
+
 
 class Start:
     """Nothing in the directory changes until all the input has been found good."""
 
-    def __init__(self, request: Request, limits: Limits, hooks: Hooks, signals: Signals) -> None:
+    def __init__(
+        self, request: Request, limits: Limits, hooks: Hooks, signals: Signals, venue: Venue
+    ) -> None:
         self._request, self._limits, self._hooks, self._signals = request, limits, hooks, signals
-        self._held = contextlib.ExitStack()
+        self._venue, self._held = venue, contextlib.ExitStack()
         self._run: RunDirectory | None = None
         self._kept: list[Checkpoint] = []
         self._assembly: Assembly | None = None
@@ -48,9 +62,18 @@ class Start:
         self._began = time.monotonic()
 
     def go(self) -> Result:
+        try:
+            result = self._go()
+        except BaseException as error:
+            self._venue.close(error)
+            raise
+        self._venue.close(result)
+        return result
+
+    def _go(self) -> Result:
         with self._held:
             try:
-                with self._signals.aborting():
+                with self._signals.aborting() if self._venue.impatient else contextlib.nullcontext():
                     ready = self._prepare()
                 if ready:
                     self._train()
@@ -73,7 +96,7 @@ class Start:
             self._take(plan, record.carried_over(plan) | record.starting(plan, trains=False), existed)
             return False
         devices.prepare()
-        self._assembly = assembly = Assembly(open_world(request.env, plan.config), plan)
+        self._assembly = assembly = Assembly(self._venue.open(request.env, plan), plan, self._venue)
         self._held.callback(assembly.program.close)
         if settings := assembly.config.logging.wandb:
             self._hooks.callbacks.append(WandbCallback(settings))
@@ -84,7 +107,9 @@ class Start:
             warn(warning)
         self._take(plan, self._making | record.starting(plan, trains=True), existed)
         say(messages.opening(request.run_dir, assembly, self._making, plan))
-        return assembly.compile(self._out_of_patience)
+        if ready := assembly.compile(self._out_of_patience):
+            assembly.begin()
+        return ready
 
     @writing_the_run()
     def _take(self, plan: Plan, entries: dict[str, Any], locked: bool) -> None:
@@ -110,7 +135,7 @@ class Start:
     def _out_of_patience(self) -> Status | None:
         if time.monotonic() >= self._limits.deadline - 1:
             self._hooks.request("time_limit")
-        return self._hooks.stop
+        return self._hooks.stop if self._venue.impatient else None
 
     def _train(self) -> None:
         run, assembly, limits = self._run, self._assembly, self._limits
@@ -145,7 +170,8 @@ class Start:
             hooks.fail(error)
         path = self._request.run_dir
         mean_return = last_return(read_rows(path / METRICS)) if run else None
-        result = Result(self._status(bool(finished)), newest.step if newest else 0, path, model, mean_return)
+        step, score = (newest.step, Standing.of(newest.record).last) if newest else (0, None)
+        result = Result(self._status(bool(finished)), step, path, model, mean_return, score)
         hooks.deliver()
         hooks.call("on_end", result)
         if hooks.failure:

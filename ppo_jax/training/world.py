@@ -4,27 +4,27 @@ import ast
 import contextlib
 import inspect
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import gymnasium
 import numpy as np
 
-from ppo_jax.algo.hyper import Hyper
-from ppo_jax.algo.iteration import PPO
 from ppo_jax.config.schema import Config
 from ppo_jax.envs import registry
 from ppo_jax.envs.checker import quick_check
 from ppo_jax.envs.digest import digest_tree
 from ppo_jax.envs.host.recipe import Recipe
+from ppo_jax.envs.joint import joined
+from ppo_jax.envs.lessons import LESSON, Taught
+from ppo_jax.envs.lineup import Lineup
 from ppo_jax.envs.params import resolve_params
 from ppo_jax.envs.protocol import Env
 from ppo_jax.envs.vector import VectorEnv
 from ppo_jax.errors import UsageError
-from ppo_jax.spaces import BehaviorSpec
 from ppo_jax.training.host_world import HostWorld
-from ppo_jax.training.program import JaxProgram, Program
+from ppo_jax.training.program import JaxProgram, Program, Setup
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,7 @@ class World(Protocol):
     """Attributes are as in `VectorEnv`, and `params` is what the env's functions are given."""
 
     on_host: bool
-    specs: Mapping[str, BehaviorSpec]
-    metric_names: Mapping[str, Sequence[str]]
+    lineup: Lineup
     max_episode_steps: int | None
     state_bytes: int
     step_operations: int
@@ -99,21 +98,26 @@ class World(Protocol):
     def facts(self) -> dict[str, Any]:
         """What a model's metadata says of the env beside its id, as strict JSON."""
 
-    def program(self, ppo: PPO, hyper: Hyper, config: Config) -> Program: ...
+    def program(self, setup: Setup) -> Program: ...
 
 
 def open_world(source: EnvSource, config: Config) -> World:
-    settings, given = config.env, source.given
+    settings, given, lessons = config.env, source.given, [lesson.params for lesson in config.curriculum]
     if isinstance(given, Env):
         registry.refuse_wrappers(type(given).__name__, settings.wrappers)
-        return JaxWorld(given, config)
+        return JaxWorld(joined(given), config)
     if given is None:
-        recipe = registry.recipe(settings)
+        recipe = registry.recipe(settings, lessons)
     else:
-        recipe = Recipe.of(given, settings.id, str(source.label(config)), settings)
+        recipe = Recipe.of(given, settings.id, str(source.label(config)), settings, lessons)
     env = registry.build(recipe)
     if isinstance(env, Env):
         return JaxWorld(env, config)
+    if config.self_play:
+        env.close()
+        raise UsageError(
+            f"self_play needs a JAX env, and {recipe.label} steps on the host. Leave self_play out."
+        )
     return HostWorld(recipe, env, settings, in_python=given is not None)
 
 
@@ -123,22 +127,24 @@ class JaxWorld:
     def __init__(self, env: Env, config: Config) -> None:
         self.params: Mapping[str, Any] = resolve_params(env, config.env.params)
         quick_check(env, self.params)
-        self.vector = vector = VectorEnv(env, self.params, config.env.max_episode_steps)
-        self.specs: Mapping[str, BehaviorSpec] = vector.specs
-        self.metric_names: Mapping[str, Sequence[str]] = vector.metric_names
+        self.vector = self.fixed = vector = VectorEnv(env, self.params, config.env.max_episode_steps)
+        if config.curriculum:
+            taught, params = Taught(env, config.curriculum, self.params), {**self.params, LESSON: np.int32(0)}
+            self.vector = VectorEnv(taught, params, config.env.max_episode_steps)
+        self.lineup = vector.lineup
         self.max_episode_steps = vector.max_episode_steps
         self.state_bytes, self.step_operations = vector.state_bytes, vector.step_operations
 
     def facts(self) -> dict[str, Any]:
-        dt = self.vector.env.dt
+        dt = self.fixed.env.dt
         return {
             "env_params": {name: _plain(value) for name, value in self.params.items()},
             "dt": None if dt is None else float(dt),
             "max_episode_steps": None if self.max_episode_steps is None else int(self.max_episode_steps),
         }
 
-    def program(self, ppo: PPO, hyper: Hyper, config: Config) -> Program:
-        return JaxProgram(ppo, self.vector, hyper, config)
+    def program(self, setup: Setup) -> Program:
+        return JaxProgram(setup, self.vector, self.fixed)
 
 
 def _plain(value: np.ndarray) -> Any:

@@ -2,36 +2,20 @@
 
 import argparse
 import os
-import socket
 import sys
 from collections.abc import Sequence
 
 from ppo_jax import cli
-from ppo_jax.errors import UsageError
-
-DEFAULT_PORT = 8765
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = cli.parser("watch", "Serve a page that plays the newest ONNX model in its env.")
     cli.add_model_arguments(parser)
     add = parser.add_argument
-    add("--port", type=cli.number_from(0, 65535), metavar="P", help=f"default: {DEFAULT_PORT}, or a free one")
+    add("--port", type=cli.number_from(0, 65535), metavar="P", help="default: 8765, or a free one")
     add("--host", default="127.0.0.1", metavar="ADDRESS", help="default: %(default)s, for this machine alone")
     add("--trainer", type=int, help=argparse.SUPPRESS)  # the process that started this one
     return parser
-
-
-def _listen(host: str, port: int | None) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, DEFAULT_PORT if port is None else port), family=family)
-    except OSError as error:
-        if port is None:
-            return _listen(host, 0)
-        raise UsageError(
-            f"Cannot listen on {host}, port {port}: {error.strerror}. Give another --port or --host."
-        ) from None
 
 
 @cli.command
@@ -39,9 +23,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_intermixed_args(argv)
     os.environ |= {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "SDL_AUDIODRIVER": "dummy"}
 
+    from ppo_jax.watch import server
     from ppo_jax.watch.library import Library
 
-    library, listener = Library(args.source, args.behavior), _listen(args.host, args.port)
+    library, listener = Library(args.source, args.behavior), server.listen(args.host, args.port)
     host = f"[{args.host}]" if ":" in args.host else args.host
     address = f"Watch at http://{host}:{listener.getsockname()[1]}/"
     if args.trainer:
@@ -50,7 +35,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
     from ppo_jax.play.settings import env_settings
-    from ppo_jax.watch import server
     from ppo_jax.watch.theater import Theater
 
     theater = Theater(

@@ -10,7 +10,7 @@ import numpy as np
 
 from ppo_jax.errors import UsageError
 from ppo_jax.export.runtime import OnnxPolicy
-from ppo_jax.loading import behavior_of, load_policy
+from ppo_jax.loading import behavior_of, first_behavior, load_policy
 from ppo_jax.run import catalog, directory
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.logs import EVALUATIONS, METRICS, read_rows
@@ -34,6 +34,7 @@ class Library:
 
     def __init__(self, source: str, behavior: str | None) -> None:
         self._path, self._behavior = Path(source).expanduser(), behavior
+        self.source = self._path
         self._is_file = not os.path.isdir(self._path)
         self.models: list[Model] = []
         self.facts: dict[str, Any] = {"name": self._path.absolute().name, "status": "waiting"}
@@ -52,18 +53,26 @@ class Library:
             return
         run = RunDirectory.open(self._path)
         behaviors = run.record["behaviors"]
-        behavior = behavior_of(run, self._behavior or next(iter(behaviors)))
+        behavior = behavior_of(run, self._behavior or first_behavior(run))
         self._prefix = f"{behavior}/" * (len(behaviors) > 1)
         self.facts = self.facts | {"status": run.record["status"], "total_steps": run.config().total_steps}
+        self.facts |= {"behavior": behavior, "behaviors": list(behaviors)}
         listed = {}
         for path in run.model_folder(behavior).glob("step-*.onnx"):
             with contextlib.suppress(FileNotFoundError):
-                if re.fullmatch(r"step-[0-9]+", path.stem):
+                is_whole = all((run.model_folder(name) / path.name).exists() for name in behaviors)
+                if re.fullmatch(r"step-[0-9]+", path.stem) and is_whole:
                     listed[int(path.stem[5:])] = path, path.stat().st_mtime_ns
         if listed != self._listed:
             scores = {checkpoint.step: checkpoint.score for checkpoint in run.checkpoints()}
             self._listed = listed
             self.models = [Model(p, step, scores.get(step), at) for step, (p, at) in sorted(listed.items())]
+
+    def focus(self, behavior: str | None) -> bool:
+        """Turns to another of the run's behaviors, if this names one."""
+        if changes := behavior in self.facts.get("behaviors", ()) and behavior != self.facts["behavior"]:
+            self._behavior = behavior
+        return changes
 
     def find(self, choice: str | int) -> Model | None:
         """By step, or `latest` or `best`. Until a model has a score, the best is the latest."""
@@ -85,8 +94,8 @@ class Library:
         """Points `[step, return]` of training, averaged down to a few hundred, and of evaluations."""
         logs = {"training": self._path / METRICS, "evaluation": self._path / EVALUATIONS}
         version = [path.exists() and path.stat().st_mtime_ns for path in logs.values() if not self._is_file]
-        if version != self._curve[0]:
-            self._curve = version, {name: self._points(path) for name, path in logs.items()}
+        if (self._prefix, version) != self._curve[0]:
+            self._curve = (self._prefix, version), {name: self._points(path) for name, path in logs.items()}
         return self._curve[1]
 
     def _points(self, log: Path) -> list[list[float]]:

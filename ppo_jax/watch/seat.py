@@ -10,7 +10,7 @@ import numpy as np
 
 from ppo_jax import spaces
 from ppo_jax.errors import UsageError
-from ppo_jax.export.runtime import OnnxPolicy
+from ppo_jax.play.cast import Cast
 from ppo_jax.play.episodes import Episode, Turn
 from ppo_jax.play.video import picture
 from ppo_jax.watch.library import Model
@@ -20,31 +20,42 @@ MAX_SHOWN = 16  # features in the traces, and branches or continuous actions
 
 
 class Seat:
-    def __init__(self, env: gymnasium.Env, model: Model, policy: OnnxPolicy) -> None:
-        self.env, self.model, self.policy = env, model, policy
+    """With several agents, its numbers are those of the first in play among the cast's own."""
+
+    def __init__(self, env: gymnasium.Env, model: Model, actor: Any) -> None:
+        self.env, self.model, self.actor = env, model, actor
         self._renders, self._note = env.render_mode == "rgb_array", ""
         self._trace: collections.deque[np.ndarray] = collections.deque(maxlen=TRACE_STEPS)
-        self._turn: Turn | None = None
+        self._outputs: dict[str, np.ndarray] = {}
         self._sampled = False
         self._last_return: float | None = None
         self.episode: Episode
 
+    @property
+    def _spaces(self) -> Any:
+        return self.actor.roster[self.actor.focus].spec if isinstance(self.actor, Cast) else self.env
+
     def begin(self, seed: int) -> None:
-        self.episode, self._turn = Episode(self.env, seed), None
-        self.policy.reset()
+        self.episode, self._outputs = Episode(self.env, seed), {}
+        self.actor.reset()
         self._trace.clear()
 
-    def step(self, sample: bool) -> None:
-        if self.episode.ended:
-            return
-        self._turn, self._sampled = self.episode.step(self.policy, sample), sample
-        leaves = spaces.flatten(self.env.observation_space, self._turn.obs, "obs").values()
+    def step(self, sample: bool) -> Turn:
+        turn, actor, self._sampled = self.episode.step(self.actor, sample), self.actor, sample
+        obs, self._outputs, row = turn.obs, turn.outputs, ()
+        if isinstance(actor, Cast):
+            obs, row = obs[actor.focus]["obs"], (actor.ours & (obs[actor.focus]["active"] > 0)).argmax()
+            self._outputs = {name: x[row] for name, x in actor.last[actor.focus].items()}
+        leaves = (
+            np.asarray(x)[row] for x in spaces.flatten(self._spaces.observation_space, obs, "obs").values()
+        )
         self._trace.append(np.concatenate([np.ravel(x)[:MAX_SHOWN] for x in leaves], dtype=float)[:MAX_SHOWN])
         if self.episode.ended:
             self._last_return = self.episode.total
+        return turn
 
     def numbers(self) -> dict[str, Any]:
-        outputs = self._turn.outputs if self._turn else {}
+        outputs = self._outputs
         return {
             "step": self.model.step,
             "episode_step": self.episode.length,
@@ -57,7 +68,7 @@ class Seat:
         }
 
     def _taken(self, outputs: dict[str, np.ndarray], continuous: bool) -> list[tuple[Any, np.ndarray]]:
-        leaves = spaces.leaves(self.policy.action_space, "sampled_action" if self._sampled else "action")
+        leaves = spaces.leaves(self._spaces.action_space, "sampled_action" if self._sampled else "action")
         return [
             (leaf, np.ravel(outputs[name]))
             for name, leaf in leaves.items()
@@ -65,7 +76,7 @@ class Seat:
         ]
 
     def _branches(self, outputs: dict[str, np.ndarray]) -> list[dict[str, Any]]:
-        sizes, taken = spaces.branches(self.policy.action_space), self._taken(outputs, False)
+        sizes, taken = spaces.branches(self._spaces.action_space), self._taken(outputs, False)
         chosen = np.concatenate([x - spaces.choices(leaf)[1] for leaf, x in taken])
         probs = np.split(outputs["action_probs"], np.cumsum(sizes)[:-1])
         pairs = zip(probs[:MAX_SHOWN], chosen.tolist(), strict=False)
@@ -84,7 +95,7 @@ class Seat:
                 return {"picture": f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"}
             except UsageError as error:
                 self._renders, self._note = False, str(error)
-        leaves = spaces.leaves(self.env.observation_space, "obs")
+        leaves = spaces.leaves(self._spaces.observation_space, "obs")
         names = [
             f"{name}[{i}]" if leaf.shape else name
             for name, leaf in leaves.items()

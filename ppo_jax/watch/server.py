@@ -6,6 +6,7 @@ import socket
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
+from typing import Any, Protocol
 
 import pydantic
 import uvicorn
@@ -14,9 +15,11 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from ppo_jax.errors import TrainingError
-from ppo_jax.watch.library import Library
-from ppo_jax.watch.theater import Controls, Theater
+from ppo_jax.errors import TrainingError, UsageError
+from ppo_jax.watch.controls import Controls
+
+LOOPBACK = "127.0.0.1"
+DEFAULT_PORT = 8765
 
 Handler = Callable[[Request], Awaitable[Response]]
 
@@ -35,6 +38,27 @@ _HEADERS = {
 _MAX_BODY = 4096
 
 
+class Stage(Protocol):
+    def state(self, scenes: bool) -> dict[str, Any]: ...
+    def post(self, controls: Controls) -> None: ...
+
+
+class Curves(Protocol):
+    def curve(self) -> dict[str, Any]: ...
+
+
+def listen(host: str, port: int | None) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, DEFAULT_PORT if port is None else port), family=family)
+    except OSError as error:
+        if port is None:
+            return listen(host, 0)
+        raise UsageError(
+            f"Cannot listen on {host}, port {port}: {error.strerror}. Give another --port or --host."
+        ) from None
+
+
 def is_ours(host: str, bound: str) -> bool:
     """Whether a Host header is one that no other site's name can have been pointed at. A tunnel's port is."""
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
@@ -44,7 +68,7 @@ def is_ours(host: str, bound: str) -> bool:
     return name.lower() in ("localhost", bound.lower(), *([] if local else [socket.gethostname().lower()]))
 
 
-def make_app(theater: Theater, library: Library, bound: str) -> Starlette:
+def make_app(theater: Stage, library: Curves, bound: str) -> Starlette:
     def route(path: str, handler: Handler, method: str = "GET") -> Route:
         async def guarded(request: Request) -> Response:
             host = request.headers.get("host", "")
@@ -82,7 +106,7 @@ def make_app(theater: Theater, library: Library, bound: str) -> Starlette:
 
 @contextlib.contextmanager
 def serving(
-    theater: Theater, library: Library, listener: socket.socket, bound: str
+    theater: Stage, library: Curves, listener: socket.socket, bound: str
 ) -> Iterator[Callable[[], bool]]:
     """Serves on a thread, and gives a way to ask whether it still does."""
     app = make_app(theater, library, bound)

@@ -7,15 +7,15 @@ posts `Controls`.
 import queue
 import time
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import psutil
-from pydantic import BaseModel, ConfigDict, Field
 
 from ppo_jax.config.env import EnvConfig
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.export.runtime import OnnxPolicy
-from ppo_jax.play.episodes import open_env, seconds_per_step
+from ppo_jax.play.episodes import actor_for, open_env, seconds_per_step
+from ppo_jax.watch.controls import Controls
 from ppo_jax.watch.library import Library
 from ppo_jax.watch.seat import Seat
 
@@ -26,19 +26,6 @@ _ABANDONED_SECONDS = 120.0  # with neither a trainer nor a request, the viewer o
 _ENDING_SECONDS = 0.5  # an episode's last picture stays for this long
 
 
-class Controls(BaseModel):
-    """What the page may set. `advance` plays one step, and `restart` begins the episode again."""
-
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    paused: bool = False
-    speed: Annotated[float, Field(ge=0.01, le=64)] = 1.0
-    sample: bool = False
-    models: Annotated[list[Literal["latest", "best"] | int], Field(min_length=1, max_length=2)] = ["latest"]
-    advance: bool = False
-    restart: bool = False
-
-
 class Theater:
     def __init__(self, library: Library, settings: Callable[[OnnxPolicy], EnvConfig], seed: int) -> None:
         self._library, self._settings, self._seed = library, settings, seed
@@ -46,6 +33,7 @@ class Theater:
         self._posted: queue.SimpleQueue[Controls] = queue.SimpleQueue()
         self._frame, self._error, self._dt = 0, "", FRAME_SECONDS
         self._failed_with: Any = None
+        self._env_id: str | None = None
         self._asked_at = time.monotonic()
         self._drawn_for = -_UNWATCHED_SECONDS  # when scenes were last asked for
         self._due = self._refreshed_at = 0.0
@@ -103,7 +91,7 @@ class Theater:
         before, given = self._controls, posted.model_dump(exclude_unset=True, exclude={"advance", "restart"})
         self._controls = before.model_copy(update=given)
         self._due = min(self._due, time.monotonic())
-        if self._controls.models != before.models or posted.restart:
+        if self._library.focus(posted.behavior) or self._controls.models != before.models or posted.restart:
             self._failed_with = None
             self.refresh()
             self._begin()
@@ -122,14 +110,26 @@ class Theater:
             seat = self._seats[place] if place < len(self._seats) else None
             if not model or (seat and seat.model == model) or not (policy := self._library.load(model)):
                 continue
+            if not seat and place != len(self._seats):
+                continue
+            env = seat.env if seat else open_env(policy, self._settings(policy), pictures=True)
+            try:
+                actor = actor_for(env, self._library.source, policy, None, self._seed)
+            except UsageError:
+                if model.path.exists():
+                    raise
+                continue  # it was pruned before the other behaviors' models were read
             if seat:
-                seat.model, seat.policy = model, policy
-                restart |= "memory" in policy.inputs  # the old memory means nothing to it
-            elif place == len(self._seats):
-                seat = Seat(open_env(policy, self._settings(policy), pictures=True), model, policy)
+                seat.model, seat.actor = model, actor
+                restart |= actor is not policy or "memory" in policy.inputs  # the old memory means nothing
+            else:
+                self._seats.append(seat := Seat(env, model, actor))
                 seat.begin(self._seed)
-                self._seats.append(seat)
-                self._dt, restart = seconds_per_step(policy, seat.env), True
+                self._dt, self._env_id, restart = (
+                    seconds_per_step(policy, env),
+                    policy.metadata.get("env_id"),
+                    True,
+                )
         if restart:
             self._begin()
 
@@ -142,7 +142,7 @@ class Theater:
         if all(seat.episode.ended for seat in self._seats):
             self._seed += 1
             return self._begin()
-        for seat in self._seats:
+        for seat in (seat for seat in self._seats if not seat.episode.ended):
             seat.step(self._controls.sample)
         self._frame += 1
 
@@ -152,9 +152,9 @@ class Theater:
             self._scenes = self._frame, [seat.scene() for seat in seats]
         kept, best = {model.step for model in library.models}, library.find("best")
         self._state = {
+            **self._controls.model_dump(exclude={"advance", "restart", "keys"}),
             **library.facts,
-            **self._controls.model_dump(exclude={"advance", "restart"}),
-            "env": seats[0].policy.metadata.get("env_id") if seats else None,
+            "env": self._env_id,
             "step": seats[0].model.step if seats else None,
             "frame": self._frame,
             "seed": self._seed,

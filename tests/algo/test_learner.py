@@ -39,7 +39,9 @@ class Probe:
         params = {**self.hyper.env_params, **{k: np.float32(x) for k, x in (env_params or {}).items()}}
         hyper = self.hyper._replace(behaviors={"agent": own}, env_params=params)
         self.state, report = self.advance(self.first, hyper, iterations)
-        self.rows = dict(zip(self.program.ppo.columns("agent"), report["agent"][:iterations].T, strict=True))
+        self.rows = dict(
+            zip(self.program.ppo.columns()["agent"], report["agent"][:iterations].T, strict=True)
+        )
         self.learner = self.state.learners["agent"]
         return self
 

@@ -58,7 +58,7 @@ def test_a_whole_dispatch_lowers_with_no_product_left_to_xla(make_policy):
     env = VectorEnv(cartpole, params := resolve_params(cartpole, {}))
     ppo = PPOConfig(rollout_steps=64, minibatches=8, shuffle_block=64)
     learners = {AGENT: Learner(FusedBackend(make_policy()), ppo)}
-    program = JaxPPO(PPO(learners, env.metric_names, 4096, 64), env)
+    program = JaxPPO(PPO(learners, env.lineup.metric_names, 4096, 64), env)
     hyper = Hyper({AGENT: Coefficients.of(ppo)}, params, np.int32(10), np.int32(1))
     state = jax.eval_shape(program.init, np.uint32(0), hyper)
     text = lowered_for_cuda(program.advance, state, hyper, np.int32(1))

@@ -37,7 +37,7 @@ class Layouts:
         self.action = Layout(_leaves(spec.action_space, "action", rows))
         self.report = Layout(obs | mask | {name: ((rows,), dtype) for name, dtype in outcome.items()})
         self.final = Layout(obs)
-        self.control = Layout(dict.fromkeys(("order", "seed", "busy"), ((rows,), np.int32)))
+        self.control = Layout(dict.fromkeys(("order", "seed", "lesson", "busy"), ((rows,), np.int32)))
         self.size = self.action.size + self.report.size + self.final.size + self.control.size
 
 
@@ -48,6 +48,7 @@ class Board:
         order: What each env does when its group next runs.
         seed: For a reset, and then that of the episode under way. An env that ends its episode moves
             its seed on by `stride`, and resets.
+        lesson: For a reset, as in `WithOptions`.
         busy: At the first row of each group, the row that the group is working on.
     """
 
@@ -56,7 +57,7 @@ class Board:
         words = np.zeros(layouts.size, np.uint32) if buffer is None else np.frombuffer(buffer, np.uint32)
         ends = np.cumsum([layouts.action.size, layouts.report.size, layouts.final.size])
         self.action_words, self.report_words, self.final_words, control = np.split(words, ends)
-        self.order, self.seed, self.busy = layouts.control.views(control).values()
+        self.order, self.seed, self.lesson, self.busy = layouts.control.views(control).values()
         self.actions = layouts.action.views(self.action_words)
         self.final = layouts.final.views(self.final_words)
         report = layouts.report.views(self.report_words)

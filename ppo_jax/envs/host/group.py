@@ -12,6 +12,7 @@ from gymnasium.spaces import Box
 from ppo_jax import spaces
 from ppo_jax.envs.host import masks
 from ppo_jax.envs.host.board import IDLE, STEP, Board
+from ppo_jax.envs.host.options import WithOptions
 from ppo_jax.errors import UsageError
 
 
@@ -86,6 +87,8 @@ class Group:
         ]
 
     def _reset(self, row: int, env: gymnasium.Env) -> None:
+        if isinstance(env, WithOptions):
+            env.lesson = int(self._board.lesson[row])
         obs, info = started(env.reset(seed=int(self._board.seed[row])))
         self._write(self._board.obs, row, obs)
         if self._spec.masked:

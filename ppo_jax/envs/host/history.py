@@ -3,11 +3,11 @@
 An env's own state is out of reach: many cannot be pickled, and some that can be then act differently.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ppo_jax.envs.host.board import IDLE, RESET, SEEDS, STEP, Layouts
+from ppo_jax.envs.host.board import IDLE, RESET, SEEDS, STEP, Board, Layouts
 from ppo_jax.envs.host.pool import Pool
 
 MAX_STEPS = 100_000  # a longer episode is not replayed, so that neither checkpoints nor resuming grow forever
@@ -19,20 +19,23 @@ class History:
     Attributes:
         seeds: Of each env's episode. Env i plays `first + i`, then `first + i + envs`, and so on.
         steps: Taken in that episode.
+        lessons: That it began in, as in `WithOptions`.
     """
 
-    def __init__(self, layouts: Layouts, seed: int) -> None:
-        self._layout = layouts.action
+    def __init__(self, layouts: Layouts, seed: int, first_env: int = 0) -> None:
+        """`first_env` is the place of these envs among those of all hosts."""
+        self._layout, self._own = layouts.action, slice(first_env, first_env + layouts.rows)
         # Hashed, or neighbouring seeds of runs would share episodes.
         first = int(np.random.SeedSequence(seed).generate_state(1)[0])
-        self.seeds = ((first + np.arange(layouts.rows)) % SEEDS).astype(np.int32)
+        self.seeds = ((first + first_env + np.arange(layouts.rows)) % SEEDS).astype(np.int32)
         self.steps = np.zeros(layouts.rows, np.int64)
+        self.lessons = np.zeros(layouts.rows, np.int32)
         self._rollouts: list[np.ndarray] = []  # the latest actions, `[steps, words]`
 
-    def extend(self, actions: np.ndarray, ended: np.ndarray, seeds: np.ndarray) -> None:
+    def extend(self, actions: np.ndarray, ended: np.ndarray, board: Board) -> None:
         """Adds a rollout's actions `[steps, words]` and endings `[steps, envs]`."""
         self.steps = np.where(ended.any(0), ended[::-1].argmax(0), self.steps + len(ended))
-        self.seeds = seeds.copy()
+        self.seeds, self.lessons = board.seed.copy(), np.where(ended.any(0), board.lesson, self.lessons)
         self._rollouts.append(actions.copy())
         spare = sum(map(len, self._rollouts)) - self._needed()
         while self._rollouts and spare >= len(self._rollouts[0]):
@@ -47,23 +50,31 @@ class History:
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Actions are `[steps, envs, ...]`, and an env's episode is the last of those steps."""
-        own = self._layout.views(self._actions()) | {"seeds": self.seeds, "steps": self.steps}
+        own: dict[str, np.ndarray] = self._layout.views(self._actions()) | {
+            "seeds": self.seeds,
+            "steps": self.steps,
+        }
+        own |= {"lessons": self.lessons} if self.lessons.any() else {}
         return {PREFIX + name: array.copy() for name, array in own.items() if array.size}
 
     def load(self, saved: Mapping[str, np.ndarray]) -> None:
         """What does not fit is left out, and then fails to replay."""
-        self.seeds = saved.get(f"{PREFIX}seeds", self.seeds).copy()
-        self.steps = saved.get(f"{PREFIX}steps", self.steps + MAX_STEPS + 1).copy()
+        self.steps = self.steps + MAX_STEPS + 1
+        for name in ("seeds", "steps", "lessons"):
+            if PREFIX + name in saved:
+                setattr(self, name, saved[PREFIX + name][self._own].copy())
         actions = self._layout.zeros(self._needed())
         for name, view in self._layout.views(actions).items():
-            if PREFIX + name in saved and saved[PREFIX + name].shape == view.shape:
-                view[...] = saved[PREFIX + name]
+            own = saved.get(PREFIX + name, np.zeros((0, 0)))[::-1][: len(view)][::-1, self._own]
+            if own.shape == view.shape:
+                view[...] = own
         self._rollouts = [actions]
 
     def replay(self, pool: Pool) -> np.ndarray:
         """Plays each episode again. Returns the envs that got to its last step, in whatever state."""
         board, on_track = pool.board, self.steps <= MAX_STEPS
         board.seed[:], board.order[:] = self.seeds, np.where(on_track, RESET, IDLE)
+        board.lesson[:] = self.lessons
         pool.run()
         actions = self._actions()
         for left, words in zip(range(len(actions), 0, -1), actions, strict=True):
@@ -74,11 +85,25 @@ class History:
             on_track &= ~(board.terminated | board.truncated)
         return on_track
 
-    def begin(self, pool: Pool, rows: np.ndarray, moved_on: bool) -> None:
+    def begin(self, pool: Pool, rows: np.ndarray, moved_on: bool, lesson: int) -> None:
         """Starts episodes in the envs where `rows`, from their next seeds if `moved_on`."""
         board = pool.board
         board.seed[:], board.order[:] = self.seeds, np.where(rows, RESET, IDLE)
         board.next_seed(rows & moved_on)
+        board.lesson[:], self.lessons = lesson, np.where(rows, np.int32(lesson), self.lessons)
         pool.run()
         self.seeds, self.steps = board.seed.copy(), np.where(rows, 0, self.steps)
         board.order[:] = STEP
+
+
+def combined(parts: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """The `arrays` of each host's envs, as those of all. Actions are aligned at their last step."""
+    whole = {}
+    for name in sorted({name for part in parts for name in part}):
+        like = max((part[name] for part in parts if name in part), key=len)
+        if like.ndim == 1:
+            whole[name] = np.concatenate([part[name] for part in parts])
+            continue
+        owns = [part.get(name, like[:0]) for part in parts]
+        whole[name] = np.concatenate([np.concatenate([np.zeros_like(like[len(x) :]), x]) for x in owns], 1)
+    return whole

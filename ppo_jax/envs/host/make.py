@@ -4,7 +4,7 @@ import gymnasium
 
 from ppo_jax.config.env import EnvConfig
 from ppo_jax.envs import registry
-from ppo_jax.envs.as_gymnasium import to_gymnasium
+from ppo_jax.envs.as_gymnasium import as_gymnasium
 from ppo_jax.envs.host.masks import action_mask
 from ppo_jax.envs.protocol import Env
 
@@ -29,4 +29,4 @@ def make_gymnasium(config: EnvConfig, render_mode: str | None = None) -> gymnasi
         return env
     if config.max_episode_steps:
         object.__setattr__(env, "max_episode_steps", config.max_episode_steps)  # it may be a frozen dataclass
-    return to_gymnasium(env, render_mode, config.params)
+    return as_gymnasium(env, render_mode, config.params)

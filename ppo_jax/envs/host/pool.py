@@ -67,17 +67,24 @@ class Pool:
 
     Args:
         note: Tells the user something.
+        stride: See `Board`.
     """
 
     board: Board
 
     def __init__(
-        self, placement: Placement, layouts: Layouts, count: int, purpose: str, note: Callable[[str], None]
+        self,
+        placement: Placement,
+        layouts: Layouts,
+        count: int,
+        purpose: str,
+        note: Callable[[str], None],
+        stride: int,
     ) -> None:
         self.count, self.workers = count, placement.workers_for(count)
         self._placement, self._layouts, self._purpose, self._note = placement, layouts, purpose, note
         self._crew: Local | Workers | None = None
-        self._is_open = False
+        self._stride, self._is_open = stride, False
 
     def launch(self) -> None:
         """Lets any workers start while the caller does something else."""
@@ -87,7 +94,9 @@ class Pool:
 
         where = self._placement
         fingerprint = where.probe.fingerprint if where.in_python and where.workers is None else None
-        crew = Workers(self._layouts, self.count, self.workers, where.recipe, where.timeout, fingerprint)
+        crew = Workers(
+            self._layouts, self.count, self.workers, where.recipe, where.timeout, fingerprint, self._stride
+        )
         self._crew, self.board = crew, crew.board
 
     def open(self) -> None:
@@ -96,7 +105,7 @@ class Pool:
         where, label = self._placement, self._placement.recipe.label
         self.launch()
         if self._crew is None:
-            self.board = Board(self._layouts, self.count)
+            self.board = Board(self._layouts, self._stride)
             self._crew = Local(self.board, self.count, where.recipe.make, where.timeout)
         try:
             self._crew.open()

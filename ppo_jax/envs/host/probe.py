@@ -10,13 +10,14 @@ from dataclasses import dataclass
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box
 
 from ppo_jax import spaces
 from ppo_jax.envs.host import masks
 from ppo_jax.envs.host.board import RESET, STEP, Board, Layouts
 from ppo_jax.envs.host.group import Group, has_choices, started
 from ppo_jax.envs.host.local import Failure, Guard
+from ppo_jax.envs.host.options import WithOptions
+from ppo_jax.envs.roster import Roster, roster_of
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.spaces import BehaviorSpec
 
@@ -39,6 +40,7 @@ class Probe:
     stock: bool
     step_seconds: float
     fingerprint: str
+    roster: Roster | None
 
 
 def probe(env: gymnasium.Env, label: str, timeout: float | None) -> Probe:
@@ -81,9 +83,10 @@ def _probe(env: gymnasium.Env, label: str, guard: Guard) -> Probe:
         int(min(limits)) if limits else None,
         _dt(env),
         str(env),
-        all(type(layer).__module__.startswith("gymnasium.") for layer in layers),
+        all(type(x).__module__.startswith("gymnasium.") or isinstance(x, WithOptions) for x in layers),
         statistics.median(seconds[1:]),
         digest.hexdigest(),
+        roster_of(env),
     )
 
 
@@ -104,14 +107,7 @@ class RandomActions:
             leaf.seed(seed + i)
 
     def draw(self) -> None:
-        board, first = self._board, 0
-        for name, leaf in self._leaves.items():
-            if isinstance(leaf, Box):
-                board.actions[name][0] = leaf.sample()
-                continue
-            chosen = []
-            for count, start in zip(*spaces.choices(leaf), strict=True):
-                free = count if board.mask is None else np.flatnonzero(board.mask[0, first : first + count])
-                chosen.append(start + self._random.choice(free))
-                first += count
-            board.actions[name][0] = np.reshape(chosen, leaf.shape or ())
+        board = self._board
+        mask = None if board.mask is None else board.mask[0]
+        for name, value in spaces.random_action(self._leaves, mask, self._random).items():
+            board.actions[name][0] = value

@@ -12,7 +12,8 @@ from typing import Any
 import gymnasium
 
 from ppo_jax import user_code
-from ppo_jax.envs.host import masks, registered
+from ppo_jax.envs.host import masks, parallel_env, registered
+from ppo_jax.envs.host.options import WithOptions
 from ppo_jax.envs.host.registered import Registered
 from ppo_jax.errors import UsageError, suggest
 
@@ -28,6 +29,7 @@ class Recipe:
         maker: Called with `kwargs`.
         address: The id by which another process finds `maker`; None if it cannot.
         wrappers: As in the setting `env.wrappers`, innermost first.
+        params, lessons: `env.params`, and the params of each lesson.
     """
 
     maker: Callable[..., Any]
@@ -36,9 +38,18 @@ class Recipe:
     kwargs: Mapping[str, Any]
     wrappers: Sequence[Any]
     max_episode_steps: int | None
+    params: Mapping[str, Any]
+    lessons: Sequence[Mapping[str, Any]]
 
     @classmethod
-    def of(cls, maker: Callable[..., Any], address: str | None, label: str, settings: Any) -> "Recipe":
+    def of(
+        cls,
+        maker: Callable[..., Any],
+        address: str | None,
+        label: str,
+        settings: Any,
+        lessons: Sequence[Mapping[str, Any]] = (),
+    ) -> "Recipe":
         """From the `env` section. An Atari game gains its preprocessing, unless the wrappers name it."""
         kwargs, wrappers = dict(settings.kwargs), list(settings.wrappers)
         names = [_parsed(entry)[0].rpartition(":")[2] for entry in wrappers]
@@ -48,7 +59,9 @@ class Recipe:
                 standard = [{_ATARI: {"noop_max": 30, "frame_skip": 4 if skips else 1, "screen_size": 84}}]
                 standard += [] if "FrameStackObservation" in names else [{_STACK: {"stack_size": 4}}]
                 wrappers = [*standard, *wrappers]
-        return cls(maker, address, label, kwargs, wrappers, settings.max_episode_steps)
+        return cls(
+            maker, address, label, kwargs, wrappers, settings.max_episode_steps, settings.params, lessons
+        )
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "maker"}
@@ -73,19 +86,26 @@ class Recipe:
         if render_mode and (isinstance(self.maker, Registered) or _takes(self.maker, "render_mode")):
             kwargs["render_mode"] = render_mode
         env = _explained(f"Making {self.label}", self.maker, **kwargs)
-        modes = env.metadata.get("render_modes", ()) if isinstance(env, gymnasium.Env) else ()
-        if render_mode in modes and env.render_mode is None:
+        modes = env.metadata.get("render_modes", ()) if _is_host_env(env) else ()
+        if render_mode in modes and getattr(env.unwrapped, "render_mode", None) is None:
             env.unwrapped.render_mode = render_mode
         return env
 
-    def wrap(self, env: gymnasium.Env) -> gymnasium.Env:
+    def wrap(self, env: Any) -> gymnasium.Env:
         for name, kwargs in map(_parsed, self.wrappers):
             env = _explained(f"The wrapper {name}", _located(name), env, **copy.deepcopy(kwargs))
-            if not isinstance(env, gymnasium.Env):
+            if not _is_host_env(env):
                 raise UsageError(f"The wrapper {name} gives {type(env).__name__}, not a Gymnasium env.")
+        if parallel_env.is_parallel(env):
+            env = _explained(f"Resetting {self.label}", parallel_env.Parallel, env)
         if self.max_episode_steps and not self._limit_is_inside:
             env = gymnasium.wrappers.TimeLimit(env, self.max_episode_steps)
-        return masks.with_mask_in_info(env)
+        env = masks.with_mask_in_info(env)
+        return WithOptions(env, self.params, self.lessons) if self.params or self.lessons else env
+
+
+def _is_host_env(env: Any) -> bool:
+    return isinstance(env, gymnasium.Env) or parallel_env.is_parallel(env)
 
 
 def _parsed(entry: Any) -> tuple[str, dict[str, Any]]:

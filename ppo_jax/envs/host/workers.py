@@ -40,6 +40,7 @@ class Workers:
         recipe: Recipe,
         timeout: float | None,
         fingerprint: str | None,
+        stride: int,
     ) -> None:
         self._timeout = timeout
         self._workers: list[_Worker] = []
@@ -48,12 +49,12 @@ class Workers:
             "recipe": recipe.to_json(),
             "spec": layouts.spec.to_json(),
             "board_rows": layouts.rows,
-            "stride": count,
+            "stride": stride,
             "argv": sys.argv,
         }
         with _anonymous_file() as memory:
             memory.truncate(4 * layouts.size)
-            self.board = Board(layouts, count, mmap.mmap(memory.fileno(), 4 * layouts.size))
+            self.board = Board(layouts, stride, mmap.mmap(memory.fileno(), 4 * layouts.size))
             for first, end in itertools.pairwise(count * i // workers for i in range(workers + 1)):
                 self.board.busy[first] = first
                 own = {"rows": [first, end], "fingerprint": None if first else fingerprint}

@@ -30,7 +30,7 @@ function showChoices(select, choice, first) {
 }
 
 function showSeat(card, seat, scene = {}) {
-  setText($(".step", card), `Step ${seat.step.toLocaleString("en")}`);
+  setText($(".step", card), state.keyboard ? "You play" : `Step ${seat.step.toLocaleString("en")}`);
   const where = `seed ${state.seed}, turn ${seat.episode_step}${seat.ended ? ", ended" : ""}`;
   setText($(".where", card), `${seat.pruned ? "pruned from the run; " : ""}${where}`);
   setText($(".return", card), shown(seat.episode_return));
@@ -59,13 +59,21 @@ function show(before) {
   for (const key of ["speed", "sample"]) if (state[key] !== before?.[key]) $(`#${key}`).value = state[key];
   showChoices($("#model"), state.models[0], []);
   showChoices($("#beside"), state.models[1] ?? "", [["nothing", ""]]);
-  tell(state.error ?? (state.seats.length ? "" : "Waiting for the first model. It comes with the first checkpoint."));
+  $("#behaviors").hidden = !(state.behaviors?.length > 1);
+  if (state.behavior !== before?.behavior) {
+    $("#behavior").replaceChildren(...(state.behaviors ?? []).map((name) => new Option(name)));
+    $("#behavior").value = state.behavior;
+  }
+  for (const control of document.querySelectorAll(".models")) control.hidden = Boolean(state.keyboard);
+  const waiting = state.seats.length ? "" : "Waiting for the first model. It comes with the first checkpoint.";
+  const { help, saved } = state.keyboard ?? {};
+  tell(state.error ?? (help ? `Keys: ${help}.\nA key starts an episode, and Restart drops it. Saved: ${saved}.` : waiting));
 
   const cards = $("#seats");
   while (cards.children.length > state.seats.length) cards.lastElementChild.remove();
   while (cards.children.length < state.seats.length) cards.append($("#seat").content.firstElementChild.cloneNode(true));
   state.seats.forEach((seat, i) => showSeat(cards.children[i], seat, state.scenes[i]));
-  $("#learning").hidden = state.status === "model";
+  $("#learning").hidden = ["model", "recording"].includes(state.status);
   drawCurve($("#curve"), curve, state.seats.map((seat) => seat.step));
 }
 
@@ -80,7 +88,28 @@ $("#restart").onclick = () => send({ restart: true });
 $("#speed").onchange = (event) => send({ speed: Number(event.target.value) });
 $("#sample").onchange = (event) => send({ sample: event.target.value === "true" });
 $("#model").onchange = $("#beside").onchange = chooseModels;
+$("#behavior").onchange = (event) => send({ behavior: event.target.value });
+
+// While recording. Changes are sent one after another, or a release could overtake its press.
+const down = new Set();
+let sent = Promise.resolve();
+function sendKeys() {
+  const keys = [...down];
+  sent = sent.then(() => send({ keys })).catch(() => {});
+}
+function played(event) {
+  const key = event.key.length === 1 ? event.key.toLowerCase() : event.key;
+  if (!state?.keyboard?.keys.includes(key)) return false;
+  event.preventDefault();
+  if (event.type === "keydown") down.add(key);
+  else down.delete(key);
+  if (!event.repeat) sendKeys();
+  return true;
+}
+addEventListener("keyup", played);
+addEventListener("blur", () => down.size && (down.clear(), sendKeys()));
 addEventListener("keydown", (event) => {
+  if (played(event)) return;
   const button = { " ": "#pause", ArrowRight: "#advance" }[event.key];
   if (!button || event.target !== document.body) return;
   event.preventDefault();

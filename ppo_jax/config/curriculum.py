@@ -1,0 +1,61 @@
+"""The lessons of the `curriculum` setting. docs/curriculum.md explains them."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, JsonValue
+
+from ppo_jax.config.fields import Count, Number, Section
+from ppo_jax.config.samplers import Sampler
+from ppo_jax.errors import UsageError, suggest
+
+MAX_LESSONS = 64
+PROGRESS = "progress"
+
+
+def _drawable(value: Any) -> Any:
+    Sampler.of(value)
+    return value
+
+
+class Until(Section):
+    measure: str = "episode_return"
+    at_least: Number | None = None
+    at_most: Number | None = None
+    min_episodes: Count | None = None
+    behavior: str | None = None
+
+
+class Lesson(Section):
+    name: str | None = None
+    params: dict[str, Annotated[JsonValue, AfterValidator(_drawable)]] = {}
+    until: Until | None = None
+
+
+def check_lessons(lessons: Sequence[Lesson], measures: Mapping[str, Collection[str]]) -> None:
+    """`measures` has the names of each behavior's sums over an episode."""
+    if len(lessons) > MAX_LESSONS:
+        raise UsageError(f"The curriculum has {len(lessons):,} lessons, and the limit is {MAX_LESSONS}.")
+    if lessons and lessons[-1].until:
+        raise UsageError(
+            f"curriculum[{len(lessons) - 1}] is the last lesson, so its `until` leads nowhere. Remove it, or "
+            "add a lesson. To end the run at a score, set eval.stop_at_return."
+        )
+    for i, lesson in enumerate(lessons[:-1]):
+        until, where = lesson.until, f"curriculum[{i}].until"
+        if until is None or (until.at_least is None) == (until.at_most is None):
+            raise UsageError(f"{where} needs one of at_least and at_most, as in until: {{at_least: 0.8}}.")
+        if until.behavior not in (None, *measures):
+            name = str(until.behavior)
+            raise UsageError(f"{where}.behavior: the env has no behavior {name}. {suggest(name, measures)}")
+        if until.measure == PROGRESS:
+            if until.at_least is None or not 0 <= until.at_least <= 1:
+                raise UsageError(f"{where}: progress is a share of total_steps. Give at_least, from 0 to 1.")
+            continue
+        if until.behavior is None and len(measures) > 1:
+            raise UsageError(f"{where} needs a behavior to measure. {suggest('', measures)}")
+        if until.measure not in (known := measures[until.behavior or next(iter(measures))]):
+            choices = [*known, PROGRESS]
+            raise UsageError(
+                f"{where}.measure: there is no {until.measure}. {suggest(until.measure, choices)}"
+            )

@@ -1,0 +1,109 @@
+"""`ppo-jax record`: saves demonstrations from a model, a Python function or the keyboard."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ppo_jax import cli
+from ppo_jax.errors import UsageError
+
+KEYBOARD = "keyboard"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = cli.parser("record", "Save demonstrations for the imitation settings.")
+    add = parser.add_argument
+    add("source", metavar="PLAYER", help=f"a run, an .onnx file, file.py:function, or {KEYBOARD}")
+    add("overrides", nargs="*", default=[], metavar="env.key=value", help="such as env.params.gravity=5")
+    add("-o", "--output", type=Path, required=True, metavar="FILE", help="a new .npz file")
+    add("--env", metavar="ID", help="or a config file; for a model, by default that of its training")
+    add("--behavior", metavar="NAME", help="whom to record, in an env with several")
+    add(
+        "--episodes",
+        type=cli.number_from(1, cli.MAX_EPISODES),
+        metavar="N",
+        help="default: 100, or until Ctrl-C",
+    )
+    add("--seed", type=cli.number_from(0, 2**32 - 1), default=1, metavar="S", help="default: %(default)s")
+    add("--step", metavar="N|latest|best", help="for a run; default: latest")
+    add("--sample", action="store_true", help="draw a model's actions, in place of the most likely ones")
+    add("--keys", metavar="YAML", help="actions by key, as in '{ArrowLeft: 0, ArrowRight: 2, none: 1}'")
+    add("--port", type=cli.number_from(0, 65535), metavar="P", help="of the keyboard's page")
+    return parser
+
+
+def _keys(written: str | None) -> dict[str, Any] | None:
+    from ppo_jax.config.yaml_text import YamlError, read_yaml
+
+    try:
+        keys = written and read_yaml(written)[0]
+    except YamlError as error:
+        raise UsageError(f"--keys: {error}") from None
+    if written is not None and not (isinstance(keys, dict) and keys):
+        raise UsageError("--keys takes actions by key, as in '{ArrowLeft: 0, ArrowRight: 2, none: 1}'.")
+    return {str(key): action for key, action in keys.items()} if isinstance(keys, dict) else None
+
+
+@cli.command
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_intermixed_args(argv)
+    output, keys = args.output.expanduser(), _keys(args.keys)
+    if output.suffix.lower() != ".npz" or os.path.lexists(output):
+        raise UsageError(
+            f"Give -o a new file that ends in .npz, not {output}. imitation.demos can list several."
+        )
+    is_model = os.path.exists(os.path.expanduser(args.source)) or not (
+        args.source == KEYBOARD or re.search(r":[\w.]+$", args.source)
+    )
+    if not is_model and not args.env:
+        raise UsageError(f"Say with --env where {args.source} plays: an env's id, or a config file.")
+
+    import onnxruntime
+
+    from ppo_jax import demos, devices
+    from ppo_jax.loading import load_policy
+    from ppo_jax.play import episodes
+    from ppo_jax.play.settings import env_settings
+    from ppo_jax.recording import players
+    from ppo_jax.recording.tape import Tape
+    from ppo_jax.run.progress import say
+
+    devices.use_cpu()
+    onnxruntime.set_seed(args.seed)
+    policy = load_policy(args.source, args.step, args.behavior) if is_model else None
+    settings = env_settings(args.source, policy, args.env, args.overrides)
+    by_hand = not is_model and args.source == KEYBOARD
+    with episodes.open_env(policy, settings, pictures=by_hand) as env:
+        if by_hand:
+            from ppo_jax.watch import server
+            from ppo_jax.watch.studio import Studio
+
+            studio, listener = (
+                Studio(env, args.behavior, keys, output, args.seed),
+                server.listen(server.LOOPBACK, args.port),
+            )
+            say(f"Play at http://{server.LOOPBACK}:{listener.getsockname()[1]}/")
+            with server.serving(studio, studio, listener, server.LOOPBACK) as is_serving:
+                studio.run(is_serving, args.episodes)
+            return 0
+        name, spec = players.focus_of(env, policy.metadata["behavior"] if policy else args.behavior)
+        if policy:
+            actor = episodes.actor_for(env, args.source, policy, None, args.seed)
+        else:
+            actor = players.scripted(env, name, players.function(args.source, spec), args.seed)
+        tape = Tape(env, name, args.sample)
+        for seed in range(args.seed, args.seed + (args.episodes or 100)):
+            for turn in episodes.turns(env, actor, seed, args.sample):
+                tape.add(turn, actor)
+            tape.end()
+    demos.write(output, tape.arrays())
+    say(f"Wrote {output}: {tape.summary()}.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

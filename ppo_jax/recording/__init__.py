@@ -1,0 +1,1 @@
+"""Recording demonstrations: who plays, and what is kept of it."""

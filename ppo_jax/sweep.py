@@ -1,0 +1,36 @@
+"""`ppo-jax sweep`: trains a grid or a random sample of settings at once, and ranks them."""
+
+import functools
+import sys
+from collections.abc import Sequence
+
+from ppo_jax import cli, cli_training
+
+
+@cli.command
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = cli_training.parser(
+        "sweep", "Train a grid or a random sample of settings at once, and rank them."
+    )
+    parser.add_argument(
+        "--vary",
+        action="append",
+        required=True,
+        metavar="KEY=VALUES",
+        help="'ppo.gamma=[0.9,0.99]' for a grid, 'ppo.learning_rate={log_uniform: [1e-4,1e-2]}' for samples",
+    )
+    parser.add_argument(
+        "--samples", type=cli.number_from(1, 1024), metavar="N", help="draws from the samplers"
+    )
+    parser.set_defaults(seeds=3)
+    args = parser.parse_intermixed_args(argv)
+    seconds = cli_training.countdown(args)
+
+    from ppo_jax.sweeps import running
+
+    load = functools.partial(cli_training.config, args)
+    return cli_training.exit_status(running.run(args, load, args.vary, args.samples, seconds))
+
+
+if __name__ == "__main__":
+    sys.exit(cli.as_process(main))

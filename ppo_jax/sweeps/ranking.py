@@ -1,0 +1,94 @@
+"""Trials in order of the interquartile mean of their seeds' scores, as a table and a picture. No jax."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+from ppo_jax.config.plain import clipped
+from ppo_jax.run.result import Result
+from ppo_jax.sweeps.trials import Trial, overrides
+
+_RESAMPLES = 5000
+
+Entry = dict[str, Any]
+
+
+def interquartile_mean(scores: np.ndarray) -> np.ndarray:
+    """Along the last axis, without the lowest and the highest quarter, each rounded down."""
+    cut = scores.shape[-1] // 4
+    return np.sort(scores)[..., cut : scores.shape[-1] - cut].mean(-1)
+
+
+def interval(scores: np.ndarray) -> list[float] | None:
+    """The percentile bootstrap's, at 95%."""
+    if len(scores) < 2:
+        return None
+    resampled = np.random.default_rng(0).choice(scores, (_RESAMPLES, len(scores)))
+    return np.quantile(interquartile_mean(resampled), [0.025, 0.975]).tolist()
+
+
+def rank(trials: Sequence[Trial], results: Sequence[Sequence[Result]]) -> list[Entry]:
+    """A trial with failed seeds comes after all without, since its mean is only that of the lucky ones."""
+    entries = []
+    for number, (trial, own) in enumerate(zip(trials, results, strict=True)):
+        by_run = {r.run_dir.name: r.episode_return if r.score is None else r.score for r in own}
+        failed = [r.run_dir.name for r in own if r.status == "failed"]
+        scores = np.array([x for name, x in by_run.items() if x is not None and name not in failed])
+        iqm = float(interquartile_mean(scores)) if len(scores) else None
+        entries.append(
+            {
+                "trial": number,
+                "settings": trial,
+                "iqm": iqm,
+                "interval": interval(scores),
+                "scores": by_run,
+                "failed": failed,
+            }
+        )
+    return sorted(
+        entries, key=lambda entry: (entry["iqm"] is None, bool(entry["failed"]), -(entry["iqm"] or 0))
+    )
+
+
+def _label(entry: Entry) -> str:
+    failed = f" ({len(entry['failed'])} failed)" if entry["failed"] else ""
+    return clipped(" ".join(overrides(entry["settings"])) or f"{len(entry['scores'])} seeds", 100) + failed
+
+
+def table(entries: Sequence[Entry]) -> str:
+    lines = [f"{'trial':>5}  {'IQM':>10}  {'95% interval':<24}  settings"]
+    for entry in entries:
+        iqm = "-" if entry["iqm"] is None else f"{entry['iqm']:.5g}"
+        bounds = "{:.5g} to {:.5g}".format(*entry["interval"]) if entry["interval"] else "-"
+        lines.append(f"{entry['trial']:>5}  {iqm:>10}  {bounds:<24}  {_label(entry)}")
+    return "\n".join(lines)
+
+
+def picture(entries: Sequence[Entry]) -> bytes:
+    """A PNG of the first 40."""
+    entries, content = entries[:40], io.BytesIO()
+    with matplotlib.rc_context(
+        {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+    ):
+        figure = Figure((10, 1.4 + 0.35 * len(entries)), layout="constrained")
+        axes = figure.subplots()
+        for place, entry in enumerate(entries):
+            scores = [
+                x for name, x in entry["scores"].items() if x is not None and name not in entry["failed"]
+            ]
+            if entry["interval"]:
+                axes.hlines(place, *entry["interval"], color="#b4c8e8", linewidth=9)
+            axes.plot(scores, [place] * len(scores), ".", color="0.35")
+            if scores:
+                axes.plot(entry["iqm"], place, "|", color="#1f4e9c", markersize=15, markeredgewidth=2.5)
+        axes.set_yticks(range(len(entries)), [f"{e['trial']}: {_label(e)}" for e in entries], fontsize=8)
+        axes.set(
+            ylim=(len(entries) - 0.5, -0.5), xlabel="score: seeds, interquartile mean and its 95% interval"
+        )
+        axes.grid(axis="x", alpha=0.25)
+        figure.savefig(content, format="png", dpi=130)
+    return content.getvalue()

@@ -1,0 +1,72 @@
+"""The settings that a sweep tries, and the directory that holds its runs. No jax."""
+
+import itertools
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ppo_jax.config.plain import clipped
+from ppo_jax.config.resolve import MAX_RUNS
+from ppo_jax.config.samplers import Sampler
+from ppo_jax.config.yaml_text import YamlError, read_yaml
+from ppo_jax.errors import UsageError
+from ppo_jax.run import directory, files
+
+Trial = dict[str, Any]  # by dotted key
+
+
+def trials(varied: Sequence[str], samples: int | None, seeds: int, seed: int) -> list[Trial]:
+    """Every point of the grid of lists, with `samples` draws from the samplers for each."""
+    ranges = dict(map(_parsed, varied))
+    if len(ranges) < len(varied):
+        raise UsageError("--vary names one setting twice. Give all its values in one list.")
+    grid = {key: values for key, values in ranges.items() if isinstance(values, list)}
+    samplers = {key: own for key, own in ranges.items() if key not in grid}
+    if bool(samplers) != bool(samples):
+        raise UsageError(
+            "--samples N and a sampler, as in --vary 'ppo.clip={uniform: [0.1, 0.3]}', go together."
+        )
+    if (count := math.prod(map(len, grid.values())) * (samples or 1) * seeds) > MAX_RUNS:
+        raise UsageError(
+            f"That makes {count:,} runs, and the limit is {MAX_RUNS:,}. Try fewer values or seeds."
+        )
+    found = []
+    # Samples are outermost and have a stream each, so that more of them only add trials at the end.
+    for sample, point in itertools.product(range(samples or 1), itertools.product(*grid.values())):
+        random = np.random.default_rng([seed, sample])
+        drawn = {key: own.draw(random) for key, own in samplers.items()}
+        short = {key: float(f"{x:.4g}") if samplers[key].kind != "choice" else x for key, x in drawn.items()}
+        found.append(dict(zip(grid, point, strict=True)) | short)
+    return found
+
+
+def _parsed(text: str) -> tuple[str, Any]:
+    key, _, written = (part.strip() for part in text.partition("="))
+    try:
+        values = read_yaml(written)[0]
+        if key == "seed":
+            raise ValueError("seeds are not a setting to rank. Use --seeds N")
+        if isinstance(values, dict):
+            return key, Sampler.of(values)
+        if not (isinstance(values, list) and values):
+            raise ValueError("write key=[a,b,c] for a grid, or key={uniform: [low, high]} for samples")
+    except (YamlError, ValueError) as error:
+        raise UsageError(f"--vary {clipped(text)}: {str(error).rstrip('.')}.") from None
+    return key, values
+
+
+def overrides(trial: Trial) -> list[str]:
+    return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in trial.items()]
+
+
+def check_place(folder: Path) -> None:
+    """A sweep's directory is new, or holds nothing but runs and their ranking."""
+    if directory.is_run(folder):
+        raise UsageError(f"{folder} is a single run. Give --run-dir a new directory for the several.")
+    if not any(folder.glob("*seed-*/")):
+        directory.check_vacant(folder)
+    files.sweep(folder)

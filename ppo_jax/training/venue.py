@@ -1,0 +1,45 @@
+"""Where a run's program lives: the seam for several hosts, and for several runs in one program."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ppo_jax.config.schema import Config
+from ppo_jax.parallel import Mesh
+from ppo_jax.run.result import Result
+from ppo_jax.training.plan import Plan
+from ppo_jax.training.program import Program, Setup
+from ppo_jax.training.world import EnvSource, World, open_world
+
+T = TypeVar("T")
+
+
+class Venue:
+    """One run in one process.
+
+    Attributes:
+        impatient: The run may give up in the middle of its start, since no other process would wait for it.
+        no_kernels: A clause, if the fused kernels cannot serve here.
+    """
+
+    impatient = True
+    no_kernels: str | None = None
+
+    def open(self, source: EnvSource, plan: Plan) -> World:
+        return open_world(source, plan.config)
+
+    def mesh(self, world: World, config: Config) -> Mesh:
+        return Mesh.of(config.devices, one_a_process=world.on_host)
+
+    def once(self, name: str, make: Callable[[], T]) -> T:
+        """Something that runs of the same shapes may share."""
+        return make()
+
+    def program(self, world: World, setup: Setup) -> Program:
+        return world.program(setup)
+
+    def close(self, outcome: Result | BaseException) -> None:
+        """The run has ended, and will dispatch nothing more."""
+
+    def gather(self, message: Any) -> list[Any]:
+        """See `Setup`."""
+        return [message]
