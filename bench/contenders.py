@@ -106,15 +106,10 @@ def _gymnax_env(name: str) -> Any:
     return WideCartPole() if name == WIDE_CARTPOLE else name
 
 
-def rejax(work: Workload, seconds: float, patience: float, cache: str) -> Figures:
-    """Its own iteration in one jitted loop, with no evaluation or logging."""
-    import jax
+def rejax_algorithm(work: Workload) -> Any:
     from rejax import PPO
-    from rejax.evaluate import evaluate
 
-    _use_cache(cache)
-    began = time.perf_counter()
-    algo = PPO.create(
+    return PPO.create(
         env=_gymnax_env(work.env),
         num_envs=work.envs,
         num_steps=work.rollout,
@@ -125,6 +120,16 @@ def rejax(work: Workload, seconds: float, patience: float, cache: str) -> Figure
         max_grad_norm=0.5,
         agent_kwargs={"activation": "tanh", "hidden_layer_sizes": work.hidden},
     )
+
+
+def rejax(work: Workload, seconds: float, patience: float, cache: str) -> Figures:
+    """Its own iteration in one jitted loop, with no evaluation or logging."""
+    import jax
+    from rejax.evaluate import evaluate
+
+    _use_cache(cache)
+    began = time.perf_counter()
+    algo = rejax_algorithm(work)
     state = first = jax.jit(algo.init_state)(jax.random.PRNGKey(0))
     loop = jax.jit(lambda state, n: jax.lax.fori_loop(0, n, lambda _, s: algo.train_iteration(s), state))
 

@@ -28,6 +28,7 @@ LINES = np.array(
         if row + 3 * up < ROWS and 0 <= column + 3 * across < COLUMNS
     ]
 )
+THROUGH = (LINES[None] == np.arange(ROWS * COLUMNS)[:, None, None]).any(2)  # [cells, lines]
 
 
 class State(NamedTuple):
@@ -36,28 +37,27 @@ class State(NamedTuple):
 
 
 class ConnectFour(pj.MultiAgentEnv):
-    # Its own discs, the other's, and whether it is to move. The last action is to wait.
+    # See `observe`. The last action is to wait.
     behaviors = {
         "player": pj.Behavior(
-            gym.spaces.MultiBinary(2 * ROWS * COLUMNS + 1), gym.spaces.Discrete(COLUMNS + 1), 2
+            gym.spaces.MultiBinary(2 * (ROWS + 3) * COLUMNS + 1), gym.spaces.Discrete(COLUMNS + 1), 2
         )
     }
     dt = 0.4
 
     def reset(self, key: jax.Array, params: Params) -> tuple[State, dict[str, pj.TimeStep]]:
-        state = State(jnp.zeros((2, ROWS, COLUMNS), bool), jnp.int32(0))
+        # Each player's first disc falls at random, or two policies would play the same game for ever.
+        first, second = jax.random.randint(key, (2,), 0, COLUMNS)
+        state = dropped(dropped(State(jnp.zeros((2, ROWS, COLUMNS), bool), jnp.int32(0)), first), second)
         return state, {"player": pj.TimeStep(**observe(state))}
 
     def step(
         self, key: jax.Array, state: State, action: Any, params: Params
     ) -> tuple[State, dict[str, pj.TimeStep]]:
-        column = action["player"][state.mover]
-        row = state.discs[:, :, column].sum()
-        discs = state.discs.at[state.mover, row, column].set(True)
-        won = discs[state.mover].ravel()[LINES].all(1).any()
-        reward = won * jnp.where(jnp.arange(2) == state.mover, 1.0, -1.0)
-        state = State(discs, 1 - state.mover)
-        over = won | discs.any(0).all()
+        mover, state = state.mover, dropped(state, action["player"][state.mover])
+        won = state.discs[mover].ravel()[LINES].all(1).any()
+        reward = won * jnp.where(jnp.arange(2) == mover, 1.0, -1.0)
+        over = won | state.discs.any(0).all()
         return state, {"player": pj.TimeStep(**observe(state), reward=reward, terminated=over)}
 
     def render(self, state: State, params: Params) -> np.ndarray:
@@ -75,10 +75,21 @@ class ConnectFour(pj.MultiAgentEnv):
         return np.array(image.reduce(2))
 
 
+def dropped(state: State, column: jax.Array) -> State:
+    row = state.discs[:, :, column].sum()
+    return State(state.discs.at[state.mover, row, column].set(True), 1 - state.mover)
+
+
 def observe(state: State) -> dict[str, Any]:
+    """For itself and then the other: the discs, and whether a move in each column would join 1, 2 or 3 of them.
+
+    Last comes whether it is to move. A small network is slow to find lines in the discs alone.
+    """
+    discs, heights = state.discs.reshape(2, -1), state.discs.sum((0, 1))
+    counts = discs[:, LINES].sum(2)
+    landing = jnp.asarray(THROUGH)[jnp.minimum(heights, ROWS - 1) * COLUMNS + jnp.arange(COLUMNS)]
+    longest = (jnp.where(counts[::-1] == 0, counts, 0)[:, None] * landing).max(2) * (heights < ROWS)
+    own = jnp.hstack([discs, *(longest == n for n in (1, 2, 3))])
     moves = (jnp.arange(2) == state.mover)[:, None]
-    discs, has_room = state.discs.reshape(2, -1), ~state.discs[:, -1].any(0)
-    return {
-        "obs": jnp.hstack([discs, discs[::-1], moves]),
-        "action_mask": jnp.hstack([has_room & moves, ~moves]),
-    }
+    mask = jnp.hstack([(heights < ROWS) & moves, ~moves])
+    return {"obs": jnp.hstack([own, own[::-1], moves]), "action_mask": mask}

@@ -146,3 +146,10 @@ def observe(state: State) -> jax.Array:
         return [(cos * x + sin * y) / length, (cos * y - sin * x) / length, distance]
 
     return jnp.stack([*sight(state.berry), *sight(jnp.zeros(2)), state.speed, state.carrying])
+
+
+def scripted(obs: np.ndarray) -> tuple[int, int]:
+    """A player for demonstrations. It turns towards its goal, and drives on once that is roughly ahead."""
+    ahead, left = obs[3:5] if obs[7] else obs[:2]
+    angle = np.arctan2(left, ahead)
+    return 4 if abs(angle) < 1 else 1, int(np.abs(np.array(TURNS) - angle / 0.3).argmin())

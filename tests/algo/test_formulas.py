@@ -91,7 +91,8 @@ def test_the_adaptive_rate(factor, kl, target, expected):
 def test_each_sample_is_used_once_an_epoch_and_normalized_within_its_minibatch(length, block):
     numbers = jnp.arange(8 * 16.0).reshape(8, 16)
     tiled = minibatches.tile(numbers, length, block)
-    dealt = minibatches.deal(jax.random.key(0), tiled, epochs=3, minibatches=4, normalize=True)
+    samples = minibatches.Samples(*[None] * 6, advantage=tiled, target=None)
+    dealt = minibatches.deal(jax.random.key(0), samples, 8 // length, PPOConfig(epochs=3, minibatches=4))
     batches = np.array([minibatches.gather(tiled, tiles) for tiles in dealt.tiles])
     assert (np.diff(batches, axis=1) == 16).all()  # a sequence is one agent's consecutive steps
     epochs = batches.reshape(3, -1)
