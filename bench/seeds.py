@@ -2,8 +2,8 @@
 
     python -m bench.seeds [--seeds 16] [--steps 500000]
 
-Each is timed from the start of its process to its end, with an empty compile cache. The separate runs share one,
-so only the first of them compiles. ppo_jax also writes each seed's logs, checkpoint and verified model.
+Each is timed from the start of its process to its end, with an empty compile cache. The separate runs share
+one, so only the first of them compiles. ppo_jax also writes each seed's logs, checkpoint and verified model.
 """
 
 import argparse

@@ -2,8 +2,8 @@
 
     python -m bench.traffic [--speed 50e6]
 
-It compiles for four virtual CPU devices, and runs nothing. The estimate is for a ring all-reduce that overlaps
-with no other work, where each device keeps the workload's envs.
+It compiles for four virtual CPU devices, and runs nothing. The estimate is for a ring all-reduce that
+overlaps with no other work, where each device keeps the workload's envs.
 """
 
 import argparse
@@ -22,7 +22,7 @@ _COLLECTIVE = r"= (.*?) (?:all-reduce|all-gather|all-to-all|reduce-scatter|colle
 
 
 def collectives(hlo: str) -> tuple[int, int]:
-    """How many one iteration runs, and their bytes. The loop over iterations is the one with no known count."""
+    """How many one iteration runs, and their bytes. The loop over iterations has no known count."""
     bodies = dict(re.findall(r"^(?:ENTRY )?(%[\w.-]+) [^\n]*\{\n(.*?)^\}", hlo, re.MULTILINE | re.DOTALL))
 
     def within(name: str) -> tuple[int, int]:

@@ -81,7 +81,7 @@ def dropped(state: State, column: jax.Array) -> State:
 
 
 def observe(state: State) -> dict[str, Any]:
-    """For itself and then the other: the discs, and whether a move in each column would join 1, 2 or 3 of them.
+    """For itself and then the other: the discs, and whether a move in each column would join 1, 2 or 3.
 
     Last comes whether it is to move. A small network is slow to find lines in the discs alone.
     """

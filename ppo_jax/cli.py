@@ -15,6 +15,8 @@ from ppo_jax.run.signals import exit_at_once_on_signals
 
 MAX_EPISODES = 100_000
 
+lost_a_host = threading.Event()
+
 Main = Callable[[Sequence[str] | None], int]
 
 
@@ -47,9 +49,7 @@ def as_process(main: Callable[[], int]) -> int:
         status = stop.code
     # A compilation cannot be cancelled, and Python would wait for its thread. jax would wait for a dead host.
     is_compiling = any(thread.name.startswith("ppo_jax compiler") for thread in threading.enumerate())
-    if is_compiling or (
-        status == 1 and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
-    ):
+    if is_compiling or lost_a_host.is_set():
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()

@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import shutil
 
@@ -6,6 +7,11 @@ import pytest
 from hypothesis import settings
 
 import ppo_jax.train
+
+# The tests compile hundreds of small programs and hardly run them. Unoptimized, that takes half the time.
+QUICK = "--xla_backend_optimization_level=0"
+QUICK += " --xla_cpu_use_fusion_emitters=false" * importlib.metadata.version("jaxlib").startswith("0.10.")
+os.environ.setdefault("XLA_FLAGS", QUICK)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")

@@ -4,14 +4,14 @@ Only orbax's blocking save and load are used, from our own writer thread. Its ma
 loses errors, takes no lock and does not sync, so commits and retention are ours.
 """
 
-import contextlib
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import orbax.checkpoint as v0
 from orbax.checkpoint import v1 as ocp
 
 from ppo_jax.errors import UsageError
@@ -29,24 +29,28 @@ def check_place(path: Path) -> None:
             raise UsageError(f"orbax cannot keep checkpoints under a name with {text} in it. Rename {path}.")
 
 
-@contextlib.contextmanager
-def _alone(path: Path) -> Iterator[None]:
+def _save(folder: Path, arrays: Arrays) -> None:
     """Whole arrays reach this process first, so orbax needs no other, and none can hang in its barriers."""
-    context = ocp.Context()
     # orbax assembles its packed format by an unescaped glob, which under "runs [old]" silently finds nothing.
-    context.array.saving.use_ocdbt = "[" not in str(path.absolute())
-    if jax.distributed.is_initialized():
-        context.multiprocessing.primary_host = jax.process_index()
-        context.multiprocessing.active_processes = {jax.process_index()}
-    with _in_use, context:
-        yield
+    packed = "[" not in str(folder)
+    if not jax.distributed.is_initialized():
+        context = ocp.Context()
+        context.array.saving.use_ocdbt = packed
+        with context:
+            return ocp.save_checkpointables(folder, {"state": arrays})
+    # The v1 call runs a collective on all hosts' devices, whatever it is told. The older one does not.
+    alone = v0.options.MultiprocessingOptions(primary_host=0, active_processes={0})
+    state = v0.PyTreeCheckpointHandler(use_ocdbt=packed, use_zarr3=True, multiprocessing_options=alone)
+    handler = v0.CompositeCheckpointHandler(composite_options=v0.CompositeOptions(alone), state=state)
+    with v0.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+        checkpointer.save(folder, v0.args.Composite(state=v0.args.PyTreeSave(arrays)))
 
 
 def write(path: Path, record: Mapping[str, Any], arrays: Arrays) -> Checkpoint:
     """Commits a checkpoint by one rename, once all of it is on the disk."""
     with files.publishing(path) as draft:
-        with _alone(path):
-            ocp.save_checkpointables(draft.absolute(), {"state": arrays})
+        with _in_use:
+            _save(draft.absolute(), arrays)
         (draft / catalog.RECORD).write_text(files.json_text(record), encoding="utf-8")
         catalog.write_checksums(draft)
     return Checkpoint(path, record)
@@ -56,6 +60,10 @@ def read(checkpoint: Checkpoint) -> Arrays:
     """Raises `catalog.Damaged` unless the files are as they were written."""
     check_place(checkpoint.path)
     Checkpoint.open(checkpoint.path)
-    with _alone(checkpoint.path):
+    context = ocp.Context()
+    if jax.distributed.is_initialized():
+        context.multiprocessing.primary_host = jax.process_index()
+        context.multiprocessing.active_processes = {jax.process_index()}
+    with _in_use, context:
         loaded = ocp.load_checkpointables(checkpoint.path.absolute(), {"state": None})["state"]
     return {name: np.asarray(array) for name, array in loaded.items()}

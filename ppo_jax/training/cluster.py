@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from ppo_jax import devices
+from ppo_jax import cli, devices
 from ppo_jax.algo.iteration import Report
 from ppo_jax.config.schema import Config
 from ppo_jax.errors import TrainingError, UsageError
@@ -71,10 +71,14 @@ class _Member(Venue):
         try:
             rows = multihost_utils.process_allgather(np.frombuffer(own[:size].ljust(size), np.uint8))
         except (RuntimeError, ValueError) as error:
-            cause = str(error).strip().partition("\n")[0][:200]
-            self._broken = TrainingError(f"Another process of this run is gone ({cause})")
-            raise self._broken from None
+            raise self._break(error) from None
         return [row.tobytes() for row in rows]
+
+    def _break(self, error: Exception) -> TrainingError:
+        cause = str(error).strip().partition("\n")[0][:200]
+        self._broken = TrainingError(f"Another process of this run is gone ({cause}). Rerun on all hosts.")
+        cli.lost_a_host.set()
+        return self._broken
 
 
 class Leader(_Member):
@@ -114,7 +118,7 @@ class Leader(_Member):
         try:
             self.order("end", signal=self._signals.cause, **details)
         except TrainingError:
-            if isinstance(outcome, Result):  # else the first failure is the one to tell
+            if isinstance(outcome, Result | jax.errors.JaxRuntimeError):  # else the first failure says more
                 raise
 
 
@@ -208,6 +212,8 @@ class Follower(_Member):
         except TrainingError:  # an env's, which the leader has raised too
             if self._broken:
                 raise
+        except jax.errors.JaxRuntimeError as error:
+            raise self._break(error) from None
 
     def _end(self, order: Mapping[str, Any]) -> Result:
         self._signals.relay(order["signal"])

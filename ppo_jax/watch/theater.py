@@ -132,6 +132,7 @@ class Theater:
                 )
         if restart:
             self._begin()
+            self._publish()
 
     def _begin(self) -> None:
         for seat in self._seats:

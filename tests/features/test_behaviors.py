@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
-from mpe2 import simple_tag_v3
+from mpe2 import simple_tag_v4
 from numpy.testing import assert_allclose
 
 import ppo_jax as pj
@@ -38,7 +38,7 @@ def weights(run, behavior, which="latest"):
 
 
 def test_absent_agents_add_nothing_and_each_ending_has_its_value(shifts):
-    # Worker 0 earns 1 + 1/2 and then 1, and cannot tell which. Worker 1 is only ever truncated: v = 1 + v / 2.
+    # Worker 0 earns 1 + 1/2 or 1, and cannot tell which. Worker 1 is only truncated: v = 1 + v / 2.
     value = pj.load_policy(shifts, behavior="worker").outputs([[0], [1]])["value"]
     assert_allclose(value, [1.25, 2], atol=0.05)
     own = weights(shifts, "worker")  # in each episode worker 0 is seen twice, and worker 1 three times
@@ -115,7 +115,7 @@ def test_the_examples_pass_the_checker(name, capsys):
 
 
 def test_pettingzoo_trains_resumes_and_is_scored_as_its_own_loop_scores_it(tmp_path, capsys):
-    env = {"id": "mpe2.simple_tag_v3:parallel_env", "num_envs": 2, "workers": 0, "max_episode_steps": None}
+    env = {"id": "mpe2.simple_tag_v4:parallel_env", "num_envs": 2, "workers": 0, "max_episode_steps": None}
     network = {"adversary": {"network": {"memory": {"size": 4, "sequence_length": 4}}}}
     settings = {
         "total_steps": 256,
@@ -124,7 +124,7 @@ def test_pettingzoo_trains_resumes_and_is_scored_as_its_own_loop_scores_it(tmp_p
         "behaviors": network,
     }
     run = trained_twice(tmp_path, settings, stop=1)
-    game, returns = simple_tag_v3.parallel_env(), []
+    game, returns = simple_tag_v4.parallel_env(), []
     for seed in (0, 1):
         policies = {agent: pj.load_policy(run, behavior=agent[:-2]) for agent in game.possible_agents}
         obs, _ = game.reset(seed=seed)

@@ -68,7 +68,13 @@ def test_cloning_alone_learns_to_remember_from_a_recorded_function(tmp_path, cap
         main(["record", "tests/features/worlds.py:recaller", "--env", "envs/recall.yaml", f"-o{file}"]) == 0
     )
     assert "100 episodes" in capsys.readouterr().out and np.load(file)["reward"].sum() == 100
-    words = [f"imitation.demos={file}", "imitation.only=true", "total_steps=4096", "eval.enabled=false"]
+    words = [
+        f"imitation.demos={file}",
+        "imitation.only=true",
+        "total_steps=1e4",
+        "ppo.learning_rate=0.01",
+        "eval.enabled=false",
+    ]
     assert main(["train", "envs/recall.yaml", *words, "--run-dir", str(run)]) == 0
     assert reported(capsys, "evaluate", run)["episode_return"] == 1
     assert main(["record", str(run), f"-o{file}"]) == 2  # it is never overwritten

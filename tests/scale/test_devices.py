@@ -51,7 +51,7 @@ def test_a_run_of_four_devices_resumes_exactly_and_goes_on_with_two_and_then_one
 
 def test_an_env_count_that_does_not_divide_names_the_nearest():
     with pytest.raises(
-        pj.UsageError, match="num_envs=10 does not divide among 4 devices. Try 8 or 12, or devices=2"
+        pj.UsageError, match=r"num_envs=10 does not divide among 4 devices. Try 8 or 12, or devices=2"
     ):
         resolve(small.config(env={"num_envs": 10}), Workload({"agent": 1}, 200, shards=4))
 

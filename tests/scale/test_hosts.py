@@ -61,7 +61,8 @@ def test_a_signal_to_one_stops_both_a_kill_ends_the_other_and_a_rerun_continues_
     with pair(run, **endless) as processes:
         wait_for_a_checkpoint(run, processes, small.steps(run)[-1])
         processes[1].kill()
-        assert ended(processes, timeout=2 * HEARTBEAT_SECONDS)[0][0] != 0
+        statuses, said = ended(processes, timeout=2 * HEARTBEAT_SECONDS)
+    assert statuses[0] != 0 and "Traceback" not in said[0][1], said
 
     last = f"--stop-at-step={small.steps(run)[-1] + 60 * BATCH}"
     finish(run, last, **endless)

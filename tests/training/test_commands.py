@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import yaml
 from PIL import Image
 
 import ppo_jax as pj
+from bench.scores import score
 from ppo_jax import devices
 from ppo_jax.__main__ import main
 from ppo_jax.config.dotted import dotted
@@ -49,7 +51,9 @@ def test_print_config_gives_a_config_with_every_size_chosen(tmp_path, capsys):
 def test_every_preset_loads_and_every_setting_is_documented():
     assert all(pj.load_config(name).env.id for name in preset_names())
     manual = Path("docs/settings.md").read_text()
-    full = Config(network={"memory": {"size": 1}}, logging={"wandb": {"project": "x"}})
+    full = Config(
+        network={"memory": {"size": 1}}, logging={"wandb": {"project": "x"}}, self_play={"pool_size": 1}
+    )
     assert [key for key in dotted(full.model_dump()) if f"`{key}`" not in manual] == []
 
 
@@ -130,3 +134,11 @@ def test_a_script_that_trains_at_its_top_level_is_evaluated_without_training_aga
     words = [python, "-m", "ppo_jax.evaluate", "runs/corridor", "--json"]
     assert json.loads(subprocess.check_output(words, cwd=tmp_path))["episode_return"] > 0.8
     assert small.contents(tmp_path / "runs") == before
+
+
+def test_the_bare_command_with_the_compiler_as_shipped_solves_gymnasiums_cartpole(tmp_path):
+    env = os.environ | {"XLA_FLAGS": "", "PYTHONPATH": os.getcwd()}
+    subprocess.run(
+        [sys.executable, "-m", "ppo_jax.train"], cwd=tmp_path, env=env, check=True, capture_output=True
+    )
+    assert score(next(tmp_path.glob("runs/cartpole-*/policy.onnx")), "CartPole-v1", 20)[0] >= 495
