@@ -10,6 +10,7 @@ import argparse
 from pathlib import Path
 
 import optuna
+from optuna.storages.journal import JournalFileBackend
 from optuna.trial import TrialState
 
 import ppo_jax as pj
@@ -34,9 +35,7 @@ def main() -> None:
     study = optuna.create_study(
         study_name="pendulum",
         direction="maximize",
-        storage=optuna.storages.JournalStorage(
-            optuna.storages.journal.JournalFileBackend(str(args.folder / "study.log"))
-        ),
+        storage=optuna.storages.JournalStorage(JournalFileBackend(str(args.folder / "study.log"))),
         sampler=optuna.samplers.TPESampler(n_startup_trials=args.batch_size, constant_liar=True),
         load_if_exists=True,
     )
