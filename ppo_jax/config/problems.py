@@ -124,7 +124,7 @@ def _meant(model: type[BaseModel], at: Key, prefix: Key) -> str:
     siblings = list((_section_at(model, at[:-1]) or model).model_fields)
     if word in siblings:
         return offer([(*at[:-1], word)])
-    if elsewhere := [key for key in known if key[-1] == word]:
+    if elsewhere := [key for key in known if key[-1] == word and word not in OUR_NAME]:
         return offer(elsewhere)
     if (word, at[:-1]) == ("max_steps", ("env",)):
         return offer([("env", "max_episode_steps"), ("total_steps",)])
