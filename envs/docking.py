@@ -1,7 +1,7 @@
 """Fly a drifting pod to its port, and arrive slowly. Only docking is rewarded.
 
 From far away a random pilot never docks, so plain PPO has nothing to learn from. The config's curriculum
-starts close to the port and moves out. `pilot` is a scripted player, for demonstrations.
+starts close to the port and moves out.
 
     python -m ppo_jax.train envs/docking.yaml
     python -m ppo_jax.train envs/docking.yaml curriculum=null
@@ -19,7 +19,7 @@ import ppo_jax as pj
 
 Params = Mapping[str, Any]
 
-EDGE = 12.0  # metres from the port; a pod that goes further is lost
+EDGE = 35.0  # metres from the port; a pod that goes further is lost
 
 
 class Docking(pj.Env):
@@ -27,7 +27,7 @@ class Docking(pj.Env):
     action_space = gym.spaces.Box(-1.0, 1.0, (2,))  # the thrust
     max_episode_steps = 100
     dt = 0.1
-    default_params = {"distance": 8.0, "thrust": 2.0, "reach": 0.4, "safe_speed": 0.8}
+    default_params = {"distance": 25.0, "thrust": 2.0, "reach": 0.4, "safe_speed": 0.6}
 
     def reset(self, key: jax.Array, params: Params) -> tuple[jax.Array, pj.TimeStep]:
         angle = jax.random.uniform(key, maxval=2 * jnp.pi)
@@ -48,14 +48,9 @@ class Docking(pj.Env):
         draw = ImageDraw.Draw(image)
         for star in np.random.default_rng(0).uniform(0, (1200, 800), (90, 2)):
             draw.circle(star.tolist(), 2, "#8791a5")
-        draw.circle((600, 400), 44 * float(params["reach"]) + 8, None, "#56c08a", 6)
-        pod, ahead = (np.array([state[:2], state[:2] + 0.5 * state[2:]]) * (44, -44) + (600, 400)).tolist()
+        draw.circle((600, 400), 15 * float(params["reach"]) + 12, None, "#56c08a", 6)
+        pod, ahead = (np.array([state[:2], state[:2] + 0.5 * state[2:]]) * (15, -15) + (600, 400)).tolist()
         is_safe = np.linalg.norm(state[2:]) < params["safe_speed"]
         draw.line([*pod, *ahead], "#56c08a" if is_safe else "#ee8c3a", 5)
-        draw.circle(pod, 13, "#f7f5f0")
+        draw.circle(pod, 10, "#f7f5f0")
         return np.array(image.reduce(2))
-
-
-def pilot(obs: np.ndarray) -> np.ndarray:
-    """A spring towards the port, and a brake."""
-    return np.clip(-0.8 * obs[:2] - 1.1 * obs[2:], -1, 1)

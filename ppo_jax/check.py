@@ -46,6 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     from ppo_jax.envs.host.make import is_host
     from ppo_jax.envs.params import resolve_params
 
+    if args.env.startswith("env.id="):  # as train takes it
+        args.env = args.env.removeprefix("env.id=")
     is_config = args.env.lower().endswith((".yaml", ".yml"))
     config = load_config(args.env if is_config else None, args.overrides)
     settings = config.env if is_config else config.env.model_copy(update={"id": args.env})
@@ -56,6 +58,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         params = resolve_params(env, settings.params)
         findings = checker.check(env, params, max_episode_steps=limit, steps=args.steps, seed=config.seed)
 
+    if is_config and not any(finding.severity == "error" for finding in findings):
+        from ppo_jax.training.preview import checked
+
+        checked(config)
     for finding in findings:
         print(finding)
     errors = sum(finding.severity == "error" for finding in findings)

@@ -35,7 +35,9 @@ def _lines(who: str, own: dict[str, Any]) -> list[str]:
 def _text(report: dict[str, Any]) -> str:
     step = f"Step {report['step']:,}"
     lines = [
-        line for name, own in report.get("behaviors", {}).items() for line in _lines(f"{step}, {name}", own)
+        line
+        for name, own in report.get("behaviors", {}).items()
+        for line in _lines(f"{name}, played by {own['player']}", own)
     ]
     lines = lines or _lines(step, report)
     if "wins" in report:
@@ -92,7 +94,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             by_behavior, leads = episodes.play_cast(env, cast, args.episodes, args.seed, args.sample)
             played = by_behavior[cast.focus]
-            extras["behaviors"] = {name: strict(episodes.described(own)) for name, own in by_behavior.items()}
+            extras["behaviors"] = {
+                name: {"player": cast.label(name), **strict(episodes.described(own))}
+                for name, own in by_behavior.items()
+            }
             if cast.rival:
                 outcomes = {"wins": leads > 0, "draws": leads == 0, "losses": leads < 0}
                 extras |= {"against": args.against or "random"} | {

@@ -24,8 +24,11 @@ def _text(report: dict[str, Any]) -> str:
         f"  restarts  {report['restarts']}",
         f"  device    {report['device']}",
     ]
+    mean = ", as the mean of the behaviors'" * (len(report["behaviors"]) > 1)
     if report["episode_return"] is not None:
-        lines.append(f"  return    {report['episode_return']:.5g} in training")
+        lines.append(f"  return    {report['episode_return']:.5g} in training{mean}")
+    if report["lesson"] is not None:
+        lines.append(f"  lesson    {report['lesson']}")
     if report["error"]:
         lines.append(f"  error     {report['error']}")
     if report["checkpoints"]:

@@ -24,8 +24,9 @@ from ppo_jax.run.logs import last_return
 from ppo_jax.run.progress import Progress, muted, say, warn
 from ppo_jax.run.result import Result
 from ppo_jax.run.signals import Signals
-from ppo_jax.run.timeline import why_finished
-from ppo_jax.training import cluster
+from ppo_jax.run.timeline import Timeline, why_finished
+from ppo_jax.shards import ONE
+from ppo_jax.training import cluster, features
 from ppo_jax.training.assembly import make_policies, resolved
 from ppo_jax.training.outlets import Hooks
 from ppo_jax.training.plan import make_plan
@@ -143,6 +144,8 @@ def _member(request: Request, worlds: dict[str, World]) -> tuple[_Member, str]:
     if isinstance(world := copy.copy(worlds[kind]), JaxWorld):
         world.params = resolve_params(world.fixed.env, config.env.params)
     config = resolved(world, config, make_policies(world, config))
+    features.curriculum(config, world.lineup, ONE)
+    features.two_sided(config, world.lineup.agents)
     shape: dict[str, Any] = {}
     for key, value in dotted(config.model_dump()).items():
         section, name = ["", *key.split(".")][-2:]
@@ -151,7 +154,10 @@ def _member(request: Request, worlds: dict[str, World]) -> tuple[_Member, str]:
         elif not key.startswith(_TRACED):
             shape[key] = value
     step, finished = (plan.start.step, why_finished(config, plan.start)) if plan.start else (0, None)
-    return _Member(request, world, config.total_steps, step, bool(finished)), json.dumps(shape)
+    timeline = Timeline.of(config, plan.start)
+    return _Member(
+        request, world, timeline.step(timeline.reaching(config.total_steps)), step, bool(finished)
+    ), json.dumps(shape)
 
 
 def _train(batch: Sequence[_Member], limits: Limits, warned: set[str]) -> None:

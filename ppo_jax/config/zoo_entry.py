@@ -1,5 +1,6 @@
 """An RL Zoo entry as it is being read. Whatever no rule takes from it is reported."""
 
+import difflib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,8 +20,10 @@ class Entry:
     left: dict[str, Any]
     prefix: str = ""
     notes: list[str] = field(default_factory=list)
+    _asked: list[str] = field(default_factory=list)
 
     def take(self, name: str, default: Any = None) -> Any:
+        self._asked.append(name)
         return self.left.pop(name, default)
 
     def take_count(self, name: str, default: int) -> int:
@@ -49,7 +52,9 @@ class Entry:
         """Notes all that is left, but for the values that ask for what we do anyway."""
         for name, value in self.left.items():
             if name not in harmless or harmless[name] != value:
-                self.note(name, value, f"left out. {reasons.get(name, 'It has no equivalent.')}")
+                near = [] if name in reasons else difflib.get_close_matches(name, self._asked, 1, 0.8)
+                reason = f"Did you mean {near[0]}?" if near else reasons.get(name, "It has no equivalent.")
+                self.note(name, value, f"left out. {reason}")
 
     def _shown(self, name: str, value: Any) -> str:
         return f"{self.prefix}{clipped(name)}={quoted(value)}"

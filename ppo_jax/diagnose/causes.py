@@ -136,7 +136,8 @@ def _symptoms(judge: Judge, steps: Steps, names: Sequence[str]) -> list[Finding]
         listed = [names[i] for i in odd[:_MAX_SUSPECTS]]
         text = (
             f"The env behaves otherwise than in training, as seen in {', '.join(listed)}, and no time step "
-            "explains it. Compare its parameters, such as masses and forces, and how actions are applied."
+            "explains it. Compare its parameters, such as masses and forces, and how actions are applied, "
+            "and check that the recording leaves no step out."
         )
         found.insert(0, Finding("env_parameters", text, listed))
     return found

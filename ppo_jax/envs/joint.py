@@ -114,7 +114,7 @@ def _part(name: str, team: Team, time_step: TimeStep, acted: jax.Array) -> dict[
     if problem := next(
         checker_trace.obs_problems(stacked(space, team.size), time_step.obs, f"{name}'s obs"), None
     ):
-        raise UsageError(f"{problem} Each array leads with the behavior's {team.size} agents.")
+        raise UsageError(f"{problem} That is one agent's space, after an axis for num_agents={team.size}.")
     if team.spec.masked != (time_step.action_mask is not None):
         raise UsageError(f"only one of reset and step gives {name} an action_mask. Give one in both.")
 

@@ -93,6 +93,10 @@ class Cast:
         for player in filter(None, [*self.players.values(), self.rival]):
             player.reset()
 
+    def label(self, behavior: str) -> str:
+        player = self.players[behavior]
+        return f"step {player.step:,}" if isinstance(player, OnnxPolicy) else "random"
+
     def outputs(self, obs: Any, action_mask: Any = None) -> Outputs:
         joint = {}
         for name, player in self.players.items():
@@ -142,6 +146,11 @@ def cast_for(roster: Roster, source: PathLike, policy: OnnxPolicy, against: str 
         assert who is not None
         if is_run and (who in ("latest", "best") or who.isdigit()):
             return load_policy(run, who, name)
+        if not os.path.exists(Path(who).expanduser()):
+            choices = "random, latest, best, a step, " if is_run else "random, "
+            raise UsageError(
+                f"--against is {who}, which does not exist. Give {choices}a run or an .onnx file."
+            )
         return load_policy(who, None, name if os.path.isdir(Path(who).expanduser()) else None)
 
     settings = RunDirectory.open(run).config().self_play if is_run else None

@@ -71,6 +71,8 @@ def _checked(space: gymnasium.Space, action: Any, whose: str) -> Any:
         flat, fitted = spaces.flatten(space, action, "action"), {}
         for name, leaf in spaces.leaves(space, "action").items():
             given = np.asarray(flat[name], float).reshape(leaf.shape or ())
+            if np.isnan(given).any():
+                raise ValueError
             fitted[name] = (np.clip(given, leaf.low, leaf.high) if isinstance(leaf, Box) else given).astype(
                 leaf.dtype
             )

@@ -42,6 +42,8 @@ class RunDirectory:
             inside = sorted(run.parent for run in path.glob(f"*/{RECORD}"))
             found = "is not a run directory" if os.path.exists(path) else "does not exist"
             way_out = f"Did you mean {inside[0]}?" if inside else f"Give a directory that holds {RECORD}."
+            if inside and "seed-" in inside[0].name:
+                found, way_out = "holds the runs of a sweep", f"Give one of them, such as {inside[0]}."
             raise UsageError(f"{path} {found}. {way_out}")
         try:
             record = json.loads((path / RECORD).read_bytes())

@@ -90,10 +90,10 @@ def _draw_marks(axes: Axes, group: Group, unit: int, color: str) -> None:
                 place: dict[str, Any] = {
                     "transform": axes.get_xaxis_transform(),
                     "rotation": 90,
-                    "va": "bottom",
+                    "va": "center",
                     "ha": "right",
                 }
-                axes.text(at / unit, 0.02, clipped(name, 30), color=color, fontsize=8, **place)
+                axes.text(at / unit, 0.5, clipped(name, 30), color=color, fontsize=8, **place)
         if curve.best:
             at, score = curve.best
             axes.plot(at / unit, score, color=color, markeredgewidth=0.7, zorder=4, gid="best", **_STAR)

@@ -33,6 +33,8 @@ def overview(run: RunDirectory) -> dict[str, Any]:
         "restarts": len(run.record["restarts"]),
         "device": f"{run.record['device']}, {run.record['kernels']} kernels",
         "episode_return": last_return(rows),
+        "behaviors": list(run.record["behaviors"]),
+        "lesson": rows[-1].get("lesson") if rows else None,
         "error": run.record["error"],
         "checkpoints": sorted(entries, key=lambda entry: entry["step"]),
         "rerun": refusal or _rerun(run, kept, damaged, entries),

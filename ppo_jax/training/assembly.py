@@ -70,7 +70,8 @@ class Assembly:
                 warn(remark)
             if (settings := config.imitation_for(name)).demos and not frozen:
                 cloning, demos[name] = venue.once(
-                    f"demos {name}", functools.partial(imitation.load, policy, settings)
+                    f"demos {name}",
+                    functools.partial(imitation.load, policy, settings, name if len(policies) > 1 else None),
                 )
             elif settings.only and not frozen:
                 raise UsageError("imitation.only is set, but there is nothing to clone. Set imitation.demos.")

@@ -18,8 +18,15 @@ def digest(config: Config) -> str | None:
     return demos.digest(sorted({source for section in sections for source in section.demos}))
 
 
-def load(policy: Policy, settings: ImitationConfig) -> tuple[Cloning, Demos]:
-    arrays = demos.joined([_fitted(policy, source) for source in settings.demos])
+def load(policy: Policy, settings: ImitationConfig, behavior: str | None) -> tuple[Cloning, Demos]:
+    """`behavior` is its name, if the env has others."""
+    try:
+        arrays = demos.joined([_fitted(policy, source) for source in settings.demos])
+    except UsageError as error:
+        if behavior is None:
+            raise
+        way_out = "To give each behavior its own, set behaviors.NAME.imitation.demos."
+        raise UsageError(f"For the behavior {behavior}: {error} {way_out}") from None
     ends = np.flatnonzero(arrays["ended"]) + 1
     firsts = np.r_[0, ends[:-1]]
     length, starts = 1, np.arange(ends[-1])
@@ -41,7 +48,9 @@ def _fitted(policy: Policy, source: str) -> demos.Arrays:
     def shaped(name: str, shape: tuple[int, ...]) -> np.ndarray:
         if name not in given:
             found = ", ".join(f"{key} of shape {x.shape[1:]}" for key, x in given.items() if key != "ended")
-            raise UsageError(f"The env has {name} of shape {shape}, and {source} has: {found}.")
+            raise UsageError(
+                f"The env has {name} of shape {shape}, and {source} has: {found}. Save it as {name}."
+            )
         array = given[name]
         if array.shape[1:] != shape and {array.shape[1:], shape} != {(), (1,)}:
             raise UsageError(

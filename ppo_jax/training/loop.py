@@ -10,7 +10,7 @@ from ppo_jax.algo.iteration import Report
 from ppo_jax.evaluation import Episodes
 from ppo_jax.run.catalog import Checkpoint
 from ppo_jax.run.logs import strict
-from ppo_jax.run.progress import Progress
+from ppo_jax.run.progress import Progress, say
 from ppo_jax.run.timeline import Standing
 from ppo_jax.run.writer import Save
 from ppo_jax.training import rows
@@ -67,6 +67,7 @@ class Loop:
         self._queue: collections.deque[_Dispatch] = collections.deque()
         self._unsaved: _Dispatch | None = None
         self._decided = False  # by an evaluation, which makes any later dispatch void
+        self._lesson: int | None = None
         self.longest_gap = 0.0
 
     def run(self) -> None:
@@ -139,10 +140,17 @@ class Loop:
                 row["elapsed_seconds"] = self._elapsed(began + pace * (index + 1))
                 row["steps_per_second"] = round(self._timeline.batch / pace, 1)
                 self._outlets.metrics(row)
+                self._announce(row)
                 self._progress.note(strict(row))
         if reading.sound < count:
             raise reading.fault(self._timeline.step(dispatch.first + reading.sound + 1))
         self._progress.update(self._timeline.step(dispatch.last))
+
+    def _announce(self, row: Mapping[str, Any]) -> None:
+        if (lesson := row.get("lesson")) != self._lesson and lesson is not None:
+            self._lesson, lessons = lesson, self._assembly.config.curriculum
+            name = lessons[min(lesson, len(lessons) - 1)].name
+            say(f"At step {row['step']:,} it is in lesson {lesson}{f', {name}' if name else ''}.")
 
     def _offer(self, outcome: Mapping[str, Any], snapshot: Mapping[str, Any], only_if_best: bool) -> bool:
         return self._outlets.writer.offer(Save({**outcome, **self._record}, snapshot, only_if_best))

@@ -54,13 +54,14 @@ def closing(
         )
         if count := figures["checkpoints_put_off"]:
             lines.append(f"  put off   {count:,} periodic checkpoints, as the writer was behind")
+    behaviors = list(run.record["behaviors"])
+    mean = ", as the mean of the behaviors'" * (len(behaviors) > 1)
     if result.episode_return is not None:
-        lines.append(f"  return    {result.episode_return:.5g} in training")
+        lines.append(f"  return    {result.episode_return:.5g} in training{mean}")
     if best := catalog.best(kept):
-        model = (
-            run.model_folder(run.config().eval.behavior or next(iter(run.record["behaviors"]))) / "best.onnx"
-        )
-        lines.append(f"  best      {best.score:.5g} in evaluation, at step {best.step:,}: {model}")
+        whose = f" for {scored}" if (scored := run.config().eval.behavior) else mean
+        model = run.model_folder("*" if mean else behaviors[0]) / "best.onnx"
+        lines.append(f"  best      {best.score:.5g} in evaluation{whose}, at step {best.step:,}: {model}")
     if trained and finished and (gap := run.record.get("device_gap")) is not None:
         lines.append(f"  rounding  the policy as it trained is within {gap:.1g} of the float32 model")
     if result.model:

@@ -98,7 +98,11 @@ def broken(report=Shifts.report, **members):
         (Shifts(), {"behaviors": {name: {"frozen": True} for name in Shifts.behaviors}}, "nothing to train"),
         (Shifts(), {"self_play": {"behavior": "boss"}}, "even number of agents"),
         (broken(lambda self, t: {"boss": pj.TimeStep(0)}), {}, "a TimeStep for each of"),
-        (broken(lambda self, t: dict.fromkeys(Shifts.behaviors, pj.TimeStep(jnp.zeros(1)))), {}, "2 agents"),
+        (
+            broken(lambda self, t: dict.fromkeys(Shifts.behaviors, pj.TimeStep(jnp.zeros(1)))),
+            {},
+            "num_agents=2",
+        ),
         (broken(lambda self, t: Shifts.report(self, t if t else 0)), {}, "Python control flow"),
         (broken(behaviors={"../up": pj.Behavior(Box(0, 1), Discrete(2))}), {}, "cannot be called"),
     ],

@@ -79,3 +79,8 @@ def test_each_env_draws_from_each_sampler():
 def test_mistakes_are_named(tmp_path, lessons, message):
     with pytest.raises(pj.UsageError, match=message):
         small.train(tmp_path, {"curriculum": lessons}, Echo())
+
+
+def test_check_tries_a_configs_lessons_on_its_env(capsys):
+    assert main(["check", "envs/docking.yaml", "curriculum=[{params: {distnce: 1}}]", "--steps=5"]) == 2
+    assert "Did you mean distance?" in capsys.readouterr().err

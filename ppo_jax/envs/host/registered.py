@@ -65,6 +65,8 @@ def _suggestion(name: str, built_in: Collection[str]) -> str:
     by_lower = {known.lower(): known for known in [*gymnasium.registry, *built_in]}
     matches = difflib.get_close_matches(name.lower(), by_lower)
     near = [by_lower[match] for match in matches]
+    if close := difflib.get_close_matches(name.lower(), by_lower, 1, 0.8):
+        return f"Did you mean {by_lower[close[0]]}?"
     if built_in and not set(near) & set(built_in):
         example = f", such as {near[0]}" if near else ""
         return f"The choices are: {', '.join(built_in)}, and Gymnasium's envs{example}."
