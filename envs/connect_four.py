@@ -43,6 +43,7 @@ class ConnectFour(pj.MultiAgentEnv):
             gym.spaces.MultiBinary(2 * (ROWS + 3) * COLUMNS + 1), gym.spaces.Discrete(COLUMNS + 1), 2
         )
     }
+    max_episode_steps = ROWS * COLUMNS
     dt = 0.4
 
     def reset(self, key: jax.Array, params: Params) -> tuple[State, dict[str, pj.TimeStep]]:

@@ -19,7 +19,7 @@ MIN_OBSERVATIONS = 20
 Shapes = Mapping[str, tuple[int, ...]]
 
 # Columns that people log beside the observations.
-_OTHER = ("", "step", "t", "time", "frame", "index", "episode", "reward", "done", "terminated", "truncated")
+_OTHER = ("step", "t", "time", "frame", "index", "episode", "reward", "done", "terminated", "truncated")
 _TRUTH = {"true": "1", "false": "0"}
 
 
@@ -150,13 +150,25 @@ def _csv(path: Path, shapes: Shapes) -> dict[str, np.ndarray]:
         except ValueError:
             return None
 
+    above = []  # titles, comments and headers; pandas begins its header with an empty cell
+    for line, row in list(rows.items()):
+        is_text = all(number(cell) is None for cell in row) or row[0].startswith("#")
+        if not (is_text or (not above and not row[0].strip())):
+            break
+        above.append(rows.pop(line))
     first = next(iter(rows.values()), [])
+    headers = [[cell.strip().lower() for cell in row] for row in above if len(row) == len(first)]
+
+    def is_observed(i: int) -> bool:
+        named = any(row[i] in _OTHER or row[i].startswith("action") for row in headers)
+        is_index = i == 0 and bool(headers) and not any(row[0] for row in headers)
+        return not (named or is_index) and any(
+            number("".join(row[i : i + 1])) is not None for row in rows.values()
+        )
+
     columns = [i for i in range(len(first)) if any("".join(row[i : i + 1]).strip() for row in rows.values())]
-    if first and (all(number(cell) is None for cell in first) or not first[0].strip()):
-        del rows[min(rows)]
-        names = [cell.strip().lower() for cell in first]
-        if len(columns) > _width(shapes):
-            columns = [i for i in columns if names[i] not in _OTHER and not names[i].startswith("action")]
+    if len(columns) > _width(shapes):
+        columns = list(filter(is_observed, columns))
     table = np.zeros((len(rows), len(columns)))
     for values, (line, row) in zip(table, rows.items(), strict=True):
         if len(row) <= max(columns, default=0) or "".join(row[len(first) :]).strip():

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -52,13 +53,22 @@ class Signals:
     @contextlib.contextmanager
     def aborting(self) -> Iterator[None]:
         """In this block a signal raises `Aborted`, so that it need not wait for tracing or compiling."""
+        report = sys.unraisablehook
+        if self._before:  # Python drops an exception in a callback of the garbage collector, and reports that
+            sys.unraisablehook = lambda dropped: None if dropped.exc_type is Aborted else report(dropped)
         self._aborting = True
         try:
-            if self.received:
-                raise Aborted
+            self.abort_if_asked()
             yield
+            self.abort_if_asked()
         finally:
             self._aborting = False
+            if self._before:
+                sys.unraisablehook = report
+
+    def abort_if_asked(self) -> None:
+        if self._aborting and self.received:
+            raise Aborted
 
     def _handle(self, number: int, frame: object) -> None:
         if self.received is None:

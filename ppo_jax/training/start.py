@@ -133,6 +133,7 @@ class Start:
             say(note)
 
     def _out_of_patience(self) -> Status | None:
+        self._signals.abort_if_asked()
         if time.monotonic() >= self._limits.deadline - 1:
             self._hooks.request("time_limit")
         return self._hooks.stop if self._venue.impatient else None

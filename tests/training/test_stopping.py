@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from bench import kill
+from ppo_jax.run.signals import Aborted, Signals
 from tests.training import small
 
 HANG = "lambda *_: (print('hanging'), time.sleep(600))"
@@ -69,3 +70,13 @@ def test_the_documented_slurm_script_requeues_only_for_the_time_limit(tmp_path, 
     stand_ins = f'srun() {{ return {status}; }}; scontrol() {{ echo "$@"; }}; SLURM_JOB_ID=7\n'
     done = subprocess.run(["bash", "-c", stand_ins + script], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (status, requeued)
+
+
+def test_a_signal_that_lands_in_a_finalizer_is_not_lost(capfd):
+    class Unlucky:
+        def __del__(self):
+            signal.raise_signal(signal.SIGUSR1)
+
+    with Signals(print) as signals, pytest.raises(Aborted), signals.aborting():
+        Unlucky()
+    assert signals.received == signal.SIGUSR1 and "ignored" not in capfd.readouterr().err

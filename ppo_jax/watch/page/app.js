@@ -42,7 +42,8 @@ function showSeat(card, seat, scene = {}) {
   $(".traces", card).hidden = !scene.traces;
   if (scene.picture) $("img", card).src = scene.picture;
   if (scene.traces) drawTraces($(".traces", card), scene.traces, scene.trace_steps);
-  if (seat.episode_step) drawActions($(".actions", card), seat);
+  $(".actions", card).hidden = Boolean(state.keyboard);
+  if (seat.episode_step && !state.keyboard) drawActions($(".actions", card), seat);
 }
 
 function tell(message) {
