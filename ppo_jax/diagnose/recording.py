@@ -150,7 +150,7 @@ def _csv(path: Path, shapes: Shapes) -> dict[str, np.ndarray]:
         except ValueError:
             return None
 
-    above = []  # titles, comments and headers; pandas begins its header with an empty cell
+    above: list[list[str]] = []  # titles, comments and headers; pandas begins its header with an empty cell
     for line, row in list(rows.items()):
         is_text = all(number(cell) is None for cell in row) or row[0].startswith("#")
         if not (is_text or (not above and not row[0].strip())):

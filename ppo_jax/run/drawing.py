@@ -84,7 +84,7 @@ def _draw_marks(axes: Axes, group: Group, unit: int, color: str) -> None:
         axes.plot(x / unit, value, color=color, markeredgewidth=0.5, zorder=3, gid="evaluations", **_DOT)
         for restart in np.unique(curve.restarts):
             axes.axvline(restart / unit, color=color, alpha=0.7, zorder=1, gid="restart", **_RESTART)
-        for at, name in curve.lessons:
+        for index, (at, name) in enumerate(curve.lessons):
             axes.axvline(at / unit, color=color, alpha=0.5, zorder=1, gid="lesson", **_LESSON)
             if len(group.curves) == 1:
                 place: dict[str, Any] = {
@@ -93,7 +93,9 @@ def _draw_marks(axes: Axes, group: Group, unit: int, color: str) -> None:
                     "va": "center",
                     "ha": "right",
                 }
-                axes.text(at / unit, 0.5, clipped(name, 30), color=color, fontsize=8, **place)
+                axes.text(
+                    at / unit, 0.2 + 0.2 * (index % 4), clipped(name, 30), color=color, fontsize=8, **place
+                )
         if curve.best:
             at, score = curve.best
             axes.plot(at / unit, score, color=color, markeredgewidth=0.7, zorder=4, gid="best", **_STAR)
