@@ -1,27 +1,56 @@
-"""How the networks and their gradient are computed: the seam where fused kernels enter."""
+"""This module holds the seam where kernels enter: how the networks and their update are computed."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
+import optax
+from jax.flatten_util import ravel_pytree
 
+from ppo_jax.algo import epochs
 from ppo_jax.algo.convolutions import with_channels_last
+from ppo_jax.algo.epochs import UpdateState
 from ppo_jax.algo.hyper import Coefficients
 from ppo_jax.algo.losses import LossStats, ppo_loss
 from ppo_jax.algo.minibatches import Minibatch, Samples, as_rows, gather
+from ppo_jax.envs.lineup import Observation
+from ppo_jax.policy.distributions import Action, Noise
 from ppo_jax.policy.features import Features
 from ppo_jax.policy.networks import Outputs
-from ppo_jax.policy.policy import Params, Policy
+from ppo_jax.policy.policy import Params, Policy, Weights
 
 GradFn = Callable[[Params, Minibatch], tuple[Params, LossStats]]
 
 
+class Sampled(NamedTuple):
+    """A Sampled holds an action drawn for each agent of a batch."""
+
+    action: Action
+    log_prob: jax.Array
+    memory: jax.Array  # after this step
+
+
 class Backend:
-    """Plain XLA and autodiff, for any network on any device."""
+    """A Backend computes a policy's actions, values and updates.
+
+    This class does so with XLA and autodiff, for any network on any device. A subclass replaces methods with
+    kernels that give the same answers from the same parameters.
+    """
 
     name = "xla"
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
+
+    def acting_weights(self, weights: Weights) -> Any:
+        """Returns the weights in the form that `act` reads: float32 arrays, made once for a rollout."""
+        return weights
+
+    def act(self, acting_weights: Any, seen: Observation, memory: jax.Array, noise: Noise) -> Sampled:
+        """Draws an action for each agent from its raw observation."""
+        inference = self.policy.infer(acting_weights, seen.obs, seen.mask, memory, self.forward)
+        action = inference.distribution.sample(noise)
+        return Sampled(action, inference.distribution.log_prob(action), inference.memory)
 
     def forward(self, params: Params, features: Features, memory: jax.Array) -> Outputs:
         """One step of a batch, for acting. Its `value` goes unused."""
@@ -57,3 +86,22 @@ class Backend:
 
         grad = jax.grad(loss, has_aux=True)
         return with_channels_last(grad) if samples.features.apart and jax.default_backend() == "cpu" else grad
+
+    def run_epochs(
+        self,
+        params: Params,
+        adam: optax.ScaleByAdamState,
+        samples: Samples,
+        minibatches: Minibatch,
+        c: Coefficients,
+        stops_early: bool,
+    ) -> UpdateState:
+        """Runs a whole update on PPO's loss alone, on one device. See `epochs.run_epochs`."""
+        flat_params, unflatten = ravel_pytree(params)
+        grad_fn = self.grad_fn(samples, c)
+
+        def flat_grad(state: UpdateState, minibatch: Minibatch) -> tuple[jax.Array, LossStats]:
+            grads, stats = grad_fn(unflatten(state.params), minibatch)
+            return ravel_pytree(grads)[0], stats
+
+        return epochs.run_epochs(UpdateState.start(flat_params, adam), minibatches, flat_grad, c, stops_early)

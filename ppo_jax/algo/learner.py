@@ -1,17 +1,16 @@
 """One behavior's PPO update, from a rollout to new weights."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.flatten_util import ravel_pytree
 
-from ppo_jax.algo import hyper, minibatches
+from ppo_jax.algo import epochs, hyper, minibatches
 from ppo_jax.algo.advantages import explained_variance, gae
 from ppo_jax.algo.backend import Backend
 from ppo_jax.algo.cloning import Cloning, Dose
+from ppo_jax.algo.epochs import UpdateState
 from ppo_jax.algo.hyper import Coefficients
 from ppo_jax.algo.losses import LossStats
 from ppo_jax.algo.minibatches import Minibatch, Samples, as_rows
@@ -21,16 +20,6 @@ from ppo_jax.config.schema import PPOConfig
 from ppo_jax.policy import normalizer
 from ppo_jax.policy.policy import Weights
 from ppo_jax.shards import ONE, Shards
-
-_ADAM = optax.scale_by_adam(eps=1e-5)
-_KL_MARGIN = 1.5  # updates stop at this multiple of target_kl, as in Stable-Baselines3
-
-
-class _Descent(NamedTuple):
-    params: jax.Array  # flat, so that clipping and Adam are a few operations for any network
-    adam: optax.ScaleByAdamState
-    totals: jax.Array  # over the minibatches seen: their count, LossStats and the gradient's norm
-    stopped: jax.Array
 
 
 @dataclass(frozen=True)
@@ -48,7 +37,7 @@ class Learner:
         return (*names, "cloning_loss", "cloning_coef") if self.cloning else names
 
     def init(self, weights: Weights) -> LearnerState:
-        return LearnerState(weights, _ADAM.init(ravel_pytree(weights.params)[0]), jnp.ones(()))
+        return LearnerState(weights, epochs.ADAM.init(ravel_pytree(weights.params)[0]), jnp.ones(()))
 
     def learn(
         self,
@@ -141,55 +130,43 @@ class Learner:
         key, cloning_key = jax.random.split(key)
         tiled = minibatches.tile(samples, length, ppo.shuffle_block)
         dealt = minibatches.deal(key, tiled, len(samples.advantage) // length, ppo, self.shards)
+        flat_params, unflatten = ravel_pytree(state.weights.params)
+        stops_early = ppo.target_kl is not None and ppo.learning_rate_schedule != "adaptive"
         if dose:
             acts = dose.updates == 0
             dealt = dealt._replace(advantage_factor=acts * dealt.advantage_factor)
             c = c._replace(entropy_coef=acts * c.entropy_coef)
-        grad_fn = self.backend.grad_fn(tiled, c)
-        flat_params, unflatten = ravel_pytree(state.weights.params)
-        stops_early = ppo.target_kl is not None and ppo.learning_rate_schedule != "adaptive"
 
-        def cloning_loss(params: jax.Array, count: jax.Array) -> jax.Array:
+        def cloning_loss(now: UpdateState, params: jax.Array) -> jax.Array:
             assert self.cloning and dose
             weights = state.weights._replace(params=unflatten(params))
-            return self.cloning.loss(weights, dose.demos, jax.random.fold_in(cloning_key, count))
+            return self.cloning.loss(weights, dose.demos, jax.random.fold_in(cloning_key, now.adam.count))
 
-        def stepped(old: _Descent, gradient: jax.Array) -> tuple[_Descent, jax.Array]:
-            norm = jnp.linalg.norm(gradient)
-            direction, adam = _ADAM.update(gradient * jnp.minimum(1.0, c.max_grad_norm / norm), old.adam)
-            return old._replace(params=old.params - c.learning_rate * direction, adam=adam), norm
+        def cloning_grad(now: UpdateState) -> jax.Array:
+            return jax.grad(cloning_loss, 1)(now, now.params)
 
-        def update(old: _Descent, minibatch: Minibatch) -> _Descent:
-            grads, stats = grad_fn(unflatten(old.params), minibatch)
+        def cloning_step(_: jax.Array, now: UpdateState) -> UpdateState:
+            # All devices draw the same batch. The mean keeps their rounding from parting their weights.
+            return epochs.adam_step(now, self.shards.mean(cloning_grad(now)), c)[0]
+
+        def whole_grad(now: UpdateState, minibatch: Minibatch) -> tuple[jax.Array, LossStats]:
+            grads, stats = grad_fn(unflatten(now.params), minibatch)
             gradient = ravel_pytree(grads)[0]
             if dose:
-                gradient += dose.coef * jax.grad(cloning_loss)(old.params, old.adam.count)
-            gradient, stats = self.shards.mean((gradient, stats))
-            new, norm = stepped(old, gradient)
-            totals = old.totals + jnp.stack([1.0, *stats, norm])
-            new = new._replace(totals=totals)
-            if not stops_early:
-                return new
-            # The first minibatch is always taken, or a moving normalizer could stall learning for good.
-            too_far = (stats.approx_kl > _KL_MARGIN * c.target_kl) & (old.totals[0] > 0)
-            return jax.lax.cond(too_far, lambda: old._replace(totals=totals, stopped=too_far), lambda: new)
+                gradient += dose.coef * cloning_grad(now)
+            return self.shards.mean((gradient, stats))
 
-        def minibatch_step(descent: _Descent, minibatch: Minibatch) -> tuple[_Descent, None]:
-            if stops_early:
-                return jax.lax.cond(descent.stopped, lambda same, _: same, update, descent, minibatch), None
-            return update(descent, minibatch), None
-
-        def cloning_step(_: jax.Array, old: _Descent) -> _Descent:
-            # All devices draw the same batch. The mean keeps their rounding from parting their weights.
-            return stepped(old, self.shards.mean(jax.grad(cloning_loss)(old.params, old.adam.count)))[0]
-
-        names = (*LossStats._fields, "grad_norm")
-        start = _Descent(flat_params, state.adam, jnp.zeros(1 + len(names)), jnp.zeros((), bool))
-        end, _ = jax.lax.scan(minibatch_step, start, dealt)
-        stats = dict(zip(names, end.totals[1:] / end.totals[0], strict=True))
+        if dose or self.shards.count > 1:  # something joins each gradient before its step
+            grad_fn = self.backend.grad_fn(tiled, c)
+            end = epochs.run_epochs(
+                UpdateState.start(flat_params, state.adam), dealt, whole_grad, c, stops_early
+            )
+        else:
+            end = self.backend.run_epochs(state.weights.params, state.adam, tiled, dealt, c, stops_early)
+        stats = end.mean_stats()
         if dose:
             end = jax.lax.fori_loop(0, dose.updates, cloning_step, end)
-            stats |= {"cloning_loss": cloning_loss(end.params, end.adam.count), "cloning_coef": dose.coef}
+            stats |= {"cloning_loss": cloning_loss(end, end.params), "cloning_coef": dose.coef}
         return state._replace(
             weights=state.weights._replace(params=unflatten(end.params)), adam=end.adam
         ), stats

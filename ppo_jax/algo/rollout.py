@@ -11,7 +11,6 @@ from ppo_jax.algo.state import AgentState, Games, League, TrainState
 from ppo_jax.envs.lineup import Observation, Transition
 from ppo_jax.envs.vector import Draws, EnvParams, VectorEnv
 from ppo_jax.policy.distributions import Action, Noise
-from ppo_jax.policy.policy import Weights
 
 Tree = TypeVar("Tree")
 
@@ -60,12 +59,10 @@ def span_length(rollout_steps: int, truncation_gap: int | None) -> int:
     return next(length for length in range(longest, 0, -1) if rollout_steps % length == 0)
 
 
-def act(backend: Backend, weights: Weights, agents: AgentState, noise: Noise) -> Decision:
-    policy = backend.policy
-    inference = policy.infer(weights, agents.seen.obs, agents.seen.mask, agents.memory, backend.forward)
-    action = inference.distribution.sample(noise)
-    log_prob = inference.distribution.log_prob(action)
-    return Decision(action, log_prob, inference.memory, policy.actions.to_env(action))
+def act(backend: Backend, acting_weights: Any, agents: AgentState, noise: Noise) -> Decision:
+    """Decides one step, with the weights that `Backend.acting_weights` has prepared."""
+    action, log_prob, memory = backend.act(acting_weights, agents.seen, agents.memory, noise)
+    return Decision(action, log_prob, memory, backend.policy.actions.to_env(action))
 
 
 def record(agents: AgentState, decision: Decision, transition: Transition) -> tuple[AgentState, Steps]:
@@ -133,12 +130,12 @@ def collect(
     """Plays a rollout. `chances` is the randomness of the agents, the envs and the rival, `[steps, ...]`."""
     steps, league = len(chances[1].step_keys), state.league
     span = span_length(steps, env.truncation_gap)
+    weights = {name: b.acting_weights(state.learners[name].weights) for name, b in backends.items()}
 
     def env_step(carry: Any, inputs: Any) -> Any:
         (env_state, agents, games, finals), (noise, draws, next_games) = carry, inputs
         decisions = {
-            name: act(backend, state.learners[name].weights, agents[name], noise[name])
-            for name, backend in backends.items()
+            name: act(backend, weights[name], agents[name], noise[name]) for name, backend in backends.items()
         }
         if rival and league:
             name = rival.behavior

@@ -88,7 +88,7 @@ class SelfPlay:
 
         pool = jax.tree.map(lambda x: jnp.roll(x, -self.shards.first(envs), 0), league.pool)
         theirs = jax.vmap(lambda *inputs: rollout.act(self.backend, *inputs))(
-            pool, *jax.tree.map(by_slot, (agents, noise))
+            jax.vmap(self.backend.acting_weights)(pool), *jax.tree.map(by_slot, (agents, noise))
         )
         return rollout.where(self._rivals(games), jax.tree.map(by_env, theirs), own)
 

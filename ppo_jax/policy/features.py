@@ -47,7 +47,7 @@ class Featurizer:
         _check_sizes(self.leaves)
         self.images = find_images(self.leaves, config)
         self.critic_only = _critic_only(self.leaves, config)
-        self._normalize = normalize
+        self.normalize = normalize
         self._own_encoder = config.encoder is not None
         self._bytes = {
             name for name, image in self.images.items() if stays_in_bytes(self.leaves[name], image, normalize)
@@ -58,7 +58,7 @@ class Featurizer:
         return {
             name: normalizer.no_moments(self.images[name].per_channel if name in self.images else leaf.shape)
             for name, leaf in self.leaves.items()
-            if self._normalize and isinstance(leaf, Box) and name not in self._bytes
+            if self.normalize and isinstance(leaf, Box) and name not in self._bytes
         }
 
     def __call__(self, moments: Mapping[str, Moments], obs: Mapping[str, jax.Array]) -> Features:

@@ -68,13 +68,13 @@ class Policy:
             return None
 
         def examples() -> list[Any]:
-            features = self._blank_features(3)
+            features = self.blank_features(3)
             views = [features, features.without(self.featurize.critic_only)]
             return [as_given_to_user(view) for view in views[: 1 + self.privileged]]
 
         return load_encoder(self.config, jax.eval_shape(examples))
 
-    def _blank_features(self, batch: int) -> Features:
+    def blank_features(self, batch: int) -> Features:
         obs = {
             name: jnp.zeros((batch, *(leaf.shape or ())), spaces.dtype_of(leaf))
             for name, leaf in self.featurize.leaves.items()
@@ -82,7 +82,7 @@ class Policy:
         return self.featurize(self.featurize.no_moments(), obs)
 
     def init(self, key: jax.Array) -> Weights:
-        variables = self.network.init(key, self._blank_features(1), self.no_memory(1))
+        variables = self.network.init(key, self.blank_features(1), self.no_memory(1))
         return Weights(dict(variables["params"]), self.featurize.no_moments(), normalizer.no_moments(()))
 
     def no_memory(self, batch: int) -> jax.Array:

@@ -13,12 +13,13 @@ from ppo_jax.algo.cloning import Demos, Guidance
 from ppo_jax.algo.hyper import Coefficients, Hyper
 from ppo_jax.algo.iteration import PPO
 from ppo_jax.algo.learner import Learner
+from ppo_jax.backends.job import Job
+from ppo_jax.backends.select import select_backend
 from ppo_jax.config.resolve import Workload, resolve
 from ppo_jax.config.schema import Config
 from ppo_jax.errors import UsageError
 from ppo_jax.export import verify
 from ppo_jax.export.model import ModelMaker, model_outputs
-from ppo_jax.kernels.choose import choose_backend
 from ppo_jax.policy.policy import Policy
 from ppo_jax.run import checkpoints
 from ppo_jax.run.catalog import Checkpoint
@@ -60,12 +61,11 @@ class Assembly:
         )
         demos, learners = {}, {}
         unroll = devices.unroll(config, world.step_operations)
-        obstacle = "they take no env with several agents" if lineup.roster else venue.no_kernels
         for name, policy in policies.items():
             ppo, frozen, cloning = config.for_behavior(name)[1], config.behavior(name).frozen, None
-            backend, remark = choose_backend(
-                policy, config.kernels, ppo, config.env.num_envs // shards.count, obstacle
-            )
+            agents = config.env.num_envs * lineup.agents[name] // shards.count
+            job = Job(ppo, agents, absent_agents=lineup.roster is not None, vmapped=venue.vmapped)
+            backend, remark = select_backend(policy, config.kernels, job)
             if remark:
                 warn(remark)
             if (settings := config.imitation_for(name)).demos and not frozen:

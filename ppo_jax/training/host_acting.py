@@ -65,6 +65,7 @@ class Actor:
                 name: Backend(Policy(policy.spec, policy.config, learners[name].ppo.normalize_obs))
                 for name, policy in policies.items()
             }
+        self._acting_like = jax.eval_shape(self._acting_weights, like)
 
         def field(
             key: str, shape: Callable[[Policy], tuple[int, ...]], dtype: Any = np.float32
@@ -92,17 +93,20 @@ class Actor:
             for before in (layouts.report, layouts.action)
         )
 
+    def _acting_weights(self, weights: dict[str, Weights]) -> dict[str, Any]:
+        return {name: backend.acting_weights(weights[name]) for name, backend in self._backends.items()}
+
     def bundled(self, weights: dict[str, Weights]) -> tuple[jax.Array, ...]:
         """The weights in few arrays, as `turn` takes them."""
-        leaves = jax.tree.leaves(weights)
+        leaves = jax.tree.leaves(self._acting_weights(weights))
         small = ravel_pytree([x for x in leaves if x.size <= _SMALL_LEAF])[0]
         return small, *(x for x in leaves if x.size > _SMALL_LEAF)
 
-    def _unbundled(self, small: jax.Array, *large: jax.Array) -> dict[str, Weights]:
-        leaves = jax.tree.leaves(self._like)
+    def _unbundled(self, small: jax.Array, *large: jax.Array) -> dict[str, Any]:
+        leaves = jax.tree.leaves(self._acting_like)
         unravel = ravel_pytree([jnp.zeros_like(x) for x in leaves if x.size <= _SMALL_LEAF])[1]
         smalls, larges = iter(unravel(small)), iter(large)
-        return jax.tree.map(lambda x: next(smalls if x.size <= _SMALL_LEAF else larges), self._like)
+        return jax.tree.map(lambda x: next(smalls if x.size <= _SMALL_LEAF else larges), self._acting_like)
 
     def turn(self, words: jax.Array, *bundle: jax.Array) -> jax.Array:
         given, weights, actions = unpack(self.inputs, words), self._unbundled(*bundle), {}

@@ -164,7 +164,7 @@ def _lane(tree: Any, member: int) -> Any:
 class Seat(Venue):
     """A member's venue. `world` is its own env, since its params may differ from the others'."""
 
-    no_kernels = "they take one run at a time"
+    vmapped = True
 
     def __init__(self, troupe: Troupe, member: int, world: JaxWorld) -> None:
         self._troupe, self._member, self._world = troupe, member, world

@@ -18,11 +18,11 @@ class Venue:
 
     Attributes:
         impatient: The run may give up in the middle of its start, since no other process would wait for it.
-        no_kernels: A clause, if the fused kernels cannot serve here.
+        vmapped: Several runs share the program.
     """
 
     impatient = True
-    no_kernels: str | None = None
+    vmapped = False
 
     def open(self, source: EnvSource, plan: Plan) -> World:
         return open_world(source, plan.config)

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from ppo_jax.kernels import triton
-from ppo_jax.kernels.layout import Layout
-from ppo_jax.kernels.tuning import Tuning
+from ppo_jax.backends.pallas import triton
+from ppo_jax.backends.pallas.layout import Layout
+from ppo_jax.backends.pallas.tuning import Tuning
 
 Ref = Any
 Span = tuple[int, int]

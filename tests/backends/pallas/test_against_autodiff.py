@@ -6,11 +6,13 @@ import jax
 import numpy as np
 import pytest
 
+from ppo_jax.backends import self_check
+from ppo_jax.backends.job import Job
+from ppo_jax.backends.pallas.backend import FusedBackend
+from ppo_jax.backends.pallas.tuning import Tuning
+from ppo_jax.backends.select import select_backend
+from ppo_jax.backends.trial import make_trial
 from ppo_jax.config.schema import PPOConfig
-from ppo_jax.kernels import startup_check
-from ppo_jax.kernels.backend import FusedBackend
-from ppo_jax.kernels.choose import choose_backend
-from ppo_jax.kernels.tuning import Tuning
 
 # A network, then steps, agents and shuffle_block, then a tuning where the default would make one pass.
 CASES = {
@@ -40,9 +42,9 @@ def case(make_policy):
         )
         backend = FusedBackend(policy, tuning, interpret=True)
         assert backend.tuning.streamed == (name == "streamed")
-        fused = jax.jit(startup_check.answers_of(backend, agents))
-        exact = jax.jit(startup_check.exact_answers_of(policy, agents))
-        return functools.partial(startup_check.make_trial, policy, ppo, agents), fused, exact
+        fused = jax.jit(self_check.answers_of(backend))
+        exact = jax.jit(self_check.exact_answers_of(policy))
+        return functools.partial(make_trial, policy, Job(ppo, agents)), fused, exact
 
     return build
 
@@ -77,14 +79,17 @@ def test_forward_pass_gradient_and_statistics(case, trial_of, name):
 def test_rewards_of_any_size_without_normalization(case, trial_of, name, scale):
     """Advantages and the critic's errors have the rewards' size. The last two are beyond float16."""
     _, fused, exact = case(name)
-    params, samples, minibatch, c = trial_of(name)
+    trial = trial_of(name)
+    params, samples = trial.weights.params, trial.samples
     factor = np.float32(np.clip(scale, 1e-4, 1e4))  # the critic has learned as much of it as it plausibly can
     params = params | {"critic_head": jax.tree.map(lambda x: x * factor, params["critic_head"])}
-    trial = startup_check.Trial(
-        params,
-        samples._replace(advantage=samples.advantage * scale, target=samples.target * scale),
-        minibatch._replace(advantage_mean=np.float32(0), advantage_factor=np.float32(1)),
-        c._replace(entropy_coef=np.float32(0)),  # it would drown a small gradient
+    trial = trial._replace(
+        weights=trial.weights._replace(params=params),
+        samples=samples._replace(advantage=samples.advantage * scale, target=samples.target * scale),
+        minibatches=trial.minibatches._replace(
+            advantage_mean=np.zeros(2, np.float32), advantage_factor=np.ones(2, np.float32)
+        ),
+        c=trial.c._replace(entropy_coef=np.float32(0)),  # it would drown a small gradient
     )
     assert_close(fused(trial), exact(trial), forward=4e-3)
 
@@ -97,25 +102,25 @@ def test_observations_beyond_float16(case, trial_of, name):
     vector = trial.samples.features.vector
     sizes = np.geomspace(1e-6, 1e7, vector.shape[-1], dtype=np.float32)
     vector *= sizes
-    for body in {"actor", "critic", "shared"} & set(trial.params):
-        trial.params[body]["dense_0"]["kernel"] /= sizes[:, None]
+    for body in {"actor", "critic", "shared"} & set(trial.weights.params):
+        trial.weights.params[body]["dense_0"]["kernel"] /= sizes[:, None]
     found, expected = fused(trial), exact(trial)
     assert_close(found, expected)
-    for body in {"actor", "critic", "shared"} & set(trial.params):
+    for body in {"actor", "critic", "shared"} & set(trial.weights.params):
         rows = (answers.gradient[body]["dense_0"]["kernel"] for answers in (found, expected))
         assert max(map(gap, *rows)) < 0.03
 
 
 def test_observations_that_saturate_tanh(case):
-    make_trial, fused, exact = case("tanh")
-    trial = make_trial(obs_scale=100.0)
+    trial_with, fused, exact = case("tanh")
+    trial = trial_with(obs_scale=100.0)
     assert_close(fused(trial), exact(trial), gradient=0.03)
 
 
 @pytest.mark.parametrize("name", ["tanh", "relu"])
 def test_a_nan_observation_is_not_hidden(case, trial_of, name):
     trial = jax.tree.map(np.array, trial_of(name))
-    trial.samples.features.vector[trial.minibatch.tiles[0], 0, 0, 0] = np.nan
+    trial.samples.features.vector[trial.minibatches.tiles[0, 0], 0, 0, 0] = np.nan
     found = case(name)[1](trial)
     assert np.isnan(found.values).sum() == 1
     assert np.isnan(found.gradient["critic_head"]["kernel"]).all()
@@ -124,7 +129,7 @@ def test_a_nan_observation_is_not_hidden(case, trial_of, name):
 def test_under_vmap_each_member_gets_its_own_answers(case, trial_of):
     _, fused, exact = case("one layer, two rows")
     first = trial_of("one layer, two rows")
-    second = first._replace(params=jax.tree.map(lambda x: 0.99 * x, first.params))
+    second = first._replace(weights=jax.tree.map(lambda x: 0.99 * x, first.weights))
     both = jax.vmap(fused)(jax.tree.map(lambda *x: np.stack(x), first, second))
     assert_close(jax.tree.map(lambda x: x[1], both), exact(second))
 
@@ -134,10 +139,10 @@ def test_under_vmap_each_member_gets_its_own_answers(case, trial_of):
 @pytest.mark.parametrize("block", [1, 64])
 def test_on_a_gpu_they_are_chosen_right_and_repeatable(make_policy, network, block):
     policy, ppo = make_policy(**network), PPOConfig(rollout_steps=64, minibatches=8, shuffle_block=block)
-    backend, remark = choose_backend(policy, "auto", ppo, 4096)
+    backend, remark = select_backend(policy, "auto", Job(ppo, 4096))
     assert (backend.name, remark) == ("fused", None)
-    trial = startup_check.make_trial(policy, ppo, 4096)
-    fused = jax.jit(startup_check.answers_of(backend, 4096))
+    trial = make_trial(policy, Job(ppo, 4096))
+    fused = jax.jit(self_check.answers_of(backend))
     first = fused(trial)
-    assert_close(first, startup_check.exact_answers_of(policy, 4096)(trial), forward=5e-3, gradient=0.03)
+    assert_close(first, self_check.exact_answers_of(policy)(trial), forward=5e-3, gradient=0.03)
     jax.tree.map(np.testing.assert_array_equal, first, fused(trial))

@@ -9,13 +9,16 @@ import pytest
 from ppo_jax.algo.hyper import Coefficients, Hyper
 from ppo_jax.algo.iteration import PPO, JaxPPO
 from ppo_jax.algo.learner import Learner
+from ppo_jax.backends import self_check
+from ppo_jax.backends.job import Job
+from ppo_jax.backends.pallas import triton
+from ppo_jax.backends.pallas.backend import FusedBackend
+from ppo_jax.backends.trial import make_trial
 from ppo_jax.config.env import EnvConfig
 from ppo_jax.config.schema import PPOConfig
 from ppo_jax.envs.params import resolve_params
 from ppo_jax.envs.registry import make_env
 from ppo_jax.envs.vector import VectorEnv
-from ppo_jax.kernels import startup_check, triton
-from ppo_jax.kernels.backend import FusedBackend
 from ppo_jax.spaces import AGENT
 
 pytestmark = pytest.mark.skipif(not triton.is_available(), reason="this jax has no Triton back end")
@@ -41,13 +44,13 @@ def lowered_for_cuda(function, *arguments):
 )
 def test_both_kernels_lower_with_no_warning_and_no_atomics(make_policy, network, block, monkeypatch, capsys):
     policy, ppo = make_policy(**network), PPOConfig(rollout_steps=64, minibatches=4, shuffle_block=block)
-    trial = jax.eval_shape(lambda: startup_check.make_trial(policy, ppo, 1000))
+    trial = jax.eval_shape(lambda: make_trial(policy, Job(ppo, 1000)))
     call = triton.pl.pallas_call
     monkeypatch.setattr(triton.pl, "pallas_call", lambda *args, **kw: call(*args, **kw, debug=True))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        text = lowered_for_cuda(startup_check.answers_of(FusedBackend(policy), 1000), trial)
-    assert text.count(LAUNCH) == 3
+        text = lowered_for_cuda(self_check.answers_of(FusedBackend(policy)), trial)
+    assert text.count(LAUNCH) == 5
     assert [str(warning.message) for warning in caught] == []
     triton_ir = capsys.readouterr().out
     assert "tt.dot" in triton_ir and "tt.atomic" not in triton_ir

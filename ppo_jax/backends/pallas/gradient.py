@@ -15,8 +15,8 @@ from jax.experimental import pallas as pl
 
 from ppo_jax.algo.losses import LossStats
 from ppo_jax.algo.minibatches import Samples
-from ppo_jax.kernels import triton
-from ppo_jax.kernels.layers import (
+from ppo_jax.backends.pallas import triton
+from ppo_jax.backends.pallas.layers import (
     Network,
     Operand,
     Packed,
@@ -28,9 +28,9 @@ from ppo_jax.kernels.layers import (
     iota,
     repeat,
 )
-from ppo_jax.kernels.layout import SCALARS, Layout, pad
-from ppo_jax.kernels.loss import Scalars, actor_loss, line_up_actions
-from ppo_jax.kernels.tuning import MIN_SIDE, Tuning
+from ppo_jax.backends.pallas.layout import SCALARS, Layout, pad
+from ppo_jax.backends.pallas.loss import Scalars, actor_loss, line_up_actions
+from ppo_jax.backends.pallas.tuning import MIN_SIDE, Tuning
 from ppo_jax.policy.policy import Params
 
 _SLABS = 16  # XLA's products over all rows are cut into so many, or a few blocks would do all the work

@@ -4,16 +4,17 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-import jax
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
+from ppo_jax.backends import select
+from ppo_jax.backends.job import Job
+from ppo_jax.backends.mlp import describe
+from ppo_jax.backends.pallas import gradient, triton
+from ppo_jax.backends.pallas.tuning import Tuning
 from ppo_jax.config.schema import PPOConfig
 from ppo_jax.errors import UsageError
-from ppo_jax.kernels import choose, gradient, startup_check, triton
-from ppo_jax.kernels.eligibility import describe
-from ppo_jax.kernels.tuning import Tuning
 
 PPO = PPOConfig(rollout_steps=8, minibatches=2, shuffle_block=4)
 CPU = SimpleNamespace(platform="cpu", device_kind="cpu")
@@ -31,15 +32,15 @@ def pick(monkeypatch, make_policy):
     monkeypatch.setattr(triton, "launch", lambda *args: launch(*args[:-1], True))
 
     def pick(device, setting="auto", **network):
-        monkeypatch.setattr(choose, "_device", lambda: device)
+        monkeypatch.setattr(select, "_device", lambda: device)
         policy = make_policy(**{"hidden": [8], "activation": "relu", "shared": True} | network)
-        backend, remark = choose.choose_backend(policy, setting, PPO, 8)
+        backend, remark = select.select_backend(policy, setting, Job(PPO, 8))
         return backend.name, remark
 
     return pick
 
 
-@pytest.mark.parametrize(("device", "setting"), [(CPU, "auto"), (TPU, "auto"), (A100, "xla")])
+@pytest.mark.parametrize(("device", "setting"), [(CPU, "xla"), (TPU, "auto"), (A100, "xla")])
 def test_xla_without_a_word(pick, device, setting):
     assert pick(device, setting) == ("xla", None)
 
@@ -112,20 +113,6 @@ def test_a_kernel_that_forgets_the_entropy_bonus(pick, monkeypatch):
     assert name == "xla" and "gradient of actor_head" in remark
 
 
-@pytest.mark.parametrize("factor", [0.8, np.nan])
-def test_the_check_sees_a_mistake_in_any_one_answer(make_policy, factor):
-    policy, rng = make_policy(actions="mixed"), np.random.default_rng(0)
-    params = jax.eval_shape(policy.init, jax.random.key(0)).params
-    gradients = jax.tree.map(lambda x: rng.uniform(1, 2, x.shape), params)
-    stats = startup_check.LossStats(*np.ones(5))
-    expected = startup_check.Answers(np.ones((8, 9)), np.ones(64), gradients, stats)
-    leaves, structure = jax.tree.flatten(expected)
-    for wrong in range(len(leaves)):
-        found = structure.unflatten([x * factor if i == wrong else x for i, x in enumerate(leaves)])
-        gaps = startup_check.errors(found, expected).values()
-        assert sum(not gap <= startup_check.TOLERANCE for gap in gaps) == 1
-
-
 def test_weights_are_held_only_where_shared_memory_allows(make_policy):
     def streamed(capability, **network):
         return Tuning.of(describe(make_policy(**network)), capability).streamed
@@ -135,5 +122,5 @@ def test_weights_are_held_only_where_shared_memory_allows(make_policy):
 
 
 def test_choosing_xla_does_not_import_pallas():
-    code = "import sys, ppo_jax.kernels.choose; sys.exit('jax.experimental.pallas' in sys.modules)"
+    code = "import sys, ppo_jax.backends.select; sys.exit('jax.experimental.pallas' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -6,12 +6,13 @@ from ppo_jax.algo.backend import Backend, GradFn
 from ppo_jax.algo.hyper import Coefficients
 from ppo_jax.algo.losses import LossStats
 from ppo_jax.algo.minibatches import Minibatch, Samples
-from ppo_jax.kernels.eligibility import describe
-from ppo_jax.kernels.forward import forward
-from ppo_jax.kernels.gradient import Gradient, tabulate
-from ppo_jax.kernels.layout import Layout
-from ppo_jax.kernels.loss import Scalars
-from ppo_jax.kernels.tuning import Tuning
+from ppo_jax.backends.mlp import describe
+from ppo_jax.backends.pallas.eligibility import require_within_limits
+from ppo_jax.backends.pallas.forward import forward
+from ppo_jax.backends.pallas.gradient import Gradient, tabulate
+from ppo_jax.backends.pallas.layout import Layout
+from ppo_jax.backends.pallas.loss import Scalars
+from ppo_jax.backends.pallas.tuning import Tuning
 from ppo_jax.policy.features import Features
 from ppo_jax.policy.networks import Outputs
 from ppo_jax.policy.policy import Params, Policy
@@ -29,7 +30,7 @@ class FusedBackend(Backend):
 
     def __init__(self, policy: Policy, tuning: Tuning | None = None, interpret: bool = False) -> None:
         super().__init__(policy)
-        self.mlp = describe(policy)
+        self.mlp = require_within_limits(describe(policy))
         self.tuning = tuning or Tuning.of(self.mlp)
         self.interpret = interpret
         self._layout = Layout(self.mlp, self.tuning.chunk)

@@ -11,8 +11,8 @@ import numpy as np
 
 from ppo_jax.algo.losses import LossStats
 from ppo_jax.algo.minibatches import Samples
-from ppo_jax.kernels.eligibility import Mlp
-from ppo_jax.kernels.layers import iota
+from ppo_jax.backends.mlp import Mlp
+from ppo_jax.backends.pallas.layers import iota
 from ppo_jax.policy.distributions import MASKED_LOGIT
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from ppo_jax.kernels.tuning import Tuning
+from ppo_jax.backends.pallas.tuning import Tuning
 
 _MODULE = "jax.experimental.pallas.triton"
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from ppo_jax.kernels.eligibility import Mlp
-from ppo_jax.kernels.tuning import MIN_SIDE, side, spans
+from ppo_jax.backends.mlp import Mlp
+from ppo_jax.backends.pallas.tuning import MIN_SIDE, side, spans
 from ppo_jax.policy.policy import Params
 
 SCALARS = MIN_SIDE  # room for the loss's coefficients on the way in, and its statistics on the way out

@@ -3,8 +3,8 @@
 import itertools
 from dataclasses import dataclass
 
+from ppo_jax.backends.mlp import Mlp
 from ppo_jax.errors import UsageError
-from ppo_jax.kernels.eligibility import Mlp
 
 MIN_SIDE = 16  # of any operand of a matrix product in Triton
 

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from ppo_jax.kernels import triton
-from ppo_jax.kernels.layers import Network, Packed, Ref, iota, repeat
-from ppo_jax.kernels.layout import Layout, pad
-from ppo_jax.kernels.tuning import Tuning
+from ppo_jax.backends.pallas import triton
+from ppo_jax.backends.pallas.layers import Network, Packed, Ref, iota, repeat
+from ppo_jax.backends.pallas.layout import Layout, pad
+from ppo_jax.backends.pallas.tuning import Tuning
 
 # With no gradient to hold, several times as many programs fit on the device at once.
 _MORE_PROGRAMS = 4

@@ -1,0 +1,119 @@
+"""This module describes a policy as a multilayer perceptron (MLP), which is all that kernels compute."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ppo_jax.policy.features import Features
+from ppo_jax.policy.policy import Policy
+
+# Any other network setting must be at its default, so one that is added later means XLA until it is listed.
+_UNDERSTOOD = (
+    *("hidden", "activation", "layer_norm", "shared", "critic_only", "log_std_init"),
+    *("cnn", "channels"),  # these do nothing where no observation is an image
+)
+
+
+class Unusable(Exception):
+    """Kernels cannot serve this run. The message says why, as a clause in which "they" are the kernels."""
+
+
+class NotAnMlp(Unusable):
+    """The policy has a part that no kernels compute, such as a memory or a convolution."""
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """An Mlp is all that kernels know of a policy.
+
+    Attributes:
+        features: The width of the actor's input.
+        critic_only: The name and width of each leaf that the critic reads after the actor's input.
+        branches: The number of choices in each discrete branch of the action.
+        continuous: The number of continuous actions.
+    """
+
+    features: int
+    critic_only: tuple[tuple[str, int], ...]
+    hidden: tuple[int, ...]
+    activation: str
+    layer_norm: bool
+    shared: bool
+    branches: tuple[int, ...]
+    continuous: int
+
+    @property
+    def critic_features(self) -> int:
+        return self.features + sum(width for _, width in self.critic_only)
+
+    @property
+    def bodies(self) -> tuple[str, ...]:
+        """The bodies' names among the parameters. The actor reads the first and the critic the last."""
+        return ("shared",) if self.shared else ("actor", "critic")
+
+    @property
+    def logits(self) -> int:
+        return sum(self.branches)
+
+    @property
+    def head(self) -> int:
+        return self.logits + self.continuous
+
+    @property
+    def value_column(self) -> int:
+        """Where the value is among the outputs of the critic's body."""
+        return self.head if self.shared else 0
+
+    @property
+    def outputs(self) -> int:
+        return max(self.head, self.value_column + 1)
+
+    def widths(self, body: str) -> tuple[int, ...]:
+        """The width of a body's input, and then that of each hidden layer."""
+        return (self.critic_features if body == "critic" else self.features, *self.hidden)
+
+    def param_shapes(self) -> dict[str, Any]:
+        """The policy's parameter tree, with a shape in place of each array."""
+
+        def dense(inputs: int, outputs: int) -> dict[str, tuple[int, ...]]:
+            return {"kernel": (inputs, outputs), "bias": (outputs,)}
+
+        shapes: dict[str, Any] = {}
+        for body in self.bodies:
+            for i, (inputs, outputs) in enumerate(itertools.pairwise(self.widths(body))):
+                shapes.setdefault(body, {})[f"dense_{i}"] = dense(inputs, outputs)
+                if self.layer_norm:
+                    shapes[body][f"norm_{i}"] = {"scale": (outputs,), "bias": (outputs,)}
+        return shapes | {
+            "actor_head": dense(self.widths(self.bodies[0])[-1], self.head),
+            "critic_head": dense(self.widths(self.bodies[-1])[-1], 1),
+            "log_std": (self.continuous,),
+        }
+
+    def critic_input(self, features: Features) -> jax.Array:
+        """`[..., critic_features]`. The actor's input is its first columns."""
+        return jnp.concatenate([features.vector, *(features.apart[name] for name, _ in self.critic_only)], -1)
+
+
+def describe(policy: Policy) -> Mlp:
+    """Returns the policy as an `Mlp`, or raises `NotAnMlp`."""
+    config, actions = policy.config, policy.actions
+    for name, field in type(config).model_fields.items():
+        if name not in _UNDERSTOOD and getattr(config, name) != field.get_default(call_default_factory=True):
+            raise NotAnMlp(f"network.{name} is set, and they compute plain MLPs only")
+    if policy.featurize.images:
+        raise NotAnMlp("the observation holds an image, and they read flat vectors only")
+    features = jax.eval_shape(lambda: policy.blank_features(1))
+    return Mlp(
+        features=features.vector.shape[1],
+        critic_only=tuple((name, x.shape[1]) for name, x in sorted(features.apart.items())),
+        hidden=tuple(config.hidden),
+        activation=config.activation,
+        layer_norm=config.layer_norm,
+        shared=config.shared,
+        branches=tuple(actions.branches),
+        continuous=actions.size,
+    )

@@ -1,0 +1,36 @@
+"""This module holds the limits within which the fused kernels compute an MLP."""
+
+import itertools
+
+from ppo_jax.backends.mlp import Mlp, Unusable
+
+MAX_LAYERS = 3
+MAX_WIDTH = 256
+MAX_FEATURES = 256
+MAX_OUTPUTS = 64
+MAX_BRANCHES = 16
+MAX_WEIGHTS = 100_000  # products are unrolled, and past this they take minutes to compile
+
+_ACTIVATIONS = ("tanh", "relu")
+
+
+def require_within_limits(mlp: Mlp) -> Mlp:
+    """Returns `mlp`, or raises `Unusable`."""
+    for name in ("layer_norm", "critic_only"):
+        if getattr(mlp, name):
+            raise Unusable(f"network.{name} is set, and they compute plain MLPs only")
+    if mlp.activation not in _ACTIVATIONS:
+        raise Unusable(f"network.activation is {mlp.activation}, and they have tanh and relu only")
+    if not 1 <= len(mlp.hidden) <= MAX_LAYERS:
+        raise Unusable(f"network.hidden has {len(mlp.hidden)} layers, and they take 1 to {MAX_LAYERS}")
+    weights = sum(a * b for a, b in itertools.pairwise((mlp.critic_features, *mlp.hidden)))
+    for what, count, limit in (
+        ("units in a layer of network.hidden", max(mlp.hidden), MAX_WIDTH),
+        ("observation features", mlp.critic_features, MAX_FEATURES),
+        ("outputs of the network", mlp.outputs, MAX_OUTPUTS),
+        ("discrete action branches", len(mlp.branches), MAX_BRANCHES),
+        ("weights in the hidden layers of one network", weights, MAX_WEIGHTS),
+    ):
+        if count > limit:
+            raise Unusable(f"there are {count:,} {what}, and they take at most {limit:,}")
+    return mlp

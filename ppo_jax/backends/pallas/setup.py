@@ -1,0 +1,51 @@
+"""This module makes the fused backend for a run, once it has passed its checks on the device."""
+
+from typing import Any
+
+import jax
+
+from ppo_jax.algo.backend import Backend
+from ppo_jax.backends import self_check
+from ppo_jax.backends.job import Job
+from ppo_jax.backends.mlp import Unusable, describe
+from ppo_jax.backends.pallas.eligibility import require_within_limits
+from ppo_jax.backends.pallas.tuning import Tuning
+from ppo_jax.policy.policy import Policy
+
+TOLERANCE = 0.03  # several times what 16-bit rounding does, and far less than what a mistake does
+
+_AMPERE = 8  # the first compute capability with bfloat16 products
+
+
+def checked_backend(policy: Policy, job: Job, device: Any, required: bool) -> Backend:
+    """Returns the fused backend, or raises `Unusable`. On a CPU its kernels are interpreted.
+
+    Args:
+        required: Whether the user asked for these kernels by name.
+    """
+    if job.absent_agents:
+        raise Unusable("they take no env with several agents")
+    if job.vmapped:
+        raise Unusable("they take one run at a time")
+    interpret = device.platform == "cpu"
+    capability = "" if interpret else _capability(device)
+    tuning = Tuning.of(require_within_limits(describe(policy)), capability)
+
+    # Pallas is slow to import, so it is imported only once the kernels are to be tried.
+    from ppo_jax.backends.pallas import triton
+    from ppo_jax.backends.pallas.backend import FusedBackend
+
+    if not (interpret or triton.is_available()):
+        raise Unusable(f"jax {jax.__version__} lacks Pallas's Triton back end, which jax 0.11 has")
+    backend = FusedBackend(policy, tuning, interpret)
+    self_check.require_agreement(backend, job, TOLERANCE)
+    return backend
+
+
+def _capability(device: Any) -> str:
+    """Returns a compute capability such as `9.0`, or raises `Unusable` if it is too low."""
+    capability = str(getattr(device, "compute_capability", ""))
+    major = capability.partition(".")[0]  # on AMD GPUs a name, such as gfx942
+    if device.platform != "gpu" or not major.isdigit() or int(major) < _AMPERE:
+        raise Unusable(f"they need an NVIDIA GPU from Ampere on, and the device is {device.device_kind}")
+    return capability

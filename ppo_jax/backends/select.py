@@ -1,0 +1,37 @@
+"""This module turns the `kernels` setting into a backend."""
+
+from typing import Any
+
+import jax
+
+from ppo_jax.algo.backend import Backend
+from ppo_jax.backends.job import Job
+from ppo_jax.backends.mlp import Unusable
+from ppo_jax.backends.pallas import setup as pallas
+from ppo_jax.errors import UsageError
+from ppo_jax.policy.policy import Policy
+
+_MAKERS = {"fused": pallas.checked_backend}
+_AUTO = {"gpu": "fused"}  # by platform
+_INTERPRETED = "The fused kernels are interpreted on a CPU, which is slow and only for checking them."
+
+
+def select_backend(policy: Policy, setting: str, job: Job) -> tuple[Backend, str | None]:
+    """Returns the backend for a behavior, and a sentence for the user if there is anything to say."""
+    device = _device()
+    name = _AUTO.get(device.platform, "xla") if setting == "auto" else setting
+    if name == "xla":
+        return Backend(policy), None
+    try:
+        backend = _MAKERS[name](policy, job, device, required=setting == name)
+    except Unusable as reason:
+        if setting == name:
+            raise UsageError(
+                f"kernels={name}, but the {name} kernels cannot be used: {reason}. Use kernels=auto or xla."
+            ) from reason
+        return Backend(policy), f"Training with XLA, not the {name} kernels: {reason}."
+    return backend, _INTERPRETED if (name, device.platform) == ("fused", "cpu") else None
+
+
+def _device() -> Any:
+    return jax.local_devices()[0]

@@ -1,0 +1,131 @@
+"""This module holds the start-up check, which compares a backend with float32 autodiff on a made-up trial."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from ppo_jax.algo import epochs
+from ppo_jax.algo.backend import Backend, Sampled
+from ppo_jax.algo.epochs import UpdateState
+from ppo_jax.algo.losses import LossStats
+from ppo_jax.algo.minibatches import as_rows
+from ppo_jax.backends.job import Job
+from ppo_jax.backends.mlp import Unusable
+from ppo_jax.backends.trial import Trial, draft_trial, in_float32
+from ppo_jax.policy.policy import Params, Policy
+
+
+class Answers(NamedTuple):
+    """Answers are what each method of a backend gives for a trial."""
+
+    head: Any  # of one step's agents
+    sampled: Sampled
+    values: Any  # of the whole rollout
+    gradient: Params  # of the first minibatch
+    stats: LossStats
+    update: UpdateState  # over all minibatches; its arrays hold what the gradients have added
+
+
+def require_agreement(backend: Backend, job: Job, tolerance: float) -> None:
+    """Raises `Unusable` unless `backend` runs on this device and agrees with autodiff."""
+    draft, complete = draft_trial(backend.policy, job)
+
+    def trial_and_answers(draft: Trial) -> tuple[Trial, Answers]:
+        trial = complete(draft)
+        return trial, exact_answers_of(backend.policy)(trial)
+
+    trial, expected = jax.jit(trial_and_answers)(draft)
+    try:
+        actual = jax.device_get(jax.jit(answers_of(backend))(trial))
+    except Exception as error:  # Pallas, Triton and the driver each raise their own kinds
+        summary = str(error).strip().partition("\n")[0][:200].rstrip(".")
+        raise Unusable(f"they failed to compile or run ({type(error).__name__}: {summary})") from error
+    for name, gap in errors(actual, jax.device_get(expected)).items():
+        if not gap <= tolerance:
+            raise Unusable(
+                f"at start-up their {name} differed from float32 autodiff's by {100 * gap:.2g}%, "
+                f"where {100 * tolerance:.2g}% is allowed"
+            )
+
+
+def answers_of(backend: Backend, stops_early: bool = False) -> Callable[[Trial], Answers]:
+    """Returns a function that asks a backend everything that training does."""
+
+    def answers(trial: Trial) -> Answers:
+        weights, seen, noise, samples, minibatches, adam, c = trial
+        params, agents = weights.params, len(noise.normal)
+        features, memory = jax.tree.map(lambda x: as_rows(as_rows(x)), (samples.features, samples.memory))
+        head = backend.forward(params, *jax.tree.map(lambda x: x[:agents], (features, memory))).head
+        sampled = backend.act(backend.acting_weights(weights), seen, memory[:agents], noise)
+        first = jax.tree.map(lambda x: x[0], minibatches)
+        values = backend.values(params, features, memory, first.tiles.size * samples.log_prob[0].size)
+        end = backend.run_epochs(params, adam, samples, minibatches, c, stops_early)
+        steps = end.adam.count - adam.count
+        added = end.adam._replace(
+            count=steps,
+            mu=end.adam.mu - epochs.ADAM_B1**steps * adam.mu,
+            nu=end.adam.nu - epochs.ADAM_B2**steps * adam.nu,
+        )
+        update = UpdateState(end.params - ravel_pytree(params)[0], added, end.totals)
+        return Answers(head, sampled, values, *backend.grad_fn(samples, c)(params, first), update)
+
+    return answers
+
+
+def exact_answers_of(policy: Policy, stops_early: bool = False) -> Callable[[Trial], Answers]:
+    """Returns the same from XLA in full float32, whatever precision `policy` has."""
+    return jax.default_matmul_precision("highest")(answers_of(Backend(in_float32(policy)), stops_early))
+
+
+def errors(actual: Answers, expected: Answers) -> dict[str, float]:
+    """Returns the relative error of each answer, and of each parameter's gradient apart."""
+
+    def rms(x: Any) -> float:
+        return math.sqrt(np.square(x, dtype=np.float64).mean()) if x.size else 0.0
+
+    def relative(actual: Any, expected: Any, least: float = 0.0) -> float:
+        return rms(actual - expected) / max(rms(expected), least, 1e-30)
+
+    def named(answers: Answers) -> tuple[dict[str, Any], ...]:
+        action, update = answers.sampled.action, answers.update
+        return (
+            {
+                "policy output": answers.head,
+                "discrete action": action.discrete,
+                "continuous action": action.continuous,
+                "value": answers.values,
+            },
+            {
+                "log probability": answers.sampled.log_prob,
+                **answers.stats._asdict(),
+                **{
+                    f"total {i}": total
+                    for i, total in zip(("count", *epochs.STAT_NAMES), update.totals, strict=True)
+                },
+            },
+            {
+                "parameter update": update.params,
+                "count of Adam steps": update.adam.count,
+                "first moment in Adam": update.adam.mu,
+                "second moment in Adam": update.adam.nu,
+            },
+        )
+
+    (outputs, scalars, update), (exact_outputs, exact_scalars, exact_update) = named(actual), named(expected)
+    gaps = {name: relative(x, exact_outputs[name]) for name, x in outputs.items()}
+    wanted = {_name(path): x for path, x in jax.tree.leaves_with_path(expected.gradient)}
+    for path, x in jax.tree.leaves_with_path(actual.gradient):
+        # A few numbers may all be near 0 by chance, so a layer's weights set the scale for its vectors.
+        name = _name(path)
+        layer = "actor_head" if name == "log_std" else name.rpartition(".")[0].replace("norm_", "dense_")
+        gaps[f"gradient of {name}"] = relative(x, wanted[name], rms(wanted[f"{layer}.kernel"]))
+    gaps |= {name: relative(x, exact_scalars[name], 0.1) for name, x in scalars.items()}
+    return gaps | {name: relative(x, exact_update[name]) for name, x in update.items()}
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
