@@ -35,12 +35,20 @@ def prepare() -> None:
     settings = jax.config.values
     if (platforms := settings["jax_platforms"]) and "cpu" not in platforms.split(","):
         jax.config.update("jax_platforms", f"{platforms},cpu")  # models are verified there
-    if settings["jax_compilation_cache_dir"] is None and settings["jax_enable_compilation_cache"]:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ppo_jax", "xla")
-        with contextlib.suppress(OSError):  # a job without a home only starts more slowly
-            cache.mkdir(parents=True, exist_ok=True)
-            jax.config.update("jax_compilation_cache_dir", str(cache))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+    wants_cache = settings["jax_compilation_cache_dir"] is None and settings["jax_enable_compilation_cache"]
+    if wants_cache and (cache := cache_folder("xla")):
+        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+
+
+def cache_folder(name: str) -> Path | None:
+    """Returns a folder for compiled code, or None if it cannot be made. A job then only starts more slowly."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ppo_jax", name)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return None
+    return folder
 
 
 def use_cpu() -> None:

@@ -7,12 +7,13 @@ import jax
 from ppo_jax.algo.backend import Backend
 from ppo_jax.backends.job import Job
 from ppo_jax.backends.mlp import Unusable
+from ppo_jax.backends.native import setup as native
 from ppo_jax.backends.pallas import setup as pallas
 from ppo_jax.errors import UsageError
 from ppo_jax.policy.policy import Policy
 
-_MAKERS = {"fused": pallas.checked_backend}
-_AUTO = {"gpu": "fused"}  # by platform
+_MAKERS = {"native": native.checked_backend, "fused": pallas.checked_backend}
+_AUTO = {"cpu": "native", "gpu": "fused"}  # by platform
 _INTERPRETED = "The fused kernels are interpreted on a CPU, which is slow and only for checking them."
 
 

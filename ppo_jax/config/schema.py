@@ -134,7 +134,7 @@ class Config(Section):
     export: ExportConfig = ExportConfig()
     logging: LoggingConfig = LoggingConfig()
     devices: Count | None = None
-    kernels: Literal["auto", "fused", "xla"] = "auto"
+    kernels: Literal["auto", "native", "fused", "xla"] = "auto"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     unroll: Count | None = None
     deterministic: Flag = False

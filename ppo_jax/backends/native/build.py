@@ -1,0 +1,138 @@
+"""This module compiles the native kernels for the machine's CPU at their first use, and caches the result.
+
+Compiling on the machine, and not in the wheel, serves a clone and an installed package alike, and uses the
+FFI header of the jax that is installed.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+from numpy._core._multiarray_umath import __cpu_features__
+
+from ppo_jax import devices
+from ppo_jax.backends.mlp import Unusable
+from ppo_jax.run.files import publishing
+
+SOURCE = Path(__file__).with_name("src")
+KERNELS = ("actor", "critic", "act", "gradient", "epochs")
+
+# Not -ffast-math: it would let the compiler assume that there is no NaN, and a diverged run would go on.
+_FLAGS = (
+    "-std=c++17 -O2 -ftree-vectorize -ffp-contract=fast -fno-math-errno -fvisibility=hidden -fPIC -shared"
+)
+_HOW_TO_INSTALL = "Install one (apt install g++, or xcode-select --install on a Mac), or name it in CXX"
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    """An InstructionSet is a kind of CPU that the kernels are built for.
+
+    Attributes:
+        needs: The CPU features that it uses, by numpy's names.
+        flags: The compiler's flags, which also give the floats in a register and the registers in a block.
+    """
+
+    name: str
+    needs: tuple[str, ...]
+    flags: str
+
+
+INSTRUCTION_SETS = (  # the best first
+    InstructionSet(
+        "avx512", ("AVX512F", "AVX512DQ"), "-mavx512f -mavx512dq -mfma -DLANES=16 -DBLOCK_VECTORS=4"
+    ),
+    InstructionSet("avx2", ("AVX2", "FMA3"), "-mavx2 -mfma -mtune=haswell -DLANES=8 -DBLOCK_VECTORS=2"),
+    InstructionSet("neon", ("ASIMD",), "-DLANES=4 -DBLOCK_VECTORS=4"),
+)
+
+
+@dataclass(frozen=True)
+class Library:
+    """A Library is a build of the kernels that XLA can call."""
+
+    instruction_set: str
+    digest: str
+
+    def target(self, kernel: str) -> str:
+        """Returns the name by which a program calls one of `KERNELS`."""
+        return f"ppo_jax_{kernel}_{self.digest}"
+
+
+def supported() -> list[InstructionSet]:
+    return [isa for isa in INSTRUCTION_SETS if all(__cpu_features__.get(name) for name in isa.needs)]
+
+
+def best_instruction_set() -> InstructionSet:
+    if not (choices := supported()):
+        raise Unusable("they need a CPU with AVX2, AVX-512 or 64-bit NEON")
+    return choices[0]
+
+
+def flags(isa: InstructionSet) -> list[str]:
+    return [*_FLAGS.split(), *isa.flags.split(), *shlex.split(os.environ.get("CXXFLAGS", ""))]
+
+
+@functools.cache
+def load(isa: InstructionSet) -> Library:
+    """Returns the kernels, registered with XLA. Raises `Unusable` if they cannot be built or loaded."""
+    digest = _digest(isa)
+    name = f"{isa.name}-{digest}.so"
+    with contextlib.ExitStack() as cleanup:
+        cache = devices.cache_folder("native")
+        if not cache or not (os.access(cache, os.W_OK) or (cache / name).exists()):
+            cache = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        path = cache / name
+        try:
+            if not path.exists():
+                with publishing(path) as draft:  # other jobs may be building the same file
+                    _compile(isa, draft)
+            shared_object = ctypes.CDLL(str(path))
+        except OSError as error:
+            raise Unusable(f"they could not be loaded ({error}). Delete {path} to rebuild them") from error
+    library = Library(isa.name, digest)
+    for kernel in KERNELS:
+        handler = jax.ffi.pycapsule(getattr(shared_object, f"ppo_jax_{kernel}"))
+        jax.ffi.register_ffi_target(library.target(kernel), handler, platform="cpu")
+    return library
+
+
+def _digest(isa: InstructionSet) -> str:
+    """Returns a hash of all that a build depends on, since nodes of several kinds may share one cache.
+
+    The compiler is left out, so that a node without one can use what a login node has built.
+    """
+    header = Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h")
+    digest = hashlib.sha256(repr((flags(isa), platform.system(), platform.libc_ver())).encode())
+    for path in (header, *sorted(SOURCE.glob("*.*"))):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _compile(isa: InstructionSet, output: Path) -> None:
+    compiler = (
+        shlex.split(os.environ.get("CXX", "")) or list(filter(shutil.which, ("c++", "g++", "clang++")))[:1]
+    )
+    if not compiler:
+        raise Unusable(f"they need a C++ compiler, and there is none. {_HOW_TO_INSTALL}")
+    if not shutil.which(compiler[0]):
+        raise Unusable(f"they need a C++ compiler, and CXX names {compiler[0]}, which does not exist")
+    command = [*compiler, *flags(isa), "-isystem", jax.ffi.include_dir(), SOURCE / "kernels.cc", "-o", output]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        lines = done.stderr.strip().splitlines() or [f"exit code {done.returncode}"]
+        cause = next((line for line in lines if "error" in line), lines[0])[-200:]
+        raise Unusable(
+            f"{compiler[0]} failed to compile them ({cause}). They need GCC 9 or Clang 12, or later. "
+            + _HOW_TO_INSTALL
+        )

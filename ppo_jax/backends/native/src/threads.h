@@ -1,0 +1,166 @@
+// This file shares numbered tasks between the calling thread and XLA's thread pool.
+//
+// The caller takes tasks too, and waits only for tasks that another thread has begun. So a busy pool, or one
+// with no other thread, slows a call down but cannot block it. A task's result must not depend on its thread.
+#pragma once
+
+#include <sched.h>
+
+#include <atomic>
+#include <new>
+
+#include "simd.h"
+#include "xla/ffi/api/c_api.h"
+
+// While a FlushToZero lives, the thread treats subnormal floats as 0, as XLA does. They are slow, and if only
+// some threads kept them, results would depend on which thread ran a task.
+class FlushToZero {
+ public:
+  FlushToZero() : before_(read()) { write(before_ | kBits); }
+  ~FlushToZero() { write(before_); }
+
+ private:
+#ifdef __x86_64__
+  static constexpr uint64_t kBits = 0x8040;
+  static uint64_t read() { return __builtin_ia32_stmxcsr(); }
+  static void write(uint64_t bits) { __builtin_ia32_ldmxcsr(static_cast<uint32_t>(bits)); }
+#else
+  static constexpr uint64_t kBits = 1 << 24;
+  static uint64_t read() {
+    uint64_t bits;
+    asm volatile("mrs %0, fpcr" : "=r"(bits));
+    return bits;
+  }
+  static void write(uint64_t bits) { asm volatile("msr fpcr, %0" : : "r"(bits) : "memory"); }
+#endif
+  const uint64_t before_;
+};
+
+// Waits a moment. After many attempts it offers the core to other threads, in case there are too few cores.
+inline void wait_briefly(int attempts) {
+  if (attempts > 256) {
+    sched_yield();
+  } else {
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#else
+    asm volatile("isb");
+#endif
+  }
+}
+
+// A TaskQueue is what the caller and the workers share. The last of them to let go of it deletes it.
+struct TaskQueue {
+  // Tasks are numbered on through all loops of a call, so a worker that is late cannot claim one twice.
+  alignas(64) std::atomic<Index> next{0};
+  std::atomic<Index> end{0};
+  alignas(64) std::atomic<Index> finished{0};
+  std::atomic<int> holders{1};
+  std::atomic<bool> closed{false}, out_of_memory{false};
+  // The present loop. It changes only while no task is claimed.
+  Index first = 0;
+  void (*run)(const void* body, Index task) = nullptr;
+  const void* body = nullptr;
+
+  // Returns whether there was a task to run.
+  bool run_one() {
+    Index task = next.load();
+    do {
+      if (task >= end.load()) return false;
+    } while (!next.compare_exchange_weak(task, task + 1));
+    try {
+      run(body, task - first);
+    } catch (const std::bad_alloc&) {
+      out_of_memory = true;
+    }
+    ++finished;
+    return true;
+  }
+
+  void release() {
+    if (--holders == 0) delete this;
+  }
+
+  // A worker stays for a while after a loop, since the next one follows sooner than a thread wakes up.
+  static void work(void* shared) {
+    constexpr int kPatience = 1024;  // attempts, which take a few hundred microseconds
+    TaskQueue& queue = *static_cast<TaskQueue*>(shared);
+    const FlushToZero flush;
+    for (int attempts = 0; attempts < kPatience && !queue.closed;) {
+      if (queue.run_one()) {
+        attempts = 0;
+      } else {
+        wait_briefly(++attempts);
+      }
+    }
+    queue.release();
+  }
+};
+
+// Threads are those that one FFI call may use. By default that is the calling thread alone.
+class Threads {
+ public:
+  Threads() = default;
+  Threads(const Threads&) = delete;
+
+  explicit Threads(const XLA_FFI_CallFrame* frame) : frame_(frame) {
+    XLA_FFI_ThreadPool_NumThreads_Args args{XLA_FFI_ThreadPool_NumThreads_Args_STRUCT_SIZE, nullptr,
+                                            frame->ctx, &count_};
+    if (failed(frame->api->XLA_FFI_ThreadPool_NumThreads(&args))) count_ = 1;  // the program has no pool
+  }
+
+  ~Threads() {
+    if (!queue_) return;
+    queue_->closed = true;
+    queue_->release();
+  }
+
+  Index count() const { return count_; }
+
+  // Calls `body(task)` for each task below `tasks`, on up to `most_threads`, and returns when all have ended.
+  template <class Body>
+  void for_each(Index tasks, Index most_threads, const Body& body) {
+    run([](const void* erased, Index task) { (*static_cast<const Body*>(erased))(task); }, &body, tasks,
+        smaller(smaller(tasks, most_threads), count_));
+  }
+
+ private:
+  const XLA_FFI_CallFrame* frame_ = nullptr;
+  Index count_ = 1;
+  TaskQueue* queue_ = nullptr;
+
+  [[gnu::noinline]] void run(void (*function)(const void*, Index), const void* body, Index tasks,
+                             Index threads) {
+    if (threads <= 1) {
+      for (Index task = 0; task < tasks; ++task) function(body, task);
+      return;
+    }
+    if (!queue_) queue_ = new TaskQueue;
+    TaskQueue& queue = *queue_;
+    queue.first = queue.end, queue.run = function, queue.body = body;
+    queue.end += tasks;
+    for (Index missing = threads - queue.holders; missing > 0; --missing) start_worker();
+    while (queue.run_one()) {
+    }
+    for (int attempts = 0; queue.finished != queue.end; attempts += attempts < 1000) wait_briefly(attempts);
+    if (queue.out_of_memory) throw std::bad_alloc();
+  }
+
+  void start_worker() {
+    ++queue_->holders;
+    XLA_FFI_ThreadPool_Schedule_Args args{XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE, nullptr, frame_->ctx,
+                                          TaskQueue::work, queue_};
+    if (failed(frame_->api->XLA_FFI_ThreadPool_Schedule(&args)))
+      --queue_->holders;  // the caller does its share
+  }
+
+  bool failed(XLA_FFI_Error* error) const {
+    XLA_FFI_Error_Destroy_Args args{XLA_FFI_Error_Destroy_Args_STRUCT_SIZE, nullptr, error};
+    if (error) frame_->api->XLA_FFI_Error_Destroy(&args);
+    return error;
+  }
+};
+
+// Returns how many threads a loop of so many multiply-adds can keep busy for longer than it takes to wake
+// them.
+constexpr Index threads_worth(Index multiply_adds) { return larger(multiply_adds / 500'000, 1); }
