@@ -53,6 +53,8 @@ class Workload:
 WORKLOADS = {
     "small": Workload(4, 128, minibatches=4),
     "cpu": Workload(1024, 64),
+    "preset": Workload(128, 32),  # the shape of the built-in presets
+    "cpu_wide": Workload(1024, 64, hidden=(256, 256)),
     "standard": Workload(4096, 64),
     "large": Workload(65536, 64),
     "wide": Workload(4096, 64, hidden=(256, 256)),
