@@ -22,6 +22,12 @@ _MEMORY_SETTINGS = (
     "XLA_PYTHON_CLIENT_ALLOCATOR",
 )
 _SMALL_STEP = 400  # traced operations; unrolling a larger env step costs minutes of compiling
+# Each of these stops XLA from cutting one operation up by the number of cores, which changes its rounding.
+_SAME_ON_ANY_CORES = {
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_experimental_ynn_fusion_type": "",
+    "xla_cpu_multi_thread_eigen": False,
+}
 
 
 def prepare() -> None:
@@ -42,7 +48,7 @@ def prepare() -> None:
 
 
 def cache_folder(name: str) -> Path | None:
-    """Returns a folder for compiled code, or None if it cannot be made. A job then only starts more slowly."""
+    """Returns a folder for compiled code, or None if it cannot be made, which only slows a start."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ppo_jax", name)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -114,7 +120,21 @@ def unroll(config: Config, step_operations: int) -> int:
     return config.unroll or (8 if jax.default_backend() != "cpu" and step_operations <= _SMALL_STEP else 1)
 
 
-def compiler_options(config: Config) -> dict[str, Any]:
-    if is_gpu() and config.deterministic:
-        return {"xla_gpu_deterministic_ops": True}
-    return {}
+def quick_compile(level: int) -> dict[str, Any]:
+    """Returns options with which XLA compiles for a CPU about three times sooner, at this LLVM level."""
+    options: dict[str, Any] = {"xla_backend_optimization_level": level}
+    if jax.__version_info__ < (0, 11):  # later versions have only the new emitters
+        options["xla_cpu_use_fusion_emitters"] = False
+    return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
+
+
+def compiler_options(config: Config, native: bool = False, step_operations: int = 0) -> dict[str, Any]:
+    """Returns XLA's options for the programs of a run.
+
+    Args:
+        native: Whether native kernels compute all networks. XLA is then left with the env and some sums.
+    """
+    if not native:
+        return {"xla_gpu_deterministic_ops": True} if is_gpu() and config.deterministic else {}
+    options = quick_compile(1) if step_operations <= _SMALL_STEP else {}
+    return options | (_SAME_ON_ANY_CORES if config.deterministic else {})

@@ -35,9 +35,13 @@ class Backend:
 
     This class does so with XLA and autodiff, for any network on any device. A subclass replaces methods with
     kernels that give the same answers from the same parameters.
+
+    Attributes:
+        build: Identifies the machine code of kernels that XLA did not compile. Another may round differently.
     """
 
     name = "xla"
+    build: str | None = None
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy

@@ -18,6 +18,8 @@ from ppo_jax.backends.mlp import Unusable
 from ppo_jax.backends.trial import Trial, draft_trial, in_float32
 from ppo_jax.policy.policy import Params, Policy
 
+Options = dict[str, Any] | None
+
 
 class Answers(NamedTuple):
     """Answers are what each method of a backend gives for a trial."""
@@ -30,17 +32,28 @@ class Answers(NamedTuple):
     update: UpdateState  # over all minibatches; its arrays hold what the gradients have added
 
 
-def require_agreement(backend: Backend, job: Job, tolerance: float) -> None:
-    """Raises `Unusable` unless `backend` runs on this device and agrees with autodiff."""
-    draft, complete = draft_trial(backend.policy, job)
+def reference(policy: Policy, job: Job, options: Options = None) -> tuple[Trial, Answers]:
+    """Returns a trial, and autodiff's answers to it. `options` are for XLA's compiler."""
+    draft, complete = draft_trial(policy, job)
 
     def trial_and_answers(draft: Trial) -> tuple[Trial, Answers]:
         trial = complete(draft)
-        return trial, exact_answers_of(backend.policy)(trial)
+        return trial, exact_answers_of(policy)(trial)
 
-    trial, expected = jax.jit(trial_and_answers)(draft)
+    return jax.jit(trial_and_answers, compiler_options=options)(draft)
+
+
+def require_agreement(backend: Backend, job: Job, tolerance: float) -> None:
+    """Raises `Unusable` unless `backend` runs on this device and agrees with autodiff."""
+    require_answers(backend, *reference(backend.policy, job), tolerance)
+
+
+def require_answers(
+    backend: Backend, trial: Trial, expected: Answers, tolerance: float, options: Options = None
+) -> None:
+    """Raises `Unusable` unless `backend` gives the expected answers to a trial."""
     try:
-        actual = jax.device_get(jax.jit(answers_of(backend))(trial))
+        actual = jax.device_get(jax.jit(answers_of(backend), compiler_options=options)(trial))
     except Exception as error:  # Pallas, Triton and the driver each raise their own kinds
         summary = str(error).strip().partition("\n")[0][:200].rstrip(".")
         raise Unusable(f"they failed to compile or run ({type(error).__name__}: {summary})") from error
@@ -103,8 +116,8 @@ def errors(actual: Answers, expected: Answers) -> dict[str, float]:
                 "log probability": answers.sampled.log_prob,
                 **answers.stats._asdict(),
                 **{
-                    f"total {i}": total
-                    for i, total in zip(("count", *epochs.STAT_NAMES), update.totals, strict=True)
+                    f"total {name}": total
+                    for name, total in zip(("count", *epochs.STAT_NAMES), update.totals, strict=True)
                 },
             },
             {

@@ -9,12 +9,13 @@ import jax
 import numpy as np
 
 from ppo_jax import devices
+from ppo_jax.algo.backend import Backend
 from ppo_jax.algo.cloning import Demos, Guidance
 from ppo_jax.algo.hyper import Coefficients, Hyper
 from ppo_jax.algo.iteration import PPO
 from ppo_jax.algo.learner import Learner
 from ppo_jax.backends.job import Job
-from ppo_jax.backends.select import select_backend
+from ppo_jax.backends.select import previous_choice, select_backend
 from ppo_jax.config.resolve import Workload, resolve
 from ppo_jax.config.schema import Config
 from ppo_jax.errors import UsageError
@@ -59,15 +60,11 @@ class Assembly:
         self.makers = venue.once(
             "makers", lambda: {name: ModelMaker(name, spec, config) for name, spec in lineup.specs.items()}
         )
+        backends = venue.once("backends", lambda: self._select_backends(policies, plan, venue.vmapped))
         demos, learners = {}, {}
         unroll = devices.unroll(config, world.step_operations)
         for name, policy in policies.items():
             ppo, frozen, cloning = config.for_behavior(name)[1], config.behavior(name).frozen, None
-            agents = config.env.num_envs * lineup.agents[name] // shards.count
-            job = Job(ppo, agents, absent_agents=lineup.roster is not None, vmapped=venue.vmapped)
-            backend, remark = select_backend(policy, config.kernels, job)
-            if remark:
-                warn(remark)
             if (settings := config.imitation_for(name)).demos and not frozen:
                 cloning, demos[name] = venue.once(
                     f"demos {name}",
@@ -75,7 +72,7 @@ class Assembly:
                 )
             elif settings.only and not frozen:
                 raise UsageError("imitation.only is set, but there is nothing to clone. Set imitation.demos.")
-            learners[name] = Learner(backend, ppo, unroll, shards, cloning, frozen)
+            learners[name] = Learner(backends[name], ppo, unroll, shards, cloning, frozen)
         self.ppo = PPO(
             learners,
             lineup.metric_names,
@@ -84,13 +81,33 @@ class Assembly:
             unroll,
             shards,
             features.curriculum(config, lineup, shards),
-            features.self_play(config, lineup, policies, self.timeline.batch, shards),
+            features.self_play(config, lineup, backends, self.timeline.batch, shards),
         )
         self.hyper = self._traced(demos)
-        self.program = venue.program(world, Setup(self.ppo, self.hyper, config, self.mesh, venue.gather))
+        native = all(backend.name == "native" for backend in backends.values())
+        options = devices.compiler_options(config, native, world.step_operations)
+        setup = Setup(self.ppo, self.hyper, config, self.mesh, venue.gather, options)
+        self.program = venue.program(world, setup)
         self._saved = inheritance.state(plan.start, self.program) if plan.start else None
         self._weights = {} if plan.start else inheritance.weights(plan.donor, config, self.makers)
         self._jobs = [*self.program.lower(plan.start is None), *(m.compile for m in self.makers.values())]
+
+    def _select_backends(self, policies: dict[str, Policy], plan: Plan, vmapped: bool) -> dict[str, Backend]:
+        config, lineup, backends, remarks = self.config, self.world.lineup, {}, []
+        assert config.env.num_envs
+        for name, policy in policies.items():
+            job = Job(
+                ppo=config.for_behavior(name)[1],
+                num_agents=config.env.num_envs * lineup.agents[name] // self.mesh.shards.count,
+                absent_agents=lineup.roster is not None,
+                vmapped=vmapped,
+                previous=previous_choice(plan.start.record, name) if plan.start else None,
+            )
+            backends[name], remark = select_backend(policy, config.kernels, job)
+            if remark and remark not in remarks:
+                remarks.append(remark)
+                warn(remark)
+        return backends
 
     def _traced(self, demos: dict[str, Demos]) -> Hyper:
         config, timeline = self.config, self.timeline
@@ -139,9 +156,17 @@ class Assembly:
         self._saved, self._weights = None, {}
 
     def code_path(self) -> dict[str, Any]:
-        names = sorted({learner.backend.name for learner in self.ppo.learners.values()})
+        """Returns the entries of a run's record that say which code computes it."""
+        backends = {name: learner.backend for name, learner in self.ppo.learners.items()}
+        names = sorted({backend.name for backend in backends.values()})
         precision = "float16" if names == ["fused"] else devices.compute_dtype(self.config).name
-        return {"kernels": "+".join(names), "precision": precision, "unroll": self.ppo.unroll}
+        return {
+            "kernels": "+".join(names),
+            "backends": {name: backend.name for name, backend in backends.items()},
+            "kernel_build": next((backend.build for backend in backends.values() if backend.build), None),
+            "precision": precision,
+            "unroll": self.ppo.unroll,
+        }
 
     def device_gap(self, checkpoint: Checkpoint) -> float | None:
         """How far the policy as it trained is from the float32 one that ships; None if they are one."""

@@ -17,7 +17,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from ppo_jax import cli, devices
-from ppo_jax.algo.iteration import Report
+from ppo_jax.algo.iteration import PPO, Report
 from ppo_jax.config.schema import Config
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.evaluation import Episodes
@@ -43,6 +43,21 @@ def is_active() -> bool:
         return False
     devices.prepare()
     return jax.process_count() > 1
+
+
+def _kernels(ppo: PPO) -> dict[str, str]:
+    return {name: learner.backend.name for name, learner in ppo.learners.items()}
+
+
+def _other_kernels(here: dict[str, str], leaders: dict[str, str]) -> str | None:
+    """Returns an error unless this process runs the same program as process 0."""
+    for name in here:
+        if here[name] != leaders[name]:
+            return (
+                f"it took the {here[name]} kernels, and process 0 the {leaders[name]} kernels. "
+                "Set all hosts up alike, or add kernels=xla."
+            )
+    return None
 
 
 class _Member(Venue):
@@ -108,7 +123,7 @@ class Leader(_Member):
         return super().open(source, plan)
 
     def program(self, world: World, setup: Setup) -> Program:
-        return _Led(world.program(setup), self)
+        return _Led(world.program(setup), self, _kernels(setup.ppo))
 
     def close(self, outcome: Result | BaseException) -> None:
         if isinstance(outcome, Result):
@@ -125,9 +140,13 @@ class Leader(_Member):
 class _Led:
     """Process 0's program. Evaluating takes no other process."""
 
-    def __init__(self, program: Program, leader: Leader) -> None:
+    def __init__(self, program: Program, leader: Leader, kernels: dict[str, str]) -> None:
         self._program, self._leader, self.asynchronous = program, leader, program.asynchronous
-        self.iteration = 0
+        self._kernels, self.iteration = kernels, 0
+
+    def _begin(self) -> None:
+        self._leader.order("compare", kernels=self._kernels)
+        self._leader.order("begin")
 
     def check(self, saved: Arrays) -> None:
         self._program.check(saved)
@@ -136,11 +155,11 @@ class _Led:
         return self._program.lower(fresh)
 
     def start(self, weights: Mapping[str, Weights]) -> None:
-        self._leader.order("begin")
+        self._begin()
         self._program.start(weights)
 
     def restore(self, saved: Arrays) -> None:
-        self._leader.order("begin")
+        self._begin()
         self._program.restore(saved)
         self.iteration = self._program.iteration
 
@@ -176,6 +195,9 @@ class Follower(_Member):
                     if order["order"] == "end":
                         return self._end(order)
                     if any(answer["error"] for answer in answers):
+                        continue
+                    if assembly and order["order"] == "compare":
+                        error = _other_kernels(_kernels(assembly.ppo), order["kernels"])
                         continue
                     if assembly:
                         self._obey(order, assembly)

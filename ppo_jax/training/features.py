@@ -10,7 +10,6 @@ from ppo_jax.config.curriculum import PROGRESS, check_lessons
 from ppo_jax.config.schema import Config
 from ppo_jax.envs.lineup import Lineup
 from ppo_jax.errors import UsageError, suggest
-from ppo_jax.policy.policy import Policy
 from ppo_jax.shards import Shards
 
 
@@ -49,11 +48,11 @@ def two_sided(config: Config, agents: Mapping[str, int]) -> str | None:
 
 
 def self_play(
-    config: Config, lineup: Lineup, policies: Mapping[str, Policy], batch: int, shards: Shards
+    config: Config, lineup: Lineup, backends: Mapping[str, Backend], batch: int, shards: Shards
 ) -> SelfPlay | None:
     settings, name = config.self_play, two_sided(config, lineup.agents)
     if not (settings and name and settings.snapshot_every_steps):
         return None
     every = min(-(-settings.snapshot_every_steps // batch), 2**31 - 1)
-    backend, agents = Backend(policies[name]), lineup.agents[name]
+    backend, agents = backends[name], lineup.agents[name]
     return SelfPlay(name, backend, agents, settings.pool_size, every, settings.latest_share, shards)

@@ -125,7 +125,7 @@ class HostProgram:
     def _compile(self, name: str, lowered: Any) -> None:
         elsewhere = name == "turn" and self._actor.device != jax.local_devices()[0]
         self._compiled[name] = (
-            lowered.compile() if elsewhere else compiled(lowered, self._config, name == "learn")
+            lowered.compile() if elsewhere else compiled(lowered, self._setup, name == "learn")
         )
 
     # Starting and resuming.

@@ -20,7 +20,7 @@ def check_estimate(config: Config, lineup: Lineup, env_bytes: int, shards: int) 
         network, ppo = config.for_behavior(name)
         leaves = spaces.leaves(spec.observation_space, "obs").values()
         observation = sum(math.prod(leaf.shape or ()) * spaces.dtype_of(leaf).itemsize for leaf in leaves)
-        activations = 0 if config.kernels != "xla" and devices.is_gpu() else 2 * sum(network.hidden)
+        activations = 2 * sum(network.hidden) if config.kernels == "xla" else 0  # kernels store none
         needed += batch * (observation + _STEP_BYTES) + batch // (ppo.minibatches or 1) * activations
     _check(needed // shards, "at least ", config)
 

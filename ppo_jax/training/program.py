@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppo_jax import devices
 from ppo_jax.algo.hyper import Hyper
 from ppo_jax.algo.iteration import PPO, JaxPPO, Report
 from ppo_jax.algo.state import TrainState, env_axes
@@ -31,6 +30,7 @@ class Setup:
 
     Attributes:
         gather: Called by every process with JSON data or a dict of arrays, it returns that of each.
+        compiler_options: XLA's options for all that is compiled.
     """
 
     ppo: PPO
@@ -38,6 +38,7 @@ class Setup:
     config: Config
     mesh: Mesh
     gather: Callable[[Any], list[Any]]
+    compiler_options: dict[str, Any]
 
 
 class Program(Protocol):
@@ -100,10 +101,10 @@ def evaluation(setup: Setup, env: VectorEnv) -> Callable[..., dict[str, Episodes
     return functools.partial(referee.play, policies, settings.sample)
 
 
-def compiled(lowered: Any, config: Config, checked: bool = False) -> Any:
-    program = lowered.compile(devices.compiler_options(config))
+def compiled(lowered: Any, setup: Setup, checked: bool = False) -> Any:
+    program = lowered.compile(setup.compiler_options)
     if checked:
-        memory.check_compiled(program, config)
+        memory.check_compiled(program, setup.config)
     return program
 
 
@@ -141,7 +142,7 @@ class JaxProgram:
         return [functools.partial(self._compile, name) for name in self.lowered]
 
     def _compile(self, name: str) -> None:
-        self._compiled[name] = compiled(self.lowered.pop(name), self._setup.config, checked=name == "advance")
+        self._compiled[name] = compiled(self.lowered.pop(name), self._setup, checked=name == "advance")
 
     def start(self, weights: Mapping[str, Weights]) -> None:
         state = self._compiled.pop("init")(self._mesh.place(self._seed, WHOLE), self._hyper)

@@ -84,6 +84,18 @@ def starting(plan: Plan, trains: bool) -> dict[str, Any]:
     }
 
 
+def _cpu_changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Returns the differences between two CPUs that change the rounding: core counts and kernel builds."""
+    same_on_any_cores = now["kernels"] == "native" and now["settings"]["deterministic"]
+    differences = []
+    if before["device"] != now["device"] and not same_on_any_cores:
+        differences.append(f"{before['device']} (now {now['device']})")
+    builds = before.get("kernel_build"), now["kernel_build"]
+    if all(builds) and builds[0] != builds[1]:
+        differences.append("the kernels' build {} (now {})".format(*builds))
+    return differences
+
+
 def drift(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """Warnings about what, beside the settings, differs from when the run was last trained."""
     if not before:
@@ -98,6 +110,8 @@ def drift(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
         for key in ("platform", "device_count", "kernels")
         if before[key] != now[key]
     ]
+    if before["platform"] == now["platform"] == "cpu":
+        found += _cpu_changes(before, now)
     warnings = []
     if found:
         warnings.append(

@@ -199,12 +199,12 @@ class _Lane:
         names.check(self._like, saved)
 
     def lower(self, fresh: bool) -> list[Job]:
-        once, config = self._troupe.once, self._setup.config
+        once = self._troupe.once
         lowered = once("lowered", lambda: self._troupe.lower(self._setup, self._world, self._like))
         if fresh:
             lowered = lowered | {"init": once("lowered init", lambda: self._init.lower(*self._arguments))}
         return [
-            functools.partial(once, name, functools.partial(compiled, own, config, name == "advance"))
+            functools.partial(once, name, functools.partial(compiled, own, self._setup, name == "advance"))
             for name, own in lowered.items()
         ]
 

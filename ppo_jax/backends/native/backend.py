@@ -40,7 +40,7 @@ class NativeBackend(Backend):
     def __init__(self, policy: Policy, library: Library) -> None:
         super().__init__(policy)
         self.mlp, self.library = describe(policy), library
-        self._network = network_array(self.mlp)
+        self.build, self._network = library.build, network_array(self.mlp)
 
     def _call(self, kernel: str, results: Any, *arguments: Any) -> Any:
         call = jax.ffi.ffi_call(self.library.target(kernel), results, vmap_method="broadcast_all")

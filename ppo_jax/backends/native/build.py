@@ -6,7 +6,6 @@ FFI header of the jax that is installed.
 
 import contextlib
 import ctypes
-import functools
 import hashlib
 import os
 import platform
@@ -14,6 +13,8 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,14 +60,21 @@ INSTRUCTION_SETS = (  # the best first
 
 @dataclass(frozen=True)
 class Library:
-    """A Library is a build of the kernels that XLA can call."""
+    """A Library is a build of the kernels that XLA can call.
 
-    instruction_set: str
-    digest: str
+    Attributes:
+        build: The instruction set's name and a hash of the machine code, such as `avx2-1f0c33d7`.
+    """
+
+    build: str
 
     def target(self, kernel: str) -> str:
         """Returns the name by which a program calls one of `KERNELS`."""
-        return f"ppo_jax_{kernel}_{self.digest}"
+        return f"ppo_jax_{kernel}_{self.build}"
+
+
+_loaded: dict[str, Library] = {}  # by the name of the file
+_loading = threading.Lock()
 
 
 def supported() -> list[InstructionSet]:
@@ -83,11 +91,20 @@ def flags(isa: InstructionSet) -> list[str]:
     return [*_FLAGS.split(), *isa.flags.split(), *shlex.split(os.environ.get("CXXFLAGS", ""))]
 
 
-@functools.cache
-def load(isa: InstructionSet) -> Library:
-    """Returns the kernels, registered with XLA. Raises `Unusable` if they cannot be built or loaded."""
-    digest = _digest(isa)
-    name = f"{isa.name}-{digest}.so"
+def load(isa: InstructionSet, meanwhile: Callable[[], object] = lambda: None) -> Library:
+    """Returns the kernels, registered with XLA. Raises `Unusable` if they cannot be built or loaded.
+
+    Args:
+        meanwhile: Work to do while the compiler runs, if it has to.
+    """
+    name = f"{isa.name}-{_digest(isa)}.so"
+    with _loading:
+        if name not in _loaded:
+            _loaded[name] = _register(isa, name, meanwhile)
+        return _loaded[name]
+
+
+def _register(isa: InstructionSet, name: str, meanwhile: Callable[[], object]) -> Library:
     with contextlib.ExitStack() as cleanup:
         cache = devices.cache_folder("native")
         if not cache or not (os.access(cache, os.W_OK) or (cache / name).exists()):
@@ -96,14 +113,15 @@ def load(isa: InstructionSet) -> Library:
         try:
             if not path.exists():
                 with publishing(path) as draft:  # other jobs may be building the same file
-                    _compile(isa, draft)
+                    _compile(isa, draft, meanwhile)
             shared_object = ctypes.CDLL(str(path))
+            library = Library(f"{isa.name}-{hashlib.sha256(path.read_bytes()).hexdigest()[:8]}")
         except OSError as error:
             raise Unusable(f"they could not be loaded ({error}). Delete {path} to rebuild them") from error
-    library = Library(isa.name, digest)
-    for kernel in KERNELS:
-        handler = jax.ffi.pycapsule(getattr(shared_object, f"ppo_jax_{kernel}"))
-        jax.ffi.register_ffi_target(library.target(kernel), handler, platform="cpu")
+    if library not in _loaded.values():  # other flags may have given the same code, and XLA takes a name once
+        for kernel in KERNELS:
+            handler = jax.ffi.pycapsule(getattr(shared_object, f"ppo_jax_{kernel}"))
+            jax.ffi.register_ffi_target(library.target(kernel), handler, platform="cpu")
     return library
 
 
@@ -119,20 +137,29 @@ def _digest(isa: InstructionSet) -> str:
     return digest.hexdigest()[:16]
 
 
-def _compile(isa: InstructionSet, output: Path) -> None:
-    compiler = (
-        shlex.split(os.environ.get("CXX", "")) or list(filter(shutil.which, ("c++", "g++", "clang++")))[:1]
-    )
-    if not compiler:
-        raise Unusable(f"they need a C++ compiler, and there is none. {_HOW_TO_INSTALL}")
-    if not shutil.which(compiler[0]):
-        raise Unusable(f"they need a C++ compiler, and CXX names {compiler[0]}, which does not exist")
-    command = [*compiler, *flags(isa), "-isystem", jax.ffi.include_dir(), SOURCE / "kernels.cc", "-o", output]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        lines = done.stderr.strip().splitlines() or [f"exit code {done.returncode}"]
+def _compiler() -> list[str]:
+    if named := shlex.split(os.environ.get("CXX", "")):
+        if not shutil.which(named[0]):
+            raise Unusable(f"they need a C++ compiler, and CXX names {named[0]}, which does not exist")
+        return named
+    if installed := next(filter(shutil.which, ("c++", "g++", "clang++")), None):
+        return [installed]
+    raise Unusable(f"they need a C++ compiler, and there is none. {_HOW_TO_INSTALL}")
+
+
+def _compile(isa: InstructionSet, output: Path, meanwhile: Callable[[], object]) -> None:
+    compiler, files = _compiler(), ["-isystem", jax.ffi.include_dir(), str(SOURCE / "kernels.cc")]
+    command = [*compiler, *flags(isa), *files, "-o", str(output)]
+    # A signal to the trainer's process group must not look like a failure of the compiler.
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, errors="replace", start_new_session=True
+    ) as process:
+        meanwhile()
+        messages = process.communicate()[1]
+    if process.returncode:
+        lines = messages.strip().splitlines() or [f"exit code {process.returncode}"]
         cause = next((line for line in lines if "error" in line), lines[0])[-200:]
         raise Unusable(
-            f"{compiler[0]} failed to compile them ({cause}). They need GCC 9 or Clang 12, or later. "
+            f"{compiler[0]} failed to compile them ({cause}). They need GCC or Clang, for C++17. "
             + _HOW_TO_INSTALL
         )

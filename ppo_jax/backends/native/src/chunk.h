@@ -11,8 +11,8 @@ constexpr Index kChunkRows = 64;
 
 // A Panel is a matrix [features, samples of a chunk].
 struct Panel {
-  static constexpr Index kStride =
-      kChunkRows + 16;  // an odd number of cache lines spreads over all cache sets
+  // An odd number of cache lines spreads the features over all cache sets.
+  static constexpr Index kStride = kChunkRows + 16;
   float* data;
 
   float* operator[](Index feature) const { return data + feature * kStride; }
@@ -80,8 +80,8 @@ struct Chunk {
   template <class Number>
   void scatter(Panel panel, Index width, Number* array) const {
     for (Index column = 0; column < width; ++column) {
-      for (Index i = 0; i < size; ++i)
-        array[rows[i] * width + column] = static_cast<Number>(panel[column][i]);
+      const float* line = panel[column];
+      for (Index i = 0; i < size; ++i) array[rows[i] * width + column] = static_cast<Number>(line[i]);
     }
   }
 };

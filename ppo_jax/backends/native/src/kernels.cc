@@ -14,8 +14,7 @@ void each_chunk(Call& call, Index rows, Visit visit) {
                         [&](Index task) { visit(task / chunks, Chunk::in_order(task % chunks, rows)); });
 }
 
-// Calls `visit(run, threads)` for each run. Where runs are many, each has one thread, and none waits for
-// another.
+// Calls `visit(run, threads)` for each run. Where runs are many, each has one thread to itself.
 template <class Visit>
 void each_run(Call& call, Visit visit) {
   if (call.runs() >= 2 * call.threads.count()) {
@@ -51,8 +50,7 @@ void actor(Call& call) { head_outputs(call, call.network().actor_body(), call.ne
 // (params, the critic's features) -> values
 void critic(Call& call) { head_outputs(call, call.network().critic_body(), call.network().critic_head); }
 
-// (params, features, mask, Gumbel noise, normal noise) -> (discrete action, continuous action, log
-// probability)
+// (params, features, mask, Gumbel noise, normal noise) -> (discrete, continuous, log probability)
 void act(Call& call) {
   const Network& net = call.network();
   each_chunk(call, call.length(1, -2), [&](Index run, const Chunk& chunk) {

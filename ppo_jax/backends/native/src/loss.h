@@ -23,6 +23,9 @@ struct LossScalars {
   float weight;  // of an active sample in the minibatch's means
 };
 
+// Terms are those of the loss that a task takes. Separate bodies can be differentiated apart.
+enum Terms { kActorTerms = 1, kCriticTerms = 2, kAllTerms = 3 };
+
 // A ChunkLoss adds one chunk's share to a minibatch's gradient and statistics.
 class ChunkLoss {
  public:
@@ -30,21 +33,23 @@ class ChunkLoss {
             const Chunk& chunk)
       : net_(net), params_(params), samples_(samples), c_(c), chunk_(chunk), s_(net) {}
 
-  void add_to(float* gradient, float* stats) const {
-    gather();
+  // `terms` is kAllTerms if the body is shared, and one of the others if it is not.
+  void add_to(Terms terms, float* gradient, float* stats) const {
+    const Layer* body = terms == kActorTerms ? net_.actor_body() : net_.critic_body();
     const Pass pass(net_, params_, s_, chunk_);
-    pass.forward_body(net_.actor_body());
-    pass.forward_head(net_.actor_head);
-    policy_loss(gradient, stats);
-    pass.backward_head(net_.actor_head, false, gradient);
-    if (!net_.shared) {
-      pass.backward_body(net_.actor_body(), gradient);
-      pass.forward_body(net_.critic_body());
+    gather_inputs();
+    pass.forward_body(body);
+    if (terms & kActorTerms) {
+      pass.forward_head(net_.actor_head);
+      policy_loss(gradient, stats);
+      pass.backward_head(net_.actor_head, false, gradient);
     }
-    pass.forward_head(net_.critic_head);
-    value_loss(stats);
-    pass.backward_head(net_.critic_head, net_.shared, gradient);
-    pass.backward_body(net_.critic_body(), gradient);
+    if (terms & kCriticTerms) {
+      pass.forward_head(net_.critic_head);
+      value_loss(stats);
+      pass.backward_head(net_.critic_head, terms == kAllTerms, gradient);
+    }
+    pass.backward_body(body, gradient);
   }
 
  private:
@@ -57,14 +62,8 @@ class ChunkLoss {
   const Chunk& chunk_;
   const Scratch s_;
 
-  void gather() const {
+  void gather_inputs() const {
     chunk_.gather_features(samples_.features, net_.critic_features(), s_.features);
-    if (samples_.mask) chunk_.gather(samples_.mask, net_.logits(), s_.mask);
-    chunk_.gather(samples_.discrete, net_.branches, s_.discrete);
-    chunk_.gather_features(samples_.continuous, net_.continuous, s_.continuous);
-    chunk_.gather(samples_.log_prob, 1, s_.per_sample.from(kOldLogProb));
-    chunk_.gather(samples_.advantage, 1, s_.per_sample.from(kAdvantage));
-    chunk_.gather(samples_.target, 1, s_.per_sample.from(kTarget));
     for (Index i = 0; i < kChunkRows; ++i) {
       s_.per_sample[kActive][i] = i < chunk_.size && (!samples_.active || samples_.active[chunk_.rows[i]]);
     }
@@ -72,6 +71,11 @@ class ChunkLoss {
 
   // The clipped objective and the entropy bonus.
   void policy_loss(float* gradient, float* stats) const {
+    if (samples_.mask) chunk_.gather(samples_.mask, net_.logits(), s_.mask);
+    chunk_.gather(samples_.discrete, net_.branches, s_.discrete);
+    chunk_.gather_features(samples_.continuous, net_.continuous, s_.continuous);
+    chunk_.gather(samples_.log_prob, 1, s_.per_sample.from(kOldLogProb));
+    chunk_.gather(samples_.advantage, 1, s_.per_sample.from(kAdvantage));
     Vec sums[kStats] = {};
     for (Index row = 0; row < chunk_.size; row += kLanes) {
       const Distribution distribution(net_, params_, s_, samples_.mask, row);
@@ -91,6 +95,7 @@ class ChunkLoss {
 
   // The critic's squared error.
   void value_loss(float* stats) const {
+    chunk_.gather(samples_.target, 1, s_.per_sample.from(kTarget));
     Vec sum{};
     for (Index row = 0; row < chunk_.size; row += kLanes) {
       const Vec weight = s_.per_sample.get(kActive, row) * c_.weight;

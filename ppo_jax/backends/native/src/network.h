@@ -31,6 +31,9 @@ struct Network {
   const Layer* critic_body() const { return actor_body() + depth; }
   Index choices(Index branch) const { return reinterpret_cast<const Index*>(critic_body() + depth)[branch]; }
 
+  // With two bodies, the flat vector holds the actor's layers, the critic's from here on, and then log_std.
+  Index critic_at() const { return depth ? critic_body()->dense_at : critic_head.dense_at; }
+
   // The actor's outputs are the logits, and then the means.
   Index logits() const { return actor_head.outputs - continuous; }
   // The actor's features are the first of the critic's.

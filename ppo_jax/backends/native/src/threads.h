@@ -51,25 +51,27 @@ inline void wait_briefly(int attempts) {
 
 // A TaskQueue is what the caller and the workers share. The last of them to let go of it deletes it.
 struct TaskQueue {
-  // Tasks are numbered on through all loops of a call, so a worker that is late cannot claim one twice.
-  alignas(64) std::atomic<Index> next{0};
+  // Claims are counted on through all loops of a call, so a worker that is late cannot make one too many.
+  alignas(64) std::atomic<Index> claimed{0};
   std::atomic<Index> end{0};
+  // The tasks that are left. The caller takes the first and workers the last, so that loops over the same
+  // memory tend to give each piece of it to the same core.
+  std::atomic<Index> front{0}, back{0};
   alignas(64) std::atomic<Index> finished{0};
   std::atomic<int> holders{1};
   std::atomic<bool> closed{false}, out_of_memory{false};
   // The present loop. It changes only while no task is claimed.
-  Index first = 0;
   void (*run)(const void* body, Index task) = nullptr;
   const void* body = nullptr;
 
   // Returns whether there was a task to run.
-  bool run_one() {
-    Index task = next.load();
+  bool run_one(bool is_caller) {
+    Index claims = claimed.load();
     do {
-      if (task >= end.load()) return false;
-    } while (!next.compare_exchange_weak(task, task + 1));
+      if (claims >= end.load()) return false;
+    } while (!claimed.compare_exchange_weak(claims, claims + 1));
     try {
-      run(body, task - first);
+      run(body, is_caller ? front++ : --back);
     } catch (const std::bad_alloc&) {
       out_of_memory = true;
     }
@@ -87,7 +89,7 @@ struct TaskQueue {
     TaskQueue& queue = *static_cast<TaskQueue*>(shared);
     const FlushToZero flush;
     for (int attempts = 0; attempts < kPatience && !queue.closed;) {
-      if (queue.run_one()) {
+      if (queue.run_one(false)) {
         attempts = 0;
       } else {
         wait_briefly(++attempts);
@@ -137,10 +139,10 @@ class Threads {
     }
     if (!queue_) queue_ = new TaskQueue;
     TaskQueue& queue = *queue_;
-    queue.first = queue.end, queue.run = function, queue.body = body;
+    queue.front = 0, queue.back = tasks, queue.run = function, queue.body = body;
     queue.end += tasks;
     for (Index missing = threads - queue.holders; missing > 0; --missing) start_worker();
-    while (queue.run_one()) {
+    while (queue.run_one(true)) {
     }
     for (int attempts = 0; queue.finished != queue.end; attempts += attempts < 1000) wait_briefly(attempts);
     if (queue.out_of_memory) throw std::bad_alloc();
@@ -150,8 +152,8 @@ class Threads {
     ++queue_->holders;
     XLA_FFI_ThreadPool_Schedule_Args args{XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE, nullptr, frame_->ctx,
                                           TaskQueue::work, queue_};
-    if (failed(frame_->api->XLA_FFI_ThreadPool_Schedule(&args)))
-      --queue_->holders;  // the caller does its share
+    // Without the worker, the caller does its share.
+    if (failed(frame_->api->XLA_FFI_ThreadPool_Schedule(&args))) --queue_->holders;
   }
 
   bool failed(XLA_FFI_Error* error) const {
@@ -161,6 +163,5 @@ class Threads {
   }
 };
 
-// Returns how many threads a loop of so many multiply-adds can keep busy for longer than it takes to wake
-// them.
+// Returns how many threads so many multiply-adds can keep busy for longer than it takes to wake them.
 constexpr Index threads_worth(Index multiply_adds) { return larger(multiply_adds / 500'000, 1); }

@@ -1,5 +1,4 @@
-// This file holds the gradient of a whole minibatch, and the epochs of `algo/epochs.py` with their Adam
-// steps.
+// This file holds the gradient of a whole minibatch, and the epochs of `algo/epochs.py` with Adam.
 //
 // Every sum is cut into pieces that the shapes alone decide, and the pieces are added in order. So the bits
 // of a result do not depend on the number of threads.
@@ -23,6 +22,10 @@ struct Minibatch {
 };
 
 // A Gradient computes the gradient and the statistics of minibatches of one size.
+//
+// The minibatch is cut into parts. A task takes one part through one body, and has a partial gradient of its
+// own. The actor's tasks come first, as its parameters do, so with few threads each keeps to one body, and
+// the weights stay in one core's cache.
 class Gradient {
  public:
   static constexpr Index kSlice = 1024;  // the parameters that one task sums, or updates
@@ -35,18 +38,20 @@ class Gradient {
         rows_(tiles * block),
         chunks_(divide_up(rows_, kChunkRows)),
         // More parts let more cores work, and each costs a gradient to clear and to add.
-        parts_(smaller(chunks_, larger(smaller(chunks_ / 4, 64), 8))),
+        parts_(larger(smaller(divide_up(chunks_, 2), 4), smaller(chunks_ / 8, 64))),
+        tasks_(net.shared ? parts_ : 2 * parts_),
         stats_at_(round_up(net.params, 16) + 16),  // past what `add_dense_gradient` may touch
-        part_size_(stats_at_ + 16),
-        memory_(parts_ * part_size_),
+        size_(stats_at_ + 16),
+        partials_(tasks_ * size_),
+        total_(size_),
         squares_(slices()) {}
 
   Index slices() const { return divide_up(net_.params, kSlice); }
   Index most_threads() const { return threads_worth(3 * rows_ * net_.params); }
 
   // The results of `compute`. The gradient is followed by zeros up to a whole vector.
-  const float* values() const { return part(0); }
-  const float* stats() const { return part(0) + stats_at_; }
+  const float* values() const { return total_.data(); }
+  const float* stats() const { return total_.data() + stats_at_; }
   float norm() const { return norm_; }
 
   void compute(const float* params, const Coefficients& c, const Minibatch& minibatch) {
@@ -56,37 +61,64 @@ class Gradient {
                               minibatch.advantage_mean,
                               minibatch.advantage_factor,
                               minibatch.active_factor / static_cast<float>(rows_)};
-    threads_.for_each(parts_, most_threads(), [&](Index p) {
-      std::memset(part(p), 0, part_size_ * sizeof(float));
-      for (Index number = chunks_ * p / parts_; number < chunks_ * (p + 1) / parts_; ++number) {
+    threads_.for_each(tasks_, most_threads(), [&](Index task) {
+      for (Index slice = 0; slice < slices(); ++slice) clear(task, parameters_in(slice));
+      clear(task, {stats_at_, size_});
+      const Index part = task % parts_;
+      for (Index number = chunks_ * part / parts_; number < chunks_ * (part + 1) / parts_; ++number) {
         const Chunk chunk = Chunk::of_tiles(number, rows_, minibatch.tiles, block_);
-        ChunkLoss(net_, params, samples_, scalars, chunk).add_to(part(p), part(p) + stats_at_);
+        const ChunkLoss loss(net_, params, samples_, scalars, chunk);
+        loss.add_to(terms(task), partial(task), partial(task) + stats_at_);
       }
     });
-    threads_.for_each(slices(), most_threads(), [this](Index slice) {
-      squares_.data()[slice] = add_parts(slice * kSlice, smaller((slice + 1) * kSlice, net_.params));
-    });
-    add_parts(stats_at_, stats_at_ + kStats);
+    threads_.for_each(slices(), most_threads(),
+                      [this](Index slice) { squares_.data()[slice] = add_partials(parameters_in(slice)); });
+    add_partials({stats_at_, size_});
     float squares = 0;
     for (Index slice = 0; slice < slices(); ++slice) squares += squares_.data()[slice];
     norm_ = __builtin_sqrtf(squares);
   }
 
  private:
+  struct Range {
+    Index first, end;
+  };
+
   const Network& net_;
   const Samples samples_;
   Threads& threads_;
-  const Index block_, rows_, chunks_, parts_, stats_at_, part_size_;
-  Floats memory_, squares_;
+  const Index block_, rows_, chunks_, parts_, tasks_, stats_at_, size_;
+  Floats partials_, total_, squares_;
   float norm_ = 0;
 
-  float* part(Index p) const { return memory_.data() + p * part_size_; }
+  float* partial(Index task) const { return partials_.data() + task * size_; }
+  Terms terms(Index task) const {
+    return net_.shared ? kAllTerms : task < parts_ ? kActorTerms : kCriticTerms;
+  }
 
-  // Adds a range of all parts to the first part, and returns the sum of the squares there.
-  float add_parts(Index first, Index end) const {
-    float* total = part(0);
-    for (Index p = 1; p < parts_; ++p) {
-      const float* added = part(p);
+  Range parameters_in(Index slice) const {
+    return {slice * kSlice, smaller((slice + 1) * kSlice, round_up(net_.params, 16))};
+  }
+
+  // Returns whether a task has anything to add to a range. The rest of its partial gradient is never read.
+  bool adds_to(Index task, Range range) const {
+    if (terms(task) == kActorTerms) return range.first < net_.critic_at() || range.end > net_.log_std_at;
+    return terms(task) == kAllTerms || range.end > net_.critic_at();
+  }
+
+  void clear(Index task, Range range) const {
+    if (!adds_to(task, range)) return;
+    std::memset(partial(task) + range.first, 0, (range.end - range.first) * sizeof(float));
+  }
+
+  // Sets a range of the total, and returns the sum of its squares.
+  float add_partials(Range range) const {
+    const auto [first, end] = range;
+    float* total = total_.data();
+    std::memset(total + first, 0, (end - first) * sizeof(float));
+    for (Index task = 0; task < tasks_; ++task) {
+      if (!adds_to(task, range)) continue;
+      const float* added = partial(task);
       for (Index i = first; i < end; i += kLanes) store(total + i, load(total + i) + load(added + i));
     }
     Vec squares{};
