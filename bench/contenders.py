@@ -7,6 +7,7 @@ memory. With `patience`, it then also trains from scratch for at most that many 
 
 import contextlib
 import io
+import os
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -31,6 +32,7 @@ def _check_every(work: Workload) -> int:
 def _use_cache(folder: str) -> None:
     import jax
 
+    os.environ["XDG_CACHE_HOME"] = folder  # so a cold start builds the native kernels too
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
 

@@ -19,6 +19,7 @@ from bench import common, contenders
 from bench.workloads import Workload
 
 WORK = Workload(128, 32)  # the cartpole preset's batch
+TARGET = 2.5  # times the speed of Rejax's vmapped seeds
 
 
 def ppo_jax(steps: int, commands: list[list[str]]) -> float:
@@ -51,21 +52,22 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seeds", type=int, default=16)
     parser.add_argument("--steps", type=int, default=500_000, help="of each seed")
+    parser.add_argument("--no-separate", action="store_true", help="leave the separate runs out")
     args = parser.parse_args()
     seconds = {"ppo_jax, together": ppo_jax(args.steps, [["--seeds", str(args.seeds)]])}
     began = time.monotonic()
     common.in_fresh_process(rejax, args.steps, args.seeds)
     seconds["Rejax, vmapped"] = time.monotonic() - began
-    seconds["ppo_jax, one after another"] = ppo_jax(
-        args.steps, [[f"seed={seed}"] for seed in range(args.seeds)]
-    )
-    ours, theirs, _ = seconds.values()
+    ours, theirs = seconds.values()
+    if not args.no_separate:
+        commands = [[f"seed={seed}"] for seed in range(args.seeds)]
+        seconds["ppo_jax, one after another"] = ppo_jax(args.steps, commands)
     rows = [[name, f"{own:.0f} s", f"{own / ours:.2f}"] for name, own in seconds.items()]
     print(common.table([f"{args.seeds} seeds of {args.steps:,} steps", "wall time", "ratio"], rows))
     common.write_json(common.RESULTS / "seeds.json", {"machine": common.machine(), "seconds": seconds})
-    if ours >= theirs:
-        print("MISSED: Rejax was faster.")
-    return 0 if ours < theirs else 1
+    met = theirs / ours >= TARGET
+    print(f"{'Met' if met else 'MISSED'}: {theirs / ours:.2f} times Rejax; the target is {TARGET}.")
+    return 0 if met else 1
 
 
 if __name__ == "__main__":

@@ -15,10 +15,16 @@ from typing import Any
 from bench import common, contenders
 from bench.workloads import WORKLOADS
 
-ON_CPU = ["small", "cpu", "continuous", "obs50"]
+ON_CPU = ["small", "preset", "cpu", "continuous", "obs50", "cpu_wide"]
 ON_ACCELERATOR = ["small", "standard", "large", "wide", "continuous", "obs50"]
 # Times Rejax's speed.
-TARGETS = {"cpu": {"cpu": 1.3}, "gpu": {"small": 1.7, "standard": 3.0, "large": 3.0, "wide": 1.7}}
+TARGETS = {
+    "cpu": {"small": 2.0, "preset": 3.0, "cpu": 3.5, "continuous": 3.0, "obs50": 3.0, "cpu_wide": 2.0},
+    "gpu": {"small": 1.7, "standard": 4.0, "large": 4.0, "wide": 1.7},
+}
+# For the `cpu` workload on a CPU.
+LEAST_SHARE_OF_LIMIT = 0.7
+MOST_COLD_START = 1.5  # times Rejax's
 _SB3_MAX_ENVS = 4096  # it makes a Python object of each
 
 
@@ -51,6 +57,29 @@ def measure(name: str, trainers: list[str], args: argparse.Namespace, limit: flo
 
 def ratio(results: dict[str, Any], trainer: str) -> float:
     return results[trainer]["steps_per_second"]["median"] / results["rejax"]["steps_per_second"]["median"]
+
+
+def verdicts(platform: str, workloads: dict[str, Any]) -> list[tuple[bool, str]]:
+    """Returns whether each target that was measured is met, and a sentence with its figures."""
+    results = []
+    for name, target in TARGETS.get(platform, {}).items():
+        if name in workloads:
+            times = ratio(workloads[name], "ppo_jax")
+            results.append((times >= target, f"{name} is {times:.2f} times Rejax; the target is {target}."))
+    if platform == "cpu" and "cpu" in workloads:
+        ours, theirs = workloads["cpu"]["ppo_jax"], workloads["cpu"]["rejax"]
+        share, start = ours["share_of_limit"], ours["start_seconds"] / theirs["start_seconds"]
+        results += [
+            (
+                share >= LEAST_SHARE_OF_LIMIT,
+                f"cpu reaches {share:.0%} of the limit; the target is {LEAST_SHARE_OF_LIMIT:.0%}.",
+            ),
+            (
+                start <= MOST_COLD_START,
+                f"a cold start takes {start:.2f} times Rejax's; the target is {MOST_COLD_START} at most.",
+            ),
+        ]
+    return results
 
 
 def _row(name: str, results: dict[str, Any], trainer: str) -> list[str]:
@@ -130,13 +159,10 @@ def main() -> int:
     report = {"machine": machine, "flops_limit": limit, "workloads": workloads}
     common.write_json(args.out, report)
     draw(report, args.out.with_suffix(".png"))
-    targets = {name: target for name, target in TARGETS.get(platform, {}).items() if name in workloads}
-    met = {name: ratio(workloads[name], "ppo_jax") >= target for name, target in targets.items()}
-    for name, target in targets.items():
-        verdict = "Met" if met[name] else "MISSED"
-        times = ratio(workloads[name], "ppo_jax")
-        print(f"{verdict}: {name} is {times:.2f} times Rejax, and the target is {target}.")
-    return 0 if all(met.values()) else 1
+    outcomes = verdicts(platform, workloads)
+    for met, sentence in outcomes:
+        print(f"{'Met' if met else 'MISSED'}: {sentence}")
+    return 0 if all(met for met, _ in outcomes) else 1
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ _MEMORY_SETTINGS = (
     "XLA_PYTHON_CLIENT_ALLOCATOR",
 )
 _SMALL_STEP = 400  # traced operations; unrolling a larger env step costs minutes of compiling
+_FEW_ENVS = 16
 # Each of these stops XLA from cutting one operation up by the number of cores, which changes its rounding.
 _SAME_ON_ANY_CORES = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
@@ -115,9 +116,16 @@ def compute_dtype(config: Config) -> Any:
     return jnp.dtype(jnp.bfloat16 if has_bfloat16 else jnp.float32)
 
 
-def unroll(config: Config, step_operations: int) -> int:
-    """Steps per trip of the rollout's loops. Each trip costs a GPU a launch from the host."""
-    return config.unroll or (8 if jax.default_backend() != "cpu" and step_operations <= _SMALL_STEP else 1)
+def unroll(config: Config, step_operations: int, native: bool = False) -> int:
+    """Returns the steps in a trip of the rollout's loops.
+
+    A trip costs a GPU a launch from the host. On a CPU its cost shows only with native kernels and few envs.
+    """
+    if config.unroll or step_operations > _SMALL_STEP:
+        return config.unroll or 1
+    if jax.default_backend() != "cpu":
+        return 8
+    return 2 if native and (config.env.num_envs or 0) <= _FEW_ENVS else 1
 
 
 def quick_compile(level: int) -> dict[str, Any]:

@@ -61,8 +61,9 @@ class Assembly:
             "makers", lambda: {name: ModelMaker(name, spec, config) for name, spec in lineup.specs.items()}
         )
         backends = venue.once("backends", lambda: self._select_backends(policies, plan, venue.vmapped))
+        native = all(backend.name == "native" for backend in backends.values())
         demos, learners = {}, {}
-        unroll = devices.unroll(config, world.step_operations)
+        unroll = devices.unroll(config, world.step_operations, native and not world.on_host)
         for name, policy in policies.items():
             ppo, frozen, cloning = config.for_behavior(name)[1], config.behavior(name).frozen, None
             if (settings := config.imitation_for(name)).demos and not frozen:
@@ -84,7 +85,6 @@ class Assembly:
             features.self_play(config, lineup, backends, self.timeline.batch, shards),
         )
         self.hyper = self._traced(demos)
-        native = all(backend.name == "native" for backend in backends.values())
         options = devices.compiler_options(config, native, world.step_operations)
         setup = Setup(self.ppo, self.hyper, config, self.mesh, venue.gather, options)
         self.program = venue.program(world, setup)

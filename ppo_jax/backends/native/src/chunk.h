@@ -63,14 +63,9 @@ struct Chunk {
     Index column = 0;
     for (; column + kLanes <= width; column += kLanes) {
       for (Index first = 0; first < size; first += kLanes) {
-        Vec square[kLanes];
-#pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i) {
-          square[i] = first + i < size ? load(array + rows[first + i] * width + column) : Vec{};
-        }
-        transpose(square);
-#pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i) panel.set(column + i, first, square[i]);
+        copy_transposed(
+            [&](int i) { return first + i < size ? load(array + rows[first + i] * width + column) : Vec{}; },
+            [&](int i, Vec x) { panel.set(column + i, first, x); });
       }
     }
     gather(array, width, panel, column);

@@ -62,10 +62,25 @@ class Pass {
 
   void dense(const Layer& layer, Panel input, Panel output) const {
     each_vector(1, [=](Index, Index row) { input.set(-1, row, broadcast(1.0f)); });
+    if (rows_ <= kLanes / 2 && layer.outputs % kLanes == 0) return dense_on_few_rows(layer, input, output);
     multiply({layer.outputs, 1 + layer.inputs, vectors_,   //
               params_ + layer.dense_at, 1, layer.outputs,  //
               input[-1], Panel::kStride,                   //
               output.data, Panel::kStride, false});
+  }
+
+  // With a few envs most lanes of a panel are empty, so here a vector holds neighbouring outputs instead.
+  void dense_on_few_rows(const Layer& layer, Panel input, Panel output) const {
+    const Index rows = rows_, stride = scratch_.transposed_stride;
+    float* transposed = scratch_.transposed;
+    multiply({rows, 1 + layer.inputs, layer.outputs / kLanes,  //
+              input[-1], 1, Panel::kStride,                    //
+              params_ + layer.dense_at, layer.outputs,         //
+              transposed, stride, false});
+    for (Index unit = 0; unit < layer.outputs; unit += kLanes) {
+      copy_transposed([=](int row) { return row < rows ? load(transposed + row * stride + unit) : Vec{}; },
+                      [=](int i, Vec x) { output.set(unit + i, 0, x); });
+    }
   }
 
   void input_gradient(const Layer& layer, Panel output_grad, Panel input_grad, bool adds) const {
@@ -104,12 +119,8 @@ class Pass {
     float* transposed = scratch_.transposed;
     for (Index unit = 0; unit < units; unit += kLanes) {
       for (Index row = 0; row < rows_; row += kLanes) {
-        Vec square[kLanes];
-#pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i) square[i] = unit + i < units ? grad.get(unit + i, row) : Vec{};
-        transpose(square);
-#pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i) store(transposed + (row + i) * stride + unit, square[i]);
+        copy_transposed([=](int i) { return unit + i < units ? grad.get(unit + i, row) : Vec{}; },
+                        [=](int i, Vec x) { store(transposed + (row + i) * stride + unit, x); });
       }
     }
   }

@@ -82,6 +82,17 @@ template <int kBit = kLanes / 2>
   if constexpr (kBit > 1) transpose<kBit / 2>(rows);
 }
 
+// Reads a square matrix as the rows `read(i)`, and gives its columns to `write(i, column)`.
+template <class Read, class Write>
+[[gnu::always_inline]] inline void copy_transposed(Read read, Write write) {
+  Vec square[kLanes];
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) square[i] = read(i);
+  transpose(square);
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) write(i, square[i]);
+}
+
 inline Vec sqrt(Vec x) {
   Vec root;
 #pragma GCC unroll 16
