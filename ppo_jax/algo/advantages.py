@@ -1,5 +1,8 @@
 """Generalized advantage estimation."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -15,6 +18,7 @@ def gae(
     gamma: jax.Array | float,
     gae_lambda: jax.Array | float,
     unroll: int = 1,
+    scan: Callable[..., Any] = jax.lax.scan,
 ) -> jax.Array:
     """The advantage of each step. All arrays are `[steps, agents]`.
 
@@ -26,6 +30,7 @@ def gae(
         next_value: Of the observation that step t led to, before any reset.
         terminated: Step t ended its episode for good.
         truncated: The episode was cut short after step t.
+        scan: See `Backend.scan_steps`.
     """
     error = reward + gamma * jnp.where(terminated, 0.0, next_value) - value
     carried = jnp.where(terminated | truncated, 0.0, gamma * gae_lambda)
@@ -34,9 +39,7 @@ def gae(
         advantage = step[0] + step[1] * later
         return advantage, advantage
 
-    return jax.lax.scan(
-        earlier_step, jnp.zeros_like(error[0]), (error, carried), reverse=True, unroll=unroll
-    )[1]
+    return scan(earlier_step, jnp.zeros_like(error[0]), (error, carried), reverse=True, unroll=unroll)[1]
 
 
 def explained_variance(

@@ -56,6 +56,14 @@ class Backend:
         action = inference.distribution.sample(noise)
         return Sampled(action, inference.distribution.log_prob(action), inference.memory)
 
+    def pack_step(self, step: Any) -> Any:
+        """Returns one step's arrays in the form that a rollout stacks them in."""
+        return step
+
+    def unpack_steps(self, packed: Any) -> Any:
+        """Undoes `pack_step`, once the steps are stacked."""
+        return packed
+
     def forward(self, params: Params, features: Features, memory: jax.Array) -> Outputs:
         """One step of a batch, for acting. Its `value` goes unused."""
         return self.policy.forward(params, features, memory)
@@ -71,6 +79,15 @@ class Backend:
             return piece((features, memory))
         pieces = jax.tree.map(lambda x: x.reshape(total // rows, rows, *x.shape[1:]), (features, memory))
         return jax.lax.map(piece, pieces).reshape(total)
+
+    def scan_steps(
+        self, step: Callable[[Any, Any], Any], start: Any, inputs: Any, reverse: bool = False, unroll: int = 1
+    ) -> tuple[Any, Any]:
+        """Runs `jax.lax.scan` over a rollout's steps. Every array's last axis is the agents.
+
+        `step` must be elementwise, and close over scalars only.
+        """
+        return jax.lax.scan(step, start, inputs, reverse=reverse, unroll=unroll)
 
     def grad_fn(self, samples: Samples, c: Coefficients) -> GradFn:
         """The loss's gradient on minibatches of tiled `samples`. Made once per iteration."""

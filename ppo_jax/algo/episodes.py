@@ -1,6 +1,6 @@
 """Sums over episodes, which run across rollouts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -34,23 +34,26 @@ def account(
     shards: Shards,
     unroll: int = 1,
     counted: jax.Array | None = None,
+    scan: Callable[..., Any] = jax.lax.scan,
 ) -> tuple[EpisodeState, jax.Array]:
     """Adds a rollout to the sums. Also returns the discounted return up to each step, `[steps, agents]`.
 
     Args:
         counted: `[steps, agents]`, whether an episode that ends there enters the totals. By default all do.
+        scan: See `Backend.scan_steps`.
     """
     ended = steps.terminated | steps.truncated
     counted = ended if counted is None else ended & counted
 
     def step(carry: Any, inputs: tuple[jax.Array, ...]) -> tuple[Any, jax.Array]:
-        (discounted, running, closed), (added, ended, counted) = carry, inputs
-        discounted, running = gamma * discounted + added[0], running + added
+        (discounted, running, closed), (reward, added, ended, counted) = carry, inputs
+        discounted, running = gamma * discounted + reward, running + added
         closed += jnp.where(counted, running, 0.0)
         return (jnp.where(ended, 0.0, discounted), jnp.where(ended, 0.0, running), closed), discounted
 
     start = (state.discounted_return, state.running, jnp.zeros_like(state.running))
-    inputs = (summands(steps), ended, counted)
-    (discounted, running, closed), returns = jax.lax.scan(step, start, inputs, unroll=unroll)
+    added = summands(steps)
+    inputs = (added[:, 0], added, ended, counted)
+    (discounted, running, closed), returns = scan(step, start, inputs, unroll=unroll)
     totals = jnp.concatenate([counted.sum(dtype=jnp.float32)[None], closed.sum(1)])
     return EpisodeState(discounted, running, state.ended + shards.total(totals)), returns

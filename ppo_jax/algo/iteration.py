@@ -99,9 +99,9 @@ class PPO:
         logged = (state.iteration + 1) % hyper.log_every == 0
         learners, tallies, witnesses, report = {}, {}, {}, {}
         for name, learner in self.learners.items():
-            own, gamma = rollouts[name], hyper.behaviors[name].gamma
+            own, gamma, scan = rollouts[name], hyper.behaviors[name].gamma, learner.backend.scan_steps
             tally, returns = episodes.account(
-                state.episodes[name], own.steps, gamma, self.shards, self.unroll
+                state.episodes[name], own.steps, gamma, self.shards, self.unroll, scan=scan
             )
             learners[name], stats = self._update(name, state, own, returns, hyper)
             fault = faults.first_fault(

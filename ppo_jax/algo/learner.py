@@ -105,9 +105,8 @@ class Learner:
             jnp.concatenate([value[1:], last_value]),
         )
         reward = steps.reward / normalizer.reward_scale(weights.return_moments)
-        advantage = gae(
-            reward, value, next_value, steps.terminated, steps.truncated, c.gamma, c.gae_lambda, self.unroll
-        )
+        endings, scan = (steps.terminated, steps.truncated), self.backend.scan_steps
+        advantage = gae(reward, value, next_value, *endings, c.gamma, c.gae_lambda, self.unroll, scan)
         ended = steps.terminated | steps.truncated
         return Samples(
             features=jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), features),

@@ -151,7 +151,8 @@ def collect(
             games, recorded[rival.behavior], results = rival.after(
                 league, games, recorded[rival.behavior], next_games
             )
-        return (env_state, agents, games, finals), (recorded, results)
+        packed = {name: backends[name].pack_step(step) for name, step in recorded.items()}
+        return (env_state, agents, games, finals), (packed, results)
 
     def env_span(carry: Any, inputs: Any) -> Any:
         unused = {name: Finals(agents.seen.obs, agents.memory) for name, agents in carry[1].items()}
@@ -163,7 +164,7 @@ def collect(
         env_span, (state.env, state.agents, league and league.games), inputs, unroll=max(1, unroll // span)
     )
     recorded, results = jax.tree.map(lambda x: x.reshape(steps, *x.shape[2:]), recorded)
-    rollouts = {name: Rollout(recorded[name], finals[name]) for name in backends}
+    rollouts = {name: Rollout(b.unpack_steps(recorded[name]), finals[name]) for name, b in backends.items()}
     if rival and league and games:
         league = rival.rated(league, games, results)
     return state._replace(env=env_state, agents=agents, league=league), rollouts
