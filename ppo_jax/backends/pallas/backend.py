@@ -1,25 +1,36 @@
-"""The kernels as a `Backend`."""
+"""This module presents the fused kernels as a `Backend`."""
+
+from collections.abc import Callable
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
 
-from ppo_jax.algo.backend import Backend, GradFn
+from ppo_jax.algo.backend import Backend, GradFn, Sampled
+from ppo_jax.algo.epochs import UpdateState
 from ppo_jax.algo.hyper import Coefficients
 from ppo_jax.algo.losses import LossStats
 from ppo_jax.algo.minibatches import Minibatch, Samples
 from ppo_jax.backends.mlp import describe
+from ppo_jax.backends.pallas import acting, scan, step_buffer, update
 from ppo_jax.backends.pallas.eligibility import require_within_limits
 from ppo_jax.backends.pallas.forward import forward
-from ppo_jax.backends.pallas.gradient import Gradient, tabulate
+from ppo_jax.backends.pallas.gradient import Gradient, Inputs, tabulate
+from ppo_jax.backends.pallas.layers import Packed
 from ppo_jax.backends.pallas.layout import Layout
-from ppo_jax.backends.pallas.loss import Scalars
+from ppo_jax.backends.pallas.ops import Span
 from ppo_jax.backends.pallas.tuning import Tuning
+from ppo_jax.envs.lineup import Observation
+from ppo_jax.policy.distributions import Noise
 from ppo_jax.policy.features import Features
 from ppo_jax.policy.networks import Outputs
-from ppo_jax.policy.policy import Params, Policy
+from ppo_jax.policy.policy import Params, Policy, Weights
 
 
 class FusedBackend(Backend):
-    """Takes the same parameters as XLA does. Raises `Unusable` for a policy that is not a plain MLP.
+    """A FusedBackend computes an MLP policy with Pallas kernels. It raises `Unusable` for any other policy.
 
     Args:
         tuning: By default, one that fits the network.
@@ -30,31 +41,75 @@ class FusedBackend(Backend):
 
     def __init__(self, policy: Policy, tuning: Tuning | None = None, interpret: bool = False) -> None:
         super().__init__(policy)
-        self.mlp = require_within_limits(describe(policy))
-        self.tuning = tuning or Tuning.of(self.mlp)
+        self.mlp = mlp = require_within_limits(describe(policy))
+        self.tuning = tuning or Tuning.of(mlp)
         self.interpret = interpret
-        self._layout = Layout(self.mlp, self.tuning.chunk)
+        self._actor = Layout(mlp, mlp.bodies[:1], self.tuning.chunk)
+        self._critic = Layout(mlp, mlp.bodies[-1:], self.tuning.chunk)
+        self._both = Layout(mlp, mlp.bodies, self.tuning.chunk)
 
-    def _run(self, params: Params, body: str, features: Features, column: int | None) -> jax.Array:
-        packed = self._layout.pack(params, body)
-        return forward(self._layout, self.tuning, self.interpret, packed, features.vector, column)
+    def acting_weights(self, weights: Weights) -> acting.ActingWeights:
+        return acting.prepare(self.policy, self._actor, weights)
+
+    def act(
+        self, acting_weights: acting.ActingWeights, seen: Observation, memory: jax.Array, noise: Noise
+    ) -> Sampled:
+        raw = self.policy.featurize({}, seen.obs).vector  # given no moments, it normalizes nothing
+        action, log_prob = acting.act(
+            self._actor, self.tuning, self.interpret, acting_weights, raw, seen.mask, noise
+        )
+        return Sampled(action, log_prob, memory)
+
+    def pack_step(self, step: Any) -> step_buffer.StepBuffer:
+        return step_buffer.pack(step)
+
+    def unpack_steps(self, packed: step_buffer.StepBuffer) -> Any:
+        return step_buffer.unpack(packed)
 
     def forward(self, params: Params, features: Features, memory: jax.Array) -> Outputs:
-        head = self._run(params, self.mlp.bodies[0], features, None)[:, : self.mlp.head]
-        # XLA drops its own networks here, as acting reads none of their outputs.
+        head = self._outputs(self._actor, params, features.vector, (0, self.mlp.head))
+        # XLA drops its own networks here, unless the caller reads the value.
         return super().forward(params, features, memory)._replace(head=head)
 
     def values(self, params: Params, features: Features, memory: jax.Array, rows: int) -> jax.Array:
-        """In one piece, since no hidden layer is stored."""
-        return self._run(params, self.mlp.bodies[-1], features, self.mlp.value_column)
+        """Runs the critic in one piece, since no hidden layer is stored."""
+        columns = (self.mlp.value_column, 1)
+        return self._outputs(self._critic, params, self.mlp.critic_input(features), columns)[:, 0]
+
+    def scan_steps(
+        self, step: Callable[[Any, Any], Any], start: Any, inputs: Any, reverse: bool = False, unroll: int = 1
+    ) -> tuple[Any, Any]:
+        return scan.scan_steps(step, start, inputs, reverse, self.interpret)
 
     def grad_fn(self, samples: Samples, c: Coefficients) -> GradFn:
-        table, block = tabulate(self._layout, samples), samples.log_prob.shape[2]
+        table, coefficients = tabulate(self._both, samples), jnp.stack(c)
 
         def grad(params: Params, minibatch: Minibatch) -> tuple[Params, LossStats]:
-            gradient = Gradient(self._layout, self.tuning, self.interpret, len(minibatch.tiles), block)
-            mean, factor = minibatch.advantage_mean, minibatch.advantage_factor
-            scalars = Scalars(c.clip, c.entropy_coef, c.value_coef, mean, factor)
-            return gradient(params, scalars, table, minibatch.tiles)
+            flat, unflatten = ravel_pytree(params)
+            inputs = Inputs(table, jax.tree.map(lambda x: x[None], minibatch), coefficients)
+            packed = Packed.of(self._both.pack(flat), self.tuning)
+            mean = self._gradient(samples, minibatch)(packed, inputs, jnp.zeros(1))
+            return unflatten(self._both.unpack(mean.packed)), mean.loss_stats()
 
         return grad
+
+    def run_epochs(
+        self,
+        params: Params,
+        adam: optax.ScaleByAdamState,
+        samples: Samples,
+        minibatches: Minibatch,
+        c: Coefficients,
+        stops_early: bool,
+    ) -> UpdateState:
+        inputs = Inputs(tabulate(self._both, samples), minibatches, jnp.stack(c))
+        gradient = self._gradient(samples, minibatches)
+        return update.run_epochs(gradient, ravel_pytree(params)[0], adam, inputs, stops_early)
+
+    def _outputs(self, layout: Layout, params: Params, features: jax.Array, columns: Span) -> jax.Array:
+        packed = Packed.of(layout.pack(ravel_pytree(params)[0]), self.tuning)
+        return forward(layout, self.tuning, self.interpret, packed, features, columns)
+
+    def _gradient(self, samples: Samples, minibatches: Minibatch) -> Gradient:
+        tiles, block = minibatches.tiles.shape[-1], samples.log_prob.shape[2]
+        return Gradient(self._both, self.tuning, self.interpret, tiles, block)

@@ -11,16 +11,17 @@ MAX_OUTPUTS = 64
 MAX_BRANCHES = 16
 MAX_WEIGHTS = 100_000  # products are unrolled, and past this they take minutes to compile
 
-_ACTIVATIONS = ("tanh", "relu")
+_ACTIVATIONS = ("tanh", "relu", "elu", "swish")
 
 
 def require_within_limits(mlp: Mlp) -> Mlp:
     """Returns `mlp`, or raises `Unusable`."""
-    for name in ("layer_norm", "critic_only"):
-        if getattr(mlp, name):
-            raise Unusable(f"network.{name} is set, and they compute plain MLPs only")
+    if mlp.layer_norm:
+        raise Unusable("network.layer_norm is set, and they compute plain MLPs only")
     if mlp.activation not in _ACTIVATIONS:
-        raise Unusable(f"network.activation is {mlp.activation}, and they have tanh and relu only")
+        raise Unusable(
+            f"network.activation is {mlp.activation}, and they have only {', '.join(_ACTIVATIONS)}"
+        )
     if not 1 <= len(mlp.hidden) <= MAX_LAYERS:
         raise Unusable(f"network.hidden has {len(mlp.hidden)} layers, and they take 1 to {MAX_LAYERS}")
     weights = sum(a * b for a, b in itertools.pairwise((mlp.critic_features, *mlp.hidden)))

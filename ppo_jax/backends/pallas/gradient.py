@@ -1,6 +1,6 @@
-"""The kernel for a minibatch's forward pass, loss and backward pass.
+"""This module holds the kernel for a minibatch's forward pass, loss and backward pass.
 
-The grid is programs by bodies. Each program writes the sums over its own rows, and XLA adds those up,
+The grid is programs by bodies. Each program writes the sums over its own rows, and `reduction` adds those up,
 so no two programs write to one place and the result does not depend on their order.
 """
 
@@ -13,41 +13,40 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from ppo_jax.algo.hyper import Coefficients
 from ppo_jax.algo.losses import LossStats
-from ppo_jax.algo.minibatches import Samples
+from ppo_jax.algo.minibatches import Minibatch, Samples
 from ppo_jax.backends.pallas import triton
-from ppo_jax.backends.pallas.layers import (
-    Network,
-    Operand,
-    Packed,
-    Ref,
-    Span,
-    block_offsets,
-    dot,
-    for_backward,
-    iota,
-    repeat,
-)
-from ppo_jax.backends.pallas.layout import SCALARS, Layout, pad
-from ppo_jax.backends.pallas.loss import Scalars, actor_loss, line_up_actions
+from ppo_jax.backends.pallas.layers import Chunk, Network, Packed, block_offsets, for_backward
+from ppo_jax.backends.pallas.layout import STATS, Layout
+from ppo_jax.backends.pallas.loss import actor_loss, line_up_actions
+from ppo_jax.backends.pallas.ops import Ref, Span, dot, iota, repeat, vector_of
+from ppo_jax.backends.pallas.reduction import MeanGradient, reduce_partials
 from ppo_jax.backends.pallas.tuning import MIN_SIDE, Tuning
-from ppo_jax.policy.policy import Params
 
 _SLABS = 16  # XLA's products over all rows are cut into so many, or a few blocks would do all the work
 
 
 class Table(NamedTuple):
-    """A rollout as the kernel reads it: float32, a sample to a row, tile after tile."""
+    """A Table is a rollout as the kernel reads it: float32, a sample to a row, tile after tile."""
 
-    features: Any  # [rows, padded features]
+    features: Any  # [rows, padded features], the critic's
     taken: Any  # [rows, padded outputs]
     log_prob: Any
     advantage: Any
     target: Any
 
 
+class Inputs(NamedTuple):
+    """Inputs are what the kernel reads that stays the same throughout an update."""
+
+    table: Table
+    minibatches: Minibatch  # stacked; the kernel picks its own, since slicing them would take a launch
+    coefficients: Any  # `Coefficients` as one vector
+
+
 class _Sums(NamedTuple):
-    """What a program adds up over its passes. Reducing across warps is slow, so it waits for the end."""
+    """_Sums are what a program adds up over its passes. Reducing across warps is slow, so it comes last."""
 
     stats: LossStats  # each [rows]
     vectors: dict[int, jax.Array]  # by offset, [rows, size]: the gradients of log_std and the head's bias
@@ -56,18 +55,26 @@ class _Sums(NamedTuple):
 
 
 def tabulate(layout: Layout, samples: Samples) -> Table:
-    """From tiled `samples`."""
-    count = samples.log_prob.size
-    rows = jax.tree.map(lambda x: x.reshape(count, *x.shape[3:]), samples)
-    features = pad(rows.features.vector, count, layout.widths[0])
-    taken = pad(line_up_actions(layout.mlp, rows), count, layout.widths[-1])
+    """Returns the table of tiled `samples`."""
+
+    def padded(x: jax.Array, width: int) -> jax.Array:
+        return jnp.pad(x, [(0, 0), (0, width - x.shape[1])])
+
+    rows = jax.tree.map(lambda x: x.reshape(samples.log_prob.size, *x.shape[3:]), samples)
+    features = padded(layout.mlp.critic_input(rows.features), layout.widths[0])
+    taken = padded(line_up_actions(layout.mlp, rows), layout.widths[-1])
     table = Table(features, taken, rows.log_prob, rows.advantage, rows.target)
     return Table(*(x.astype(jnp.float32) for x in table))
 
 
+def read_coefficients(ref: Ref) -> Coefficients:
+    """Returns the scalars in `Inputs.coefficients`, inside a kernel."""
+    return Coefficients(*(ref[i] for i in range(len(Coefficients._fields))))
+
+
 @dataclass(frozen=True)
 class Gradient:
-    """The gradient on minibatches of `tiles` tiles, each of `block` rows."""
+    """A Gradient computes the loss's gradient on minibatches of `tiles` tiles, each of `block` rows."""
 
     layout: Layout
     tuning: Tuning
@@ -81,122 +88,120 @@ class Gradient:
 
     @property
     def _deal(self) -> tuple[int, int]:
-        return self.tuning.deal(self._rows, self.tuning.programs // len(self.layout.mlp.bodies))
+        return self.tuning.deal(self._rows, self.tuning.programs // self.layout.bodies)
 
-    def __call__(
-        self, params: Params, scalars: Scalars, table: Table, tiles: jax.Array
-    ) -> tuple[Params, LossStats]:
-        layout, streamed = self.layout, self.tuning.streamed
-        programs, bodies = self._deal[0], len(layout.mlp.bodies)
-        packed = Packed.of([layout.pack(params, body, scalars) for body in layout.mlp.bodies], self.tuning)
+    def __call__(self, params: Packed, inputs: Inputs, totals: jax.Array) -> MeanGradient:
+        """Returns the gradient on the minibatch whose index is `totals[0]`, as in `UpdateState`."""
+        layout, streamed, programs = self.layout, self.tuning.streamed, self._deal[0]
 
         def written_out(width: int) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((bodies, programs * self.tuning.rows, width), jnp.bfloat16)
+            return jax.ShapeDtypeStruct((layout.bodies, programs * self.tuning.rows, width), jnp.bfloat16)
 
         def mlp_gradient(*refs: Any) -> None:
             self._program(*refs)
 
         size = layout.weights_at[0] if streamed else layout.size
         shapes = (
-            jax.ShapeDtypeStruct((programs, bodies, size), jnp.float32),
+            jax.ShapeDtypeStruct((layout.bodies, programs, size), jnp.float32),
             [(written_out(a), written_out(b)) for a, b in layout.shapes if streamed],
         )
-        kernel = triton.launch(mlp_gradient, (programs, bodies), shapes, self.tuning, self.interpret)
-        parts, factors = kernel(packed, table, tiles)
-        products = (_weight_gradient(x, delta, math.gcd(programs, _SLABS)) for x, delta in factors)
-        means = jnp.concatenate([parts.sum(0), *products], 1) / self._rows
-        stats = LossStats(*means[0, : len(LossStats._fields)])
-        critic_stats = LossStats(*means[-1, : len(LossStats._fields)])
-        return layout.unpack(means), stats._replace(value_loss=critic_stats.value_loss)
+        kernel = triton.launch(mlp_gradient, (programs, layout.bodies), shapes, self.tuning, self.interpret)
+        partials, factors = kernel(params, inputs, totals)
+        products = [_weight_partials(x, delta, math.gcd(programs, _SLABS)) for x, delta in factors]
+        return reduce_partials(layout, self.interpret, [partials, *products], self._rows)
 
-    def _program(self, packed: Packed, table: Table, tiles_ref: Ref, out_ref: Ref, factor_refs: Any) -> None:
-        layout, tuning, passes = self.layout, self.tuning, self._deal[1]
-        program, body = pl.program_id(0), pl.program_id(1)
-        network = Network(packed, body, layout, tuning, self.interpret)
-        scalars = Scalars(*(packed.exact[body, i] for i in range(len(Scalars._fields))))
+    def _program(
+        self, params: Packed, inputs: Inputs, totals_ref: Ref, out_ref: Ref, factor_refs: Any
+    ) -> None:
+        layout, tuning, passes, table = self.layout, self.tuning, self._deal[1], inputs.table
+        program, body, step = pl.program_id(0), pl.program_id(1), totals_ref[0].astype(jnp.int32)
+        network = Network(params, body, layout, tuning, self.interpret)
+        c, minibatches = read_coefficients(inputs.coefficients), inputs.minibatches
+        mean, factor = minibatches.advantage_mean[step], minibatches.advantage_factor[step]
         # A product with a column of ones sums over rows on the tensor cores.
         ones = jnp.where(iota((tuning.rows, MIN_SIDE), 1) == 0, 1.0, 0.0).astype(jnp.bfloat16)
 
         def one_pass(i: jax.Array) -> _Sums:
             first = pl.multiple_of((program * passes + i) * tuning.rows, tuning.rows)
-            rows, real = self._locate(tiles_ref, first)
-            outputs, inputs = network.forward(table.features, rows)
-            slope, sums = self._loss(network, body, scalars, table, rows, real, outputs)
+            rows, real = self._locate(minibatches.tiles, step, first)
+            outputs, chunks = network.forward(
+                [table.features[rows, pl.ds(*span)] for span in layout.spans[0]]
+            )
+            advantage = (table.advantage[rows] - mean) * factor
+            grad, sums = self._loss(network, body, c, table, rows, real, outputs, advantage)
             if tuning.streamed:
-                self._write_inputs(factor_refs, body, first, inputs)
-            for layer, columns, delta in network.backward(slope, inputs):
+                self._write_inputs(factor_refs, body, first, chunks)
+            for layer, columns, delta in network.backward(grad, chunks):
                 if layer < layout.layers - 1:
                     sums.biases[layout.bias_at[layer] + columns[0]] = dot(delta, ones, (0, 0))
                 if tuning.streamed:
                     factor_refs[layer][1][body, pl.ds(first, tuning.rows), pl.ds(*columns)] = delta
                     continue
-                for x, span in zip(inputs[layer], layout.spans[layer], strict=True):
+                for x, span in zip(chunks[layer], layout.spans[layer], strict=True):
                     # Hopper's fast instruction needs 64 rows in a result, so the longer side goes first.
                     pair = (delta, for_backward(x)) if span[1] < columns[1] else (for_backward(x), delta)
                     sums.weights[layer, span, columns] = dot(*pair, (0, 0))
             return sums
 
-        self._write_sums(out_ref, program, body, repeat(passes, one_pass))
+        self._write_sums(out_ref, body, program, repeat(passes, one_pass))
 
-    def _locate(self, tiles_ref: Ref, first: jax.Array) -> tuple[Any, jax.Array | None]:
-        """Where the minibatch's rows from `first` on are in the table, and which are not past its end."""
+    def _locate(self, tiles_ref: Ref, step: jax.Array, first: jax.Array) -> tuple[Any, jax.Array | None]:
+        """Returns where the minibatch's rows from `first` on are in the table, and which are within it."""
         rows, block, (programs, passes) = self.tuning.rows, jnp.int32(self.block), self._deal
         place = first + iota((rows,), 0)
         real = place < self._rows if programs * passes * rows > self._rows else None
         if self.block % rows == 0:
             first = jnp.minimum(first, self._rows - rows)
-            start = tiles_ref[lax.div(first, block)] * block + lax.rem(first, block)
+            start = tiles_ref[step, lax.div(first, block)] * block + lax.rem(first, block)
             return pl.ds(pl.multiple_of(start, rows), rows), real
         place = jnp.minimum(place, self._rows - 1)
-        return tiles_ref[lax.div(place, block)] * block + lax.rem(place, block), real
+        return tiles_ref[step, lax.div(place, block)] * block + lax.rem(place, block), real
 
     def _loss(
         self,
         network: Network,
         body: jax.Array,
-        c: Scalars,
+        c: Coefficients,
         table: Table,
         rows: Any,
         real: jax.Array | None,
         outputs: jax.Array,
+        advantage: jax.Array,
     ) -> tuple[jax.Array, _Sums]:
-        """The loss's slope in this body's outputs, and the sums that need no backward pass."""
+        """Returns the loss's gradient in this body's outputs, and the sums that need no backward pass."""
         layout, mlp = self.layout, self.layout.mlp
         log_std = network.vector(layout.log_std_at, layout.widths[-1])
-        taken, log_prob, advantage = table.taken[rows, :], table.log_prob[rows], table.advantage[rows]
-        slope, log_std_slope, stats = actor_loss(mlp, outputs, log_std, taken, log_prob, advantage, c)
+        taken, log_prob = table.taken[rows, :], table.log_prob[rows]
+        grad, log_std_grad, stats = actor_loss(mlp, outputs, log_std, taken, log_prob, advantage, c)
         is_value = iota(outputs.shape, 1) == mlp.value_column
         error = jnp.where(is_value, outputs - table.target[rows][:, None], 0.0)
         # Separate bodies run the same code, and what one computes of the other's loss goes unread.
-        value_slope = 2 * c.value_coef * error
-        slope = slope + value_slope if mlp.shared else jnp.where(body == 0, slope, value_slope)
+        value_grad = 2 * c.value_coef * error
+        grad = grad + value_grad if mlp.shared else jnp.where(body == 0, grad, value_grad)
         stats = stats._replace(value_loss=(error * error).sum(1))
         if real is not None:
-            slope, log_std_slope = (jnp.where(real[:, None], x, 0.0) for x in (slope, log_std_slope))
+            grad, log_std_grad = (jnp.where(real[:, None], x, 0.0) for x in (grad, log_std_grad))
             stats = LossStats(*(jnp.where(real, x, 0.0) for x in stats))
-        return slope, _Sums(stats, {layout.log_std_at: log_std_slope, layout.bias_at[-1]: slope}, {}, {})
+        return grad, _Sums(stats, {layout.log_std_at: log_std_grad, layout.bias_at[-1]: grad}, {}, {})
 
-    def _write_inputs(
-        self, refs: Any, body: jax.Array, first: jax.Array, inputs: list[list[Operand]]
-    ) -> None:
+    def _write_inputs(self, refs: Any, body: jax.Array, first: jax.Array, inputs: list[list[Chunk]]) -> None:
         for (ref, _), chunks, spans in zip(refs, inputs, self.layout.spans[:-1], strict=True):
             for x, span in zip(chunks, spans, strict=True):
                 ref[body, pl.ds(first, self.tuning.rows), pl.ds(*span)] = for_backward(x)
 
-    def _write_sums(self, out_ref: Ref, program: jax.Array, body: jax.Array, sums: _Sums) -> None:
-        scalars = jnp.zeros(SCALARS, jnp.float32)
-        for i, stat in enumerate(sums.stats):
-            scalars = jnp.where(iota((SCALARS,), 0) == i, stat.sum(), scalars)
-        vectors = {0: scalars} | {at: x.sum(0) for at, x in sums.vectors.items()}
-        for at, x in (vectors | {at: x.sum(1) for at, x in sums.biases.items()}).items():
-            out_ref[program, body, pl.ds(at, len(x))] = x
+    def _write_sums(self, out_ref: Ref, body: jax.Array, program: jax.Array, sums: _Sums) -> None:
+        vectors = {0: vector_of([stat.sum() for stat in sums.stats], STATS)}
+        vectors |= {at: x.sum(0) for at, x in sums.vectors.items()}
+        vectors |= {at: x.sum(1) for at, x in sums.biases.items()}
+        for at, x in vectors.items():
+            out_ref[body, program, pl.ds(at, len(x))] = x
         for (layer, rows, columns), x in sums.weights.items():
             offsets = block_offsets(self.layout, layer, rows, columns)
-            out_ref[program, body, offsets] = x.T if rows[1] < columns[1] else x
+            out_ref[body, program, offsets] = x.T if rows[1] < columns[1] else x
 
 
-def _weight_gradient(x: jax.Array, delta: jax.Array, slabs: int) -> jax.Array:
-    """`[bodies, inputs * outputs]`, from a layer's inputs and slopes `[bodies, rows, ...]`."""
+def _weight_partials(x: jax.Array, delta: jax.Array, slabs: int) -> jax.Array:
+    """Returns `[bodies, slabs, inputs * outputs]`, from a layer's `x` and `delta`, `[bodies, rows, ...]`."""
     x, delta = (a.reshape(len(a), slabs, -1, a.shape[2]) for a in (x, delta))
     products = jnp.einsum("bsri,bsro->bsio", x, delta, preferred_element_type=jnp.float32)
-    return products.sum(1).reshape(len(x), -1)
+    return products.reshape(len(x), slabs, -1)

@@ -1,14 +1,14 @@
-"""The MLP inside a kernel. An activation is a list of chunks `[rows, size]`, as Triton cannot slice.
+"""This module computes the MLP inside a kernel. A layer's output is a list of chunks, as Triton cannot slice.
 
 Sums are float32, and each product's operands have a format that cannot overflow:
 - Forward from tanh, which is bounded: float16.
-- Forward from observations or relu, which are not: each operand as the sum of two bfloat16.
+- Forward from observations or another activation, which are not: each operand as the sum of two bfloat16.
 - Backward: bfloat16. It has float32's range, so gradients need no scaling.
 """
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -18,28 +18,127 @@ from jax.experimental import pallas as pl
 
 from ppo_jax.backends.pallas import triton
 from ppo_jax.backends.pallas.layout import Layout
+from ppo_jax.backends.pallas.ops import Span, block_index, dot
 from ppo_jax.backends.pallas.tuning import Tuning
 
-Ref = Any
-Span = tuple[int, int]
 Operand = tuple[jax.Array, ...]  # float16 alone, or a bfloat16 and the bfloat16 of what that leaves out
 
 
-def dot(a: jax.Array, b: jax.Array, contract: tuple[int, int] = (1, 0)) -> jax.Array:
-    dimensions = (((contract[0],), (contract[1],)), ((), ()))
-    return lax.dot_general(a, b, dimensions, lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
+class Chunk(NamedTuple):
+    """A Chunk is some columns of a layer's input, `[rows, size]`."""
+
+    operand: Operand
+    derivative: jax.Array | None = None  # of the activation, where its output does not determine that
 
 
-def iota(shape: tuple[int, ...], axis: int) -> jax.Array:
-    return lax.broadcasted_iota(jnp.int32, shape, axis)
+class Packed(NamedTuple):
+    """Packed parameters are what a kernel is given. Arrays are `[bodies, layout.size]`."""
+
+    exact: Any
+    rounded: tuple[Any, ...] = ()  # see `round_weights`; without them, each program rounds for itself
+
+    @classmethod
+    def of(cls, exact: jax.Array, tuning: Tuning) -> "Packed":
+        """Adds the rounded copies in the streamed form, where many programs each read every weight."""
+        return cls(exact, round_weights(exact) if tuning.streamed else ())
 
 
-def repeat(count: int, step: Callable[[Any], Any]) -> Any:
-    """The sum of `step(i)` over `count` passes."""
-    if count == 1:
-        return step(0)
-    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(step, 0))
-    return lax.fori_loop(0, count, lambda i, sums: jax.tree.map(operator.add, sums, step(i)), zeros)
+def round_weights(w: jax.Array) -> tuple[jax.Array, ...]:
+    """Returns weights as float16, and then as two bfloat16."""
+    return (*_operand(w, bounded=True), *_operand(w, bounded=False))
+
+
+def for_backward(x: Chunk) -> jax.Array:
+    """Returns a chunk as one bfloat16."""
+    high = x.operand[0]
+    return high if high.dtype == jnp.bfloat16 else high.astype(jnp.float32).astype(jnp.bfloat16)
+
+
+def block_offsets(layout: Layout, layer: int, rows: Span, columns: Span) -> jax.Array:
+    """Returns where each element of a block of weights lies in the packed vector."""
+    row, column = block_index(rows, columns)
+    return layout.weights_at[layer] + row * layout.widths[layer + 1] + column
+
+
+class Network:
+    """A Network is one body and its head, read from row `body` of `refs`. Make it outside any loop."""
+
+    def __init__(self, refs: Packed, body: Any, layout: Layout, tuning: Tuning, interpret: bool) -> None:
+        self._refs, self._body, self._layout, self._interpret = refs, body, layout, interpret
+        self._activation = layout.mlp.activation
+        self._held: dict[tuple[int, Span, Span], tuple[Operand, jax.Array]] = {}
+        if not tuning.streamed:
+            self._held = {block: self._weights(*block) for block in _blocks(layout)}
+
+    def vector(self, start: int, size: int) -> jax.Array:
+        """Returns `[1, size]` of the packed vector."""
+        return self._refs.exact[self._body, pl.ds(start, size)][None]
+
+    def forward(self, features: list[jax.Array]) -> tuple[jax.Array, list[list[Chunk]]]:
+        """Returns the head's outputs for the chunks of some rows' features, and each layer's input."""
+        _, *hidden, (head,) = self._layout.spans
+        inputs = [[Chunk(_operand(x, bounded=False)) for x in features]]
+        for layer, spans in enumerate(hidden):
+            inputs.append([self._activate(self._dense(layer, inputs[layer], span)) for span in spans])
+        return self._dense(len(hidden), inputs[-1], head), inputs
+
+    def backward(self, grad: jax.Array, inputs: list[list[Chunk]]) -> Iterator[tuple[int, Span, jax.Array]]:
+        """Yields the loss's gradient in each chunk of each layer's sums, from that in the head's outputs."""
+        spans = self._layout.spans
+        deltas = [grad.astype(jnp.bfloat16)]
+        yield self._layout.layers - 1, spans[-1][0], deltas[0]
+        for layer in range(self._layout.layers - 1, 0, -1):
+            above, deltas = list(zip(deltas, spans[layer + 1], strict=True)), []
+            for x, rows in zip(inputs[layer], spans[layer], strict=True):
+                back = _total(dot(d, self._weights(layer, rows, span)[1], (1, 1)) for d, span in above)
+                deltas.append(self._through_activation(back, x).astype(jnp.bfloat16))
+                yield layer - 1, rows, deltas[-1]
+
+    def _weights(self, layer: int, rows: Span, columns: Span) -> tuple[Operand, jax.Array]:
+        """Returns a block of weights for the forward pass and for the backward pass."""
+        if (layer, rows, columns) in self._held:
+            return self._held[layer, rows, columns]
+        place, (exact, rounded) = (self._body, block_offsets(self._layout, layer, rows, columns)), self._refs
+        half, high, low = (ref[place] for ref in rounded) if rounded else round_weights(exact[place])
+        return (half,) if self._activation == "tanh" and layer > 0 else (high, low), high
+
+    def _dense(self, layer: int, inputs: list[Chunk], columns: Span) -> jax.Array:
+        products = (
+            product
+            for x, rows in zip(inputs, self._layout.spans[layer], strict=True)
+            for product in _products(x.operand, self._weights(layer, rows, columns)[0])
+        )
+        return _total(products) + self.vector(self._layout.bias_at[layer] + columns[0], columns[1])
+
+    def _activate(self, z: jax.Array) -> Chunk:
+        if self._activation == "tanh":
+            return Chunk(_operand(triton.tanh(z, self._interpret), bounded=True))
+        if self._activation == "swish":
+            gate = lax.logistic(z)
+            derivative = gate + z * gate * (1 - gate)
+            return Chunk(_operand(z * gate, bounded=False), derivative.astype(jnp.float16))
+        # Triton's `maximum` would turn a NaN into 0, and so hide it.
+        negative = jnp.exp(z) - 1 if self._activation == "elu" else 0.0
+        return Chunk(_operand(jnp.where(z < 0, negative, z), bounded=False))
+
+    def _through_activation(self, grad: jax.Array, output: Chunk) -> jax.Array:
+        """Returns the gradient in an activation's input, from that in its output."""
+        if output.derivative is not None:
+            return grad * output.derivative.astype(jnp.float32)
+        h = output.operand[0].astype(jnp.float32)
+        if self._activation == "tanh":
+            return grad * (1 - h * h)
+        return jnp.where(h > 0, grad, grad * (h + 1) if self._activation == "elu" else 0.0)
+
+
+def _blocks(layout: Layout) -> list[tuple[int, Span, Span]]:
+    """Returns the layer, rows and columns of every block of weights."""
+    return [
+        (layer, rows, columns)
+        for layer in range(layout.layers)
+        for rows in layout.spans[layer]
+        for columns in layout.spans[layer + 1]
+    ]
 
 
 def _total(terms: Iterable[jax.Array]) -> jax.Array:
@@ -56,104 +155,3 @@ def _operand(x: jax.Array, bounded: bool) -> Operand:
 
 def _products(x: Operand, w: Operand) -> list[jax.Array]:
     return [dot(x[0], w[0])] if len(x) == 1 else [dot(x[1], w[0]), dot(x[0], w[1]), dot(x[0], w[0])]
-
-
-def for_backward(x: Operand) -> jax.Array:
-    return x[0] if x[0].dtype == jnp.bfloat16 else x[0].astype(jnp.float32).astype(jnp.bfloat16)
-
-
-def _rounded(w: jax.Array) -> tuple[jax.Array, ...]:
-    """Weights as float16, and then as two bfloat16."""
-    return (*_operand(w, bounded=True), *_operand(w, bounded=False))
-
-
-class Packed(NamedTuple):
-    """What a kernel is given of the parameters. Arrays are `[bodies, layout.size]`."""
-
-    exact: Any
-    rounded: tuple[Any, ...]  # only where streamed: too many programs would each round every weight
-
-    @classmethod
-    def of(cls, bodies: list[jax.Array], tuning: Tuning) -> "Packed":
-        exact = jnp.stack(bodies)
-        return cls(exact, _rounded(exact) if tuning.streamed else ())
-
-
-class Network:
-    """One body and its head, read from row `body` of `refs`. Make it outside a program's loop."""
-
-    def __init__(self, refs: Packed, body: Any, layout: Layout, tuning: Tuning, interpret: bool) -> None:
-        self._refs, self._body, self._layout, self._interpret = refs, body, layout, interpret
-        self._tanh = layout.mlp.activation == "tanh"
-        self._held: dict[tuple[int, Span, Span], tuple[Operand, jax.Array]] = {}
-        if not tuning.streamed:
-            self._held = {block: self._weights(*block) for block in blocks(layout)}
-
-    def _bounded(self, layer: int) -> bool:
-        return self._tanh and layer > 0
-
-    def _weights(self, layer: int, rows: Span, columns: Span) -> tuple[Operand, jax.Array]:
-        """A block of weights for the forward pass and for the backward pass."""
-        if (layer, rows, columns) in self._held:
-            return self._held[layer, rows, columns]
-        place, (exact, rounded) = (self._body, block_offsets(self._layout, layer, rows, columns)), self._refs
-        half, high, low = (ref[place] for ref in rounded) if rounded else _rounded(exact[place])
-        return (half,) if self._bounded(layer) else (high, low), high
-
-    def vector(self, start: int, size: int) -> jax.Array:
-        """`[1, size]`."""
-        return self._refs.exact[self._body, pl.ds(start, size)][None]
-
-    def _dense(self, layer: int, inputs: list[Operand], columns: Span) -> jax.Array:
-        products = (
-            product
-            for x, rows in zip(inputs, self._layout.spans[layer], strict=True)
-            for product in _products(x, self._weights(layer, rows, columns)[0])
-        )
-        return _total(products) + self.vector(self._layout.bias_at[layer] + columns[0], columns[1])
-
-    def _activate(self, z: jax.Array) -> Operand:
-        # Triton's `maximum` would turn a NaN into 0, and so hide it.
-        h = triton.tanh(z, self._interpret) if self._tanh else jnp.where(z < 0, 0.0, z)
-        return _operand(h, self._tanh)
-
-    def forward(self, features_ref: Ref, rows: Any) -> tuple[jax.Array, list[list[Operand]]]:
-        """The head's outputs for `rows` of the features, and each layer's input."""
-        first, *hidden, (head,) = self._layout.spans
-        inputs = [[_operand(features_ref[rows, pl.ds(*span)], bounded=False) for span in first]]
-        for layer, chunks in enumerate(hidden):
-            inputs.append([self._activate(self._dense(layer, inputs[layer], span)) for span in chunks])
-        return self._dense(len(hidden), inputs[-1], head), inputs
-
-    def backward(
-        self, slope: jax.Array, inputs: list[list[Operand]]
-    ) -> Iterator[tuple[int, Span, jax.Array]]:
-        """From the loss's slope in the head's outputs, its slope in each chunk of each layer's sums."""
-        spans = self._layout.spans
-        deltas = [slope.astype(jnp.bfloat16)]
-        yield self._layout.layers - 1, spans[-1][0], deltas[0]
-        for layer in range(self._layout.layers - 1, 0, -1):
-            above, deltas = list(zip(deltas, spans[layer + 1], strict=True)), []
-            for x, rows in zip(inputs[layer], spans[layer], strict=True):
-                back = _total(dot(d, self._weights(layer, rows, span)[1], (1, 1)) for d, span in above)
-                h = x[0].astype(jnp.float32)
-                delta = back * (1 - h * h) if self._tanh else jnp.where(h > 0, back, 0.0)
-                deltas.append(delta.astype(jnp.bfloat16))
-                yield layer - 1, rows, deltas[-1]
-
-
-def blocks(layout: Layout) -> list[tuple[int, Span, Span]]:
-    """The layer, rows and columns of every block of weights."""
-    return [
-        (layer, rows, columns)
-        for layer in range(layout.layers)
-        for rows in layout.spans[layer]
-        for columns in layout.spans[layer + 1]
-    ]
-
-
-def block_offsets(layout: Layout, layer: int, rows: Span, columns: Span) -> jax.Array:
-    """Where each element of a block of weights lies in the packed vector."""
-    shape, stride = (rows[1], columns[1]), layout.widths[layer + 1]
-    corner = layout.weights_at[layer] + rows[0] * stride + columns[0]
-    return corner + iota(shape, 0) * stride + iota(shape, 1)

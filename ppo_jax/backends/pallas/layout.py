@@ -1,79 +1,89 @@
-"""A body and its head as one flat, zero-padded float32 vector, and their gradient likewise.
+"""This module lays the parameters out as the kernels read them: one zero-padded float32 vector for each body.
 
-One vector costs one small XLA kernel to fill and one to sum, however many layers there are. It holds
-a few scalars, `log_std`, each layer's bias, and then each layer's weights, row by row.
+A vector holds room for the loss's statistics, `log_std`, each layer's bias, and then each layer's weights,
+row by row. Gradients and Adam's moments have the same layout, so an update converts nothing between steps.
 """
 
 import itertools
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ppo_jax.backends.mlp import Mlp
 from ppo_jax.backends.pallas.tuning import MIN_SIDE, side, spans
-from ppo_jax.policy.policy import Params
 
-SCALARS = MIN_SIDE  # room for the loss's coefficients on the way in, and its statistics on the way out
+STATS = MIN_SIDE  # the places at the start of a gradient that hold the loss's statistics
+ALIGNMENT = MIN_SIDE**2  # divides the size of a vector, and the offset of each layer's weights
 
-
-def pad(x: jax.Array, *shape: int) -> jax.Array:
-    return jnp.pad(x, [(0, size - found) for size, found in zip(shape, x.shape, strict=True)])
+_HEADS = {"actor": ["actor_head"], "critic": ["critic_head"], "shared": ["actor_head", "critic_head"]}
+_PADDING = -1
 
 
 class Layout:
-    """Layer `i` maps `widths[i]` to `widths[i + 1]`, and the last layer is the head.
+    """A Layout says where each parameter of some bodies, and of their heads, lies in `[bodies, size]`.
+
+    Layer `i` maps `widths[i]` to `widths[i + 1]`, and the last layer is the head. All bodies are padded to
+    the same widths, so that one kernel serves them: the actor's weights for critic-only features are zeros.
 
     Attributes:
         spans: For the input and each layer's output, the start and size of its chunks.
         widths: Their padded widths.
-        log_std_at, bias_at, weights_at: Offsets in the vector. `log_std` lines up with the head's columns.
+        log_std_at, bias_at, weights_at: Offsets in a vector. `log_std` lines up with the head's columns.
+        is_param: bool `[bodies, size]`, False for padding.
     """
 
-    def __init__(self, mlp: Mlp, chunk: int) -> None:
-        self.mlp = mlp
-        self.spans = [spans(width, chunk) for width in (mlp.features, *mlp.hidden)]
+    def __init__(self, mlp: Mlp, bodies: Sequence[str], chunk: int) -> None:
+        self.mlp, self.bodies = mlp, len(bodies)
+        features = max(mlp.widths(body)[0] for body in bodies)
+        self.spans = [spans(width, chunk) for width in (features, *mlp.hidden)]
         self.spans.append([(0, side(mlp.outputs))])  # in one piece, since the loss reduces across it
         self.widths = [sum(size for _, size in chunks) for chunks in self.spans]
         self.shapes = list(itertools.pairwise(self.widths))
         self.layers = len(self.shapes)
-        sizes = [SCALARS, self.widths[-1], *self.widths[1:], *(a * b for a, b in self.shapes)]
-        self.log_std_at, *offsets, self.size = itertools.accumulate(sizes)
-        self.bias_at, self.weights_at = offsets[: self.layers], offsets[self.layers :]
+        self.log_std_at, *self.bias_at, end = itertools.accumulate([STATS, self.widths[-1], *self.widths[1:]])
+        *self.weights_at, self.size = itertools.accumulate(
+            (rows * columns for rows, columns in self.shapes), initial=-(-end // ALIGNMENT) * ALIGNMENT
+        )
+        numbered = _numbered_params(mlp)
+        self._flat_index = np.stack([self._arrange(numbered, body) for body in bodies])
+        self.is_param = self._flat_index != _PADDING
 
-    def pack(self, params: Params, body: str, scalars: Sequence[jax.Array] = ()) -> jax.Array:
-        """`[size]`."""
-        mlp = self.mlp
-        heads = {"actor": ["actor_head"], "critic": ["critic_head"], "shared": ["actor_head", "critic_head"]}
-        head = jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), *(params[x] for x in heads[body]))
-        layers = [*(params[body][f"dense_{i}"] for i in range(len(mlp.hidden))), head]
-        parts = [
-            *(jnp.reshape(scalar, 1) for scalar in scalars),
-            jnp.zeros(SCALARS - len(scalars) + mlp.logits),
-            pad(params["log_std"], self.widths[-1] - mlp.logits),
-            *(pad(layer["bias"], width) for layer, width in zip(layers, self.widths[1:], strict=True)),
-            *(pad(layer["kernel"], *shape).ravel() for layer, shape in zip(layers, self.shapes, strict=True)),
-        ]
-        return jnp.concatenate(parts, dtype=jnp.float32)
+    def pack(self, flat: jax.Array) -> jax.Array:
+        """Returns `[bodies, size]` from a vector in the order of `ravel_pytree(params)`."""
+        return jnp.where(self.is_param, _take(flat, np.maximum(self._flat_index, 0)), 0.0)
 
-    def unpack(self, packed: jax.Array) -> Params:
-        """The parameters, or their gradients, from `[bodies, size]`."""
-        mlp = self.mlp
+    def unpack(self, packed: jax.Array) -> jax.Array:
+        """Undoes `pack`, for a layout of all the policy's bodies."""
+        places = np.flatnonzero(self.is_param)
+        return _take(packed.ravel(), places[np.argsort(self._flat_index.ravel()[places])])
 
-        def dense(body: int, layer: int, first: int, outputs: int) -> Params:
-            (rows, columns), start = self.shapes[layer], self.weights_at[layer]
-            kernel = packed[body, start : start + rows * columns].reshape(rows, columns)
-            return {
-                "kernel": kernel[: (mlp.features, *mlp.hidden)[layer], first : first + outputs],
-                "bias": packed[body, self.bias_at[layer] + first :][:outputs],
-            }
+    def _arrange(self, numbered: Any, body: str) -> np.ndarray:
+        """Returns the flat index of the parameter at each place of one body's vector."""
+        head = jax.tree.map(lambda *parts: np.concatenate(parts, -1), *(numbered[x] for x in _HEADS[body]))
+        layers = [*(numbered[body][f"dense_{i}"] for i in range(len(self.mlp.hidden))), head]
+        vector = np.full(self.size, _PADDING, np.int32)
+        if body != "critic":
+            vector[self.log_std_at + self.mlp.logits :][: self.mlp.continuous] = numbered["log_std"]
+        for i, layer in enumerate(layers):
+            inputs, outputs = layer["kernel"].shape
+            vector[self.bias_at[i] :][:outputs] = layer["bias"]
+            padded = vector[self.weights_at[i] :][: math.prod(self.shapes[i])].reshape(self.shapes[i])
+            padded[:inputs, :outputs] = layer["kernel"]
+        return vector
 
-        bodies = {
-            name: {f"dense_{i}": dense(body, i, 0, width) for i, width in enumerate(mlp.hidden)}
-            for body, name in enumerate(mlp.bodies)
-        }
-        return bodies | {
-            "actor_head": dense(0, -1, 0, mlp.head),
-            "critic_head": dense(-1, -1, mlp.value_column, 1),
-            "log_std": packed[0, self.log_std_at + mlp.logits :][: mlp.continuous],
-        }
+
+def _numbered_params(mlp: Mlp) -> Any:
+    """Returns the parameter tree with each parameter's index in `ravel_pytree(params)` as its value."""
+    shapes, tree = jax.tree.flatten(mlp.param_shapes(), is_leaf=lambda x: isinstance(x, tuple))
+    bounds = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
+    return jax.tree.unflatten(
+        tree, [np.arange(*ends).reshape(shape) for ends, shape in zip(bounds, shapes, strict=True)]
+    )
+
+
+def _take(vector: jax.Array, index: np.ndarray) -> jax.Array:
+    return jnp.asarray(vector).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -1,4 +1,4 @@
-"""How the kernels cut up their work."""
+"""This module decides how the kernels divide their work."""
 
 import itertools
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _LEAST_SHARED_KIB = 99
 
 @dataclass(frozen=True)
 class Tuning:
-    """None of these changes a result beyond rounding.
+    """A Tuning holds the kernels' block sizes and their form. None changes a result beyond rounding.
 
     Attributes:
         rows: Samples that a program works on at once. A warp takes 16.
@@ -45,8 +45,8 @@ class Tuning:
 
     @classmethod
     def of(cls, mlp: Mlp, capability: str = "") -> "Tuning":
-        """A tuning for a GPU of this compute capability, or by default for any from Ampere on."""
-        widths = [sum(size for _, size in spans(width, cls.chunk)) for width in (mlp.features, *mlp.hidden)]
+        """Returns a tuning for a GPU of this compute capability, or by default for any from Ampere on."""
+        widths = [sum(size for _, size in spans(width, cls.chunk)) for width in mlp.widths(mlp.bodies[-1])]
         features, *hidden, outputs = (*widths, side(mlp.outputs))
         first, *later = (a * b for a, b in itertools.pairwise((features, *hidden, outputs)))
         # Fitted from above to what XLA's compiler allots: the weights' 16-bit copies, and a pass's rows.
@@ -65,10 +65,10 @@ class Tuning:
 
 
 def side(size: int) -> int:
-    """The least size that Triton can multiply and that holds `size`."""
+    """Returns the least size that Triton can multiply and that holds `size`."""
     return max(MIN_SIDE, 1 << (size - 1).bit_length())
 
 
 def spans(width: int, chunk: int) -> list[tuple[int, int]]:
-    """The start and padded size of each chunk of a layer."""
+    """Returns the start and padded size of each chunk of a layer."""
     return [(start, side(min(chunk, width - start))) for start in range(0, width, chunk)]

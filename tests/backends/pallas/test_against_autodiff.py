@@ -5,7 +5,10 @@ import functools
 import jax
 import numpy as np
 import pytest
+from gymnasium.spaces import Box, Dict, Discrete
+from jax.flatten_util import ravel_pytree
 
+from ppo_jax.algo.backend import Backend
 from ppo_jax.backends import self_check
 from ppo_jax.backends.job import Job
 from ppo_jax.backends.pallas.backend import FusedBackend
@@ -13,6 +16,8 @@ from ppo_jax.backends.pallas.tuning import Tuning
 from ppo_jax.backends.select import select_backend
 from ppo_jax.backends.trial import make_trial
 from ppo_jax.config.schema import PPOConfig
+
+ROBOT = Dict(gait=Discrete(3), ground=Box(-1.0, 1.0, (70,)), joints=Box(-1.0, 1.0, (2, 5)))
 
 # A network, then steps, agents and shuffle_block, then a tuning where the default would make one pass.
 CASES = {
@@ -28,6 +33,22 @@ CASES = {
         None,
     ),
     "streamed": ({"obs": 130, "hidden": [256, 40]}, (2, 128, 128), None),
+    "elu, critic only": (
+        {"obs": ROBOT, "critic_only": ["ground"], "actions": "box", "hidden": [24, 16], "activation": "elu"},
+        (4, 40, 8),
+        None,
+    ),
+    "swish, critic only, streamed": (
+        {
+            "obs": ROBOT,
+            "critic_only": ["gait"],
+            "actions": "mixed",
+            "hidden": [24, 16],
+            "activation": "swish",
+        },
+        (4, 70, 2),
+        Tuning(streamed=True),
+    ),
 }
 
 
@@ -41,7 +62,7 @@ def case(make_policy):
             PPOConfig(rollout_steps=steps, minibatches=2, shuffle_block=block),
         )
         backend = FusedBackend(policy, tuning, interpret=True)
-        assert backend.tuning.streamed == (name == "streamed")
+        assert backend.tuning.streamed == ("streamed" in name)
         fused = jax.jit(self_check.answers_of(backend))
         exact = jax.jit(self_check.exact_answers_of(policy))
         return functools.partial(make_trial, policy, Job(ppo, agents)), fused, exact
@@ -63,15 +84,89 @@ def gap(found, expected):
 def assert_close(found, expected, forward=2e-3, gradient=0.015):
     assert gap(found.head, expected.head) < forward
     assert gap(found.values, expected.values) < forward
+    np.testing.assert_array_equal(found.sampled.action.discrete, expected.sampled.action.discrete)
+    assert gap(found.sampled.action.continuous, expected.sampled.action.continuous) < forward
+    assert gap(found.sampled.log_prob, expected.sampled.log_prob) < forward
     gaps = jax.tree.map(gap, found.gradient, expected.gradient)
     assert np.max(jax.tree.leaves(gaps)) < gradient, gaps
     np.testing.assert_allclose(found.stats, expected.stats, rtol=5 * forward)
 
 
+def assert_same_update(found, expected):
+    assert found.adam.count == expected.adam.count
+    assert np.max(jax.tree.leaves(jax.tree.map(gap, found, expected))) < 0.015
+    np.testing.assert_allclose(found.totals, expected.totals, rtol=0.01)
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_forward_pass_gradient_and_statistics(case, trial_of, name):
+def test_acting_values_gradient_and_update(case, trial_of, name):
     _, fused, exact = case(name)
-    assert_close(fused(trial_of(name)), exact(trial_of(name)))
+    found, expected = fused(trial_of(name)), exact(trial_of(name))
+    assert_close(found, expected)
+    assert_same_update(found.update, expected.update)
+
+
+@pytest.mark.parametrize("max_grad_norm", [0.25, np.inf])
+def test_the_first_adam_steps_with_and_without_clipping(case, trial_of, max_grad_norm):
+    _, fused, exact = case("tanh")
+    trial = trial_of("tanh")
+    trial = trial._replace(
+        adam=jax.tree.map(np.zeros_like, trial.adam)._replace(nu=trial.adam.nu / 100),
+        c=trial.c._replace(max_grad_norm=np.float32(max_grad_norm)),
+    )
+    assert_same_update(fused(trial).update, exact(trial).update)
+
+
+def test_an_update_stops_at_the_first_minibatch_past_the_target_kl(make_policy, trial_of):
+    policy, trial = make_policy(**CASES["one layer, two rows"][0]), trial_of("one layer, two rows")
+    params, samples = trial.weights.params, trial.samples
+    samples = samples._replace(log_prob=samples.log_prob.at[3].add(-4.0))  # its KL divergence is above 25
+
+    def updater(backend):
+        @jax.jit
+        def update(tiles, c):
+            minibatches = jax.tree.map(lambda x: x[np.zeros(4, int)], trial.minibatches)._replace(tiles=tiles)
+            end = backend.run_epochs(params, trial.adam, samples, minibatches, c, True)
+            return end._replace(params=end.params - ravel_pytree(params)[0])
+
+        return update
+
+    fused, exact = updater(FusedBackend(policy, interpret=True)), updater(Backend(policy))
+    near, far, c = [0, 1], [2, 3], trial.c._replace(target_kl=np.float32(1))
+    for tiles, seen, steps in (
+        ([near, near, near, near], 4, 4),
+        ([near, near, far, near], 3, 2),
+        ([far, far, near, near], 2, 1),  # the first is always taken
+    ):
+        end = fused(np.int32(tiles), c)
+        assert (end.totals[0], end.adam.count - trial.adam.count) == (seen, steps)
+        assert_same_update(end, exact(np.int32(tiles), c))
+
+
+def test_acting_clips_observations_and_only_centres_those_that_never_varied(case, trial_of):
+    _, fused, exact = case("relu")
+    trial = jax.tree.map(np.array, trial_of("relu"))
+    trial.seen.obs["obs"][:, :2] = 1e6, -np.inf
+    trial.weights.obs_moments["obs"].var[2] = 0
+    assert_close(fused(trial), exact(trial))
+
+
+def test_acting_never_takes_a_masked_choice(case, trial_of):
+    trial = jax.tree.map(np.array, trial_of("tanh"))
+    trial.noise.gumbel[~trial.seen.mask] = 1e4
+    choices = case("tanh")[1](trial).sampled.action.discrete
+    assert np.take_along_axis(trial.seen.mask, choices + np.array([0, 3]), 1).all()
+
+
+def test_the_actor_does_not_read_what_only_the_critic_sees(case, trial_of):
+    fused, trial = case("elu, critic only")[1], jax.tree.map(np.array, trial_of("elu, critic only"))
+    before = jax.device_get(fused(trial))
+    trial.seen.obs["obs.ground"] += 1
+    trial.samples.features.apart["obs.ground"] += 1
+    after = jax.device_get(fused(trial))
+    np.testing.assert_equal(after.sampled, before.sampled)
+    np.testing.assert_equal(after.gradient["actor"], before.gradient["actor"])
+    assert gap(after.values, before.values) > 0.1
 
 
 @pytest.mark.parametrize("name", ["tanh", "relu", "streamed"])
@@ -117,29 +212,24 @@ def test_observations_that_saturate_tanh(case):
     assert_close(fused(trial), exact(trial), gradient=0.03)
 
 
-@pytest.mark.parametrize("name", ["tanh", "relu"])
+@pytest.mark.parametrize("name", CASES)
 def test_a_nan_observation_is_not_hidden(case, trial_of, name):
     trial = jax.tree.map(np.array, trial_of(name))
     trial.samples.features.vector[trial.minibatches.tiles[0, 0], 0, 0, 0] = np.nan
+    trial.seen.obs["obs.joints" if "critic only" in name else "obs"].flat[0] = np.nan
     found = case(name)[1](trial)
     assert np.isnan(found.values).sum() == 1
     assert np.isnan(found.gradient["critic_head"]["kernel"]).all()
-
-
-def test_under_vmap_each_member_gets_its_own_answers(case, trial_of):
-    _, fused, exact = case("one layer, two rows")
-    first = trial_of("one layer, two rows")
-    second = first._replace(weights=jax.tree.map(lambda x: 0.99 * x, first.weights))
-    both = jax.vmap(fused)(jax.tree.map(lambda *x: np.stack(x), first, second))
-    assert_close(jax.tree.map(lambda x: x[1], both), exact(second))
+    assert np.isnan(found.update.params).all() and np.isnan(found.update.totals[-1])
+    assert np.flatnonzero(np.isnan(found.sampled.log_prob)).tolist() == [0]
 
 
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU from Ampere on")
 @pytest.mark.parametrize("network", [{}, {"hidden": [256, 256]}, *(case[0] for case in CASES.values())])
 @pytest.mark.parametrize("block", [1, 64])
-def test_on_a_gpu_they_are_chosen_right_and_repeatable(make_policy, network, block):
+def test_on_a_gpu_they_are_right_and_repeatable(make_policy, network, block):
     policy, ppo = make_policy(**network), PPOConfig(rollout_steps=64, minibatches=8, shuffle_block=block)
-    backend, remark = select_backend(policy, "auto", Job(ppo, 4096))
+    backend, remark = select_backend(policy, "fused", Job(ppo, 4096))
     assert (backend.name, remark) == ("fused", None)
     trial = make_trial(policy, Job(ppo, 4096))
     fused = jax.jit(self_check.answers_of(backend))

@@ -1,22 +1,27 @@
 """The `kernels` setting, on devices that are faked."""
 
+import itertools
 import subprocess
 import sys
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from gymnasium.spaces import Box, Discrete, MultiBinary
 
-from ppo_jax.backends import select
+from ppo_jax.algo.backend import Backend
+from ppo_jax.backends import select, self_check
 from ppo_jax.backends.job import Job
 from ppo_jax.backends.mlp import describe
-from ppo_jax.backends.pallas import gradient, triton
+from ppo_jax.backends.pallas import gradient, scan, scan_check, timing, triton
+from ppo_jax.backends.pallas.backend import FusedBackend
 from ppo_jax.backends.pallas.tuning import Tuning
 from ppo_jax.config.schema import PPOConfig
 from ppo_jax.errors import UsageError
 
 PPO = PPOConfig(rollout_steps=8, minibatches=2, shuffle_block=4)
+WIDE = [256, 256]
 CPU = SimpleNamespace(platform="cpu", device_kind="cpu")
 TPU = SimpleNamespace(platform="tpu", device_kind="TPU v5e")
 A100 = SimpleNamespace(platform="gpu", device_kind="NVIDIA A100", compute_capability="8.0")
@@ -29,15 +34,31 @@ def pick(monkeypatch, make_policy):
     """Chooses on a faked device, whose kernels are interpreted whatever it is."""
     launch = triton.launch
     monkeypatch.setattr(triton, "is_available", lambda: True)
-    monkeypatch.setattr(triton, "launch", lambda *args: launch(*args[:-1], True))
+    monkeypatch.setattr(triton, "launch", lambda *args, **options: launch(*args[:-1], True, **options))
 
-    def pick(device, setting="auto", **network):
+    def pick(device, setting="auto", previous=None, **network):
         monkeypatch.setattr(select, "_device", lambda: device)
         policy = make_policy(**{"hidden": [8], "activation": "relu", "shared": True} | network)
-        backend, remark = select.select_backend(policy, setting, Job(PPO, 8))
+        backend, remark = select.select_backend(policy, setting, Job(PPO, 8, previous=previous))
         return backend.name, remark
 
     return pick
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """Skips the checks, and makes the timing give what a test puts in the list: fused, and then XLA."""
+    seconds = []
+
+    def iteration_seconds(backends, job):
+        assert [backend.name for backend in backends] == ["fused", "xla"]
+        assert seconds, "nothing should have been timed"
+        return seconds
+
+    monkeypatch.setattr(self_check, "require_agreement", lambda *_: None)
+    monkeypatch.setattr(scan_check, "require_same_scans", lambda *_: None)
+    monkeypatch.setattr(timing, "iteration_seconds", iteration_seconds)
+    return seconds
 
 
 @pytest.mark.parametrize(("device", "setting"), [(CPU, "xla"), (TPU, "auto"), (A100, "xla")])
@@ -49,7 +70,7 @@ def test_auto_takes_kernels_that_pass_the_check(pick):
     assert pick(A100) == ("fused", None)
 
 
-def test_fused_on_a_cpu_says_that_it_is_slow(pick):
+def test_fused_on_a_cpu_says_that_it_is_slow(pick, timed):
     name, remark = pick(CPU, "fused")
     assert name == "fused" and "slow and only for checking" in remark
 
@@ -59,14 +80,8 @@ def test_fused_on_a_cpu_says_that_it_is_slow(pick):
     [
         (T4, {}, "Ampere on, and the device is Tesla T4"),
         (AMD, {}, "NVIDIA GPU"),
-        (A100, {"activation": "elu"}, "network.activation is elu"),
         (A100, {"layer_norm": True}, "network.layer_norm is set"),
         (A100, {"memory": {"size": 8}}, "network.memory is set"),
-        (
-            A100,
-            {"obs": Dict(a=Discrete(2), b=Discrete(2)), "critic_only": ["b"], "shared": False},
-            "network.critic_only is set",
-        ),
         (A100, {"obs": Box(0, 255, (10, 10, 1), np.uint8), "cnn": "small"}, "an image"),
         (A100, {"hidden": []}, "0 layers"),
         (A100, {"hidden": [8] * 4}, "4 layers"),
@@ -96,7 +111,7 @@ def test_a_jax_without_the_back_end(pick, monkeypatch):
 
 
 def test_kernels_that_do_not_compile(pick, monkeypatch):
-    def launch(*_):
+    def launch(*_, **__):
         raise RuntimeError("Shared memory size limit exceeded.\nA long dump.")
 
     monkeypatch.setattr(triton, "launch", launch)
@@ -111,6 +126,44 @@ def test_a_kernel_that_forgets_the_entropy_bonus(pick, monkeypatch):
     )
     name, remark = pick(A100)
     assert name == "xla" and "gradient of actor_head" in remark
+
+
+def test_a_scan_that_ignores_its_direction(pick, monkeypatch):
+    scan_steps = scan.scan_steps
+    monkeypatch.setattr(self_check, "require_agreement", lambda *_: None)
+    monkeypatch.setattr(scan, "scan_steps", lambda *args: scan_steps(*args[:3], False, True))
+    name, remark = pick(A100)
+    assert name == "xla" and "sums over a rollout's steps differed" in remark
+
+
+def test_auto_takes_the_streamed_form_only_if_it_beats_xla(pick, timed):
+    timed[:] = 0.010, 0.011
+    assert pick(A100, hidden=WIDE) == ("fused", None)
+    timed[:] = 0.0125, 0.011
+    name, remark = pick(A100, hidden=WIDE)
+    assert name == "xla" and "them 12.50 ms, and XLA 11.00 ms" in remark
+
+
+@pytest.mark.parametrize(
+    "case", [{}, {"hidden": WIDE, "setting": "fused"}, {"hidden": WIDE, "previous": "fused"}], ids=str
+)
+def test_the_resident_form_and_a_choice_already_made_are_not_timed(pick, timed, case):
+    assert pick(A100, **case) == ("fused", None)
+
+
+def test_several_processes_time_nothing(pick, timed, monkeypatch):
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    name, remark = pick(A100, hidden=WIDE)
+    assert name == "xla" and "several processes" in remark
+    assert pick(A100, "fused", hidden=WIDE) == pick(A100) == ("fused", None)
+
+
+def test_a_timing_is_the_best_of_alternating_turns(make_policy):
+    policy = make_policy(hidden=[8], shared=True)
+    backends = [FusedBackend(policy, Tuning(streamed=True), interpret=True), Backend(policy)]
+    turns = [(9, 4), (5, 7), (6, 3), (8, 8), (7, 5)]
+    readings = itertools.accumulate(step for turn in turns for seconds in turn for step in (100, seconds))
+    assert timing.iteration_seconds(backends, Job(PPO, 8), readings.__next__) == [5, 3]
 
 
 def test_weights_are_held_only_where_shared_memory_allows(make_policy):
