@@ -17,12 +17,13 @@ from tests.training.small import BATCH
 
 
 @contextlib.contextmanager
-def pair(run, *words, **settings):
+def pair(run, *words, second_env=None, **settings):
     with socket.create_server(("127.0.0.1", 0)) as free:
         flags = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--processes=2"]
     command, env = small.command(run, *words, *flags, **settings), os.environ | {"JAX_PLATFORMS": "cpu"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    processes = [subprocess.Popen([*command, f"--process-id={i}"], env=env, **pipes) for i in (0, 1)]
+    envs = env, env | (second_env or {})
+    processes = [subprocess.Popen([*command, f"--process-id={i}"], env=envs[i], **pipes) for i in (0, 1)]
     try:
         yield processes
     finally:
@@ -87,6 +88,14 @@ def test_bad_input_is_told_once_and_ends_both(tmp_path):
     with pair(tmp_path / "run", env={"num_envs": 7}) as processes:
         statuses, said = ended(processes)
     assert statuses == [2, 2] and "Try 6 or 8" in said[0][1] and "error" not in said[1][1]
+
+
+def test_hosts_that_took_different_kernels_do_not_train(tmp_path):
+    no_compiler = {"CXX": "no-such-compiler", "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    with pair(tmp_path / "run", second_env=no_compiler) as processes:
+        statuses, said = ended(processes)
+    assert statuses == [1, 1] and not small.steps(tmp_path / "run"), said
+    assert "Process 1 failed: it took the xla kernels" in said[0][1] and "no-such-compiler" in said[0][1]
 
 
 @pytest.mark.parametrize(

@@ -122,6 +122,7 @@ def test_a_run_of_format_1_opens_resumes_and_exports(tmp_path, capsys):
     earlier = small.rows(run)
     assert main(["train", "--run-dir", str(run)]) == 0
     assert small.rows(run)[:13] == earlier and len(small.rows(run)) == 24
+    assert small.record(run)["kernels"] == "xla"  # as it was made, so that it continues exactly
     small.assert_tidy(run)
 
 

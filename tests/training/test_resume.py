@@ -15,7 +15,7 @@ from tests.training.small import BATCH
 
 
 def test_a_run_stopped_twice_and_moved_ends_as_an_unbroken_one(run, unbroken, capsys):
-    free = {"checkpoint": {"every_steps": BATCH, "keep_last": 3}, "kernels": "xla"}
+    free = {"checkpoint": {"every_steps": BATCH, "keep_last": 3}, "kernels": small.record(run)["kernels"]}
     assert small.train(run, free, stop_at_step=17 * BATCH - 5).step == 17 * BATCH
     assert small.train(run).status == "finished"
     small.assert_same(run, unbroken)

@@ -17,6 +17,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 from numpy._core._multiarray_umath import __cpu_features__
@@ -35,8 +36,7 @@ _FLAGS = (
 _HOW_TO_INSTALL = "Install one (apt install g++, or xcode-select --install on a Mac), or name it in CXX"
 
 
-@dataclass(frozen=True)
-class InstructionSet:
+class InstructionSet(NamedTuple):
     """An InstructionSet is a kind of CPU that the kernels are built for.
 
     Attributes:
@@ -74,6 +74,7 @@ class Library:
 
 
 _loaded: dict[str, Library] = {}  # by the name of the file
+_registered: set[Library] = set()
 _loading = threading.Lock()
 
 
@@ -118,10 +119,11 @@ def _register(isa: InstructionSet, name: str, meanwhile: Callable[[], object]) -
             library = Library(f"{isa.name}-{hashlib.sha256(path.read_bytes()).hexdigest()[:8]}")
         except OSError as error:
             raise Unusable(f"they could not be loaded ({error}). Delete {path} to rebuild them") from error
-    if library not in _loaded.values():  # other flags may have given the same code, and XLA takes a name once
+    if library not in _registered:  # other flags may have given the same code, and XLA takes a name once
         for kernel in KERNELS:
             handler = jax.ffi.pycapsule(getattr(shared_object, f"ppo_jax_{kernel}"))
             jax.ffi.register_ffi_target(library.target(kernel), handler, platform="cpu")
+        _registered.add(library)
     return library
 
 

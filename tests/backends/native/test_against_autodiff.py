@@ -1,0 +1,191 @@
+"""The native kernels give float32 autodiff's answers, in every build that this CPU can run."""
+
+import os
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, MultiDiscrete
+from hypothesis import Phase, example, given, settings
+from hypothesis import strategies as st
+
+from ppo_jax import devices
+from ppo_jax.backends import self_check
+from ppo_jax.backends.job import Job
+from ppo_jax.backends.native import build
+from ppo_jax.backends.native.backend import NativeBackend
+from ppo_jax.backends.trial import make_trial
+from ppo_jax.config.network import NetworkConfig
+from ppo_jax.config.schema import PPOConfig
+from ppo_jax.policy.policy import Policy
+from ppo_jax.spaces import BehaviorSpec
+
+pytestmark = pytest.mark.skipif(
+    jax.default_backend() != "cpu" or not build.supported(), reason="needs a CPU with AVX2, AVX-512 or NEON"
+)
+
+# NEON's flags name no instruction, so its vector width and block sizes can be run on any CPU.
+BUILDS = list(dict.fromkeys([*build.supported(), build.INSTRUCTION_SETS[-1]]))
+EXAMPLES = int(os.environ.get("NATIVE_EXAMPLES", 8))
+TOLERANCE = 2e-4
+QUICK = devices.quick_compile(0)
+
+
+class Case(NamedTuple):
+    features: int = 4
+    critic_only: int = 0
+    hidden: tuple = (64, 64)
+    activation: str = "tanh"
+    layer_norm: bool = False
+    shared: bool = False
+    branches: tuple = (2,)
+    continuous: int = 0
+    masked: bool = False
+    absent_agents: bool = False
+    block: int = 1
+    blocks: int = 4
+    steps: int = 4
+
+    def policy(self):
+        obs = {"seen": Box(-1.0, 1.0, (self.features,)), "secret": Box(-1.0, 1.0, (self.critic_only,))}
+        actions = {"pick": MultiDiscrete(self.branches or [1]), "push": Box(-1.0, 1.0, (self.continuous,))}
+        spec = BehaviorSpec(
+            Dict(obs) if self.critic_only else obs["seen"],
+            Dict(
+                {name: x for name, x in actions.items() if (self.branches if name == "pick" else x.shape[0])}
+            ),
+            self.masked,
+        )
+        network = NetworkConfig(
+            hidden=list(self.hidden),
+            activation=self.activation,
+            layer_norm=self.layer_norm,
+            shared=self.shared,
+            critic_only=["secret"] if self.critic_only else [],
+        )
+        return Policy(spec, network, normalize_obs=True)
+
+    def job(self):
+        ppo = PPOConfig(rollout_steps=self.steps, minibatches=2, shuffle_block=self.block)
+        return Job(ppo, self.block * self.blocks, self.absent_agents)
+
+
+@st.composite
+def cases(draw):
+    layer_norm, shared = draw(st.booleans()), draw(st.booleans())
+    # A layer norm over very few units magnifies rounding, in autodiff as much as in the kernels.
+    widths = st.integers(8 if layer_norm else 1, 70) | st.sampled_from([16, 32, 48, 64])
+    branches = tuple(draw(st.lists(st.integers(1, 20), max_size=3)))
+    return Case(
+        features=draw(st.integers(1, 40)),
+        critic_only=0 if shared else draw(st.sampled_from([0, 0, 1, 19])),
+        hidden=tuple(draw(st.lists(widths, max_size=4))),
+        activation=draw(st.sampled_from(["tanh", "relu", "elu", "swish"])),
+        layer_norm=layer_norm,
+        shared=shared,
+        branches=branches,
+        continuous=draw(st.integers(0 if branches else 1, 20)),
+        masked=bool(branches) and draw(st.booleans()),
+        absent_agents=draw(st.booleans()),
+        block=draw(st.sampled_from([1, 3, 16, 70])),
+        blocks=draw(st.integers(1, 9)),
+        steps=2 * draw(st.integers(1, 5)),
+    )
+
+
+def native(policy, isa=None):
+    return NativeBackend(policy, build.load(isa or BUILDS[0]))
+
+
+def answers(backend, stops_early=False):
+    return jax.jit(self_check.answers_of(backend, stops_early), compiler_options=QUICK)
+
+
+def assert_agree(actual, expected):
+    gaps = self_check.errors(*jax.device_get((actual, expected)))
+    assert not {name: gap for name, gap in gaps.items() if not gap <= TOLERANCE}
+
+
+@given(cases())
+@example(Case())  # a few envs
+@example(Case(301, 7, (333, 17), "elu", branches=(), continuous=18, block=33))  # wider than a cached piece
+@example(Case(17, 0, (24, 9), "swish", True, True, (3, 1, 5), 2, True, True, block=70, blocks=9))
+@example(Case(3, 2, (), "relu", branches=(4,), continuous=1, masked=True, block=3, blocks=1))
+@settings(max_examples=EXAMPLES, phases=[Phase.explicit, Phase.generate])
+def test_every_answer_is_autodiffs(case):
+    policy = case.policy()
+    trial, expected = self_check.reference(policy, case.job(), QUICK)
+    for isa in BUILDS:
+        assert_agree(answers(native(policy, isa))(trial), expected)
+
+
+@pytest.fixture(scope="module")
+def mixed():
+    case = Case(hidden=(20, 20), branches=(3,), continuous=2, block=10, blocks=5)
+    return case, make_trial(case.policy(), case.job()), answers(native(case.policy()), stops_early=True)
+
+
+def test_an_update_stops_where_autodiffs_does(mixed):
+    case, trial, ours = mixed
+    exact = jax.jit(self_check.exact_answers_of(case.policy(), stops_early=True), compiler_options=QUICK)
+    for target_kl, steps in ((1e-4, 1), (10.0, 2)):
+        limited = trial._replace(c=trial.c._replace(target_kl=np.float32(target_kl)))
+        assert ours(limited).update.adam.count == steps
+        assert_agree(ours(limited), exact(limited))
+
+
+@pytest.mark.parametrize("field", ["features", "log_prob", "advantage", "target"])
+def test_one_nan_in_the_samples_reaches_the_gradient_norm_and_the_parameters(mixed, field):
+    _, trial, ours = mixed
+    tile = trial.minibatches.tiles[0, -1]
+    spoiled = jax.tree.map(lambda x: x.at[tile, 0, -1].set(jnp.nan), getattr(trial.samples, field))
+    update = ours(trial._replace(samples=trial.samples._replace(**{field: spoiled}))).update
+    assert np.isnan(update.totals[-1]) and np.isnan(update.params).all()
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu", "elu", "swish"])
+def test_activations_hold_over_the_whole_range_of_floats_and_keep_nan(activation):
+    policy = Case(features=1, hidden=(1,), activation=activation, branches=(), continuous=1).policy()
+    shapes = native(policy).mlp.param_shapes()
+    params = jax.tree.map(
+        lambda shape: np.full(shape, len(shape) == 2, np.float32),
+        shapes,
+        is_leaf=lambda x: isinstance(x, tuple),
+    )
+    sizes = np.concatenate([np.logspace(-30, 30, 500), np.linspace(0, 100, 4000)])
+    x = np.concatenate([sizes, -sizes, [np.nan]]).astype(np.float32).astype(np.float64)
+    with np.errstate(over="ignore"):
+        exact = {
+            "tanh": np.tanh(x),
+            "relu": np.maximum(x, 0),
+            "elu": np.where(x > 0, x, np.expm1(x)),
+            "swish": x / (1 + np.exp(-x)),
+        }[activation]
+    features = policy.blank_features(len(x))._replace(vector=x[:, None].astype(np.float32))
+    for isa in BUILDS:
+        head = native(policy, isa).forward(params, features, policy.no_memory(len(x))).head
+        np.testing.assert_allclose(head[:, 0], exact, rtol=1e-6, atol=1e-35)
+
+
+@pytest.mark.parametrize("runs", [2, 40])  # these share the threads, and have one each
+def test_vmapped_runs_have_the_bits_of_single_ones(mixed, runs):
+    case, trial, single = mixed
+
+    def varied(run):
+        params = jax.tree.map(lambda x: x * np.float32(1 + run / 100), jax.device_get(trial.weights.params))
+        return trial._replace(
+            weights=trial.weights._replace(params=params),
+            c=trial.c._replace(learning_rate=np.float32(1e-4 * (run + 1))),
+        )
+
+    stacked = jax.tree.map(lambda *x: np.stack(x), *map(varied, range(runs)))
+    function = jax.vmap(self_check.answers_of(native(case.policy()), stops_early=True))
+    together = jax.device_get(jax.jit(function, compiler_options=QUICK)(stacked))
+    for run in (0, runs - 1):
+        alone = jax.device_get(single(varied(run)))
+        for name in ("head", "values", "gradient"):
+            lane = jax.tree.map(lambda x, run=run: x[run], getattr(together, name))
+            np.testing.assert_equal(lane, getattr(alone, name))
+        np.testing.assert_equal(together.update.params[run], alone.update.params)
