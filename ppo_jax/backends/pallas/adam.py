@@ -74,7 +74,7 @@ def adam_step(
         if stops_early:
             too_far = (stats.approx_kl > KL_MARGIN * c.target_kl) & (seen > 0)
             mu, nu, params = (jnp.where(too_far, a, b) for a, b in zip(old, (mu, nu, params), strict=True))
-            stopped = jnp.where(too_far, 1.0, 0.0)
+            stopped = too_far.astype(jnp.float32)  # Pallas mistypes a `where` of two Python scalars
         out.mu[place], out.nu[place], out.params.exact[place] = mu, nu, params
         for ref, rounded in zip(out.params.rounded, round_weights(params), strict=False):
             ref[place] = rounded

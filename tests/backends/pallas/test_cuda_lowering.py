@@ -47,18 +47,20 @@ def lowered_for_cuda(function, *arguments):
         ({"obs": 128, "actions": "box", "hidden": [256, 40], "activation": "swish"}, 40),
     ],
 )
-def test_the_kernels_lower_with_no_warning_and_no_atomics(make_policy, network, block, monkeypatch, capsys):
+def test_the_kernels_lower_to_valid_triton_with_no_atomics(make_policy, network, block, monkeypatch, capsys):
     policy, ppo = make_policy(**network), PPOConfig(rollout_steps=64, minibatches=4, shuffle_block=block)
     trial = jax.eval_shape(lambda: make_trial(policy, Job(ppo, 1000)))
     call = triton.pl.pallas_call
     monkeypatch.setattr(triton.pl, "pallas_call", lambda *args, **kw: call(*args, **kw, debug=True))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        text = lowered_for_cuda(self_check.answers_of(FusedBackend(policy)), trial)
+        text = lowered_for_cuda(self_check.answers_of(FusedBackend(policy), stops_early=True), trial)
     assert kernels_in(text) == NETWORK_KERNELS
     assert [str(warning.message) for warning in caught] == []
     triton_ir = capsys.readouterr().out
     assert "tt.dot" in triton_ir and "tt.atomic" not in triton_ir
+    # MLIR quotes the names of operations when it prints a kernel that is not valid.
+    assert "tt.func" in triton_ir and '"tt.func"' not in triton_ir
 
 
 def test_a_whole_dispatch_lowers_with_no_product_left_to_xla(make_policy):
