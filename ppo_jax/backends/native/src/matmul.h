@@ -7,7 +7,8 @@
 constexpr int kBlockRows = 6, kBlockVectors = BLOCK_VECTORS;
 
 // A wide layer is multiplied in pieces, so that a piece of A stays in the L2 cache and one of B in L1.
-constexpr Index kCachedRows = 11 * kBlockRows, kCachedDepth = 288;
+constexpr Index kCachedRows = 11 * kBlockRows;
+constexpr Index kCachedDepth = smaller(288, 33 * 1024 / (kBlockVectors * sizeof(Vec)));
 
 // A Product is `out = A * B`, or `out += A * B`, for A [rows, depth] and B [depth, vectors * kLanes].
 //
