@@ -52,10 +52,11 @@ class Tuning:
         # Fitted from above to what XLA's compiler allots: the weights' 16-bit copies, and a pass's rows.
         weight_bytes = 4 * first + (4 if mlp.activation == "tanh" else 6) * sum(later)
         row_bytes = 5 * features + 4 * sum(hidden) + 6 * outputs + 192
-        too_large = weight_bytes + cls.rows * row_bytes > 1024 * _SHARED_KIB.get(
-            capability, _LEAST_SHARED_KIB
-        )
-        return cls(streamed=too_large or first + sum(later) > _HELD_WEIGHTS)
+        shared_bytes = 1024 * _SHARED_KIB.get(capability, _LEAST_SHARED_KIB)
+        fits = weight_bytes + cls.rows * row_bytes <= shared_bytes and first + sum(later) <= _HELD_WEIGHTS
+        # With a second stage, the products' sums of some networks overflow the tensor memory of a B200.
+        has_tensor_memory = capability.partition(".")[0] in ("10", "11")
+        return cls(stages=1 if has_tensor_memory else cls.stages, streamed=not fits)
 
     def deal(self, rows: int, programs: int) -> tuple[int, int]:
         """Shares `rows` among at most `programs`: how many are used, and the passes that each makes."""
