@@ -72,7 +72,7 @@ def describe() -> str:
     if device.platform != "cpu":
         return f"{device.platform} ({device.device_kind})"
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return f"cpu ({platform.machine()}, {cores} cores)"
+    return f"cpu ({platform.machine()}, {cores} core{'s' * (cores != 1)})"
 
 
 def unused_gpu() -> str | None:

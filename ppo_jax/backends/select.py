@@ -16,7 +16,7 @@ from ppo_jax.policy.policy import Policy
 _MAKERS = {"native": native.checked_backend, "fused": pallas.checked_backend}
 _AUTO = {"cpu": "native", "gpu": "fused"}  # by platform
 _AS_BEFORE = (
-    "Training with XLA, as this run has so far, so that it continues exactly. To switch, add kernels={}."
+    "Training with XLA, as at the run's last checkpoint, so it continues exactly. To switch, add kernels={}."
 )
 _INTERPRETED = "The fused kernels are interpreted on a CPU, which is slow and only for checking them."
 

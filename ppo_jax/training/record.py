@@ -18,6 +18,7 @@ from ppo_jax.version import __version__
 
 _NUMERIC = ("jax", "jaxlib", "flax", "optax")  # another version of these may round differently
 _OTHERS = ("orbax-checkpoint", "onnx", "gymnasium")
+_MAY_DIFFER = "Its state is restored exactly, but from here on it may differ from an unbroken run."
 
 
 def versions() -> dict[str, str]:
@@ -84,16 +85,15 @@ def starting(plan: Plan, trains: bool) -> dict[str, Any]:
     }
 
 
-def _cpu_changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """Returns the differences between two CPUs that change the rounding: core counts and kernel builds."""
-    same_on_any_cores = now["kernels"] == "native" and now["settings"]["deterministic"]
-    differences = []
-    if before["device"] != now["device"] and not same_on_any_cores:
-        differences.append(f"{before['device']} (now {now['device']})")
-    builds = before.get("kernel_build"), now["kernel_build"]
-    if all(builds) and builds[0] != builds[1]:
-        differences.append("the kernels' build {} (now {})".format(*builds))
-    return differences
+def _other_cores(before: dict[str, Any], now: dict[str, Any]) -> str | None:
+    """Returns a warning if the number of CPU cores has changed, and the run's rounding depends on it."""
+    native = now["kernels"] == "native"
+    if not before["platform"] == now["platform"] == "cpu" or (native and now["settings"]["deterministic"]):
+        return None
+    if before["device"].replace("cores", "core") == now["device"].replace("cores", "core"):
+        return None
+    hint = " A run with deterministic=true is the same on any number of cores." if native else ""
+    return f"The run was saved on {before['device']}, and is now on {now['device']}. {_MAY_DIFFER}{hint}"
 
 
 def drift(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -110,14 +110,12 @@ def drift(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
         for key in ("platform", "device_count", "kernels")
         if before[key] != now[key]
     ]
-    if before["platform"] == now["platform"] == "cpu":
-        found += _cpu_changes(before, now)
-    warnings = []
-    if found:
-        warnings.append(
-            f"The run was saved with {', '.join(found)}. Its state is restored exactly, "
-            "but from here on it may differ from an unbroken run."
-        )
+    builds = before.get("kernel_build"), now["kernel_build"]
+    if all(builds) and builds[0] != builds[1]:
+        found.append("kernel_build {} (now {})".format(*builds))
+    warnings = [f"The run was saved with {', '.join(found)}. {_MAY_DIFFER}"] if found else []
+    if other_cores := _other_cores(before, now):
+        warnings.append(other_cores)
     if before["env_code"] != now["env_code"]:
         warnings.append(f"The code of {now['env']['env_id']} has changed since the run was saved.")
     if before.get("demos") != now["demos"]:

@@ -130,10 +130,11 @@ def _register(isa: InstructionSet, name: str, meanwhile: Callable[[], object]) -
 def _digest(isa: InstructionSet) -> str:
     """Returns a hash of all that a build depends on, since nodes of several kinds may share one cache.
 
-    The compiler is left out, so that a node without one can use what a login node has built.
+    Only a compiler that CXX names counts, so that a node without one can use what a login node has built.
     """
     header = Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h")
-    digest = hashlib.sha256(repr((flags(isa), platform.system(), platform.libc_ver())).encode())
+    conditions = os.environ.get("CXX", ""), flags(isa), platform.system(), platform.libc_ver()
+    digest = hashlib.sha256(repr(conditions).encode())
     for path in (header, *sorted(SOURCE.glob("*.*"))):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
@@ -161,7 +162,7 @@ def _compile(isa: InstructionSet, output: Path, meanwhile: Callable[[], object])
     if process.returncode:
         lines = messages.strip().splitlines() or [f"exit code {process.returncode}"]
         cause = next((line for line in lines if "error" in line), lines[0])[-200:]
-        raise Unusable(
-            f"{compiler[0]} failed to compile them ({cause}). They need GCC or Clang, for C++17. "
-            + _HOW_TO_INSTALL
-        )
+        hint = f"They need GCC or Clang, for C++17. {_HOW_TO_INSTALL}"
+        if os.environ.get("CXXFLAGS"):
+            hint = "Try without CXXFLAGS"
+        raise Unusable(f"{compiler[0]} failed to compile them ({cause}). {hint}")

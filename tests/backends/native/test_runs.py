@@ -62,7 +62,7 @@ def test_with_no_compiler_a_run_uses_xla_says_so_once_and_stays_there(
 def test_a_cached_build_needs_no_compiler_and_a_damaged_one_is_named(tmp_path, monkeypatch):
     isa, cached = build.best_instruction_set(), os.environ["XDG_CACHE_HOME"]
     library = build.load(isa)
-    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     folder = shutil.copytree(f"{cached}/ppo_jax/native", tmp_path / "ppo_jax/native")
     script = (
@@ -78,7 +78,10 @@ def test_a_cached_build_needs_no_compiler_and_a_damaged_one_is_named(tmp_path, m
 
 @pytest.mark.parametrize(
     ("variable", "value", "cause"),
-    [("CXX", "no-such-compiler -O1", "CXX names no-such-compiler"), ("CXXFLAGS", "-fnonsense", "-fnonsense")],
+    [
+        ("CXX", "no-such-compiler -O1", "CXX names no-such-compiler"),
+        ("CXXFLAGS", "-fnonsense", "-fnonsense.*CXXFLAGS"),
+    ],
 )
 def test_a_failed_build_names_its_cause_and_leaves_no_file(
     nothing_built, tmp_path, monkeypatch, variable, value, cause
@@ -107,7 +110,7 @@ def test_a_resume_warns_of_another_core_count_or_build(tmp_path, monkeypatch, ca
     small.train(tmp_path, BRIEF, stop_at_step=BATCH)
     monkeypatch.setattr("ppo_jax.devices.describe", lambda: "cpu (x86_64, 96 cores)")
     small.train(tmp_path, BRIEF, stop_at_step=2 * BATCH)
-    assert "cores) (now cpu (x86_64, 96 cores))" in capsys.readouterr().err
+    assert "is now on cpu (x86_64, 96 cores). Its state" in capsys.readouterr().err
     monkeypatch.setattr(build, "supported", lambda: [build.INSTRUCTION_SETS[-1]._replace(name="other")])
     small.train(tmp_path, BRIEF)
     warning = capsys.readouterr().err
@@ -139,7 +142,7 @@ def test_a_deterministic_run_has_the_same_bits_on_any_number_of_cores(tmp_path):
     ]
     one_core = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
     subprocess.run([*one_core, *command, "--stop-at-step", "1"], check=True, capture_output=True)
-    assert "1 cores" in small.record(tmp_path / "moved")["device"]
+    assert "1 core)" in small.record(tmp_path / "moved")["device"]
     seven_threads = os.environ | {"NPROC": "7"}  # XLA takes the size of its pool from this
     assert not subprocess.run(command, env=seven_threads, check=True, capture_output=True).stderr
     pj.Trainer(None, pj.Config(**settings), tmp_path / "unbroken").run()
