@@ -45,7 +45,10 @@ def find_causes(judge: Judge, table: np.ndarray, names: Sequence[str], dt: float
     """`table` is `[observations, features]`, in order of time."""
     steps, found = Steps.of(table), list[Finding]()
     while len(found) < _MAX_FAULTS and (failures := judge.failures(steps)) >= _CLEAR:
-        (gain, best), *others = _ranked(judge, steps, _repairs(judge, steps, names, dt))
+        repairs = _repairs(judge, steps, names, dt)
+        if found and _some_motion_is_right(judge, steps):  # a wrong time step would have changed all of it
+            repairs = (repair for repair in repairs if repair.finding.cause != "time_step")
+        (gain, best), *others = _ranked(judge, steps, repairs)
         # What is left after a first repair is often the agent's straying, so a second must explain more.
         needed = max(0.5, 0.7 * min(failures, 4)) if found else max(_CLEAR, 0.3 * min(failures, 4))
         if gain <= 0 or failures - judge.failures(best.steps) < needed:
@@ -56,6 +59,12 @@ def find_causes(judge: Judge, table: np.ndarray, names: Sequence[str], dt: float
             finding = finding._replace(text=f"{finding.text} Or else, fitting nearly as well: {rival.text}")
         steps, found = best.steps, [*found, finding]
     return found or _symptoms(judge, steps, names)
+
+
+def _some_motion_is_right(judge: Judge, steps: Steps) -> bool:
+    """Returns whether some feature changes from step to step as it did in training."""
+    motion = [law for law in judge.laws if law.is_motion]
+    return bool((judge.strains(steps, motion)[0] == 0).any())
 
 
 def _ranked(judge: Judge, steps: Steps, repairs: Iterator[_Repair]) -> list[tuple[float, _Repair]]:
