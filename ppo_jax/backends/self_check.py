@@ -45,15 +45,22 @@ def reference(policy: Policy, job: Job, options: Options = None) -> tuple[Trial,
 
 def require_agreement(backend: Backend, job: Job, tolerance: float) -> None:
     """Raises `Unusable` unless `backend` runs on this device and agrees with autodiff."""
-    require_answers(backend, *reference(backend.policy, job), tolerance)
+    # The trial has no target KL, so this changes the code that runs, and not the answers.
+    stops_early = job.ppo.target_kl is not None
+    require_answers(backend, *reference(backend.policy, job), tolerance, stops_early=stops_early)
 
 
 def require_answers(
-    backend: Backend, trial: Trial, expected: Answers, tolerance: float, options: Options = None
+    backend: Backend,
+    trial: Trial,
+    expected: Answers,
+    tolerance: float,
+    options: Options = None,
+    stops_early: bool = False,
 ) -> None:
     """Raises `Unusable` unless `backend` gives the expected answers to a trial."""
     try:
-        actual = jax.device_get(jax.jit(answers_of(backend), compiler_options=options)(trial))
+        actual = jax.device_get(jax.jit(answers_of(backend, stops_early), compiler_options=options)(trial))
     except Exception as error:  # Pallas, Triton and the driver each raise their own kinds
         summary = str(error).strip().partition("\n")[0][:200].rstrip(".")
         raise Unusable(f"they failed to compile or run ({type(error).__name__}: {summary})") from error
