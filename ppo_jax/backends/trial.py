@@ -101,7 +101,8 @@ def draft_trial(
     no_moments = jax.eval_shape(policy.featurize.no_moments)
     weights = Weights(params, {name: moments(*x.mean.shape) for name, x in no_moments.items()}, moments())
     obs = {name: observed(leaf) for name, leaf in policy.featurize.leaves.items()}
-    noise = Noise(rng.gumbel(size=(agents, mlp.logits)).astype(np.float32), normal(agents, mlp.continuous))
+    gumbel: Any = rng.gumbel(size=(agents, mlp.logits)).astype(np.float32)
+    noise = Noise(gumbel, normal(agents, mlp.continuous))
     choices, mask = allowed_choices(rows)
     samples: Any = Samples(
         features=Features(
@@ -119,7 +120,8 @@ def draft_trial(
         active=uniform(0, 1, rows) < 0.7 if job.absent_agents else None,
     )
     tiles = math.prod(shape) // block
-    chosen: Any = np.int32([rng.permutation(tiles)[: tiles // ppo.minibatches] for _ in range(_UPDATES)])
+    orders = np.array([rng.permutation(tiles) for _ in range(_UPDATES)], np.int32)
+    chosen: Any = orders[:, : tiles // ppo.minibatches]
     active_factor = uniform(1.2, 1.6, _UPDATES) if job.absent_agents else None
     stacked = Minibatch(chosen, uniform(0.2, 0.4, _UPDATES), uniform(1.2, 1.6, _UPDATES), active_factor)
     # Adam is under way, so that its step changes smoothly with the gradient, and is small beside the clip.
