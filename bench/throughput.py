@@ -28,7 +28,7 @@ MOST_COLD_START = 1.5  # times Rejax's
 _SB3_MAX_ENVS = 4096  # it makes a Python object of each
 
 
-def measure(name: str, trainers: list[str], args: argparse.Namespace, limit: float) -> dict[str, Any]:
+def measure(name: str, trainers: list[str], args: argparse.Namespace) -> dict[str, Any]:
     work = WORKLOADS[name]
     trainers = [t for t in trainers if t != "stable_baselines3" or work.envs <= _SB3_MAX_ENVS]
     rounds: dict[str, list[dict[str, Any]]] = {trainer: [] for trainer in trainers}
@@ -49,7 +49,6 @@ def measure(name: str, trainers: list[str], args: argparse.Namespace, limit: flo
             "steps_per_second": speed,
             "warm_start_seconds": runs[-1]["start_seconds"] if len(runs) > 1 else None,
             "seconds_to_target": runs[-1].get("seconds_to_target"),
-            "share_of_limit": speed["median"] * work.flops_per_step() / limit,
         }
     results["ppo_jax"]["rollout_share"] = share
     return results
@@ -147,10 +146,18 @@ def main() -> int:
     if importlib.util.find_spec("stable_baselines3") and not args.no_sb3:
         trainers.append("stable_baselines3")
 
-    machine, limit = common.machine(), common.in_fresh_process(contenders.arithmetic_limit)
+    machine = common.machine()
     platform = machine["device"].split()[0]
     names = args.workloads or (ON_CPU if platform == "cpu" else ON_ACCELERATOR)
-    workloads = {name: measure(name, trainers, args, limit) for name in names}
+    workloads, limit = {}, 0.0
+    for name in names:
+        # A limit that was timed in a slow moment would flatter every trainer, so the best of several counts.
+        limit = max(limit, common.in_fresh_process(contenders.arithmetic_limit))
+        workloads[name] = measure(name, trainers, args)
+    for name, results in workloads.items():
+        for figures in results.values():
+            flops = figures["steps_per_second"]["median"] * WORKLOADS[name].flops_per_step()
+            figures["share_of_limit"] = flops / limit
 
     header = ["workload", "trainer", "steps/s", "x Rejax", "start: cold, warm", "peak memory", "to target"]
     rows = [_row(name, results, trainer) for name, results in workloads.items() for trainer in results]

@@ -46,6 +46,10 @@ class Backend:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
 
+    def lower(self, jitted: Any, *arguments: Any) -> Any:
+        """Lowers the training program. A backend may use kernels in it that give the same bits as jax."""
+        return jitted.lower(*arguments)
+
     def acting_weights(self, weights: Weights) -> Any:
         """Returns the weights in the form that `act` reads: float32 arrays, made once for a rollout."""
         return weights

@@ -101,6 +101,11 @@ def evaluation(setup: Setup, env: VectorEnv) -> Callable[..., dict[str, Episodes
     return functools.partial(referee.play, policies, settings.sample)
 
 
+def lowered_for_training(jitted: Any, setup: Setup, *arguments: Any) -> Any:
+    """Lowers a program as the first behavior's backend does. Every backend's gives the same results."""
+    return next(iter(setup.ppo.learners.values())).backend.lower(jitted, *arguments)
+
+
 def compiled(lowered: Any, setup: Setup, checked: bool = False) -> Any:
     program = lowered.compile(setup.compiler_options)
     if checked:
@@ -131,7 +136,7 @@ class JaxProgram:
     def lower(self, fresh: bool) -> list[Job]:
         like, hyper, mesh, axes = self._like, self._setup.hyper, self._mesh, self._axes
         advance = mesh.each(self._ppo.advance, (axes, WHOLE, WHOLE), (axes, WHOLE), donate_argnums=0)
-        self.lowered = {"advance": advance.lower(like, hyper, np.int32(1))}
+        self.lowered = {"advance": lowered_for_training(advance, self._setup, like, hyper, np.int32(1))}
         if fresh:
             init = self._init if mesh.shards.count == 1 else mesh.whole(self._init, WHOLE, axes)
             self.lowered["init"] = init.lower(self._seed, hyper)

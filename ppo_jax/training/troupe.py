@@ -32,6 +32,7 @@ from ppo_jax.training.program import (
     compiled,
     copy_by_name,
     evaluation,
+    lowered_for_training,
     weights_of,
     with_weights,
 )
@@ -81,10 +82,9 @@ class Troupe:
 
         mesh, state, hyper = self._mesh, stacked(like), stacked(setup.hyper._replace(demos={}))
         self._demos = mesh.place(setup.hyper.demos, WHOLE)
+        jitted = mesh.each(advance, (0, 0, WHOLE, WHOLE), 0, donate_argnums=0)
         lowered = {
-            "advance": mesh.each(advance, (0, 0, WHOLE, WHOLE), 0, donate_argnums=0).lower(
-                state, hyper, self._demos, np.int32(1)
-            ),
+            "advance": lowered_for_training(jitted, setup, state, hyper, self._demos, np.int32(1)),
             "snapshot": mesh.each(jax.vmap(copy_by_name), (0,), 0).lower(state),
         }
         if setup.config.eval.enabled:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
+from jax.interpreters import mlir
 
 from ppo_jax.algo import epochs
 from ppo_jax.algo.backend import Backend, GradFn, Sampled
@@ -15,6 +16,7 @@ from ppo_jax.algo.hyper import Coefficients
 from ppo_jax.algo.losses import LossStats
 from ppo_jax.algo.minibatches import Minibatch, Samples
 from ppo_jax.backends.mlp import describe
+from ppo_jax.backends.native import threefry
 from ppo_jax.backends.native.build import Library
 from ppo_jax.backends.native.layout import network_array
 from ppo_jax.envs.lineup import Observation
@@ -41,6 +43,10 @@ class NativeBackend(Backend):
         super().__init__(policy)
         self.mlp, self.library = describe(policy), library
         self.build, self._network = library.build, network_array(self.mlp)
+
+    def lower(self, jitted: Any, *arguments: Any) -> Any:
+        rules = mlir.LoweringParameters(override_lowering_rules=(threefry.lowering_rule(self.library),))
+        return jitted.trace(*arguments).lower(_private_parameters=rules)
 
     def _call(self, kernel: str, results: Any, *arguments: Any) -> Any:
         call = jax.ffi.ffi_call(self.library.target(kernel), results, vmap_method="broadcast_all")

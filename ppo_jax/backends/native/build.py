@@ -27,7 +27,7 @@ from ppo_jax.backends.mlp import Unusable
 from ppo_jax.run.files import publishing
 
 SOURCE = Path(__file__).with_name("src")
-KERNELS = ("actor", "critic", "act", "gradient", "epochs")
+KERNELS = ("actor", "critic", "act", "gradient", "epochs", "threefry")
 
 # Not -ffast-math: it would let the compiler assume that there is no NaN, and a diverged run would go on.
 _FLAGS = (

@@ -189,3 +189,16 @@ def test_vmapped_runs_have_the_bits_of_single_ones(mixed, runs):
             lane = jax.tree.map(lambda x, run=run: x[run], getattr(together, name))
             np.testing.assert_equal(lane, getattr(alone, name))
         np.testing.assert_equal(together.update.params[run], alone.update.params)
+
+
+def test_random_numbers_have_jaxs_own_bits():
+    def draws(seed):
+        keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), 7), 37)
+        sizes = (), (0,), (1,), (15,), (3, 1371)  # the last is many tasks, and ends in part of a vector
+        return [jax.vmap(lambda key, size=size: jax.random.bits(key, size))(keys) for size in sizes]
+
+    expected = jax.device_get(jax.jit(draws, compiler_options=QUICK)(5))
+    for isa in BUILDS:
+        lowered = native(Case().policy(), isa).lower(jax.jit(draws), 5)
+        assert "ppo_jax_threefry" in lowered.as_text() and "while" not in lowered.as_text()
+        np.testing.assert_equal(jax.device_get(lowered.compile(QUICK)(5)), expected)

@@ -15,13 +15,16 @@ class Call {
 
   explicit Call(const XLA_FFI_CallFrame* frame) : threads(frame), frame_(frame) {}
 
-  // The call's only attribute.
+  // The only attribute of a call that computes a network.
   const Network& network() const {
     return *static_cast<const Network*>(static_cast<const XLA_FFI_Array*>(frame_->attrs.attrs[0])->data);
   }
 
-  // The first argument is always the flat parameters.
-  Index runs() const { return elements(frame_->args.args[0]) / network().params; }
+  // With a network, the first argument is its flat parameters. A call with none is one run.
+  Index runs() const { return frame_->attrs.size ? size(0) / network().params : 1; }
+
+  // Returns the number of elements in an argument, over all runs.
+  Index size(int argument) const { return elements(frame_->args.args[argument]); }
 
   // Returns the length of an argument's axis, counted from the end: -1 is the last.
   Index length(int argument, int axis) const {

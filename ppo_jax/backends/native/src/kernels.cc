@@ -1,6 +1,7 @@
 // This file holds the native kernels that XLA calls. `backend.py` has the other side of each call.
 
 #include "call.h"
+#include "threefry.h"
 #include "update.h"
 
 namespace {
@@ -137,6 +138,21 @@ void epochs(Call& call) {
   });
 }
 
+// (the key's two words, the counter's two words) -> the hash's two words, all of one shape
+void hash(Call& call) {
+  constexpr Index kPiece = 4096, kOperations = 100;  // the elements of a task, and the work on each
+  const uint32_t* inputs[4];
+  for (int i = 0; i < 4; ++i) inputs[i] = call.argument<uint32_t>(i, 0);
+  uint32_t* const outputs[2] = {call.result<uint32_t>(0, 0), call.result<uint32_t>(1, 0)};
+  const Index size = call.size(0);
+  call.threads.for_each(divide_up(size, kPiece), threads_worth(kOperations * size), [&](Index piece) {
+    const Index end = smaller((piece + 1) * kPiece, size);
+    Index first = piece * kPiece;
+    for (; first + kLanes <= end; first += kLanes) threefry_at(inputs, outputs, first, kLanes);
+    if (first < end) threefry_at(inputs, outputs, first, end - first);
+  });
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -146,5 +162,6 @@ XLA_FFI_Error* ppo_jax_critic(XLA_FFI_CallFrame* frame) { return handle(frame, c
 XLA_FFI_Error* ppo_jax_act(XLA_FFI_CallFrame* frame) { return handle(frame, act); }
 XLA_FFI_Error* ppo_jax_gradient(XLA_FFI_CallFrame* frame) { return handle(frame, gradient); }
 XLA_FFI_Error* ppo_jax_epochs(XLA_FFI_CallFrame* frame) { return handle(frame, epochs); }
+XLA_FFI_Error* ppo_jax_threefry(XLA_FFI_CallFrame* frame) { return handle(frame, hash); }
 }
 #pragma GCC visibility pop
