@@ -12,6 +12,7 @@ from ppo_jax.config.dotted import merged
 from tests.training import small
 
 EPISODE = 7  # which divides neither a sequence nor a rollout
+OBSERVATIONS = Box(1, 2, (3,))  # without 0, so that what an absent agent is shown would change its memory
 
 
 def in_play(t):
@@ -22,7 +23,7 @@ def in_play(t):
 class Relay(pj.MultiAgentEnv):
     """A Relay has agents that join and leave, with random observations and masks."""
 
-    behaviors = {"runner": pj.Behavior(Box(0, 1, (3,)), Discrete(3), 3)}
+    behaviors = {"runner": pj.Behavior(OBSERVATIONS, Discrete(3), 3)}
     max_episode_steps = EPISODE
 
     def reset(self, key, params):
@@ -32,7 +33,7 @@ class Relay(pj.MultiAgentEnv):
         return t + 1, self.report(key, t + 1, 1.0 * action["runner"])
 
     def report(self, key, t, reward):
-        obs = jax.random.uniform(key, (3, 3))
+        obs = 1 + jax.random.uniform(key, (3, 3))
         mask = obs > obs.min(1, keepdims=True)
         return {"runner": pj.TimeStep(obs, reward, active=jnp.array(in_play(t)), action_mask=mask)}
 
@@ -44,7 +45,7 @@ class HostRelay(ParallelEnv):
     possible_agents = ["runner_0", "runner_1", "runner_2"]
 
     def observation_space(self, agent):
-        return Box(0, 1, (3,))
+        return OBSERVATIONS
 
     def action_space(self, agent):
         return Discrete(3)
@@ -57,7 +58,7 @@ class HostRelay(ParallelEnv):
     def step(self, actions):
         self.t += 1
         playing = [agent for agent, plays in zip(self.possible_agents, in_play(self.t), strict=True) if plays]
-        obs = {agent: self.rng.random(3, np.float32) for agent in sorted({*self.agents, *playing})}
+        obs = {agent: 1 + self.rng.random(3, np.float32) for agent in sorted({*self.agents, *playing})}
         self.agents = playing if self.t < EPISODE else []
         rewards = {agent: float(action) for agent, action in actions.items()}
         left = {agent: agent not in playing for agent in obs}
