@@ -35,7 +35,7 @@ def peak_memory() -> dict[str, float | None]:
 
 
 def _machine() -> dict[str, Any]:
-    from ppo_jax import devices
+    from ppo_jax.utils import devices
 
     devices.prepare()
     processor = platform.processor()

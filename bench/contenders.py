@@ -63,11 +63,11 @@ def _until_target(
 def ppo_jax(work: Workload, seconds: float, patience: float, cache: str) -> Figures:
     """Through the real `Trainer`. Unlike the peers', its time to the target includes its evaluations."""
     import ppo_jax as pj
-    from ppo_jax import timing
+    from ppo_jax.cli import benchmark
 
     _use_cache(cache)
     config = pj.Config(**work.settings())
-    stopwatch, record = timing.time_training(config, seconds)
+    stopwatch, record = benchmark.time_training(config, seconds)
     figures = {
         "steps_per_second": stopwatch.steps_per_second(),
         "start_seconds": record["last_start"]["prepare_seconds"],
@@ -83,7 +83,7 @@ def ppo_jax(work: Workload, seconds: float, patience: float, cache: str) -> Figu
 
     if patience:
         every = _check_every(work) * work.batch
-        config = timing.changed(
+        config = benchmark.changed(
             config,
             total_steps=work.batch * 2**30,
             eval={"every_steps": every, "episodes": EPISODES, "sample": True},
@@ -205,26 +205,27 @@ def rollout_share(work: Workload, cache: str) -> float:
     import jax
 
     import ppo_jax as pj
-    from ppo_jax import devices
-    from ppo_jax.algo.iteration import JaxPPO
-    from ppo_jax.training.assembly import Assembly
-    from ppo_jax.training.plan import Plan
-    from ppo_jax.training.world import EnvSource, JaxWorld, open_world
+    from ppo_jax.algo.ppo import JaxPPO
+    from ppo_jax.envs.source import EnvSource
+    from ppo_jax.training.build import Assembly
+    from ppo_jax.training.resume import ResumePlan
+    from ppo_jax.training.world import JaxWorld, open_world
+    from ppo_jax.utils import devices
 
     _use_cache(cache)
     devices.prepare()
     config = pj.Config(**work.settings(), total_steps=work.batch * 2**30, eval={"enabled": False})
     world = open_world(EnvSource(), config)
     assert isinstance(world, JaxWorld)
-    assembly = Assembly(world, Plan(config))
+    assembly = Assembly(world, ResumePlan(config))
     assembly.compile(give_up=lambda: False)
     assembly.begin()
-    ppo, hyper = JaxPPO(assembly.ppo, world.vector), assembly.hyper
-    state = jax.jit(ppo.init)(np.uint32(0), hyper)
-    carry = state, jax.jit(ppo.collect)(state, hyper)[1]
+    ppo, traced = JaxPPO(assembly.ppo, world.vector), assembly.traced
+    state = jax.jit(ppo.init)(np.uint32(0), traced)
+    carry = state, jax.jit(ppo.collect)(state, traced)[1]
 
     def again(_: Any, carry: Any) -> Any:
-        return ppo.collect(carry[0]._replace(iteration=carry[0].iteration + 1), hyper)
+        return ppo.collect(carry[0]._replace(iteration=carry[0].iteration + 1), traced)
 
     collect = jax.jit(lambda carry, count: jax.lax.fori_loop(0, count, again, carry))
     speeds = []

@@ -27,15 +27,15 @@ PLAIN = {"kernels": "xla", "precision": "float32", "ppo": {"shuffle_block": 1}}
 
 def scores(task: str, changes: dict[str, Any], seeds: int) -> list[float]:
     import ppo_jax as pj
-    from ppo_jax import timing
+    from ppo_jax.cli import benchmark
     from ppo_jax.run.logs import METRICS, read_rows
 
     (work, iterations, ppo), found = TASKS[task], []
     config = pj.Config(**work.settings(), total_steps=iterations * work.batch, eval={"enabled": False})
-    config = timing.changed(config, ppo=ppo | {"learning_rate": 2e-3})
+    config = benchmark.changed(config, ppo=ppo | {"learning_rate": 2e-3})
     for seed in range(seeds):
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-            pj.Trainer(None, timing.changed(config, seed=seed, **changes), folder).run()
+            pj.Trainer(None, benchmark.changed(config, seed=seed, **changes), folder).run()
             returns = [row["episode_return"] for row in read_rows(Path(folder, METRICS))]
         found.append(statistics.mean(x for x in returns if x is not None))
     return found

@@ -21,7 +21,7 @@ import numpy as np
 import ppo_jax as pj
 from bench import common
 from ppo_jax.__main__ import main as command
-from ppo_jax.run.catalog import step_folders
+from ppo_jax.run.index import step_folders
 from ppo_jax.run.logs import EVALUATIONS, read_rows
 
 SEEDS = (0, 1, 2)

@@ -25,18 +25,19 @@ from jax._src import xla_bridge
 
 from bench import common
 from bench.workloads import WORKLOADS
-from ppo_jax import devices
 from ppo_jax.algo.backend import Backend
-from ppo_jax.algo.iteration import JaxPPO
+from ppo_jax.algo.ppo import JaxPPO
 from ppo_jax.backends.mlp import Unusable, describe
 from ppo_jax.backends.pallas.backend import FusedBackend
 from ppo_jax.backends.pallas.tuning import Tuning
-from ppo_jax.config.dotted import dotted
 from ppo_jax.config.load import load_config
+from ppo_jax.config.values import dotted
+from ppo_jax.envs.source import EnvSource
 from ppo_jax.errors import UsageError
-from ppo_jax.training.assembly import Assembly
-from ppo_jax.training.plan import Plan
-from ppo_jax.training.world import EnvSource, JaxWorld, open_world
+from ppo_jax.training.build import Assembly
+from ppo_jax.training.resume import ResumePlan
+from ppo_jax.training.world import JaxWorld, open_world
+from ppo_jax.utils import devices
 
 
 class Gpu(NamedTuple):
@@ -169,7 +170,7 @@ def measure(gpu: Gpu, workload: str, kernels: str, overrides: Sequence[str]) -> 
     with mock.patch.object(jax, "default_backend", return_value="gpu"):
         unroll = devices.unroll(config, world.step_operations)
     with mock.patch.object(JaxWorld, "program"):  # which would be lowered for the CPU
-        assembly = Assembly(world, Plan(config.model_copy(update={"unroll": unroll})))
+        assembly = Assembly(world, ResumePlan(config.model_copy(update={"unroll": unroll})))
     learners, forms = {}, set()
     for name, learner in assembly.ppo.learners.items():
         policy = learner.backend.policy
@@ -180,8 +181,8 @@ def measure(gpu: Gpu, workload: str, kernels: str, overrides: Sequence[str]) -> 
         learners[name] = dataclasses.replace(learner, backend=backend)
         forms.add(form)
     program = JaxPPO(dataclasses.replace(assembly.ppo, learners=learners), world.vector)
-    state = jax.eval_shape(program.init, np.uint32(0), assembly.hyper)
-    return "+".join(sorted(forms)), compile_for(gpu, program.advance, state, assembly.hyper, np.int32(1))
+    state = jax.eval_shape(program.init, np.uint32(0), assembly.traced)
+    return "+".join(sorted(forms)), compile_for(gpu, program.advance, state, assembly.traced, np.int32(1))
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -45,9 +45,9 @@ ZOO: dict[str, dict[str, Any]] = {
 
 def ppo_jax(env_id: str) -> float:
     import ppo_jax as pj
-    from ppo_jax.config import zoo
+    from ppo_jax.config.rl_zoo import convert
 
-    config = pj.Config(**zoo.convert(env_id, ZOO[env_id]).settings, eval={"enabled": False})
+    config = pj.Config(**convert.convert(env_id, ZOO[env_id]).settings, eval={"enabled": False})
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         pj.Trainer(None, config, folder).run()
         figures = json.loads(Path(folder, "run.json").read_bytes())["last_start"]

@@ -46,7 +46,7 @@ class Inspector(threading.Thread):
     def __init__(self, run: Path) -> None:
         super().__init__(daemon=True)
         self.folder, self.done = run, threading.Event()
-        self.seen: set[int] = set()
+        self.observation: set[int] = set()
         self.invalid: list[str] = []
 
     def run(self) -> None:
@@ -60,8 +60,8 @@ class Inspector(threading.Thread):
                     self.invalid.append(f"{path.name}: {error!r}")
 
     def _inspect(self, path: Path, model: bytes) -> None:
-        if hash((path.name, model)) not in self.seen:
-            self.seen.add(hash((path.name, model)))
+        if hash((path.name, model)) not in self.observation:
+            self.observation.add(hash((path.name, model)))
             policy = OnnxPolicy(model, path)
             assert float(policy.metadata["parity_error"]) <= 1e-5
             assert abs(policy.outputs(np.zeros(4))["action_probs"].sum() - 1) < 1e-5
@@ -142,7 +142,7 @@ def experiment(folder: Path, kills: int, seed: int) -> dict[str, Any]:
         "signals": collections.Counter("+".join(blow) for blow in blows),
         "steps": last,
         "longest_exit_seconds": round(max(seconds), 2),
-        "models_checked": len(inspector.seen),
+        "models_checked": len(inspector.observation),
         "invalid_models": inspector.invalid,
         "differences": differences(killed, unbroken),
     }

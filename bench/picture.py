@@ -14,7 +14,7 @@ from pathlib import Path
 from playwright.sync_api import expect, sync_playwright
 
 from bench.viewer import address_of, running
-from ppo_jax.run.catalog import step_folders
+from ppo_jax.run.index import step_folders
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 

@@ -23,17 +23,17 @@ CASES = {"small": ((64, 64), 5.0), "5M": ((1580, 1580), 30.0)}
 
 def train(work: Workload, every: float | None, seconds: float) -> dict[str, Any]:
     import ppo_jax as pj
-    from ppo_jax import timing
+    from ppo_jax.cli import benchmark
 
     config = pj.Config(**work.settings(), checkpoint={"every_seconds": every})
-    stopwatch, record = timing.time_training(config, seconds)
+    stopwatch, record = benchmark.time_training(config, seconds)
     return {"steps_per_second": stopwatch.steps_per_second(), **record["last_start"]}
 
 
 def saving_seconds(work: Workload) -> float:
     """The processor time, on all threads, of one save with its export and pruning, while nothing trains."""
     import ppo_jax as pj
-    from ppo_jax import timing
+    from ppo_jax.cli import benchmark
     from ppo_jax.training.loop import Loop
 
     spent: list[float] = []
@@ -52,7 +52,7 @@ def saving_seconds(work: Workload) -> float:
 
     real = Loop.run
     with mock.patch.object(Loop, "run", only_save):
-        timing.time_training(pj.Config(**work.settings(), checkpoint={"keep_last": 1}), 1)
+        benchmark.time_training(pj.Config(**work.settings(), checkpoint={"keep_last": 1}), 1)
     return (spent[-1] - spent[0]) / (len(spent) - 1)
 
 

@@ -48,15 +48,16 @@ def compiled_text(name: str) -> str:
     jax.config.update("jax_num_cpu_devices", DEVICES)
 
     import ppo_jax as pj
-    from ppo_jax.training.assembly import Assembly
-    from ppo_jax.training.plan import Plan
-    from ppo_jax.training.program import JaxProgram
-    from ppo_jax.training.world import EnvSource, open_world
+    from ppo_jax.envs.source import EnvSource
+    from ppo_jax.training.build import Assembly
+    from ppo_jax.training.programs.jax_env import JaxEnvProgram
+    from ppo_jax.training.resume import ResumePlan
+    from ppo_jax.training.world import open_world
 
     work = replace(WORKLOADS[name], envs=DEVICES * WORKLOADS[name].envs)
     config = pj.Config(**work.settings(), total_steps=100 * work.batch, eval={"enabled": False})
-    program = Assembly(open_world(EnvSource(), config), Plan(config)).program
-    assert isinstance(program, JaxProgram)
+    program = Assembly(open_world(EnvSource(), config), ResumePlan(config)).program
+    assert isinstance(program, JaxEnvProgram)
     return program.lowered["advance"].compile().as_text()
 
 

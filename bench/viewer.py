@@ -21,7 +21,7 @@ from typing import Any
 import psutil
 
 from bench import common
-from ppo_jax.run.catalog import step_folders
+from ppo_jax.run.index import step_folders
 from ppo_jax.run.logs import METRICS, read_rows
 
 TARGET_SECONDS = 2.0

@@ -13,30 +13,29 @@ from ppo_jax.version import __version__
 if TYPE_CHECKING:
     from ppo_jax.config.load import load_config
     from ppo_jax.config.schema import Config
-    from ppo_jax.envs.as_gymnasium import to_gymnasium
-    from ppo_jax.envs.protocol import Behavior, Env, MultiAgentEnv, TimeStep
-    from ppo_jax.export.rules import register_onnx_rule
-    from ppo_jax.loading import load_policy
-    from ppo_jax.run.callbacks import STOP, Callback
-    from ppo_jax.run.result import Result
-    from ppo_jax.together import train_together
-    from ppo_jax.trainer import Trainer
+    from ppo_jax.envs.base import Behavior, Env, MultiAgentEnv, TimeStep
+    from ppo_jax.envs.to_gymnasium import to_gymnasium
+    from ppo_jax.export.lowering.rules import register_onnx_rule
+    from ppo_jax.inference.load import load_policy
+    from ppo_jax.run.callbacks import STOP, Callback, Result
+    from ppo_jax.sweeps.together import train_together
+    from ppo_jax.training.trainer import Trainer
 
 _HOMES = {
     "STOP": "run.callbacks",
-    "Behavior": "envs.protocol",
+    "Behavior": "envs.base",
     "Callback": "run.callbacks",
     "Config": "config.schema",
-    "Env": "envs.protocol",
-    "MultiAgentEnv": "envs.protocol",
-    "Result": "run.result",
-    "TimeStep": "envs.protocol",
-    "Trainer": "trainer",
+    "Env": "envs.base",
+    "MultiAgentEnv": "envs.base",
+    "Result": "run.callbacks",
+    "TimeStep": "envs.base",
+    "Trainer": "training.trainer",
     "load_config": "config.load",
-    "load_policy": "loading",
-    "register_onnx_rule": "export.rules",
-    "to_gymnasium": "envs.as_gymnasium",
-    "train_together": "together",
+    "load_policy": "inference.load",
+    "register_onnx_rule": "export.lowering.rules",
+    "to_gymnasium": "envs.to_gymnasium",
+    "train_together": "sweeps.together",
 }
 
 __all__ = [

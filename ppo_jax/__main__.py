@@ -4,7 +4,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from ppo_jax import cli
+from ppo_jax.cli import common
 from ppo_jax.errors import suggest
 from ppo_jax.version import __version__
 
@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: there is no command {name}. {suggest(name, _COMMANDS)}", file=sys.stderr)
         return 2
     command = importlib.import_module(f"ppo_jax.{_COMMANDS[name][0]}").main
-    return cli.as_process(lambda: command(rest)) if name in _TRAINING and argv is None else command(rest)
+    return common.as_process(lambda: command(rest)) if name in _TRAINING and argv is None else command(rest)
 
 
 if __name__ == "__main__":

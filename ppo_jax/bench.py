@@ -6,12 +6,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from ppo_jax import cli
+from ppo_jax.cli import common
 from ppo_jax.errors import UsageError
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = cli.parser(
+    parser = common.parser(
         "bench",
         "Time the trainer on a config at several values of env.num_envs, and recommend one.",
         usage="%(prog)s [CONFIG] [key.path=value ...] [options]",
@@ -25,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _counts(text: str) -> list[int]:
-    counts = sorted({cli.whole_number(part) for part in text.split(",")})
+    counts = sorted({common.whole_number(part) for part in text.split(",")})
     if counts[0] < 1:
         raise argparse.ArgumentTypeError("an env count starts at 1")
     return counts
@@ -40,7 +40,7 @@ def _line(trial: dict[str, Any]) -> str:
     )
 
 
-@cli.command
+@common.command
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_intermixed_args(argv)
     if not 0 < args.seconds <= 3600:
@@ -48,24 +48,25 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from ppo_jax.config.load import load_config
 
-    source, overrides = cli.config_and_overrides(args.settings)
+    source, overrides = common.config_and_overrides(args.settings)
     config = load_config(source, overrides)
     config = config if source or config.env.id else load_config("cartpole", overrides)
 
-    from ppo_jax import devices, timing
+    from ppo_jax.cli import benchmark
+    from ppo_jax.utils import devices
 
     trials: list[dict[str, Any]] = []
-    for trial in timing.sweep(config, args.envs, args.seconds):
+    for trial in benchmark.sweep(config, args.envs, args.seconds):
         if not args.json:
             if not trials:
                 print(f"On {devices.describe()}:\n    envs       steps/s  iterations  start/s")
             print(_line(trial), flush=True)
         trials.append(trial)
-    count, reason = timing.recommend(trials)
+    count, reason = benchmark.recommend(trials)
     report = {"device": devices.describe(), "trials": trials, "recommended": count, "reason": reason}
     print(json.dumps(report) if args.json else f"Use env.num_envs={count}: {reason}.")
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(cli.as_process(main))
+    sys.exit(common.as_process(main))

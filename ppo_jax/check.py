@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from ppo_jax import cli
+from ppo_jax.cli import common
 from ppo_jax.errors import UsageError
 
 MAX_STEPS = 10_000
@@ -34,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-@cli.command
+@common.command
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_intermixed_args(argv)
     if not 1 <= args.steps <= MAX_STEPS:
@@ -42,8 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from ppo_jax.config.load import load_config
     from ppo_jax.envs import checker, registry
-    from ppo_jax.envs.host import checker as host_checker
-    from ppo_jax.envs.host.make import is_host
+    from ppo_jax.envs.base import Env
+    from ppo_jax.envs.checker import host as host_checker
     from ppo_jax.envs.params import resolve_params
 
     if args.env.startswith("env.id="):  # as train takes it
@@ -51,10 +51,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     is_config = args.env.lower().endswith((".yaml", ".yml"))
     config = load_config(args.env if is_config else None, args.overrides)
     settings = config.env if is_config else config.env.model_copy(update={"id": args.env})
-    if is_host(settings):
+    if not isinstance(env := registry.make_env(settings), Env):
+        env.close()
         findings = host_checker.check(settings, args.steps, config.seed)
     else:
-        env, limit = registry.make_env(settings), settings.max_episode_steps
+        limit = settings.max_episode_steps
         params = resolve_params(env, settings.params)
         findings = checker.check(env, params, max_episode_steps=limit, steps=args.steps, seed=config.seed)
 

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ppo_jax import cli
+from ppo_jax.cli import common
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = cli.parser("evaluate", "Play episodes with the ONNX model, and print the mean return.")
-    cli.add_model_arguments(parser, episodes=100)
+    parser = common.parser("evaluate", "Play episodes with the ONNX model, and print the mean return.")
+    common.add_model_arguments(parser, episodes=100)
     add = parser.add_argument
     add("--sample", action="store_true", help="draw actions as in training, not the most likely ones")
     add("--against", metavar="WHO", help="the other agents: random, a step of this run, a run or a model")
@@ -56,22 +56,22 @@ def _text(report: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-@cli.command
+@common.command
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_intermixed_args(argv)
 
     import onnxruntime
 
-    from ppo_jax.loading import first_policy
+    from ppo_jax.inference.load import first_policy
     from ppo_jax.run.logs import strict
-    from ppo_jax.run.progress import say
+    from ppo_jax.utils.console import info
 
     onnxruntime.set_seed(args.seed)
     policy = first_policy(args.source, args.step, args.behavior)
 
-    from ppo_jax import devices
-    from ppo_jax.play import episodes, video
-    from ppo_jax.play.settings import env_settings
+    from ppo_jax.inference import episodes, video
+    from ppo_jax.inference.env_config import env_settings
+    from ppo_jax.utils import devices
 
     devices.use_cpu()
     if args.video:
@@ -81,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with episodes.open_env(policy, settings, pictures=bool(args.video)) as env:
         actor = functools.partial(episodes.actor_for, env, args.source, policy, args.against, args.seed)
         if args.compare:
-            from ppo_jax.play import compare
+            from ppo_jax.inference import compare
 
             checkpoint = compare.checkpoint_of(args.source, policy)
             extras["compare"] = compare.compare(env, policy, actor, checkpoint, args.episodes, args.seed)
@@ -104,7 +104,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                     k: int(x.sum()) for k, x in outcomes.items()
                 }
     report = {"step": policy.step, **episodes.described(played), **extras}
-    say(json.dumps(strict(report)) if args.json else _text(report))
+    info(json.dumps(strict(report)) if args.json else _text(report))
     return 1 if args.compare and report["compare"]["first_difference"] else 0
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ppo_jax import cli
+from ppo_jax.cli import common
 from ppo_jax.errors import UsageError, suggest
 
 
@@ -21,11 +21,11 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-@cli.command
+@common.command
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
 
-    from ppo_jax.config.yaml_text import write_yaml
+    from ppo_jax.config.yaml import write_yaml
 
     settings, notes = _convert(args.file, args.entry)
     comments = [
@@ -45,9 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _convert(path: Path, name: str) -> tuple[dict[str, object], list[str]]:
-    from ppo_jax.config import zoo
     from ppo_jax.config.load import _read_file
-    from ppo_jax.config.plain import SettingError, clipped, quoted
+    from ppo_jax.config.rl_zoo import convert
+    from ppo_jax.config.values import SettingError, clipped, quoted
 
     if path.suffix == ".py":
         raise UsageError(f"{path} is Python, which this command never runs. Write the entry as YAML.")
@@ -67,7 +67,7 @@ def _convert(path: Path, name: str) -> tuple[dict[str, object], list[str]]:
     from ppo_jax.envs.classic import BUILT_IN
 
     try:
-        settings, notes = zoo.convert(name, entries[name], BUILT_IN)
+        settings, notes = convert.convert(name, entries[name], BUILT_IN)
     except SettingError as error:
         raise UsageError(f"{path}, line {lines.get((name, *error.key), lines[name,])}: {error}") from None
     if "id" in settings["env"] and name not in gymnasium.registry and ":" not in name:

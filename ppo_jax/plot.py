@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ppo_jax import cli
+from ppo_jax.cli import common
 from ppo_jax.errors import UsageError
 
 
@@ -36,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-@cli.command
+@common.command
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_intermixed_args(argv)
     output = args.output.expanduser()
@@ -45,9 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise UsageError(f"cannot draw to {output}. Give -o a name that ends in .png or .svg.")
 
     # Imported late, so that --help answers at once.
-    from ppo_jax.run.curves import read_curves
-    from ppo_jax.run.drawing import picture
-    from ppo_jax.run.progress import say
+    from ppo_jax.loggers.curves import read_curves
+    from ppo_jax.loggers.plots import picture
+    from ppo_jax.utils.console import info
 
     by_time = args.x == "time"
     content = picture(read_curves(args.runs, args.metric, by_time), args.metric, by_time, kind)
@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         output.write_bytes(content)
     except OSError as error:
         raise UsageError(f"cannot write {output}: {error.strerror}. Give -o another file.") from None
-    say(f"Wrote {output}")
+    info(f"Wrote {output}")
     return 0
 
 

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ppo_jax import cli
+from ppo_jax.cli import common
 from ppo_jax.errors import UsageError
 
 KEYBOARD = "keyboard"
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = cli.parser("record", "Save demonstrations for the imitation settings.")
+    parser = common.parser("record", "Save demonstrations for the imitation settings.")
     add = parser.add_argument
     add("source", metavar="PLAYER", help=f"a run, an .onnx file, file.py:function, or {KEYBOARD}")
     add("overrides", nargs="*", default=[], metavar="env.key=value", help="such as env.params.gravity=5")
@@ -24,20 +24,20 @@ def _parser() -> argparse.ArgumentParser:
     add("--behavior", metavar="NAME", help="whom to record, in an env with several")
     add(
         "--episodes",
-        type=cli.number_from(1, cli.MAX_EPISODES),
+        type=common.number_from(1, common.MAX_EPISODES),
         metavar="N",
         help="default: 100, or until Ctrl-C",
     )
-    add("--seed", type=cli.number_from(0, 2**32 - 1), default=1, metavar="S", help="default: %(default)s")
+    add("--seed", type=common.number_from(0, 2**32 - 1), default=1, metavar="S", help="default: %(default)s")
     add("--step", metavar="N|latest|best", help="for a run; default: latest")
     add("--sample", action="store_true", help="draw a model's actions, in place of the most likely ones")
     add("--keys", metavar="YAML", help="actions by key, as in '{ArrowLeft: 0, ArrowRight: 2, none: 1}'")
-    add("--port", type=cli.number_from(0, 65535), metavar="P", help="of the keyboard's page")
+    add("--port", type=common.number_from(0, 65535), metavar="P", help="of the keyboard's page")
     return parser
 
 
 def _keys(written: str | None) -> dict[str, Any] | None:
-    from ppo_jax.config.yaml_text import YamlError, read_yaml
+    from ppo_jax.config.yaml import YamlError, read_yaml
 
     try:
         keys = written and read_yaml(written)[0]
@@ -48,7 +48,7 @@ def _keys(written: str | None) -> dict[str, Any] | None:
     return {str(key): action for key, action in keys.items()} if isinstance(keys, dict) else None
 
 
-@cli.command
+@common.command
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_intermixed_args(argv)
     output, keys = args.output.expanduser(), _keys(args.keys)
@@ -64,13 +64,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     import onnxruntime
 
-    from ppo_jax import demos, devices
-    from ppo_jax.loading import load_policy
-    from ppo_jax.play import episodes
-    from ppo_jax.play.settings import env_settings
-    from ppo_jax.recording import players
-    from ppo_jax.recording.tape import Tape
-    from ppo_jax.run.progress import say
+    from ppo_jax.demos import files, players
+    from ppo_jax.demos.recorder import DemoRecorder
+    from ppo_jax.inference import episodes
+    from ppo_jax.inference.env_config import env_settings
+    from ppo_jax.inference.load import load_policy
+    from ppo_jax.utils import devices
+    from ppo_jax.utils.console import info
 
     devices.use_cpu()
     onnxruntime.set_seed(args.seed)
@@ -80,13 +80,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     with episodes.open_env(policy, settings, pictures=by_hand) as env:
         if by_hand:
             from ppo_jax.watch import server
-            from ppo_jax.watch.studio import Studio
+            from ppo_jax.watch.recording import RecordingSession
 
             studio, listener = (
-                Studio(env, args.behavior, keys, output, args.seed),
+                RecordingSession(env, args.behavior, keys, output, args.seed),
                 server.listen(server.LOOPBACK, args.port),
             )
-            say(f"Play at http://{server.LOOPBACK}:{listener.getsockname()[1]}/")
+            info(f"Play at http://{server.LOOPBACK}:{listener.getsockname()[1]}/")
             with server.serving(studio, studio, listener, server.LOOPBACK) as is_serving:
                 studio.run(is_serving, args.episodes)
             return 0
@@ -95,13 +95,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             actor = episodes.actor_for(env, args.source, policy, None, args.seed)
         else:
             actor = players.scripted(env, name, players.function(args.source, spec), args.seed)
-        tape = Tape(env, name, args.sample)
+        tape = DemoRecorder(env, name, args.sample)
         for seed in range(args.seed, args.seed + (args.episodes or 100)):
-            for turn in episodes.turns(env, actor, seed, args.sample):
+            for turn in episodes.iter_steps(env, actor, seed, args.sample):
                 tape.add(turn, actor)
             tape.end()
-    demos.write(output, tape.arrays())
-    say(f"Wrote {output}: {tape.summary()}.")
+    files.write(output, tape.arrays())
+    info(f"Wrote {output}: {tape.summary()}.")
     return 0
 
 

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from ppo_jax import cli
+from ppo_jax.cli import common
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = cli.parser("status", "Show a run's progress, its checkpoints, and what a rerun would do.")
+    parser = common.parser("status", "Show a run's progress, its checkpoints, and what a rerun would do.")
     parser.add_argument("run", metavar="RUN", help="a run directory")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
@@ -40,16 +40,16 @@ def _text(report: dict[str, Any]) -> str:
     return "\n".join([*lines, "", f"A rerun would {report['rerun']}."])
 
 
-@cli.command
+@common.command
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
 
     from ppo_jax.run.directory import RunDirectory
     from ppo_jax.run.overview import overview
-    from ppo_jax.run.progress import say
+    from ppo_jax.utils.console import info
 
     report = overview(RunDirectory.open(args.run))
-    say(json.dumps(report) if args.json else _text(report))
+    info(json.dumps(report) if args.json else _text(report))
     return 0
 
 

@@ -4,14 +4,12 @@ import functools
 import sys
 from collections.abc import Sequence
 
-from ppo_jax import cli, cli_training
+from ppo_jax.cli import common, training
 
 
-@cli.command
+@common.command
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli_training.parser(
-        "sweep", "Train a grid or a random sample of settings at once, and rank them."
-    )
+    parser = training.parser("sweep", "Train a grid or a random sample of settings at once, and rank them.")
     parser.add_argument(
         "--vary",
         action="append",
@@ -20,17 +18,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="'ppo.gamma=[0.9,0.99]' for a grid, 'ppo.learning_rate={log_uniform: [1e-4,1e-2]}' for samples",
     )
     parser.add_argument(
-        "--samples", type=cli.number_from(1, 1024), metavar="N", help="draws from the samplers"
+        "--samples", type=common.number_from(1, 1024), metavar="N", help="draws from the samplers"
     )
     parser.set_defaults(seeds=3)
     args = parser.parse_intermixed_args(argv)
-    seconds = cli_training.countdown(args)
+    seconds = training.countdown(args)
 
-    from ppo_jax.sweeps import running
+    from ppo_jax.sweeps import command
 
-    load = functools.partial(cli_training.config, args)
-    return cli_training.exit_status(running.run(args, load, args.vary, args.samples, seconds))
+    load = functools.partial(training.config, args)
+    return training.exit_status(command.run(args, load, args.vary, args.samples, seconds))
 
 
 if __name__ == "__main__":
-    sys.exit(cli.as_process(main))
+    sys.exit(common.as_process(main))

@@ -5,12 +5,12 @@ import functools
 import sys
 from collections.abc import Sequence
 
-from ppo_jax import cli, cli_training, launch
+from ppo_jax.cli import common, multihost, training
 from ppo_jax.errors import UsageError
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = cli_training.parser("train", "Train with PPO.")
+    parser = training.parser("train", "Train with PPO.")
     add = parser.add_argument
     add(
         "--resume-from",
@@ -19,14 +19,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--watch", action="store_true", help="also start the viewer, and print its address")
     add("--print-config", action="store_true", help="print every setting, resolved, and train nothing")
-    launch.add_arguments(parser)
+    multihost.add_arguments(parser)
     return parser
 
 
-@cli.command
+@common.command
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_intermixed_args(argv)
-    seconds, config = cli_training.countdown(args), cli_training.config(args)
+    seconds, config = training.countdown(args), training.config(args)
     if args.print_config:
         from ppo_jax.training.preview import settings_text
 
@@ -35,18 +35,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         return 0
     if args.seeds:
-        if args.resume_from or args.watch or launch.is_asked_for(args):
+        if args.resume_from or args.watch or multihost.is_asked_for(args):
             raise UsageError(
                 "--seeds takes neither --resume-from, --watch nor several hosts. Each seed is an ordinary "
                 "run, which you can branch or watch by its own directory."
             )
-        from ppo_jax.sweeps import running
+        from ppo_jax.sweeps import command
 
-        load = functools.partial(cli_training.config, args)
-        return cli_training.exit_status(running.run(args, load, [], None, seconds))
-    launch.connect(args)
+        load = functools.partial(training.config, args)
+        return training.exit_status(command.run(args, load, [], None, seconds))
+    multihost.connect(args)
 
-    from ppo_jax.trainer import Trainer
+    from ppo_jax.training.trainer import Trainer
     from ppo_jax.watch.launcher import Launcher
 
     trainer = Trainer(
@@ -60,8 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         time_limit=seconds(),
         stop_at_step=args.stop_at_step,
     )
-    return cli_training.exit_status([trainer.run()])
+    return training.exit_status([trainer.run()])
 
 
 if __name__ == "__main__":
-    sys.exit(cli.as_process(main))
+    sys.exit(common.as_process(main))

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 import ppo_jax.train
+from tests.training import small
 
 # The tests compile hundreds of small programs and hardly run them. Unoptimized, that takes half the time.
 QUICK = "--xla_backend_optimization_level=0"
@@ -33,7 +34,7 @@ def own_compile_cache(shared_folder):
 @pytest.fixture(autouse=True)
 def any_device(monkeypatch):
     """Commands that play a model confine their process to the CPU, and here that process runs other tests."""
-    monkeypatch.setattr("ppo_jax.devices.use_cpu", lambda: None)
+    monkeypatch.setattr("ppo_jax.utils.devices.use_cpu", lambda: None)
 
 
 @pytest.fixture(scope="session")
@@ -68,9 +69,32 @@ def recall_run(trained):
 @pytest.fixture(scope="session")
 def taxi_run(trained):
     """Briefly trained, on the host, with masks."""
-    return trained("taxi", "env.id=tests/toys.py:taxi", "total_steps=4096", "env.workers=0")
+    return trained("taxi", "env.id=tests/gymnasium_envs.py:taxi", "total_steps=4096", "env.workers=0")
 
 
 @pytest.fixture
 def cartpole_copy(cartpole_run, tmp_path):
     return shutil.copytree(cartpole_run, tmp_path / "cartpole")
+
+
+def made_once(folder, **options):
+    with filelock.FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            small.train(folder, **options)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def unbroken(shared_folder):
+    return made_once(shared_folder / "unbroken")
+
+
+@pytest.fixture(scope="session")
+def halfway(shared_folder):
+    return made_once(shared_folder / "halfway", stop_at_step=13 * small.BATCH)
+
+
+@pytest.fixture
+def run(halfway, tmp_path):
+    """Stopped at iteration 13 of 24, and then moved."""
+    return shutil.copytree(halfway, tmp_path / "d\u00e9j\u00e0 vu [1]")

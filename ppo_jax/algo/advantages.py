@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ppo_jax.shards import ONE, Shards
+from ppo_jax.utils.collectives import SINGLE_DEVICE, Collectives
 
 
 def gae(
@@ -43,7 +43,10 @@ def gae(
 
 
 def explained_variance(
-    value: jax.Array, target: jax.Array, counted: jax.Array | None = None, shards: Shards = ONE
+    value: jax.Array,
+    target: jax.Array,
+    counted: jax.Array | None = None,
+    collectives: Collectives = SINGLE_DEVICE,
 ) -> jax.Array:
     """1 for a critic that predicts its targets exactly, 0 for one no better than their mean."""
-    return 1 - shards.moments(target - value, counted)[1] / shards.moments(target, counted)[1]
+    return 1 - collectives.moments(target - value, counted)[1] / collectives.moments(target, counted)[1]

@@ -8,16 +8,16 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from ppo_jax.algo import epochs
-from ppo_jax.algo.convolutions import with_channels_last
 from ppo_jax.algo.epochs import UpdateState
-from ppo_jax.algo.hyper import Coefficients
+from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.algo.losses import LossStats, ppo_loss
-from ppo_jax.algo.minibatches import Minibatch, Samples, as_rows, gather
-from ppo_jax.envs.lineup import Observation
+from ppo_jax.algo.minibatches import Minibatch, TrainBatch, as_rows, gather
+from ppo_jax.backends.convolutions import with_channels_last
+from ppo_jax.envs.behaviors import Observation
 from ppo_jax.policy.distributions import Action, Noise
-from ppo_jax.policy.features import Features
 from ppo_jax.policy.networks import Outputs
 from ppo_jax.policy.policy import Params, Policy, Weights
+from ppo_jax.policy.preprocessing import Features
 
 GradFn = Callable[[Params, Minibatch], tuple[Params, LossStats]]
 
@@ -54,9 +54,9 @@ class Backend:
         """Returns the weights in the form that `act` reads: float32 arrays, made once for a rollout."""
         return weights
 
-    def act(self, acting_weights: Any, seen: Observation, memory: jax.Array, noise: Noise) -> Sampled:
+    def act(self, acting_weights: Any, observation: Observation, memory: jax.Array, noise: Noise) -> Sampled:
         """Draws an action for each agent from its raw observation."""
-        inference = self.policy.infer(acting_weights, seen.obs, seen.mask, memory, self.forward)
+        inference = self.policy.infer(acting_weights, observation.obs, observation.mask, memory, self.forward)
         action = inference.distribution.sample(noise)
         return Sampled(action, inference.distribution.log_prob(action), inference.memory)
 
@@ -93,40 +93,42 @@ class Backend:
         """
         return jax.lax.scan(step, start, inputs, reverse=reverse, unroll=unroll)
 
-    def grad_fn(self, samples: Samples, c: Coefficients) -> GradFn:
+    def grad_fn(self, batch: TrainBatch, hp: Hyperparams) -> GradFn:
         """The loss's gradient on minibatches of tiled `samples`. Made once per iteration."""
-        samples = samples._replace(memory=samples.memory[:, :1])  # a sequence needs only its first
+        batch = batch._replace(memory=batch.memory[:, :1])  # a sequence needs only its first
 
         def loss(params: Params, minibatch: Minibatch) -> tuple[jax.Array, LossStats]:
-            batch = gather(samples, minibatch.tiles)
-            rows = jax.tree.map(as_rows, batch)
-            outputs = self.policy.forward(params, rows.features, batch.memory[0], batch.ended)
+            chosen = gather(batch, minibatch.tiles)
+            rows = jax.tree.map(as_rows, chosen)
+            outputs = self.policy.forward(params, rows.features, chosen.memory[0], chosen.ended)
             distribution = self.policy.distribution(outputs, rows.mask)
             log_ratio = distribution.log_prob(rows.action) - rows.log_prob
             advantage = (rows.advantage - minibatch.advantage_mean) * minibatch.advantage_factor
             weight = None if rows.active is None else rows.active * minibatch.active_factor
             return ppo_loss(
-                log_ratio, advantage, distribution.entropy(), outputs.value - rows.target, c, weight
+                log_ratio, advantage, distribution.entropy(), outputs.value - rows.target, hp, weight
             )
 
         grad = jax.grad(loss, has_aux=True)
-        return with_channels_last(grad) if samples.features.apart and jax.default_backend() == "cpu" else grad
+        return with_channels_last(grad) if batch.features.apart and jax.default_backend() == "cpu" else grad
 
     def run_epochs(
         self,
         params: Params,
         adam: optax.ScaleByAdamState,
-        samples: Samples,
+        batch: TrainBatch,
         minibatches: Minibatch,
-        c: Coefficients,
+        hp: Hyperparams,
         stops_early: bool,
     ) -> UpdateState:
         """Runs a whole update on PPO's loss alone, on one device. See `epochs.run_epochs`."""
         flat_params, unflatten = ravel_pytree(params)
-        grad_fn = self.grad_fn(samples, c)
+        grad_fn = self.grad_fn(batch, hp)
 
         def flat_grad(state: UpdateState, minibatch: Minibatch) -> tuple[jax.Array, LossStats]:
             grads, stats = grad_fn(unflatten(state.params), minibatch)
             return ravel_pytree(grads)[0], stats
 
-        return epochs.run_epochs(UpdateState.start(flat_params, adam), minibatches, flat_grad, c, stops_early)
+        return epochs.run_epochs(
+            UpdateState.start(flat_params, adam), minibatches, flat_grad, hp, stops_early
+        )

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ppo_jax.algo import episodes
-from ppo_jax.algo.rollout import Steps
+from ppo_jax.algo import metrics
+from ppo_jax.algo.rollout import Trajectory
 from ppo_jax.algo.state import EpisodeState, LessonState
-from ppo_jax.shards import Shards
+from ppo_jax.utils.collectives import Collectives
 
 
 class Rule(NamedTuple):
@@ -26,7 +26,7 @@ class Rule(NamedTuple):
 @dataclass(frozen=True)
 class Curriculum:
     rules: Sequence[Rule]  # for each lesson but the last
-    shards: Shards
+    collectives: Collectives
 
     def init(self, agents: Mapping[str, int]) -> LessonState:
         measured = {
@@ -38,7 +38,7 @@ class Curriculum:
         self,
         state: LessonState,
         sums: Mapping[str, EpisodeState],
-        steps: Mapping[str, Steps],
+        steps: Mapping[str, Trajectory],
         progress: jax.Array,
     ) -> LessonState:
         """Judges the episodes since the last judgement, as soon as there are enough.
@@ -56,7 +56,9 @@ class Curriculum:
             counted = was | (restarted.cumsum(0) > restarted)  # a restart came before this step
             fresh[name] = was | restarted.any(0)
             tally = sums[name]._replace(ended=jnp.zeros_like(sums[name].ended))
-            totals[name] = episodes.account(tally, own, jnp.zeros(()), self.shards, counted=counted)[0].ended
+            totals[name] = metrics.update_episode_stats(
+                tally, own, jnp.zeros(()), self.collectives, counted=counted
+            )[0].ended
 
         windows, passed = [], []
         for rule in self.rules:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ppo_jax.algo.hyper import Coefficients
+from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.algo.losses import LossStats
 from ppo_jax.algo.minibatches import Minibatch
 
@@ -35,15 +35,15 @@ class UpdateState(NamedTuple):
 FlatGradFn = Callable[[UpdateState, Minibatch], tuple[jax.Array, LossStats]]
 
 
-def adam_step(state: UpdateState, gradient: jax.Array, c: Coefficients) -> tuple[UpdateState, jax.Array]:
+def adam_step(state: UpdateState, gradient: jax.Array, hp: Hyperparams) -> tuple[UpdateState, jax.Array]:
     """Returns the state after one step, and the gradient's norm before clipping."""
     norm = jnp.linalg.norm(gradient)
-    direction, adam = ADAM.update(gradient * jnp.minimum(1.0, c.max_grad_norm / norm), state.adam)
-    return state._replace(params=state.params - c.learning_rate * direction, adam=adam), norm
+    direction, adam = ADAM.update(gradient * jnp.minimum(1.0, hp.max_grad_norm / norm), state.adam)
+    return state._replace(params=state.params - hp.learning_rate * direction, adam=adam), norm
 
 
 def run_epochs(
-    start: UpdateState, minibatches: Minibatch, grad_fn: FlatGradFn, c: Coefficients, stops_early: bool
+    start: UpdateState, minibatches: Minibatch, grad_fn: FlatGradFn, hp: Hyperparams, stops_early: bool
 ) -> UpdateState:
     """Takes a step on each of the stacked `minibatches` in turn.
 
@@ -54,10 +54,10 @@ def run_epochs(
 
     def update(old: UpdateState, minibatch: Minibatch) -> tuple[UpdateState, jax.Array]:
         gradient, stats = grad_fn(old, minibatch)
-        new, norm = adam_step(old, gradient, c)
+        new, norm = adam_step(old, gradient, hp)
         totals = old.totals + jnp.stack([1.0, *stats, norm])
         # The first minibatch is always taken, or a moving normalizer could stall learning for good.
-        too_far = (stats.approx_kl > KL_MARGIN * c.target_kl) & (old.totals[0] > 0)
+        too_far = (stats.approx_kl > KL_MARGIN * hp.target_kl) & (old.totals[0] > 0)
         if stops_early:
             new = jax.lax.cond(too_far, lambda: old, lambda: new)
         return new._replace(totals=totals), too_far

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ppo_jax.algo.hyper import Coefficients
+from ppo_jax.algo.hyperparams import Hyperparams
 
 
 class LossStats(NamedTuple):
@@ -23,7 +23,7 @@ def ppo_loss(
     advantage: jax.Array,
     entropy: jax.Array,
     value_error: jax.Array,
-    c: Coefficients,
+    hp: Hyperparams,
     weight: jax.Array | None = None,
 ) -> tuple[jax.Array, LossStats]:
     """The clipped objective, the critic's squared error and the entropy bonus. All arrays are `[rows]`.
@@ -39,12 +39,12 @@ def ppo_loss(
 
     log_ratio = log_ratio if weight is None else jnp.where(weight > 0, log_ratio, 0.0)
     ratio = jnp.exp(log_ratio)
-    surrogate = jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - c.clip, 1 + c.clip) * advantage)
+    surrogate = jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - hp.clip, 1 + hp.clip) * advantage)
     stats = LossStats(
         policy_loss=-mean(surrogate),
         value_loss=mean(jnp.square(value_error)),
         entropy=mean(entropy),
         approx_kl=mean(ratio - 1 - log_ratio),  # unbiased, and never negative
-        clip_fraction=mean(jnp.abs(ratio - 1) > c.clip),
+        clip_fraction=mean(jnp.abs(ratio - 1) > hp.clip),
     )
-    return stats.policy_loss + c.value_coef * stats.value_loss - c.entropy_coef * stats.entropy, stats
+    return stats.policy_loss + hp.value_coef * stats.value_loss - hp.entropy_coef * stats.entropy, stats

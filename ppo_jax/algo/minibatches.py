@@ -11,14 +11,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ppo_jax.config.dealing import group_width
+from ppo_jax.config.batch_shape import group_width
 from ppo_jax.config.schema import PPOConfig
 from ppo_jax.policy.distributions import Action
-from ppo_jax.policy.features import Features
-from ppo_jax.shards import ONE, Shards
+from ppo_jax.policy.preprocessing import Features
+from ppo_jax.utils.collectives import SINGLE_DEVICE, Collectives
 
 
-class Samples(NamedTuple):
+class TrainBatch(NamedTuple):
     """What the loss reads. Arrays lead with `[steps, agents]`, or once tiled `[tiles, length, block]`."""
 
     features: Features
@@ -39,7 +39,7 @@ class Minibatch(NamedTuple):
     active_factor: jax.Array | None = None  # one over the share of its rows that are active
 
 
-def tile(samples: Samples, length: int, block: int) -> Samples:
+def tile(batch: TrainBatch, length: int, block: int) -> TrainBatch:
     def cut(x: jax.Array) -> jax.Array:
         spans, blocks, rest = x.shape[0] // length, x.shape[1] // block, x.shape[2:]
         return (
@@ -48,10 +48,12 @@ def tile(samples: Samples, length: int, block: int) -> Samples:
             .reshape(spans * blocks, length, block, *rest)
         )
 
-    return jax.tree.map(cut, samples)
+    return jax.tree.map(cut, batch)
 
 
-def deal(key: jax.Array, tiled: Samples, spans: int, ppo: PPOConfig, shards: Shards = ONE) -> Minibatch:
+def shuffle(
+    key: jax.Array, tiled: TrainBatch, spans: int, ppo: PPOConfig, collectives: Collectives = SINGLE_DEVICE
+) -> Minibatch:
     """Every minibatch of an iteration, `[epochs * minibatches, ...]`. An epoch uses each tile once.
 
     Args:
@@ -66,24 +68,26 @@ def deal(key: jax.Array, tiled: Samples, spans: int, ppo: PPOConfig, shards: Sha
         return epochs.reshape(updates, -1)
 
     updates = ppo.epochs * ppo.minibatches
-    tiles = jax.vmap(shuffled, out_axes=1)(shards.keys(key, len(groups)), groups).reshape(updates, -1)
+    tiles = jax.vmap(shuffled, out_axes=1)(collectives.keys(key, len(groups)), groups).reshape(updates, -1)
     advantage, active = jax.tree.map(lambda x: x[tiles].reshape(updates, -1), (tiled.advantage, tiled.active))
     mean, factor = jnp.zeros(updates), jnp.ones(updates)
-    if ppo.normalize_advantage and advantage.shape[1] * shards.count > 1:
-        mean, variance = shards.moments(advantage, active, axis=1)
+    if ppo.normalize_advantage and advantage.shape[1] * collectives.count > 1:
+        mean, variance = collectives.moments(advantage, active, axis=1)
         factor = 1 / (jnp.sqrt(variance) + 1e-8)
-    share = None if active is None else jnp.maximum(shards.average(active.astype(jnp.float32), axis=1), 1e-9)
+    share = (
+        None if active is None else jnp.maximum(collectives.average(active.astype(jnp.float32), axis=1), 1e-9)
+    )
     return Minibatch(tiles, mean, factor, None if share is None else 1 / share)
 
 
-def gather(samples: Samples, tiles: jax.Array) -> Samples:
+def gather(batch: TrainBatch, tiles: jax.Array) -> TrainBatch:
     """The chosen tiles side by side, `[length, batch, ...]`."""
 
     def pick(x: jax.Array) -> jax.Array:
         chosen = x.at[tiles].get(mode="promise_in_bounds")
         return chosen.swapaxes(0, 1).reshape(x.shape[1], len(tiles) * x.shape[2], *x.shape[3:])
 
-    return jax.tree.map(pick, samples)
+    return jax.tree.map(pick, batch)
 
 
 def as_rows(x: jax.Array) -> jax.Array:

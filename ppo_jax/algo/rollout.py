@@ -7,25 +7,25 @@ import jax
 import jax.numpy as jnp
 
 from ppo_jax.algo.backend import Backend
-from ppo_jax.algo.state import AgentState, Games, League, TrainState
-from ppo_jax.envs.lineup import Observation, Transition
+from ppo_jax.algo.state import AgentState, Games, OpponentPool, TrainState
+from ppo_jax.envs.behaviors import Observation, Transition
 from ppo_jax.envs.vector import Draws, EnvParams, VectorEnv
 from ppo_jax.policy.distributions import Action, Noise
 
 Tree = TypeVar("Tree")
 
 
-class Decision(NamedTuple):
+class PolicyStep(NamedTuple):
     action: Action
     log_prob: jax.Array
     memory: jax.Array  # after this step
     env_action: dict[str, jax.Array]
 
 
-class Steps(NamedTuple):
+class Trajectory(NamedTuple):
     """One step of a behavior's agents, or stacked, `[steps, agents, ...]`."""
 
-    seen: Observation
+    observation: Observation
     memory: jax.Array  # before the step
     action: Action
     log_prob: jax.Array
@@ -36,7 +36,7 @@ class Steps(NamedTuple):
     restarted: jax.Array | None  # see `Transition`
 
 
-class Finals(NamedTuple):
+class TruncationObs(NamedTuple):
     """Where truncated episodes ended, `[spans, agents, ...]`.
 
     The rollout is cut into equal spans so short that no agent is truncated twice in one. Under a
@@ -49,29 +49,31 @@ class Finals(NamedTuple):
 
 
 class Rollout(NamedTuple):
-    steps: Steps
-    finals: Finals
+    steps: Trajectory
+    finals: TruncationObs
 
 
 def span_length(rollout_steps: int, truncation_gap: int | None) -> int:
-    """The longest span of `Finals` that divides the rollout."""
+    """The longest span of `TruncationObs` that divides the rollout."""
     longest = min(rollout_steps, truncation_gap or rollout_steps)
     return next(length for length in range(longest, 0, -1) if rollout_steps % length == 0)
 
 
-def act(backend: Backend, acting_weights: Any, agents: AgentState, noise: Noise) -> Decision:
+def act(backend: Backend, acting_weights: Any, agents: AgentState, noise: Noise) -> PolicyStep:
     """Decides one step, with the weights that `Backend.acting_weights` has prepared."""
-    action, log_prob, memory = backend.act(acting_weights, agents.seen, agents.memory, noise)
-    return Decision(action, log_prob, memory, backend.policy.actions.to_env(action))
+    action, log_prob, memory = backend.act(acting_weights, agents.observation, agents.memory, noise)
+    return PolicyStep(action, log_prob, memory, backend.policy.actions.to_env(action))
 
 
-def record(agents: AgentState, decision: Decision, transition: Transition) -> tuple[AgentState, Steps]:
+def store_transition(
+    agents: AgentState, decision: PolicyStep, transition: Transition
+) -> tuple[AgentState, Trajectory]:
     """The agents after a step, and the step as the learner reads it."""
     ended = transition.terminated | transition.truncated
     if transition.acted is not None:
         ended |= ~transition.acted  # so that whoever joins starts with no memory
-    step = Steps(
-        agents.seen,
+    step = Trajectory(
+        agents.observation,
         agents.memory,
         decision.action,
         decision.log_prob,
@@ -81,7 +83,9 @@ def record(agents: AgentState, decision: Decision, transition: Transition) -> tu
         transition.metrics,
         transition.restarted,
     )
-    return agents._replace(seen=transition.next, memory=jnp.where(ended[:, None], 0.0, decision.memory)), step
+    return agents._replace(
+        observation=transition.next, memory=jnp.where(ended[:, None], 0.0, decision.memory)
+    ), step
 
 
 def correlate(last: jax.Array, normal: jax.Array, correlation: jax.Array) -> jax.Array:
@@ -94,7 +98,7 @@ def correlate(last: jax.Array, normal: jax.Array, correlation: jax.Array) -> jax
     return jax.lax.scan(step, last, normal)[1] if normal.size else normal
 
 
-def explore(
+def sample_noise(
     backend: Backend, keys: jax.Array, agents: AgentState, steps: int, correlation: jax.Array | None
 ) -> tuple[AgentState, Noise]:
     """The exploration noise of a whole rollout, `[steps, agents, ...]`, from a key for each agent."""
@@ -110,12 +114,12 @@ class Rival(Protocol):
     @property
     def behavior(self) -> str: ...
     def act(
-        self, league: League, games: Games, agents: AgentState, noise: Noise, own: Decision
-    ) -> Decision: ...
+        self, opponents: OpponentPool, games: Games, agents: AgentState, noise: Noise, own: PolicyStep
+    ) -> PolicyStep: ...
     def after(
-        self, league: League, games: Games, step: Steps, draws: Any
-    ) -> tuple[Games, Steps, jax.Array]: ...
-    def rated(self, league: League, games: Games, results: jax.Array) -> League: ...
+        self, opponents: OpponentPool, games: Games, step: Trajectory, draws: Any
+    ) -> tuple[Games, Trajectory, jax.Array]: ...
+    def rated(self, opponents: OpponentPool, games: Games, results: jax.Array) -> OpponentPool: ...
 
 
 def collect(
@@ -128,7 +132,7 @@ def collect(
     unroll: int,
 ) -> tuple[TrainState, dict[str, Rollout]]:
     """Plays a rollout. `chances` is the randomness of the agents, the envs and the rival, `[steps, ...]`."""
-    steps, league = len(chances[1].step_keys), state.league
+    steps, opponents = len(chances[1].step_keys), state.opponents
     span = span_length(steps, env.truncation_gap)
     weights = {name: b.acting_weights(state.learners[name].weights) for name, b in backends.items()}
 
@@ -137,37 +141,42 @@ def collect(
         decisions = {
             name: act(backend, weights[name], agents[name], noise[name]) for name, backend in backends.items()
         }
-        if rival and league:
+        if rival and opponents:
             name = rival.behavior
-            decisions[name] = rival.act(league, games, agents[name], noise[name], decisions[name])
+            decisions[name] = rival.act(opponents, games, agents[name], noise[name], decisions[name])
         actions = {name: decision.env_action for name, decision in decisions.items()}
         env_state, transitions = env.step(draws, env_state, actions, params)
         agents, finals, recorded, results = dict(agents), dict(finals), {}, None
         for name, transition in transitions.items():
-            agents[name], recorded[name] = record(agents[name], decisions[name], transition)
-            reached = Finals(transition.final_obs, decisions[name].memory)
+            agents[name], recorded[name] = store_transition(agents[name], decisions[name], transition)
+            reached = TruncationObs(transition.final_obs, decisions[name].memory)
             finals[name] = where(transition.truncated, reached, finals[name])
-        if rival and league:
+        if rival and opponents:
             games, recorded[rival.behavior], results = rival.after(
-                league, games, recorded[rival.behavior], next_games
+                opponents, games, recorded[rival.behavior], next_games
             )
         packed = {name: backends[name].pack_step(step) for name, step in recorded.items()}
         return (env_state, agents, games, finals), (packed, results)
 
     def env_span(carry: Any, inputs: Any) -> Any:
-        unused = {name: Finals(agents.seen.obs, agents.memory) for name, agents in carry[1].items()}
+        unused = {
+            name: TruncationObs(agents.observation.obs, agents.memory) for name, agents in carry[1].items()
+        }
         (*carry, finals), recorded = jax.lax.scan(env_step, (*carry, unused), inputs, unroll=unroll)
         return tuple(carry), (recorded, finals)
 
     inputs = jax.tree.map(lambda x: x.reshape(steps // span, span, *x.shape[1:]), chances)
     (env_state, agents, games), (recorded, finals) = jax.lax.scan(
-        env_span, (state.env, state.agents, league and league.games), inputs, unroll=max(1, unroll // span)
+        env_span,
+        (state.env, state.agents, opponents and opponents.games),
+        inputs,
+        unroll=max(1, unroll // span),
     )
     recorded, results = jax.tree.map(lambda x: x.reshape(steps, *x.shape[2:]), recorded)
     rollouts = {name: Rollout(b.unpack_steps(recorded[name]), finals[name]) for name, b in backends.items()}
-    if rival and league and games:
-        league = rival.rated(league, games, results)
-    return state._replace(env=env_state, agents=agents, league=league), rollouts
+    if rival and opponents and games:
+        opponents = rival.rated(opponents, games, results)
+    return state._replace(env=env_state, agents=agents, opponents=opponents), rollouts
 
 
 def where(chosen: jax.Array, new: Tree, old: Tree) -> Tree:

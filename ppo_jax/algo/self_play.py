@@ -12,11 +12,11 @@ import jax.numpy as jnp
 
 from ppo_jax.algo import rollout
 from ppo_jax.algo.backend import Backend
-from ppo_jax.algo.rollout import Decision, Steps
-from ppo_jax.algo.state import AgentState, Games, League
+from ppo_jax.algo.rollout import PolicyStep, Trajectory
+from ppo_jax.algo.state import AgentState, Games, OpponentPool
 from ppo_jax.policy.distributions import Noise
 from ppo_jax.policy.policy import Weights
-from ppo_jax.shards import Shards
+from ppo_jax.utils.collectives import Collectives
 
 FIRST_RATING = 1200.0
 _K = 16.0  # for one game
@@ -40,29 +40,31 @@ class SelfPlay:
     size: int  # of the pool
     every: int  # iterations between snapshots
     latest_share: float
-    shards: Shards
+    collectives: Collectives
 
-    def init(self, weights: Weights, envs: int) -> League:
+    def init(self, weights: Weights, envs: int) -> OpponentPool:
         no = jnp.zeros(envs, bool)
         pool = jax.tree.map(lambda x: jnp.stack([x] * self.size), weights)
         games = Games(jnp.arange(envs) % 2 > 0, no, no, jnp.zeros(envs))
-        return League(pool, jnp.full(self.size, FIRST_RATING), jnp.full((), FIRST_RATING, jnp.float32), games)
+        return OpponentPool(
+            pool, jnp.full(self.size, FIRST_RATING), jnp.full((), FIRST_RATING, jnp.float32), games
+        )
 
     def _slots(self, envs: int) -> jax.Array:
-        return (self.shards.first(envs) + jnp.arange(envs)) % self.size
+        return (self.collectives.offset(envs) + jnp.arange(envs)) % self.size
 
-    def refreshed(self, league: League, weights: Weights, iteration: jax.Array) -> League:
+    def refreshed(self, opponents: OpponentPool, weights: Weights, iteration: jax.Array) -> OpponentPool:
         """Takes a snapshot if one is due. It replaces the oldest, and fills any slots that never had one."""
         count, slots = iteration // self.every, jnp.arange(self.size)
         replaced = (iteration % self.every == 0) & ((slots == count % self.size) | (slots > count))
         pool, ratings = jax.tree.map(
             lambda new, old: jax.vmap(jnp.where, (0, None, 0))(replaced, new, old),
-            (weights, league.rating),
-            (league.pool, league.ratings),
+            (weights, opponents.rating),
+            (opponents.pool, opponents.ratings),
         )
-        games = league.games
+        games = opponents.games
         rated = games.rated & ~replaced[self._slots(len(games.rated))]
-        return League(pool, ratings, league.rating, games._replace(rated=rated))
+        return OpponentPool(pool, ratings, opponents.rating, games._replace(rated=rated))
 
     def draw(self, keys: jax.Array, steps: int) -> tuple[jax.Array, jax.Array]:
         """The side and the kind of rival for a game that would start at each step, `[steps, envs]`."""
@@ -72,7 +74,9 @@ class SelfPlay:
     def _rivals(self, games: Games) -> jax.Array:
         return other_side(games.side, self.agents) & ~games.latest.repeat(self.agents)
 
-    def act(self, league: League, games: Games, agents: AgentState, noise: Noise, own: Decision) -> Decision:
+    def act(
+        self, opponents: OpponentPool, games: Games, agents: AgentState, noise: Noise, own: PolicyStep
+    ) -> PolicyStep:
         """`own`, with a snapshot's decisions for the agents that it plays."""
         envs = len(games.side)
         rounds = -(-envs // self.size)
@@ -86,22 +90,24 @@ class SelfPlay:
             x = x.reshape(self.size, rounds, self.agents, *x.shape[2:]).swapaxes(0, 1)
             return x.reshape(rounds * self.size * self.agents, *x.shape[3:])[: envs * self.agents]
 
-        pool = jax.tree.map(lambda x: jnp.roll(x, -self.shards.first(envs), 0), league.pool)
+        pool = jax.tree.map(lambda x: jnp.roll(x, -self.collectives.offset(envs), 0), opponents.pool)
         theirs = jax.vmap(lambda *inputs: rollout.act(self.backend, *inputs))(
             jax.vmap(self.backend.acting_weights)(pool), *jax.tree.map(by_slot, (agents, noise))
         )
         return rollout.where(self._rivals(games), jax.tree.map(by_env, theirs), own)
 
-    def after(self, league: League, games: Games, step: Steps, draws: Any) -> tuple[Games, Steps, jax.Array]:
+    def after(
+        self, opponents: OpponentPool, games: Games, step: Trajectory, draws: Any
+    ) -> tuple[Games, Trajectory, jax.Array]:
         """The games after a step, and the step without the snapshots' agents.
 
         Also returns `[2, envs]`: whether a rated game ended, and by how much its result beat the expectation.
         """
-        assert step.restarted is not None and step.seen.active is not None
+        assert step.restarted is not None and step.observation.active is not None
         gain = jnp.where(other_side(games.side, self.agents), -step.reward, step.reward)
         lead, over = games.lead + gain.reshape(-1, self.agents).sum(1), step.restarted[:: self.agents]
         surprise = (1 + jnp.sign(lead)) / 2 - expected_score(
-            league.rating, league.ratings[self._slots(len(lead))]
+            opponents.rating, opponents.ratings[self._slots(len(lead))]
         )
         results = jnp.where(over & games.rated, jnp.stack([jnp.ones_like(lead), surprise]), 0.0)
         side, latest = draws
@@ -110,15 +116,15 @@ class SelfPlay:
         )
         ours = ~self._rivals(games)
         step = step._replace(
-            seen=step.seen._replace(active=step.seen.active & ours),
+            observation=step.observation._replace(active=step.observation.active & ours),
             reward=jnp.where(ours, step.reward, 0.0),
             terminated=step.terminated & ours,
             truncated=step.truncated & ours,
         )
         return later, step, results
 
-    def rated(self, league: League, games: Games, results: jax.Array) -> League:
+    def rated(self, opponents: OpponentPool, games: Games, results: jax.Array) -> OpponentPool:
         """After a rollout with these results, `[steps, 2, envs]`. A snapshot keeps the rating of its time."""
-        count, surprise = self.shards.total(results.sum((0, 2)))
+        count, surprise = self.collectives.psum(results.sum((0, 2)))
         change = jnp.minimum(_K, _MAX_K / jnp.maximum(count, 1)) * surprise
-        return league._replace(rating=league.rating + change, games=games)
+        return opponents._replace(rating=opponents.rating + change, games=games)

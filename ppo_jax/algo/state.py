@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from ppo_jax.algo.witness import Witness
-from ppo_jax.envs.lineup import Observation
+from ppo_jax.algo.obs_samples import ObsSamples
+from ppo_jax.envs.behaviors import Observation
 from ppo_jax.policy.policy import Weights
 
 
@@ -19,7 +19,7 @@ class LearnerState(NamedTuple):
 class AgentState(NamedTuple):
     """What a behavior's agents carry from one rollout into the next."""
 
-    seen: Observation
+    observation: Observation
     memory: jax.Array  # [agents, memory size]
     noise: jax.Array  # [agents, continuous size], the last exploration noise
 
@@ -45,7 +45,7 @@ class Games(NamedTuple):
     lead: jax.Array  # its side's rewards so far, less the other's
 
 
-class League(NamedTuple):
+class OpponentPool(NamedTuple):
     pool: Weights  # [size, ...]
     ratings: jax.Array  # [size]
     rating: jax.Array  # the learner's
@@ -56,12 +56,12 @@ class TrainState(NamedTuple):
     learners: dict[str, LearnerState]  # by behavior, as are the next three
     agents: dict[str, AgentState]
     episodes: dict[str, EpisodeState]
-    witnesses: dict[str, Witness]
+    obs_samples: dict[str, ObsSamples]
     env: Any
     key: jax.Array  # never changes: each iteration folds its own number in
     iteration: jax.Array  # int32; env steps would overflow it, so the host derives those
     lesson: LessonState | None = None
-    league: League | None = None
+    opponents: OpponentPool | None = None
 
 
 def env_axes(state: TrainState) -> TrainState:
@@ -69,5 +69,5 @@ def env_axes(state: TrainState) -> TrainState:
     axes: Any = TrainState(-1, 0, dict.fromkeys(state.episodes, EpisodeState(0, 1, -1)), -1, 0, -1, -1)  # type: ignore[arg-type]
     return axes._replace(
         lesson=state.lesson and LessonState(-1, 0, -1),  # type: ignore[arg-type]
-        league=state.league and League(-1, -1, -1, 0),  # type: ignore[arg-type]
+        opponents=state.opponents and OpponentPool(-1, -1, -1, 0),  # type: ignore[arg-type]
     )

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ppo_jax.policy.features import Features
 from ppo_jax.policy.policy import Policy
+from ppo_jax.policy.preprocessing import Features
 
 # Any other network setting must be at its default, so one that is added later means XLA until it is listed.
 _UNDERSTOOD = (

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 
 from ppo_jax.algo.backend import Backend
-from ppo_jax.backends.job import Job
 from ppo_jax.backends.mlp import NotAnMlp, Unusable, describe
 from ppo_jax.backends.native import setup as native
 from ppo_jax.backends.pallas import setup as pallas
+from ppo_jax.backends.workload import Workload
 from ppo_jax.errors import UsageError
 from ppo_jax.policy.policy import Policy
 
@@ -21,7 +21,7 @@ _AS_BEFORE = (
 _INTERPRETED = "The fused kernels are interpreted on a CPU, which is slow and only for checking them."
 
 
-def select_backend(policy: Policy, setting: str, job: Job) -> tuple[Backend, str | None]:
+def select_backend(policy: Policy, setting: str, job: Workload) -> tuple[Backend, str | None]:
     """Returns the backend for a behavior, and a sentence for the user if there is anything to say."""
     device = _device()
     name = _AUTO.get(device.platform, "xla") if setting == "auto" else setting

@@ -13,9 +13,9 @@ from ppo_jax.algo.backend import Backend, Sampled
 from ppo_jax.algo.epochs import UpdateState
 from ppo_jax.algo.losses import LossStats
 from ppo_jax.algo.minibatches import as_rows
-from ppo_jax.backends.job import Job
 from ppo_jax.backends.mlp import Unusable
 from ppo_jax.backends.trial import Trial, draft_trial, in_float32
+from ppo_jax.backends.workload import Workload
 from ppo_jax.policy.policy import Params, Policy
 
 Options = dict[str, Any] | None
@@ -32,7 +32,7 @@ class Answers(NamedTuple):
     update: UpdateState  # over all minibatches; its arrays hold what the gradients have added
 
 
-def reference(policy: Policy, job: Job, options: Options = None) -> tuple[Trial, Answers]:
+def reference(policy: Policy, job: Workload, options: Options = None) -> tuple[Trial, Answers]:
     """Returns a trial, and autodiff's answers to it. `options` are for XLA's compiler."""
     draft, complete = draft_trial(policy, job)
 
@@ -43,7 +43,7 @@ def reference(policy: Policy, job: Job, options: Options = None) -> tuple[Trial,
     return jax.jit(trial_and_answers, compiler_options=options)(draft)
 
 
-def require_agreement(backend: Backend, job: Job, tolerance: float) -> None:
+def require_agreement(backend: Backend, job: Workload, tolerance: float) -> None:
     """Raises `Unusable` unless `backend` runs on this device and agrees with autodiff."""
     # The trial has no target KL, so this changes the code that runs, and not the answers.
     stops_early = job.ppo.target_kl is not None
@@ -76,14 +76,14 @@ def answers_of(backend: Backend, stops_early: bool = False) -> Callable[[Trial],
     """Returns a function that asks a backend everything that training does."""
 
     def answers(trial: Trial) -> Answers:
-        weights, seen, noise, samples, minibatches, adam, c = trial
+        weights, observation, noise, batch, minibatches, adam, hp = trial
         params, agents = weights.params, len(noise.normal)
-        features, memory = jax.tree.map(lambda x: as_rows(as_rows(x)), (samples.features, samples.memory))
+        features, memory = jax.tree.map(lambda x: as_rows(as_rows(x)), (batch.features, batch.memory))
         head = backend.forward(params, *jax.tree.map(lambda x: x[:agents], (features, memory))).head
-        sampled = backend.act(backend.acting_weights(weights), seen, memory[:agents], noise)
+        sampled = backend.act(backend.acting_weights(weights), observation, memory[:agents], noise)
         first = jax.tree.map(lambda x: x[0], minibatches)
-        values = backend.values(params, features, memory, first.tiles.size * samples.log_prob[0].size)
-        end = backend.run_epochs(params, adam, samples, minibatches, c, stops_early)
+        values = backend.values(params, features, memory, first.tiles.size * batch.log_prob[0].size)
+        end = backend.run_epochs(params, adam, batch, minibatches, hp, stops_early)
         steps = end.adam.count - adam.count
         added = end.adam._replace(
             count=steps,
@@ -91,7 +91,7 @@ def answers_of(backend: Backend, stops_early: bool = False) -> Callable[[Trial],
             nu=end.adam.nu - epochs.ADAM_B2**steps * adam.nu,
         )
         update = UpdateState(end.params - ravel_pytree(params)[0], added, end.totals)
-        return Answers(head, sampled, values, *backend.grad_fn(samples, c)(params, first), update)
+        return Answers(head, sampled, values, *backend.grad_fn(batch, hp)(params, first), update)
 
     return answers
 

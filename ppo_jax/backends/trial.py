@@ -13,16 +13,16 @@ from gymnasium.spaces import Box, MultiBinary
 
 from ppo_jax import spaces
 from ppo_jax.algo import minibatches
-from ppo_jax.algo.hyper import Coefficients
-from ppo_jax.algo.minibatches import Minibatch, Samples
-from ppo_jax.backends.job import Job
+from ppo_jax.algo.hyperparams import Hyperparams
+from ppo_jax.algo.minibatches import Minibatch, TrainBatch
 from ppo_jax.backends.mlp import describe
+from ppo_jax.backends.workload import Workload
 from ppo_jax.config.schema import PPOConfig
-from ppo_jax.envs.lineup import Observation
+from ppo_jax.envs.behaviors import Observation
 from ppo_jax.policy.distributions import Action, Noise
-from ppo_jax.policy.features import Features
 from ppo_jax.policy.normalizer import Moments
 from ppo_jax.policy.policy import Policy, Weights
+from ppo_jax.policy.preprocessing import Features
 
 # On both sides of each edge of the clip, and so far from the edges that rounding carries none across.
 _LOG_RATIOS = np.array([-0.5, -0.05, 0.05, 0.5], np.float32)
@@ -35,26 +35,26 @@ class Trial(NamedTuple):
     """A Trial is made-up input for every method of a backend."""
 
     weights: Weights
-    seen: Observation  # one step of all agents
+    observation: Observation  # one step of all agents
     noise: Noise
-    samples: Samples  # tiled
+    batch: TrainBatch  # tiled
     minibatches: Minibatch  # stacked
     adam: optax.ScaleByAdamState
-    c: Coefficients
+    hp: Hyperparams
 
 
 def in_float32(policy: Policy) -> Policy:
     return Policy(policy.spec, policy.config, policy.featurize.normalize)
 
 
-def make_trial(policy: Policy, job: Job, obs_scale: float = 1.0, seed: int = 0) -> Trial:
+def make_trial(policy: Policy, job: Workload, obs_scale: float = 1.0, seed: int = 0) -> Trial:
     """Returns a trial of the job's shapes, whose features have the standard deviation `obs_scale`."""
     draft, complete = draft_trial(policy, job, obs_scale, seed)
     return jax.jit(complete)(draft)
 
 
 def draft_trial(
-    policy: Policy, job: Job, obs_scale: float = 1.0, seed: int = 0
+    policy: Policy, job: Workload, obs_scale: float = 1.0, seed: int = 0
 ) -> tuple[Trial, Callable[[Trial], Trial]]:
     """Returns a trial's random numbers, and the jax function that fits them to the network's outputs.
 
@@ -104,7 +104,7 @@ def draft_trial(
     gumbel: Any = rng.gumbel(size=(agents, mlp.logits)).astype(np.float32)
     noise = Noise(gumbel, normal(agents, mlp.continuous))
     choices, mask = allowed_choices(rows)
-    samples: Any = Samples(
+    batch: Any = TrainBatch(
         features=Features(
             obs_scale * normal(rows, mlp.features),
             {name: obs_scale * normal(rows, width) for name, width in mlp.critic_only},
@@ -129,12 +129,12 @@ def draft_trial(
     scale = size**-0.5 / 10
     adam = optax.ScaleByAdamState(np.int32(9), scale * normal(size) / 5, scale**2 * uniform(0.1, 0.2, size))
     # The entropy bonus is large, or a mistake in it would hide behind the objective.
-    c = Coefficients.of(PPOConfig(entropy_coef=0.5, learning_rate=5e-4, max_grad_norm=0.25))
-    draft = Trial(weights, Observation(obs, allowed_choices(agents)[1]), noise, samples, stacked, adam, c)
+    hp = Hyperparams.of(PPOConfig(entropy_coef=0.5, learning_rate=5e-4, max_grad_norm=0.25))
+    draft = Trial(weights, Observation(obs, allowed_choices(agents)[1]), noise, batch, stacked, adam, hp)
 
     @jax.default_matmul_precision("highest")
     def complete(draft: Trial) -> Trial:
-        pool, seen, noise = draft.samples, draft.seen, draft.noise
+        pool, observation, noise = draft.batch, draft.observation, draft.noise
         outputs = policy.forward(draft.weights.params, pool.features, pool.memory)
         distribution = policy.distribution(outputs, pool.mask)
         continuous = distribution.mean + jnp.exp(outputs.log_std) * pool.action.continuous
@@ -144,11 +144,13 @@ def draft_trial(
         places = jnp.arange(math.prod(shape)).reshape(shape) % rows
         tiled = minibatches.tile(jax.tree.map(lambda x: x[places], pool), 1, block)
         if mlp.branches:
-            acting = policy.infer(draft.weights, seen.obs, seen.mask, policy.no_memory(agents)).distribution
+            acting = policy.infer(
+                draft.weights, observation.obs, observation.mask, policy.no_memory(agents)
+            ).distribution
             branch = np.repeat(np.arange(len(mlp.branches)), mlp.branches)
             choice = np.concatenate([np.arange(count) for count in mlp.branches])
             wins = acting.sample(noise).discrete[:, branch] == choice
             noise = noise._replace(gumbel=noise.gumbel + _LEAD * wins)
-        return draft._replace(samples=tiled, noise=noise)
+        return draft._replace(batch=tiled, noise=noise)
 
     return draft, complete

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, JsonValue
 
-from ppo_jax.config.fields import Count, Number, Section
 from ppo_jax.config.samplers import Sampler
+from ppo_jax.config.section import Count, Number, Section
 from ppo_jax.errors import UsageError, suggest
 
 MAX_LESSONS = 64

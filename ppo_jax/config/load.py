@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from ppo_jax.config.dotted import dotted
-from ppo_jax.config.plain import MAX_BYTES, Key, SettingError, clipped, plain, quoted, spelled
-from ppo_jax.config.problems import missing_space, respelled
+from ppo_jax.config.errors import missing_space, respelled
 from ppo_jax.config.schema import Config, Origin
-from ppo_jax.config.yaml_text import YamlError, read_yaml, write_yaml
+from ppo_jax.config.values import MAX_BYTES, Key, SettingError, clipped, dotted, plain, quoted, spelled
+from ppo_jax.config.yaml import YamlError, read_yaml, write_yaml
 from ppo_jax.errors import UsageError, suggest
 
 

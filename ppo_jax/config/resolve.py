@@ -8,9 +8,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ppo_jax.config.dealing import Batch
-from ppo_jax.config.dotted import merged
+from ppo_jax.config.batch_shape import BatchShape
 from ppo_jax.config.schema import Config
+from ppo_jax.config.values import merged
 from ppo_jax.errors import UsageError, suggest
 
 AUTOMATIC = (
@@ -37,7 +37,7 @@ _SNAPSHOTS = 32
 
 
 @dataclass(frozen=True)
-class Workload:
+class EnvShape:
     """What the sizes depend on.
 
     Attributes:
@@ -51,10 +51,10 @@ class Workload:
     max_episode_steps: int | None
     on_host: bool = False
     agents: Mapping[str, int] = field(default_factory=dict)
-    shards: int = 1
+    collectives: int = 1
 
 
-def resolve(config: Config, workload: Workload) -> Config:
+def resolve(config: Config, workload: EnvShape) -> Config:
     """The config with every setting in `AUTOMATIC` set."""
     _check_sections(config, workload)
     num_envs, steps = _batch_shape(config, workload)
@@ -91,7 +91,7 @@ def resolve(config: Config, workload: Workload) -> Config:
     if config.self_play and not config.self_play.snapshot_every_steps:
         settings["self_play"]["snapshot_every_steps"] = -(-iterations // _SNAPSHOTS) * batch
     for name, length in workload.sequence_lengths.items():
-        batch_of = Batch(num_envs, workload.agents.get(name, 1), steps, length, workload.shards)
+        batch_of = BatchShape(num_envs, workload.agents.get(name, 1), steps, length, workload.collectives)
         split = batch_of.split(config.for_behavior(name)[1])
         for key, value in split.items():
             if settings["ppo"][key] is None:
@@ -101,7 +101,7 @@ def resolve(config: Config, workload: Workload) -> Config:
     return Config(**settings)
 
 
-def _check_sections(config: Config, workload: Workload) -> None:
+def _check_sections(config: Config, workload: EnvShape) -> None:
     for name, own in config.behaviors.items():
         if name not in workload.sequence_lengths:
             raise UsageError(
@@ -123,7 +123,7 @@ def _check_sections(config: Config, workload: Workload) -> None:
         )
 
 
-def _batch_shape(config: Config, workload: Workload) -> tuple[int, int]:
+def _batch_shape(config: Config, workload: EnvShape) -> tuple[int, int]:
     """`env.num_envs` and `ppo.rollout_steps`."""
     low, high = _HOST_BATCH if workload.on_host else _BATCH
     batch = min(max(_power_of_two_below(config.total_steps / _ITERATIONS), low), high)
@@ -131,7 +131,7 @@ def _batch_shape(config: Config, workload: Workload) -> tuple[int, int]:
     if num_envs is None:
         num_envs = _power_of_two_below(batch / (steps or 64))
         num_envs = min(max(num_envs, 1 if steps else 8), 16) if workload.on_host else num_envs
-        num_envs = -(-num_envs // workload.shards) * workload.shards
+        num_envs = -(-num_envs // workload.collectives) * workload.collectives
     if steps is None:
         length = math.lcm(*workload.sequence_lengths.values())
         longest = 2048 if workload.on_host else 256

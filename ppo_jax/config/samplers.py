@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ppo_jax.config.plain import quoted
+from ppo_jax.config.values import quoted
 from ppo_jax.errors import suggest
 
 _FORMS = {

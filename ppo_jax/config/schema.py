@@ -9,11 +9,55 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, JsonValue, PrivateAttr
 
 from ppo_jax.config.curriculum import Lesson
-from ppo_jax.config.env import EnvConfig
-from ppo_jax.config.fields import Count, Flag, Fraction, Integer, NonNegative, Number, Positive, Section, Seed
-from ppo_jax.config.network import NetworkConfig
+from ppo_jax.config.section import (
+    Count,
+    Flag,
+    Fraction,
+    Integer,
+    NonNegative,
+    Number,
+    Positive,
+    Section,
+    Seed,
+)
 
 Schedule = Literal["constant", "linear", "cosine"]
+
+
+class EnvConfig(Section):
+    id: str | None = None
+    num_envs: Count | None = None
+    max_episode_steps: Count | None = None
+    kwargs: dict[str, JsonValue] = {}
+    params: dict[str, JsonValue] = {}
+    wrappers: list[JsonValue] = []  # each `pkg.mod:Name` or `{pkg.mod:Name: {argument: value}}`
+    workers: Annotated[Integer, Field(ge=0)] | None = None
+    timeout_seconds: Positive | None = 120.0
+
+
+def _index_as_text(value: Any) -> Any:
+    """The parts of a Tuple are named by number."""
+    return str(value) if type(value) is int else value
+
+
+class MemoryConfig(Section):
+    cell: Literal["gru", "lstm"] = "gru"
+    size: Count = 64
+    sequence_length: Count = 16
+
+
+class NetworkConfig(Section):
+    hidden: list[Count] = [64, 64]
+    activation: Literal["tanh", "relu", "elu", "swish"] = "tanh"
+    layer_norm: Flag = False
+    shared: Flag = False
+    cnn: Literal["auto", "nature", "small", "none"] = "auto"
+    channels: Literal["auto", "first", "last"] = "auto"
+    encoder: str | None = None
+    encoder_kwargs: dict[str, JsonValue] = {}
+    memory: MemoryConfig | None = None
+    critic_only: list[Annotated[str, BeforeValidator(_index_as_text)]] = []
+    log_std_init: Number = 0.0
 
 
 class PPOConfig(Section):

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ppo_jax import cli
+from ppo_jax.cli import common
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = cli.parser(
+    parser = common.parser(
         "diagnose",
         "Compare an env, or observations recorded from your program, with the model's training.",
         epilog="Exit status: 0 if nothing was found, 1 if a cause was, 2 for bad input.",
@@ -18,21 +18,21 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--observations", type=Path, metavar="FILE", help="in order of time, as .csv, .jsonl or .npz"
     )
-    cli.add_model_arguments(parser, episodes=20)
+    common.add_model_arguments(parser, episodes=20)
     return parser
 
 
-@cli.command
+@common.command
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_intermixed_args(argv)
 
     import onnxruntime
 
     from ppo_jax.diagnose.observations import observation_causes, observed_inputs
-    from ppo_jax.diagnose.recording import read_recording
-    from ppo_jax.loading import load_policy
+    from ppo_jax.diagnose.readers import read_recording
+    from ppo_jax.inference.load import load_policy
     from ppo_jax.run.logs import strict
-    from ppo_jax.run.progress import say
+    from ppo_jax.utils.console import info
 
     onnxruntime.set_seed(args.seed)
     policy, findings, returns, lines = load_policy(args.source, args.step, args.behavior), [], None, []
@@ -41,9 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         findings += observation_causes(policy, recording)
         lines.append(f"Compared {len(next(iter(recording.values()))):,} observations with those of training.")
     if args.env or args.overrides or not args.observations:
-        from ppo_jax import devices
-        from ppo_jax.diagnose.trial import env_causes
-        from ppo_jax.play.settings import env_settings
+        from ppo_jax.diagnose.env import env_causes
+        from ppo_jax.inference.env_config import env_settings
+        from ppo_jax.utils import devices
 
         devices.use_cpu()
         settings = env_settings(args.source, policy, args.env, args.overrides)
@@ -56,9 +56,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     if args.json:
         report = {"step": policy.step, "findings": [finding._asdict() for finding in findings]}
-        say(json.dumps(report | {"returns": returns and strict(returns)}))
+        info(json.dumps(report | {"returns": returns and strict(returns)}))
     else:
-        say("\n".join([*lines, *([f"- {finding.text}" for finding in findings] or ["No cause was found."])]))
+        info("\n".join([*lines, *([f"- {finding.text}" for finding in findings] or ["No cause was found."])]))
     return 1 if findings else 0
 
 

@@ -1,13 +1,14 @@
 """Finds the faults whose undoing makes recorded observations fit those of training."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppo_jax.diagnose.misfit import Judge, Steps
+from ppo_jax.diagnose.scoring import ShiftScorer, Steps
+from ppo_jax.export.statistics import profile
 
 _MAX_FAULTS = 4
 _MAX_SUSPECTS = 12
@@ -41,7 +42,9 @@ class _Repair(NamedTuple):
     doubt: float  # a repair with more freedom must do that much better
 
 
-def find_causes(judge: Judge, table: np.ndarray, names: Sequence[str], dt: float | None) -> list[Finding]:
+def find_causes(
+    judge: ShiftScorer, table: np.ndarray, names: Sequence[str], dt: float | None
+) -> list[Finding]:
     """`table` is `[observations, features]`, in order of time."""
     steps, found = Steps.of(table), list[Finding]()
     while len(found) < _MAX_FAULTS and (failures := judge.failures(steps)) >= _CLEAR:
@@ -61,13 +64,13 @@ def find_causes(judge: Judge, table: np.ndarray, names: Sequence[str], dt: float
     return found or _symptoms(judge, steps, names)
 
 
-def _some_motion_is_right(judge: Judge, steps: Steps) -> bool:
+def _some_motion_is_right(judge: ShiftScorer, steps: Steps) -> bool:
     """Returns whether some feature changes from step to step as it did in training."""
     motion = [law for law in judge.laws if law.is_motion]
     return bool((judge.strains(steps, motion)[0] == 0).any())
 
 
-def _ranked(judge: Judge, steps: Steps, repairs: Iterator[_Repair]) -> list[tuple[float, _Repair]]:
+def _ranked(judge: ShiftScorer, steps: Steps, repairs: Iterator[_Repair]) -> list[tuple[float, _Repair]]:
     """The best repair of each set of features, with its gain, best first."""
     before = functools.cache(lambda features: judge.misfit(steps, features))
     best: dict[Any, tuple[float, _Repair]] = {}
@@ -78,7 +81,7 @@ def _ranked(judge: Judge, steps: Steps, repairs: Iterator[_Repair]) -> list[tupl
     return sorted(best.values(), key=lambda entry: -entry[0])
 
 
-def _repairs(judge: Judge, steps: Steps, names: Sequence[str], dt: float | None) -> Iterator[_Repair]:
+def _repairs(judge: ShiftScorer, steps: Steps, names: Sequence[str], dt: float | None) -> Iterator[_Repair]:
     s, blame = judge.statistics, judge.blame(steps)
     if (normalized := s.normalizer_std > 0).any() and abs(np.median(steps.before[:, normalized])) < 10:
         text = (
@@ -128,7 +131,7 @@ def _units(name: str, factor: float) -> Finding:
     return Finding("units", text, [name])
 
 
-def _symptoms(judge: Judge, steps: Steps, names: Sequence[str]) -> list[Finding]:
+def _symptoms(judge: ShiftScorer, steps: Steps, names: Sequence[str]) -> list[Finding]:
     """For when no single fault explains them."""
     s, shares, found = judge.statistics, judge.outside(steps.before), []
     for i in np.flatnonzero(judge.ranges(steps))[:_MAX_SUSPECTS]:
@@ -150,3 +153,26 @@ def _symptoms(judge: Judge, steps: Steps, names: Sequence[str]) -> list[Finding]
         )
         found.insert(0, Finding("env_parameters", text, listed))
     return found
+
+
+def image_causes(name: str, images: np.ndarray, known: Mapping[str, Any]) -> Iterator[Finding]:
+    low, high, span = images.min(), images.max(), known["high"] - known["low"]
+    ranges = (
+        f"{name} runs from {low:.4g} to {high:.4g}, and in training from {known['low']:.4g} to "
+        f"{known['high']:.4g}."
+    )
+    if span > 0 and not span / 20 < high - low < span * 20:
+        yield Finding("units", f"{ranges} Give it in the units of training, such as raw bytes.", [name])
+    elif low < known["low"] - span or high > known["high"] + span:
+        yield Finding("out_of_range", f"{ranges} Check how it is computed.", [name])
+    else:
+        for axis, (expected, spread) in enumerate(zip(known["profiles"], known["spreads"], strict=True)):
+            if expected is None:
+                continue
+            found = profile(images, axis).mean(0)
+            direct, mirrored = (np.sqrt(np.square(x - expected).mean()) for x in (found, found[::-1]))
+            if direct > 3 * mirrored and direct > spread + 0.01 * span:
+                what = (
+                    "channels in the opposite order (BGR for RGB?)" if len(found) <= 4 else "a mirror image"
+                )
+                yield Finding("swapped", f"{name} is reversed along axis {axis}: {what}. Flip it.", [name])

@@ -6,9 +6,8 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from ppo_jax import spaces
-from ppo_jax.diagnose.causes import Finding, find_causes
-from ppo_jax.diagnose.images import image_causes
-from ppo_jax.diagnose.misfit import Judge
+from ppo_jax.diagnose.causes import Finding, find_causes, image_causes
+from ppo_jax.diagnose.scoring import ShiftScorer
 from ppo_jax.errors import UsageError
 from ppo_jax.export.runtime import OnnxPolicy
 from ppo_jax.export.statistics import Statistics, as_table
@@ -44,7 +43,7 @@ def observation_causes(policy: OnnxPolicy, recording: Recording) -> list[Finding
     ]
     bounds = np.hstack([_bounds(leaves[name]) for name in statistics.inputs])
     table, dt = as_table(recording, statistics.inputs), float(policy.metadata.get("dt", 0))
-    found += find_causes(Judge(statistics, bounds), table, names, dt)
+    found += find_causes(ShiftScorer(statistics, bounds), table, names, dt)
     return found or _stuck(policy, recording, table)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ppo_jax.envs.protocol import Env
+from ppo_jax.envs.base import Env
 from ppo_jax.errors import UsageError, suggest
 
 _DTYPES: dict[str, type] = {"b": np.bool_, "i": np.int32, "u": np.int32, "f": np.float32}
@@ -28,8 +28,8 @@ def resolve_params(env: Env, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
 
 def check_name(env: Env, setting: str, name: str) -> None:
     if name not in env.default_params:
-        way_out = suggest(name, env.default_params) if env.default_params else "Its default_params is empty."
-        raise UsageError(f"{setting} is not a param of {type(env).__name__}. {way_out}")
+        hint = suggest(name, env.default_params) if env.default_params else "Its default_params is empty."
+        raise UsageError(f"{setting} is not a param of {type(env).__name__}. {hint}")
 
 
 def _default(name: str, value: Any) -> np.ndarray:

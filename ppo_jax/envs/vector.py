@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from ppo_jax import spaces
-from ppo_jax.envs.lineup import Lineup, Observation, Transition
-from ppo_jax.envs.protocol import Env, TimeStep
-from ppo_jax.envs.roster import roster_of
+from ppo_jax.envs.base import Env, TimeStep
+from ppo_jax.envs.behaviors import BehaviorSplitter, Observation, Transition
+from ppo_jax.envs.multi_agent import multi_agent_spec
 from ppo_jax.spaces import BehaviorSpec
 
 EnvParams = Mapping[str, Any]
@@ -68,7 +68,9 @@ class VectorEnv:
                 key, state, spaces.unflatten(env.action_space, action, "action"), params
             )
             self.truncation_gap = self.max_episode_steps if time_step.truncated is False else 1
-            self.lineup = Lineup(spec, sorted(time_step.metrics), None if as_one else roster_of(env))
+            self.splitter = BehaviorSplitter(
+                spec, sorted(time_step.metrics), None if as_one else multi_agent_spec(env)
+            )
             return state, time_step
 
         action = {
@@ -101,10 +103,12 @@ class VectorEnv:
         )
         if self.max_episode_steps is not None:
             truncated |= steps >= self.max_episode_steps
-        seen = self._observation(time_step)
+        observation = self._observation(time_step)
         metrics = {name: jnp.asarray(value, jnp.float32) for name, value in time_step.metrics.items()}
         reward = jnp.asarray(time_step.reward, jnp.float32)
-        transition = Transition(reward, terminated, truncated & ~terminated, metrics, seen.obs, seen)
+        transition = Transition(
+            reward, terminated, truncated & ~terminated, metrics, observation.obs, observation
+        )
         return EnvState(jax.tree.map(_strong, inner, state.inner), steps), transition
 
     def _reset_all(self, keys: jax.Array, params: EnvParams) -> tuple[Any, Observation]:
@@ -117,15 +121,15 @@ class VectorEnv:
 
     def reset(self, keys: jax.Array, params: EnvParams) -> tuple[EnvState, dict[str, Observation]]:
         """Starts one env for each of `keys`."""
-        inner, seen = self._reset_all(keys, params)
-        return EnvState(inner, jnp.zeros(len(keys), jnp.int32)), self.lineup.seen(seen)
+        inner, observation = self._reset_all(keys, params)
+        return EnvState(inner, jnp.zeros(len(keys), jnp.int32)), self.splitter.observations(observation)
 
     def advance(
         self, keys: jax.Array, state: EnvState, actions: Mapping[str, dict[str, jax.Array]], params: EnvParams
     ) -> tuple[EnvState, dict[str, Transition]]:
         """One step with no reset, for those who play single episodes."""
-        state, transition = self._step_all(keys, state, self.lineup.actions(actions), params)
-        return state, self.lineup.transitions(transition)
+        state, transition = self._step_all(keys, state, self.splitter.actions(actions), params)
+        return state, self.splitter.transitions(transition)
 
     def draw(self, keys: jax.Array, steps: int, params: EnvParams) -> Draws:
         """The `Draws` of a whole rollout, `[steps, envs, ...]`, from a key for each env."""
@@ -138,7 +142,7 @@ class VectorEnv:
         self, draws: Draws, state: EnvState, actions: Mapping[str, dict[str, jax.Array]], params: EnvParams
     ) -> tuple[EnvState, dict[str, Transition]]:
         """One step, after which envs whose episode ended start a new one."""
-        state, transition = self._step_all(draws.step_keys, state, self.lineup.actions(actions), params)
+        state, transition = self._step_all(draws.step_keys, state, self.splitter.actions(actions), params)
         ended = transition.terminated | transition.truncated
         going_on = (state.inner, transition.next)
 
@@ -146,13 +150,13 @@ class VectorEnv:
             return jax.tree.map(lambda new, old: jax.vmap(jax.lax.select)(ended, new, old), fresh, going_on)
 
         if draws.resets is not None:
-            inner, seen = restart(draws.resets)
+            inner, observation = restart(draws.resets)
         else:
             keys = draws.reset_keys
             assert keys is not None
-            inner, seen = jax.lax.cond(
+            inner, observation = jax.lax.cond(
                 ended.any(), lambda: restart(self._reset_all(keys, params)), lambda: going_on
             )
-        return EnvState(inner, jnp.where(ended, 0, state.steps)), self.lineup.transitions(
-            transition._replace(next=seen)
+        return EnvState(inner, jnp.where(ended, 0, state.steps)), self.splitter.transitions(
+            transition._replace(next=observation)
         )

@@ -5,12 +5,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ppo_jax import cli
+from ppo_jax.cli import common
 from ppo_jax.errors import UsageError
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = cli.parser("export", "Make a checkpoint's ONNX model, and verify it in onnxruntime.")
+    parser = common.parser("export", "Make a checkpoint's ONNX model, and verify it in onnxruntime.")
     add = parser.add_argument
     add("run", metavar="RUN", help="a run directory, or one checkpoint's")
     add("--step", default="latest", metavar="N|latest|best", help="default: latest")
@@ -20,11 +20,11 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-@cli.command
+@common.command
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
 
-    from ppo_jax.loading import behavior_of
+    from ppo_jax.inference.load import behavior_of
     from ppo_jax.run import directory
 
     source = Path(args.run).expanduser()
@@ -36,21 +36,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     if output and output.suffix.lower() != ".onnx":
         raise UsageError(f"{output} is not a model's name. Give -o a file that ends in .onnx.")
 
-    from ppo_jax import devices
     from ppo_jax.export.exporter import model_path
-    from ppo_jax.export.model import ModelMaker
+    from ppo_jax.export.model import OnnxExporter
     from ppo_jax.run import checkpoints
-    from ppo_jax.run.progress import say
+    from ppo_jax.utils import devices
+    from ppo_jax.utils.console import info
 
     devices.use_cpu()
     output = output or model_path(run, behavior, checkpoint.step, args.profile)
     arrays = checkpoints.read(checkpoint)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        error = ModelMaker.of(checkpoint, behavior).publish(checkpoint, arrays, output, args.profile)
+        error = OnnxExporter.of(checkpoint, behavior).publish(checkpoint, arrays, output, args.profile)
     except OSError as failure:
         raise UsageError(f"Cannot write {output}: {failure.strerror}. Give -o another file.") from None
-    say(f"Wrote {output}: step {checkpoint.step:,}, within {error:.1g} of the policy.")
+    info(f"Wrote {output}: step {checkpoint.step:,}, within {error:.1g} of the policy.")
     return 0
 
 

@@ -6,14 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ppo_jax.export.model import ModelMaker
+from ppo_jax.export.model import OnnxExporter
 from ppo_jax.export.verify import WrongModel
-from ppo_jax.run import catalog, checkpoints, files
-from ppo_jax.run.catalog import Checkpoint
+from ppo_jax.run import checkpoints, index
 from ppo_jax.run.checkpoints import Arrays
 from ppo_jax.run.directory import RunDirectory
-from ppo_jax.run.progress import warn
+from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.worker import Worker
+from ppo_jax.utils import files
+from ppo_jax.utils.console import warn
 
 
 def _folder(run: RunDirectory, behavior: str, profile: str) -> Path:
@@ -24,7 +25,7 @@ def model_path(run: RunDirectory, behavior: str, step: int, profile: str) -> Pat
     return _folder(run, behavior, profile) / run.model(behavior, step).name
 
 
-class Shelf:
+class ExportDirectory:
     """A run's models. One thread at a time may use it.
 
     Attributes:
@@ -38,16 +39,16 @@ class Shelf:
         self._copies: dict[Path, Path] = {}
         self.refused: dict[int, str] = {}
 
-    def add(self, maker: ModelMaker, checkpoint: Checkpoint, arrays: Arrays) -> None:
+    def add(self, exporter: OnnxExporter, checkpoint: Checkpoint, arrays: Arrays) -> None:
         """A wrong model is a warning here, since the checkpoint is sound and the next may well verify."""
         for profile in self._profiles:
-            self._publish(maker, checkpoint, arrays, profile)
+            self._publish(exporter, checkpoint, arrays, profile)
 
-    def _publish(self, maker: ModelMaker, checkpoint: Checkpoint, arrays: Arrays, profile: str) -> None:
-        path = model_path(self._run, maker.behavior, checkpoint.step, profile)
+    def _publish(self, exporter: OnnxExporter, checkpoint: Checkpoint, arrays: Arrays, profile: str) -> None:
+        path = model_path(self._run, exporter.behavior, checkpoint.step, profile)
         path.parent.mkdir(exist_ok=True)
         try:
-            maker.publish(checkpoint, arrays, path, profile)
+            exporter.publish(checkpoint, arrays, path, profile)
         except WrongModel as wrong:
             self.refused[checkpoint.step] = str(wrong)
             warn(str(wrong))
@@ -62,9 +63,9 @@ class Shelf:
         for checkpoint, behavior in itertools.product(kept, self._behaviors):
             paths = {p: model_path(self._run, behavior, checkpoint.step, p) for p in self._profiles}
             if missing := [profile for profile, path in paths.items() if not path.exists()]:
-                maker, arrays = ModelMaker.of(checkpoint, behavior), checkpoints.read(checkpoint)
+                exporter, arrays = OnnxExporter.of(checkpoint, behavior), checkpoints.read(checkpoint)
                 for profile in missing:
-                    self._publish(maker, checkpoint, arrays, profile)
+                    self._publish(exporter, checkpoint, arrays, profile)
         self.tidy(kept)
 
     def tidy(self, kept: Sequence[Checkpoint]) -> None:
@@ -76,9 +77,9 @@ class Shelf:
             if not exported:
                 continue
             self._copy(models[exported[-1].step], folder / "latest.onnx")
-            if best := catalog.best(exported):
+            if best := index.best(exported):
                 self._copy(models[best.step], folder / "best.onnx")
-            elif not catalog.best(kept):
+            elif not index.best(kept):
                 (folder / "best.onnx").unlink(missing_ok=True)
                 self._copies.pop(folder / "best.onnx", None)
             for path in folder.glob("step-*.onnx"):
@@ -111,14 +112,14 @@ class _Export:
     arrays: Arrays
 
 
-class Exporter(Worker[_Export]):
+class ExportWorker(Worker[_Export]):
     """Takes the arrays from the writer, so that pruning cannot pull a checkpoint from under it.
 
     Its queue holds only checkpoints that are still kept, which bounds it.
     """
 
-    def __init__(self, shelf: Shelf, makers: Mapping[str, ModelMaker]) -> None:
-        self._shelf, self._makers = shelf, makers
+    def __init__(self, export_dir: ExportDirectory, exporters: Mapping[str, OnnxExporter]) -> None:
+        self._export_dir, self._exporters = export_dir, exporters
         self._kept: Sequence[Checkpoint] = ()
         super().__init__("ONNX exporter", self._export)
 
@@ -139,6 +140,6 @@ class Exporter(Worker[_Export]):
         self.submit(_Export(checkpoint, needed), still_kept)
 
     def _export(self, job: _Export) -> None:
-        for maker in self._makers.values():
-            self._shelf.add(maker, job.checkpoint, job.arrays)
-        self._shelf.tidy(self._kept)
+        for exporter in self._exporters.values():
+            self._export_dir.add(exporter, job.checkpoint, job.arrays)
+        self._export_dir.tidy(self._kept)

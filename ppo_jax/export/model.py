@@ -12,19 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppo_jax import spaces
-from ppo_jax.algo import witness
+from ppo_jax.algo import obs_samples
 from ppo_jax.config.schema import Config
 from ppo_jax.export import statistics, verify
-from ppo_jax.export.lowering import Noise, lower
+from ppo_jax.export.lowering.convert import Noise, lower
+from ppo_jax.export.lowering.template import append_metadata
 from ppo_jax.export.runtime import MODEL_FORMAT, Session
-from ppo_jax.export.template import append_metadata
 from ppo_jax.export.unity import UnityModel
 from ppo_jax.policy import distributions, normalizer
 from ppo_jax.policy.policy import Forward, Policy, Weights
-from ppo_jax.run import arrays as names
-from ppo_jax.run import files
-from ppo_jax.run.catalog import Checkpoint
+from ppo_jax.run import named_arrays
+from ppo_jax.run.index import Checkpoint
 from ppo_jax.spaces import BehaviorSpec
+from ppo_jax.utils import files
 from ppo_jax.version import __version__
 
 VERIFIED_ROWS = 256
@@ -92,7 +92,7 @@ def output_units(policy: Policy, weights: Weights) -> dict[str, float]:
     }
 
 
-class ModelMaker:
+class OnnxExporter:
     """Makes one behavior's models from checkpoints.
 
     Creating it traces the policy, and fails for one that cannot be lowered. After `compile`, making a
@@ -123,7 +123,7 @@ class ModelMaker:
         self._compiling = threading.Lock()
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, behavior: str) -> "ModelMaker":
+    def of(cls, checkpoint: Checkpoint, behavior: str) -> "OnnxExporter":
         return cls(behavior, checkpoint.specs()[behavior], checkpoint.config())
 
     def _lower_for_unity(self) -> UnityModel:
@@ -134,12 +134,14 @@ class ModelMaker:
             self._reference = self._reference or self._lowered.compile()
 
     def weights(self, arrays: Arrays, behavior: str | None = None) -> Weights:
-        return names.filled(self._weights, arrays, names.weights_prefix(behavior or self.behavior))
+        return named_arrays.from_arrays(
+            self._weights, arrays, named_arrays.weights_prefix(behavior or self.behavior)
+        )
 
     def witnessed(self, arrays: Arrays, iteration: int, field: str) -> np.ndarray:
         """One array of the checkpoint's `Witness`, as rows."""
-        slots = np.asarray(arrays[names.witness_prefix(self.behavior) + field])[
-            : min(iteration, witness.SLOTS)
+        slots = np.asarray(arrays[named_arrays.obs_samples_prefix(self.behavior) + field])[
+            : min(iteration, obs_samples.SLOTS)
         ]
         return slots.reshape(-1, *slots.shape[2:])
 
@@ -147,7 +149,9 @@ class ModelMaker:
         """`VERIFIED_ROWS` of what the agents met in training."""
         fields = {"action_mask": "seen.mask", "memory": "memory"}
         rows = {
-            name: self.witnessed(arrays, iteration, fields.get(name, f"seen.obs.{names.escaped(name)}"))
+            name: self.witnessed(
+                arrays, iteration, fields.get(name, f"seen.obs.{named_arrays.escaped(name)}")
+            )
             for name in self._inputs
         }
         return {name: x[np.arange(VERIFIED_ROWS) * len(x) // VERIFIED_ROWS] for name, x in rows.items()}
@@ -195,7 +199,7 @@ class ModelMaker:
     def _statistics(self, arrays: Arrays, iteration: int, weights: Weights) -> dict[str, Any]:
         obs, next_obs = (
             {
-                name: self.witnessed(arrays, iteration, f"{field}.{names.escaped(name)}")
+                name: self.witnessed(arrays, iteration, f"{field}.{named_arrays.escaped(name)}")
                 for name in self.policy.actor_inputs
             }
             for field in ("seen.obs", "next_obs")

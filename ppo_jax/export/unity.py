@@ -13,8 +13,8 @@ from gymnasium.spaces import Box
 
 from ppo_jax import spaces
 from ppo_jax.errors import UsageError
-from ppo_jax.export.lowering import Noise, lower
-from ppo_jax.export.template import Template
+from ppo_jax.export.lowering.convert import Noise, lower
+from ppo_jax.export.lowering.template import Template
 from ppo_jax.policy.policy import Policy, Weights
 
 API_VERSION = 3

@@ -1,15 +1,20 @@
 """From features to the one vector that the dense layers read."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
+import flax.errors
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from ppo_jax.policy.features import Features, flattened
-from ppo_jax.policy.images import NATURE_MIN_SIDE
+from ppo_jax.config.schema import NetworkConfig
+from ppo_jax.errors import UsageError, suggest
+from ppo_jax.policy.preprocessing import NATURE_MIN_SIDE, Features, flattened
+from ppo_jax.utils import imports
 
 RELU_INIT = nn.initializers.orthogonal(math.sqrt(2))
 
@@ -63,3 +68,62 @@ def as_given_to_user(features: Features) -> Any:
 
 def _from_bytes(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32) * (1 / 255) if x.dtype == jnp.uint8 else x
+
+
+_STATELESS = "An encoder holds only parameters and draws nothing: use LayerNorm or GroupNorm, and no Dropout."
+
+
+def load_encoder(config: NetworkConfig, examples: list[Any]) -> MakeEncoder:
+    """What makes the encoder. It is tried on `examples`, the shapes of the batches that it will get."""
+    assert config.encoder is not None
+    module = _find(config.encoder)
+    known = [field.name for field in dataclasses.fields(module) if field.name not in ("name", "parent")]
+    for name in config.encoder_kwargs:
+        if name not in known:
+            hint = suggest(name, known) if known else "It takes none."
+            raise UsageError(f"network.encoder_kwargs.{name} is not a field of {module.__name__}. {hint}")
+    make = functools.partial(module, **config.encoder_kwargs)
+    for obs in examples:
+        _try(make, module.__name__, obs)
+    return make
+
+
+def _find(address: str) -> type[nn.Module]:
+    module = imports.resolve(address, "network.encoder", _is_module)
+    if not _is_module(module):
+        raise UsageError(f"network.encoder: {address} must be a subclass of flax.linen.Module.")
+    return module
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, nn.Module)
+
+
+def _try(make: MakeEncoder, name: str, obs: Any) -> None:
+    def run(obs: Any) -> Any:
+        variables = make().init(jax.random.key(0), obs)
+        other = sorted(set(variables) - {"params"})
+        if other:
+            raise UsageError(f"The encoder {name} keeps {other[0]}. {_STATELESS}")
+        return make().apply(variables, obs)
+
+    try:
+        output = jax.eval_shape(run, obs)
+    except UsageError:
+        raise
+    except flax.errors.InvalidRngError as error:
+        raise UsageError(f"The encoder {name} draws random numbers. {_STATELESS}") from error
+    except Exception as error:
+        given = jax.tree.map(lambda x: ["batch", *x.shape[1:]], obs)
+        raise UsageError(f"{imports.explain(f'The encoder {name}', error)}. It was given {given}.") from error
+    batch, shape = jax.tree.leaves(obs)[0].shape[0], getattr(output, "shape", None)
+    if (
+        shape is None
+        or len(shape) != 2
+        or shape[0] != batch
+        or not jnp.issubdtype(output.dtype, jnp.floating)
+    ):
+        found = f"a {type(output).__name__}" if shape is None else f"{output.dtype}{list(shape)}"
+        raise UsageError(
+            f"The encoder {name} must return floats [batch, width], but for {batch} rows it gave {found}."
+        )

@@ -6,10 +6,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from ppo_jax.config.network import NetworkConfig
+from ppo_jax.config.schema import NetworkConfig
 from ppo_jax.policy.encoders import RELU_INIT, MakeEncoder, encode
-from ppo_jax.policy.features import Features
-from ppo_jax.policy.memory import Memory, state_size
+from ppo_jax.policy.preprocessing import Features
+from ppo_jax.policy.recurrent import Memory, state_size
 
 ACTIVATIONS = {"tanh": jnp.tanh, "relu": nn.relu, "elu": nn.elu, "swish": nn.swish}
 

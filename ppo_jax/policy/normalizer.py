@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ppo_jax.shards import ONE, Shards
+from ppo_jax.utils.collectives import SINGLE_DEVICE, Collectives
 
 OBS_LIMIT = 10.0  # normalized observations are clipped to this many standard deviations
 
@@ -22,7 +22,10 @@ def no_moments(shape: tuple[int, ...]) -> Moments:
 
 
 def update(
-    moments: Moments, batch: jax.Array, counted: jax.Array | None = None, shards: Shards = ONE
+    moments: Moments,
+    batch: jax.Array,
+    counted: jax.Array | None = None,
+    collectives: Collectives = SINGLE_DEVICE,
 ) -> Moments:
     """Merges in a batch `[n, ...]`, or its rows where `counted`, by Chan's pairwise formula.
 
@@ -30,15 +33,15 @@ def update(
     """
     if pooled := [axis for axis, size in enumerate(moments.mean.shape, 1) if size < batch.shape[axis]]:
         batch = jnp.moveaxis(batch, pooled, range(len(pooled))).reshape(-1, *moments.mean.shape)
-    added: Any = float(len(batch) * shards.count)
+    added: Any = float(len(batch) * collectives.count)
     sample = batch[0]
     if counted is not None:
         counted = jnp.tile(counted, len(batch) // len(counted))
-        added, sample = shards.total(counted.sum(dtype=jnp.float32)), batch[counted.argmax()]
+        added, sample = collectives.psum(counted.sum(dtype=jnp.float32)), batch[counted.argmax()]
         counted = counted.reshape(-1, *[1] * moments.mean.ndim)
     # Summing offsets from one sample keeps a large constant from swamping a small spread.
-    sample = shards.largest(sample)
-    mean_offset, batch_var = shards.moments(batch - sample, counted, axis=0)
+    sample = collectives.pmax(sample)
+    mean_offset, batch_var = collectives.moments(batch - sample, counted, axis=0)
     count = moments.count + added
     share = added / jnp.maximum(count, 1)
     shift = (sample - moments.mean) + mean_offset

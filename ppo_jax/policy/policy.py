@@ -7,16 +7,15 @@ import jax
 import jax.numpy as jnp
 
 from ppo_jax import spaces
-from ppo_jax.config.network import NetworkConfig
+from ppo_jax.config.schema import NetworkConfig
 from ppo_jax.errors import UsageError
 from ppo_jax.policy import normalizer
 from ppo_jax.policy.actions import ActionLayout
 from ppo_jax.policy.distributions import Distribution, Noise, gumbel_from_uniform
-from ppo_jax.policy.encoders import MakeEncoder, as_given_to_user
-from ppo_jax.policy.features import Features, Featurizer
+from ppo_jax.policy.encoders import MakeEncoder, as_given_to_user, load_encoder
 from ppo_jax.policy.networks import ActorCritic, Outputs
 from ppo_jax.policy.normalizer import Moments
-from ppo_jax.policy.user_encoder import load_encoder
+from ppo_jax.policy.preprocessing import Features, Featurizer
 
 Params = dict[str, Any]
 Forward = Callable[[Params, Features, jax.Array], Outputs]

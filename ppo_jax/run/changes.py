@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import Any
 
-from ppo_jax.config.dotted import dotted, merged
 from ppo_jax.config.resolve import AUTOMATIC
 from ppo_jax.config.schema import Config
+from ppo_jax.config.values import dotted, merged
 from ppo_jax.errors import UsageError
 
 # These do not affect what is learned.

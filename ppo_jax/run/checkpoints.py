@@ -15,8 +15,9 @@ import orbax.checkpoint as v0
 from orbax.checkpoint import v1 as ocp
 
 from ppo_jax.errors import UsageError
-from ppo_jax.run import catalog, files
-from ppo_jax.run.catalog import Checkpoint
+from ppo_jax.run import index
+from ppo_jax.run.index import Checkpoint
+from ppo_jax.utils import files
 
 Arrays = dict[str, np.ndarray]
 
@@ -51,8 +52,8 @@ def write(path: Path, record: Mapping[str, Any], arrays: Arrays) -> Checkpoint:
     with files.publishing(path) as draft:
         with _in_use:
             _save(draft.absolute(), arrays)
-        (draft / catalog.RECORD).write_text(files.json_text(record), encoding="utf-8")
-        catalog.write_checksums(draft)
+        (draft / index.RECORD).write_text(files.json_text(record), encoding="utf-8")
+        index.write_checksums(draft)
     return Checkpoint(path, record)
 
 

@@ -13,8 +13,9 @@ import filelock
 from ppo_jax.config.load import dump_config
 from ppo_jax.config.schema import Config
 from ppo_jax.errors import UsageError
-from ppo_jax.run import catalog, files
-from ppo_jax.run.catalog import Checkpoint
+from ppo_jax.run import index
+from ppo_jax.run.index import Checkpoint
+from ppo_jax.utils import files
 
 RECORD = "run.json"
 CONFIG = "config.yaml"
@@ -41,13 +42,13 @@ class RunDirectory:
         if not is_run(path):
             inside = sorted(run.parent for run in path.glob(f"*/{RECORD}"))
             found = "is not a run directory" if os.path.exists(path) else "does not exist"
-            way_out = f"Did you mean {inside[0]}?" if inside else f"Give a directory that holds {RECORD}."
+            hint = f"Did you mean {inside[0]}?" if inside else f"Give a directory that holds {RECORD}."
             if inside and "seed-" in inside[0].name:
-                found, way_out = "holds the runs of a sweep", f"Give one of them, such as {inside[0]}."
-            raise UsageError(f"{path} {found}. {way_out}")
+                found, hint = "holds the runs of a sweep", f"Give one of them, such as {inside[0]}."
+            raise UsageError(f"{path} {found}. {hint}")
         try:
             record = json.loads((path / RECORD).read_bytes())
-            catalog.check_format(record, path)
+            index.check_format(record, path)
             if not isinstance(record["settings"], dict):
                 raise TypeError
         except UsageError:
@@ -55,9 +56,9 @@ class RunDirectory:
         except OSError as error:
             raise UsageError(f"{path / RECORD} cannot be read: {error.strerror}.") from None
         except (ValueError, TypeError, KeyError):
-            steps = catalog.step_folders(path / "checkpoints")
-            way_out = f" Continue in a new directory, with --resume-from {steps[-1]}" if steps else ""
-            raise UsageError(f"{path / RECORD} is damaged, or is another program's.{way_out}") from None
+            steps = index.step_folders(path / "checkpoints")
+            hint = f" Continue in a new directory, with --resume-from {steps[-1]}" if steps else ""
+            raise UsageError(f"{path / RECORD} is damaged, or is another program's.{hint}") from None
         return cls(path, record)
 
     def config(self) -> Config:
@@ -77,8 +78,8 @@ class RunDirectory:
     def checkpoints(self, verify: bool = False) -> list[Checkpoint]:
         """Oldest first, without those that are damaged or were pruned meanwhile."""
         found = []
-        for folder in catalog.step_folders(self.checkpoint_folder):
-            with contextlib.suppress(catalog.Damaged):
+        for folder in index.step_folders(self.checkpoint_folder):
+            with contextlib.suppress(index.Damaged):
                 found.append(Checkpoint.open(folder, verify))
         return found
 
@@ -89,7 +90,7 @@ class RunDirectory:
             return Checkpoint.open(self.checkpoint_folder / str(which), verify=False)
         if not kept:
             raise UsageError(f"{self.path} has no sound checkpoint yet. Let it train for longer.")
-        if found := {"latest": kept[-1], "best": catalog.best(kept)}.get(str(which)):
+        if found := {"latest": kept[-1], "best": index.best(kept)}.get(str(which)):
             return found
         steps = ", ".join(str(checkpoint.step) for checkpoint in kept)
         if which == "best":
@@ -154,7 +155,7 @@ def locked(path: Path) -> Iterator[None]:
 def find_checkpoint(where: PathLike) -> Checkpoint:
     """From a checkpoint's directory, a run (its latest), or `RUN/checkpoints/best` or `latest`."""
     path = Path(where).expanduser()
-    if os.path.isfile(path / catalog.RECORD):
+    if os.path.isfile(path / index.RECORD):
         return Checkpoint.open(path)
     if path.suffix == ".onnx":
         raise UsageError(

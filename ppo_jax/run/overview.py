@@ -3,9 +3,9 @@
 from typing import Any
 
 from ppo_jax.errors import UsageError
-from ppo_jax.run import catalog, recovery
-from ppo_jax.run.catalog import Checkpoint
+from ppo_jax.run import index, recovery
 from ppo_jax.run.directory import RunDirectory
+from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.logs import METRICS, last_return, read_rows
 from ppo_jax.run.timeline import why_finished
 
@@ -43,7 +43,7 @@ def overview(run: RunDirectory) -> dict[str, Any]:
 
 def _entry(run: RunDirectory, checkpoint: Checkpoint, kept: list[Checkpoint]) -> dict[str, Any]:
     models = [run.model(behavior, checkpoint.step) for behavior in run.record["behaviors"]]
-    marks = {"latest": kept[-1], "best": catalog.best(kept)}
+    marks = {"latest": kept[-1], "best": index.best(kept)}
     return {
         "step": checkpoint.step,
         "score": checkpoint.score,

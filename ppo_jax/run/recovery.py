@@ -3,11 +3,12 @@
 import itertools
 
 from ppo_jax.errors import UsageError
-from ppo_jax.run import catalog, files
-from ppo_jax.run.catalog import Checkpoint
+from ppo_jax.run import index
 from ppo_jax.run.directory import RunDirectory, is_run
+from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.logs import EVALUATIONS, METRICS
-from ppo_jax.run.progress import warn
+from ppo_jax.utils import files
+from ppo_jax.utils.console import warn
 
 
 def survey(run: RunDirectory) -> tuple[list[Checkpoint], dict[int, str]]:
@@ -16,10 +17,10 @@ def survey(run: RunDirectory) -> tuple[list[Checkpoint], dict[int, str]]:
     Refuses a run that has trained but has no checkpoint left, since starting over would overwrite it.
     """
     sound, damaged = [], {}
-    for folder in catalog.step_folders(run.checkpoint_folder):
+    for folder in index.step_folders(run.checkpoint_folder):
         try:
             sound.append(Checkpoint.open(folder))
-        except catalog.Damaged as error:
+        except index.Damaged as error:
             damaged[int(folder.name)] = str(error)
     models = itertools.chain(run.path.glob("policy*.onnx"), run.path.glob("exports/*/*.onnx"))
     if not sound and (damaged or any(models)):
@@ -56,7 +57,7 @@ def branch(source: Checkpoint, run: RunDirectory, keep_best: int) -> list[Checkp
             files.copy(parent / log, run.path / log)
     if is_run(parent):
         older = [c for c in RunDirectory(parent, {}).checkpoints(verify=True) if c.step < source.step]
-        earlier = catalog.ranked(older)[:keep_best]
+        earlier = index.ranked(older)[:keep_best]
     # The source goes first: once there is any checkpoint, a rerun continues from the newest.
     for checkpoint in (source, *earlier):
         files.copy(checkpoint.path, run.checkpoint_folder / str(checkpoint.step))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ppo_jax.config.schema import Config, EvalConfig
-from ppo_jax.run.catalog import Checkpoint
+from ppo_jax.run.index import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Timeline:
         return self.reaching((self.step(iteration) // every + 1) * every)
 
 
-class Standing(NamedTuple):
+class EarlyStopping(NamedTuple):
     """What the evaluations so far amount to. It is saved, so stopping rules hold across restarts."""
 
     last: float | None = None
@@ -42,16 +42,16 @@ class Standing(NamedTuple):
     stale: int = 0  # evaluations since then
 
     @classmethod
-    def of(cls, record: Mapping[str, Any]) -> "Standing":
+    def of(cls, record: Mapping[str, Any]) -> "EarlyStopping":
         return cls(**record["standing"])
 
-    def after(self, score: float | None, settings: EvalConfig) -> "Standing":
+    def after(self, score: float | None, settings: EvalConfig) -> "EarlyStopping":
         high = -math.inf if self.high is None else self.high
         if score is not None and score > high + settings.min_delta:
-            return Standing(score, score, 0)
-        return Standing(score, self.high, self.stale + 1)
+            return EarlyStopping(score, score, 0)
+        return EarlyStopping(score, self.high, self.stale + 1)
 
-    def verdict(self, settings: EvalConfig) -> str | None:
+    def stop_reason(self, settings: EvalConfig) -> str | None:
         """Why training should stop, as a clause."""
         target = settings.stop_at_return
         if target is not None and self.last is not None and self.last >= target:
@@ -65,4 +65,4 @@ def why_finished(config: Config, checkpoint: Checkpoint) -> str | None:
     """A clause, if a run with these settings has nothing to do after this checkpoint."""
     if checkpoint.step >= config.total_steps:
         return f"it has reached total_steps={config.total_steps:,}"
-    return Standing.of(checkpoint.record).verdict(config.eval)
+    return EarlyStopping.of(checkpoint.record).stop_reason(config.eval)

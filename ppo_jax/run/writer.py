@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from ppo_jax.config.schema import CheckpointConfig
-from ppo_jax.run import catalog, checkpoints, files
-from ppo_jax.run.catalog import Checkpoint
+from ppo_jax.run import checkpoints, index
 from ppo_jax.run.checkpoints import Arrays
 from ppo_jax.run.directory import RunDirectory
+from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.worker import Worker
+from ppo_jax.utils import files
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Save:
 
 def prune(kept: Sequence[Checkpoint], settings: CheckpointConfig) -> list[Checkpoint]:
     """Deletes the checkpoints that retention drops, and returns the rest."""
-    staying = catalog.retained(kept, settings.keep_last, settings.keep_best)
+    staying = index.retained(kept, settings.keep_last, settings.keep_best)
     for checkpoint in kept:
         if checkpoint not in staying and checkpoint.path.exists():
             files.remove(checkpoint.path)
@@ -56,13 +57,13 @@ class Writer(Worker[Save]):
     ) -> None:
         self.kept = list(kept)
         self._run, self._settings, self._sync_logs, self._on_commit = run, settings, sync_logs, on_commit
-        self._leaders = [_Score(c.step, c.score) for c in catalog.ranked(kept)[: settings.keep_best]]
+        self._leaders = [_Score(c.step, c.score) for c in index.ranked(kept)[: settings.keep_best]]
         super().__init__("checkpoint writer", self._write)
 
     def offer(self, save: Save) -> bool:
         """Queues a save, unless it is only wanted as one of the best and is not. Never waits."""
         entries = [*self._leaders, _Score(save.step, save.score)]
-        self._leaders = catalog.ranked(entries)[: self._settings.keep_best]
+        self._leaders = index.ranked(entries)[: self._settings.keep_best]
         leading = {leader.step for leader in self._leaders}
         if save.only_if_best and save.step not in leading:
             return False

@@ -8,8 +8,8 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from ppo_jax.config.plain import clipped
-from ppo_jax.run.result import Result
+from ppo_jax.config.values import clipped
+from ppo_jax.run.callbacks import Result
 from ppo_jax.sweeps.trials import Trial, overrides
 
 _RESAMPLES = 5000

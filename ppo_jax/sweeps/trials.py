@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ppo_jax.config.plain import clipped
 from ppo_jax.config.resolve import MAX_RUNS
 from ppo_jax.config.samplers import Sampler
-from ppo_jax.config.yaml_text import YamlError, read_yaml
+from ppo_jax.config.values import clipped
+from ppo_jax.config.yaml import YamlError, read_yaml
 from ppo_jax.errors import UsageError
-from ppo_jax.run import directory, files
+from ppo_jax.run import directory
+from ppo_jax.utils import files
 
 Trial = dict[str, Any]  # by dotted key
 

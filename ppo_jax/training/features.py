@@ -4,17 +4,17 @@ from collections.abc import Mapping
 
 from ppo_jax.algo.backend import Backend
 from ppo_jax.algo.curriculum import Curriculum, Rule
-from ppo_jax.algo.episodes import sum_names
+from ppo_jax.algo.metrics import sum_names
 from ppo_jax.algo.self_play import SelfPlay
 from ppo_jax.config.curriculum import PROGRESS, check_lessons
 from ppo_jax.config.schema import Config
-from ppo_jax.envs.lineup import Lineup
+from ppo_jax.envs.behaviors import BehaviorSplitter
 from ppo_jax.errors import UsageError, suggest
-from ppo_jax.shards import Shards
+from ppo_jax.utils.collectives import Collectives
 
 
-def curriculum(config: Config, lineup: Lineup, shards: Shards) -> Curriculum | None:
-    measures = {name: sum_names(metrics) for name, metrics in lineup.metric_names.items()}
+def curriculum(config: Config, splitter: BehaviorSplitter, collectives: Collectives) -> Curriculum | None:
+    measures = {name: sum_names(metrics) for name, metrics in splitter.metric_names.items()}
     check_lessons(config.curriculum, measures)
     rules = []
     for until in (lesson.until for lesson in config.curriculum if lesson.until):
@@ -25,9 +25,9 @@ def curriculum(config: Config, lineup: Lineup, shards: Shards) -> Curriculum | N
             continue
         name = until.behavior or next(iter(measures))
         # Short episodes end first, so a few would be no fair sample of what all the envs are playing.
-        enough = until.min_episodes or max(100, 2 * config.env.num_envs * lineup.agents[name])
+        enough = until.min_episodes or max(100, 2 * config.env.num_envs * splitter.agents[name])
         rules.append(Rule(name, measures[name].index(until.measure), sign, threshold, min(enough, 2**24)))
-    return Curriculum(rules, shards) if config.curriculum else None
+    return Curriculum(rules, collectives) if config.curriculum else None
 
 
 def two_sided(config: Config, agents: Mapping[str, int]) -> str | None:
@@ -48,11 +48,15 @@ def two_sided(config: Config, agents: Mapping[str, int]) -> str | None:
 
 
 def self_play(
-    config: Config, lineup: Lineup, backends: Mapping[str, Backend], batch: int, shards: Shards
+    config: Config,
+    splitter: BehaviorSplitter,
+    backends: Mapping[str, Backend],
+    batch: int,
+    collectives: Collectives,
 ) -> SelfPlay | None:
-    settings, name = config.self_play, two_sided(config, lineup.agents)
+    settings, name = config.self_play, two_sided(config, splitter.agents)
     if not (settings and name and settings.snapshot_every_steps):
         return None
     every = min(-(-settings.snapshot_every_steps // batch), 2**31 - 1)
-    backend, agents = backends[name], lineup.agents[name]
-    return SelfPlay(name, backend, agents, settings.pool_size, every, settings.latest_share, shards)
+    backend, agents = backends[name], splitter.agents[name]
+    return SelfPlay(name, backend, agents, settings.pool_size, every, settings.latest_share, collectives)

@@ -4,16 +4,16 @@ from collections.abc import Mapping
 
 from ppo_jax.config.schema import Config
 from ppo_jax.errors import UsageError
-from ppo_jax.export.model import ModelMaker
+from ppo_jax.export.model import OnnxExporter
 from ppo_jax.policy.policy import Weights
 from ppo_jax.run import checkpoints, directory
-from ppo_jax.run.arrays import Mismatch
-from ppo_jax.run.catalog import Checkpoint
-from ppo_jax.run.progress import warn
-from ppo_jax.training.program import Program
+from ppo_jax.run.index import Checkpoint
+from ppo_jax.run.named_arrays import Mismatch
+from ppo_jax.training.programs.base import TrainProgram
+from ppo_jax.utils.console import warn
 
 
-def state(checkpoint: Checkpoint, program: Program) -> checkpoints.Arrays:
+def state(checkpoint: Checkpoint, program: TrainProgram) -> checkpoints.Arrays:
     saved = checkpoints.read(checkpoint)
     try:
         program.check(saved)
@@ -25,19 +25,21 @@ def state(checkpoint: Checkpoint, program: Program) -> checkpoints.Arrays:
     return saved
 
 
-def weights(donor: Checkpoint | None, config: Config, makers: Mapping[str, ModelMaker]) -> dict[str, Weights]:
+def weights(
+    init_checkpoint: Checkpoint | None, config: Config, exporters: Mapping[str, OnnxExporter]
+) -> dict[str, Weights]:
     """A behavior's own `init_from` wins over the run's. A run's only behavior may have another name."""
     found = {}
-    for name, maker in makers.items():
+    for name, exporter in exporters.items():
         own = config.behavior(name).init_from
-        if not (source := directory.find_checkpoint(own) if own else donor):
+        if not (source := directory.find_checkpoint(own) if own else init_checkpoint):
             continue
         theirs = list(source.specs())
         giver = theirs[0] if own and len(theirs) == 1 else name
         if giver not in theirs:
             raise UsageError(f"{source.path} has no behavior {name}. It has: {', '.join(theirs)}.")
         try:
-            found[name] = maker.weights(checkpoints.read(source), giver)
+            found[name] = exporter.weights(checkpoints.read(source), giver)
         except Mismatch as mismatch:
             raise UsageError(
                 f"{source.path} does not fit: {mismatch}. "

@@ -6,17 +6,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ppo_jax.algo.iteration import Report
-from ppo_jax.evaluation import Episodes
-from ppo_jax.run.catalog import Checkpoint
+from ppo_jax.algo.evaluate import EpisodeStats
+from ppo_jax.algo.ppo import Metrics
+from ppo_jax.loggers.progress import Progress
+from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.logs import strict
-from ppo_jax.run.progress import Progress, say
-from ppo_jax.run.timeline import Standing
+from ppo_jax.run.timeline import EarlyStopping
 from ppo_jax.run.writer import Save
 from ppo_jax.training import rows
-from ppo_jax.training.assembly import Assembly
-from ppo_jax.training.outlets import Outlets
-from ppo_jax.training.pacing import Pacer
+from ppo_jax.training.build import Assembly
+from ppo_jax.training.outputs import RunOutputs
+from ppo_jax.training.pacing import DispatchScheduler
+from ppo_jax.utils.console import info
 
 _EXIT_SECONDS = 2.0  # kept in hand at a time limit, beside what saving is seen to take
 _SLOW_DISK = 2e7  # bytes a second
@@ -27,9 +28,9 @@ class _Dispatch:
     first: int  # iterations before it
     last: int
     sent_at: float
-    report: Report
+    report: Metrics
     periodic: bool = False
-    played: Mapping[str, Episodes] | None = None
+    played: Mapping[str, EpisodeStats] | None = None
     snapshot: Mapping[str, Any] | None = None
     outcome: dict[str, Any] | None = None  # once read: what a checkpoint taken after it records
 
@@ -48,7 +49,7 @@ class Loop:
     def __init__(
         self,
         assembly: Assembly,
-        outlets: Outlets,
+        outlets: RunOutputs,
         record: Mapping[str, Any],
         start: Checkpoint | None,
         stop_at_step: int | None,
@@ -58,8 +59,8 @@ class Loop:
         self._outlets, self._hooks, self._record, self._deadline = outlets, outlets.hooks, record, deadline
         self._began = self._read_at = time.monotonic()
         self._earlier_seconds = start.record["elapsed_seconds"] if start else 0.0
-        self._standing = Standing.of(start.record) if start else Standing()
-        self.pacer = Pacer(
+        self._standing = EarlyStopping.of(start.record) if start else EarlyStopping()
+        self.pacer = DispatchScheduler(
             assembly.config, self._timeline, self._program.iteration, stop_at_step, self._began
         )
         self._first = self._program.iteration
@@ -116,7 +117,7 @@ class Loop:
             row, score = rows.evaluation_row(dispatch.played, config)
             self._outlets.evaluation({"step": step, "iteration": dispatch.last, **row, **clock})
             self._standing = self._standing.after(score, config.eval)
-            self._decided = self._standing.verdict(config.eval) is not None
+            self._decided = self._standing.stop_reason(config.eval) is not None
         dispatch.outcome = clock | {
             "step": step,
             "iteration": dispatch.last,
@@ -129,7 +130,7 @@ class Loop:
     def _log(self, dispatch: _Dispatch) -> None:
         """Waits for a dispatch and writes its rows. Raises at the first NaN, so that it is never saved."""
         count, every = dispatch.last - dispatch.first, self._assembly.config.logging.every_iterations or 1
-        reading = rows.Reading(self._assembly.ppo, dispatch.report, count)
+        reading = rows.HostMetrics(self._assembly.ppo, dispatch.report, count)
         began, self._read_at = max(self._read_at, dispatch.sent_at), time.monotonic()
         pace = max(self._read_at - began, 1e-6) / count
         self.pacer.observe(count, pace * count)
@@ -150,7 +151,7 @@ class Loop:
         if (lesson := row.get("lesson")) != self._lesson and lesson is not None:
             self._lesson, lessons = lesson, self._assembly.config.curriculum
             name = lessons[min(lesson, len(lessons) - 1)].name
-            say(f"At step {row['step']:,} it is in lesson {lesson}{f', {name}' if name else ''}.")
+            info(f"At step {row['step']:,} it is in lesson {lesson}{f', {name}' if name else ''}.")
 
     def _offer(self, outcome: Mapping[str, Any], snapshot: Mapping[str, Any], only_if_best: bool) -> bool:
         return self._outlets.writer.offer(Save({**outcome, **self._record}, snapshot, only_if_best))

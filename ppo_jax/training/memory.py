@@ -3,26 +3,27 @@
 import math
 from typing import Any
 
-from ppo_jax import devices, spaces
+from ppo_jax import spaces
 from ppo_jax.config.schema import Config
-from ppo_jax.envs.lineup import Lineup
+from ppo_jax.envs.behaviors import BehaviorSplitter
 from ppo_jax.errors import UsageError
+from ppo_jax.utils import devices
 
 _STEP_BYTES = 32  # action, log probability, reward, value, advantage, target, noise and flags
 
 
-def check_estimate(config: Config, lineup: Lineup, env_bytes: int, shards: int) -> None:
+def check_estimate(config: Config, splitter: BehaviorSplitter, env_bytes: int, collectives: int) -> None:
     """From a lower bound, so that it answers at once and never refuses what would fit."""
     assert config.env.num_envs and config.ppo.rollout_steps
     needed = config.env.num_envs * env_bytes
-    for name, spec in lineup.specs.items():
-        batch = config.env.num_envs * lineup.agents[name] * config.ppo.rollout_steps
+    for name, spec in splitter.specs.items():
+        batch = config.env.num_envs * splitter.agents[name] * config.ppo.rollout_steps
         network, ppo = config.for_behavior(name)
         leaves = spaces.leaves(spec.observation_space, "obs").values()
         observation = sum(math.prod(leaf.shape or ()) * spaces.dtype_of(leaf).itemsize for leaf in leaves)
         activations = 2 * sum(network.hidden) if config.kernels == "xla" else 0  # kernels store none
         needed += batch * (observation + _STEP_BYTES) + batch // (ppo.minibatches or 1) * activations
-    _check(needed // shards, "at least ", config)
+    _check(needed // collectives, "at least ", config)
 
 
 def check_compiled(compiled: Any, config: Config) -> None:

@@ -5,23 +5,23 @@ from pathlib import Path
 from typing import Any
 
 from ppo_jax.errors import TrainingError, UsageError
-from ppo_jax.run import catalog
-from ppo_jax.run.catalog import Checkpoint
+from ppo_jax.run import index
+from ppo_jax.run.callbacks import Result
 from ppo_jax.run.directory import RunDirectory
-from ppo_jax.run.progress import format_count, format_duration
-from ppo_jax.run.result import Result
-from ppo_jax.training.assembly import Assembly
-from ppo_jax.training.plan import Plan
+from ppo_jax.run.index import Checkpoint
+from ppo_jax.training.build import Assembly
+from ppo_jax.training.resume import ResumePlan
+from ppo_jax.utils.units import format_count, format_duration
 
 _STOPPED = {"stopped": "Stopped", "time_limit": "Stopped for the time limit", "interrupted": "Interrupted"}
 
 
-def opening(run_dir: Path, assembly: Assembly, making: Mapping[str, Any], plan: Plan) -> str:
+def opening(run_dir: Path, assembly: Assembly, making: Mapping[str, Any], plan: ResumePlan) -> str:
     config = assembly.config
     how = f"Resuming {run_dir} from step {plan.start.step:,}" if plan.start else f"Starting {run_dir}"
     count = f"{making['device_count']} x " * (making["device_count"] > 1)
-    if plan.donor:
-        how += f" with the weights of {plan.donor.path}"
+    if plan.init_checkpoint:
+        how += f" with the weights of {plan.init_checkpoint.path}"
     return (
         f"{how}: {making['env']['env_id']}, {format_count(config.total_steps)} steps, "
         f"{config.env.num_envs:,} envs x {config.ppo.rollout_steps} an iteration.\n"
@@ -58,7 +58,7 @@ def closing(
     mean = ", as the mean of the behaviors'" * (len(behaviors) > 1)
     if result.episode_return is not None:
         lines.append(f"  return    {result.episode_return:.5g} in training{mean}")
-    if best := catalog.best(kept):
+    if best := index.best(kept):
         whose = f" for {scored}" if (scored := run.config().eval.behavior) else mean
         model = run.model_folder("*" if mean else behaviors[0]) / "best.onnx"
         lines.append(f"  best      {best.score:.5g} in evaluation{whose}, at step {best.step:,}: {model}")

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ppo_jax.algo.iteration import MAX_ITERATIONS_PER_DISPATCH
+from ppo_jax.algo.ppo import MAX_ITERATIONS_PER_DISPATCH
 from ppo_jax.config.schema import Config
 from ppo_jax.run.timeline import Timeline
 
@@ -17,7 +17,7 @@ class Due(NamedTuple):
     checkpoint: bool
 
 
-class Pacer:
+class DispatchScheduler:
     """Evaluations fall on fixed iterations. Nothing else that is decided here can change a result.
 
     Attributes:

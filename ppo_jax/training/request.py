@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ppo_jax.config.dotted import merged
 from ppo_jax.config.load import validated
 from ppo_jax.config.schema import Config, Origin
+from ppo_jax.config.values import merged
+from ppo_jax.demos import dataset
+from ppo_jax.envs.source import EnvSource
 from ppo_jax.errors import UsageError
 from ppo_jax.run import changes
 from ppo_jax.run.directory import PathLike
-from ppo_jax.training import imitation
-from ppo_jax.training.world import EnvSource
 
 RUNS = Path("runs")
 
 
 @dataclass(frozen=True)
-class Request:
+class RunRequest:
     """`config` is as given, with the env's id in it. `family` is a default directory's name, less digest."""
 
     env: EnvSource
@@ -39,7 +39,7 @@ class Request:
         init_from: PathLike | None,
         resume_from: PathLike | None,
         allow_changes: bool,
-    ) -> "Request":
+    ) -> "RunRequest":
         if isinstance(env, Config) and config is None:
             env, config = None, env
         if not isinstance(config, Config | None):
@@ -54,7 +54,7 @@ class Request:
             label = source.label(config)
             name = config._origin.name if config._origin else (label or "run").rpartition(":")[2]
             family = re.sub(r"[^\w.-]+", "_", name)[:100]
-            code, demos = source.code_digest(config), imitation.digest(config)
+            code, demos = source.code_digest(config), dataset.digest(config)
             digest = changes.digest(
                 config, env=source.name, code=code, demos=demos, init_from=init, resume_from=resume
             )
@@ -68,7 +68,7 @@ def _with_env(config: Config, source: EnvSource) -> Config:
     """Validates again, since pydantic's `model_copy` does not. The env that was passed wins."""
     settings, origin = config.model_dump(exclude_unset=True, warnings=False), config._origin
     own = dict(source.settings or {})
-    if source.given is not None:
+    if source.python_env is not None:
         kwargs = own.get("kwargs", {})
         if ignored := [key for key, value in config.env.kwargs.items() if kwargs.get(key) != value]:
             raise UsageError(

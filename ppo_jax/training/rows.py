@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ppo_jax.algo.faults import QUANTITIES
-from ppo_jax.algo.iteration import PPO, WHOLE, Report
+from ppo_jax.algo.evaluate import EpisodeStats
+from ppo_jax.algo.metrics import QUANTITIES
+from ppo_jax.algo.ppo import PPO, RUN_METRICS, Metrics
 from ppo_jax.config.schema import Config
 from ppo_jax.errors import Diverged
-from ppo_jax.evaluation import Episodes
 
 Row = dict[str, Any]
 
@@ -30,17 +30,17 @@ def _prefixed(by_behavior: Mapping[str, Mapping[str, Any]]) -> Row:
     }
 
 
-class Reading:
+class HostMetrics:
     """A dispatch's report, on the host. Creating it waits for the dispatch.
 
     Attributes:
         sound: How many of its iterations came before any NaN or infinity.
     """
 
-    def __init__(self, ppo: PPO, report: Report, count: int) -> None:
+    def __init__(self, ppo: PPO, report: Metrics, count: int) -> None:
         self._columns = ppo.columns()
         self._tables = {name: np.asarray(report[name])[:count] for name in self._columns}
-        self._whole = self._tables.pop(WHOLE, None)
+        self._whole = self._tables.pop(RUN_METRICS, None)
         faulty = np.any([table[:, 0] for table in self._tables.values()], axis=0)
         self.sound = int(faulty.argmax()) if faulty.any() else count
 
@@ -51,7 +51,7 @@ class Reading:
             return {key: int(x) if key in _COUNTS else float(str(x)) for key, x in pairs if key != "fault"}
 
         row = _prefixed({name: values(name, table) for name, table in self._tables.items()})
-        return row if self._whole is None else row | values(WHOLE, self._whole)
+        return row if self._whole is None else row | values(RUN_METRICS, self._whole)
 
     def fault(self, step: int) -> Diverged:
         codes = {name: int(table[self.sound, 0]) for name, table in self._tables.items()}
@@ -64,7 +64,7 @@ class Reading:
         )
 
 
-def evaluation_row(played: Mapping[str, Episodes], config: Config) -> tuple[Row, float | None]:
+def evaluation_row(played: Mapping[str, EpisodeStats], config: Config) -> tuple[Row, float | None]:
     """The row, and the score: the mean return of `eval.behavior`, or of all that learn. NaN is none."""
     summaries = {name: episodes.summary() for name, episodes in played.items()}
     scored = (

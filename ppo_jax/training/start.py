@@ -7,28 +7,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ppo_jax import devices
 from ppo_jax.config.schema import Config
-from ppo_jax.durations import parse_duration
 from ppo_jax.errors import TrainingError, UsageError
-from ppo_jax.export.exporter import Shelf
+from ppo_jax.export.exporter import ExportDirectory
+from ppo_jax.loggers.jsonl import RunLogs
+from ppo_jax.loggers.wandb import WandbCallback
 from ppo_jax.run import directory, recovery, writer
-from ppo_jax.run.catalog import Checkpoint
+from ppo_jax.run.callbacks import Result, Status
 from ppo_jax.run.directory import RunDirectory
-from ppo_jax.run.files import writing_the_run
-from ppo_jax.run.logs import METRICS, RunLogs, last_return, read_rows
-from ppo_jax.run.progress import say, warn
-from ppo_jax.run.result import Result, Status
-from ppo_jax.run.signals import Aborted, Signals
-from ppo_jax.run.timeline import Standing, why_finished
-from ppo_jax.run.wandb import WandbCallback
-from ppo_jax.training import messages, record
-from ppo_jax.training.assembly import Assembly
+from ppo_jax.run.index import Checkpoint
+from ppo_jax.run.logs import METRICS, last_return, read_rows
+from ppo_jax.run.timeline import EarlyStopping, why_finished
+from ppo_jax.training import messages, metadata
+from ppo_jax.training.build import Assembly
 from ppo_jax.training.loop import Loop
-from ppo_jax.training.outlets import Hooks, Outlets
-from ppo_jax.training.plan import Plan, make_plan
-from ppo_jax.training.request import Request
+from ppo_jax.training.outputs import CallbackList, RunOutputs
+from ppo_jax.training.request import RunRequest
+from ppo_jax.training.resume import ResumePlan, make_plan
+from ppo_jax.training.signals import Aborted, Signals
 from ppo_jax.training.venue import Venue
+from ppo_jax.utils import devices
+from ppo_jax.utils.console import info, warn
+from ppo_jax.utils.files import writing_the_run
+from ppo_jax.utils.units import parse_duration
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Start:
     """Nothing in the directory changes until all the input has been found good."""
 
     def __init__(
-        self, request: Request, limits: Limits, hooks: Hooks, signals: Signals, venue: Venue
+        self, request: RunRequest, limits: Limits, hooks: CallbackList, signals: Signals, venue: Venue
     ) -> None:
         self._request, self._limits, self._hooks, self._signals = request, limits, hooks, signals
         self._venue, self._held = venue, contextlib.ExitStack()
@@ -93,26 +94,26 @@ class Start:
             self._held.enter_context(directory.locked(request.run_dir))
         plan = make_plan(request)
         if plan.start and (why_finished(plan.config, plan.start) or plan.start.step >= (stop_at or 2**63)):
-            self._take(plan, record.carried_over(plan) | record.starting(plan, trains=False), existed)
+            self._take(plan, metadata.carried_over(plan) | metadata.starting(plan, trains=False), existed)
             return False
         devices.prepare()
         self._assembly = assembly = Assembly(self._venue.open(request.env, plan), plan, self._venue)
         self._held.callback(assembly.program.close)
         if settings := assembly.config.logging.wandb:
             self._hooks.callbacks.append(WandbCallback(settings))
-        self._making = record.making(request, plan, assembly)
+        self._making = metadata.making(request, plan, assembly)
         for warning in filter(
-            None, [devices.unused_gpu(), *record.drift(record.history(plan), self._making)]
+            None, [devices.unused_gpu(), *metadata.drift(metadata.history(plan), self._making)]
         ):
             warn(warning)
-        self._take(plan, self._making | record.starting(plan, trains=True), existed)
-        say(messages.opening(request.run_dir, assembly, self._making, plan))
+        self._take(plan, self._making | metadata.starting(plan, trains=True), existed)
+        info(messages.opening(request.run_dir, assembly, self._making, plan))
         if ready := assembly.compile(self._out_of_patience):
             assembly.begin()
         return ready
 
     @writing_the_run()
-    def _take(self, plan: Plan, entries: dict[str, Any], locked: bool) -> None:
+    def _take(self, plan: ResumePlan, entries: dict[str, Any], locked: bool) -> None:
         """Makes the directory this run's, and whole."""
         path = self._request.run_dir
         if not locked:
@@ -121,16 +122,16 @@ class Start:
                 raise UsageError(f"Another trainer has just used {path}. Rerun the command to continue it.")
         run = RunDirectory(path, dict(plan.record))
         run.save(**entries)
-        self._shelf, self._run, self._kept = Shelf(run, self._hooks.exported), run, plan.kept
+        self._export_dir, self._run, self._kept = ExportDirectory(run, self._hooks.exported), run, plan.kept
         config = run.config()
         recovery.clean_up(run, plan.damaged)
         if plan.start and not plan.kept:
             self._kept = recovery.branch(plan.start, run, config.checkpoint.keep_best)
             RunLogs(path, config, plan.start.step).close()
         self._kept = writer.prune(self._kept, config.checkpoint)
-        self._shelf.complete(self._kept)
+        self._export_dir.complete(self._kept)
         for note in plan.notes:
-            say(note)
+            info(note)
 
     def _out_of_patience(self) -> Status | None:
         self._signals.abort_if_asked()
@@ -142,7 +143,9 @@ class Start:
         run, assembly, limits = self._run, self._assembly, self._limits
         assert run and assembly
         start, prepared = self._kept[-1] if self._kept else None, time.monotonic() - self._began
-        outlets = Outlets(run, assembly.config, self._kept, self._shelf, assembly.makers, self._hooks)
+        outlets = RunOutputs(
+            run, assembly.config, self._kept, self._export_dir, assembly.exporters, self._hooks
+        )
         abandon = True
         try:
             self._hooks.call("on_start", run.path, assembly.config, start.step if start else 0)
@@ -171,21 +174,21 @@ class Start:
             hooks.fail(error)
         path = self._request.run_dir
         mean_return = last_return(read_rows(path / METRICS)) if run else None
-        step, score = (newest.step, Standing.of(newest.record).last) if newest else (0, None)
+        step, score = (newest.step, EarlyStopping.of(newest.record).last) if newest else (0, None)
         result = Result(self._status(bool(finished)), step, path, model, mean_return, score)
         hooks.deliver()
         hooks.call("on_end", result)
         if hooks.failure:
             raise messages.explained(hooks.failure, newest)
-        say(messages.closing(result, run, self._kept, finished or None, trained=self._loop is not None))
+        info(messages.closing(result, run, self._kept, finished or None, trained=self._loop is not None))
         return result
 
     @writing_the_run()
     def _leave(self, run: RunDirectory, finished: bool) -> Path | None:
         """Publishes the final model, which it returns, and records how the run stands."""
-        hooks, shelf, newest = self._hooks, self._shelf, self._kept[-1] if self._kept else None
-        model = shelf.finalize(newest.step) if newest else None
-        if refused := [shelf.refused[c.step] for c in self._kept if c.step in shelf.refused]:
+        hooks, export_dir, newest = self._hooks, self._export_dir, self._kept[-1] if self._kept else None
+        model = export_dir.finalize(newest.step) if newest else None
+        if refused := [export_dir.refused[c.step] for c in self._kept if c.step in export_dir.refused]:
             hooks.fail(TrainingError(refused[-1]))
         if finished and newest and self._assembly and not hooks.failure:
             run.record["device_gap"] = self._assembly.device_gap(newest)

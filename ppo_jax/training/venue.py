@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ppo_jax.config.schema import Config
-from ppo_jax.parallel import Mesh
-from ppo_jax.run.result import Result
-from ppo_jax.training.plan import Plan
-from ppo_jax.training.program import Program, Setup
-from ppo_jax.training.world import EnvSource, World, open_world
+from ppo_jax.envs.source import EnvSource
+from ppo_jax.run.callbacks import Result
+from ppo_jax.training.mesh import EnvMesh
+from ppo_jax.training.programs.base import ProgramSpec, TrainProgram
+from ppo_jax.training.resume import ResumePlan
+from ppo_jax.training.world import World, open_world
 
 T = TypeVar("T")
 
@@ -24,22 +25,22 @@ class Venue:
     impatient = True
     vmapped = False
 
-    def open(self, source: EnvSource, plan: Plan) -> World:
+    def open(self, source: EnvSource, plan: ResumePlan) -> World:
         return open_world(source, plan.config)
 
-    def mesh(self, world: World, config: Config) -> Mesh:
-        return Mesh.of(config.devices, one_a_process=world.on_host)
+    def mesh(self, world: World, config: Config) -> EnvMesh:
+        return EnvMesh.of(config.devices, one_a_process=world.on_host)
 
     def once(self, name: str, make: Callable[[], T]) -> T:
         """Something that runs of the same shapes may share."""
         return make()
 
-    def program(self, world: World, setup: Setup) -> Program:
+    def program(self, world: World, setup: ProgramSpec) -> TrainProgram:
         return world.program(setup)
 
     def close(self, outcome: Result | BaseException) -> None:
         """The run has ended, and will dispatch nothing more."""
 
     def gather(self, message: Any) -> list[Any]:
-        """See `Setup`."""
+        """See `ProgramSpec`."""
         return [message]

@@ -5,28 +5,28 @@ import os
 import sys
 from collections.abc import Sequence
 
-from ppo_jax import cli
+from ppo_jax.cli import common
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = cli.parser("watch", "Serve a page that plays the newest ONNX model in its env.")
-    cli.add_model_arguments(parser)
+    parser = common.parser("watch", "Serve a page that plays the newest ONNX model in its env.")
+    common.add_model_arguments(parser)
     add = parser.add_argument
-    add("--port", type=cli.number_from(0, 65535), metavar="P", help="default: 8765, or a free one")
+    add("--port", type=common.number_from(0, 65535), metavar="P", help="default: 8765, or a free one")
     add("--host", default="127.0.0.1", metavar="ADDRESS", help="default: %(default)s, for this machine alone")
     add("--trainer", type=int, help=argparse.SUPPRESS)  # the process that started this one
     return parser
 
 
-@cli.command
+@common.command
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_intermixed_args(argv)
     os.environ |= {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "SDL_AUDIODRIVER": "dummy"}
 
     from ppo_jax.watch import server
-    from ppo_jax.watch.library import Library
+    from ppo_jax.watch.models import ModelIndex
 
-    library, listener = Library(args.source, args.behavior), server.listen(args.host, args.port)
+    library, listener = ModelIndex(args.source, args.behavior), server.listen(args.host, args.port)
     host = f"[{args.host}]" if ":" in args.host else args.host
     address = f"Watch at http://{host}:{listener.getsockname()[1]}/"
     if args.trainer:
@@ -34,10 +34,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         for stream in (sys.stdout, sys.stderr):  # the trainer reads one line, and the page shows any failure
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
-    from ppo_jax.play.settings import env_settings
-    from ppo_jax.watch.theater import Theater
+    from ppo_jax.inference.env_config import env_settings
+    from ppo_jax.watch.playback import PlaybackSession
 
-    theater = Theater(
+    theater = PlaybackSession(
         library, lambda policy: env_settings(args.source, policy, args.env, args.overrides), args.seed
     )
     if not args.trainer:

@@ -6,9 +6,8 @@ import sys
 from pathlib import Path
 
 from ppo_jax.config.schema import Config
-from ppo_jax.run.callbacks import Callback
-from ppo_jax.run.progress import say, warn
-from ppo_jax.run.result import Result
+from ppo_jax.run.callbacks import Callback, Result
+from ppo_jax.utils.console import info, warn
 
 
 class Launcher(Callback):
@@ -36,6 +35,6 @@ class Launcher(Callback):
         with viewer.stdout as lines:
             said = lines.read().strip()  # until it lets go of the pipe
         if said.rpartition("\n")[2].startswith("Watch at"):
-            say(said.rpartition("\n")[2])
+            info(said.rpartition("\n")[2])
         else:
             warn(f"The viewer did not start, and training goes on. {said}")

@@ -6,17 +6,17 @@ import socket
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Annotated, Any, Literal, Protocol
 
 import pydantic
 import uvicorn
+from pydantic import BaseModel, ConfigDict, Field
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from ppo_jax.errors import TrainingError, UsageError
-from ppo_jax.watch.controls import Controls
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 8765
@@ -36,6 +36,21 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 _MAX_BODY = 4096
+
+
+class Controls(BaseModel):
+    """`advance` plays one step, and `restart` begins the episode again."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    paused: bool = False
+    speed: Annotated[float, Field(ge=0.01, le=64)] = 1.0
+    sample: bool = False
+    models: Annotated[list[Literal["latest", "best"] | int], Field(min_length=1, max_length=2)] = ["latest"]
+    advance: bool = False
+    restart: bool = False
+    behavior: str | None = None  # whose numbers and curve are shown
+    keys: Annotated[list[str], Field(max_length=16)] = []  # those that are down, while recording
 
 
 class Stage(Protocol):

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Discrete
 from pettingzoo import ParallelEnv
 
 import ppo_jax as pj
-from ppo_jax.config.dotted import merged
+from ppo_jax.config.values import merged
 from tests.training import small
 
 EPISODE = 7  # which divides neither a sequence nor a rollout

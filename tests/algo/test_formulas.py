@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from ppo_jax.algo import hyper, minibatches, rollout
+from ppo_jax.algo import hyperparams, minibatches, rollout
 from ppo_jax.algo.advantages import explained_variance, gae
-from ppo_jax.algo.hyper import Coefficients
+from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.algo.losses import ppo_loss
 from ppo_jax.config.schema import PPOConfig
 
@@ -59,7 +59,7 @@ def test_explained_variance():
 
 def test_the_loss_and_which_samples_the_clip_silences():
     ratio, advantage = np.array([1.5, 1.5, 0.5, 0.5, 1.1]), jnp.array([2.0, -2, 2, -2, 1])
-    c = Coefficients.of(PPOConfig(clip=0.2, value_coef=0.5, entropy_coef=0.1))
+    c = Hyperparams.of(PPOConfig(clip=0.2, value_coef=0.5, entropy_coef=0.1))
     gradient, stats = jax.grad(ppo_loss, has_aux=True)(
         arguments := jnp.log(ratio), advantage, jnp.full(5, 0.7), jnp.array([1.0, -1, 2, 0, 3]), c
     )
@@ -74,7 +74,7 @@ def test_the_loss_and_which_samples_the_clip_silences():
 @pytest.mark.parametrize(("schedule", "factor"), [("constant", 1), ("linear", 2 / 3), ("cosine", 0.75)])
 def test_schedules_a_third_of_the_way(schedule, factor):
     ppo = PPOConfig(learning_rate_schedule=schedule, clip_schedule=schedule, entropy_schedule=schedule)
-    c = hyper.scheduled(Coefficients.of(ppo), ppo, jnp.float32(1 / 3), jnp.float32(5))
+    c = hyperparams.scheduled(Hyperparams.of(ppo), ppo, jnp.float32(1 / 3), jnp.float32(5))
     expected = np.array([ppo.learning_rate, ppo.clip, ppo.entropy_coef]) * factor
     assert_allclose([c.learning_rate, c.clip, c.entropy_coef], expected, 1e-6)
 
@@ -84,15 +84,15 @@ def test_schedules_a_third_of_the_way(schedule, factor):
     [(3, 0.03, math.inf, 2), (3, 0.03, 0.02, 3), (3, 0.004, math.inf, 4.5), (9, 0, 0.01, 10)],
 )
 def test_the_adaptive_rate(factor, kl, target, expected):
-    assert hyper.adapt(*jnp.array([factor, kl, target], jnp.float32)) == pytest.approx(expected)
+    assert hyperparams.adapt(*jnp.array([factor, kl, target], jnp.float32)) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("length", "block"), [(1, 1), (1, 4), (4, 2)])
 def test_each_sample_is_used_once_an_epoch_and_normalized_within_its_minibatch(length, block):
     numbers = jnp.arange(8 * 16.0).reshape(8, 16)
     tiled = minibatches.tile(numbers, length, block)
-    samples = minibatches.Samples(*[None] * 6, advantage=tiled, target=None)
-    dealt = minibatches.deal(jax.random.key(0), samples, 8 // length, PPOConfig(epochs=3, minibatches=4))
+    samples = minibatches.TrainBatch(*[None] * 6, advantage=tiled, target=None)
+    dealt = minibatches.shuffle(jax.random.key(0), samples, 8 // length, PPOConfig(epochs=3, minibatches=4))
     batches = np.array([minibatches.gather(tiled, tiles) for tiles in dealt.tiles])
     assert (np.diff(batches, axis=1) == 16).all()  # a sequence is one agent's consecutive steps
     epochs = batches.reshape(3, -1)

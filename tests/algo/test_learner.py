@@ -9,11 +9,11 @@ from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
 import ppo_jax as pj
-from ppo_jax.algo.iteration import JaxPPO
-from ppo_jax.config.dotted import merged
+from ppo_jax.algo.ppo import JaxPPO
+from ppo_jax.config.values import merged
 from ppo_jax.export.model import model_outputs
-from ppo_jax.training.assembly import Assembly
-from ppo_jax.training.plan import Plan
+from ppo_jax.training.build import Assembly
+from ppo_jax.training.resume import ResumePlan
 from ppo_jax.training.world import JaxWorld
 
 ITERATIONS = 150
@@ -29,16 +29,16 @@ SETTINGS = {
 class Probe:
     def __init__(self, env, **settings):
         config = pj.Config(**merged(SETTINGS, settings))
-        assembly = Assembly(world := JaxWorld(env, config), Plan(config))
-        self.program, self.hyper = JaxPPO(assembly.ppo, world.vector), assembly.hyper
-        self.first = jax.jit(self.program.init)(np.uint32(0), self.hyper)
+        assembly = Assembly(world := JaxWorld(env, config), ResumePlan(config))
+        self.program, self.traced = JaxPPO(assembly.ppo, world.vector), assembly.traced
+        self.first = jax.jit(self.program.init)(np.uint32(0), self.traced)
         self.advance = jax.jit(self.program.advance)
 
     def train(self, iterations=ITERATIONS, env_params=None, **coefficients):
-        own = self.hyper.behaviors["agent"]._replace(**{k: np.float32(x) for k, x in coefficients.items()})
-        params = {**self.hyper.env_params, **{k: np.float32(x) for k, x in (env_params or {}).items()}}
-        hyper = self.hyper._replace(behaviors={"agent": own}, env_params=params)
-        self.state, report = self.advance(self.first, hyper, iterations)
+        own = self.traced.behaviors["agent"]._replace(**{k: np.float32(x) for k, x in coefficients.items()})
+        params = {**self.traced.env_params, **{k: np.float32(x) for k, x in (env_params or {}).items()}}
+        traced = self.traced._replace(behaviors={"agent": own}, env_params=params)
+        self.state, report = self.advance(self.first, traced, iterations)
         self.rows = dict(
             zip(self.program.ppo.columns()["agent"], report["agent"][:iterations].T, strict=True)
         )
@@ -118,7 +118,7 @@ def test_the_gradient_is_clipped_to_its_limit():
 def test_results_do_not_depend_on_the_iterations_in_a_dispatch(chain):
     state = chain.first
     for count in (1, 4, 2):
-        state, _ = chain.advance(state, chain.hyper, count)
+        state, _ = chain.advance(state, chain.traced, count)
     whole = chain.train(7).learner
     assert (ravel_pytree(state.learners["agent"])[0] == ravel_pytree(whole)[0]).all()
 
@@ -185,10 +185,10 @@ def test_a_badly_scaled_env_learns_on_the_defaults(tmp_path):
 @pytest.mark.parametrize("env", [Bandit, Thermostat])
 def test_a_dispatch_lowers_for_accelerators_with_its_state_donated_and_no_call_to_the_host(platform, env):
     config = pj.Config(**SETTINGS, precision="bfloat16", unroll=8)
-    assembly = Assembly(world := JaxWorld(env(), config), Plan(config))
+    assembly = Assembly(world := JaxWorld(env(), config), ResumePlan(config))
     program = JaxPPO(assembly.ppo, world.vector)
-    state = jax.eval_shape(program.init, np.uint32(0), assembly.hyper)
-    traced = jax.jit(program.advance, donate_argnums=0).trace(state, assembly.hyper, np.int32(1))
+    state = jax.eval_shape(program.init, np.uint32(0), assembly.traced)
+    traced = jax.jit(program.advance, donate_argnums=0).trace(state, assembly.traced, np.int32(1))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert "bf16" in text
     assert text.count("tf.aliasing_output") >= len([x for x in jax.tree.leaves(state) if x.size])

@@ -2,7 +2,7 @@ import jax
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
-from ppo_jax.config.network import NetworkConfig
+from ppo_jax.config.schema import NetworkConfig
 from ppo_jax.policy.policy import Policy
 from ppo_jax.spaces import BehaviorSpec
 

@@ -17,8 +17,7 @@ import pydantic
 import ppo_jax as pj
 from ppo_jax.__main__ import main
 from ppo_jax.export.runtime import OnnxPolicy
-from ppo_jax.watch.controls import Controls
-from ppo_jax.watch.server import make_app
+from ppo_jax.watch.server import Controls, make_app
 
 
 def _parameters(name, function):

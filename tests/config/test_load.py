@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ppo_jax.config import load
+from ppo_jax.config.errors import OUR_NAME
 from ppo_jax.config.load import dump_config, load_config, preset_names, validated
-from ppo_jax.config.plain import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 from ppo_jax.config.schema import Config, Origin, PPOConfig
-from ppo_jax.config.synonyms import OUR_NAME
-from ppo_jax.config.yaml_text import YamlError, read_yaml
+from ppo_jax.config.values import MAX_BYTES, MAX_DEPTH, MAX_VALUES
+from ppo_jax.config.yaml import YamlError, read_yaml
 from ppo_jax.errors import UsageError
 
 

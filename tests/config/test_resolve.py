@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppo_jax import Config, UsageError
-from ppo_jax.config.resolve import Workload, resolve
+from ppo_jax.config.resolve import EnvShape, resolve
 
 
 @given(
@@ -13,7 +13,7 @@ from ppo_jax.config.resolve import Workload, resolve
     st.booleans(),
 )
 def test_sizes_left_unset_fit_together_and_resolving_again_changes_nothing(total, num_envs, length, on_host):
-    workload = Workload({"agent": length}, 200, on_host)
+    workload = EnvShape({"agent": length}, 200, on_host)
     config = resolve(Config(total_steps=total, env={"num_envs": num_envs}), workload)
     ppo, envs = config.ppo, config.env.num_envs
     assert num_envs in (None, envs)
@@ -25,7 +25,7 @@ def test_sizes_left_unset_fit_together_and_resolving_again_changes_nothing(total
 @pytest.mark.parametrize("on_host", [False, True])
 @pytest.mark.parametrize("total", [1e5, 1e6, 1e9])
 def test_a_short_run_still_gets_many_updates(total, on_host):
-    config = resolve(Config(total_steps=total), Workload({"agent": 1}, 200, on_host))
+    config = resolve(Config(total_steps=total), EnvShape({"agent": 1}, 200, on_host))
     assert total / (config.env.num_envs * config.ppo.rollout_steps) >= 200
 
 
@@ -41,4 +41,4 @@ def test_a_short_run_still_gets_many_updates(total, on_host):
 )
 def test_sizes_that_do_not_fit(settings, message):
     with pytest.raises(UsageError, match=message):
-        resolve(Config(**settings), Workload({"agent": 1}, 200))
+        resolve(Config(**settings), EnvShape({"agent": 1}, 200))

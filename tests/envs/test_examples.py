@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from ppo_jax import load_config
-from ppo_jax.config.env import EnvConfig
+from ppo_jax.config.schema import EnvConfig
 from ppo_jax.envs.checker import check
 from ppo_jax.envs.params import resolve_params
 from ppo_jax.envs.registry import make_env

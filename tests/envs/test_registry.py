@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ppo_jax import UsageError, user_code
-from ppo_jax.config.env import EnvConfig
+from ppo_jax import UsageError
+from ppo_jax.config.schema import EnvConfig
 from ppo_jax.envs.classic import BUILT_IN
-from ppo_jax.envs.registry import code_digest, describe_env, env_name, make_env
+from ppo_jax.envs.registry import env_name, make_env
+from ppo_jax.envs.source import code_digest, describe_env
+from ppo_jax.utils import imports
 
 MAZE = """\
 import ppo_jax as pj
@@ -117,7 +119,6 @@ def test_a_file_runs_once_until_it_is_edited():
         ("maze.py:big", {}, "Set env.kwargs.size"),
         ("maze.py:Maze", {"size": 0}, "maze.py:6 (`self.size"),
         ("no_such.module:Maze", {}, "There is no module no_such.module"),
-        ("gymnasium.envs.classic_control:CartPoleEnv", {}, "gives a Gymnasium env"),
     ],
 )
 def test_bad_ids_and_kwargs(id, kwargs, words):
@@ -149,7 +150,7 @@ def test_an_unguarded_script_stops_where_it_would_train(place):
     assert make(f"{place}:Maze").size == 3
     assert "starts training before it defines Late" in refusal(f"{place}:Late")
     assert not Path("trained").exists()
-    user_code.stop_if_importing()  # the import is over, so this returns
+    imports.stop_if_importing()  # the import is over, so this returns
 
 
 def test_a_package_that_trains_on_import_is_refused():
@@ -160,7 +161,7 @@ def test_a_package_that_trains_on_import_is_refused():
 
 def test_an_import_does_not_stop_training_on_another_thread(monkeypatch):
     trained = []
-    thread = threading.Thread(target=lambda: trained.append(user_code.stop_if_importing()))
+    thread = threading.Thread(target=lambda: trained.append(imports.stop_if_importing()))
     monkeypatch.setitem(sys.modules, "other", types.SimpleNamespace(thread=thread))
     write("script.py", MAZE + "from other import thread\nthread.start()\nthread.join()")
     make("script.py:Maze")

@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Dict, MultiDiscrete
 import ppo_jax as pj
 from ppo_jax import spaces
 from ppo_jax.export.__main__ import main
-from ppo_jax.export.model import ModelMaker, model_outputs
+from ppo_jax.export.model import OnnxExporter, model_outputs
 from tests.policy.cases import quickly, random_mask, random_obs, random_weights
 from tests.training import small
 
@@ -57,9 +57,9 @@ def test_contract_and_parity(case):
     obs_space, action_space, memory, inputs, outputs = CASES[case]
     config = pj.Config(network={"hidden": [8], "memory": memory}, export={"profile": "unity"})
     spec = spaces.BehaviorSpec(obs_space, action_space, "action_masks" in inputs)
-    maker, rng, file = ModelMaker("agent", spec, config), np.random.default_rng(0), io.BytesIO()
-    weights = random_weights(maker.policy, rng)
-    maker._unity.template.write(file, weights)
+    exporter, rng, file = OnnxExporter("agent", spec, config), np.random.default_rng(0), io.BytesIO()
+    weights = random_weights(exporter.policy, rng)
+    exporter._unity.template.write(file, weights)
     model = onnx.load_from_string(file.getvalue())
     onnx.checker.check_model(model, full_check=True)
     assert (signature(model.graph.input), signature(model.graph.output)) == (inputs, outputs | ALWAYS)
@@ -80,7 +80,7 @@ def test_contract_and_parity(case):
         theirs["recurrent_in"] = ours["memory"][:, None]
     names = list(outputs | ALWAYS)
     found = dict(zip(names, onnxruntime.InferenceSession(file.getvalue()).run(names, theirs), strict=True))
-    expected = jax.device_get(quickly(lambda *args: model_outputs(maker.policy, *args))(weights, ours))
+    expected = jax.device_get(quickly(lambda *args: model_outputs(exporter.policy, *args))(weights, ours))
     assert (found["version_number"], found["memory_size"]) == (3, 16 if memory else 0)
     if "continuous_actions" in found:
         assert found["continuous_action_output_shape"] == 2

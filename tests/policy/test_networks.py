@@ -7,9 +7,9 @@ from gymnasium.spaces import Box, Dict, Discrete
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ppo_jax as pj
-from ppo_jax.config.network import MemoryConfig, NetworkConfig
-from ppo_jax.policy.memory import Memory, state_size
+from ppo_jax.config.schema import MemoryConfig, NetworkConfig
 from ppo_jax.policy.policy import Policy
+from ppo_jax.policy.recurrent import Memory, state_size
 from ppo_jax.spaces import BehaviorSpec
 from tests.policy.cases import NETWORKS, OBSERVATIONS, quickly, random_obs, random_weights
 

@@ -4,7 +4,7 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from numpy.testing import assert_allclose
 
 import ppo_jax as pj
-from ppo_jax.config.network import NetworkConfig
+from ppo_jax.config.schema import NetworkConfig
 from ppo_jax.policy.policy import Policy
 from ppo_jax.spaces import BehaviorSpec
 from tests.policy.cases import quickly, random_obs, random_weights
@@ -71,7 +71,7 @@ def test_an_encoder_gets_each_leaf_as_floats_by_key(file):
         ("{file}:Picks", {"rows": 1}, "encoder_kwargs.rows is not a field of Picks. Did you mean row?"),
         ("{file}:Picks", {}, "missing 1 required positional argument: 'row'"),
         ("{file}", {}, "must be path/file.py:Name or pkg.mod:Name"),
-        ("absent.py:Name", {}, "network.encoder: there is no file"),
+        ("absent.py:Name", {}, "network.encoder: the file .*absent.py does not exist"),
         ("absent_package.models:Name", {}, "There is no module absent_package.models"),
     ],
 )

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 
 import ppo_jax as pj
-from ppo_jax.config.dotted import merged
+from ppo_jax.config.values import merged
 from ppo_jax.run import checkpoints
 from ppo_jax.run.directory import RunDirectory
 

@@ -10,9 +10,10 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 import ppo_jax as pj
-from ppo_jax.export.model import ModelMaker
-from ppo_jax.export.template import Template
-from ppo_jax.run import checkpoints, directory, files
+from ppo_jax.export.lowering.template import Template
+from ppo_jax.export.model import OnnxExporter
+from ppo_jax.run import checkpoints, directory
+from ppo_jax.utils import files
 from tests.training import small
 from tests.training.small import BATCH
 
@@ -164,7 +165,7 @@ def test_parameters_that_diverge_are_named(run):
     assert small.steps(run) == saved
 
 
-@pytest.mark.parametrize(("owner", "job"), [(checkpoints, "write"), (ModelMaker, "publish")])
+@pytest.mark.parametrize(("owner", "job"), [(checkpoints, "write"), (OnnxExporter, "publish")])
 def test_a_blocked_thread_does_not_hold_up_training(tmp_path, unbroken, monkeypatch, owner, job):
     trained, real, waits = threading.Event(), getattr(owner, job), []
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from bench import kill
-from ppo_jax.run.signals import Aborted, Signals
+from ppo_jax.training.signals import Aborted, Signals
 from tests.training import small
 
 HANG = "lambda *_: (print('hanging'), time.sleep(600))"

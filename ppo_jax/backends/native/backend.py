@@ -12,19 +12,19 @@ from jax.interpreters import mlir
 from ppo_jax.algo import epochs
 from ppo_jax.algo.backend import Backend, GradFn, Sampled
 from ppo_jax.algo.epochs import UpdateState
-from ppo_jax.algo.hyper import Coefficients
+from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.algo.losses import LossStats
-from ppo_jax.algo.minibatches import Minibatch, Samples
+from ppo_jax.algo.minibatches import Minibatch, TrainBatch
 from ppo_jax.backends.mlp import describe
 from ppo_jax.backends.native import threefry
 from ppo_jax.backends.native.build import Library
 from ppo_jax.backends.native.layout import network_array
-from ppo_jax.envs.lineup import Observation
+from ppo_jax.envs.behaviors import Observation
 from ppo_jax.policy.distributions import Action, Noise
-from ppo_jax.policy.features import Features
 from ppo_jax.policy.networks import Outputs
 from ppo_jax.policy.normalizer import Moments
 from ppo_jax.policy.policy import Params, Policy, Weights
+from ppo_jax.policy.preprocessing import Features
 
 _ABSENT = np.zeros(0, bool)  # in place of an array that this env does not have
 
@@ -56,10 +56,10 @@ class NativeBackend(Backend):
         return ActingWeights(_flat(weights.params), weights.obs_moments)
 
     def act(
-        self, acting_weights: ActingWeights, seen: Observation, memory: jax.Array, noise: Noise
+        self, acting_weights: ActingWeights, observation: Observation, memory: jax.Array, noise: Noise
     ) -> Sampled:
-        features = self.policy.featurize(acting_weights.obs_moments, seen.obs).vector
-        rows, mask = len(features), _ABSENT if seen.mask is None else seen.mask
+        features = self.policy.featurize(acting_weights.obs_moments, observation.obs).vector
+        rows, mask = len(features), _ABSENT if observation.mask is None else observation.mask
         choices = jax.ShapeDtypeStruct((rows, len(self.mlp.branches)), np.int32)
         results = choices, _floats(rows, self.mlp.continuous), _floats(rows)
         discrete, continuous, log_prob = self._call(
@@ -75,8 +75,8 @@ class NativeBackend(Backend):
         """Takes all rows at once, since no hidden layer is stored."""
         return self._call("critic", _floats(len(memory)), _flat(params), self.mlp.critic_input(features))
 
-    def grad_fn(self, samples: Samples, c: Coefficients) -> GradFn:
-        fixed = _coefficients(c, stops_early=False), *self._arrays(samples)
+    def grad_fn(self, batch: TrainBatch, hp: Hyperparams) -> GradFn:
+        fixed = _coefficients(hp, stops_early=False), *self._arrays(batch)
 
         def grad(params: Params, minibatch: Minibatch) -> tuple[Params, LossStats]:
             flat, unflatten = ravel_pytree(params)
@@ -92,9 +92,9 @@ class NativeBackend(Backend):
         self,
         params: Params,
         adam: optax.ScaleByAdamState,
-        samples: Samples,
+        batch: TrainBatch,
         minibatches: Minibatch,
-        c: Coefficients,
+        hp: Hyperparams,
         stops_early: bool,
     ) -> UpdateState:
         """Makes one call for all minibatches, so a small one costs no more than its arithmetic."""
@@ -103,15 +103,15 @@ class NativeBackend(Backend):
         flat, mu, nu, count, totals = self._call(
             "epochs",
             (*[_floats(len(flat))] * 3, count, _floats(1 + len(epochs.STAT_NAMES))),
-            *(flat, _coefficients(c, stops_early), *self._arrays(samples)),
+            *(flat, _coefficients(hp, stops_early), *self._arrays(batch)),
             *(_scalars(minibatches), minibatches.tiles, adam.mu, adam.nu, adam.count),
         )
         return UpdateState(flat, optax.ScaleByAdamState(count, mu, nu), totals)
 
-    def _arrays(self, samples: Samples) -> list[Any]:
-        """Returns tiled samples as the `Samples` of src/loss.h."""
-        features, taken = self.mlp.critic_input(samples.features), (*samples.action, samples.log_prob)
-        arrays = features, samples.mask, *taken, samples.advantage, samples.target, samples.active
+    def _arrays(self, batch: TrainBatch) -> list[Any]:
+        """Returns tiled samples as the `TrainBatch` of src/loss.h."""
+        features, taken = self.mlp.critic_input(batch.features), (*batch.action, batch.log_prob)
+        arrays = features, batch.mask, *taken, batch.advantage, batch.target, batch.active
         return [_ABSENT if x is None else x for x in arrays]
 
 
@@ -123,10 +123,10 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, np.float32)
 
 
-def _coefficients(c: Coefficients, stops_early: bool) -> jax.Array:
-    """Returns the `Coefficients` of src/update.h."""
-    kl_limit = epochs.KL_MARGIN * c.target_kl if stops_early else np.inf
-    traced = c.clip, c.entropy_coef, c.value_coef, c.learning_rate, c.max_grad_norm, kl_limit
+def _coefficients(hp: Hyperparams, stops_early: bool) -> jax.Array:
+    """Returns the `Hyperparams` of src/update.h."""
+    kl_limit = epochs.KL_MARGIN * hp.target_kl if stops_early else np.inf
+    traced = hp.clip, hp.entropy_coef, hp.value_coef, hp.learning_rate, hp.max_grad_norm, kl_limit
     adam = epochs.ADAM_B1, 1 - epochs.ADAM_B1, epochs.ADAM_B2, 1 - epochs.ADAM_B2, epochs.ADAM_EPS
     return jnp.hstack([*traced, np.array(adam, np.float32)], dtype=np.float32)
 

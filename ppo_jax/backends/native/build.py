@@ -22,9 +22,9 @@ from typing import NamedTuple
 import jax
 from numpy._core._multiarray_umath import __cpu_features__
 
-from ppo_jax import devices
 from ppo_jax.backends.mlp import Unusable
-from ppo_jax.run.files import publishing
+from ppo_jax.utils import devices
+from ppo_jax.utils.files import publishing
 
 SOURCE = Path(__file__).with_name("src")
 KERNELS = ("actor", "critic", "act", "gradient", "epochs", "threefry")

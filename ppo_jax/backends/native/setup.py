@@ -7,15 +7,15 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from ppo_jax import devices
 from ppo_jax.algo.backend import Backend
 from ppo_jax.backends import self_check
-from ppo_jax.backends.job import Job
 from ppo_jax.backends.mlp import Unusable, describe
 from ppo_jax.backends.native import build
 from ppo_jax.backends.native.backend import NativeBackend
+from ppo_jax.backends.workload import Workload
 from ppo_jax.config.schema import PPOConfig
 from ppo_jax.policy.policy import Policy
+from ppo_jax.utils import devices
 
 TOLERANCE = 0.005  # far above float32 rounding, and far below what a mistake does
 
@@ -25,7 +25,7 @@ _CHECK_PPO, _CHECK_AGENTS = PPOConfig(rollout_steps=2, minibatches=2, shuffle_bl
 _passed: set[Hashable] = set()  # all that the kernels saw of each check that they have passed in this process
 
 
-def checked_backend(policy: Policy, job: Job, device: Any, required: bool) -> Backend:
+def checked_backend(policy: Policy, job: Workload, device: Any, required: bool) -> Backend:
     """Returns the native backend, or raises `Unusable`."""
     if device.platform != "cpu":
         raise Unusable(f"they run on a CPU, and the device is {device.device_kind}")

@@ -56,23 +56,23 @@ def adam_step(
     ) -> None:
         block, body = pl.program_id(0), pl.program_id(1)
         place = body, pl.ds(pl.multiple_of(block * ALIGNMENT, ALIGNMENT), ALIGNMENT)
-        c, stats, seen = read_coefficients(coefficients_ref), gradient.loss_stats(), totals_ref[0]
+        hp, stats, observation = read_coefficients(coefficients_ref), gradient.loss_stats(), totals_ref[0]
         # Every program finds the norm for itself, which spares a launch.
         every_block = block_index((0, side(gradient.squares.shape[0])))
         norm = jnp.sqrt(triton.load(gradient.squares, every_block, interpret).sum())
-        shrink = c.max_grad_norm / norm
+        shrink = hp.max_grad_norm / norm
         clipped = gradient.packed[place] * jnp.where(shrink > 1, 1.0, shrink)  # `minimum` would hide a NaN
 
         old = mu, nu, params = tuple(ref[place] for ref in moments_and_params)
         mu = (1 - ADAM_B1) * clipped + ADAM_B1 * mu
         nu = (1 - ADAM_B2) * clipped * clipped + ADAM_B2 * nu
-        count = first_count_ref[0].astype(jnp.float32) + seen + 1
+        count = first_count_ref[0].astype(jnp.float32) + observation + 1
         mu_share, nu_share = (-jnp.expm1(count * math.log(decay)) for decay in (ADAM_B1, ADAM_B2))
-        params -= c.learning_rate * (mu / mu_share) / (jnp.sqrt(nu / nu_share) + ADAM_EPS)
+        params -= hp.learning_rate * (mu / mu_share) / (jnp.sqrt(nu / nu_share) + ADAM_EPS)
 
         stopped: Any = 0.0
         if stops_early:
-            too_far = (stats.approx_kl > KL_MARGIN * c.target_kl) & (seen > 0)
+            too_far = (stats.approx_kl > KL_MARGIN * hp.target_kl) & (observation > 0)
             mu, nu, params = (jnp.where(too_far, a, b) for a, b in zip(old, (mu, nu, params), strict=True))
             stopped = too_far.astype(jnp.float32)  # Pallas mistypes a `where` of two Python scalars
         out.mu[place], out.nu[place], out.params.exact[place] = mu, nu, params

@@ -10,9 +10,9 @@ from jax.flatten_util import ravel_pytree
 
 from ppo_jax.algo.backend import Backend, GradFn, Sampled
 from ppo_jax.algo.epochs import UpdateState
-from ppo_jax.algo.hyper import Coefficients
+from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.algo.losses import LossStats
-from ppo_jax.algo.minibatches import Minibatch, Samples
+from ppo_jax.algo.minibatches import Minibatch, TrainBatch
 from ppo_jax.backends.mlp import describe
 from ppo_jax.backends.pallas import acting, scan, step_buffer, update
 from ppo_jax.backends.pallas.eligibility import require_within_limits
@@ -22,11 +22,11 @@ from ppo_jax.backends.pallas.layers import Packed
 from ppo_jax.backends.pallas.layout import Layout
 from ppo_jax.backends.pallas.ops import Span
 from ppo_jax.backends.pallas.tuning import Tuning
-from ppo_jax.envs.lineup import Observation
+from ppo_jax.envs.behaviors import Observation
 from ppo_jax.policy.distributions import Noise
-from ppo_jax.policy.features import Features
 from ppo_jax.policy.networks import Outputs
 from ppo_jax.policy.policy import Params, Policy, Weights
+from ppo_jax.policy.preprocessing import Features
 
 
 class FusedBackend(Backend):
@@ -52,11 +52,11 @@ class FusedBackend(Backend):
         return acting.prepare(self.policy, self._actor, weights)
 
     def act(
-        self, acting_weights: acting.ActingWeights, seen: Observation, memory: jax.Array, noise: Noise
+        self, acting_weights: acting.ActingWeights, observation: Observation, memory: jax.Array, noise: Noise
     ) -> Sampled:
-        raw = self.policy.featurize({}, seen.obs).vector  # given no moments, it normalizes nothing
+        raw = self.policy.featurize({}, observation.obs).vector  # given no moments, it normalizes nothing
         action, log_prob = acting.act(
-            self._actor, self.tuning, self.interpret, acting_weights, raw, seen.mask, noise
+            self._actor, self.tuning, self.interpret, acting_weights, raw, observation.mask, noise
         )
         return Sampled(action, log_prob, memory)
 
@@ -81,14 +81,14 @@ class FusedBackend(Backend):
     ) -> tuple[Any, Any]:
         return scan.scan_steps(step, start, inputs, reverse, self.interpret)
 
-    def grad_fn(self, samples: Samples, c: Coefficients) -> GradFn:
-        table, coefficients = tabulate(self._both, samples), jnp.stack(c)
+    def grad_fn(self, batch: TrainBatch, hp: Hyperparams) -> GradFn:
+        table, coefficients = tabulate(self._both, batch), jnp.stack(hp)
 
         def grad(params: Params, minibatch: Minibatch) -> tuple[Params, LossStats]:
             flat, unflatten = ravel_pytree(params)
             inputs = Inputs(table, jax.tree.map(lambda x: x[None], minibatch), coefficients)
             packed = Packed.of(self._both.pack(flat), self.tuning)
-            mean = self._gradient(samples, minibatch)(packed, inputs, jnp.zeros(1))
+            mean = self._gradient(batch, minibatch)(packed, inputs, jnp.zeros(1))
             return unflatten(self._both.unpack(mean.packed)), mean.loss_stats()
 
         return grad
@@ -97,19 +97,19 @@ class FusedBackend(Backend):
         self,
         params: Params,
         adam: optax.ScaleByAdamState,
-        samples: Samples,
+        batch: TrainBatch,
         minibatches: Minibatch,
-        c: Coefficients,
+        hp: Hyperparams,
         stops_early: bool,
     ) -> UpdateState:
-        inputs = Inputs(tabulate(self._both, samples), minibatches, jnp.stack(c))
-        gradient = self._gradient(samples, minibatches)
+        inputs = Inputs(tabulate(self._both, batch), minibatches, jnp.stack(hp))
+        gradient = self._gradient(batch, minibatches)
         return update.run_epochs(gradient, ravel_pytree(params)[0], adam, inputs, stops_early)
 
     def _outputs(self, layout: Layout, params: Params, features: jax.Array, columns: Span) -> jax.Array:
         packed = Packed.of(layout.pack(ravel_pytree(params)[0]), self.tuning)
         return forward(layout, self.tuning, self.interpret, packed, features, columns)
 
-    def _gradient(self, samples: Samples, minibatches: Minibatch) -> Gradient:
-        tiles, block = minibatches.tiles.shape[-1], samples.log_prob.shape[2]
+    def _gradient(self, batch: TrainBatch, minibatches: Minibatch) -> Gradient:
+        tiles, block = minibatches.tiles.shape[-1], batch.log_prob.shape[2]
         return Gradient(self._both, self.tuning, self.interpret, tiles, block)

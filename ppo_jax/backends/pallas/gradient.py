@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from ppo_jax.algo.hyper import Coefficients
+from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.algo.losses import LossStats
-from ppo_jax.algo.minibatches import Minibatch, Samples
+from ppo_jax.algo.minibatches import Minibatch, TrainBatch
 from ppo_jax.backends.pallas import triton
 from ppo_jax.backends.pallas.layers import Chunk, Network, Packed, block_offsets, for_backward
 from ppo_jax.backends.pallas.layout import STATS, Layout
@@ -42,7 +42,7 @@ class Inputs(NamedTuple):
 
     table: Table
     minibatches: Minibatch  # stacked; the kernel picks its own, since slicing them would take a launch
-    coefficients: Any  # `Coefficients` as one vector
+    coefficients: Any  # `Hyperparams` as one vector
 
 
 class _Sums(NamedTuple):
@@ -54,22 +54,22 @@ class _Sums(NamedTuple):
     weights: dict[tuple[int, Span, Span], jax.Array]  # by block; transposed where it is wider than high
 
 
-def tabulate(layout: Layout, samples: Samples) -> Table:
+def tabulate(layout: Layout, batch: TrainBatch) -> Table:
     """Returns the table of tiled `samples`."""
 
     def padded(x: jax.Array, width: int) -> jax.Array:
         return jnp.pad(x, [(0, 0), (0, width - x.shape[1])])
 
-    rows = jax.tree.map(lambda x: x.reshape(samples.log_prob.size, *x.shape[3:]), samples)
+    rows = jax.tree.map(lambda x: x.reshape(batch.log_prob.size, *x.shape[3:]), batch)
     features = padded(layout.mlp.critic_input(rows.features), layout.widths[0])
     taken = padded(line_up_actions(layout.mlp, rows), layout.widths[-1])
     table = Table(features, taken, rows.log_prob, rows.advantage, rows.target)
     return Table(*(x.astype(jnp.float32) for x in table))
 
 
-def read_coefficients(ref: Ref) -> Coefficients:
+def read_coefficients(ref: Ref) -> Hyperparams:
     """Returns the scalars in `Inputs.coefficients`, inside a kernel."""
-    return Coefficients(*(ref[i] for i in range(len(Coefficients._fields))))
+    return Hyperparams(*(ref[i] for i in range(len(Hyperparams._fields))))
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Gradient:
         layout, tuning, passes, table = self.layout, self.tuning, self._deal[1], inputs.table
         program, body, step = pl.program_id(0), pl.program_id(1), totals_ref[0].astype(jnp.int32)
         network = Network(params, body, layout, tuning, self.interpret)
-        c, minibatches = read_coefficients(inputs.coefficients), inputs.minibatches
+        hp, minibatches = read_coefficients(inputs.coefficients), inputs.minibatches
         mean, factor = minibatches.advantage_mean[step], minibatches.advantage_factor[step]
         # A product with a column of ones sums over rows on the tensor cores.
         ones = jnp.where(iota((tuning.rows, MIN_SIDE), 1) == 0, 1.0, 0.0).astype(jnp.bfloat16)
@@ -128,7 +128,7 @@ class Gradient:
                 [table.features[rows, pl.ds(*span)] for span in layout.spans[0]]
             )
             advantage = (table.advantage[rows] - mean) * factor
-            grad, sums = self._loss(network, body, c, table, rows, real, outputs, advantage)
+            grad, sums = self._loss(network, body, hp, table, rows, real, outputs, advantage)
             if tuning.streamed:
                 self._write_inputs(factor_refs, body, first, chunks)
             for layer, columns, delta in network.backward(grad, chunks):
@@ -161,7 +161,7 @@ class Gradient:
         self,
         network: Network,
         body: jax.Array,
-        c: Coefficients,
+        hp: Hyperparams,
         table: Table,
         rows: Any,
         real: jax.Array | None,
@@ -172,11 +172,11 @@ class Gradient:
         layout, mlp = self.layout, self.layout.mlp
         log_std = network.vector(layout.log_std_at, layout.widths[-1])
         taken, log_prob = table.taken[rows, :], table.log_prob[rows]
-        grad, log_std_grad, stats = actor_loss(mlp, outputs, log_std, taken, log_prob, advantage, c)
+        grad, log_std_grad, stats = actor_loss(mlp, outputs, log_std, taken, log_prob, advantage, hp)
         is_value = iota(outputs.shape, 1) == mlp.value_column
         error = jnp.where(is_value, outputs - table.target[rows][:, None], 0.0)
         # Separate bodies run the same code, and what one computes of the other's loss goes unread.
-        value_grad = 2 * c.value_coef * error
+        value_grad = 2 * hp.value_coef * error
         grad = grad + value_grad if mlp.shared else jnp.where(body == 0, grad, value_grad)
         stats = stats._replace(value_loss=(error * error).sum(1))
         if real is not None:

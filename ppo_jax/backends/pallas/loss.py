@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppo_jax.algo.hyper import Coefficients
+from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.algo.losses import LossStats
-from ppo_jax.algo.minibatches import Samples
+from ppo_jax.algo.minibatches import TrainBatch
 from ppo_jax.backends.mlp import Mlp
 from ppo_jax.backends.pallas import distribution
 from ppo_jax.backends.pallas.ops import iota
@@ -25,7 +25,7 @@ class ActorLoss(NamedTuple):
     stats: LossStats  # each [rows]; `value_loss` is 0
 
 
-def line_up_actions(mlp: Mlp, rows: Samples) -> jax.Array:
+def line_up_actions(mlp: Mlp, rows: TrainBatch) -> jax.Array:
     """Returns `[rows, head]`: flags under each logit, and the continuous action under its mean."""
     branch = np.repeat(np.arange(len(mlp.branches)), mlp.branches)
     choice = np.array([i for size in mlp.branches for i in range(size)], np.int32)
@@ -42,7 +42,7 @@ def actor_loss(
     taken: jax.Array,
     old_log_prob: jax.Array,
     advantage: jax.Array,
-    c: Coefficients,
+    hp: Hyperparams,
 ) -> ActorLoss:
     """Returns the clipped objective and the entropy bonus.
 
@@ -72,16 +72,16 @@ def actor_loss(
 
     log_ratio = log_prob.sum(1) - old_log_prob
     ratio = jnp.exp(log_ratio)
-    plain, clipped = ratio * advantage, jnp.minimum(jnp.maximum(ratio, 1 - c.clip), 1 + c.clip) * advantage
+    plain, clipped = ratio * advantage, jnp.minimum(jnp.maximum(ratio, 1 - hp.clip), 1 + hp.clip) * advantage
     dloss_dlogp = jnp.where(clipped < plain, 0.0, -plain)[:, None]
     return ActorLoss(
-        dloss_dlogp * log_prob_grad - c.entropy_coef * entropy_grad,
-        jnp.where(continuous, dloss_dlogp * (z * z - 1) - c.entropy_coef, 0.0) if mlp.continuous else zeros,
+        dloss_dlogp * log_prob_grad - hp.entropy_coef * entropy_grad,
+        jnp.where(continuous, dloss_dlogp * (z * z - 1) - hp.entropy_coef, 0.0) if mlp.continuous else zeros,
         LossStats(
             policy_loss=-jnp.where(clipped < plain, clipped, plain),
             value_loss=jnp.zeros_like(ratio),
             entropy=entropy.sum(1),
             approx_kl=ratio - 1 - log_ratio,
-            clip_fraction=jnp.where(jnp.abs(ratio - 1) > c.clip, 1.0, 0.0),
+            clip_fraction=jnp.where(jnp.abs(ratio - 1) > hp.clip, 1.0, 0.0),
         ),
     )

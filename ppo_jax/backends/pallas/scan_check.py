@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppo_jax.algo.backend import Backend
-from ppo_jax.backends.job import Job
 from ppo_jax.backends.mlp import Unusable
+from ppo_jax.backends.workload import Workload
 
 _SUMS = 3  # not a power of two, so that the kernel has to pad them
 
 
-def require_same_scans(backend: Backend, job: Job) -> None:
+def require_same_scans(backend: Backend, job: Workload) -> None:
     """Raises `Unusable` unless `backend.scan_steps` agrees with `jax.lax.scan`, in both directions."""
     assert job.ppo.rollout_steps
     rng, steps, agents = np.random.default_rng(0), job.ppo.rollout_steps, job.num_agents

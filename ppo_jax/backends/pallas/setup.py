@@ -6,11 +6,11 @@ import jax
 
 from ppo_jax.algo.backend import Backend
 from ppo_jax.backends import self_check
-from ppo_jax.backends.job import Job
 from ppo_jax.backends.mlp import Unusable, describe
 from ppo_jax.backends.pallas import scan_check, timing
 from ppo_jax.backends.pallas.eligibility import require_within_limits
 from ppo_jax.backends.pallas.tuning import Tuning
+from ppo_jax.backends.workload import Workload
 from ppo_jax.policy.policy import Policy
 
 TOLERANCE = 0.03  # several times what 16-bit rounding does, and far less than what a mistake does
@@ -18,7 +18,7 @@ TOLERANCE = 0.03  # several times what 16-bit rounding does, and far less than w
 _AMPERE = 8  # the first compute capability with bfloat16 products
 
 
-def checked_backend(policy: Policy, job: Job, device: Any, required: bool) -> Backend:
+def checked_backend(policy: Policy, job: Workload, device: Any, required: bool) -> Backend:
     """Returns the fused backend, or raises `Unusable`. On a CPU its kernels are interpreted.
 
     Args:
@@ -53,7 +53,7 @@ def checked_backend(policy: Policy, job: Job, device: Any, required: bool) -> Ba
     return backend
 
 
-def _require_faster_than_xla(backend: Backend, job: Job) -> None:
+def _require_faster_than_xla(backend: Backend, job: Workload) -> None:
     fused, xla = timing.iteration_seconds([backend, Backend(backend.policy)], job)
     if not fused < xla:
         raise Unusable(

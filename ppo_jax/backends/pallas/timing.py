@@ -10,15 +10,15 @@ from jax import lax
 
 from ppo_jax.algo.backend import Backend
 from ppo_jax.algo.minibatches import as_rows
-from ppo_jax.backends.job import Job
 from ppo_jax.backends.trial import Trial, make_trial
+from ppo_jax.backends.workload import Workload
 
 _TURNS = 5
 _UNROLL = 8  # as in a rollout
 
 
 def iteration_seconds(
-    backends: Sequence[Backend], job: Job, clock: Callable[[], float] = time.perf_counter
+    backends: Sequence[Backend], job: Workload, clock: Callable[[], float] = time.perf_counter
 ) -> list[float]:
     """Returns the time that each backend of one policy takes for an iteration, without the env.
 
@@ -38,14 +38,14 @@ def iteration_seconds(
     return np.min(turns, axis=0).tolist()
 
 
-def _iteration(backend: Backend, job: Job) -> Callable[[Trial], Any]:
+def _iteration(backend: Backend, job: Workload) -> Callable[[Trial], Any]:
     """Returns a function that acts for a rollout, computes its values, and makes a whole update."""
     ppo = job.ppo
     assert ppo.minibatches
     updates, pieces = ppo.epochs * ppo.minibatches, ppo.minibatches
 
     def iteration(trial: Trial) -> Any:
-        weights, seen, noise, samples, minibatches, adam, c = trial
+        weights, observation, noise, batch, minibatches, adam, hp = trial
         acting_weights, memory = backend.acting_weights(weights), backend.policy.no_memory(job.num_agents)
 
         def act(inputs: Any, _: None) -> Any:
@@ -54,10 +54,10 @@ def _iteration(backend: Backend, job: Job) -> Callable[[Trial], Any]:
                 (inputs, backend.act(acting_weights, inputs[0], memory, inputs[1]))
             )
 
-        sampled = lax.scan(act, (seen, noise), length=ppo.rollout_steps, unroll=_UNROLL)[1]
-        features, memories = jax.tree.map(lambda x: as_rows(as_rows(x)), (samples.features, samples.memory))
+        sampled = lax.scan(act, (observation, noise), length=ppo.rollout_steps, unroll=_UNROLL)[1]
+        features, memories = jax.tree.map(lambda x: as_rows(as_rows(x)), (batch.features, batch.memory))
         values = backend.values(weights.params, features, memories, len(memories) // pieces)
         repeated = jax.tree.map(lambda x: x[np.arange(updates) % len(x)], minibatches)
-        return sampled, values, backend.run_epochs(weights.params, adam, samples, repeated, c, False)
+        return sampled, values, backend.run_epochs(weights.params, adam, batch, repeated, hp, False)
 
     return iteration

@@ -3,12 +3,12 @@
 States are tuples of scalars, so that a batch of them is a few contiguous vectors.
 """
 
+from ppo_jax.envs.base import Env
 from ppo_jax.envs.classic.acrobot import Acrobot
 from ppo_jax.envs.classic.cartpole import CartPole
 from ppo_jax.envs.classic.mountain_car import MountainCar
 from ppo_jax.envs.classic.mountain_car_continuous import MountainCarContinuous
 from ppo_jax.envs.classic.pendulum import Pendulum
-from ppo_jax.envs.protocol import Env
 
 BUILT_IN: dict[str, type[Env]] = {
     "CartPole-v1": CartPole,

@@ -9,8 +9,8 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from ppo_jax.envs import canvas
+from ppo_jax.envs.base import Env, TimeStep
 from ppo_jax.envs.classic.angles import wrap
-from ppo_jax.envs.protocol import Env, TimeStep
 
 MAX_SHOULDER_SPIN = 4 * np.pi
 MAX_ELBOW_SPIN = 9 * np.pi

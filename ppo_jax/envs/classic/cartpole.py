@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from ppo_jax.envs import canvas
-from ppo_jax.envs.protocol import Env, TimeStep
+from ppo_jax.envs.base import Env, TimeStep
 
 MAX_POSITION = 2.4
 MAX_ANGLE = math.radians(12)

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from gymnasium.spaces import Discrete
 
+from ppo_jax.envs.base import TimeStep
 from ppo_jax.envs.classic.valley import State, Valley, drive
-from ppo_jax.envs.protocol import TimeStep
 
 
 class MountainCar(Valley):

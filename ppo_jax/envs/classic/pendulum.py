@@ -9,8 +9,8 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from ppo_jax.envs import canvas
+from ppo_jax.envs.base import Env, TimeStep
 from ppo_jax.envs.classic.angles import wrap
-from ppo_jax.envs.protocol import Env, TimeStep
 
 MAX_SPIN = 8.0
 MAX_TORQUE = 2.0

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from ppo_jax.envs import canvas
-from ppo_jax.envs.protocol import Env, TimeStep
+from ppo_jax.envs.base import Env, TimeStep
 
 LEFT, RIGHT = -1.2, 0.6
 MAX_SPEED = 0.07

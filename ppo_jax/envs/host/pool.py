@@ -5,21 +5,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ppo_jax.envs.host.board import Board, Layouts
-from ppo_jax.envs.host.local import Failure, Local
+from ppo_jax.envs.factory import EnvFactory
+from ppo_jax.envs.host.buffers import SharedBuffers, StepLayouts
 from ppo_jax.envs.host.probe import Probe
-from ppo_jax.envs.host.recipe import Recipe
+from ppo_jax.envs.host.sync import EnvError, SyncEnvs
 from ppo_jax.errors import TrainingError, UsageError
 
 if TYPE_CHECKING:
-    from ppo_jax.envs.host.workers import Workers
+    from ppo_jax.envs.host.subprocess import SubprocessEnvs
 
 # What a step through workers costs beside the envs' own time: at all, and for each worker.
 _HANDOFF_SECONDS, _WORKER_SECONDS = 150e-6, 15e-6
 
 
 @dataclass(frozen=True)
-class Placement:
+class WorkerConfig:
     """Decides where envs step, which changes nothing of what they do.
 
     Attributes:
@@ -27,7 +27,7 @@ class Placement:
         in_python: The env was passed as an object, so a new process may not get the same by its address.
     """
 
-    recipe: Recipe
+    factory: EnvFactory
     probe: Probe
     workers: int | None
     timeout: float | None
@@ -41,7 +41,7 @@ class Placement:
     def obstacle(self) -> str | None:
         if os.name != "posix":
             return "workers need Linux or macOS. Run under WSL"
-        if self.recipe.address is None:
+        if self.factory.address is None:
             return "a worker cannot import the env. Give its id, or a function at the top level of a file"
         return None
 
@@ -62,54 +62,54 @@ class Placement:
         return max(self.fastest(count), 0 if self.probe.stock or self.in_python else 1)
 
 
-class Pool:
+class EnvPool:
     """Envs for the first `count` rows of `board`, which is there once the pool is open.
 
     Args:
         note: Tells the user something.
-        stride: See `Board`.
+        stride: See `SharedBuffers`.
     """
 
-    board: Board
+    buffers: SharedBuffers
 
     def __init__(
         self,
-        placement: Placement,
-        layouts: Layouts,
+        worker_config: WorkerConfig,
+        layouts: StepLayouts,
         count: int,
         purpose: str,
         note: Callable[[str], None],
         stride: int,
     ) -> None:
-        self.count, self.workers = count, placement.workers_for(count)
-        self._placement, self._layouts, self._purpose, self._note = placement, layouts, purpose, note
-        self._crew: Local | Workers | None = None
+        self.count, self.workers = count, worker_config.workers_for(count)
+        self._worker_config, self._layouts, self._purpose, self._note = worker_config, layouts, purpose, note
+        self._runner: SyncEnvs | SubprocessEnvs | None = None
         self._stride, self._is_open = stride, False
 
     def launch(self) -> None:
         """Lets any workers start while the caller does something else."""
-        if self._crew or not self.workers:
+        if self._runner or not self.workers:
             return
-        from ppo_jax.envs.host.workers import Workers  # which imports what Windows lacks
+        from ppo_jax.envs.host.subprocess import SubprocessEnvs
 
-        where = self._placement
+        where = self._worker_config
         fingerprint = where.probe.fingerprint if where.in_python and where.workers is None else None
-        crew = Workers(
-            self._layouts, self.count, self.workers, where.recipe, where.timeout, fingerprint, self._stride
+        runner = SubprocessEnvs(
+            self._layouts, self.count, self.workers, where.factory, where.timeout, fingerprint, self._stride
         )
-        self._crew, self.board = crew, crew.board
+        self._runner, self.buffers = runner, runner.buffers
 
     def open(self) -> None:
         if self._is_open:
             return
-        where, label = self._placement, self._placement.recipe.label
+        where, label = self._worker_config, self._worker_config.factory.label
         self.launch()
-        if self._crew is None:
-            self.board = Board(self._layouts, self._stride)
-            self._crew = Local(self.board, self.count, where.recipe.make, where.timeout)
+        if self._runner is None:
+            self.buffers = SharedBuffers(self._layouts, self._stride)
+            self._runner = SyncEnvs(self.buffers, self.count, where.factory.make_host_env, where.timeout)
         try:
-            self._crew.open()
-        except Failure as failure:
+            self._runner.open()
+        except EnvError as failure:
             self.close()
             if where.workers or not self.workers:
                 raise TrainingError(
@@ -126,17 +126,18 @@ class Pool:
 
     def run(self) -> None:
         """Has every env carry out its order."""
-        assert self._crew
+        assert self._runner
         try:
-            self._crew.run()
-        except Failure as failure:
+            self._runner.run()
+        except EnvError as failure:
             raise TrainingError(
-                f"{self._placement.recipe.label} {str(failure).rstrip()}\n\nThat was copy {failure.row} for "
-                f"{self._purpose}, in the episode of reset(seed={self.board.seed[failure.row]})"
+                f"{self._worker_config.factory.label} {str(failure).rstrip()}\n\nThat was copy "
+                f"{failure.row} for {self._purpose}, in the episode of "
+                f"reset(seed={self.buffers.seed[failure.row]})"
             ) from failure.__cause__
 
     def close(self) -> None:
         """It can be opened again, with new envs."""
-        crew, self._crew, self._is_open = self._crew, None, False
-        if crew:
-            crew.close()
+        runner, self._runner, self._is_open = self._runner, None, False
+        if runner:
+            runner.close()

@@ -13,11 +13,10 @@ import numpy as np
 
 from ppo_jax import spaces
 from ppo_jax.envs.host import masks
-from ppo_jax.envs.host.board import RESET, STEP, Board, Layouts
-from ppo_jax.envs.host.group import Group, has_choices, started
-from ppo_jax.envs.host.local import Failure, Guard
-from ppo_jax.envs.host.options import WithOptions
-from ppo_jax.envs.roster import Roster, roster_of
+from ppo_jax.envs.host.buffers import RESET, STEP, SharedBuffers, StepLayouts
+from ppo_jax.envs.host.reset_options import ResetOptionsWrapper
+from ppo_jax.envs.host.sync import EnvError, EnvSlice, Guard, has_choices, started
+from ppo_jax.envs.multi_agent import MultiAgentSpec, multi_agent_spec
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.spaces import BehaviorSpec
 
@@ -40,7 +39,7 @@ class Probe:
     stock: bool
     step_seconds: float
     fingerprint: str
-    roster: Roster | None
+    agent_spec: MultiAgentSpec | None
 
 
 def probe(env: gymnasium.Env, label: str, timeout: float | None) -> Probe:
@@ -48,11 +47,11 @@ def probe(env: gymnasium.Env, label: str, timeout: float | None) -> Probe:
     guard = Guard(timeout)
     try:
         return _probe(env, label, guard)
-    except Failure as failure:
+    except EnvError as failure:
         kind = UsageError if failure.misfit else TrainingError
         raise kind(f"{label} {str(failure).rstrip()}") from failure.__cause__
     finally:
-        with contextlib.suppress(Failure):
+        with contextlib.suppress(EnvError):
             guard(env.close)
         guard.close()
 
@@ -64,15 +63,15 @@ def _probe(env: gymnasium.Env, label: str, guard: Guard) -> Probe:
     _, info = guard(lambda: started(env.reset(seed=0)))
     masked = has_choices(env.action_space) and masks.source(env, info) is not None
     spec = BehaviorSpec(env.observation_space, env.action_space, masked)
-    board = Board(Layouts(spec, 1), stride=1)
-    group, actions, seconds = Group(board, range(1)), RandomActions(board, 0), []
+    buffers = SharedBuffers(StepLayouts(spec, 1), stride=1)
+    group, actions, seconds = EnvSlice(buffers, range(1)), RandomActions(buffers, 0), []
     group.add(lambda: env)
     digest = hashlib.sha256(json.dumps(spec.to_json()).encode())
     for order in [RESET, *[STEP] * _STEPS]:
-        board.order[0], began = order, time.perf_counter()
+        buffers.order[0], began = order, time.perf_counter()
         guard(group.run)
         seconds.append(time.perf_counter() - began)
-        digest.update(board.report_words.tobytes())
+        digest.update(buffers.report_words.tobytes())
         actions.draw()
     layers = [env]
     while isinstance(layers[-1], gymnasium.Wrapper):
@@ -83,10 +82,12 @@ def _probe(env: gymnasium.Env, label: str, guard: Guard) -> Probe:
         int(min(limits)) if limits else None,
         _dt(env),
         str(env),
-        all(type(x).__module__.startswith("gymnasium.") or isinstance(x, WithOptions) for x in layers),
+        all(
+            type(x).__module__.startswith("gymnasium.") or isinstance(x, ResetOptionsWrapper) for x in layers
+        ),
         statistics.median(seconds[1:]),
         digest.hexdigest(),
-        roster_of(env),
+        multi_agent_spec(env),
     )
 
 
@@ -100,14 +101,14 @@ def _dt(env: gymnasium.Env) -> float | None:
 class RandomActions:
     """Sets the action of a board's first env, within its mask."""
 
-    def __init__(self, board: Board, seed: int) -> None:
-        self._board, self._random = board, np.random.default_rng(seed)
-        self._leaves = copy.deepcopy(spaces.leaves(board.layouts.spec.action_space, "action"))
+    def __init__(self, buffers: SharedBuffers, seed: int) -> None:
+        self._buffers, self._random = buffers, np.random.default_rng(seed)
+        self._leaves = copy.deepcopy(spaces.leaves(buffers.layouts.spec.action_space, "action"))
         for i, leaf in enumerate(self._leaves.values()):
             leaf.seed(seed + i)
 
     def draw(self) -> None:
-        board = self._board
-        mask = None if board.mask is None else board.mask[0]
+        buffers = self._buffers
+        mask = None if buffers.mask is None else buffers.mask[0]
         for name, value in spaces.random_action(self._leaves, mask, self._random).items():
-            board.actions[name][0] = value
+            buffers.actions[name][0] = value

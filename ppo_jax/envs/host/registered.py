@@ -10,8 +10,8 @@ from typing import Any
 
 import gymnasium
 
-from ppo_jax import user_code
 from ppo_jax.errors import UsageError
+from ppo_jax.utils import imports
 
 PREFIX = "gymnasium:"
 
@@ -44,7 +44,7 @@ def find(name: str, built_in: Collection[str] = (), advice: str = "") -> Registe
     """`built_in` and `advice` are for the message, if there is no such env."""
     module, _, plain = name.rpartition(":")
     if module:
-        user_code.import_module(module)
+        imports.import_module(module)
     if plain not in gymnasium.registry:
         if re.fullmatch(_ATARI_NAME, plain):
             _require(plain, "ale_py")

@@ -11,7 +11,7 @@ TICK_SECONDS = 0.1  # time is counted in ticks, so that a suspended job does not
 _ALARM = getattr(signal, "SIGURG", None)  # which nothing else uses, and which is ignored by default
 
 
-class Stuck(BaseException):
+class EnvTimeout(BaseException):
     """Carries the stack of the call that it interrupted. An env's `except Exception` lets it through."""
 
 
@@ -24,7 +24,7 @@ def hang(timeout: float, stack: str) -> str:
 
 
 class Watchdog:
-    """Raises `Stuck` on the main thread once `progress` has stood still for the timeout.
+    """Raises `EnvTimeout` on the main thread once `progress` has stood still for the timeout.
 
     Python runs a signal's handler only there, so elsewhere this does nothing.
 
@@ -53,7 +53,7 @@ class Watchdog:
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         if self._stuck_at is not None and self._stuck_at == self._progress():
-            raise Stuck("".join(traceback.format_stack(frame, limit=12)))
+            raise EnvTimeout("".join(traceback.format_stack(frame, limit=12)))
         if callable(self._before):  # another watchdog's
             self._before(number, frame)
 

@@ -26,20 +26,23 @@ def main(setup: dict[str, Any]) -> None:
     faulthandler.enable(files["log"], all_threads=False)
     faulthandler.register(SHOW_STACK, files["log"], all_threads=False)
 
-    from ppo_jax.envs.host.board import Board, Layouts
-    from ppo_jax.envs.host.group import Group, Misfit, account_of
+    from ppo_jax.envs.factory import EnvFactory
+    from ppo_jax.envs.host.buffers import SharedBuffers, StepLayouts
     from ppo_jax.envs.host.probe import probe
-    from ppo_jax.envs.host.recipe import Recipe
+    from ppo_jax.envs.host.sync import EnvApiError, EnvSlice, account_of
     from ppo_jax.spaces import BehaviorSpec
 
-    layouts = Layouts(BehaviorSpec.from_json(setup["spec"]), setup["board_rows"])
-    board = Board(layouts, setup["stride"], mmap.mmap(files["board"], 4 * layouts.size))
-    group = Group(board, range(*setup["rows"]))
+    layouts = StepLayouts(BehaviorSpec.from_json(setup["spec"]), setup["board_rows"])
+    buffers = SharedBuffers(layouts, setup["stride"], mmap.mmap(files["board"], 4 * layouts.size))
+    group = EnvSlice(buffers, range(*setup["rows"]))
     try:
-        recipe = Recipe.from_json(setup["recipe"])
-        if setup["fingerprint"] and probe(recipe.make(), "It", None).fingerprint != setup["fingerprint"]:
-            raise Misfit("does not act the same when a new process imports it")
-        group.add(recipe.make)
+        factory = EnvFactory.from_json(setup["recipe"])
+        if (
+            setup["fingerprint"]
+            and probe(factory.make_host_env(), "It", None).fingerprint != setup["fingerprint"]
+        ):
+            raise EnvApiError("does not act the same when a new process imports it")
+        group.add(factory.make_host_env)
         os.write(files["answers"], DONE)
         while os.read(files["orders"], 1):
             group.run()

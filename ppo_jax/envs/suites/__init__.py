@@ -8,9 +8,9 @@ import functools
 import importlib
 from collections.abc import Callable
 
-from ppo_jax import user_code
-from ppo_jax.envs.protocol import Env
+from ppo_jax.envs.base import Env
 from ppo_jax.errors import UsageError, suggest
+from ppo_jax.utils import imports
 
 # The prefix of an id, which is also the name of the extra -> the package that the extra brings.
 PACKAGES = {"gymnax": "gymnax", "brax": "brax", "playground": "mujoco_playground"}
@@ -26,7 +26,7 @@ def find(suite: str, task: str) -> Callable[..., Env]:
             raise UsageError(
                 f"{suite}:{task} needs a package that is not installed. Run: {install}"
             ) from None
-        failure = user_code.explain(f"Importing {PACKAGES[suite]}", error)
+        failure = imports.explain(f"Importing {PACKAGES[suite]}", error)
         raise UsageError(f"{failure}\nTo get versions that work together, run: {install}") from error
     if task not in adapter.tasks():
         raise UsageError(f"{suite} has no env {task or 'without a name'}. {suggest(task, adapter.tasks())}")

@@ -24,9 +24,9 @@ def check_names(id: str, given: Iterable[str], known: Collection[str], params: C
         if name in known:
             continue
         if name in ("episode_length", "max_steps_in_episode"):
-            way_out = "Set env.max_episode_steps."
+            hint = "Set env.max_episode_steps."
         elif name in params:
-            way_out = f"It is a param: set env.params.{name}."
+            hint = f"It is a param: set env.params.{name}."
         else:
-            way_out = suggest(name, known) if known else "It takes none."
-        raise UsageError(f"env.kwargs.{name} is not an argument of {id}. {way_out}")
+            hint = suggest(name, known) if known else "It takes none."
+        raise UsageError(f"env.kwargs.{name} is not an argument of {id}. {hint}")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from brax import envs
 
-from ppo_jax.envs.protocol import Env
+from ppo_jax.envs.base import Env
 from ppo_jax.envs.suites.arguments import check_names, constructor_arguments
 from ppo_jax.envs.suites.physics import Params, PhysicsEnv
 

@@ -12,7 +12,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from gymnax.environments import spaces as gymnax_spaces
 
-from ppo_jax.envs.protocol import Env, TimeStep
+from ppo_jax.envs.base import Env, TimeStep
 from ppo_jax.envs.suites.arguments import check_names, constructor_arguments
 from ppo_jax.errors import UsageError
 

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict
 
-from ppo_jax.envs.protocol import Env, TimeStep
+from ppo_jax.envs.base import Env, TimeStep
 from ppo_jax.errors import UsageError
 
 Params = Mapping[str, Any]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from mujoco_playground import registry
 
-from ppo_jax.envs.protocol import Env
+from ppo_jax.envs.base import Env
 from ppo_jax.envs.suites.arguments import check_names
 from ppo_jax.envs.suites.physics import Params, PhysicsEnv
 from ppo_jax.errors import UsageError

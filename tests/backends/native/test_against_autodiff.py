@@ -11,16 +11,15 @@ from gymnasium.spaces import Box, Dict, MultiDiscrete
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
-from ppo_jax import devices
 from ppo_jax.backends import self_check
-from ppo_jax.backends.job import Job
 from ppo_jax.backends.native import build
 from ppo_jax.backends.native.backend import NativeBackend
 from ppo_jax.backends.trial import make_trial
-from ppo_jax.config.network import NetworkConfig
-from ppo_jax.config.schema import PPOConfig
+from ppo_jax.backends.workload import Workload
+from ppo_jax.config.schema import NetworkConfig, PPOConfig
 from ppo_jax.policy.policy import Policy
 from ppo_jax.spaces import BehaviorSpec
+from ppo_jax.utils import devices
 
 pytestmark = pytest.mark.skipif(
     jax.default_backend() != "cpu" or not build.supported(), reason="needs a CPU with AVX2, AVX-512 or NEON"
@@ -69,7 +68,7 @@ class Case(NamedTuple):
 
     def job(self):
         ppo = PPOConfig(rollout_steps=self.steps, minibatches=2, shuffle_block=self.block)
-        return Job(ppo, self.block * self.blocks, self.absent_agents)
+        return Workload(ppo, self.block * self.blocks, self.absent_agents)
 
 
 @st.composite
@@ -131,7 +130,7 @@ def test_an_update_stops_where_autodiffs_does(mixed):
     case, trial, ours = mixed
     exact = jax.jit(self_check.exact_answers_of(case.policy(), stops_early=True), compiler_options=QUICK)
     for target_kl, steps in ((1e-4, 1), (10.0, 2)):
-        limited = trial._replace(c=trial.c._replace(target_kl=np.float32(target_kl)))
+        limited = trial._replace(hp=trial.hp._replace(target_kl=np.float32(target_kl)))
         assert ours(limited).update.adam.count == steps
         assert_agree(ours(limited), exact(limited))
 
@@ -140,8 +139,8 @@ def test_an_update_stops_where_autodiffs_does(mixed):
 def test_one_nan_in_the_samples_reaches_the_gradient_norm_and_the_parameters(mixed, field):
     _, trial, ours = mixed
     tile = trial.minibatches.tiles[0, -1]
-    spoiled = jax.tree.map(lambda x: x.at[tile, 0, -1].set(jnp.nan), getattr(trial.samples, field))
-    update = ours(trial._replace(samples=trial.samples._replace(**{field: spoiled}))).update
+    spoiled = jax.tree.map(lambda x: x.at[tile, 0, -1].set(jnp.nan), getattr(trial.batch, field))
+    update = ours(trial._replace(batch=trial.batch._replace(**{field: spoiled}))).update
     assert np.isnan(update.totals[-1]) and np.isnan(update.params).all()
 
 
@@ -177,7 +176,7 @@ def test_vmapped_runs_have_the_bits_of_single_ones(mixed, runs):
         params = jax.tree.map(lambda x: x * np.float32(1 + run / 100), jax.device_get(trial.weights.params))
         return trial._replace(
             weights=trial.weights._replace(params=params),
-            c=trial.c._replace(learning_rate=np.float32(1e-4 * (run + 1))),
+            hp=trial.hp._replace(learning_rate=np.float32(1e-4 * (run + 1))),
         )
 
     stacked = jax.tree.map(lambda *x: np.stack(x), *map(varied, range(runs)))

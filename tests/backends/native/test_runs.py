@@ -12,7 +12,7 @@ import pytest
 
 import ppo_jax as pj
 from ppo_jax.backends.native import backend, build, setup
-from ppo_jax.config.dotted import merged
+from ppo_jax.config.values import merged
 from tests.training import small
 from tests.training.small import BATCH
 
@@ -108,7 +108,7 @@ def test_a_network_that_is_no_mlp_is_refused_by_name(tmp_path):
 
 def test_a_resume_warns_of_another_core_count_or_build(tmp_path, monkeypatch, capsys):
     small.train(tmp_path, BRIEF, stop_at_step=BATCH)
-    monkeypatch.setattr("ppo_jax.devices.describe", lambda: "cpu (x86_64, 96 cores)")
+    monkeypatch.setattr("ppo_jax.utils.devices.describe", lambda: "cpu (x86_64, 96 cores)")
     small.train(tmp_path, BRIEF, stop_at_step=2 * BATCH)
     assert "is now on cpu (x86_64, 96 cores). Its state" in capsys.readouterr().err
     monkeypatch.setattr(build, "supported", lambda: [build.INSTRUCTION_SETS[-1]._replace(name="other")])

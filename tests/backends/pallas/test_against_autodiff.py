@@ -10,11 +10,11 @@ from jax.flatten_util import ravel_pytree
 
 from ppo_jax.algo.backend import Backend
 from ppo_jax.backends import self_check
-from ppo_jax.backends.job import Job
 from ppo_jax.backends.pallas.backend import FusedBackend
 from ppo_jax.backends.pallas.tuning import Tuning
 from ppo_jax.backends.select import select_backend
 from ppo_jax.backends.trial import make_trial
+from ppo_jax.backends.workload import Workload
 from ppo_jax.config.schema import PPOConfig
 
 ROBOT = Dict(gait=Discrete(3), ground=Box(-1.0, 1.0, (70,)), joints=Box(-1.0, 1.0, (2, 5)))
@@ -65,7 +65,7 @@ def case(make_policy):
         assert backend.tuning.streamed == ("streamed" in name)
         fused = jax.jit(self_check.answers_of(backend))
         exact = jax.jit(self_check.exact_answers_of(policy))
-        return functools.partial(make_trial, policy, Job(ppo, agents)), fused, exact
+        return functools.partial(make_trial, policy, Workload(ppo, agents)), fused, exact
 
     return build
 
@@ -112,57 +112,57 @@ def test_the_first_adam_steps_with_and_without_clipping(case, trial_of, max_grad
     trial = trial_of("tanh")
     trial = trial._replace(
         adam=jax.tree.map(np.zeros_like, trial.adam)._replace(nu=trial.adam.nu / 100),
-        c=trial.c._replace(max_grad_norm=np.float32(max_grad_norm)),
+        hp=trial.hp._replace(max_grad_norm=np.float32(max_grad_norm)),
     )
     assert_same_update(fused(trial).update, exact(trial).update)
 
 
 def test_an_update_stops_at_the_first_minibatch_past_the_target_kl(make_policy, trial_of):
     policy, trial = make_policy(**CASES["one layer, two rows"][0]), trial_of("one layer, two rows")
-    params, samples = trial.weights.params, trial.samples
-    samples = samples._replace(log_prob=samples.log_prob.at[3].add(-4.0))  # its KL divergence is above 25
+    params, batch = trial.weights.params, trial.batch
+    batch = batch._replace(log_prob=batch.log_prob.at[3].add(-4.0))  # its KL divergence is above 25
 
     def updater(backend):
         @jax.jit
-        def update(tiles, c):
+        def update(tiles, hp):
             minibatches = jax.tree.map(lambda x: x[np.zeros(4, int)], trial.minibatches)._replace(tiles=tiles)
-            end = backend.run_epochs(params, trial.adam, samples, minibatches, c, True)
+            end = backend.run_epochs(params, trial.adam, batch, minibatches, hp, True)
             return end._replace(params=end.params - ravel_pytree(params)[0])
 
         return update
 
     fused, exact = updater(FusedBackend(policy, interpret=True)), updater(Backend(policy))
-    near, far, c = [0, 1], [2, 3], trial.c._replace(target_kl=np.float32(1))
-    for tiles, seen, steps in (
+    near, far, hp = [0, 1], [2, 3], trial.hp._replace(target_kl=np.float32(1))
+    for tiles, observation, steps in (
         ([near, near, near, near], 4, 4),
         ([near, near, far, near], 3, 2),
         ([far, far, near, near], 2, 1),  # the first is always taken
     ):
-        end = fused(np.int32(tiles), c)
-        assert (end.totals[0], end.adam.count - trial.adam.count) == (seen, steps)
-        assert_same_update(end, exact(np.int32(tiles), c))
+        end = fused(np.int32(tiles), hp)
+        assert (end.totals[0], end.adam.count - trial.adam.count) == (observation, steps)
+        assert_same_update(end, exact(np.int32(tiles), hp))
 
 
 def test_acting_clips_observations_and_only_centres_those_that_never_varied(case, trial_of):
     _, fused, exact = case("relu")
     trial = jax.tree.map(np.array, trial_of("relu"))
-    trial.seen.obs["obs"][:, :2] = 1e6, -np.inf
+    trial.observation.obs["obs"][:, :2] = 1e6, -np.inf
     trial.weights.obs_moments["obs"].var[2] = 0
     assert_close(fused(trial), exact(trial))
 
 
 def test_acting_never_takes_a_masked_choice(case, trial_of):
     trial = jax.tree.map(np.array, trial_of("tanh"))
-    trial.noise.gumbel[~trial.seen.mask] = 1e4
+    trial.noise.gumbel[~trial.observation.mask] = 1e4
     choices = case("tanh")[1](trial).sampled.action.discrete
-    assert np.take_along_axis(trial.seen.mask, choices + np.array([0, 3]), 1).all()
+    assert np.take_along_axis(trial.observation.mask, choices + np.array([0, 3]), 1).all()
 
 
 def test_the_actor_does_not_read_what_only_the_critic_sees(case, trial_of):
     fused, trial = case("elu, critic only")[1], jax.tree.map(np.array, trial_of("elu, critic only"))
     before = jax.device_get(fused(trial))
-    trial.seen.obs["obs.ground"] += 1
-    trial.samples.features.apart["obs.ground"] += 1
+    trial.observation.obs["obs.ground"] += 1
+    trial.batch.features.apart["obs.ground"] += 1
     after = jax.device_get(fused(trial))
     np.testing.assert_equal(after.sampled, before.sampled)
     np.testing.assert_equal(after.gradient["actor"], before.gradient["actor"])
@@ -175,16 +175,16 @@ def test_rewards_of_any_size_without_normalization(case, trial_of, name, scale):
     """Advantages and the critic's errors have the rewards' size. The last two are beyond float16."""
     _, fused, exact = case(name)
     trial = trial_of(name)
-    params, samples = trial.weights.params, trial.samples
+    params, batch = trial.weights.params, trial.batch
     factor = np.float32(np.clip(scale, 1e-4, 1e4))  # the critic has learned as much of it as it plausibly can
     params = params | {"critic_head": jax.tree.map(lambda x: x * factor, params["critic_head"])}
     trial = trial._replace(
         weights=trial.weights._replace(params=params),
-        samples=samples._replace(advantage=samples.advantage * scale, target=samples.target * scale),
+        batch=batch._replace(advantage=batch.advantage * scale, target=batch.target * scale),
         minibatches=trial.minibatches._replace(
             advantage_mean=np.zeros(2, np.float32), advantage_factor=np.ones(2, np.float32)
         ),
-        c=trial.c._replace(entropy_coef=np.float32(0)),  # it would drown a small gradient
+        hp=trial.hp._replace(entropy_coef=np.float32(0)),  # it would drown a small gradient
     )
     assert_close(fused(trial), exact(trial), forward=4e-3)
 
@@ -194,7 +194,7 @@ def test_observations_beyond_float16(case, trial_of, name):
     """Features of very different sizes, under a first layer that has adapted to them."""
     _, fused, exact = case(name)
     trial = jax.tree.map(np.array, trial_of(name))
-    vector = trial.samples.features.vector
+    vector = trial.batch.features.vector
     sizes = np.geomspace(1e-6, 1e7, vector.shape[-1], dtype=np.float32)
     vector *= sizes
     for body in {"actor", "critic", "shared"} & set(trial.weights.params):
@@ -215,8 +215,8 @@ def test_observations_that_saturate_tanh(case):
 @pytest.mark.parametrize("name", CASES)
 def test_a_nan_observation_is_not_hidden(case, trial_of, name):
     trial = jax.tree.map(np.array, trial_of(name))
-    trial.samples.features.vector[trial.minibatches.tiles[0, 0], 0, 0, 0] = np.nan
-    trial.seen.obs["obs.joints" if "critic only" in name else "obs"].flat[0] = np.nan
+    trial.batch.features.vector[trial.minibatches.tiles[0, 0], 0, 0, 0] = np.nan
+    trial.observation.obs["obs.joints" if "critic only" in name else "obs"].flat[0] = np.nan
     found = case(name)[1](trial)
     assert np.isnan(found.values).sum() == 1
     assert np.isnan(found.gradient["critic_head"]["kernel"]).all()
@@ -229,9 +229,9 @@ def test_a_nan_observation_is_not_hidden(case, trial_of, name):
 @pytest.mark.parametrize("block", [1, 64])
 def test_on_a_gpu_they_are_right_and_repeatable(make_policy, network, block):
     policy, ppo = make_policy(**network), PPOConfig(rollout_steps=64, minibatches=8, shuffle_block=block)
-    backend, remark = select_backend(policy, "fused", Job(ppo, 4096))
+    backend, remark = select_backend(policy, "fused", Workload(ppo, 4096))
     assert (backend.name, remark) == ("fused", None)
-    trial = make_trial(policy, Job(ppo, 4096))
+    trial = make_trial(policy, Workload(ppo, 4096))
     fused = jax.jit(self_check.answers_of(backend))
     first = fused(trial)
     assert_close(first, self_check.exact_answers_of(policy)(trial), forward=5e-3, gradient=0.03)

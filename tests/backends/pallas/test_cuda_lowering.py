@@ -7,16 +7,15 @@ import jax
 import numpy as np
 import pytest
 
-from ppo_jax.algo.hyper import Coefficients, Hyper
-from ppo_jax.algo.iteration import PPO, JaxPPO
+from ppo_jax.algo.hyperparams import Hyperparams, TracedInputs
 from ppo_jax.algo.learner import Learner
+from ppo_jax.algo.ppo import PPO, JaxPPO
 from ppo_jax.backends import self_check
-from ppo_jax.backends.job import Job
 from ppo_jax.backends.pallas import triton
 from ppo_jax.backends.pallas.backend import FusedBackend
 from ppo_jax.backends.trial import make_trial
-from ppo_jax.config.env import EnvConfig
-from ppo_jax.config.schema import PPOConfig
+from ppo_jax.backends.workload import Workload
+from ppo_jax.config.schema import EnvConfig, PPOConfig
 from ppo_jax.envs.params import resolve_params
 from ppo_jax.envs.registry import make_env
 from ppo_jax.envs.vector import VectorEnv
@@ -49,7 +48,7 @@ def lowered_for_cuda(function, *arguments):
 )
 def test_the_kernels_lower_to_valid_triton_with_no_atomics(make_policy, network, block, monkeypatch, capsys):
     policy, ppo = make_policy(**network), PPOConfig(rollout_steps=64, minibatches=4, shuffle_block=block)
-    trial = jax.eval_shape(lambda: make_trial(policy, Job(ppo, 1000)))
+    trial = jax.eval_shape(lambda: make_trial(policy, Workload(ppo, 1000)))
     call = triton.pl.pallas_call
     monkeypatch.setattr(triton.pl, "pallas_call", lambda *args, **kw: call(*args, **kw, debug=True))
     with warnings.catch_warnings(record=True) as caught:
@@ -68,9 +67,9 @@ def test_a_whole_dispatch_lowers_with_no_product_left_to_xla(make_policy):
     env = VectorEnv(cartpole, params := resolve_params(cartpole, {}))
     ppo = PPOConfig(rollout_steps=64, minibatches=8, shuffle_block=64)
     learners = {AGENT: Learner(FusedBackend(make_policy()), ppo)}
-    program = JaxPPO(PPO(learners, env.lineup.metric_names, 4096, 64), env)
-    hyper = Hyper({AGENT: Coefficients.of(ppo)}, params, np.int32(10), np.int32(1))
-    state = jax.eval_shape(program.init, np.uint32(0), hyper)
-    text = lowered_for_cuda(program.advance, state, hyper, np.int32(1))
+    program = JaxPPO(PPO(learners, env.splitter.metric_names, 4096, 64), env)
+    traced = TracedInputs({AGENT: Hyperparams.of(ppo)}, params, np.int32(10), np.int32(1))
+    state = jax.eval_shape(program.init, np.uint32(0), traced)
+    text = lowered_for_cuda(program.advance, state, traced, np.int32(1))
     assert kernels_in(text) == {*NETWORK_KERNELS, "rollout_scan"}
     assert "stablehlo.dot_general" not in text

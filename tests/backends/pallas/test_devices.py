@@ -9,9 +9,10 @@ import numpy as np
 
 from ppo_jax.backends import self_check
 from ppo_jax.config.schema import Config
-from ppo_jax.training.assembly import Assembly
-from ppo_jax.training.plan import Plan
-from ppo_jax.training.world import EnvSource, open_world
+from ppo_jax.envs.source import EnvSource
+from ppo_jax.training.build import Assembly
+from ppo_jax.training.resume import ResumePlan
+from ppo_jax.training.world import open_world
 
 
 def one_iteration(**settings):
@@ -24,8 +25,11 @@ def one_iteration(**settings):
         **settings,
     )
     with mock.patch.object(self_check, "require_agreement"):  # it has its own tests, and takes seconds
-        assembly = Assembly(open_world(EnvSource(), config), Plan(config))
-    assert (assembly.code_path()["kernels"], assembly.mesh.shards.count) == (config.kernels, config.devices)
+        assembly = Assembly(open_world(EnvSource(), config), ResumePlan(config))
+    assert (assembly.code_path()["kernels"], assembly.mesh.collectives.count) == (
+        config.kernels,
+        config.devices,
+    )
     assembly.compile(give_up=lambda: False)
     assembly.begin()
     assembly.program.advance(1)

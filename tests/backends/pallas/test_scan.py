@@ -6,12 +6,12 @@ import jax
 import numpy as np
 import pytest
 
-from ppo_jax.algo import episodes
+from ppo_jax.algo import metrics
 from ppo_jax.algo.advantages import gae
-from ppo_jax.algo.rollout import Steps
+from ppo_jax.algo.rollout import Trajectory
 from ppo_jax.backends.pallas.backend import FusedBackend
-from ppo_jax.envs.lineup import Observation
-from ppo_jax.shards import ONE
+from ppo_jax.envs.behaviors import Observation
+from ppo_jax.utils.collectives import SINGLE_DEVICE
 
 
 @pytest.mark.parametrize(("steps", "agents"), [(1, 1), (7, 128), (12, 150)])
@@ -20,15 +20,15 @@ def test_advantages_and_episode_sums(make_policy, steps, agents):
     reward, value, next_value, metric = rng.standard_normal((4, steps, agents), np.float32)
     terminated, truncated = rng.random((2, steps, agents)) < 0.15
     reward[-1, -1] = np.nan
-    rollout = Steps(
+    rollout = Trajectory(
         Observation({}, None), None, None, None, reward, terminated, truncated, {"x": metric}, None
     )
-    state = jax.tree.map(lambda x: rng.random(x.shape, np.float32), episodes.no_episodes(agents, ["x"]))
+    state = jax.tree.map(lambda x: rng.random(x.shape, np.float32), metrics.no_episodes(agents, ["x"]))
 
     @functools.partial(jax.jit, static_argnums=0)
     def sums(scan, gamma):
         advantage = gae(reward, value, next_value, terminated, truncated, gamma, 0.9, scan=scan)
-        return advantage, episodes.account(state, rollout, gamma, ONE, scan=scan)
+        return advantage, metrics.update_episode_stats(state, rollout, gamma, SINGLE_DEVICE, scan=scan)
 
     found = sums(FusedBackend(make_policy(), interpret=True).scan_steps, 0.97)
     jax.tree.map(

@@ -12,11 +12,11 @@ from gymnasium.spaces import Box, Discrete, MultiBinary
 
 from ppo_jax.algo.backend import Backend
 from ppo_jax.backends import select, self_check
-from ppo_jax.backends.job import Job
 from ppo_jax.backends.mlp import describe
 from ppo_jax.backends.pallas import gradient, scan, scan_check, timing, triton
 from ppo_jax.backends.pallas.backend import FusedBackend
 from ppo_jax.backends.pallas.tuning import Tuning
+from ppo_jax.backends.workload import Workload
 from ppo_jax.config.schema import PPOConfig
 from ppo_jax.errors import UsageError
 
@@ -39,7 +39,7 @@ def pick(monkeypatch, make_policy):
     def pick(device, setting="auto", previous=None, **network):
         monkeypatch.setattr(select, "_device", lambda: device)
         policy = make_policy(**{"hidden": [8], "activation": "relu", "shared": True} | network)
-        backend, remark = select.select_backend(policy, setting, Job(PPO, 8, previous=previous))
+        backend, remark = select.select_backend(policy, setting, Workload(PPO, 8, previous=previous))
         return backend.name, remark
 
     return pick
@@ -163,7 +163,7 @@ def test_a_timing_is_the_best_of_alternating_turns(make_policy):
     backends = [FusedBackend(policy, Tuning(streamed=True), interpret=True), Backend(policy)]
     turns = [(9, 4), (5, 7), (6, 3), (8, 8), (7, 5)]
     readings = itertools.accumulate(step for turn in turns for seconds in turn for step in (100, seconds))
-    assert timing.iteration_seconds(backends, Job(PPO, 8), readings.__next__) == [5, 3]
+    assert timing.iteration_seconds(backends, Workload(PPO, 8), readings.__next__) == [5, 3]
 
 
 def test_weights_are_held_only_where_shared_memory_allows(make_policy):

@@ -1,0 +1,107 @@
+"""What every command shares: errors become short messages and exit statuses."""
+
+import argparse
+import contextlib
+import functools
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ppo_jax.errors import TrainingError, UsageError
+from ppo_jax.training.signals import exit_at_once_on_signals
+
+MAX_EPISODES = 100_000
+
+lost_a_host = threading.Event()
+
+Main = Callable[[Sequence[str] | None], int]
+
+
+def command(main: Main) -> Callable[..., int]:
+    """Decorates a `main(argv) -> exit status`."""
+
+    @functools.wraps(main)
+    def guarded(argv: Sequence[str] | None = None) -> int:
+        try:
+            return main(argv)
+        except (UsageError, TrainingError) as error:
+            logging.getLogger("ppo_jax").debug("the command failed", exc_info=True)
+            if not error.already_told:
+                print(f"error: {error}", file=sys.stderr)
+            return 2 if isinstance(error, UsageError) else 1
+        except KeyboardInterrupt:
+            return 130
+
+    return guarded
+
+
+def as_process(main: Callable[[], int]) -> int:
+    """Runs a command that trains, as the process's whole work."""
+    exit_at_once_on_signals()
+    try:
+        status = main()
+    except SystemExit as stop:
+        if not isinstance(stop.code, int):
+            raise
+        status = stop.code
+    # A compilation cannot be cancelled, and Python would wait for its thread. jax would wait for a dead host.
+    is_compiling = any(thread.name.startswith("ppo_jax compiler") for thread in threading.enumerate())
+    if is_compiling or lost_a_host.is_set():
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(status)
+    return status
+
+
+def parser(name: str, description: str, **options: Any) -> argparse.ArgumentParser:
+    """Without abbreviations, which a later flag could make ambiguous."""
+    return argparse.ArgumentParser(f"ppo-jax {name}", description=description, allow_abbrev=False, **options)
+
+
+def whole_number(text: str) -> int:
+    """An argument's type, which takes `1e6` too."""
+    with contextlib.suppress(ValueError):
+        if float(text).is_integer():
+            return int(text) if text.isdigit() else int(float(text))
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+
+
+def number_from(low: int, high: int) -> Callable[[str], int]:
+    """An argument's type."""
+
+    def within(text: str) -> int:
+        if not low <= (number := whole_number(text)) <= high:
+            raise argparse.ArgumentTypeError(f"{text} is out of range. Give a number from {low} to {high:,}")
+        return number
+
+    return within
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, episodes: int | None = None) -> None:
+    """For the commands that play a model. Those that play a number of `episodes` end with a report."""
+    add = parser.add_argument
+    add("source", metavar="RUN_OR_ONNX", help="a run directory or an .onnx file")
+    add("overrides", nargs="*", default=[], metavar="env.key=value", help="such as env.params.gravity=5")
+    add("--env", metavar="ID", help="play in this env, or a config file's, and not the one of training")
+    add("--behavior", metavar="NAME", help="for a run with several")
+    add("--seed", type=number_from(0, 2**32 - 1), default=1, metavar="S", help="default: %(default)s")
+    if episodes:
+        count = number_from(1, MAX_EPISODES)
+        add("--episodes", type=count, default=episodes, metavar="N", help="default: %(default)s")
+        add("--step", metavar="N|latest|best", help="for a run; default: latest")
+        add("--json", action="store_true", help="print one JSON object")
+
+
+def config_and_overrides(words: Sequence[str]) -> tuple[str | None, list[str]]:
+    """Tells CONFIG from `key.path=value`, in any order."""
+    sources = [word for word in words if "=" not in word or os.path.isfile(word)]
+    if len(sources) > 1:
+        raise UsageError(
+            f"Both {sources[0]} and {sources[1]} were taken for the config. "
+            "Give one, and write overrides as key.path=value with no spaces."
+        )
+    return next(iter(sources), None), [word for word in words if word not in sources]

@@ -1,0 +1,89 @@
+"""RL Zoo's `policy` and `policy_kwargs` as our `network` section."""
+
+from typing import Any
+
+from ppo_jax.config.rl_zoo.parse import Entry
+
+_CNN = {"Mlp": "none", "Cnn": "nature", "MultiInput": "auto"}
+_POLICIES = {f"{kind}{cell}Policy": (cnn, bool(cell)) for kind, cnn in _CNN.items() for cell in ("", "Lstm")}
+
+_ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "ELU": "elu", "SiLU": "swish"}
+_NEAREST = {"GELU": "swish", "Mish": "swish", "LeakyReLU": "relu", "ReLU6": "relu", "SELU": "elu"}
+
+_HARMLESS = {"ortho_init": True, "normalize_images": True, "squash_output": False, "n_lstm_layers": 1}
+_REASONS = {
+    "ortho_init": "Layers always start orthogonal.",
+    "squash_output": "Actions are clipped to their bounds.",
+    "n_lstm_layers": "The memory has one layer.",
+    "features_extractor_class": "Write it in flax, and name it in network.encoder.",
+    "features_extractor_kwargs": "An encoder of your own takes network.encoder_kwargs.",
+    "optimizer_class": "The optimizer is Adam.",
+    "optimizer_kwargs": "The optimizer is Adam, with eps=1e-5.",
+}
+
+
+def network_section(entry: Entry) -> dict[str, Any]:
+    policy = entry.take("policy", "MlpPolicy")
+    if not isinstance(policy, str):
+        raise entry.error("policy", policy, "Name one, such as MlpPolicy.")
+    if policy not in _POLICIES:
+        entry.note(
+            "policy", policy, "replaced by MultiInputPolicy. For your own layers, see network.encoder."
+        )
+    cnn, recurrent = _POLICIES.get(policy, _POLICIES["MultiInputPolicy"])
+
+    options = entry.take_part("policy_kwargs")
+    hidden = _hidden(options, default=[] if cnn == "nature" else [64, 64])
+    shares_cnn = options.take_flag("share_features_extractor", True) and cnn == "nature"
+    if shares_cnn and hidden:
+        options.note("net_arch", hidden, "the actor and the critic share these layers, as well as the CNN.")
+    network = {
+        "hidden": hidden,
+        "activation": _activation(options),
+        "shared": shares_cnn,
+        "cnn": cnn,
+        "log_std_init": options.take("log_std_init", 0.0),
+    }
+    if recurrent:
+        network["memory"] = {"cell": "lstm", "size": options.take_count("lstm_hidden_size", 256)}
+        entry.note("policy", policy, "the LSTM comes after the hidden layers, not before them.")
+    harmless = {"shared_lstm": shares_cnn, "enable_critic_lstm": not shares_cnn}
+    reasons = dict.fromkeys(harmless, "The critic has an LSTM of its own unless network.shared is set.")
+    options.finish(_HARMLESS | harmless, _REASONS | reasons)
+    return network
+
+
+def _hidden(options: Entry, default: list[int]) -> list[int]:
+    given = options.take("net_arch")
+    shared: list[Any]
+    match given:
+        case None:
+            return default
+        case dict():
+            shared, apart = [], given
+        case [*shared, dict() as apart]:  # the form of Stable-Baselines3 before 1.8
+            pass
+        case _:
+            shared, apart = [], {"pi": given, "vf": given}
+    actor, critic = apart.get("pi", []), apart.get("vf", [])
+    are_widths = all(
+        isinstance(widths, list) and all(type(width) is int and width > 0 for width in widths)
+        for widths in (shared, actor, critic)
+    )
+    if not are_widths or not set(apart) <= {"pi", "vf"}:
+        raise options.error("net_arch", given, "Write it as [64, 64] or dict(pi=[64, 64], vf=[64, 64]).")
+    if shared or actor != critic:
+        options.note(
+            "net_arch", given, "the actor and the critic each get their own copy of the actor's layers."
+        )
+    return shared + actor
+
+
+def _activation(options: Entry) -> str:
+    given = options.take("activation_fn", "Tanh")
+    name = str(given).rpartition(".")[2]
+    if name in _ACTIVATIONS:
+        return _ACTIVATIONS[name]
+    nearest = _NEAREST.get(name, "tanh")
+    options.note("activation_fn", given, f"replaced by {nearest}.")
+    return nearest

@@ -1,0 +1,90 @@
+"""From the `imitation` settings to what the learner clones. Whatever does not fit is refused here."""
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from ppo_jax import spaces
+from ppo_jax.algo.imitation import Cloning, Demos
+from ppo_jax.config.schema import Config, ImitationConfig
+from ppo_jax.demos import files
+from ppo_jax.errors import UsageError
+from ppo_jax.policy.policy import Policy
+
+_LONGEST_WINDOW = 128
+_FEWEST_WINDOWS = 8
+
+
+def digest(config: Config) -> str | None:
+    sections = [config.imitation, *map(config.imitation_for, config.behaviors)]
+    return files.digest(sorted({source for section in sections for source in section.demos}))
+
+
+def load(policy: Policy, settings: ImitationConfig, behavior: str | None) -> tuple[Cloning, Demos]:
+    """`behavior` is its name, if the env has others."""
+    try:
+        arrays = files.joined([_fitted(policy, source) for source in settings.demos])
+    except UsageError as error:
+        if behavior is None:
+            raise
+        hint = "To give each behavior its own, set behaviors.NAME.imitation.demos."
+        raise UsageError(f"For the behavior {behavior}: {error} {hint}") from None
+    ends = np.flatnonzero(arrays["ended"]) + 1
+    firsts = np.r_[0, ends[:-1]]
+    length, starts = 1, np.arange(ends[-1])
+    if policy.memory_size:  # whole episodes if they are short enough, since only there is the memory known
+        length = int(min((ends - firsts).max(), _LONGEST_WINDOW))
+        starts = np.concatenate(
+            [np.arange(first, end, length) for first, end in zip(firsts, ends, strict=True)]
+        )
+    windows = max(settings.batch_size // length, _FEWEST_WINDOWS) if length > 1 else settings.batch_size
+    obs, action = {name: arrays[name] for name in policy.actor_inputs}, policy.actions.from_env(arrays)
+    data = Demos(obs, arrays.get("action_mask"), action, arrays["ended"], starts.astype(np.int32))
+    return Cloning(policy, length, windows, settings.only), data
+
+
+def _fitted(policy: Policy, source: str) -> files.Arrays:
+    given, spec = files.read(source), policy.spec
+    steps, arrays = len(given["ended"]), {"ended": given["ended"]}
+
+    def shaped(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if name not in given:
+            found = ", ".join(f"{key} of shape {x.shape[1:]}" for key, x in given.items() if key != "ended")
+            raise UsageError(
+                f"The env has {name} of shape {shape}, and {source} has: {found}. Save it as {name}."
+            )
+        array = given[name]
+        if array.shape[1:] != shape and {array.shape[1:], shape} != {(), (1,)}:
+            raise UsageError(
+                f"{name} has shape {array.shape[1:]} in {source}, and {shape} in the env. "
+                "Record in this env, with the same wrappers."
+            )
+        if len(array) != steps:
+            raise UsageError(
+                f"{source} has {len(array):,} of {name} for {steps:,} actions. Save one for each."
+            )
+        if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+            raise UsageError(f"{name} in {source} holds NaN, infinity or text. Drop those episodes.")
+        return array.reshape(steps, *shape)
+
+    observed = {name: policy.featurize.leaves[name] for name in policy.actor_inputs}
+    for name, leaf in (observed | spaces.leaves(spec.action_space, "action")).items():
+        array = shaped(name, leaf.shape or ())
+        if not isinstance(leaf, Box):
+            counts, firsts = spaces.choices(leaf)
+            choice = array.reshape(steps, -1) - firsts
+            if (strays := (choice < 0) | (choice >= counts) | (choice % 1 != 0)).any():
+                step = strays.any(1).argmax()
+                raise UsageError(
+                    f"{name} is {array[step]} at step {step:,} of {source}, and the env's is {leaf}."
+                )
+        arrays[name] = array.astype(spaces.dtype_of(leaf))
+    if spec.masked:
+        branches = policy.actions.branches
+        given.setdefault("action_mask", np.ones((steps, sum(branches))))
+        mask = arrays["action_mask"] = shaped("action_mask", (sum(branches),)) != 0
+        columns = np.asarray(policy.actions.from_env(arrays).discrete) + np.cumsum([0, *branches[:-1]])
+        if not (allowed := np.take_along_axis(mask, columns, 1).all(1)).all():
+            raise UsageError(
+                f"At step {allowed.argmin():,} of {source}, the action is one that its mask forbids."
+            )
+    return arrays

@@ -1,0 +1,173 @@
+"""This module holds the one way to build an env. Worker processes import it, so it does not import jax."""
+
+import copy
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+
+from ppo_jax.envs.host import masks, pettingzoo, registered
+from ppo_jax.envs.host.registered import Registered
+from ppo_jax.envs.host.reset_options import ResetOptionsWrapper
+from ppo_jax.errors import UsageError
+from ppo_jax.utils import imports
+
+if TYPE_CHECKING:
+    from ppo_jax.config.schema import EnvConfig
+    from ppo_jax.envs.base import Env
+
+WHAT_TO_NAME = "Name a subclass of ppo_jax.Env or gymnasium.Env, or a function that returns an instance."
+
+_ATARI = "gymnasium.wrappers:AtariPreprocessing"
+_STACK = "gymnasium.wrappers:FrameStackObservation"
+_WRAPPER_NAME = r"\w+(\.\w+)*:\w+(\.\w+)*"
+
+
+@dataclass(frozen=True)
+class EnvFactory:
+    """An EnvFactory builds copies of one env, JAX or host, in this process or another.
+
+    `registry.env_factory` makes one from the settings.
+
+    Attributes:
+        constructor: Called with `kwargs`, it returns the env without wrappers.
+        address: The id by which another process finds `constructor`; None if it cannot.
+        label: The env's name in messages.
+        wrappers: As in the setting `env.wrappers`, innermost first.
+        params, lessons: `env.params`, and the params of each lesson of the curriculum.
+    """
+
+    constructor: Callable[..., Any]
+    address: str | None
+    label: str
+    kwargs: Mapping[str, Any]
+    wrappers: Sequence[Any]
+    max_episode_steps: int | None
+    params: Mapping[str, Any]
+    lessons: Sequence[Mapping[str, Any]]
+
+    @classmethod
+    def of(
+        cls,
+        constructor: Callable[..., Any],
+        address: str | None,
+        label: str,
+        settings: "EnvConfig",
+        lessons: Sequence[Mapping[str, Any]] = (),
+    ) -> "EnvFactory":
+        """Reads the `env` section. An Atari game gains its preprocessing, unless the wrappers name it."""
+        kwargs, wrappers = dict(settings.kwargs), list(settings.wrappers)
+        names = [_parse_wrapper(entry)[0].rpartition(":")[2] for entry in wrappers]
+        if isinstance(constructor, Registered) and constructor.is_atari and kwargs.get("obs_type") != "ram":
+            skips = kwargs.setdefault("frameskip", 1) == 1
+            if "AtariPreprocessing" not in names:
+                standard: list[Any] = [
+                    {_ATARI: {"noop_max": 30, "frame_skip": 4 if skips else 1, "screen_size": 84}}
+                ]
+                standard += [] if "FrameStackObservation" in names else [{_STACK: {"stack_size": 4}}]
+                wrappers = [*standard, *wrappers]
+        limit = settings.max_episode_steps
+        return cls(constructor, address, label, kwargs, wrappers, limit, settings.params, lessons)
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns what `from_json` needs in a worker process."""
+        return {name: value for name, value in vars(self).items() if name != "constructor"}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "EnvFactory":
+        if (address := data["address"]).startswith(registered.PREFIX):
+            return cls(registered.find(address.removeprefix(registered.PREFIX)), **data)
+        return cls(imports.resolve(address, "env.id"), **data)
+
+    def make(self, render_mode: str | None = None) -> "Env | gymnasium.Env":
+        """Builds the env. One with several agents comes as its joint agent: see `multi_agent`.
+
+        A host env comes in its wrappers, with its time limit and its params. A JAX env takes those from
+        `VectorEnv`, and has no `render_mode`.
+        """
+        env = self._construct(render_mode)
+        return self._wrap_host_env(env) if _is_host_env(env) else self._wrap_jax_env(env)
+
+    def make_host_env(self) -> gymnasium.Env:
+        """Builds another copy of an env that `make` has shown to be a host env."""
+        env = self.make()
+        if not isinstance(env, gymnasium.Env):
+            raise UsageError(f"{self.label} gave a Gymnasium env at first, and a JAX env now. Give one kind.")
+        return env
+
+    @property
+    def _replaces_registered_limit(self) -> bool:
+        """Atari's registered limit stays, since it counts frames, where the setting counts steps."""
+        return isinstance(self.constructor, Registered) and not self.constructor.is_atari
+
+    def _construct(self, render_mode: str | None) -> Any:
+        constructor, kwargs = self.constructor, copy.deepcopy(dict(self.kwargs))  # an env may change them
+        if self.max_episode_steps and self._replaces_registered_limit:
+            kwargs["max_episode_steps"] = self.max_episode_steps
+        if render_mode and (
+            isinstance(constructor, Registered) or "render_mode" in inspect.signature(constructor).parameters
+        ):
+            kwargs["render_mode"] = render_mode
+        env = _call(f"Making {self.label}", constructor, **kwargs)
+        modes = env.metadata.get("render_modes", ()) if _is_host_env(env) else ()
+        if render_mode in modes and getattr(env.unwrapped, "render_mode", None) is None:
+            env.unwrapped.render_mode = render_mode
+        return env
+
+    def _wrap_host_env(self, env: Any) -> gymnasium.Env:
+        for name, kwargs in map(_parse_wrapper, self.wrappers):
+            wrapper = imports.resolve(name, "env.wrappers")
+            env = _call(f"The wrapper {name}", wrapper, env, **copy.deepcopy(kwargs))
+            if not _is_host_env(env):
+                raise UsageError(f"The wrapper {name} gives {type(env).__name__}, not a Gymnasium env.")
+        if pettingzoo.is_parallel(env):
+            env = _call(f"Resetting {self.label}", pettingzoo.PettingZooAdapter, env)
+        if self.max_episode_steps and not self._replaces_registered_limit:
+            env = gymnasium.wrappers.TimeLimit(env, self.max_episode_steps)
+        env = masks.with_mask_in_info(env)
+        return ResetOptionsWrapper(env, self.params, self.lessons) if self.params or self.lessons else env
+
+    def _wrap_jax_env(self, env: Any) -> "Env":
+        from ppo_jax.envs.base import Env
+        from ppo_jax.envs.classic import BUILT_IN
+        from ppo_jax.envs.joint_agent import as_single_agent
+
+        label = self.label
+        if not isinstance(env, Env):
+            raise UsageError(f"{label} gives {type(env).__name__}, which is not an env. {WHAT_TO_NAME}")
+        if self.wrappers:
+            hint = f"Write env.id=gymnasium:{label}, or leave" if label in BUILT_IN else "Leave"
+            raise UsageError(
+                f"env.wrappers is for Gymnasium envs, and {label} is a JAX env. {hint} them out."
+            )
+        return as_single_agent(env)
+
+
+def _is_host_env(env: Any) -> bool:
+    return isinstance(env, gymnasium.Env) or pettingzoo.is_parallel(env)
+
+
+def _parse_wrapper(entry: Any) -> tuple[str, dict[str, Any]]:
+    """Returns the address and the keyword arguments of an entry of `env.wrappers`."""
+    name, kwargs = next(iter(entry.items())) if isinstance(entry, dict) and len(entry) == 1 else (entry, None)
+    if not (isinstance(name, str) and re.fullmatch(_WRAPPER_NAME, name) and isinstance(kwargs, dict | None)):
+        raise UsageError(
+            f"env.wrappers has {entry!r}. Write pkg.mod:Name or {{pkg.mod:Name: {{argument: value}}}}, "
+            "as in gymnasium.wrappers:FlattenObservation."
+        )
+    if name.rpartition(":")[0].endswith(".py"):
+        raise UsageError(f"env.wrappers has {name}. Name a module, as in {name.replace('.py:', ':')}.")
+    return name, kwargs or {}
+
+
+def _call(doing: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls the user's code, and turns its failure into a `UsageError` that points at the line."""
+    try:
+        return function(*args, **kwargs)
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(imports.explain(doing, error)) from error

@@ -1,0 +1,1 @@
+"""This package converts a jax function to an ONNX graph."""

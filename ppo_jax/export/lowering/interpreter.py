@@ -1,0 +1,176 @@
+"""Walks a jaxpr and adds it to a graph: calls are inlined, scans unrolled, and constants worked out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
+
+from ppo_jax.export.lowering.graph import Graph, Unsupported, Value, is_static, known
+from ppo_jax.export.lowering.rules import BUILT_IN, REGISTERED, apply_registered
+from ppo_jax.export.lowering.rules.math import select
+from ppo_jax.export.lowering.rules.shape import stack, unstack
+
+MAX_SCAN_LENGTH = 128
+DTYPES = ("float32", "int32", "int64", "int16", "int8", "uint32", "uint16", "uint8", "bool")
+
+# Primitives that only wrap another jaxpr, and the parameter that holds it.
+_CALLS = {
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+}
+# Their rules fold constants without compiling anything, and keep a broadcast small.
+_SELF_FOLDING = {
+    "broadcast_in_dim",
+    "concatenate",
+    "iota",
+    "reshape",
+    "squeeze",
+    "stop_gradient",
+    "transpose",
+}
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Stands in for a value that cannot be exported. That is an error only if an output depends on it."""
+
+    message: str
+
+
+Result = Value | Refusal
+Equation = Any  # a JaxprEqn, whose own annotations give its variables no shape or dtype
+
+
+def interpret(g: Graph, closed: Any, args: Sequence[Result]) -> list[Result]:
+    jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+    env: dict[Any, Result] = dict(zip(jaxpr.invars, args, strict=True))
+    for var, const in zip(jaxpr.constvars, consts, strict=True):
+        env[var] = _constant(g, const, var.aval)
+
+    def read(var: Any) -> Result:
+        return _constant(g, var.val, var.aval) if isinstance(var, Literal) else env[var]
+
+    for eqn in jaxpr.eqns:
+        try:
+            results = _equation(g, eqn, [read(var) for var in eqn.invars])
+        except Unsupported as how:
+            results = [_refusal(eqn, str(how))] * len(eqn.outvars)
+        env.update(zip(eqn.outvars, results, strict=True))
+    return [read(var) for var in jaxpr.outvars]
+
+
+def _refusal(eqn: Equation, how: str) -> Refusal:
+    name = eqn.primitive.name
+    if name.startswith("random_"):
+        how = "(only the action may be random)"
+    return Refusal(
+        f"The policy uses the jax primitive '{name}'{how and ' '}{how}, which cannot be exported to ONNX. "
+        f"Write the network without it, or add a rule with pj.register_onnx_rule('{name}', rule)."
+    )
+
+
+def _constant(g: Graph, data: Any, aval: Any) -> Result:
+    if not isinstance(aval.dtype, np.dtype):
+        return Refusal(f"The policy holds a constant of type {aval.dtype}, which cannot be exported to ONNX.")
+    return g.constant(data, aval.dtype)
+
+
+def _equation(g: Graph, eqn: Equation, args: list[Result]) -> Sequence[Result]:
+    name, avals = eqn.primitive.name, [var.aval for var in eqn.outvars]
+    if not all(isinstance(getattr(aval, "dtype", None), np.dtype) for aval in avals) and name not in _CALLS:
+        raise Unsupported("" if name not in BUILT_IN else "on random keys")
+    if name not in REGISTERED:
+        if name in _CALLS:
+            return interpret(g, eqn.params[_CALLS[name]], args)
+        if name == "scan":
+            return _scan(g, eqn, args)
+        if name == "cond":
+            return _cond(g, eqn, args)
+
+    expected = [Value(aval.shape, aval.dtype) for aval in avals]
+    if all(out.empty for out in expected):  # empty arrays have no node; this also passes over debug prints
+        return expected
+    inputs = [x for x in args if isinstance(x, Value)]
+    if len(inputs) < len(args):
+        return [_first_refusal(args)] * len(avals)
+    if (folded := _fold(g, eqn, inputs, expected)) is not None:
+        return folded
+    if name in REGISTERED:
+        return apply_registered(g, name, inputs, eqn.params, expected)
+    if name not in BUILT_IN:
+        raise Unsupported("")
+    for x in (*expected, *(x for x in inputs if x.array is None)):
+        if x.dtype.name not in DTYPES:
+            raise Unsupported(f"on {x.dtype}")
+
+    returned = BUILT_IN[name](g, expected[0], *inputs, **eqn.params)
+    results = returned if isinstance(returned, list) else [returned]
+    if [(x.shape, x.dtype) for x in results] != [(out.shape, out.dtype) for out in expected]:
+        raise Unsupported(f"with the parameters {eqn.params}")
+    return results
+
+
+def _first_refusal(results: Sequence[Result]) -> Refusal:
+    return next(x for x in results if isinstance(x, Refusal))
+
+
+def _fold(g: Graph, eqn: Equation, inputs: list[Value], expected: list[Value]) -> list[Value] | None:
+    """Let jax work out an equation on constants, whether or not it has a rule."""
+    name = eqn.primitive.name
+    if name in _SELF_FOLDING or eqn.effects or "callback" in name or any(jaxprs_in_params(eqn.params)):
+        return None
+    arrays = [known(x) for x in inputs]
+    if not inputs or any(array is None for array in arrays) or not all(is_static(*x.shape) for x in expected):
+        return None
+    if name == "convert_element_type" and inputs[0].dtype == expected[0].dtype:
+        return inputs
+    with jax.ensure_compile_time_eval():
+        results = eqn.primitive.bind(*arrays, **eqn.params)
+    return [g.constant(x) for x in (results if eqn.primitive.multiple_results else [results])]
+
+
+def _scan(g: Graph, eqn: Equation, args: list[Result]) -> list[Result]:
+    body, length = eqn.params["jaxpr"], eqn.params["length"]
+    if not is_static(length) or length > MAX_SCAN_LENGTH:
+        raise Unsupported(f"over {length} steps (it is unrolled, up to {MAX_SCAN_LENGTH})")
+    # The operands are (*consts, *carry, *xs) and the results (*carry, *ys). Versions of jax record the counts
+    # differently, but in all of them only xs and ys have one more axis outside the body than inside.
+    num_xs = sum(var.aval.ndim > aval.ndim for var, aval in zip(eqn.invars, body.in_avals, strict=True))
+    num_carry = sum(var.aval.ndim == aval.ndim for var, aval in zip(eqn.outvars, body.out_avals, strict=True))
+    num_consts = len(args) - num_xs - num_carry
+    consts, carry = args[:num_consts], args[num_consts : num_consts + num_carry]
+    xs = [unstack(g, x, 0) if isinstance(x, Value) else [x] * length for x in args[num_consts + num_carry :]]
+
+    steps: dict[int, list[Result]] = {}
+    for t in reversed(range(length)) if eqn.params["reverse"] else range(length):
+        results = interpret(g, body, [*consts, *carry, *(x[t] for x in xs)])
+        carry, steps[t] = results[:num_carry], results[num_carry:]
+
+    ys: list[Result] = []
+    for index, var in enumerate(eqn.outvars[num_carry:]):
+        out, parts = Value(var.aval.shape, var.aval.dtype), [steps[t][index] for t in range(length)]
+        values = [x for x in parts if isinstance(x, Value)]
+        ys.append(
+            out if out.empty else stack(g, values, 0) if len(values) == length else _first_refusal(parts)
+        )
+    return [*carry, *ys]
+
+
+def _cond(g: Graph, eqn: Equation, args: list[Result]) -> list[Result]:
+    """Every branch runs, and the index selects among their results."""
+    index, *operands = args
+    branches = [interpret(g, branch, operands) for branch in eqn.params["branches"]]
+    results: list[Result] = []
+    for cases in zip(*branches, strict=True):
+        values = [x for x in (index, *cases) if isinstance(x, Value)]
+        if len(values) <= len(cases):
+            results.append(_first_refusal([index, *cases]))
+        else:
+            results.append(values[1] if values[1].empty else select(g, values[1], *values))
+    return results

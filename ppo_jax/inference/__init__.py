@@ -1,0 +1,1 @@
+"""This package loads trained models and plays episodes with them."""

@@ -1,0 +1,72 @@
+"""Opening a model from a file or a run. It imports jax only if a checkpoint has no model yet."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from ppo_jax.errors import UsageError, suggest
+from ppo_jax.export.runtime import OnnxPolicy
+from ppo_jax.run.directory import PathLike, RunDirectory
+
+_ATTEMPTS = 3  # a live trainer may prune the checkpoint that we have just chosen
+
+
+def load_policy(source: PathLike, step: int | str | None = None, behavior: str | None = None) -> OnnxPolicy:
+    """The policy in an .onnx file or a run directory, as it would ship.
+
+    Args:
+        step: For a run: a kept checkpoint's step, "latest" (the default) or "best".
+        behavior: For a run with several.
+    """
+    path = Path(source).expanduser()
+    if os.path.isdir(path):
+        run = RunDirectory.open(path)
+        return OnnxPolicy(model_of(run, "latest" if step is None else step, behavior), path)
+    if step is not None or behavior is not None:
+        raise UsageError(f"{path} is one model. To choose a step or a behavior, give its run directory.")
+    try:
+        return OnnxPolicy(path.read_bytes(), path)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}. Give a run or an .onnx file.") from None
+
+
+def first_policy(source: PathLike, step: int | str | None, behavior: str | None) -> OnnxPolicy:
+    """For the commands that play all behaviors: the one that was named, or else the first that learned."""
+    if behavior is None and os.path.isdir(Path(source).expanduser()):
+        behavior = first_behavior(RunDirectory.open(source))
+    return load_policy(source, step, behavior)
+
+
+def first_behavior(run: RunDirectory) -> str:
+    config = run.config()
+    chosen = config.eval.behavior or (config.self_play and config.self_play.behavior)
+    return chosen or next(name for name in run.record["behaviors"] if not config.behavior(name).frozen)
+
+
+def behavior_of(run: RunDirectory, behavior: str | None) -> str:
+    known = list(run.record["behaviors"])
+    if behavior is None and len(known) > 1:
+        raise UsageError(f"{run.path} has several behaviors. Name one of: {', '.join(known)}.")
+    if behavior not in (None, *known):
+        raise UsageError(f"{run.path} has no behavior {behavior}. {suggest(str(behavior), known)}")
+    return behavior or known[0]
+
+
+def model_of(run: RunDirectory, step: int | str, behavior: str | None) -> bytes:
+    """A checkpoint's published model, or else one made and verified now. The run is left as it is."""
+    name = behavior_of(run, behavior)
+    for _ in range(_ATTEMPTS):
+        checkpoint = run.checkpoint(step)
+        try:
+            return run.model(name, checkpoint.step).read_bytes()
+        except FileNotFoundError:
+            if checkpoint.path.exists():
+                break
+
+    from ppo_jax.export.model import OnnxExporter
+    from ppo_jax.run import checkpoints
+
+    arrays = checkpoints.read(checkpoint)
+    with tempfile.TemporaryDirectory() as folder:
+        OnnxExporter.of(checkpoint, name).publish(checkpoint, arrays, Path(folder, "model.onnx"))
+        return Path(folder, "model.onnx").read_bytes()

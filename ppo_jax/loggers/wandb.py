@@ -1,0 +1,113 @@
+"""Weights & Biases, as a callback: one W&B run for one run directory, across all its restarts."""
+
+import heapq
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ppo_jax.config.schema import Config, WandbConfig
+from ppo_jax.errors import UsageError
+from ppo_jax.run.callbacks import Callback, Result
+from ppo_jax.run.logs import EVALUATIONS, METRICS, read_rows, strict
+
+
+class WandbCallback(Callback):
+    """Sends each row of the logs once.
+
+    W&B cannot take a row back, so the rows that a resumed run repeats are skipped. Rows that W&B never
+    saw, because it was switched on later, are sent at the start.
+    """
+
+    def __init__(self, settings: WandbConfig) -> None:
+        try:
+            import wandb
+        except ImportError as error:
+            raise UsageError(
+                f"logging.wandb needs the wandb package ({error}). Install it with: pip install wandb"
+            ) from None
+        self._wandb: Any = wandb
+        self._settings = settings
+        self._run: Any = None
+
+    def on_start(self, run_dir: Path, config: Config, step: int) -> None:
+        run_id = json.loads((run_dir / "run.json").read_bytes())["run_id"]
+        (run_dir / "wandb").mkdir(exist_ok=True)
+        try:
+            self._run = self._wandb.init(
+                id=run_id,
+                resume="allow",
+                name=run_dir.name,
+                dir=str(run_dir),
+                project=self._settings.project,
+                entity=self._settings.entity,
+                # None leaves the choice to WANDB_MODE, which a cluster without a network may set.
+                mode="offline" if self._settings.mode == "offline" else None,
+                reinit="create_new",  # not the process's global run, which may be another trainer's
+                settings=self._wandb.Settings(console="off"),  # it would log every redraw of the bar
+            )
+        except self._wandb.Error as error:
+            raise UsageError(
+                f"Weights & Biases did not start: {error}\n"
+                "Check logging.wandb and `wandb login`, or set logging.wandb.mode=offline."
+            ) from None
+        self._run.config.update(config.model_dump(), allow_val_change=True)
+        self._run.define_metric("step")
+        self._run.define_metric("*", step_metric="step")
+
+        self._sent = _Sent(
+            run_dir / "wandb" / "sent.json", [self._settings.entity, self._settings.project, run_id]
+        )
+        logged = ([(log, row) for row in read_rows(run_dir / log)] for log in (METRICS, EVALUATIONS))
+        for log, row in heapq.merge(*logged, key=lambda entry: entry[1]["step"]):
+            if row["step"] <= step:
+                self._send(log, row)
+
+    def on_metrics(self, row: Mapping[str, Any]) -> None:
+        self._send(METRICS, row)
+
+    def on_evaluation(self, row: Mapping[str, Any]) -> None:
+        self._send(EVALUATIONS, row)
+
+    def on_checkpoint(self, step: int, path: Path) -> None:
+        self._run.summary["checkpoint_step"] = step
+
+    def on_export(self, step: int, path: Path) -> None:
+        self._run.summary["model_step"] = step
+
+    def on_end(self, result: Result) -> None:
+        if self._run is not None:
+            run, self._run = self._run, None
+            run.summary["status"] = result.status
+            run.finish(exit_code=int(result.status == "failed"))
+
+    def _send(self, log: str, row: Mapping[str, Any]) -> None:
+        values = {key: value for key, value in strict(row).items() if value is not None}
+        step = values.pop("step")
+        if step > self._sent.step(log):
+            prefix = "eval/" if log == EVALUATIONS else ""
+            # `step` is a column, and not W&B's own counter, which refuses an evaluation that arrives late.
+            self._run.log({"step": step} | {prefix + key: value for key, value in values.items()})
+            self._sent.note(log, step)
+
+
+class _Sent:
+    """The last step of each log that a W&B run has been given. It is on disk, to outlive a kill."""
+
+    def __init__(self, path: Path, destination: list[str | None]) -> None:
+        self._path = path
+        try:
+            self._record = json.loads(path.read_bytes())
+        except (FileNotFoundError, ValueError):
+            self._record = {}
+        if self._record.get("destination") != destination:
+            self._record = {"destination": destination}
+
+    def step(self, log: str) -> int:
+        return self._record.get(log, -1)
+
+    def note(self, log: str, step: int) -> None:
+        self._record[log] = step
+        draft = self._path.with_suffix(".tmp")
+        draft.write_text(json.dumps(self._record), encoding="utf-8")
+        draft.replace(self._path)

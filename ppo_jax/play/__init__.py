@@ -1,1 +1,0 @@
-"""An exported model in an env: what evaluate, diagnose and watch share."""

@@ -1,1 +1,0 @@
-"""Recording demonstrations: who plays, and what is kept of it."""

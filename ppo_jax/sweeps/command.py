@@ -1,0 +1,64 @@
+"""What `sweep` and `train --seeds` do."""
+
+import argparse
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ppo_jax.config.schema import Config
+from ppo_jax.run.callbacks import Result
+from ppo_jax.sweeps import ranking, trials
+from ppo_jax.utils import files
+from ppo_jax.utils.console import info
+
+
+def run(
+    args: argparse.Namespace,
+    load: Callable[[Sequence[str]], Config],
+    varied: Sequence[str],
+    samples: int | None,
+    seconds: Callable[[], float | None],
+) -> list[Result]:
+    """
+    Args:
+        load: Gives the command's config, with more overrides.
+        seconds: What is left of the time limit.
+    """
+    base = load([])
+    tried = trials.trials(varied, samples, args.seeds, base.seed)
+    seeds = range(base.seed, base.seed + args.seeds)
+    configs = {
+        f"trial-{number}-seed-{seed}" if varied else f"seed-{seed}": load(
+            [*trials.overrides(trial), f"seed={seed}"]
+        )
+        for number, trial in enumerate(tried)
+        for seed in seeds
+    }
+
+    from ppo_jax.sweeps.together import train_together
+    from ppo_jax.training.request import RunRequest
+
+    folder = RunRequest.of(None, base, args.run_dir, args.init_from, None, False).run_dir
+    if args.run_dir is None:
+        grid = hashlib.sha256(json.dumps(varied).encode()).hexdigest()[:8]
+        folder = Path(f"{folder}-sweep-{grid}" if varied else f"{folder}-seeds")
+    trials.check_place(folder)
+    results = train_together(
+        {folder / name: config for name, config in configs.items()},
+        init_from=args.init_from,
+        allow_changes=args.allow_changes,
+        time_limit=seconds(),
+        stop_at_step=args.stop_at_step,
+    )
+    entries = ranking.rank(tried, [results[i : i + len(seeds)] for i in range(0, len(results), len(seeds))])
+    info(ranking.table(entries))
+    if folder.is_dir():
+        with files.writing_the_run():
+            files.write_text(folder / "ranking.json", files.json_text(entries))
+            with files.publishing(folder / "ranking.png") as draft:
+                draft.write_bytes(ranking.picture(entries))
+        info(f"The runs, ranking.json and ranking.png are in {folder}")
+    if unfinished := sum(result.status not in ("finished", "failed") for result in results):
+        info(f"{unfinished} of the runs are not finished. Rerun the command to continue them.")
+    return results

@@ -1,0 +1,127 @@
+"""What a request comes to, given what its directory already holds. Nothing is written here."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from ppo_jax.config.schema import Config
+from ppo_jax.config.values import dotted
+from ppo_jax.errors import UsageError
+from ppo_jax.run import changes, checkpoints, directory, recovery
+from ppo_jax.run.changes import Change
+from ppo_jax.run.directory import RunDirectory
+from ppo_jax.run.index import Checkpoint
+from ppo_jax.training.request import RunRequest
+from ppo_jax.utils.units import format_count
+
+
+@dataclass
+class ResumePlan:
+    """
+    Attributes:
+        config: The settings to train with, not yet resolved.
+        record: The run's own record so far; empty for a new one.
+        start: The checkpoint to continue from, which is another run's if `kept` is empty.
+        donor: The checkpoint whose weights a new run starts with.
+        notes: For the user, if training goes ahead.
+    """
+
+    config: Config
+    record: dict[str, Any] = field(default_factory=dict)
+    kept: list[Checkpoint] = field(default_factory=list)
+    damaged: dict[int, str] = field(default_factory=dict)
+    start: Checkpoint | None = None
+    init_checkpoint: Checkpoint | None = None
+    changes: list[Change] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    origin: dict[str, str] = field(default_factory=dict)  # init_from or resume_from, as an absolute path
+
+
+def make_plan(request: RunRequest) -> ResumePlan:
+    checkpoints.check_place(request.run_dir)
+    plan = ResumePlan(request.config)
+    sources = {"init_from": request.init_from, "resume_from": request.resume_from}
+    if directory.is_run(request.run_dir):
+        run = RunDirectory.open(request.run_dir)
+        plan.record = run.record
+        plan.kept, plan.damaged = recovery.survey(run)
+        if plan.kept:
+            plan.start, plan.origin = plan.kept[-1], run.record["origin"]
+            _continue(plan, request, run.config(), run.record, request.run_dir)
+            return plan
+        # Nothing was saved, so any settings will do. Unless they differ, it starts as it did before.
+        if not any(sources.values()) and not changes.continued(run.config(), request.config, False)[1]:
+            plan.config = changes.continued(run.config(), request.config, False)[0]
+            sources |= run.record["origin"]
+    else:
+        directory.check_vacant(request.run_dir)
+        plan.notes += _unfinished_siblings(request)
+    plan.origin = {key: os.path.abspath(os.path.expanduser(path)) for key, path in sources.items() if path}
+    if path := sources["resume_from"]:
+        plan.start = directory.find_checkpoint(path)
+        _continue(plan, request, plan.start.config(), plan.start.record, plan.start.path)
+    elif path := sources["init_from"]:
+        plan.init_checkpoint = directory.find_checkpoint(path)
+    return plan
+
+
+def _continue(plan: ResumePlan, request: RunRequest, stored: Config, record: Any, where: object) -> None:
+    same_preset = changes.preset_of(request.config) == record["preset"]
+    plan.config, plan.changes = changes.continued(stored, request.config, same_preset)
+    was, now = record["env"]["env_id"], request.env.label(plan.config)
+    if now is None:
+        raise UsageError(
+            f"{where} was trained on {was}, which cannot be imported. "
+            "Continue it from the Python that started it, or name the env's file: env.id=file.py:Name."
+        )
+    if request.env.name:
+        plan.config = Config(
+            **plan.config.model_dump() | {"env": plan.config.env.model_dump() | {"id": None}}
+        )
+    if was != now and all(change.key != "env.id" for change in plan.changes):
+        plan.changes.append(Change("env", was, now))
+    if not request.allow_changes:
+        changes.refuse(plan.changes, where)
+    for change in plan.changes:
+        extends = change.key == "total_steps" and change.new > change.old
+        plan.notes.append(_extension(plan, change) if extends else f"Changing {change}")
+    if kept := changes.left_out(stored, record["given"], request.config):
+        plan.notes.append(f"Keeping the run's own {', '.join(kept)}.")
+
+
+def _extension(plan: ResumePlan, change: Change) -> str:
+    assert plan.start is not None
+    names = {
+        "learning_rate_schedule": "learning rate",
+        "clip_schedule": "clip",
+        "entropy_schedule": "entropy",
+    }
+    settings = dotted(plan.config.model_dump())
+    decaying = {
+        names[name]
+        for key, value in settings.items()
+        if (name := key.rpartition(".")[2]) in names and value in ("linear", "cosine")
+    }
+    text = f"Extending the run from {format_count(change.old)} to {format_count(change.new)} steps."
+    if not decaying:
+        return f"{text} No schedule depends on its length."
+    before, after = (min(plan.start.step / total, 1) for total in (change.old, change.new))
+    return (
+        f"{text} The schedule of the {' and the '.join(sorted(decaying))} stretches to the new end, "
+        f"so it goes back from {before:.0%} done to {after:.0%}."
+    )
+
+
+def _unfinished_siblings(request: RunRequest) -> list[str]:
+    notes = []
+    for path in sorted(request.run_dir.parent.glob(f"{request.family}-{'[0-9a-f]' * 8}")):
+        try:
+            run = RunDirectory.open(path)
+        except UsageError:
+            continue
+        if request.family and run.record["status"] != "finished" and run.checkpoints() and not run.in_use():
+            notes.append(
+                f"This is a new run. To continue the unfinished {path}, which has other settings or env "
+                f"code, add --run-dir {path}"
+            )
+    return notes[-3:]

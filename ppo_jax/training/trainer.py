@@ -1,0 +1,93 @@
+"""The Python API for training."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from ppo_jax.config.schema import Config
+from ppo_jax.errors import UsageError
+from ppo_jax.run.callbacks import Callback, Result
+from ppo_jax.run.directory import PathLike
+from ppo_jax.training.outputs import CallbackList
+from ppo_jax.training.programs import multihost
+from ppo_jax.training.request import RunRequest
+from ppo_jax.training.signals import Signals
+from ppo_jax.training.start import Limits, Start
+from ppo_jax.training.venue import Venue
+from ppo_jax.utils import imports
+from ppo_jax.utils.console import warn
+
+
+class Trainer:
+    """Trains an env with PPO. The same arguments mean the same run, which `run` continues.
+
+    Args:
+        env: A `pj.Env`, or an env's id. By default `config.env.id`.
+        config: By default, settings that learn.
+        run_dir: By default `runs/<name>-<digest of the settings and the env's code>`.
+        callbacks: See `pj.Callback`.
+        init_from: A run or a checkpoint whose weights and normalizer a new run starts with.
+        resume_from: A run or a checkpoint that a new run continues, with its step, optimizer and curve.
+        allow_changes: Continue even if the settings differ from the run's.
+        time_limit: Seconds, or text such as "5h50m". `run` stops early enough to return within it.
+        stop_at_step: Stop at the end of the iteration that reaches this step.
+    """
+
+    def __init__(
+        self,
+        env: Any = None,
+        config: Config | None = None,
+        run_dir: PathLike | None = None,
+        *,
+        callbacks: Sequence[Callback] = (),
+        init_from: PathLike | None = None,
+        resume_from: PathLike | None = None,
+        allow_changes: bool = False,
+        time_limit: float | str | None = None,
+        stop_at_step: int | None = None,
+    ) -> None:
+        imports.stop_if_importing()
+        if isinstance(callbacks, Callback) or not all(isinstance(c, Callback) for c in callbacks):
+            raise UsageError("callbacks must be a list of instances of a subclass of ppo_jax.Callback.")
+        self._limits = functools.partial(Limits.of, stop_at_step, time_limit)
+        self._limits()  # refuses bad ones now
+        self._request = RunRequest.of(env, config, run_dir, init_from, resume_from, allow_changes)
+        self._callbacks = list(callbacks)
+        self._hooks = CallbackList(self._callbacks)
+
+    @property
+    def run_dir(self) -> Path:
+        return self._request.run_dir
+
+    def run(self) -> Result:
+        """Trains until the run is finished or stopped. By then every kept checkpoint has its model.
+
+        Raises:
+            UsageError: For bad input, before anything is changed.
+            TrainingError: If training failed. What was saved is intact.
+            KeyboardInterrupt: After saving, for Ctrl-C. Other signals raise SystemExit(128 + signal).
+        """
+        hooks, limits = self._hooks, self._limits()
+
+        def heard(signal: Any) -> None:
+            hooks.request("interrupted")
+            warn(f"{signal.name}: saving and exporting. A second signal exits at once.")
+
+        try:
+            with Signals(heard) as signals:
+                if multihost.is_active() and jax.process_index():
+                    result = multihost.Follower(hooks, signals).follow(self._request.env)
+                else:
+                    venue = multihost.Leader(hooks, signals) if multihost.is_active() else Venue()
+                    result = Start(self._request, limits, hooks, signals, venue).go()
+        finally:
+            self._hooks = CallbackList(self._callbacks)
+        signals.pass_on()
+        return result
+
+    def stop(self) -> None:
+        """From any thread: makes `run` save, export and return."""
+        self._hooks.request("stopped")

@@ -1,0 +1,73 @@
+import runpy
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from ppo_jax.algo.ppo import JaxPPO
+from ppo_jax.envs.joint_agent import as_single_agent
+from ppo_jax.training.build import Assembly
+from ppo_jax.training.resume import ResumePlan
+from ppo_jax.training.world import JaxWorld
+from tests.known_envs import Duel
+from tests.training import small
+from tests.training.features import reported, trained_twice
+from tests.training.small import BATCH
+
+SETTINGS = {
+    "env": {"id": "tests/known_envs.py:Duel", "max_episode_steps": 3},
+    "self_play": {"pool_size": 3, "snapshot_every_steps": 2 * BATCH},
+    "checkpoint": {"every_steps": 2 * BATCH, "keep_last": 99},
+    "total_steps": 10 * BATCH,
+}
+
+
+def test_it_resumes_exactly_with_a_pool_of_its_own_past(tmp_path, capsys):
+    run = trained_twice(tmp_path, SETTINGS, stop=3)
+    name = "params.actor_head.kernel"
+    past = [small.state(run, n * BATCH)[f"learners.duelist.weights.{name}"] for n in (6, 8, 4)]
+    np.testing.assert_equal(small.state(run)[f"league.pool.{name}"], past)
+    assert small.rows(run)[0]["elo"] != 1200 and small.rows(run, "eval.jsonl")[-1]["episode_return"] >= 0
+    report = reported(capsys, "evaluate", run, "--episodes", 20)
+    assert report["losses"] == 0 and report["wins"] > 10
+    itself = reported(capsys, "evaluate", run, "--episodes", 20, "--against", "latest")
+    assert itself["wins"] < report["wins"]
+
+
+def test_each_env_meets_its_snapshot_which_teaches_nothing_and_sets_the_rating():
+    pool = {"pool_size": 2, "latest_share": 0.25, "snapshot_every_steps": 1e6}
+    config = small.config(
+        self_play=pool, env={"num_envs": 64, "max_episode_steps": 3}, eval={"enabled": False}
+    )
+    assembly = Assembly(world := JaxWorld(as_single_agent(Duel()), config), ResumePlan(config))
+    program = JaxPPO(assembly.ppo, world.vector)
+    state = jax.jit(program.init)(np.uint32(0), assembly.traced)
+    # The learner always picks 1. Snapshot 0 picks 1 too, and snapshot 1 picks 2.
+    state.learners["duelist"].weights.params["actor_head"]["bias"] = jnp.array([0, 99.0, 0])
+    state.opponents.pool.params["actor_head"]["bias"] = jnp.array([[0, 99.0, 0], [0, 0, 99.0]])
+    after, rollouts = jax.jit(program.collect)(state._replace(iteration=jnp.int32(1)), assembly.traced)
+    steps = rollouts["duelist"].steps  # of which the first game is not rated, and the last not over
+    ours, action, reward = (
+        np.asarray(x[3:30]).reshape(27, 64, 2)
+        for x in (steps.observation.active, steps.action.discrete, steps.reward)
+    )
+    assert (action[ours] == 1).all() and ours.all(2).mean() == pytest.approx(0.25, abs=0.06)
+    assert ours.mean((0, 1)) == pytest.approx([0.625, 0.625], abs=0.06)
+    assert set(action[:, 0::2][~ours[:, 0::2]]) == {1} and set(action[:, 1::2][~ours[:, 1::2]]) == {2}
+    # Each draw is as expected, and each loss is half a point short. So many games share a K of 400.
+    lost, rated = reward.sum() / -3, (~ours).sum() / 3
+    assert after.opponents.rating == pytest.approx(1200 - 400 * 0.5 * lost / rated, abs=0.01)
+
+
+def test_connect_four_is_won_by_any_line_of_four():
+    game = runpy.run_path("envs/connect_four.py")
+    env, step = game["ConnectFour"](), jax.jit(game["ConnectFour"]().step)
+    assert len(game["LINES"]) == 69
+    for columns in ([0, 1, 0, 1, 0, 1, 0], [0, 0, 1, 1, 2, 2, 3], [0, 1, 1, 2, 2, 3, 2, 3, 3, 6, 3]):
+        state, rewards = game["State"](jnp.zeros((2, 6, 7), bool), jnp.int32(0)), []
+        for column in columns:
+            state, found = step(None, state, {"player": jnp.array([column, column])}, {})
+            rewards.append(found["player"].reward.tolist())
+        assert rewards == [[0, 0]] * (len(columns) - 1) + [[1, -1]] and found["player"].terminated
+    assert env.render(jax.device_get(state), {}).shape == (400, 600, 3)

@@ -1,0 +1,150 @@
+import subprocess
+import sys
+
+import gymnasium as gym
+import minari
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from minari.data_collector import EpisodeBuffer
+from numpy.testing import assert_allclose
+from playwright.sync_api import expect
+
+import ppo_jax as pj
+from ppo_jax.__main__ import main
+from ppo_jax.demos import files
+from ppo_jax.demos.players import Keyboard
+from tests.training import small
+from tests.training.features import reported, trained_twice
+from tests.watch.test_viewer import ending, page  # noqa: F401
+
+
+class Dial(pj.Env):
+    """Pays nothing, so that all which is learned comes from the demonstrations."""
+
+    observation_space = Box(0, 1, (1,))
+    action_space = gym.spaces.Dict({"knob": Box(10, 20, (1,)), "gear": Discrete(3, start=1)})
+    max_episode_steps = 5
+
+    def reset(self, key, params):
+        return (), pj.TimeStep(np.zeros(1, np.float32), action_mask=np.ones(3, bool))
+
+    def step(self, key, state, action, params):
+        return self.reset(key, params)
+
+
+def dial_demos(path, **changes):
+    """Gear 3 where it is allowed, and else gear 1. Without the masks, that would look like an even choice."""
+    mask = np.tile([[1, 1, 1], [1, 1, 0]], (10, 1))
+    arrays = {
+        "obs": np.zeros((20, 1)),
+        "action.knob": np.full((20, 1), 17.0),
+        "action.gear": 1 + 2 * mask[:, 2],
+    }
+    np.savez(path, **arrays | {"action_mask": mask} | changes)
+    return str(path)
+
+
+def test_a_warm_start_then_a_decaying_loss_with_masks_resumes_exactly(tmp_path):
+    imitation = {
+        "demos": dial_demos(tmp_path / "d.npz"),
+        "warm_start": 300,
+        "coef": 0.5,
+        "decay_steps": 4 * small.BATCH,
+    }
+    settings = {"imitation": imitation, "total_steps": 6 * small.BATCH, "ppo": {"normalize_advantage": False}}
+    run = trained_twice(tmp_path, settings, Dial(), stop=1)
+    assert [row["cloning_coef"] for row in small.rows(run)] == [1, 1, 0.25, 0.125, 0, 0]
+    assert small.state(run)["learners.agent.adam.count"] == 300 + 6 * 4
+    outputs = pj.load_policy(run).outputs([[0], [0]], [[1, 1, 1], [1, 1, 0]])
+    assert outputs["action_probs"][0, 2] > 0.9 and outputs["action_probs"][1, 0] > 0.9
+    assert_allclose(outputs["action.knob"], 17, atol=0.3)
+    assert outputs["action_std"].min() > 0.5  # some noise is left to explore with
+
+
+def test_cloning_alone_learns_to_remember_from_a_recorded_function(tmp_path, capsys):
+    file, run = tmp_path / "d.npz", tmp_path / "run"
+    assert main(["record", "tests/known_envs.py:recaller", "--env", "envs/recall.yaml", f"-o{file}"]) == 0
+    assert "100 episodes" in capsys.readouterr().out and np.load(file)["reward"].sum() == 100
+    words = [
+        f"imitation.demos={file}",
+        "imitation.only=true",
+        "total_steps=1e4",
+        "ppo.learning_rate=0.01",
+        "eval.enabled=false",
+    ]
+    assert main(["train", "envs/recall.yaml", *words, "--run-dir", str(run)]) == 0
+    assert reported(capsys, "evaluate", run)["episode_return"] == 1
+    assert main(["record", str(run), f"-o{file}"]) == 2  # it is never overwritten
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"obs": np.zeros((20, 3))}, r"shape \(3,\) in .*, and \(1,\) in the env"),
+        ({"obs": np.zeros((21, 1))}, "21 of obs for 20 actions"),
+        ({"obs": np.full((20, 1), np.nan)}, "NaN"),
+        ({"action.gear": np.zeros(20)}, "is 0.0 at step 0"),
+        ({"action.gear": np.full(20, 3)}, "step 1 of .* mask forbids"),
+        ({"obs": np.array([{}] * 20)}, "not arrays of numbers"),
+    ],
+)
+def test_demonstrations_that_do_not_fit_are_refused(tmp_path, changes, message):
+    with pytest.raises(pj.UsageError, match=message):
+        small.train(
+            tmp_path / "run", {"imitation": {"demos": dial_demos(tmp_path / "d.npz", **changes)}}, Dial()
+        )
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_minari_datasets_are_read_by_id_and_by_directory(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    buffers = [
+        EpisodeBuffer(
+            observations=np.arange(n + 1, dtype=np.float32)[:, None],
+            actions=np.ones(n, int),
+            rewards=[1.0] * n,
+            terminations=[False] * (n - 1) + [True],
+            truncations=[False] * n,
+        )
+        for n in (2, 3)
+    ]
+    minari.create_dataset_from_buffers(
+        "ours-v0", buffers, observation_space=Box(0, 9, (1,)), action_space=Discrete(2)
+    )
+    for source in ("minari:ours-v0", str(tmp_path / "ours-v0")):
+        found = files.read(source)
+        assert (found["obs"][:, 0].tolist(), found["ended"].tolist()) == ([0, 1, 0, 1, 2], [0, 1, 0, 0, 1])
+    with pytest.raises(pj.UsageError, match="minari download absent-v0"):
+        files.read("minari:absent-v0")
+
+
+def test_keys_steer_wait_and_obey_masks():
+    steering, choosing = Keyboard(MultiDiscrete([5, 5]), None), Keyboard(Discrete(3), None)
+    assert steering.action(["ArrowRight", "ArrowDown"], None).tolist() == [4, 0]
+    assert steering.action([], None).tolist() == [2, 2]
+    assert (choosing.action([], None), choosing.action(["2"], None)) == (None, 1)
+    assert choosing.action(["2"], np.array([1, 0, 1], bool)) is None
+    assert choosing.action([], np.array([0, 0, 1], bool)) == 2
+
+
+def test_key_presses_in_the_page_are_recorded(tmp_path, page):  # noqa: F811
+    words = [
+        "record",
+        "keyboard",
+        "--env=envs/corridor.py:Corridor",
+        "--episodes=1",
+        "--port=0",
+        f"-o{tmp_path}/d.npz",
+    ]
+    with ending(
+        subprocess.Popen([sys.executable, "-m", "ppo_jax", *words], stdout=subprocess.PIPE, text=True)
+    ) as studio:
+        page.goto(studio.stdout.readline().split()[-1])
+        expect(page.locator("#message")).to_contain_text("ArrowRight: 1")
+        page.keyboard.down("ArrowRight")
+        assert studio.wait(60) == 0
+    recorded = np.load(tmp_path / "d.npz")
+    assert set(recorded["action"]) == {1} and recorded["reward"][-1] == 1
+    assert_allclose(np.diff(recorded["obs"][:, 0]), 0.1, atol=1e-5)
