@@ -1,7 +1,10 @@
 import contextlib
+import contextvars
 import io
+import logging.handlers
 import os
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -9,7 +12,7 @@ import threading
 import pytest
 
 from ppo_jax.loggers.progress import Progress
-from ppo_jax.utils.console import info, warn
+from ppo_jax.utils.console import info, muted, warn
 from ppo_jax.utils.units import format_count, format_duration
 
 
@@ -93,7 +96,7 @@ def test_each_behavior_shows_its_return(capsys):
 
 
 def test_messages_are_plain_text_on_their_own_streams(capsys):
-    Progress(10, 0).say("[bold]a[/b] :smile:")
+    info("[bold]a[/b] :smile:")
     warn("[/red]")
     assert tuple(capsys.readouterr()) == ("[bold]a[/b] :smile:\n", "warning: [/red]\n")
 
@@ -108,7 +111,7 @@ def test_the_bar_stays_below_messages(terminal):
     clock, threads = Clock(), threading.active_count()
     with terminal() as screen, Progress(1000, 0, clock) as progress:
         progress.update(250, None)
-        progress.say("saved [x]")
+        info("saved [x]")
         warn("slow")
         clock.now = 1
         progress.update(500, {"episode_return": 12.0})
@@ -141,30 +144,125 @@ def test_a_second_trainer_prints_lines_above_the_bar(terminal):
     assert line == "step 50/50 (100%)" and bar.endswith("━ step 1k/1k (100%)")
 
 
+def test_the_bar_never_hides_the_cursor_or_replaces_the_streams(terminal):
+    with terminal() as screen, Progress(10, 0) as progress:
+        progress.update(5)
+        assert sys.stdout is sys.stderr is screen
+        assert "step 5/10" in screen.getvalue() and "\x1b[?25l" not in screen.getvalue()
+
+
+def test_the_bar_takes_no_markup_and_leaves_warnings_on_stderr(terminal):
+    with (
+        terminal() as screen,
+        contextlib.redirect_stderr(io.StringIO()) as stderr,
+        Progress(10, 0) as progress,
+    ):
+        progress.update(10, {"[b]:smile:/episode_return": 1.0})
+        warn("100%s\tdone")
+    bar, _ = screen.screen()
+    assert bar.endswith("[b]:smile: return 1")
+    assert stderr.getvalue() == "warning: 100%s\tdone\n"
+
+
+def test_muting_is_local_to_its_context(terminal):
+    warnings = []
+    with terminal() as screen, muted(warnings.append), Progress(10, 0) as progress:
+        progress.update(5)
+        warn("handed over")
+        thread = threading.Thread(target=contextvars.Context().run, args=(info, "from a thread"))
+        thread.start()
+        thread.join()
+    assert (screen.getvalue(), warnings) == ("from a thread\n", ["handed over"])
+
+
+def test_a_handler_on_the_logger_gets_each_message():
+    records = logging.handlers.BufferingHandler(10)
+    logging.getLogger("ppo_jax").addHandler(records)
+    try:
+        info("a")
+        warn("b")
+    finally:
+        logging.getLogger("ppo_jax").removeHandler(records)
+    assert [(record.levelname, record.getMessage()) for record in records.buffer] == [
+        ("INFO", "a"),
+        ("WARNING", "b"),
+    ]
+
+
+def run_python(code):
+    imports = "import logging.config\nfrom ppo_jax.utils.console import info, warn\n"
+    child = subprocess.run([sys.executable, "-c", imports + code], capture_output=True, text=True, check=True)
+    return child.stdout, child.stderr
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "logging.basicConfig(level=logging.DEBUG)",
+        "logging.basicConfig(level=logging.ERROR, force=True)",
+        "logging.disable()",
+        "logging.config.dictConfig({'version': 1})",
+        "logging.config.dictConfig({'version': 1, 'loggers': {'ppo_jax': {'level': 'INFO'}}})",
+        "import absl.logging; absl.logging.use_absl_handler()",
+    ],
+)
+def test_messages_appear_once_whatever_the_logging_setup(setup):
+    assert run_python(f"{setup}\ninfo('a')\nwarn('b')") == ("a\n", "warning: b\n")
+
+
+def test_debug_records_go_to_the_applications_handlers():
+    code = "logging.basicConfig(level=logging.DEBUG)\nlogging.getLogger('ppo_jax').debug('a')"
+    assert run_python(code) == ("", "DEBUG:ppo_jax:a\n")
+
+
+def test_a_signal_handler_may_warn_during_any_write(terminal):
+    with terminal() as screen, contextlib.redirect_stderr(io.StringIO()) as stderr:
+        write, interrupted, in_handler = screen.write, [], threading.Lock()
+
+        def write_with_signal(text):
+            if in_handler.acquire(blocking=False):
+                interrupted.append(text)
+                signal.raise_signal(signal.SIGINT)
+                in_handler.release()
+            return write(text)
+
+        screen.write = write_with_signal
+        previous = signal.signal(signal.SIGINT, lambda *_: warn("stopping"))
+        try:
+            with Progress(10, 0) as progress:
+                info("saved")
+                progress.update(10)
+        finally:
+            signal.signal(signal.SIGINT, previous)
+    assert len(interrupted) > 3 and stderr.getvalue() == "warning: stopping\n" * len(interrupted)
+    assert screen.screen().count("saved") == 1 and "step 10/10" in screen.screen()[-2]
+
+
 SCRIPT = """
 import sys
-from ppo_jax.run.progress import Progress
+from ppo_jax.loggers.progress import Progress
+from ppo_jax.utils.console import info, warn
 with Progress(10, 0) as progress:
-    progress.say("ready")
+    info("ready")
     sys.stdin.read()
     progress.update(5, None)
-    progress.say("more")
-    progress.warn("more")
+    info("more")
+    warn("more")
 """
 
 
 @pytest.mark.parametrize("connect", ["pipe", "openpty"])
 def test_a_reader_that_goes_away_does_not_end_the_process(connect):
-    ours, theirs = getattr(os, connect)()
+    reader, writer = getattr(os, connect)()
     env = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"} | {
         "TERM": "xterm"
     }
     command = [sys.executable, "-c", SCRIPT]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=theirs, stderr=theirs, env=env) as child:
-        os.close(theirs)
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=writer, stderr=writer, env=env) as child:
+        os.close(writer)
         seen = b""
         while b"ready" not in seen:
-            seen += (chunk := os.read(ours, 4096))
+            seen += (chunk := os.read(reader, 4096))
             assert chunk
-        os.close(ours)
+        os.close(reader)
     assert child.returncode == 0
