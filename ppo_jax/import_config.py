@@ -1,4 +1,4 @@
-"""Turns an entry of an RL Zoo PPO hyperparameter file into a config, and lists what differs."""
+"""`ppo-jax import-config` converts an RL Zoo PPO entry to a config, and lists what differs."""
 
 import argparse
 import sys
@@ -11,7 +11,10 @@ from ppo_jax.errors import UsageError, suggest
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="ppo-jax import-config", description=__doc__, epilog="Nothing in FILE is run."
+        prog="ppo-jax import-config",
+        description="Turns an entry of an RL Zoo PPO hyperparameter file into a config, "
+        "and lists what differs.",
+        epilog="Nothing in FILE is run.",
     )
     parser.add_argument("file", metavar="FILE", type=Path, help="a YAML file, such as RL Zoo's ppo.yml")
     parser.add_argument("entry", metavar="ENTRY", help="the entry's name, such as LunarLander-v3")
@@ -45,13 +48,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _convert(path: Path, name: str) -> tuple[dict[str, object], list[str]]:
-    from ppo_jax.config.load import _read_file
+    """Returns the settings for the entry `name` of a file, and notes on what differs."""
+    from ppo_jax.config.load import read_yaml_file
     from ppo_jax.config.rl_zoo import convert
-    from ppo_jax.config.values import SettingError, clipped, quoted
+    from ppo_jax.config.values import SettingError, clipped, format_value
 
     if path.suffix == ".py":
         raise UsageError(f"{path} is Python, which this command never runs. Write the entry as YAML.")
-    entries, lines = _read_file(path)
+    entries, lines = read_yaml_file(path)
     names = [key for key, value in entries.items() if isinstance(value, dict)]
     if not {"n_timesteps", "policy", "total_steps"}.isdisjoint(entries) or not names:
         raise UsageError(
@@ -59,8 +63,8 @@ def _convert(path: Path, name: str) -> tuple[dict[str, object], list[str]]:
         )
     if name not in names:
         shared = [key for key in ("default", "atari") if key in names]
-        other = f" For an env with no entry of its own, use {' or '.join(shared)}." * bool(shared)
-        raise UsageError(f"{path} has no entry {clipped(name)}. {suggest(name, map(clipped, names))}{other}")
+        hint = f" For an env with no entry of its own, use {' or '.join(shared)}." * bool(shared)
+        raise UsageError(f"{path} has no entry {clipped(name)}. {suggest(name, map(clipped, names))}{hint}")
 
     import gymnasium
 
@@ -72,8 +76,8 @@ def _convert(path: Path, name: str) -> tuple[dict[str, object], list[str]]:
         raise UsageError(f"{path}, line {lines.get((name, *error.key), lines[name,])}: {error}") from None
     if "id" in settings["env"] and name not in gymnasium.registry and ":" not in name:
         notes.append(
-            f"{quoted(name)} is not one of Gymnasium's own envs. If a package registers it, put that in "
-            "env.id, as in gymnasium:package:ID."
+            f"{format_value(name)} is not one of Gymnasium's own envs. If a package registers it, "
+            "put that in env.id, as in gymnasium:package:ID."
         )
     return settings, notes
 

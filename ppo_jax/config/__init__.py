@@ -1,1 +1,1 @@
-"""Settings: their schema, reading them from YAML, and filling in what was left unset."""
+"""This package defines the settings, reads them from YAML, and fills in those that were left unset."""

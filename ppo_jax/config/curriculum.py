@@ -1,4 +1,4 @@
-"""The lessons of the `curriculum` setting. docs/curriculum.md explains them."""
+"""This module defines and checks the lessons of the `curriculum` setting. See docs/curriculum.md."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any
@@ -13,12 +13,14 @@ MAX_LESSONS = 64
 PROGRESS = "progress"
 
 
-def _drawable(value: Any) -> Any:
+def _check_sampler(value: Any) -> Any:
     Sampler.of(value)
     return value
 
 
 class Until(Section):
+    """An Until is the condition on which a lesson ends and the next one starts."""
+
     measure: str = "episode_return"
     at_least: Number | None = None
     at_most: Number | None = None
@@ -27,13 +29,18 @@ class Until(Section):
 
 
 class Lesson(Section):
+    """A Lesson is one step of a curriculum: values or samplers for env parameters, and when it ends."""
+
     name: str | None = None
-    params: dict[str, Annotated[JsonValue, AfterValidator(_drawable)]] = {}
+    params: dict[str, Annotated[JsonValue, AfterValidator(_check_sampler)]] = {}
     until: Until | None = None
 
 
 def check_lessons(lessons: Sequence[Lesson], measures: Mapping[str, Collection[str]]) -> None:
-    """`measures` has the names of each behavior's sums over an episode."""
+    """Raises UsageError unless every lesson but the last has a condition that the env can meet.
+
+    `measures` lists, for each behavior, the names of the per-episode sums that a condition may use.
+    """
     if len(lessons) > MAX_LESSONS:
         raise UsageError(f"The curriculum has {len(lessons):,} lessons, and the limit is {MAX_LESSONS}.")
     if lessons and lessons[-1].until:
@@ -54,8 +61,8 @@ def check_lessons(lessons: Sequence[Lesson], measures: Mapping[str, Collection[s
             continue
         if until.behavior is None and len(measures) > 1:
             raise UsageError(f"{where} needs a behavior to measure. {suggest('', measures)}")
-        if until.measure not in (known := measures[until.behavior or next(iter(measures))]):
-            choices = [*known, PROGRESS]
+        if until.measure not in (behavior_measures := measures[until.behavior or next(iter(measures))]):
+            choices = [*behavior_measures, PROGRESS]
             raise UsageError(
                 f"{where}.measure: there is no {until.measure}. {suggest(until.measure, choices)}"
             )

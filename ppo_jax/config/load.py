@@ -1,4 +1,4 @@
-"""A Config from a YAML file or a preset plus overrides, and back to YAML."""
+"""This module loads a Config from a YAML file or a preset plus overrides, and dumps one as YAML."""
 
 import os
 import re
@@ -7,9 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from ppo_jax.config.errors import missing_space, respelled
+from ppo_jax.config.errors import missing_space_hint, respell_number
 from ppo_jax.config.schema import Config, Origin
-from ppo_jax.config.values import MAX_BYTES, Key, SettingError, clipped, dotted, plain, quoted, spelled
+from ppo_jax.config.values import (
+    MAX_BYTES,
+    Key,
+    SettingError,
+    clipped,
+    dotted,
+    format_key,
+    format_value,
+    to_plain,
+)
 from ppo_jax.config.yaml import YamlError, read_yaml, write_yaml
 from ppo_jax.errors import UsageError, suggest
 
@@ -22,37 +31,41 @@ def load_config(source: str | os.PathLike[str] | None = None, overrides: Sequenc
         overrides: Each is `key.path=value` with a YAML value, as in `network.hidden=[32,32]`. The last wins.
 
     Raises:
-        UsageError: For any bad input, with the file, the key and the way out.
+        UsageError: For any bad input, with the file, the key and the fix.
     """
     if isinstance(overrides, str):
-        raise UsageError(f"overrides must be a list, as in [{quoted(overrides)}].")
+        raise UsageError(f"overrides must be a list, as in [{format_value(overrides)}].")
     is_preset = isinstance(source, str) and source in preset_names()
-    path = None if source is None else _presets() / f"{source}.yaml" if is_preset else _file(source)
-    from_file, lines = _read_file(path) if path else ({}, {})
-    changes = [_Override.parse(text) for text in overrides]
+    path = None
+    if source is not None:
+        path = _presets() / f"{source}.yaml" if is_preset else _find_file(source)
+    from_file, lines = read_yaml_file(path) if path else ({}, {})
+    parsed_overrides = [_Override.parse(text) for text in overrides]
 
     settings = from_file
-    for change in changes:
-        settings = change.applied(settings)
+    for override in parsed_overrides:
+        settings = override.apply_to(settings)
     try:
         config = validated(settings)
     except SettingError as error:
-        raise UsageError(f"{_place(error.key, path, lines, changes)}: {error}") from None
+        raise UsageError(f"{_where_written(error.key, path, lines, parsed_overrides)}: {error}") from None
 
     if path:
-        given = dotted(config.model_dump(exclude_unset=True))
-        replaced = [".".join(key) + "." for change in changes for key in change.replaces()]
-        left = {key: value for key, value in given.items() if not f"{key}.".startswith(tuple(replaced))}
-        config._origin = Origin(path.stem, left if is_preset else None)
+        explicit = dotted(config.model_dump(exclude_unset=True))
+        replaced = [".".join(key) + "." for override in parsed_overrides for key in override.replaced_keys()]
+        not_overridden = {
+            key: value for key, value in explicit.items() if not f"{key}.".startswith(tuple(replaced))
+        }
+        config._origin = Origin(path.stem, not_overridden if is_preset else None)
     return config
 
 
 def validated(data: Mapping[str, Any]) -> Config:
-    """The Config for a dict of settings, or a UsageError."""
+    """Returns the Config for a dict of settings. Raises UsageError for bad input."""
     if not isinstance(data, Mapping):
-        raise UsageError(f"the settings must be a dict, not {quoted(data)}.")
-    config = Config(**plain(data))
-    plain(config.model_dump())  # with the defaults added it must still be within the limits, to load back
+        raise UsageError(f"the settings must be a dict, not {format_value(data)}.")
+    config = Config(**to_plain(data))
+    to_plain(config.model_dump())  # with the defaults added it must still be within the limits, to load back
     _check_params(config.env.params, ("env", "params"))
     for index, lesson in enumerate(config.curriculum):
         _check_params(lesson.params, ("curriculum", index, "params"))
@@ -60,33 +73,35 @@ def validated(data: Mapping[str, Any]) -> Config:
 
 
 def dump_config(config: Config) -> str:
-    """Every setting as YAML, in the schema's order. It loads back to an equal Config."""
+    """Returns every setting as YAML, in the schema's order. It loads back to an equal Config."""
     return write_yaml(config.model_dump())
 
 
 def preset_names() -> list[str]:
-    """The names that stand for a config that comes with the package."""
+    """Returns the names of the configs that come with the package."""
     return sorted(path.stem for path in _presets().glob("*.yaml"))
 
 
 def _presets() -> Path:
+    """Returns the folder of presets, which is inside an installed package, and `configs/` in a checkout."""
     installed = Path(__file__).parent / "presets"
     return installed if installed.is_dir() else Path(__file__).parents[2] / "configs"
 
 
-def _file(source: str | os.PathLike[str]) -> Path:
+def _find_file(source: str | os.PathLike[str]) -> Path:
+    """Returns the path of a config file. If there is none, the error says what was probably meant."""
     if not isinstance(source, str | os.PathLike) or source == "":
-        raise UsageError(f"{quoted(source)} is not a config. Give a YAML file or a preset's name.")
+        raise UsageError(f"{format_value(source)} is not a config. Give a YAML file or a preset's name.")
     path = Path(os.path.expanduser(source))
     shown = clipped(str(path), 200)
     if os.path.isdir(path):
-        run = " To continue the run in it, add --run-dir." if os.path.isfile(path / "run.json") else ""
-        raise UsageError(f"{shown} is a directory. Give a YAML file or a preset's name.{run}")
+        run_hint = " To continue the run in it, add --run-dir." if os.path.isfile(path / "run.json") else ""
+        raise UsageError(f"{shown} is a directory. Give a YAML file or a preset's name.{run_hint}")
     if os.path.exists(path):
         return path
     for suffix in (".yaml", ".yml"):
-        if os.path.isfile(meant := f"{os.path.splitext(path)[0]}{suffix}"):
-            raise UsageError(f"there is no file {shown}. Did you mean {clipped(meant, 200)}?")
+        if os.path.isfile(similar := f"{os.path.splitext(path)[0]}{suffix}"):
+            raise UsageError(f"there is no file {shown}. Did you mean {clipped(similar, 200)}?")
     if re.search(r":\w|-v\d+$", str(path)):
         raise UsageError(f"{shown} is neither a file nor a preset. If it is an env, write env.id={shown}.")
     if len(path.parts) > 1 or (path.suffix and path.stem not in preset_names()):
@@ -94,7 +109,8 @@ def _file(source: str | os.PathLike[str]) -> Path:
     raise UsageError(f"{shown} is neither a file nor a preset. {suggest(path.stem, preset_names())}")
 
 
-def _read_file(path: Path) -> tuple[dict[str, Any], dict[Key, int]]:
+def read_yaml_file(path: Path) -> tuple[dict[str, Any], dict[Key, int]]:
+    """Returns a file's settings, with paths made absolute, and the line of each key."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -111,29 +127,29 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[Key, int]]:
     if settings is None:
         return {}, {}
     if not isinstance(settings, dict):
-        advice = missing_space(settings) if isinstance(settings, str) else None
-        advice = advice or "Write `key: value` lines, such as `total_steps: 1e6`."
-        raise UsageError(f"{path}: {quoted(settings)} is not a set of settings. {advice}")
+        hint = missing_space_hint(settings) if isinstance(settings, str) else None
+        hint = hint or "Write `key: value` lines, such as `total_steps: 1e6`."
+        raise UsageError(f"{path}: {format_value(settings)} is not a set of settings. {hint}")
     return _with_absolute_paths(settings, path.parent), lines
 
 
 def _with_absolute_paths(settings: Any, base: Path, key: Key = ()) -> Any:
-    """The settings that name a user's file, made absolute from `base`."""
+    """Returns the settings with those that name a user's file made absolute, starting from `base`."""
     if isinstance(settings, dict) and len(key) < 4:
         return {name: _with_absolute_paths(item, base, (*key, name)) for name, item in settings.items()}
-    own = key[2:] if key[:1] == ("behaviors",) else key
-    if own == ("imitation", "demos") and isinstance(settings, list):
+    setting = key[2:] if key[:1] == ("behaviors",) else key  # without `behaviors.<name>`
+    if setting == ("imitation", "demos") and isinstance(settings, list):
         return [_with_absolute_paths(item, base, key) for item in settings]
     if not isinstance(settings, str):
         return settings
-    if own in (("imitation", "demos"), ("init_from",)) and not settings.startswith("minari:"):
-        return _absolute(settings, base)
+    if setting in (("imitation", "demos"), ("init_from",)) and not settings.startswith("minari:"):
+        return _make_absolute(settings, base)
     file, _, name = settings.rpartition(":")
-    names_code = own in (("env", "id"), ("network", "encoder")) and file.endswith(".py")
-    return f"{_absolute(file, base)}:{name}" if names_code else settings
+    names_code = setting in (("env", "id"), ("network", "encoder")) and file.endswith(".py")
+    return f"{_make_absolute(file, base)}:{name}" if names_code else settings
 
 
-def _absolute(file: str, base: Path) -> str:
+def _make_absolute(file: str, base: Path) -> str:
     if PureWindowsPath(file).is_absolute() or "\0" in file:
         return file
     # realpath, since `..` after a symbolic link does not mean what it seems to.
@@ -142,23 +158,27 @@ def _absolute(file: str, base: Path) -> str:
 
 
 def _check_params(value: Any, key: Key) -> None:
-    """Env parameters are free-form, so `9,81` would otherwise reach the env as text."""
+    """Refuses numbers such as `9,81` among the free-form env parameters, which would stay text."""
     if isinstance(value, dict | list):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
             _check_params(item, (*key, name))
-    elif isinstance(value, str) and (number := respelled(value)):
-        raise SettingError(f"{spelled(key)}={quoted(value)} must be a number. Write {number}.", key)
+    elif isinstance(value, str) and (number := respell_number(value)):
+        raise SettingError(f"{format_key(key)}={format_value(value)} must be a number. Write {number}.", key)
 
 
 @dataclass(frozen=True)
 class _Override:
+    """An _Override is one `key.path=value` argument."""
+
     text: str
     settings: dict[str, Any]  # `a.b=1` is {"a": {"b": 1}}
 
     @classmethod
     def parse(cls, text: str) -> "_Override":
         if not isinstance(text, str) or "=" not in text:
-            raise UsageError(f"{quoted(text)} is not an override. Write key=value, as in ppo.gamma=0.99.")
+            raise UsageError(
+                f"{format_value(text)} is not an override. Write key=value, as in ppo.gamma=0.99."
+            )
         where = f"override {clipped(text)}"
         if len(text) > MAX_BYTES:
             raise UsageError(f"{where}: this is over {MAX_BYTES // 2**20} MiB, the limit for a config.")
@@ -180,12 +200,12 @@ class _Override:
             value = written if is_path else read_yaml(written)[0]
             for part in reversed(key):
                 value = {part: value}
-            return cls(text, _with_absolute_paths(plain(value), Path()))
+            return cls(text, _with_absolute_paths(to_plain(value), Path()))
         except (YamlError, SettingError) as error:
             raise UsageError(f"{where}: {error}") from None
 
-    def replaces(self) -> list[tuple[str, ...]]:
-        """The keys that get a new value. A section in braces sets only the keys that it names."""
+    def replaced_keys(self) -> list[tuple[str, ...]]:
+        """Returns the keys that get a new value. A section in braces sets only the keys that it names."""
 
         def leaves(value: Any) -> list[tuple[str, ...]]:
             if not isinstance(value, dict) or not value:
@@ -194,20 +214,24 @@ class _Override:
 
         return leaves(self.settings)
 
-    def applied(self, settings: dict[str, Any]) -> dict[str, Any]:
-        def lay(base: Any, over: Any) -> Any:
+    def apply_to(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """Returns `settings` with this override. Unlike in `merged`, an empty `{}` clears a section."""
+
+        def overlay(base: Any, over: Any) -> Any:
             if not (isinstance(base, dict) and isinstance(over, dict) and over):
                 return over
-            return base | {name: lay(base.get(name), item) for name, item in over.items()}
+            return base | {name: overlay(base.get(name), item) for name, item in over.items()}
 
-        return lay(settings, self.settings)
+        return overlay(settings, self.settings)
 
 
-def _place(key: Key, path: Path | None, lines: Mapping[Key, int], changes: Sequence[_Override]) -> str:
-    """Where the setting with this key was written."""
-    for change in reversed(changes):
-        if key and any(key[: len(own)] == own[: len(key)] for own in change.replaces()):
-            return f"override {clipped(change.text)}"
+def _where_written(
+    key: Key, path: Path | None, lines: Mapping[Key, int], overrides: Sequence[_Override]
+) -> str:
+    """Returns the override, or the file and line, that set `key`."""
+    for override in reversed(overrides):
+        if key and any(key[: len(replaced)] == replaced[: len(key)] for replaced in override.replaced_keys()):
+            return f"override {clipped(override.text)}"
     for length in range(len(key), 0, -1):
         if key[:length] in lines:
             return f"{path}, line {lines[key[:length]]}"

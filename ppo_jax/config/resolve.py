@@ -1,4 +1,4 @@
-"""Choosing the sizes that were left unset, and checking that all sizes fit together.
+"""This module chooses the sizes that were left unset, and checks that all sizes fit together.
 
 The choice follows the env and the step budget, so that a config means the same run everywhere. The number of
 devices changes it only where it would otherwise not divide among them.
@@ -13,6 +13,7 @@ from ppo_jax.config.schema import Config
 from ppo_jax.config.values import merged
 from ppo_jax.errors import UsageError, suggest
 
+# These are the settings that `resolve` chooses when they are None.
 AUTOMATIC = (
     "env.num_envs",
     "ppo.rollout_steps",
@@ -28,9 +29,10 @@ MAX_BATCH = 2**31 - 1
 MAX_EVAL_EPISODES = 100_000
 MAX_RUNS = 1024  # in a sweep
 
-_ITERATIONS = 200  # at least, wherever the budget allows batches of _BATCH[0]
-_BATCH = (256, 262_144)
-_HOST_BATCH = (256, 4096)
+# The automatic sizes aim for these numbers in a run.
+_MIN_ITERATIONS = 200  # wherever the budget allows as many of the smallest batch
+_BATCH_RANGE = (256, 262_144)
+_HOST_BATCH_RANGE = (256, 4096)
 _LOGGED_ROWS = 1000
 _EVALUATIONS = 20
 _SNAPSHOTS = 32
@@ -38,13 +40,14 @@ _SNAPSHOTS = 32
 
 @dataclass(frozen=True)
 class EnvShape:
-    """What the sizes depend on.
+    """An EnvShape holds the facts about the env and the machine that the sizes depend on.
 
     Attributes:
         sequence_lengths: By behavior, the steps that a gradient flows back through.
-        on_host: The envs step in Python, so each one costs time.
-        agents: In one env, by behavior; 1 if absent.
-        shards: The devices that share the envs.
+        max_episode_steps: The env's time limit, if it has one.
+        on_host: Whether the envs step in Python, so that each one costs time.
+        agents: By behavior, the number of agents in one env; 1 if absent.
+        collectives: The number of devices that share the envs.
     """
 
     sequence_lengths: Mapping[str, int]
@@ -54,12 +57,12 @@ class EnvShape:
     collectives: int = 1
 
 
-def resolve(config: Config, workload: EnvShape) -> Config:
-    """The config with every setting in `AUTOMATIC` set."""
-    _check_sections(config, workload)
-    num_envs, steps = _batch_shape(config, workload)
+def resolve(config: Config, env: EnvShape) -> Config:
+    """Returns the config with a value for every setting in `AUTOMATIC`."""
+    _check_sections(config, env)
+    num_envs, steps = _choose_rollout_size(config, env)
     batch = num_envs * steps
-    iterations = -(-config.total_steps // batch)
+    iterations = _ceil_div(config.total_steps, batch)
     if batch > MAX_BATCH:
         raise UsageError(
             f"A rollout of {batch:,} steps ({num_envs:,} envs x {steps:,}) cannot fit in memory, and is past "
@@ -70,9 +73,10 @@ def resolve(config: Config, workload: EnvShape) -> Config:
             f"total_steps={config.total_steps:,} takes {iterations:,} iterations of {batch:,} steps, and the "
             f"limit is {MAX_ITERATIONS:,}. Lower it, or raise env.num_envs."
         )
-    episodes = config.eval.episodes or (10 if workload.on_host else 64)
+    episodes = config.eval.episodes or (10 if env.on_host else 64)
     # Playing a step costs about a tenth of learning from it, except on the host, where the env is the cost.
-    eval_cost = episodes * (workload.max_episode_steps or 1000) * (10 if workload.on_host else 2)
+    eval_cost = episodes * (env.max_episode_steps or 1000) * (10 if env.on_host else 2)
+    iterations_per_eval = max(_ceil_div(iterations, _EVALUATIONS), _ceil_div(eval_cost, batch))
     settings = merged(
         config.model_dump(),
         {
@@ -80,19 +84,19 @@ def resolve(config: Config, workload: EnvShape) -> Config:
             "ppo": {"rollout_steps": steps},
             "eval": {
                 "episodes": episodes,
-                "every_steps": config.eval.every_steps
-                or max(-(-iterations // _EVALUATIONS), -(-eval_cost // batch)) * batch,
+                "every_steps": config.eval.every_steps or iterations_per_eval * batch,
             },
             "logging": {
-                "every_iterations": config.logging.every_iterations or -(-iterations // _LOGGED_ROWS)
+                "every_iterations": config.logging.every_iterations or _ceil_div(iterations, _LOGGED_ROWS)
             },
         },
     )
     if config.self_play and not config.self_play.snapshot_every_steps:
-        settings["self_play"]["snapshot_every_steps"] = -(-iterations // _SNAPSHOTS) * batch
-    for name, length in workload.sequence_lengths.items():
-        batch_of = BatchShape(num_envs, workload.agents.get(name, 1), steps, length, workload.collectives)
-        split = batch_of.split(config.for_behavior(name)[1])
+        settings["self_play"]["snapshot_every_steps"] = _ceil_div(iterations, _SNAPSHOTS) * batch
+    for name, length in env.sequence_lengths.items():
+        shape = BatchShape(num_envs, env.agents.get(name, 1), steps, length, env.collectives)
+        split = shape.split(config.for_behavior(name)[1])
+        # The first behavior's sizes go in `ppo`, and a behavior that needs others gets an override.
         for key, value in split.items():
             if settings["ppo"][key] is None:
                 settings["ppo"][key] = value
@@ -101,18 +105,18 @@ def resolve(config: Config, workload: EnvShape) -> Config:
     return Config(**settings)
 
 
-def _check_sections(config: Config, workload: EnvShape) -> None:
-    for name, own in config.behaviors.items():
-        if name not in workload.sequence_lengths:
+def _check_sections(config: Config, env: EnvShape) -> None:
+    for name, overrides in config.behaviors.items():
+        if name not in env.sequence_lengths:
             raise UsageError(
-                f"behaviors.{name} is not a behavior of this env. {suggest(name, workload.sequence_lengths)}"
+                f"behaviors.{name} is not a behavior of this env. {suggest(name, env.sequence_lengths)}"
             )
-        if "rollout_steps" in own.ppo:
+        if "rollout_steps" in overrides.ppo:
             raise UsageError(f"behaviors.{name} cannot have its own rollout_steps. Set ppo.rollout_steps.")
-    if (scored := config.eval.behavior) and scored not in workload.sequence_lengths:
-        advice = suggest(scored, workload.sequence_lengths)
-        raise UsageError(f"eval.behavior={scored} is not a behavior of this env. {advice}")
-    if all(config.behavior(name).frozen for name in workload.sequence_lengths):
+    if (eval_behavior := config.eval.behavior) and eval_behavior not in env.sequence_lengths:
+        hint = suggest(eval_behavior, env.sequence_lengths)
+        raise UsageError(f"eval.behavior={eval_behavior} is not a behavior of this env. {hint}")
+    if all(config.behavior(name).frozen for name in env.sequence_lengths):
         raise UsageError("Every behavior is frozen, so there is nothing to train. Set one's frozen to false.")
     for name in ("stop_at_return", "patience"):
         if not config.eval.enabled and getattr(config.eval, name) is not None:
@@ -123,22 +127,27 @@ def _check_sections(config: Config, workload: EnvShape) -> None:
         )
 
 
-def _batch_shape(config: Config, workload: EnvShape) -> tuple[int, int]:
-    """`env.num_envs` and `ppo.rollout_steps`."""
-    low, high = _HOST_BATCH if workload.on_host else _BATCH
-    batch = min(max(_power_of_two_below(config.total_steps / _ITERATIONS), low), high)
+def _choose_rollout_size(config: Config, env: EnvShape) -> tuple[int, int]:
+    """Returns `env.num_envs` and `ppo.rollout_steps`, choosing those that are unset."""
+    low, high = _HOST_BATCH_RANGE if env.on_host else _BATCH_RANGE
+    batch = min(max(_power_of_two_below(config.total_steps / _MIN_ITERATIONS), low), high)
     num_envs, steps = config.env.num_envs, config.ppo.rollout_steps
     if num_envs is None:
         num_envs = _power_of_two_below(batch / (steps or 64))
-        num_envs = min(max(num_envs, 1 if steps else 8), 16) if workload.on_host else num_envs
-        num_envs = -(-num_envs // workload.collectives) * workload.collectives
+        num_envs = min(max(num_envs, 1 if steps else 8), 16) if env.on_host else num_envs
+        num_envs = _ceil_div(num_envs, env.collectives) * env.collectives
     if steps is None:
-        length = math.lcm(*workload.sequence_lengths.values())
-        longest = 2048 if workload.on_host else 256
+        length = math.lcm(*env.sequence_lengths.values())
+        longest = 2048 if env.on_host else 256
         steps = min(max(_power_of_two_below(batch / num_envs), 32), longest)
-        steps = -(-steps // length) * length
+        steps = _ceil_div(steps, length) * length
     return num_envs, steps
 
 
 def _power_of_two_below(x: float) -> int:
+    """Returns the largest power of two that is at most `x`, and at least 1."""
     return 1 << max(int(x).bit_length() - 1, 0)
+
+
+def _ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)

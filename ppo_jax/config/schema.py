@@ -1,4 +1,4 @@
-"""Every setting, with its type, range and default. docs/settings.md explains each.
+"""This module defines every setting, with its type, range and default. docs/settings.md explains each.
 
 A size that is None here is chosen by `config.resolve`, from the env and the step budget.
 """
@@ -25,6 +25,8 @@ Schedule = Literal["constant", "linear", "cosine"]
 
 
 class EnvConfig(Section):
+    """The `env` section says which env to train in, and how to build and run it."""
+
     id: str | None = None
     num_envs: Count | None = None
     max_episode_steps: Count | None = None
@@ -36,17 +38,21 @@ class EnvConfig(Section):
 
 
 def _index_as_text(value: Any) -> Any:
-    """The parts of a Tuple are named by number."""
+    """Converts an index to text, since the parts of a Tuple space are named by number."""
     return str(value) if type(value) is int else value
 
 
 class MemoryConfig(Section):
+    """The `network.memory` section adds a recurrent layer to the networks."""
+
     cell: Literal["gru", "lstm"] = "gru"
     size: Count = 64
     sequence_length: Count = 16
 
 
 class NetworkConfig(Section):
+    """The `network` section describes the actor and the critic."""
+
     hidden: list[Count] = [64, 64]
     activation: Literal["tanh", "relu", "elu", "swish"] = "tanh"
     layer_norm: Flag = False
@@ -61,6 +67,8 @@ class NetworkConfig(Section):
 
 
 class PPOConfig(Section):
+    """The `ppo` section holds the batch sizes and the hyperparameters of PPO."""
+
     rollout_steps: Count | None = None
     epochs: Count = 4
     minibatches: Count | None = None
@@ -82,12 +90,16 @@ class PPOConfig(Section):
     normalize_reward: Flag = True
 
 
-def _listed(value: Any) -> Any:
-    return [] if value is None else [value] if isinstance(value, str) else value
+def _as_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [value]
+    return [] if value is None else value
 
 
 class ImitationConfig(Section):
-    demos: Annotated[list[str], BeforeValidator(_listed)] = []
+    """The `imitation` section sets up behavioral cloning from demonstrations."""
+
+    demos: Annotated[list[str], BeforeValidator(_as_list)] = []
     only: Flag = False
     warm_start: Annotated[Integer, Field(ge=0, lt=2**31)] = 1000
     coef: NonNegative = 0.1
@@ -96,6 +108,8 @@ class ImitationConfig(Section):
 
 
 class SelfPlayConfig(Section):
+    """The `self_play` section trains a behavior against snapshots of itself."""
+
     behavior: str | None = None
     pool_size: Annotated[Count, Field(le=256)] = 8
     snapshot_every_steps: Count | None = None
@@ -103,6 +117,8 @@ class SelfPlayConfig(Section):
 
 
 class CheckpointConfig(Section):
+    """The `checkpoint` section says how often to save, and which checkpoints to keep."""
+
     every_steps: Count | None = None
     every_seconds: Positive | None = 60.0
     keep_last: Count = 5
@@ -110,6 +126,8 @@ class CheckpointConfig(Section):
 
 
 class EvalConfig(Section):
+    """The `eval` section sets up evaluation during training, and early stopping."""
+
     enabled: Flag = True
     every_steps: Count | None = None
     episodes: Count | None = None
@@ -122,23 +140,29 @@ class EvalConfig(Section):
 
 
 class ExportConfig(Section):
+    """The `export` section says which kinds of ONNX model to publish."""
+
     profile: Literal["default", "unity"] = "default"  # the default models are published either way
 
 
 class WandbConfig(Section):
+    """The `logging.wandb` section sends the logs to Weights & Biases."""
+
     project: str = "ppo_jax"
     entity: str | None = None
     mode: Literal["online", "offline"] = "online"
 
 
 class LoggingConfig(Section):
+    """The `logging` section says how often metrics are logged, and where."""
+
     every_iterations: Count | None = None
     tensorboard: Flag = True
     wandb: WandbConfig | None = None
 
 
 class BehaviorConfig(Section):
-    """What one behavior does differently. The dicts override the sections of their names."""
+    """A BehaviorConfig holds one behavior's settings. Each dict overrides the section of its name."""
 
     network: dict[str, JsonValue] = {}
     ppo: dict[str, JsonValue] = {}
@@ -150,7 +174,7 @@ class BehaviorConfig(Section):
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a config was loaded from.
+    """An Origin says where a config was loaded from.
 
     Attributes:
         name: The preset's name, or the file's stem.
@@ -162,7 +186,7 @@ class Origin:
 
 
 class Config(Section):
-    """All settings of a run. Sections are given as dicts: `Config(ppo={"gamma": 0.999})`."""
+    """A Config holds all settings of a run. Give sections as dicts: `Config(ppo={"gamma": 0.999})`."""
 
     seed: Seed = 0
     total_steps: Count = 2_000_000
@@ -190,15 +214,17 @@ class Config(Section):
         def __init__(self, /, **settings: Any) -> None: ...
 
     def behavior(self, name: str) -> BehaviorConfig:
+        """Returns the entry of `behaviors` for a behavior, or the defaults if it has none."""
         return self.behaviors.get(name, BehaviorConfig())
 
     def imitation_for(self, name: str) -> ImitationConfig:
+        """Returns the `imitation` section with a behavior's overrides applied."""
         settings: dict[str, Any] = self.imitation.model_dump() | self.behavior(name).imitation
         return ImitationConfig(**settings)
 
     def for_behavior(self, name: str) -> tuple[NetworkConfig, PPOConfig]:
-        """The `network` and `ppo` sections with a behavior's overrides applied."""
-        own = self.behavior(name)
-        network: dict[str, Any] = self.network.model_dump() | own.network
-        ppo: dict[str, Any] = self.ppo.model_dump() | own.ppo
+        """Returns the `network` and `ppo` sections with a behavior's overrides applied."""
+        overrides = self.behavior(name)
+        network: dict[str, Any] = self.network.model_dump() | overrides.network
+        ppo: dict[str, Any] = self.ppo.model_dump() | overrides.ppo
         return NetworkConfig(**network), PPOConfig(**ppo)

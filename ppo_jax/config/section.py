@@ -1,19 +1,19 @@
-"""The building blocks of the settings' schema."""
+"""This module holds the base class and the value types from which the schema of settings is built."""
 
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from ppo_jax.config.errors import explained, section_in
-from ppo_jax.config.values import plain
+from ppo_jax.config.errors import section_type, to_setting_error
+from ppo_jax.config.values import to_plain
 
 
-def _whole(value: Any) -> Any:
-    """Lets `1e7` stand for an integer."""
+def _whole_float_to_int(value: Any) -> Any:
+    """Converts a whole float to an int, so that `1e7` can be a count."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-Integer = Annotated[int, Field(strict=True, lt=2**63), BeforeValidator(_whole)]
+Integer = Annotated[int, Field(strict=True, lt=2**63), BeforeValidator(_whole_float_to_int)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Flag = Annotated[bool, Field(strict=True)]
 Count = Annotated[Integer, Field(ge=1)]
@@ -24,43 +24,45 @@ Seed = Annotated[Integer, Field(ge=0, lt=2**32)]
 
 
 class Section(BaseModel):
-    """A group of settings. Constructing one with bad input raises UsageError."""
+    """A Section is an immutable group of settings. Constructing one with bad input raises UsageError."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     def __init__(self, /, **settings: Any) -> None:
         try:
-            super().__init__(**_without_empty_sections(type(self), plain(settings)))
+            super().__init__(**_without_empty_sections(type(self), to_plain(settings)))
         except ValidationError as error:
-            raise explained(error, type(self)) from None
+            raise to_setting_error(error, type(self)) from None
         self._check_behaviors()
 
     # Without this mark pydantic calls __init__ for inner sections too, which do not know their full key.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
     def _check_behaviors(self) -> None:
-        """A behavior's overrides are loose dicts, which must be valid on top of the section of their name."""
-        for behavior, overrides in getattr(self, "behaviors", {}).items():
-            for name, own in ((name, own) for name, own in overrides if isinstance(own, dict)):
+        """Validates each behavior's overrides, which are untyped dicts, on top of their section."""
+        for behavior, behavior_config in getattr(self, "behaviors", {}).items():
+            for name, overrides in behavior_config:
+                if not isinstance(overrides, dict):
+                    continue
                 section = getattr(self, name)
                 try:
-                    section.model_validate(section.model_dump() | own)
+                    section.model_validate(section.model_dump() | overrides)
                 except ValidationError as error:
-                    raise explained(error, type(section), ("behaviors", behavior, name)) from None
+                    raise to_setting_error(error, type(section), ("behaviors", behavior, name)) from None
 
     def __eq__(self, other: object) -> bool:
-        """Equal settings are equal, wherever they came from and whichever of them were spelled out."""
+        """Compares the values alone, wherever they came from and whichever of them were set explicitly."""
         return type(other) is type(self) and dict(self) == dict(other)
 
 
 def _without_empty_sections(model: type[BaseModel], settings: Any) -> Any:
-    """`ppo:` with nothing under it is like no `ppo` at all, also in the record of what was set."""
+    """Drops sections such as `ppo:` with nothing under it, so that they do not count as set."""
     if not isinstance(settings, dict):
         return settings
     kept = {}
     for name, value in settings.items():
         if field := model.model_fields.get(name):
-            section = section_in(field.annotation)
+            section = section_type(field.annotation)
             if section and isinstance(field.default, dict) and isinstance(value, dict):  # sections by name
                 value = {k: _without_empty_sections(section, v) for k, v in value.items() if v is not None}
             elif section:

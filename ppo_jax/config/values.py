@@ -1,4 +1,7 @@
-"""Settings as plain data (dicts, lists, text, numbers, flags and None), within stated limits."""
+"""This module handles settings as plain data: dicts, lists, text, numbers, booleans and None.
+
+It also holds the limits on their size, and formats keys and values for messages.
+"""
 
 import math
 import os
@@ -19,7 +22,7 @@ Key = tuple[str | int, ...]  # ("network", "hidden", 0)
 
 
 class SettingError(UsageError):
-    """A bad setting. It carries its key, so that a loader can say where the setting was written."""
+    """A SettingError reports a bad setting. It carries the key, so that a loader can add the line."""
 
     def __init__(self, message: str, key: Key = ()) -> None:
         super().__init__(message)
@@ -27,19 +30,19 @@ class SettingError(UsageError):
 
 
 def clipped(text: str, width: int = 60) -> str:
-    """A user's text, cut to fit a one-line message."""
+    """Returns a user's text, shortened and escaped to fit in a one-line message."""
     text = text if len(text) <= width else f"{text[: width - 3]}..."
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def spelled(key: Key) -> str:
-    """`("network", "hidden", 0)` as `network.hidden[0]`."""
+def format_key(key: Key) -> str:
+    """Formats `("network", "hidden", 0)` as `network.hidden[0]`."""
     parts = (f"[{part}]" if isinstance(part, int) else f".{clipped(part)}" for part in key)
     return clipped("".join(parts).removeprefix("."), 100)
 
 
-def quoted(value: Any) -> str:
-    """A value as a message shows it."""
+def format_value(value: Any) -> str:
+    """Formats a value for a message, with YAML's words for None and booleans."""
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e16:
@@ -47,14 +50,15 @@ def quoted(value: Any) -> str:
     return clipped(repr(value) if isinstance(value, str) else reprlib.repr(value))
 
 
-class Budget:
-    """Counts values as they are read, so that input past a limit is refused before it is expanded."""
+class SizeCounter:
+    """A SizeCounter counts values as they are read, to refuse oversized input before it is expanded."""
 
     def __init__(self) -> None:
         self._values = 0
         self._characters = 0
 
-    def spend(self, depth: int, text: str = "", values: int = 1) -> None:
+    def add(self, depth: int, text: str = "", values: int = 1) -> None:
+        """Counts `values` values and `text`, found `depth` levels down. Raises once a limit is passed."""
         self._values += values
         self._characters += len(text)
         if depth > MAX_DEPTH:
@@ -71,40 +75,44 @@ class Budget:
             )
 
 
-def plain(value: Any, key: Key = (), budget: Budget | None = None) -> Any:
-    """A copy with lists for tuples and arrays, and Python's numbers for numpy's. Sections are kept."""
-    budget = budget or Budget()
+def to_plain(value: Any, key: Key = (), size: SizeCounter | None = None) -> Any:
+    """Returns a copy with lists for tuples and arrays, Python's numbers for numpy's, and text for paths.
+
+    Sections are kept as they are. Unlike `utils.json.json_safe`, it raises SettingError for NaN, for a type
+    that a config cannot store, and for input past the limits.
+    """
+    size = size or SizeCounter()
     if hasattr(value, "tolist") and hasattr(value, "shape") and not isinstance(value, type):
-        Budget().spend(len(key), values=math.prod(value.shape))
+        SizeCounter().add(len(key), values=math.prod(value.shape))  # before a huge array becomes a list
         value = value.tolist()
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    budget.spend(len(key), value if isinstance(value, str) else "")
+    size.add(len(key), value if isinstance(value, str) else "")
 
     if isinstance(value, Mapping):
         for name in value:
             if not isinstance(name, str):
-                where = spelled(key) or "the config"
-                raise SettingError(f"{where} has the key {quoted(name)}, but keys must be text.", key)
-            budget.spend(len(key), name, values=0)
-        return {name: plain(item, (*key, name), budget) for name, item in value.items()}
+                where = format_key(key) or "the config"
+                raise SettingError(f"{where} has the key {format_value(name)}, but keys must be text.", key)
+            size.add(len(key), name, values=0)
+        return {name: to_plain(item, (*key, name), size) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item, (*key, index), budget) for index, item in enumerate(value)]
+        return [to_plain(item, (*key, index), size) for index, item in enumerate(value)]
     if isinstance(value, float) and math.isnan(value):
-        raise SettingError(f"{spelled(key)} is NaN. Give it a number.", key)
+        raise SettingError(f"{format_key(key)} is NaN. Give it a number.", key)
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
-        raise SettingError(f"{spelled(key)} does not fit in 64 bits. Give it a smaller number.", key)
+        raise SettingError(f"{format_key(key)} does not fit in 64 bits. Give it a smaller number.", key)
     if value is None or isinstance(value, str | int | float | BaseModel):
         return value
     raise SettingError(
-        f"{spelled(key)}={quoted(value)} cannot be stored in a config. "
+        f"{format_key(key)}={format_value(value)} cannot be stored in a config. "
         "Give numbers, text, true, false, null, or lists and dicts of those.",
         key,
     )
 
 
 def dotted(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """`{"ppo": {"gamma": 0.9}}` as `{"ppo.gamma": 0.9}`. An empty section leaves no key."""
+    """Flattens `{"ppo": {"gamma": 0.9}}` to `{"ppo.gamma": 0.9}`. An empty section leaves no key."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
@@ -112,9 +120,9 @@ def dotted(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    """`base` with the values of `over` laid on top, section by section."""
+    """Returns `base` updated with `over`. Sections that both have are merged key by key."""
     result = dict(base)
     for key, value in over.items():
-        both = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
-        result[key] = merged(result[key], value) if both else value
+        both_are_sections = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+        result[key] = merged(result[key], value) if both_are_sections else value
     return result

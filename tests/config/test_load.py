@@ -4,11 +4,12 @@ import sys
 
 import numpy as np
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ppo_jax.config import load
-from ppo_jax.config.errors import OUR_NAME
+from ppo_jax.config.errors import SYNONYMS
 from ppo_jax.config.load import dump_config, load_config, preset_names, validated
 from ppo_jax.config.schema import Config, Origin, PPOConfig
 from ppo_jax.config.values import MAX_BYTES, MAX_DEPTH, MAX_VALUES
@@ -60,8 +61,8 @@ def refusal(call, *args, **kwargs):
 )
 def test_values_read_alike_in_files_and_overrides(loaded, text, value):
     config = loaded(f"env:\n  kwargs:\n    a: {text}\n", f"env.kwargs.b={text}")
-    for found in (config.env.kwargs["a"], config.env.kwargs["b"]):
-        assert (found, type(found)) == (value, type(value))
+    for actual in (config.env.kwargs["a"], config.env.kwargs["b"]):
+        assert (actual, type(actual)) == (value, type(value))
 
 
 @pytest.mark.parametrize(
@@ -88,6 +89,23 @@ def test_anchors_and_merge_keys(loaded):
     )
     assert config.behaviors["no"].ppo == {"gamma": 0.5, "clip": 0.1, "epochs": 2}
     assert config.ppo.clip == 0.4
+
+
+def test_the_first_merged_section_wins_also_with_a_shared_base():
+    text = "base: &base {k: 1}\na: &a {<<: *base}\nb: &b {<<: *base, k: 2, m: 3}\n"
+    data, _ = read_yaml(text + "listed: {<<: [*a, *b]}\nrepeated:\n  <<: *a\n  <<: *b\n")
+    assert data["listed"] == data["repeated"] == {"k": 1, "m": 3}
+
+
+def test_each_use_of_an_alias_is_a_copy_and_each_key_has_its_line():
+    data, lines = read_yaml("a: &a {&n 1: [2]}\nb: *a\nc: *n\n")
+    assert data == {"a": {"1": [2]}, "b": {"1": [2]}, "c": 1}
+    assert data["a"]["1"] is not data["b"]["1"]
+    assert lines == {("a",): 1, ("a", "1"): 1, ("b",): 2, ("b", "1"): 1, ("c",): 3}
+
+
+def test_pyyamls_own_loader_is_left_as_it_was():
+    assert yaml.safe_load("[3e-4, 010]") == ["3e-4", 8]
 
 
 def test_overrides(loaded):
@@ -197,6 +215,9 @@ BAD_FILES = [
     ("network: {hidden: !!python/tuple [1]}", "not allowed on network.hidden"),
     ("network:\n  hidden: [64,\nseed: 1", "opens on line 2"),
     ('env: {id: "C:\\my.py:E"}', "single quotes"),
+    ("network:\n  hidden: [64,\n\n", "opens on line 2"),
+    ("seed: 1\nenv: {id: 'a}\n\n", "opens on line 2"),
+    ("seed: !!int 1.5", "the tag !!int is not allowed on seed"),
     ("seed: *nowhere", "undefined alias"),
     ("- seed: 1", "not a set of settings"),
     (b"env: {id: caf\xe9}", "Save it as UTF-8"),
@@ -207,6 +228,18 @@ BAD_FILES = [
 def test_bad_files_name_the_cause(loaded, text, expected):
     message = refusal(loaded, text)
     assert "c.yaml" in message and expected in message
+
+
+def test_hints_do_not_depend_on_pyyamls_wording(loaded, monkeypatch):
+    original = yaml.MarkedYAMLError.__init__
+
+    def reworded(self, context=None, context_mark=None, problem=None, problem_mark=None):
+        original(self, context and "context", context_mark, "problem", problem_mark)
+
+    monkeypatch.setattr(yaml.MarkedYAMLError, "__init__", reworded)
+    for text, expected in BAD_FILES:
+        if expected != "undefined alias":  # which is PyYAML's own text
+            assert expected in refusal(loaded, text)
 
 
 @pytest.mark.parametrize(
@@ -230,12 +263,12 @@ def test_bad_overrides_name_the_cause(loaded, override, expected):
     assert expected in message and "c.yaml" not in message
 
 
-def test_a_files_mistake_is_not_blamed_on_an_override(loaded):
+def test_a_files_mistake_is_not_attributed_to_an_override(loaded):
     assert "c.yaml, line 1: ppo.clip=0" in refusal(loaded, "ppo: {clip: 0}", "ppo.gamma=0.9")
 
 
 def test_every_synonym_points_at_a_setting():
-    for key in OUR_NAME.values():
+    for key in SYNONYMS.values():
         section = Config()
         for name in key.split("."):
             assert name in type(section).model_fields
@@ -376,7 +409,9 @@ def test_any_text_is_read_or_refused_politely(text):
 
 
 def test_settings_and_logs_do_not_import_jax():
-    modules = "ppo_jax.config.load, ppo_jax.run.tensorboard, ppo_jax.run.progress, ppo_jax.run.wandb"
+    modules = "ppo_jax.config.load, " + ", ".join(
+        f"ppo_jax.loggers.{name}" for name in ("tensorboard", "progress", "wandb")
+    )
     subprocess.run(
         [sys.executable, "-c", f"import sys, {modules}; assert 'jax' not in sys.modules"], check=True
     )

@@ -13,13 +13,13 @@ from ppo_jax.config.resolve import EnvShape, resolve
     st.booleans(),
 )
 def test_sizes_left_unset_fit_together_and_resolving_again_changes_nothing(total, num_envs, length, on_host):
-    workload = EnvShape({"agent": length}, 200, on_host)
-    config = resolve(Config(total_steps=total, env={"num_envs": num_envs}), workload)
+    env_shape = EnvShape({"agent": length}, 200, on_host)
+    config = resolve(Config(total_steps=total, env={"num_envs": num_envs}), env_shape)
     ppo, envs = config.ppo, config.env.num_envs
     assert num_envs in (None, envs)
     assert envs % ppo.shuffle_block == ppo.rollout_steps % length == 0
     assert envs * ppo.rollout_steps % (length * ppo.shuffle_block * ppo.minibatches) == 0
-    assert resolve(config, workload) == config
+    assert resolve(config, env_shape) == config
 
 
 @pytest.mark.parametrize("on_host", [False, True])

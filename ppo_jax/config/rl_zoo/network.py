@@ -1,14 +1,15 @@
-"""RL Zoo's `policy` and `policy_kwargs` as our `network` section."""
+"""This module converts an RL Zoo entry's `policy` and `policy_kwargs` to the `network` section."""
 
 from typing import Any
 
 from ppo_jax.config.rl_zoo.parse import Entry
 
 _CNN = {"Mlp": "none", "Cnn": "nature", "MultiInput": "auto"}
+# Each policy's name gives its CNN, and whether it is recurrent.
 _POLICIES = {f"{kind}{cell}Policy": (cnn, bool(cell)) for kind, cnn in _CNN.items() for cell in ("", "Lstm")}
 
 _ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "ELU": "elu", "SiLU": "swish"}
-_NEAREST = {"GELU": "swish", "Mish": "swish", "LeakyReLU": "relu", "ReLU6": "relu", "SELU": "elu"}
+_NEAREST_ACTIVATIONS = {"GELU": "swish", "Mish": "swish", "LeakyReLU": "relu", "ReLU6": "relu", "SELU": "elu"}
 
 _HARMLESS = {"ortho_init": True, "normalize_images": True, "squash_output": False, "n_lstm_layers": 1}
 _REASONS = {
@@ -23,6 +24,7 @@ _REASONS = {
 
 
 def network_section(entry: Entry) -> dict[str, Any]:
+    """Returns the `network` section, and notes in `entry` what differs."""
     policy = entry.take("policy", "MlpPolicy")
     if not isinstance(policy, str):
         raise entry.error("policy", policy, "Name one, such as MlpPolicy.")
@@ -33,13 +35,13 @@ def network_section(entry: Entry) -> dict[str, Any]:
     cnn, recurrent = _POLICIES.get(policy, _POLICIES["MultiInputPolicy"])
 
     options = entry.take_part("policy_kwargs")
-    hidden = _hidden(options, default=[] if cnn == "nature" else [64, 64])
+    hidden = _convert_net_arch(options, default=[] if cnn == "nature" else [64, 64])
     shares_cnn = options.take_flag("share_features_extractor", True) and cnn == "nature"
     if shares_cnn and hidden:
         options.note("net_arch", hidden, "the actor and the critic share these layers, as well as the CNN.")
     network = {
         "hidden": hidden,
-        "activation": _activation(options),
+        "activation": _convert_activation(options),
         "shared": shares_cnn,
         "cnn": cnn,
         "log_std_init": options.take("log_std_init", 0.0),
@@ -53,37 +55,37 @@ def network_section(entry: Entry) -> dict[str, Any]:
     return network
 
 
-def _hidden(options: Entry, default: list[int]) -> list[int]:
-    given = options.take("net_arch")
+def _convert_net_arch(options: Entry, default: list[int]) -> list[int]:
+    net_arch = options.take("net_arch")
     shared: list[Any]
-    match given:
+    match net_arch:
         case None:
             return default
         case dict():
-            shared, apart = [], given
-        case [*shared, dict() as apart]:  # the form of Stable-Baselines3 before 1.8
+            shared, separate = [], net_arch
+        case [*shared, dict() as separate]:  # the form of Stable-Baselines3 before 1.8
             pass
         case _:
-            shared, apart = [], {"pi": given, "vf": given}
-    actor, critic = apart.get("pi", []), apart.get("vf", [])
+            shared, separate = [], {"pi": net_arch, "vf": net_arch}
+    actor, critic = separate.get("pi", []), separate.get("vf", [])
     are_widths = all(
         isinstance(widths, list) and all(type(width) is int and width > 0 for width in widths)
         for widths in (shared, actor, critic)
     )
-    if not are_widths or not set(apart) <= {"pi", "vf"}:
-        raise options.error("net_arch", given, "Write it as [64, 64] or dict(pi=[64, 64], vf=[64, 64]).")
+    if not are_widths or not set(separate) <= {"pi", "vf"}:
+        raise options.error("net_arch", net_arch, "Write it as [64, 64] or dict(pi=[64, 64], vf=[64, 64]).")
     if shared or actor != critic:
         options.note(
-            "net_arch", given, "the actor and the critic each get their own copy of the actor's layers."
+            "net_arch", net_arch, "the actor and the critic each get their own copy of the actor's layers."
         )
     return shared + actor
 
 
-def _activation(options: Entry) -> str:
-    given = options.take("activation_fn", "Tanh")
-    name = str(given).rpartition(".")[2]
+def _convert_activation(options: Entry) -> str:
+    activation_fn = options.take("activation_fn", "Tanh")
+    name = str(activation_fn).rpartition(".")[2]
     if name in _ACTIVATIONS:
         return _ACTIVATIONS[name]
-    nearest = _NEAREST.get(name, "tanh")
-    options.note("activation_fn", given, f"replaced by {nearest}.")
+    nearest = _NEAREST_ACTIVATIONS.get(name, "tanh")
+    options.note("activation_fn", activation_fn, f"replaced by {nearest}.")
     return nearest

@@ -1,4 +1,4 @@
-"""An RL Zoo entry as it is being read. Whatever no rule takes from it is reported."""
+"""This module reads the settings of an RL Zoo entry, and its Python expressions, without running code."""
 
 import ast
 import difflib
@@ -6,26 +6,32 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
-from ppo_jax.config.values import SettingError, clipped, quoted
+from ppo_jax.config.values import SettingError, clipped, format_value
+
+_MAX_EXPRESSION_LENGTH = 2_000
 
 
 @dataclass
 class Entry:
-    """Settings of theirs that are still to be read.
+    """An Entry is an RL Zoo entry, or a part of one, that is being converted.
+
+    Each conversion rule takes the settings that it knows, and `finish` reports the rest.
 
     Attributes:
-        prefix: Where they lie in the whole entry, such as "policy_kwargs.".
-        notes: What differs in our config, shared with the entry's parts.
+        unread: The settings that no rule has taken yet.
+        prefix: Where they are in the whole entry, such as "policy_kwargs.".
+        notes: What differs in the converted config. An entry shares the list with its parts.
     """
 
-    left: dict[str, Any]
+    unread: dict[str, Any]
     prefix: str = ""
     notes: list[str] = field(default_factory=list)
-    _asked: list[str] = field(default_factory=list)
+    _known_names: list[str] = field(default_factory=list)
 
     def take(self, name: str, default: Any = None) -> Any:
-        self._asked.append(name)
-        return self.left.pop(name, default)
+        """Removes a setting from `unread` and returns its value, or `default` if it is absent."""
+        self._known_names.append(name)
+        return self.unread.pop(name, default)
 
     def take_count(self, name: str, default: int) -> int:
         value = self.take(name, default)
@@ -40,33 +46,38 @@ class Entry:
         return value
 
     def take_part(self, name: str) -> "Entry":
+        """Takes a setting that holds options of its own, such as `policy_kwargs`."""
         return Entry(read_options(self.take(name), name), f"{name}.", self.notes)
 
     def note(self, name: str, value: Any, difference: str) -> None:
-        self.notes.append(f"{self._shown(name, value)}: {difference}")
+        """Records how the converted config differs from a setting."""
+        self.notes.append(f"{self._format_setting(name, value)}: {difference}")
 
     def error(self, name: str, value: Any, hint: str) -> SettingError:
+        """Returns the error to raise for a setting with an invalid value."""
         key = (self.prefix + name).partition(".")[0]
-        return SettingError(f"{self._shown(name, value)} is not valid. {hint}", (key,))
+        return SettingError(f"{self._format_setting(name, value)} is not valid. {hint}", (key,))
 
     def finish(self, harmless: dict[str, Any], reasons: dict[str, str]) -> None:
-        """Notes all that is left, but for the values that ask for what we do anyway."""
-        for name, value in self.left.items():
+        """Adds a note for each unread setting.
+
+        Args:
+            harmless: Values that ask for what ppo_jax does anyway, and need no note.
+            reasons: By name, why a setting is left out.
+        """
+        for name, value in self.unread.items():
             if name not in harmless or harmless[name] != value:
-                near = [] if name in reasons else difflib.get_close_matches(name, self._asked, 1, 0.8)
+                near = [] if name in reasons else difflib.get_close_matches(name, self._known_names, 1, 0.8)
                 reason = f"Did you mean {near[0]}?" if near else reasons.get(name, "It has no equivalent.")
                 self.note(name, value, f"left out. {reason}")
 
-    def _shown(self, name: str, value: Any) -> str:
-        return f"{self.prefix}{clipped(name)}={quoted(value)}"
-
-
-MAX_CHARACTERS = 2_000
+    def _format_setting(self, name: str, value: Any) -> str:
+        return f"{self.prefix}{clipped(name)}={format_value(value)}"
 
 
 @dataclass(frozen=True)
 class Code:
-    """An expression whose value only running it would give, such as `nn.ReLU`."""
+    """A Code is an expression whose value only running it would give, such as `nn.ReLU`."""
 
     text: str
 
@@ -75,23 +86,25 @@ class Code:
 
 
 def read_options(value: Any, key: str) -> dict[str, Any]:
-    """A setting that is a mapping, or the Python for one."""
+    """Returns the dict for a setting that is a YAML mapping, or Python text such as `dict(a=1)`."""
     if isinstance(value, str):
-        if len(value) > MAX_CHARACTERS:
-            raise SettingError(f"{key} is over {MAX_CHARACTERS:,} characters long. Shorten it.", (key,))
-        value = _parsed(value, key)
+        if len(value) > _MAX_EXPRESSION_LENGTH:
+            raise SettingError(
+                f"{key} is over {_MAX_EXPRESSION_LENGTH:,} characters long. Shorten it.", (key,)
+            )
+        value = _parse_expression(value, key)
     if value is not None and not isinstance(value, dict):
         raise SettingError(
-            f"{key} is {quoted(value)}. It is never run, so write it out as dict(name=value, ...).",
+            f"{key} is {format_value(value)}. It is never run, so write it out as dict(name=value, ...).",
             (key,),
         )
     return dict(value or {})
 
 
-def _parsed(text: str, key: str) -> Any:
+def _parse_expression(text: str, key: str) -> Any:
     try:
-        with warnings.catch_warnings(action="ignore"):  # Python's own, on odd escapes and literals
-            return _data(ast.parse(text.strip(), mode="eval").body)
+        with warnings.catch_warnings(action="ignore"):  # Python warns about odd escapes and literals
+            return _literal_value(ast.parse(text.strip(), mode="eval").body)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         reason = error.msg if isinstance(error, SyntaxError) else "it is too involved"
         raise SettingError(
@@ -101,18 +114,19 @@ def _parsed(text: str, key: str) -> Any:
         ) from None
 
 
-def _data(node: ast.expr) -> Any:
+def _literal_value(node: ast.expr) -> Any:
+    """Returns the value of literals and `dict(...)` calls, with a Code for any other expression."""
     match node:
         case ast.Constant(value=None | int() | float() | str()):
             return node.value
         case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as number)):
             return -number
         case ast.List() | ast.Tuple():
-            return [_data(item) for item in node.elts]
+            return [_literal_value(item) for item in node.elts]
         case ast.Call(func=ast.Name(id="dict"), args=[]) if all(part.arg for part in node.keywords):
-            return {part.arg: _data(part.value) for part in node.keywords}
+            return {part.arg: _literal_value(part.value) for part in node.keywords}
         case ast.Dict():
-            names = [key and _data(key) for key in node.keys]
+            names = [key and _literal_value(key) for key in node.keys]
             if all(isinstance(name, str) for name in names):
-                return dict(zip(names, map(_data, node.values), strict=True))
+                return dict(zip(names, map(_literal_value, node.values), strict=True))
     return Code(ast.unparse(node))
