@@ -1,4 +1,4 @@
-"""Fast PPO that resumes exactly and turns every checkpoint into a verified ONNX model.
+"""ppo_jax is a fast PPO trainer that resumes exactly and turns every checkpoint into a verified ONNX model.
 
 The names in `__all__` are the whole public API. They load on first use, so that `--help` and
 playing an .onnx file never import jax.
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from ppo_jax.sweeps.together import train_together
     from ppo_jax.training.trainer import Trainer
 
-_HOMES = {
+# This maps each lazily loaded name to the module that defines it.
+_MODULES = {
     "STOP": "run.callbacks",
     "Behavior": "envs.base",
     "Callback": "run.callbacks",
@@ -60,9 +61,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'ppo_jax' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"ppo_jax.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"ppo_jax.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""`ppo-jax`: every command under one name."""
+"""This module is the `ppo-jax` command, which runs the subcommand that its first argument names."""
 
 import importlib
 import sys
@@ -8,6 +8,7 @@ from ppo_jax.cli import common
 from ppo_jax.errors import suggest
 from ppo_jax.version import __version__
 
+# Each command has a module with a `main`, and a line of help.
 _COMMANDS = {
     "train": ("train", "train with PPO; rerun the command to continue"),
     "sweep": ("sweep", "train many settings at once, and rank them"),
@@ -22,13 +23,13 @@ _COMMANDS = {
     "bench": ("bench", "find the best number of envs for a config"),
     "import-config": ("import_config", "convert an RL Zoo PPO entry to a config"),
 }
-_TRAINING = ("train", "sweep", "bench")
+_TRAINING_COMMANDS = ("train", "sweep", "bench")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("-h", "--help"):
-        listed = "\n".join(f"  {command:<15}{about}" for command, (_, about) in _COMMANDS.items())
+        listed = "\n".join(f"  {command:<15}{summary}" for command, (_, summary) in _COMMANDS.items())
         print(f"usage: ppo-jax COMMAND ...\n\n{listed}\n\nEach takes --help. --version prints the version.")
         return 0
     if name == "--version":
@@ -38,7 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: there is no command {name}. {suggest(name, _COMMANDS)}", file=sys.stderr)
         return 2
     command = importlib.import_module(f"ppo_jax.{_COMMANDS[name][0]}").main
-    return common.as_process(lambda: command(rest)) if name in _TRAINING and argv is None else command(rest)
+    if name in _TRAINING_COMMANDS and argv is None:  # a caller that passes argv keeps control of its process
+        return common.as_process(lambda: command(rest))
+    return command(rest)
 
 
 if __name__ == "__main__":

@@ -1,27 +1,27 @@
-"""The two ways that things go wrong, and help with wording them."""
+"""This module defines the errors that users see, and suggests fixes for mistyped names."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class UsageError(ValueError):
-    """Bad input. The message names the cause and the way out; commands exit with status 2."""
+    """A UsageError reports bad input. Its message names the cause and the fix. Commands exit with 2."""
 
-    already_told = False  # by another process of the same run
+    already_told = False  # whether another process of the same run has printed it
 
 
 class TrainingError(RuntimeError):
-    """A run failed on the way. What it had saved is intact; commands exit with status 1."""
+    """A TrainingError reports a run that failed. What it had saved is intact. Commands exit with 1."""
 
     already_told = False
 
 
 class Diverged(TrainingError):
-    """NaN or infinity appeared. In a sweep that is a result, and no reason to fail."""
+    """Diverged reports NaN or infinity in training. A sweep records that as a result, and goes on."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the choice nearest to a mistyped word, or else lists them all."""
+    """Returns a sentence that offers the choice nearest to a mistyped word, or else lists them all."""
     by_lower = {choice.lower(): choice for choice in choices}
     if near := difflib.get_close_matches(word.lower(), by_lower, n=1):
         return f"Did you mean {by_lower[near[0]]}?"

@@ -1,4 +1,4 @@
-"""`python -m ppo_jax.plot`: learning curves, as a picture."""
+"""`ppo-jax plot` draws learning curves to a PNG or SVG file."""
 
 import argparse
 import sys

@@ -1,7 +1,8 @@
-"""Gymnasium spaces as the library sees them: flat dicts of named leaves.
+"""This module flattens Gymnasium spaces to dicts of named leaves, and stores spaces as JSON.
 
-Inside the library an observation is `{"obs": array}` or `{"obs.<key or index>": array, ...}`,
-and an action likewise. These are also the names in the ONNX model. Nothing here imports jax.
+A leaf is a space that is not a Dict or a Tuple. Inside the library an observation is `{"obs": array}` or
+`{"obs.<key or index>": array, ...}`, and an action likewise. These are also the names in the ONNX model.
+Nothing here imports jax.
 """
 
 from collections.abc import Iterator, Mapping
@@ -21,7 +22,7 @@ AGENT = "agent"  # the one behavior of a single-agent env
 
 @dataclass(frozen=True)
 class BehaviorSpec:
-    """All that a policy needs to know of the agents that it drives."""
+    """A BehaviorSpec holds all that a policy needs to know about the agents that it controls."""
 
     observation_space: Space
     action_space: Space
@@ -44,7 +45,7 @@ def _children(space: Dict | Tuple) -> Iterator[tuple[Any, Space]]:
 
 
 def leaves(space: Space, name: str) -> dict[str, Leaf]:
-    """The leaves of a space, in its own order, by dotted name. Refuses unsupported spaces."""
+    """Returns a space's leaves by dotted name, in the space's order. Raises for an unsupported space."""
     if isinstance(space, Discrete | MultiDiscrete):
         _check_int32(space, name)
     if isinstance(space, Leaf):
@@ -54,13 +55,13 @@ def leaves(space: Space, name: str) -> dict[str, Leaf]:
             f"{name} is a {type(space).__name__} space, which is not supported. "
             "Use Gymnasium's Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of them."
         )
-    found: dict[str, Leaf] = {}
+    by_name: dict[str, Leaf] = {}
     for key, child in _children(space):
         for path, leaf in leaves(child, f"{name}.{key}").items():
-            if path in found:
+            if path in by_name:
                 raise UsageError(f"Two parts of the space are both called {path}. Rename one.")
-            found[path] = leaf
-    return found
+            by_name[path] = leaf
+    return by_name
 
 
 def _check_int32(leaf: Discrete | MultiDiscrete, name: str) -> None:
@@ -74,7 +75,7 @@ def _check_int32(leaf: Discrete | MultiDiscrete, name: str) -> None:
 
 
 def flatten(space: Space, value: Any, name: str) -> dict[str, Any]:
-    """A value of `space`, batched or not, as a flat dict keyed like `leaves`."""
+    """Returns a value of `space`, batched or not, as a flat dict with the keys of `leaves`."""
     if not isinstance(space, Dict | Tuple):
         return {name: value}
     return {
@@ -85,7 +86,7 @@ def flatten(space: Space, value: Any, name: str) -> dict[str, Any]:
 
 
 def unflatten(space: Space, flat: Mapping[str, Any], name: str) -> Any:
-    """The inverse of `flatten`."""
+    """Returns the nested value of `space` that `flatten` turned into `flat`."""
     if not isinstance(space, Dict | Tuple):
         return flat[name]
     parts = {key: unflatten(child, flat, f"{name}.{key}") for key, child in _children(space)}
@@ -93,14 +94,14 @@ def unflatten(space: Space, flat: Mapping[str, Any], name: str) -> Any:
 
 
 def dtype_of(leaf: Leaf) -> np.dtype:
-    """The dtype that holds a leaf on the device. In the ONNX model int32 becomes int64."""
+    """Returns the dtype that holds a leaf on the device. In the ONNX model int32 becomes int64."""
     if not isinstance(leaf, Box):
         return np.dtype(np.int32)
     return np.dtype(np.uint8 if leaf.dtype == np.uint8 else np.float32)
 
 
 def choices(leaf: Discrete | MultiDiscrete | MultiBinary) -> tuple[np.ndarray, np.ndarray]:
-    """The number of choices and the first choice for each element of a discrete leaf, both `[size]`."""
+    """Returns the number of choices and the first choice for each element of a leaf, both `[size]`."""
     if isinstance(leaf, MultiBinary):
         size = int(np.prod(leaf.shape))
         return np.full(size, 2, np.int32), np.zeros(size, np.int32)
@@ -109,7 +110,7 @@ def choices(leaf: Discrete | MultiDiscrete | MultiBinary) -> tuple[np.ndarray, n
 
 
 def branches(action_space: Space) -> tuple[int, ...]:
-    """The size of each discrete choice in an action. A mask is these, end to end."""
+    """Returns the number of choices in each discrete branch. An action mask concatenates the branches."""
     discrete = [leaf for leaf in leaves(action_space, "action").values() if not isinstance(leaf, Box)]
     return tuple(int(count) for leaf in discrete for count in choices(leaf)[0])
 
@@ -117,24 +118,23 @@ def branches(action_space: Space) -> tuple[int, ...]:
 def random_action(
     action_leaves: Mapping[str, Leaf], mask: Any, random: np.random.Generator
 ) -> dict[str, Any]:
-    """The leaves of one action that `mask` allows. A Box is sampled by its own generator."""
-    action, first = {}, 0
+    """Returns the leaves of one random action that `mask` allows. A Box uses its own generator."""
+    action, offset = {}, 0
     for name, leaf in action_leaves.items():
         if isinstance(leaf, Box):
             action[name] = leaf.sample()
             continue
         chosen = []
         for count, start in zip(*choices(leaf), strict=True):
-            chosen.append(
-                start + random.choice(count if mask is None else np.flatnonzero(mask[first : first + count]))
-            )
-            first += count
+            allowed = count if mask is None else np.flatnonzero(mask[offset : offset + count])
+            chosen.append(start + random.choice(allowed))
+            offset += count
         action[name] = np.reshape(chosen, leaf.shape or ())
     return action
 
 
 def to_json(space: Space) -> dict[str, Any]:
-    """A space as strict JSON. Infinite bounds become the strings "inf" and "-inf"."""
+    """Returns a space as strict JSON. Infinite bounds become the strings "inf" and "-inf"."""
     if isinstance(space, Dict):
         return {"type": "Dict", "spaces": [[key, to_json(child)] for key, child in space.spaces.items()]}
     if isinstance(space, Tuple):
@@ -151,13 +151,13 @@ def to_json(space: Space) -> dict[str, Any]:
 
 
 def _bound_to_json(bound: np.ndarray) -> list[Any]:
-    """A bound in C order, or its one value where all elements agree."""
+    """Returns a bound's values in C order, or its one value if all elements agree."""
     values = bound.ravel()[:1] if len(np.unique(bound)) == 1 else bound.ravel()
     return [value if np.isfinite(value) else str(value) for value in values.tolist()]
 
 
 def from_json(data: Mapping[str, Any]) -> Space:
-    """The inverse of `to_json`."""
+    """Returns the space that `to_json` described."""
     match data["type"]:
         case "Dict":
             return Dict([(key, from_json(child)) for key, child in data["spaces"]])

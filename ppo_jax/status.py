@@ -1,4 +1,4 @@
-"""`ppo-jax status`: how a run stands, and what a rerun would do. It changes nothing."""
+"""`ppo-jax status` shows a run's progress and what a rerun would do. It changes nothing."""
 
 import argparse
 import json
@@ -16,7 +16,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _text(report: dict[str, Any]) -> str:
+def _format_report(report: dict[str, Any]) -> str:
     share = min(report["step"] / report["total_steps"], 1)
     lines = [
         f"{report['run_dir']}: {report['env']}, {report['status']}",
@@ -24,9 +24,9 @@ def _text(report: dict[str, Any]) -> str:
         f"  restarts  {report['restarts']}",
         f"  device    {report['device']}",
     ]
-    mean = ", as the mean of the behaviors'" * (len(report["behaviors"]) > 1)
+    mean_note = ", as the mean of the behaviors'" * (len(report["behaviors"]) > 1)
     if report["episode_return"] is not None:
-        lines.append(f"  return    {report['episode_return']:.5g} in training{mean}")
+        lines.append(f"  return    {report['episode_return']:.5g} in training{mean_note}")
     if report["lesson"] is not None:
         lines.append(f"  lesson    {report['lesson']}")
     if report["error"]:
@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from ppo_jax.utils.console import info
 
     report = overview(RunDirectory.open(args.run))
-    info(json.dumps(report) if args.json else _text(report))
+    info(json.dumps(report) if args.json else _format_report(report))
     return 0
 
 

@@ -1,4 +1,4 @@
-"""The curves of one metric, read from run directories and grouped by settings."""
+"""This module reads the curves of one metric from run directories, and groups them by settings."""
 
 import itertools
 import os
@@ -18,26 +18,27 @@ from ppo_jax.utils.console import warn
 
 @dataclass(frozen=True)
 class Curve:
-    """One metric of one run. x is env steps, or seconds of training."""
+    """A Curve is one metric of one run. x is env steps, or seconds of training."""
 
     training: np.ndarray  # [rows, 2]: x, value
     evaluations: np.ndarray  # [evaluations, 2]
     restarts: list[float]  # x
-    best: tuple[float, float] | None
-    lessons: Sequence[tuple[float, str]] = ()  # x and name, of each but the first
+    best: tuple[float, float] | None  # x and value at the best checkpoint
+    lessons: Sequence[tuple[float, str]] = ()  # the x at which each but the first starts, and its name
 
 
 @dataclass(frozen=True)
 class Group:
-    """The curves of runs that differ only in their seed; often just one."""
+    """A Group holds the curves of runs that differ only in their seed. Often there is just one."""
 
     label: str
     curves: list[Curve]
 
     def band(self) -> np.ndarray:
-        """[points, 4]: x, and the mean, lowest and highest of the seeds, where all of them have a value.
+        """Returns [points, 4]: x, and the mean, lowest and highest value over the seeds.
 
-        A mean over whichever seeds are left would jump each time that one ends.
+        It covers only the x where all seeds have values, since a mean over whichever seeds are left would
+        jump each time that one ends.
         """
         lines = [curve.training for curve in self.curves if len(curve.training)]
         if not lines:
@@ -49,6 +50,8 @@ class Group:
 
 
 class _Run:
+    """A _Run holds the settings and the logs of one run."""
+
     def __init__(self, path: Path) -> None:
         self.directory = RunDirectory.open(path)
         self.path = Path(os.path.abspath(path))
@@ -60,7 +63,7 @@ class _Run:
         self.keys = {key for row in rows for key, value in row.items() if isinstance(value, int | float)}
 
     def keys_for(self, metric: str) -> list[str]:
-        """The metric itself, or else that metric of every behavior."""
+        """Returns the metric's own key, or else its key for every behavior."""
         return [metric] if metric in self.keys else sorted(k for k in self.keys if k.endswith(f"/{metric}"))
 
     def curve(self, key: str, x: str) -> Curve:
@@ -71,24 +74,24 @@ class _Run:
             if len(scored):
                 best = scored[0, 0], scored[0, 1]
             elif len(training):  # evaluations do not measure this metric, so the mark sits on the line
-                at = float(np.interp(checkpoint.step, *_points(self.metrics, "step", x).T))
-                best = at, float(np.interp(at, *training.T))
+                best_x = float(np.interp(checkpoint.step, *_points(self.metrics, "step", x).T))
+                best = best_x, float(np.interp(best_x, *training.T))
         restarts = [restart[x] for restart in self.directory.record.get("restarts", [])]
-        names = [lesson["name"] for lesson in self.settings["curriculum"]]
+        names = {number: lesson["name"] for number, lesson in enumerate(self.settings["curriculum"])}
         lessons = [
-            (before[x], "".join(filter(None, names[row["lesson"] :][:1])) or f"lesson {row['lesson']}")
-            for before, row in itertools.pairwise(self.metrics)
-            if row.get("lesson") != before.get("lesson")
+            (previous[x], names.get(row["lesson"]) or f"lesson {row['lesson']}")
+            for previous, row in itertools.pairwise(self.metrics)
+            if row.get("lesson") != previous.get("lesson")
         ]
         return Curve(training, evaluations, restarts, best, lessons)
 
 
 def read_curves(paths: Sequence[Path], metric: str, by_time: bool) -> list[Group]:
+    """Returns the curves of `metric`, with a group for each set of settings and each behavior."""
     # A sweep's directory stands for its runs.
-    paths = [
-        own for path in paths for own in sorted(p.parent for p in path.glob(f"*seed-*/{RECORD}")) or [path]
-    ]
-    runs = [_Run(path) for path in {os.path.realpath(path): path for path in paths}.values()]
+    paths = [run_path for path in paths for run_path in _sweep_runs(path) or [path]]
+    distinct_paths = {os.path.realpath(path): path for path in paths}.values()
+    runs = [_Run(path) for path in distinct_paths]
     if not any(run.keys for run in runs):
         raise UsageError(f"{', '.join(map(str, paths))}: nothing is logged yet. Let it train for longer.")
     if not any(run.keys_for(metric) for run in runs):
@@ -104,22 +107,30 @@ def read_curves(paths: Sequence[Path], metric: str, by_time: bool) -> list[Group
     names = dict(zip(runs, _short_names([run.path for run in runs]), strict=True))
     x = "elapsed_seconds" if by_time else "step"
     groups = []
-    for seeds in _by_settings(runs):
+    for seeds in _group_seeds(runs):
         for key in sorted({key for run in seeds for key in run.keys_for(metric)}):
-            members = [run for run in seeds if key in run.keys]
-            label = _shared_name([names[run] for run in members])
+            runs_with_key = [run for run in seeds if key in run.keys]
+            label = _group_label([names[run] for run in runs_with_key])
             label += "" if key == metric else f": {key.removesuffix(f'/{metric}')}"
-            groups.append(Group(label, [run.curve(key, x) for run in members]))
+            groups.append(Group(label, [run.curve(key, x) for run in runs_with_key]))
     return groups
 
 
+def _sweep_runs(path: Path) -> list[Path]:
+    return sorted(record.parent for record in path.glob(f"*seed-*/{RECORD}"))
+
+
 def _points(rows: Sequence[Row], x: str, y: str) -> np.ndarray:
+    """Returns [points, 2]: the values of the keys `x` and `y`, from the rows that have both."""
     pairs: list[Any] = [(row.get(x), row.get(y)) for row in rows]
     return np.array([p for p in pairs if all(isinstance(v, int | float) for v in p)], float).reshape(-1, 2)
 
 
-def _by_settings(runs: Sequence[_Run]) -> list[list[_Run]]:
-    """A copy or a branch of a run has the same seed. It is not another sample, and gets its own line."""
+def _group_seeds(runs: Sequence[_Run]) -> list[list[_Run]]:
+    """Groups runs that differ only in their seed.
+
+    A copy or a branch of a run has the same seed. It is not another sample, and gets its own group.
+    """
     groups: list[list[_Run]] = []
     for run in runs:
         for group in groups:
@@ -132,7 +143,7 @@ def _by_settings(runs: Sequence[_Run]) -> list[list[_Run]]:
 
 
 def _short_names(paths: Sequence[Path]) -> list[str]:
-    """The directories' names, with as many parents as it takes to tell them apart."""
+    """Returns the directories' names, with as many parents as it takes to tell them apart."""
     for depth in range(1, max(len(path.parts) for path in paths) + 1):
         names = [str(Path(*path.parts[-depth:])) for path in paths]
         if len(set(names)) == len(names):
@@ -140,5 +151,5 @@ def _short_names(paths: Sequence[Path]) -> list[str]:
     return names
 
 
-def _shared_name(names: Sequence[str]) -> str:
+def _group_label(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"

@@ -1,4 +1,7 @@
-"""Curves as a picture. It uses no pyplot, so it needs no display and leaves a notebook's figures alone."""
+"""This module draws curves with matplotlib.
+
+It does not use pyplot, so it needs no display and leaves a notebook's figures alone.
+"""
 
 import io
 from collections.abc import Sequence
@@ -33,7 +36,7 @@ _GREY = "0.45"
 
 
 def picture(groups: Sequence[Group], metric: str, by_time: bool, kind: str) -> bytes:
-    """The contents of a `png` or `svg` file."""
+    """Returns the plot as the contents of a file, whose `kind` is `png` or `svg`."""
     content = io.BytesIO()
     with matplotlib.rc_context(_STYLE):
         figure(groups, metric, by_time).savefig(content, format=kind, dpi=150)
@@ -41,8 +44,9 @@ def picture(groups: Sequence[Group], metric: str, by_time: bool, kind: str) -> b
 
 
 def figure(groups: Sequence[Group], metric: str, by_time: bool) -> Figure:
-    drawn = Figure(figsize=(9, 4.8 + 0.22 * len(groups)), layout="constrained")
-    axes = drawn.subplots()
+    """Draws a line for each group, and marks evaluations, restarts, lessons and the best checkpoint."""
+    fig = Figure(figsize=(9, 4.8 + 0.22 * len(groups)), layout="constrained")
+    axes = fig.subplots()
     unit, unit_name = _time_unit(groups) if by_time else (1, "")
     lines: list[tuple[Artist, str]] = []
     for index, group in enumerate(groups):
@@ -58,12 +62,13 @@ def figure(groups: Sequence[Group], metric: str, by_time: bool) -> Figure:
     axes.grid(alpha=0.25)
     if not by_time:
         axes.xaxis.set_major_formatter(lambda value, _: format_count(value))
-    _legend(drawn, lines, "outside upper left", columns=1)
-    _legend(drawn, _key(groups), "outside lower center", columns=5)
-    return drawn
+    _add_legend(fig, lines, "outside upper left", columns=1)
+    _add_legend(fig, _marker_legend(groups), "outside lower center", columns=5)
+    return fig
 
 
 def _time_unit(groups: Sequence[Group]) -> tuple[int, str]:
+    """Returns the length in seconds, and the name, of the unit that suits the longest run."""
     longest = max(curve.training[:, 0].max(initial=0) for group in groups for curve in group.curves)
     return (3600, "hours") if longest > 7200 else (60, "minutes") if longest > 300 else (1, "seconds")
 
@@ -84,25 +89,30 @@ def _draw_marks(axes: Axes, group: Group, unit: int, color: str) -> None:
         axes.plot(x / unit, value, color=color, markeredgewidth=0.5, zorder=3, gid="evaluations", **_DOT)
         for restart in np.unique(curve.restarts):
             axes.axvline(restart / unit, color=color, alpha=0.7, zorder=1, gid="restart", **_RESTART)
-        for index, (at, name) in enumerate(curve.lessons):
-            axes.axvline(at / unit, color=color, alpha=0.5, zorder=1, gid="lesson", **_LESSON)
+        for index, (position, name) in enumerate(curve.lessons):
+            axes.axvline(position / unit, color=color, alpha=0.5, zorder=1, gid="lesson", **_LESSON)
             if len(group.curves) == 1:
-                place: dict[str, Any] = {
+                placement: dict[str, Any] = {
                     "transform": axes.get_xaxis_transform(),
                     "rotation": 90,
                     "va": "center",
                     "ha": "right",
                 }
                 axes.text(
-                    at / unit, 0.2 + 0.2 * (index % 4), clipped(name, 30), color=color, fontsize=8, **place
+                    position / unit,
+                    0.2 + 0.2 * (index % 4),
+                    clipped(name, 30),
+                    color=color,
+                    fontsize=8,
+                    **placement,
                 )
         if curve.best:
-            at, score = curve.best
-            axes.plot(at / unit, score, color=color, markeredgewidth=0.7, zorder=4, gid="best", **_STAR)
+            position, score = curve.best
+            axes.plot(position / unit, score, color=color, markeredgewidth=0.7, zorder=4, gid="best", **_STAR)
 
 
-def _key(groups: Sequence[Group]) -> list[tuple[Artist, str]]:
-    """What the marks mean, for those that appear."""
+def _marker_legend(groups: Sequence[Group]) -> list[tuple[Artist, str]]:
+    """Returns a legend entry for each kind of mark that appears."""
     curves = [curve for group in groups for curve in group.curves]
     entries = [
         (len(curves) > len(groups), Patch(color=_GREY, alpha=0.25, linewidth=0), "lowest to highest seed"),
@@ -114,10 +124,10 @@ def _key(groups: Sequence[Group]) -> list[tuple[Artist, str]]:
     return [(handle, label) for appears, handle, label in entries if appears]
 
 
-def _legend(drawn: Figure, entries: Sequence[tuple[Artist, str]], place: Any, columns: int) -> None:
+def _add_legend(fig: Figure, entries: Sequence[tuple[Artist, str]], location: Any, columns: int) -> None:
     if entries:
         handles = [handle for handle, _ in entries]
-        legend = drawn.legend(handles, ["label"] * len(entries), loc=place, ncols=columns, frameon=False)
+        legend = fig.legend(handles, ["label"] * len(entries), loc=location, ncols=columns, frameon=False)
         # Set afterwards, since matplotlib leaves out a label that starts with an underscore.
         for text, (_, label) in zip(legend.get_texts(), entries, strict=True):
             text.set_text(label)

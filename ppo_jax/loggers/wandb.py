@@ -1,4 +1,4 @@
-"""Weights & Biases, as a callback: one W&B run for one run directory, across all its restarts."""
+"""This module logs to Weights & Biases, with one W&B run for a run directory across all its restarts."""
 
 import heapq
 import json
@@ -9,11 +9,12 @@ from typing import Any
 from ppo_jax.config.schema import Config, WandbConfig
 from ppo_jax.errors import UsageError
 from ppo_jax.run.callbacks import Callback, Result
-from ppo_jax.run.logs import EVALUATIONS, METRICS, read_rows, strict
+from ppo_jax.run.logs import EVALUATIONS, METRICS, read_rows
+from ppo_jax.utils.json import json_safe
 
 
 class WandbCallback(Callback):
-    """Sends each row of the logs once.
+    """This callback sends each row of the logs to W&B once.
 
     W&B cannot take a row back, so the rows that a resumed run repeats are skipped. Rows that W&B never
     saw, because it was switched on later, are sent at the start.
@@ -55,7 +56,7 @@ class WandbCallback(Callback):
         self._run.define_metric("step")
         self._run.define_metric("*", step_metric="step")
 
-        self._sent = _Sent(
+        self._sent = _SentSteps(
             run_dir / "wandb" / "sent.json", [self._settings.entity, self._settings.project, run_id]
         )
         logged = ([(log, row) for row in read_rows(run_dir / log)] for log in (METRICS, EVALUATIONS))
@@ -82,17 +83,17 @@ class WandbCallback(Callback):
             run.finish(exit_code=int(result.status == "failed"))
 
     def _send(self, log: str, row: Mapping[str, Any]) -> None:
-        values = {key: value for key, value in strict(row).items() if value is not None}
+        values = {key: value for key, value in json_safe(row).items() if value is not None}
         step = values.pop("step")
         if step > self._sent.step(log):
             prefix = "eval/" if log == EVALUATIONS else ""
             # `step` is a column, and not W&B's own counter, which refuses an evaluation that arrives late.
             self._run.log({"step": step} | {prefix + key: value for key, value in values.items()})
-            self._sent.note(log, step)
+            self._sent.save(log, step)
 
 
-class _Sent:
-    """The last step of each log that a W&B run has been given. It is on disk, to outlive a kill."""
+class _SentSteps:
+    """_SentSteps holds the last step that W&B got from each log. It is a file, so it outlives a kill."""
 
     def __init__(self, path: Path, destination: list[str | None]) -> None:
         self._path = path
@@ -106,7 +107,7 @@ class _Sent:
     def step(self, log: str) -> int:
         return self._record.get(log, -1)
 
-    def note(self, log: str, step: int) -> None:
+    def save(self, log: str, step: int) -> None:
         self._record[log] = step
         draft = self._path.with_suffix(".tmp")
         draft.write_text(json.dumps(self._record), encoding="utf-8")

@@ -1,1 +1,1 @@
-"""A run on disk and on screen: its directory, checkpoints, logs and progress."""
+"""This package manages a run on disk: its directory, checkpoints and logs, and how it continues."""

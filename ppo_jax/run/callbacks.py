@@ -1,4 +1,4 @@
-"""Hooks into a running trainer."""
+"""This module defines the public Callback class, and the Result of a run."""
 
 import enum
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ Status = Literal["finished", "stopped", "time_limit", "interrupted", "failed"]
 
 @dataclass(frozen=True)
 class Result:
-    """What `Trainer.run()` returns.
+    """A Result says how a run ended. `Trainer.run()` returns it.
 
     Attributes:
         status: `finished` when the budget is spent or an evaluation's stopping rule is met; `stopped` by
@@ -24,7 +24,7 @@ class Result:
         model: The newest ONNX model, or None if training never began.
         episode_return: The last mean return logged in training, if an episode has ended. With several
             behaviors, the mean of theirs.
-        score: The last evaluation's, if there was one.
+        score: The score of the last evaluation, if there was one.
     """
 
     status: Status
@@ -36,6 +36,8 @@ class Result:
 
 
 class Verdict(enum.Enum):
+    """A Verdict is what a callback may return to the trainer. None means that training goes on."""
+
     STOP = "stop"
 
 
@@ -43,31 +45,31 @@ STOP = Verdict.STOP
 
 
 class Callback:
-    """Override any of these, and pass an instance to `Trainer(callbacks=[...])`.
+    """A Callback receives a run's events. Override any method, and pass it to `Trainer(callbacks=[...])`.
 
-    All are called on the thread that called `run()`, a moment after the event, and training waits
+    The methods are called on the thread that called `run()`, a moment after the event, and training waits
     for a slow one. Return `pj.STOP` to save, export and stop; a rerun continues from there.
     """
 
     def on_start(self, run_dir: Path, config: Config, step: int) -> Verdict | None:
-        """Training starts, or resumes at `step`, with these resolved settings."""
+        """Is called when training starts, or resumes at `step`, with the resolved settings."""
         return None
 
     def on_metrics(self, row: Mapping[str, Any]) -> Verdict | None:
-        """A row was added to metrics.jsonl."""
+        """Is called after a row was added to metrics.jsonl."""
         return None
 
     def on_evaluation(self, row: Mapping[str, Any]) -> Verdict | None:
-        """A row was added to eval.jsonl."""
+        """Is called after a row was added to eval.jsonl."""
         return None
 
     def on_checkpoint(self, step: int, path: Path) -> Verdict | None:
-        """A checkpoint was committed."""
+        """Is called after a checkpoint was committed."""
         return None
 
     def on_export(self, step: int, path: Path) -> Verdict | None:
-        """A model was verified and published."""
+        """Is called after a model was verified and published."""
         return None
 
     def on_end(self, result: Result) -> None:
-        """Training ended, for any reason, and all is saved that can be."""
+        """Is called when training has ended, for any reason, and all that can be saved is saved."""

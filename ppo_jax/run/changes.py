@@ -1,4 +1,4 @@
-"""What makes two commands the same run, and which settings a run lets change."""
+"""This module decides whether two commands mean the same run, and which settings a run may change."""
 
 import hashlib
 import json
@@ -13,17 +13,25 @@ from ppo_jax.config.values import dotted, merged
 from ppo_jax.errors import UsageError
 
 # These do not affect what is learned.
-_FREE = ("checkpoint", "export", "logging", "devices", "kernels", "env.workers", "env.timeout_seconds")
-_PATHS = ("env.id", "network.encoder")
+_FREE_TO_CHANGE = (
+    "checkpoint",
+    "export",
+    "logging",
+    "devices",
+    "kernels",
+    "env.workers",
+    "env.timeout_seconds",
+)
+_CODE_SETTINGS = ("env.id", "network.encoder")  # these may be `file.py:Name`
 
 
-def _is_free(key: str) -> bool:
-    return key in _FREE or key.split(".")[0] in _FREE
+def _is_free_to_change(key: str) -> bool:
+    return key in _FREE_TO_CHANGE or key.split(".")[0] in _FREE_TO_CHANGE
 
 
 def _comparable(key: str, value: Any) -> Any:
-    """A user's file may move with its project, so only its name counts."""
-    if key.endswith(_PATHS) and isinstance(value, str) and ".py:" in value:
+    """Returns the value to compare. A user's file may move with its project, so only its name counts."""
+    if key.endswith(_CODE_SETTINGS) and isinstance(value, str) and ".py:" in value:
         return PureWindowsPath(value).name  # which splits at either slash
     if key.endswith("imitation.demos") and value:
         return [PureWindowsPath(path).name for path in ([value] if isinstance(value, str) else value)]
@@ -34,6 +42,7 @@ def _comparable(key: str, value: Any) -> Any:
 
 
 def _without(settings: Mapping[str, Any], keys: Collection[str], prefix: str = "") -> dict[str, Any]:
+    """Returns nested settings without the dotted `keys`."""
     return {
         name: _without(value, keys, f"{prefix}{name}.") if isinstance(value, dict) else value
         for name, value in settings.items()
@@ -42,7 +51,10 @@ def _without(settings: Mapping[str, Any], keys: Collection[str], prefix: str = "
 
 
 def given_settings(config: Config, with_preset: bool = False) -> dict[str, Any]:
-    """What the user set, nested. A preset's own values are ours, and may change with an upgrade."""
+    """Returns the settings that the user set explicitly, as nested dicts.
+
+    A preset's values are left out unless `with_preset` is set, since an upgrade may change them.
+    """
     settings = config.model_dump(exclude_unset=True)
     unset = {
         key for key, value in dotted(settings).items() if value is None and key in (*AUTOMATIC, "env.id")
@@ -52,64 +64,72 @@ def given_settings(config: Config, with_preset: bool = False) -> dict[str, Any]:
 
 
 def preset_of(config: Config) -> str | None:
+    """Returns the name of the preset that the config was loaded from, if any."""
     return config._origin.name if config._origin and config._origin.preset is not None else None
 
 
-def digest(config: Config, **also: str | None) -> str:
-    """Covers what the user gave that affects learning, and nothing of ours."""
-    given = dotted(given_settings(config))
-    parts = {key: _comparable(key, value) for key, value in given.items() if not _is_free(key)}
-    others = {key: value for key, value in (also | {"preset": preset_of(config)}).items() if value}
-    return hashlib.sha256(json.dumps([parts, others], sort_keys=True).encode()).hexdigest()[:8]
+def digest(config: Config, **extra: str | None) -> str:
+    """Returns a short hash of `extra`, the preset's name, and the user's settings that affect learning.
+
+    Defaults and a preset's values are not hashed, so that an upgrade leaves the hash as it is.
+    """
+    explicit = dotted(given_settings(config))
+    settings = {
+        key: _comparable(key, value) for key, value in explicit.items() if not _is_free_to_change(key)
+    }
+    extra_parts = {key: value for key, value in (extra | {"preset": preset_of(config)}).items() if value}
+    return hashlib.sha256(json.dumps([settings, extra_parts], sort_keys=True).encode()).hexdigest()[:8]
 
 
 @dataclass(frozen=True)
 class Change:
+    """A Change is a setting whose value differs between a stored run and a new command."""
+
     key: str
     old: Any
     new: Any
 
     def __str__(self) -> str:
-        return f"{self.key}: {_shown(self.old)} -> {_shown(self.new)}"
+        return f"{self.key}: {_format_value(self.old)} -> {_format_value(self.new)}"
 
 
-def _shown(value: Any) -> str:
+def _format_value(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
 def continued(stored: Config, config: Config, same_preset: bool) -> tuple[Config, list[Change]]:
-    """The settings with which a run goes on, and those of them that affect learning and are new."""
-    before = stored.model_dump()
-    given = given_settings(config, with_preset=not same_preset)
-    old, new = dotted(before), dotted(Config(**merged(before, given)).model_dump())
+    """Returns the settings with which a stored run continues, and the changes that affect learning."""
+    stored_settings = stored.model_dump()
+    explicit = given_settings(config, with_preset=not same_preset)
+    old, new = dotted(stored_settings), dotted(Config(**merged(stored_settings, explicit)).model_dump())
     changes = [
         Change(key, old.get(key), new.get(key))
         for key in {**old, **new}
-        if not _is_free(key) and _comparable(key, old.get(key)) != _comparable(key, new.get(key))
+        if not _is_free_to_change(key) and _comparable(key, old.get(key)) != _comparable(key, new.get(key))
     ]
     if any(change.key in ("env.num_envs", "ppo.rollout_steps", "ppo.minibatches") for change in changes):
-        before["ppo"]["shuffle_block"] = None  # it was chosen for the old sizes
-    return Config(**merged(before, given)), changes
+        stored_settings["ppo"]["shuffle_block"] = None  # it was chosen for the old sizes
+    return Config(**merged(stored_settings, explicit)), changes
 
 
 def refuse(changes: list[Change], run: object) -> None:
-    """Raises unless the only change, if any, is a longer run."""
-    if guarded := [c for c in changes if not (c.key == "total_steps" and c.new > c.old)]:
+    """Raises UsageError unless the only change, if any, is a higher `total_steps`."""
+    if refused := [c for c in changes if not (c.key == "total_steps" and c.new > c.old)]:
         raise UsageError(
-            "\n  ".join([f"These settings differ from those of {run}:", *map(str, guarded)])
+            "\n  ".join([f"These settings differ from those of {run}:", *map(str, refused)])
             + "\nPass --allow-changes to continue with them, or give another --run-dir for a new run."
         )
 
 
 def left_out(stored: Config, earlier: Collection[str], config: Config) -> list[str]:
-    """The settings that the user gave earlier and not now, as `key=value`. The run keeps them."""
-    given, now, kept = (
-        dotted(given_settings(config)),
-        dotted(config.model_dump()),
-        dotted(stored.model_dump()),
-    )
+    """Returns, as `key=value`, the settings that the run keeps although this command does not give them.
+
+    `earlier` has the keys that earlier commands gave. A value that `config` has anyway is not listed.
+    """
+    explicit = dotted(given_settings(config))
+    requested, kept = dotted(config.model_dump()), dotted(stored.model_dump())
     return [
-        f"{key}={_shown(kept[key])}"
+        f"{key}={_format_value(kept[key])}"
         for key in earlier
-        if key in kept and key not in (*given, "env.id") and kept[key] != now.get(key)
+        if key in kept and key not in (*explicit, "env.id") and kept[key] != requested.get(key)
     ]

@@ -1,4 +1,4 @@
-"""A run directory: where things are in it, its record and its lock. No jax."""
+"""This module knows the layout of a run directory, its run.json and its lock. It does not import jax."""
 
 import contextlib
 import json
@@ -16,6 +16,7 @@ from ppo_jax.errors import UsageError
 from ppo_jax.run import index
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.utils import files
+from ppo_jax.utils.json import json_text
 
 RECORD = "run.json"
 CONFIG = "config.yaml"
@@ -30,7 +31,7 @@ def is_run(path: Path) -> bool:
 
 @dataclass
 class RunDirectory:
-    """docs/runs.md lists the keys of `record`."""
+    """A RunDirectory is a run on disk. `record` holds run.json, whose keys docs/runs.md lists."""
 
     path: Path
     record: dict[str, Any]
@@ -40,12 +41,14 @@ class RunDirectory:
         """Reads a run, and changes nothing in it."""
         path = Path(where).expanduser()
         if not is_run(path):
-            inside = sorted(run.parent for run in path.glob(f"*/{RECORD}"))
-            found = "is not a run directory" if os.path.exists(path) else "does not exist"
-            hint = f"Did you mean {inside[0]}?" if inside else f"Give a directory that holds {RECORD}."
-            if inside and "seed-" in inside[0].name:
-                found, hint = "holds the runs of a sweep", f"Give one of them, such as {inside[0]}."
-            raise UsageError(f"{path} {found}. {hint}")
+            runs_inside = sorted(run.parent for run in path.glob(f"*/{RECORD}"))
+            problem = "is not a run directory" if os.path.exists(path) else "does not exist"
+            hint = (
+                f"Did you mean {runs_inside[0]}?" if runs_inside else f"Give a directory that holds {RECORD}."
+            )
+            if runs_inside and "seed-" in runs_inside[0].name:
+                problem, hint = "holds the runs of a sweep", f"Give one of them, such as {runs_inside[0]}."
+            raise UsageError(f"{path} {problem}. {hint}")
         try:
             record = json.loads((path / RECORD).read_bytes())
             index.check_format(record, path)
@@ -62,12 +65,13 @@ class RunDirectory:
         return cls(path, record)
 
     def config(self) -> Config:
+        """Returns the run's resolved settings."""
         return Config(**self.record["settings"])
 
     def save(self, **changes: Any) -> None:
-        """Updates the record. Only the holder of the lock may."""
+        """Updates run.json, and config.yaml if the settings change. The caller must hold the lock."""
         self.record |= changes
-        files.write_text(self.path / RECORD, files.json_text(self.record))
+        files.write_text(self.path / RECORD, json_text(self.record))
         if "settings" in changes:
             files.write_text(self.path / CONFIG, dump_config(self.config()))
 
@@ -76,22 +80,25 @@ class RunDirectory:
         return self.path / "checkpoints"
 
     def checkpoints(self, verify: bool = False) -> list[Checkpoint]:
-        """Oldest first, without those that are damaged or were pruned meanwhile."""
-        found = []
+        """Returns the checkpoints, oldest first, without those that are damaged or were pruned meanwhile.
+
+        With `verify`, their arrays are compared with the checksums too.
+        """
+        intact = []
         for folder in index.step_folders(self.checkpoint_folder):
             with contextlib.suppress(index.Damaged):
-                found.append(Checkpoint.open(folder, verify))
-        return found
+                intact.append(Checkpoint.open(folder, verify))
+        return intact
 
     def checkpoint(self, which: int | str = "latest") -> Checkpoint:
-        """By step, or `latest` or `best`."""
+        """Returns the checkpoint at a step, or the `latest` or the `best`."""
         kept = self.checkpoints()
         if str(which).isascii() and str(which).isdigit() and (self.checkpoint_folder / str(which)).exists():
             return Checkpoint.open(self.checkpoint_folder / str(which), verify=False)
         if not kept:
             raise UsageError(f"{self.path} has no sound checkpoint yet. Let it train for longer.")
-        if found := {"latest": kept[-1], "best": index.best(kept)}.get(str(which)):
-            return found
+        if checkpoint := {"latest": kept[-1], "best": index.best(kept)}.get(str(which)):
+            return checkpoint
         steps = ", ".join(str(checkpoint.step) for checkpoint in kept)
         if which == "best":
             raise UsageError(
@@ -103,14 +110,16 @@ class RunDirectory:
         return self.path / "exports" / behavior
 
     def model(self, behavior: str, step: int) -> Path:
+        """Returns the path of the ONNX model that is exported from the checkpoint at `step`."""
         return self.model_folder(behavior) / f"step-{step}.onnx"
 
     def final_model(self, behavior: str) -> Path:
+        """Returns the path of a behavior's model at the top of the run directory."""
         several = len(self.record["behaviors"]) > 1
         return self.path / (f"policy-{behavior}.onnx" if several else "policy.onnx")
 
     def in_use(self) -> bool:
-        """Whether a trainer is at work here."""
+        """Returns whether a trainer is running in this directory."""
         if self.record["status"] != "running":
             return False
         try:
@@ -123,7 +132,7 @@ class RunDirectory:
 
 
 def check_vacant(path: Path) -> None:
-    """Refuses a place where a new run would mix with other files."""
+    """Raises UsageError if a new run at `path` would mix with other files."""
     if os.path.exists(path) and not path.is_dir():
         raise UsageError(f"{path} is a file. Give --run-dir a directory.")
     if others := sorted(p.name for p in path.glob("*") if p.name != _LOCK and files.PARTIAL not in p.name):
@@ -153,7 +162,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def find_checkpoint(where: PathLike) -> Checkpoint:
-    """From a checkpoint's directory, a run (its latest), or `RUN/checkpoints/best` or `latest`."""
+    """Opens a checkpoint's directory, a run's latest checkpoint, or `RUN/checkpoints/best` or `latest`."""
     path = Path(where).expanduser()
     if os.path.isfile(path / index.RECORD):
         return Checkpoint.open(path)

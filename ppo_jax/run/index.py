@@ -1,4 +1,4 @@
-"""The checkpoints of a run as their files describe them: listing, checksums and retention. No jax."""
+"""This module lists, verifies and ranks a run's checkpoints without loading their arrays or jax."""
 
 import hashlib
 import json
@@ -18,10 +18,11 @@ CHECKSUMS = "SHA256SUMS"
 
 
 class Damaged(UsageError):
-    """A checkpoint's files are not those that were written."""
+    """This error says that a checkpoint's files are not those that were written."""
 
 
 def check_format(record: Mapping[str, Any], path: Path) -> None:
+    """Raises UsageError if a later version of ppo_jax wrote `record` in a newer format."""
     if record["format"] > FORMAT:
         raise UsageError(
             f"{path} has format {record['format']}, and ppo_jax {__version__} reads up to format {FORMAT}. "
@@ -31,20 +32,20 @@ def check_format(record: Mapping[str, Any], path: Path) -> None:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A committed checkpoint. docs/runs.md lists the keys of `record`."""
+    """A Checkpoint is a committed checkpoint on disk. docs/runs.md lists the keys of `record`."""
 
     path: Path
     record: Mapping[str, Any]
 
     @classmethod
     def open(cls, path: Path, verify: bool = True) -> "Checkpoint":
-        """Checks its record against the checksums, and with `verify` its arrays too."""
+        """Reads a checkpoint's record. Raises Damaged if it, or with `verify` any file, has changed."""
         try:
             lines = (path / CHECKSUMS).read_text(encoding="utf-8").splitlines()
-            sums = {line[66:]: line[:64] for line in lines}
-            # A list that lost its end would otherwise vouch for fewer files.
-            names = sorted({*sums, RECORD, *_files(path / "state", path)}) if verify else [RECORD]
-            changed = [name for name in names if _sha256(path / name) != sums.get(name)]
+            checksums = {line[66:]: line[:64] for line in lines}  # 64 digits, 2 spaces, the name
+            # The files on disk count too, or a truncated list of checksums would pass.
+            names = sorted({*checksums, RECORD, *_list_files(path / "state", path)}) if verify else [RECORD]
+            changed = [name for name in names if _sha256(path / name) != checksums.get(name)]
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
             raise Damaged(
                 f"The checkpoint {path} is damaged: {Path(error.filename).name} is missing."
@@ -66,16 +67,18 @@ class Checkpoint:
         return self.record["score"]
 
     def config(self) -> Config:
+        """Returns the resolved settings with which it was trained."""
         return Config(**self.record["settings"])
 
     def specs(self) -> dict[str, BehaviorSpec]:
+        """Returns the spaces of each behavior."""
         return {name: BehaviorSpec.from_json(spec) for name, spec in self.record["behaviors"].items()}
 
 
-def _files(folder: Path, root: Path) -> list[str]:
-    """Hidden files are left out: file managers and NFS add their own."""
-    found = (path for path in folder.rglob("*") if path.is_file() and not path.name.startswith("."))
-    return sorted(path.relative_to(root).as_posix() for path in found)
+def _list_files(folder: Path, root: Path) -> list[str]:
+    """Lists the files in `folder`, relative to `root`, but not hidden ones, which NFS and desktops add."""
+    paths = (path for path in folder.rglob("*") if path.is_file() and not path.name.startswith("."))
+    return sorted(path.relative_to(root).as_posix() for path in paths)
 
 
 def _sha256(path: Path) -> str:
@@ -84,18 +87,20 @@ def _sha256(path: Path) -> str:
 
 
 def write_checksums(path: Path) -> None:
-    """In the format of `sha256sum`. orbax restores flipped bits without a word."""
-    lines = [f"{_sha256(path / name)}  {name}\n" for name in _files(path, path)]
+    """Writes checksums in the format of `sha256sum`, since orbax does not notice flipped bits."""
+    lines = [f"{_sha256(path / name)}  {name}\n" for name in _list_files(path, path)]
     (path / CHECKSUMS).write_text("".join(lines), encoding="utf-8")
 
 
 def step_folders(folder: Path) -> list[Path]:
-    """The committed checkpoints in a run's `checkpoints`, oldest first, sound or not."""
+    """Returns the committed checkpoints' folders in a run's `checkpoints`, oldest first, damaged or not."""
     steps = [path for path in folder.glob("*") if path.name.isascii() and path.name.isdigit()]
     return sorted(steps, key=lambda path: int(path.name))
 
 
 class Scored(Protocol):
+    """A Scored is anything with a step and an evaluation score, such as a checkpoint or a model."""
+
     @property
     def step(self) -> int: ...
     @property
@@ -106,7 +111,7 @@ Entry = TypeVar("Entry", bound=Scored)
 
 
 def ranked(entries: Iterable[Entry]) -> list[Entry]:
-    """Those with a score, best first. Of two that tie, the one trained for longer wins."""
+    """Returns the entries that have a score, best first. In a tie, the one trained for longer wins."""
     scored = [entry for entry in entries if entry.score is not None]
     return sorted(scored, key=lambda entry: (entry.score, entry.step), reverse=True)
 
@@ -116,6 +121,6 @@ def best(entries: Iterable[Entry]) -> Entry | None:
 
 
 def retained(entries: Sequence[Entry], keep_last: int, keep_best: int) -> list[Entry]:
-    """What retention keeps of `entries`, which are oldest first."""
+    """Returns the last `keep_last` and the best `keep_best` of `entries`, which are oldest first."""
     steps = {entry.step for entry in (*entries[-keep_last:], *ranked(entries)[:keep_best])}
     return [entry for entry in entries if entry.step in steps]

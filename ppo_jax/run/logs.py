@@ -1,42 +1,35 @@
-"""metrics.jsonl and eval.jsonl: the record of a run, from which every curve is drawn."""
+"""This module reads a run's logs, metrics.jsonl and eval.jsonl. `loggers.jsonl` writes them."""
 
 import io
 import json
-import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from ppo_jax.utils.json import json_safe
 
 METRICS = "metrics.jsonl"
 EVALUATIONS = "eval.jsonl"
 
+# `episode_return` or `<behavior>/episode_return`, but not an env's own metric of that name.
+_RETURN_KEY = re.compile(r"((?!env/)[^/]+/)?episode_return")
+
 Row = dict[str, Any]
 
-
-def read_rows(path: str | os.PathLike[str]) -> list[Row]:
-    """The rows of a log, or none if it is missing. Safe beside a trainer: a torn line is left out."""
-    return [row for row, _ in _lines(Path(path)) if row is not None]
+strict = json_safe
 
 
-def last_return(rows: Sequence[Row]) -> float | None:
-    """With several behaviors, the mean of theirs."""
-    for row in reversed(rows):
-        found = [x for key, x in row.items() if re.fullmatch(r"((?!env/)[^/]+/)?episode_return", key)]
-        if found and None not in found:
-            return sum(found) / len(found)
-    return None
+class LogLine(NamedTuple):
+    """A LogLine is one line of a log file."""
+
+    row: Row | None  # None if the line is damaged or incomplete
+    end: int  # the offset in bytes at which the next line starts
 
 
-def strict(row: Mapping[str, Any]) -> Row:
-    """The row with Python's numbers in place of numpy's, and None for NaN and infinity."""
-    values = {key: value.item() if hasattr(value, "item") else value for key, value in row.items()}
-    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in values.items()}
-
-
-def _lines(path: Path) -> Iterator[tuple[Row | None, int]]:
-    """Each line's row, or None if it is not one, and the offset of the line's end."""
+def read_lines(path: Path) -> Iterator[LogLine]:
+    """Yields every line of a log, damaged or not. A missing file has no lines."""
     try:
         content = path.read_bytes()
     except FileNotFoundError:
@@ -48,4 +41,19 @@ def _lines(path: Path) -> Iterator[tuple[Row | None, int]]:
             row = json.loads(line)
         except ValueError:
             row = None
-        yield row if isinstance(row, dict) and isinstance(row.get("step"), int) else None, end
+        is_row = isinstance(row, dict) and isinstance(row.get("step"), int)
+        yield LogLine(row if is_row else None, end)
+
+
+def read_rows(path: str | os.PathLike[str]) -> list[Row]:
+    """Returns a log's rows. A half-written line is left out, so this is safe while a trainer writes."""
+    return [line.row for line in read_lines(Path(path)) if line.row is not None]
+
+
+def last_return(rows: Sequence[Row]) -> float | None:
+    """Returns the last episode return that was logged. With several behaviors, it is the mean of theirs."""
+    for row in reversed(rows):
+        returns = [value for key, value in row.items() if _RETURN_KEY.fullmatch(key)]
+        if returns and None not in returns:
+            return sum(returns) / len(returns)
+    return None

@@ -1,4 +1,4 @@
-"""How a run stands, read from its directory. No jax."""
+"""This module summarizes a run from its directory, for `ppo-jax status`. It does not import jax."""
 
 from typing import Any
 
@@ -11,24 +11,25 @@ from ppo_jax.run.timeline import why_finished
 
 
 def overview(run: RunDirectory) -> dict[str, Any]:
-    live, refusal = run.in_use(), None
+    """Returns the report that `ppo-jax status --json` prints."""
+    is_running, refusal = run.in_use(), None
     try:
         kept, damaged = recovery.survey(run)
     except UsageError as error:
         kept, damaged, refusal = [], {}, f"be refused: {str(error).rstrip('.')}"
     # Beside a live trainer, a checkpoint that was pruned while it was being read looks damaged.
-    damaged = {step: why for step, why in damaged.items() if (run.checkpoint_folder / str(step)).exists()}
+    damaged = {step: cause for step, cause in damaged.items() if (run.checkpoint_folder / str(step)).exists()}
     rows = read_rows(run.path / METRICS)
-    entries = [_entry(run, checkpoint, kept) for checkpoint in kept]
+    entries = [_describe_checkpoint(run, checkpoint, kept) for checkpoint in kept]
     entries += [{"step": step, "score": None, "marks": ["damaged"], "models": []} for step in damaged]
     status = run.record["status"]
-    if live:
+    if is_running:
         refusal = "be refused, since a trainer is at work here"
     return {
         "run_dir": str(run.path),
         "env": run.record["env"]["env_id"],
-        "status": "killed" if status == "running" and not live else status,
-        "step": rows[-1]["step"] if live and rows else kept[-1].step if kept else 0,
+        "status": "killed" if status == "running" and not is_running else status,
+        "step": rows[-1]["step"] if is_running and rows else kept[-1].step if kept else 0,
         "total_steps": run.config().total_steps,
         "restarts": len(run.record["restarts"]),
         "device": f"{run.record['device']}, {run.record['kernels']} kernels",
@@ -37,11 +38,11 @@ def overview(run: RunDirectory) -> dict[str, Any]:
         "lesson": rows[-1].get("lesson") if rows else None,
         "error": run.record["error"],
         "checkpoints": sorted(entries, key=lambda entry: entry["step"]),
-        "rerun": refusal or _rerun(run, kept, damaged, entries),
+        "rerun": refusal or _describe_rerun(run, kept, damaged, entries),
     }
 
 
-def _entry(run: RunDirectory, checkpoint: Checkpoint, kept: list[Checkpoint]) -> dict[str, Any]:
+def _describe_checkpoint(run: RunDirectory, checkpoint: Checkpoint, kept: list[Checkpoint]) -> dict[str, Any]:
     models = [run.model(behavior, checkpoint.step) for behavior in run.record["behaviors"]]
     marks = {"latest": kept[-1], "best": index.best(kept)}
     return {
@@ -52,13 +53,20 @@ def _entry(run: RunDirectory, checkpoint: Checkpoint, kept: list[Checkpoint]) ->
     }
 
 
-def _rerun(run: RunDirectory, kept: list[Checkpoint], damaged: dict[int, str], entries: list[Any]) -> str:
-    deeds = [f"set aside the damaged checkpoint {step}" for step in damaged]
-    deeds += [f"export step {e['step']}" for e in entries if e["step"] not in damaged and not e["models"]]
+def _describe_rerun(
+    run: RunDirectory, kept: list[Checkpoint], damaged: dict[int, str], entries: list[Any]
+) -> str:
+    """Returns the rest of the sentence "A rerun would ..."."""
+    actions = [f"set aside the damaged checkpoint {step}" for step in damaged]
+    actions += [
+        f"export step {entry['step']}"
+        for entry in entries
+        if entry["step"] not in damaged and not entry["models"]
+    ]
     if not kept:
-        deeds.append("start from the beginning")
+        actions.append("start from the beginning")
     elif reason := why_finished(run.config(), kept[-1]):
-        deeds.append(f"train no further, since {reason}")
+        actions.append(f"train no further, since {reason}")
     else:
-        deeds.append(f"continue from step {kept[-1].step:,}")
-    return ", then ".join(deeds)
+        actions.append(f"continue from step {kept[-1].step:,}")
+    return ", then ".join(actions)

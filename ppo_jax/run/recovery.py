@@ -1,4 +1,4 @@
-"""Bringing a run directory into a state to continue from. The caller holds its lock."""
+"""This module prepares a run directory for training to continue. The caller holds the run's lock."""
 
 import itertools
 
@@ -12,45 +12,49 @@ from ppo_jax.utils.console import warn
 
 
 def survey(run: RunDirectory) -> tuple[list[Checkpoint], dict[int, str]]:
-    """The sound checkpoints, and by step what is wrong with the others. Changes nothing.
+    """Returns the intact checkpoints, and by step what is wrong with the others. It changes nothing.
 
-    Refuses a run that has trained but has no checkpoint left, since starting over would overwrite it.
+    Raises UsageError for a run that has trained but has no checkpoint left, since starting over would
+    overwrite it.
     """
-    sound, damaged = [], {}
+    intact, damaged = [], {}
     for folder in index.step_folders(run.checkpoint_folder):
         try:
-            sound.append(Checkpoint.open(folder))
+            intact.append(Checkpoint.open(folder))
         except index.Damaged as error:
             damaged[int(folder.name)] = str(error)
     models = itertools.chain(run.path.glob("policy*.onnx"), run.path.glob("exports/*/*.onnx"))
-    if not sound and (damaged or any(models)):
+    if not intact and (damaged or any(models)):
         cause = " ".join(damaged.values()) or f"{run.path} has models, but its checkpoints are gone."
         raise UsageError(
             f"{cause} There is no checkpoint to continue from, and nothing was changed. "
             "Restore one from a backup, or start again with another --run-dir."
         )
-    return sound, damaged
+    return intact, damaged
 
 
 def clean_up(run: RunDirectory, damaged: dict[int, str]) -> None:
-    """Deletes what a kill left half written, and sets damaged checkpoints aside with their models."""
+    """Deletes half-written files, and moves damaged checkpoints and their models to `damaged/`."""
     model_folders = [run.model_folder(behavior) for behavior in run.record["behaviors"]]
     for folder in (run.path, run.checkpoint_folder, *model_folders):
         folder.mkdir(parents=True, exist_ok=True)
         files.sweep(folder)
     for step, cause in damaged.items():
-        places = (run.path / "damaged" / (f"{step}-{n}" if n else str(step)) for n in itertools.count())
-        aside = next(place for place in places if not place.exists())
-        aside.parent.mkdir(exist_ok=True)
-        (run.checkpoint_folder / str(step)).rename(aside)
+        candidates = (run.path / "damaged" / (f"{step}-{n}" if n else str(step)) for n in itertools.count())
+        destination = next(place for place in candidates if not place.exists())
+        destination.parent.mkdir(exist_ok=True)
+        (run.checkpoint_folder / str(step)).rename(destination)
         for behavior in run.record["behaviors"]:
             if (model := run.model(behavior, step)).exists():
-                model.rename(aside.with_name(f"{aside.name}-{behavior}.onnx"))
-        warn(f"{cause} It was moved to {aside}.")
+                model.rename(destination.with_name(f"{destination.name}-{behavior}.onnx"))
+        warn(f"{cause} It was moved to {destination}.")
 
 
 def branch(source: Checkpoint, run: RunDirectory, keep_best: int) -> list[Checkpoint]:
-    """Gives a new run the history of `source`: that checkpoint, the curve, and the best before it."""
+    """Starts a new run from `source`, and returns the new run's checkpoints.
+
+    It copies that checkpoint, the logs of its run, and the best `keep_best` checkpoints before it.
+    """
     parent, earlier = source.path.absolute().parent.parent, []
     for log in (METRICS, EVALUATIONS):
         if (parent / log).is_file():

@@ -1,4 +1,7 @@
-"""Env steps and iterations, and when a run is over. No jax."""
+"""This module converts between env steps and iterations, and says when a run is over.
+
+It does not import jax.
+"""
 
 import math
 from collections.abc import Mapping
@@ -11,48 +14,58 @@ from ppo_jax.run.index import Checkpoint
 
 @dataclass(frozen=True)
 class Timeline:
-    """Steps are counted on the host, since an int32 on the device ends at 2.1 billion."""
+    """A Timeline converts between iterations and env steps.
 
-    batch: int
+    Steps are counted on the host, since an int32 on the device ends at 2.1 billion.
+    """
+
+    batch: int  # env steps in one iteration
     offset: int  # 0 unless the batch size was changed on the way
 
     @classmethod
     def of(cls, config: Config, start: Checkpoint | None) -> "Timeline":
+        """Returns the timeline of a resolved config, for a run that continues from `start` if it is given."""
         assert config.env.num_envs and config.ppo.rollout_steps
         batch = config.env.num_envs * config.ppo.rollout_steps
         return cls(batch, start.step - start.record["iteration"] * batch if start else 0)
 
     def step(self, iteration: int) -> int:
+        """Returns the number of env steps after `iteration` iterations."""
         return self.offset + iteration * self.batch
 
     def reaching(self, step: int) -> int:
-        """The first iteration by whose end `step` is reached."""
+        """Returns the first iteration by whose end `step` is reached."""
         return -((self.offset - step) // self.batch)
 
     def next_multiple(self, iteration: int, every: int) -> int:
-        """The first later iteration that reaches a new multiple of `every` steps."""
+        """Returns the first later iteration that reaches a new multiple of `every` steps."""
         return self.reaching((self.step(iteration) // every + 1) * every)
 
 
 class EarlyStopping(NamedTuple):
-    """What the evaluations so far amount to. It is saved, so stopping rules hold across restarts."""
+    """EarlyStopping is the state of the rules `eval.stop_at_return` and `eval.patience`.
 
-    last: float | None = None
+    It is saved in each checkpoint, with its field names as keys, so that the rules hold across restarts.
+    """
+
+    last: float | None = None  # the latest score
     high: float | None = None  # the last score that was an improvement
     stale: int = 0  # evaluations since then
 
     @classmethod
     def of(cls, record: Mapping[str, Any]) -> "EarlyStopping":
+        """Returns the state that a checkpoint's record holds."""
         return cls(**record["standing"])
 
     def after(self, score: float | None, settings: EvalConfig) -> "EarlyStopping":
+        """Returns the state after one more evaluation."""
         high = -math.inf if self.high is None else self.high
         if score is not None and score > high + settings.min_delta:
             return EarlyStopping(score, score, 0)
         return EarlyStopping(score, self.high, self.stale + 1)
 
     def stop_reason(self, settings: EvalConfig) -> str | None:
-        """Why training should stop, as a clause."""
+        """Returns a clause that says why training should stop, or None if it should go on."""
         target = settings.stop_at_return
         if target is not None and self.last is not None and self.last >= target:
             return f"its evaluation return of {self.last:.4g} reached eval.stop_at_return={target:g}"
@@ -62,7 +75,7 @@ class EarlyStopping(NamedTuple):
 
 
 def why_finished(config: Config, checkpoint: Checkpoint) -> str | None:
-    """A clause, if a run with these settings has nothing to do after this checkpoint."""
+    """Returns a clause that says why training ends at `checkpoint` with these settings, or None."""
     if checkpoint.step >= config.total_steps:
         return f"it has reached total_steps={config.total_steps:,}"
     return EarlyStopping.of(checkpoint.record).stop_reason(config.eval)

@@ -1,4 +1,4 @@
-"""A background thread with a queue, whose failure cannot go unseen."""
+"""This module holds a background thread with a queue of jobs, whose failure reaches the caller."""
 
 import collections
 import threading
@@ -12,7 +12,7 @@ Job = TypeVar("Job")
 
 
 class Worker(Generic[Job]):
-    """Does jobs in order. After one fails it does no more, and `check` raises.
+    """A Worker runs jobs in order on its own thread. After one fails it runs no more, and `check` raises.
 
     Attributes:
         longest: The seconds that the slowest job took.
@@ -26,20 +26,22 @@ class Worker(Generic[Job]):
         self._closed = False
         self._error: BaseException | None = None
         self.longest = 0.0
-        self._thread = threading.Thread(target=self._serve, name=f"ppo_jax {name}", daemon=True)
+        self._thread = threading.Thread(target=self._run_jobs, name=f"ppo_jax {name}", daemon=True)
         self._thread.start()
 
     def submit(self, job: Job, revise: Callable[[list[Job]], list[Job]] = list) -> None:
-        """Queues a job, after those that `revise` keeps of the jobs that are still waiting."""
+        """Queues a job. `revise` gets the jobs that are still waiting, and returns those to keep."""
         with self._changed:
             self._waiting = collections.deque([*revise(list(self._waiting)), job])
             self._changed.notify()
 
     def unfinished(self) -> list[Job]:
+        """Returns the job under way, if any, and then those that are waiting."""
         with self._changed:
             return [*self._current, *self._waiting]
 
     def check(self) -> None:
+        """Raises TrainingError if a job has failed."""
         if (error := self._error) is None:
             return
         cause = str(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
@@ -55,7 +57,7 @@ class Worker(Generic[Job]):
         while self._thread.is_alive():
             self._thread.join(0.05)  # in slices, so that signal handlers run on every platform
 
-    def _serve(self) -> None:
+    def _run_jobs(self) -> None:
         while True:
             with self._changed:
                 self._current.clear()

@@ -1,4 +1,4 @@
-"""The thread that commits checkpoints and applies retention."""
+"""This module commits checkpoints on a background thread, and deletes those that are no longer kept."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,9 +17,11 @@ from ppo_jax.utils import files
 
 @dataclass(frozen=True)
 class Save:
+    """A Save is a checkpoint that has yet to be written."""
+
     record: Mapping[str, Any]
     arrays: Mapping[str, Any]  # a copy that no dispatch will donate; it may still be on the device
-    only_if_best: bool
+    only_if_best: bool  # it follows an evaluation, and no periodic save is due
 
     @property
     def step(self) -> int:
@@ -31,19 +33,19 @@ class Save:
 
 
 def prune(kept: Sequence[Checkpoint], settings: CheckpointConfig) -> list[Checkpoint]:
-    """Deletes the checkpoints that retention drops, and returns the rest."""
-    staying = index.retained(kept, settings.keep_last, settings.keep_best)
+    """Deletes the checkpoints that are neither among the last nor the best, and returns the rest."""
+    retained_checkpoints = index.retained(kept, settings.keep_last, settings.keep_best)
     for checkpoint in kept:
-        if checkpoint not in staying and checkpoint.path.exists():
+        if checkpoint not in retained_checkpoints and checkpoint.path.exists():
             files.remove(checkpoint.path)
-    return staying
+    return retained_checkpoints
 
 
 class Writer(Worker[Save]):
-    """Saves in order of steps, and prunes only after a commit.
+    """A Writer saves checkpoints on a thread, in order of steps, and prunes only after a commit.
 
     Args:
-        sync_logs: Called before each commit, so that a checkpoint is never ahead of its curve.
+        sync_logs: Called before each commit, so that a checkpoint is never ahead of the logs.
         on_commit: Called on this thread with the new checkpoint, its arrays, and all that are kept.
     """
 
@@ -57,27 +59,31 @@ class Writer(Worker[Save]):
     ) -> None:
         self.kept = list(kept)
         self._run, self._settings, self._sync_logs, self._on_commit = run, settings, sync_logs, on_commit
-        self._leaders = [_Score(c.step, c.score) for c in index.ranked(kept)[: settings.keep_best]]
+        self._best = [_Score(c.step, c.score) for c in index.ranked(kept)[: settings.keep_best]]
         super().__init__("checkpoint writer", self._write)
 
     def offer(self, save: Save) -> bool:
-        """Queues a save, unless it is only wanted as one of the best and is not. Never waits."""
-        entries = [*self._leaders, _Score(save.step, save.score)]
-        self._leaders = index.ranked(entries)[: self._settings.keep_best]
-        leading = {leader.step for leader in self._leaders}
-        if save.only_if_best and save.step not in leading:
+        """Queues a save without waiting. Returns False if it is `only_if_best` and not among the best."""
+        entries = [*self._best, _Score(save.step, save.score)]
+        self._best = index.ranked(entries)[: self._settings.keep_best]
+        best_steps = {entry.step for entry in self._best}
+        if save.only_if_best and save.step not in best_steps:
             return False
 
-        def without_overtaken(waiting: list[Save]) -> list[Save]:
-            # Only after the last periodic save: a run that resumed from that one must find its best.
-            settled = max((i + 1 for i, other in enumerate(waiting) if not other.only_if_best), default=0)
-            return waiting[:settled] + [other for other in waiting[settled:] if other.step in leading]
+        def drop_beaten_saves(waiting: list[Save]) -> list[Save]:
+            # Saves up to the last periodic one stay: a run that resumes from it must find the best before it.
+            num_protected = max(
+                (i + 1 for i, other in enumerate(waiting) if not other.only_if_best), default=0
+            )
+            return waiting[:num_protected] + [
+                other for other in waiting[num_protected:] if other.step in best_steps
+            ]
 
-        self.submit(save, without_overtaken)
+        self.submit(save, drop_beaten_saves)
         return True
 
     def backlog(self) -> int:
-        """How many periodic saves are not committed yet."""
+        """Returns the number of periodic saves that are not committed yet."""
         return sum(not save.only_if_best for save in self.unfinished())
 
     def _write(self, save: Save) -> None:
@@ -91,5 +97,7 @@ class Writer(Worker[Save]):
 
 @dataclass(frozen=True)
 class _Score:
+    """A _Score ranks a checkpoint or a save without keeping its arrays in memory."""
+
     step: int
     score: float | None

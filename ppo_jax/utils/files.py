@@ -1,21 +1,22 @@
-"""Writing files so that a kill or a power cut leaves the old one or the new one, never a part."""
+"""This module writes files atomically: a kill or a power cut leaves the old file or the new one."""
 
 import contextlib
-import json
+import io
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ppo_jax.errors import TrainingError
+from ppo_jax.utils.json import json_text as json_text
 
 PARTIAL = ".partial"  # the suffix of whatever is being written or deleted
 
 
 @contextlib.contextmanager
 def writing_the_run() -> Iterator[None]:
+    """Turns an OSError in the block, such as a full disk, into a TrainingError."""
     try:
         yield
     except OSError as error:
@@ -23,11 +24,12 @@ def writing_the_run() -> Iterator[None]:
 
 
 def draft_of(path: Path) -> Path:
+    """Returns a new hidden name beside `path`, for a file that is not complete yet."""
     return path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
 
 
 def sync(path: Path) -> None:
-    """Puts a file, or the names in a directory, on the disk. Windows cannot open a directory."""
+    """Flushes a file, or the names in a directory, to the disk. Windows cannot do this for a directory."""
     if os.name == "posix" or path.is_file():
         descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
         try:
@@ -38,7 +40,7 @@ def sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def publishing(path: Path) -> Iterator[Path]:
-    """Gives a place to make a file or a directory, which becomes `path` if the block ends well."""
+    """Yields a temporary path for a file or a directory, which becomes `path` unless the block raises."""
     draft = draft_of(path)
     try:
         yield draft
@@ -51,26 +53,31 @@ def publishing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes a UTF-8 file atomically."""
     with publishing(path) as draft:
         draft.write_text(text, encoding="utf-8")
 
 
-def json_text(data: Any) -> str:
-    return json.dumps(data, indent=2, allow_nan=False) + "\n"
+def write_all(file: io.FileIO, data: bytes) -> None:
+    """Writes all of `data` to an unbuffered file. On a full disk one write is short, and the next raises."""
+    rest = memoryview(data)
+    while rest:
+        rest = rest[file.write(rest) :]
 
 
 def copy(source: Path, path: Path) -> None:
+    """Copies a file or a directory to `path` atomically."""
     with publishing(path) as draft:
         (shutil.copytree if source.is_dir() else shutil.copyfile)(source, draft)
 
 
 def remove(path: Path) -> None:
-    """Deletes a directory, which keeps its name only while it is whole."""
+    """Deletes a directory. It is renamed first, so that a half-deleted one never has its name."""
     _delete(path.rename(draft_of(path)))
 
 
 def sweep(folder: Path) -> None:
-    """Deletes what a killed process left unfinished."""
+    """Deletes the temporary files that a killed process left in `folder`."""
     for leftover in folder.glob(f".*{PARTIAL}*"):
         _delete(leftover)
 

@@ -10,7 +10,7 @@ from ppo_jax.config.schema import Config
 from ppo_jax.loggers.jsonl import RunLogs
 from ppo_jax.run.logs import read_rows
 
-NO_BOARD = Config(logging={"tensorboard": False})
+NO_TENSORBOARD = Config(logging={"tensorboard": False})
 
 
 def steps(path):
@@ -18,7 +18,7 @@ def steps(path):
 
 
 def test_rows_are_strict_json_and_readable_at_once(tmp_path):
-    logs = RunLogs(tmp_path, NO_BOARD, 0)
+    logs = RunLogs(tmp_path, NO_TENSORBOARD, 0)
     logs.metrics({"step": np.int64(8), "a": np.float32("nan"), "b": float("inf"), "env/c": np.float32(0.5)})
     logs.evaluation({"step": 8, "episode_return": None})
     assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 8, "a": null, "b": null, "env/c": 0.5}\n'
@@ -35,7 +35,7 @@ def test_a_log_cut_at_any_byte_reads_and_resumes(tmp_path):
         path.write_bytes(whole[:size])
         complete = [10, 20, 30][: whole[:size].count(b"}")]
         assert [row["step"] for row in read_rows(path)] == complete
-        logs = RunLogs(tmp_path, NO_BOARD, 20)
+        logs = RunLogs(tmp_path, NO_TENSORBOARD, 20)
         logs.metrics({"step": 25})
         logs.close()
         assert steps(path) == [*complete[:2], 25]
@@ -44,14 +44,14 @@ def test_a_log_cut_at_any_byte_reads_and_resumes(tmp_path):
 def test_both_logs_lose_later_rows_and_a_power_cuts_zeros(tmp_path, capsys):
     for name in ("metrics.jsonl", "eval.jsonl"):
         (tmp_path / name).write_bytes(b'{"step": 1}\n{"step": 2}\n\0\0\0\xff: 3}\n{"step": 4}\n\0\0')
-    RunLogs(tmp_path, NO_BOARD, 2).close()
+    RunLogs(tmp_path, NO_TENSORBOARD, 2).close()
     assert steps(tmp_path / "metrics.jsonl") == steps(tmp_path / "eval.jsonl") == [1, 2]
     assert capsys.readouterr().err == ""
 
 
 def test_a_damaged_early_line_warns_and_costs_no_other_row(tmp_path, capsys):
     (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"st#p\n{"step": 3}\n{"step": 4}\n')
-    RunLogs(tmp_path, NO_BOARD, 3).close()
+    RunLogs(tmp_path, NO_TENSORBOARD, 3).close()
     assert read_rows(tmp_path / "metrics.jsonl") == [{"step": 1}, {"step": 3}]
     assert "metrics.jsonl" in capsys.readouterr().err
 
@@ -76,7 +76,7 @@ def test_a_full_disk_raises_and_loses_nothing(tmp_path, monkeypatch):
 
 def test_a_short_write_raises(tmp_path):
     resource = pytest.importorskip("resource")
-    logs = RunLogs(tmp_path, NO_BOARD, 0)
+    logs = RunLogs(tmp_path, NO_TENSORBOARD, 0)
     logs.metrics({"step": 1})
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (16, limits[1]))
