@@ -1,8 +1,10 @@
-"""Demonstrations as named arrays `[steps, ...]`, in the files of docs/imitation.md. No jax."""
+"""This module reads and writes demonstrations, in the formats of docs/imitation.md.
+
+Demonstrations are named arrays `[steps, ...]`, with the episodes concatenated. It does not import jax.
+"""
 
 import hashlib
 import importlib.util
-import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ import numpy as np
 from ppo_jax import spaces
 from ppo_jax.errors import UsageError
 from ppo_jax.utils import files
+from ppo_jax.utils.npz import read_npz
 
 MAX_BYTES = 2**32
 MINARI = "minari:"
@@ -20,7 +23,7 @@ Arrays = dict[str, np.ndarray]
 
 _SYNONYMS = {"observations": "obs", "observation": "obs", "actions": "action", "acts": "action"}
 _SYNONYMS |= {"action_masks": "action_mask", "rewards": "reward"}
-_ENDINGS = (
+_END_FLAGS = (
     "ended",
     "done",
     "dones",
@@ -34,45 +37,43 @@ _ENDINGS = (
 
 
 def read(source: str) -> Arrays:
-    """With `ended`, and whichever of `obs...`, `action...`, `action_mask` and `reward` it has."""
+    """Returns the demonstrations of an `.npz` file, a Minari directory or `minari:ID`.
+
+    The result has `ended`, which is true at each episode's last step, and whichever of `obs...`, `action...`,
+    `action_mask` and `reward` the source has.
+    """
     path = Path(source).expanduser()
-    found = _minari(source, path) if source.startswith(MINARI) or path.is_dir() else _npz(path)
+    stored = _read_minari(source, path) if source.startswith(MINARI) or path.is_dir() else _read_npz(path)
     arrays = {}
-    for name, array in found.items():
+    for name, array in stored.items():
         root, dot, rest = name.partition(".")
         arrays[_SYNONYMS.get(root, root) + dot + rest] = np.atleast_1d(array)
     actions = [array for name, array in arrays.items() if name.partition(".")[0] == "action"]
     if not actions or not len(actions[0]):
         raise UsageError(
-            f"{source} has no actions. It holds: {', '.join(found) or 'nothing'}. Save obs and action."
+            f"{source} has no actions. It holds: {', '.join(stored) or 'nothing'}. Save obs and action."
         )
     ended = np.arange(len(actions[0])) == len(actions[0]) - 1
-    for name in (*_ENDINGS, "episode_starts"):
+    for name in (*_END_FLAGS, "episode_starts"):
         if (flags := arrays.pop(name, None)) is not None:
             if flags.size != len(ended):
                 raise UsageError(f"{source} has {len(ended):,} actions, and {name} has shape {flags.shape}.")
-            ended |= np.roll(flags.ravel() != 0, -(name == "episode_starts"))
+            flags = flags.ravel() != 0
+            ended |= np.roll(flags, -1) if name == "episode_starts" else flags
     return arrays | {"ended": ended}
 
 
-def _npz(path: Path) -> Arrays:
+def _read_npz(path: Path) -> Arrays:
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            if archive.zip and sum(part.file_size for part in archive.zip.infolist()) > MAX_BYTES:
-                raise UsageError(f"{path} unpacks to over the limit of 4 GiB. Keep fewer episodes.")
-            return dict(archive)
-    except UsageError:
-        raise
+        return read_npz(path, MAX_BYTES, "Keep fewer episodes.")
     except OSError as error:
         raise UsageError(
             f"{path} cannot be read: {error.strerror}. Give imitation.demos an .npz file, the directory of a "
             f"Minari dataset, or {MINARI}ID."
         ) from None
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise UsageError(f"{path} is not arrays of numbers from numpy.savez: {error}") from None
 
 
-def _minari(source: str, path: Path) -> Arrays:
+def _read_minari(source: str, path: Path) -> Arrays:
     if not importlib.util.find_spec("minari"):
         raise UsageError(
             f"{source} needs a package that is not installed. Run: pip install 'ppo-jax[minari]'"
@@ -84,31 +85,36 @@ def _minari(source: str, path: Path) -> Arrays:
             dataset = minari.load_dataset(source.removeprefix(MINARI), download=False)
         else:
             dataset = minari.MinariDataset(path / "data" if (path / "data").is_dir() else path)
-        episodes, size = [], 0
+        episodes, num_bytes = [], 0
         for episode in dataset.iterate_episodes():
-            seen = spaces.flatten(dataset.observation_space, episode.observations, "obs")
+            observed = spaces.flatten(dataset.observation_space, episode.observations, "obs")
             if (masks := (episode.infos or {}).get("action_mask")) is not None:
-                seen["action_mask"] = masks
-            own = {name: np.asarray(x)[: len(episode)] for name, x in seen.items()}  # all but the last
-            own |= spaces.flatten(dataset.action_space, episode.actions, "action")
-            episodes.append(
-                own | {"reward": episode.rewards, "ended": np.arange(len(episode)) == len(episode) - 1}
-            )
-            if (size := size + sum(np.asarray(x).nbytes for x in own.values())) > MAX_BYTES:
+                observed["action_mask"] = masks
+            # An episode's final observation has no action.
+            arrays = {name: np.asarray(x)[: len(episode)] for name, x in observed.items()}
+            arrays |= spaces.flatten(dataset.action_space, episode.actions, "action")
+            ended = np.arange(len(episode)) == len(episode) - 1
+            episodes.append(arrays | {"reward": episode.rewards, "ended": ended})
+            num_bytes += sum(np.asarray(x).nbytes for x in arrays.values())
+            if num_bytes > MAX_BYTES:
                 raise UsageError(f"{source} holds over the limit of 4 GiB. Make a dataset of fewer episodes.")
+    except UsageError:
+        raise
     except (OSError, ValueError, KeyError, AssertionError) as error:
-        if isinstance(error, UsageError):
-            raise
-        hint = f"Fetch it with `minari download {source.removeprefix(MINARI)}`." * source.startswith(MINARI)
-        raise UsageError(f"{source} cannot be read as a Minari dataset: {error} {hint}".rstrip()) from None
+        message = f"{source} cannot be read as a Minari dataset: {error}"
+        if source.startswith(MINARI):
+            message += f" Fetch it with `minari download {source.removeprefix(MINARI)}`."
+        raise UsageError(message.rstrip()) from None
     return joined(episodes)
 
 
 def joined(parts: Sequence[Mapping[str, Any]]) -> Arrays:
+    """Returns the arrays of several episodes or files, concatenated by name."""
     return {name: np.concatenate([part[name] for part in parts]) for name in (parts[0] if parts else ())}
 
 
 def write(path: Path, arrays: Arrays) -> None:
+    """Writes demonstrations to a compressed `.npz` file, atomically."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.publishing(path.absolute()) as draft, draft.open("wb") as file:
@@ -118,7 +124,10 @@ def write(path: Path, arrays: Arrays) -> None:
 
 
 def digest(sources: Sequence[str]) -> str | None:
-    """Of the files among them, so that other demonstrations under the same name make another run."""
+    """Returns a hash of those sources that are files, or None if there are none.
+
+    With it, other demonstrations under the same file name count as a different run.
+    """
     digests = []
     for path in (Path(source).expanduser() for source in sources):
         if path.is_file() and path.stat().st_size <= MAX_BYTES:

@@ -1,1 +1,1 @@
-"""Why a model acts differently somewhere else than in training."""
+"""This package finds out why a model acts differently in deployment than in training."""

@@ -1,4 +1,4 @@
-"""`python -m ppo_jax.diagnose`: says why a model acts differently somewhere else than in training."""
+"""This module is the `diagnose` command, which says why a model acts differently than in training."""
 
 import argparse
 import json
@@ -35,7 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     from ppo_jax.utils.console import info
 
     onnxruntime.set_seed(args.seed)
-    policy, findings, returns, lines = load_policy(args.source, args.step, args.behavior), [], None, []
+    policy = load_policy(args.source, args.step, args.behavior)
+    findings, returns, lines = [], None, []
     if args.observations:
         recording = read_recording(args.observations.expanduser(), observed_inputs(policy))
         findings += observation_causes(policy, recording)
@@ -47,8 +48,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         devices.use_cpu()
         settings = env_settings(args.source, policy, args.env, args.overrides)
-        in_env, returns = env_causes(policy, settings, args.episodes, args.seed)
-        findings += in_env
+        env_findings, returns = env_causes(policy, settings, args.episodes, args.seed)
+        findings += env_findings
         lines.append(
             "Mean return: {most_likely:.5g} with the most likely actions, {sampled:.5g} sampled.".format(
                 **returns
@@ -58,7 +59,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         report = {"step": policy.step, "findings": [finding._asdict() for finding in findings]}
         info(json.dumps(report | {"returns": returns and strict(returns)}))
     else:
-        info("\n".join([*lines, *([f"- {finding.text}" for finding in findings] or ["No cause was found."])]))
+        lines += [f"- {finding.text}" for finding in findings] or ["No cause was found."]
+        info("\n".join(lines))
     return 1 if findings else 0
 
 

@@ -1,7 +1,7 @@
-"""Simple laws that the training observations obey, such as "position changes by 0.02 times speed".
+"""This module fits dynamics relations to training observations, such as "position changes by 0.02 * speed".
 
-A faulty deployment makes the agent go to other places, so the spread of its observations says little about
-the fault. The env's laws hold wherever the agent goes, and a fault breaks them in a way of its own.
+A faulty deployment takes the agent to other states, so the distribution of its observations says little about
+the fault. The env's dynamics hold in every state, and each kind of fault violates them in its own way.
 """
 
 import itertools
@@ -9,96 +9,121 @@ from dataclasses import dataclass
 
 import numpy as np
 
-# A factor is a view of one feature: before a step, after it, their mean, the change, or the change's size.
-BEFORE, AFTER, MIDDLE, CHANGE, SIZE = range(5)
-Term = tuple[tuple[int, int], ...]  # a product of (view, feature); the empty one is the constant
+# The views of one feature in a transition: its value before and after, their mean, the change, and the
+# absolute change.
+BEFORE, AFTER, MIDPOINT, CHANGE, ABS_CHANGE = range(5)
+Term = tuple[tuple[int, int], ...]  # a product of (view, feature) factors; the empty one is the constant 1
 
-MIN_STEPS = 16
-_MAX_TERMS = 3
-_LOOSE = 0.12  # a law's usual error may be this share of what it predicts
-_SLACK = 0.1  # of a prediction, allowed on top of that error
+MIN_STEPS = 16  # a relation is not tested on fewer transitions
+_MAX_TERMS = 3  # besides the constant
+_MAX_RELATIVE_ERROR = 0.24  # a relation is kept if its error is below this share of its target's scale
+_RELATIVE_TOLERANCE = 0.1  # the share of a prediction that is allowed on top of that error
 
 
-def views(before: np.ndarray, after: np.ndarray, time_factor: float = 1.0) -> np.ndarray:
-    """`[view, features, steps]`, with changes as they would be in a step `time_factor` times shorter."""
+def stack_views(before: np.ndarray, after: np.ndarray, time_factor: float = 1.0) -> np.ndarray:
+    """Returns all views `[view, features, steps]` of transitions `[steps, features]`.
+
+    Changes are scaled to what they would be in a step `time_factor` times shorter.
+    """
     change = (after - before) / time_factor
     return np.stack([x.T for x in (before, after, (before + after) / 2, change, np.abs(change))])
 
 
-def _value(term: Term, seen: np.ndarray) -> np.ndarray:
-    product = np.ones(seen.shape[2])
+def _evaluate(term: Term, views: np.ndarray) -> np.ndarray:
+    product = np.ones(views.shape[2])
     for factor in term:
-        product = product * seen[factor]
+        product = product * views[factor]
     return product
 
 
 @dataclass(frozen=True)
 class DynamicsRelation:
+    """A DynamicsRelation says that `target` is a weighted sum of `terms` in every transition."""
+
     target: Term
     terms: tuple[Term, ...]
-    weights: np.ndarray
-    error: float
+    weights: np.ndarray  # [terms]
+    error: float  # a bound that the absolute error stayed within on most held-out transitions
 
     @property
-    def subject(self) -> int:
+    def target_feature(self) -> int:
         return self.target[0][1]
 
     @property
     def is_motion(self) -> bool:
-        return self.target[0][0] in (CHANGE, SIZE)
+        """Returns whether it predicts a feature's change, and not a constraint such as sin² + cos² = 1."""
+        return self.target[0][0] in (CHANGE, ABS_CHANGE)
 
     @property
     def features(self) -> set[int]:
         return {feature for term in (self.target, *self.terms) for _, feature in term}
 
-    def strain(self, seen: np.ndarray) -> np.ndarray:
-        """Above 1 where a step breaks the law. Steps where too little happens to tell are left out."""
-        actual = _value(self.target, seen)
-        expected = self.weights @ np.array([_value(term, seen) for term in self.terms])
-        telling = np.maximum(np.abs(actual), np.abs(expected)) > 3 * self.error
-        return (np.abs(actual - expected) / (self.error + _SLACK * np.abs(expected)))[telling]
+    def residual(self, views: np.ndarray) -> np.ndarray:
+        """Returns each transition's error in units of the tolerance, so that above 1 is a violation.
+
+        Transitions in which both the target and its prediction are too small to tell are left out.
+        """
+        actual = _evaluate(self.target, views)
+        expected = self.weights @ np.array([_evaluate(term, views) for term in self.terms])
+        informative = np.maximum(np.abs(actual), np.abs(expected)) > 3 * self.error
+        tolerance = self.error + _RELATIVE_TOLERANCE * np.abs(expected)
+        return (np.abs(actual - expected) / tolerance)[informative]
 
 
-def find_laws(before: np.ndarray, after: np.ndarray) -> list[DynamicsRelation]:
-    """From steps `[steps, features]`. A law is fitted to half of them, and must hold for the others."""
+def fit_relations(before: np.ndarray, after: np.ndarray) -> list[DynamicsRelation]:
+    """Returns the relations that hold in these transitions, `[steps, features]`.
+
+    Each feature has three candidate targets: its change, its absolute change and its square. A relation is
+    fitted to half of the transitions, and must hold for the other half.
+    """
     if len(before) < 4 * MIN_STEPS:
         return []
-    sizes = np.abs(after - before)
-    smooth = (sizes <= 4 * np.quantile(sizes, 0.9, 0)).all(1)  # without jumps, such as a pickup's
+    abs_changes = np.abs(after - before)
+    smooth = (abs_changes <= 4 * np.quantile(abs_changes, 0.9, 0)).all(1)  # no jump, such as a pickup's
     if smooth.sum() < 4 * MIN_STEPS:
         return []
-    seen = views(before[smooth], after[smooth])
-    varying = np.flatnonzero(seen[BEFORE].std(1) > 1e-6).tolist()
+    views = stack_views(before[smooth], after[smooth])
+    varying = np.flatnonzero(views[BEFORE].std(1) > 1e-6).tolist()
     pairs = list(itertools.combinations_with_replacement(varying, 2))
-    still: list[Term] = [((BEFORE, i),) for i in varying] + [((BEFORE, i), (BEFORE, j)) for i, j in pairs]
-    moving: list[Term] = [((view, i),) for view in (AFTER, CHANGE) for i in varying]
-    moving += [((MIDDLE, i), (AFTER, j)) for i in varying for j in varying]
-    terms = still + moving
-    table = np.array([_value(term, seen) for term in terms]).reshape(len(terms), seen.shape[2])
+    static_terms: list[Term] = [((BEFORE, i),) for i in varying]
+    static_terms += [((BEFORE, i), (BEFORE, j)) for i, j in pairs]
+    motion_terms: list[Term] = [((view, i),) for view in (AFTER, CHANGE) for i in varying]
+    motion_terms += [((MIDPOINT, i), (AFTER, j)) for i in varying for j in varying]
+    terms = static_terms + motion_terms
+    term_values = np.array([_evaluate(term, views) for term in terms]).reshape(len(terms), views.shape[2])
+    is_static = np.arange(len(terms)) < len(static_terms)
 
-    laws = []
+    relations = []
     for i in varying:
-        own = np.array([any(j == i for _, j in term) for term in terms])
-        own_later = np.array([any(j == i and view != BEFORE for view, j in term) for term in terms])
-        is_still = np.arange(len(terms)) < len(still)
+        # A term that contains the target would predict it trivially.
+        uses_feature = np.array([any(j == i for _, j in term) for term in terms])
+        uses_next_value = np.array([any(j == i and view != BEFORE for view, j in term) for term in terms])
         for target, allowed in (
-            (((CHANGE, i),), ~own_later),
-            (((SIZE, i),), np.zeros_like(own)),
-            (((BEFORE, i), (BEFORE, i)), is_still & ~own),
+            (((CHANGE, i),), ~uses_next_value),
+            (((ABS_CHANGE, i),), np.zeros_like(uses_feature)),  # only a constant, as in a grid world
+            (((BEFORE, i), (BEFORE, i)), is_static & ~uses_feature),
         ):
-            laws.append(_fit(target, [terms[k] for k in np.flatnonzero(allowed)], table[allowed], seen))
-    return [law for law in laws if law]
+            candidates = [terms[k] for k in np.flatnonzero(allowed)]
+            relations.append(_fit(target, candidates, term_values[allowed], views))
+    return [relation for relation in relations if relation]
 
 
-def _fit(target: Term, terms: list[Term], table: np.ndarray, seen: np.ndarray) -> DynamicsRelation | None:
-    """Adds the most helpful term, for as long as that clearly lowers the error on the held-out steps."""
-    y, best = _value(target, seen), None
-    if y.std() == 0 and target[0][0] != SIZE:
+def _fit(
+    target: Term, terms: list[Term], term_values: np.ndarray, views: np.ndarray
+) -> DynamicsRelation | None:
+    """Fits one target by forward selection among `terms`, or returns None if no fit is close enough.
+
+    A longer fit replaces a shorter one only if it clearly lowers the error. Even transitions are fitted, and
+    odd ones are held out. `term_values` is `[terms, steps]`.
+    """
+    y, best = _evaluate(target, views), None
+    if y.std() == 0 and target[0][0] != ABS_CHANGE:
         return None
-    rest = table[:, ::2] - table[:, ::2].mean(1, keepdims=True)
+    # Each term's values, less their projection on the constant and on the terms chosen so far.
+    orthogonal = term_values[:, ::2] - term_values[:, ::2].mean(1, keepdims=True)
     chosen: list[int] = []
     for _ in range(_MAX_TERMS + 1):
-        x = np.vstack([np.ones(len(y)), table[chosen]])
+        x = np.vstack([np.ones(len(y)), term_values[chosen]])
         weights = np.linalg.lstsq(x[:, ::2].T, y[::2])[0]
         residual = y - weights @ x
         error = 2 * np.quantile(np.abs(residual[1::2]), 0.9) + 2e-3 * np.sqrt(np.mean(y**2))
@@ -106,11 +131,12 @@ def _fit(target: Term, terms: list[Term], table: np.ndarray, seen: np.ndarray) -
             best = DynamicsRelation(target, ((), *(terms[k] for k in chosen)), weights, float(error))
         if not terms:
             break
-        lengths = np.linalg.norm(rest, axis=1) + 1e-6
-        chosen.append(int(np.argmax(np.abs(rest @ residual[::2]) / lengths)))
-        unit = rest[chosen[-1]] / lengths[chosen[-1]]
-        rest = rest - np.outer(rest @ unit, unit)
+        norms = np.linalg.norm(orthogonal, axis=1) + 1e-6
+        chosen.append(int(np.argmax(np.abs(orthogonal @ residual[::2]) / norms)))
+        direction = orthogonal[chosen[-1]] / norms[chosen[-1]]
+        orthogonal = orthogonal - np.outer(orthogonal @ direction, direction)
     assert best
-    # That a feature's square is nearly constant is the policy's doing, and not the env's.
+    # A square must be predicted well against its spread: if it is merely near a constant, that comes from the
+    # policy and not from the env.
     scale = max(np.quantile(np.abs(y), 0.75), np.sqrt(np.mean(y**2))) if best.is_motion else 0.3 * y.std()
-    return best if best.error < 2 * _LOOSE * scale else None
+    return best if best.error < _MAX_RELATIVE_ERROR * scale else None

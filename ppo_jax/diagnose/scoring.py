@@ -1,4 +1,4 @@
-"""How badly observations fit what a model knows of its training."""
+"""This module scores how far recorded observations have shifted from those of training."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -6,111 +6,142 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ppo_jax.diagnose import dynamics
+from ppo_jax.diagnose.dynamics import DynamicsRelation
 from ppo_jax.export.statistics import Statistics
 
 _MAX_STEPS = 1500
-_BROKEN_SHARE = 0.3  # of steps, which may break a law: jumps and the ends of episodes do
-_OUTSIDE_SHARE = 0.03
+_ALLOWED_VIOLATIONS = 0.3  # a share of the transitions, since jumps and the ends of episodes are violations
+_ALLOWED_OUT_OF_RANGE = 0.03  # a share of one feature's values
+_ALL = slice(None)
+
+Columns = np.ndarray | slice  # indices of features
 
 
 @dataclass(frozen=True)
-class Steps:
-    """Pairs of successive observations, `[steps, features]`, and how many times too long a step is."""
+class Transitions:
+    """Transitions are pairs of successive observations."""
 
-    before: np.ndarray
-    after: np.ndarray
-    time_factor: float = 1.0
+    before: np.ndarray  # [steps, features]
+    after: np.ndarray  # [steps, features]
+    time_factor: float = 1.0  # how many times longer a step is assumed to be than in training
 
     @classmethod
-    def of(cls, table: np.ndarray) -> "Steps":
+    def sample(cls, table: np.ndarray) -> "Transitions":
+        """Returns a fixed sample of the transitions in `[observations, features]`, in order of time."""
         rows = np.sort(np.random.default_rng(0).permutation(len(table) - 1)[:_MAX_STEPS])
         return cls(table[rows], table[rows + 1])
 
-    def mapped(
-        self, order: np.ndarray | slice = slice(None), factor: object = 1.0, shift: object = 0.0
-    ) -> "Steps":
+    def transform(self, order: Columns = _ALL, factor: object = 1.0, shift: object = 0.0) -> "Transitions":
+        """Returns a copy whose features are reordered, then scaled, then shifted."""
         before, after = (x[:, order] * factor + shift for x in (self.before, self.after))
         return replace(self, before=before, after=after)
 
 
 class ShiftScorer:
-    """Each check concerns some features, and gives 0 if it is met and up to 1 if it is not.
+    """A ShiftScorer checks transitions against the statistics of training that a model carries.
+
+    There are three kinds of check: a feature's range, its rate of change, and a dynamics relation. Each check
+    concerns some features, and scores 0 if it passes and up to 1 if it fails.
 
     Args:
-        bounds: `[2, features]`, of the observation space.
+        bounds: `[2, features]`, the low and high bounds of the observation space.
     """
 
     def __init__(self, statistics: Statistics, bounds: np.ndarray) -> None:
-        self.statistics = s = statistics
-        # The normalizer has seen the whole run, with the places where an untrained agent ends up.
-        low = np.minimum(
-            s.low, np.where(s.normalizer_std > 0, s.normalizer_mean - 4 * s.normalizer_std, s.low)
-        )
-        high = np.maximum(
-            s.high, np.where(s.normalizer_std > 0, s.normalizer_mean + 4 * s.normalizer_std, s.high)
-        )
-        room = 0.25 * (high - low) + 1e-4 * (np.abs(low) + np.abs(high)) + 1e-9
-        kept = (bounds[0] <= s.low) & (s.high <= bounds[1])  # some envs leave their own space
-        self.low = np.where(kept, np.maximum(low - room, bounds[0] - 0.01 * room), low - room)
-        self.high = np.where(kept, np.minimum(high + room, bounds[1] + 0.01 * room), high + room)
-        self.size = np.hypot(s.mean, s.std)
+        self.statistics = stats = statistics
+        # The normalizer has seen the whole run, including the states that an untrained agent ends up in.
+        normalized, spread = stats.normalizer_std > 0, 4 * stats.normalizer_std
+        low = np.minimum(stats.low, np.where(normalized, stats.normalizer_mean - spread, stats.low))
+        high = np.maximum(stats.high, np.where(normalized, stats.normalizer_mean + spread, stats.high))
+        margin = 0.25 * (high - low) + 1e-4 * (np.abs(low) + np.abs(high)) + 1e-9
+        in_bounds = (bounds[0] <= stats.low) & (stats.high <= bounds[1])  # some envs leave their own space
+        self._low = np.where(in_bounds, np.maximum(low - margin, bounds[0] - 0.01 * margin), low - margin)
+        self._high = np.where(in_bounds, np.minimum(high + margin, bounds[1] + 0.01 * margin), high + margin)
+        self._rms = np.hypot(stats.mean, stats.std)
 
-        # Products of features mean most about their natural 0, unless that lies far outside their range.
-        self._width = width = s.before.shape[1]
-        self._centre = np.where(np.abs(s.mean) > 10 * s.std, s.mean, 0)[:width]
-        self._unit = np.where(s.std > 0, s.std, 1)[:width]
-        self.laws = dynamics.find_laws(self._scaled(s.before), self._scaled(s.after))
-        in_laws = set().union(*(law.features for law in self.laws))
-        self._lawless = np.array([i not in in_laws for i in range(len(s.mean))], bool)
+        # Products of features mean most around their natural 0, unless that lies far outside their range.
+        self._num_sampled = num_sampled = stats.before.shape[1]
+        self._centre = np.where(np.abs(stats.mean) > 10 * stats.std, stats.mean, 0)[:num_sampled]
+        self._scale = np.where(stats.std > 0, stats.std, 1)[:num_sampled]
+        self.relations = dynamics.fit_relations(self._rescale(stats.before), self._rescale(stats.after))
+        related = set().union(*(relation.features for relation in self.relations))
+        self._in_no_relation = np.array([i not in related for i in range(len(stats.mean))], bool)
 
-    def _scaled(self, table: np.ndarray) -> np.ndarray:
-        return (table[:, : self._width] - self._centre) / self._unit
+    def _rescale(self, table: np.ndarray) -> np.ndarray:
+        return (table[:, : self._num_sampled] - self._centre) / self._scale
 
-    def outside(self, table: np.ndarray, features: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """By feature, the share of values that training never gave."""
-        s, x = self.statistics, table[:, features]
-        fractional = (s.whole & (s.std > 0))[features] & (np.abs(x - np.rint(x)) > 1e-3)
-        return ((x < self.low[features]) | (x > self.high[features]) | fractional).mean(0)
+    def share_out_of_range(self, table: np.ndarray, features: Columns = _ALL) -> np.ndarray:
+        """Returns each feature's share of values that are out of range, or fractional where none was."""
+        stats, x = self.statistics, table[:, features]
+        fractional = (stats.whole & (stats.std > 0))[features] & (np.abs(x - np.rint(x)) > 1e-3)
+        return ((x < self._low[features]) | (x > self._high[features]) | fractional).mean(0)
 
-    def ranges(self, steps: Steps, features: np.ndarray | slice = slice(None)) -> np.ndarray:
-        x, share = steps.before[:, features], self.outside(steps.before, features)
-        faint = (np.abs(x).max(0) < 0.02 * self.size[features]) & (x.std(0) > 0) & self._lawless[features]
-        return np.where(faint, 1.0, np.where(share > _OUTSIDE_SHARE, np.minimum(0.3 + 2 * share, 1), 0))
+    def range_scores(self, transitions: Transitions, features: Columns = _ALL) -> np.ndarray:
+        """Scores each feature for being often out of range, or always far smaller than in training."""
+        x, share = transitions.before[:, features], self.share_out_of_range(transitions.before, features)
+        too_small = np.abs(x).max(0) < 0.02 * self._rms[features]
+        too_small &= (x.std(0) > 0) & self._in_no_relation[features]
+        out_of_range = np.where(share > _ALLOWED_OUT_OF_RANGE, np.minimum(0.3 + 2 * share, 1), 0)
+        return np.where(too_small, 1.0, out_of_range)
 
-    def paces(self, steps: Steps, features: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """For features that no law covers: whether they often change faster than they ever did."""
+    def rate_scores(self, transitions: Transitions, features: Columns = _ALL) -> np.ndarray:
+        """Scores each feature that no relation covers for often changing faster than in training."""
         limit = 1.5 * self.statistics.change[features]
-        change = np.abs(steps.after[:, features] - steps.before[:, features]) / steps.time_factor
-        share = (change > limit).mean(0)
-        return np.where((share > _BROKEN_SHARE) & (limit > 0) & self._lawless[features], share, 0)
+        change = transitions.after[:, features] - transitions.before[:, features]
+        share = (np.abs(change) / transitions.time_factor > limit).mean(0)
+        return np.where(
+            (share > _ALLOWED_VIOLATIONS) & (limit > 0) & self._in_no_relation[features], share, 0
+        )
 
-    def strains(self, steps: Steps, among: list[dynamics.DynamicsRelation]) -> tuple[np.ndarray, float]:
-        """By law, its check. Also a finer measure of all, which tells a good fit from a perfect one."""
-        seen = dynamics.views(self._scaled(steps.before), self._scaled(steps.after), steps.time_factor)
-        checks, fine = np.zeros(len(among)), 0.0
-        for i, strain in enumerate(law.strain(seen) for law in among):
-            if len(strain) >= dynamics.MIN_STEPS:
-                checks[i] = max((strain > 1).mean() - _BROKEN_SHARE, 0) / (1 - _BROKEN_SHARE)
-            # Shrinking the observations until no law can be tested mends nothing.
-            fine += np.minimum(strain, 1).mean() if len(strain) >= dynamics.MIN_STEPS else 1
-        return checks, fine
+    def relation_scores(self, transitions: Transitions, relations: list[DynamicsRelation]) -> np.ndarray:
+        """Scores each of these relations for being often violated."""
+        return self._check_relations(transitions, relations)[0]
 
-    def misfit(self, steps: Steps, features: Collection[int] | None = None) -> float:
-        """The sum of the checks that concern these features, or of all."""
-        columns = slice(None) if features is None else np.array(sorted(features))
-        among = [law for law in self.laws if features is None or law.features & set(features)]
-        checks, fine = self.strains(steps, among) if among else (np.zeros(0), 0.0)
-        sizes = np.sqrt(np.square(steps.before[:, columns]).mean(0)), self.size[columns]
-        unlike = np.minimum(np.abs(np.log((sizes[0] + 1e-12) / (sizes[1] + 1e-12))), 10).sum()
-        alone = self.ranges(steps, columns).sum() + self.paces(steps, columns).sum()
-        return float(alone + checks.sum() + 0.1 * fine + 0.003 * unlike)
+    def _check_relations(
+        self, transitions: Transitions, relations: list[DynamicsRelation]
+    ) -> tuple[np.ndarray, float]:
+        """Returns each relation's score, and the sum of their mean residuals."""
+        scores, total_residual = np.zeros(len(relations)), 0.0
+        if not relations:
+            return scores, total_residual
+        before, after = self._rescale(transitions.before), self._rescale(transitions.after)
+        views = dynamics.stack_views(before, after, transitions.time_factor)
+        for i, relation in enumerate(relations):
+            residual = relation.residual(views)
+            if len(residual) >= dynamics.MIN_STEPS:
+                scores[i] = max((residual > 1).mean() - _ALLOWED_VIOLATIONS, 0) / (1 - _ALLOWED_VIOLATIONS)
+                total_residual += np.minimum(residual, 1).mean()
+            else:
+                # Shrinking the observations until a relation cannot be tested must not count as a better fit.
+                total_residual += 1
+        return scores, total_residual
 
-    def blame(self, steps: Steps) -> np.ndarray:
-        """By feature, the sum of the failed checks that concern it."""
-        blame = self.ranges(steps) + self.paces(steps)
-        for law, check in zip(self.laws, self.strains(steps, self.laws)[0], strict=True):
-            blame[sorted(law.features)] += check
-        return blame
+    def score(self, transitions: Transitions, features: Collection[int] | None = None) -> float:
+        """Returns the sum of the checks that concern these features, or all features. Lower is better.
 
-    def failures(self, steps: Steps) -> float:
-        return float((self.ranges(steps) + self.paces(steps)).sum() + self.strains(steps, self.laws)[0].sum())
+        Small terms for the residuals and the features' magnitudes tell a good fit from a perfect one, so that
+        repairs which pass the same checks can be ranked.
+        """
+        columns = _ALL if features is None else np.array(sorted(features))
+        relations = [r for r in self.relations if features is None or r.features & set(features)]
+        relation_scores, total_residual = self._check_relations(transitions, relations)
+        rms = np.sqrt(np.square(transitions.before[:, columns]).mean(0))
+        rms_mismatch = np.minimum(np.abs(np.log((rms + 1e-12) / (self._rms[columns] + 1e-12))), 10).sum()
+        per_feature = (
+            self.range_scores(transitions, columns).sum() + self.rate_scores(transitions, columns).sum()
+        )
+        return float(per_feature + relation_scores.sum() + 0.1 * total_residual + 0.003 * rms_mismatch)
+
+    def feature_scores(self, transitions: Transitions) -> np.ndarray:
+        """Returns, for each feature, the sum of the checks that concern it."""
+        scores = self.range_scores(transitions) + self.rate_scores(transitions)
+        for relation, score in zip(
+            self.relations, self.relation_scores(transitions, self.relations), strict=True
+        ):
+            scores[sorted(relation.features)] += score
+        return scores
+
+    def failures(self, transitions: Transitions) -> float:
+        """Returns the sum of all checks. Unlike `score`, it is 0 if they all pass."""
+        per_feature = self.range_scores(transitions) + self.rate_scores(transitions)
+        return float(per_feature.sum() + self.relation_scores(transitions, self.relations).sum())

@@ -29,7 +29,7 @@ def as_table(obs: Arrays, names: Collection[str]) -> np.ndarray:
     return np.concatenate([np.zeros((rows, 0)), *parts], 1)
 
 
-def profile(images: np.ndarray, axis: int) -> np.ndarray:
+def axis_profile(images: np.ndarray, axis: int) -> np.ndarray:
     """`[rows, size of the axis]`: each image's mean over its other axes."""
     before, size = math.prod(images.shape[1 : axis + 1]), images.shape[axis + 1]
     blocks = images.reshape(len(images), before, size, -1)
@@ -89,7 +89,9 @@ def _pooled(images: np.ndarray) -> dict[str, Any]:
     if images.dtype.kind == "f":
         images = np.nan_to_num(images, posinf=0, neginf=0)
     sizes = images.shape[1:]
-    profiles = [profile(images, axis) if size <= _MAX_PROFILE else None for axis, size in enumerate(sizes)]
+    profiles = [
+        axis_profile(images, axis) if size <= _MAX_PROFILE else None for axis, size in enumerate(sizes)
+    ]
     low, high = _numbers([images.min(), images.max()])
     return {
         "low": low,
