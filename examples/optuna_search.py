@@ -1,9 +1,9 @@
-"""Optuna proposes a batch of trials, and ppo_jax trains the batch as one program.
+"""This script tunes hyperparameters with Optuna. ppo_jax trains each batch of trials as one program.
 
     pip install optuna
     python examples/optuna_search.py [key.path=value ...] [--batches 3] [--batch-size 8]
 
-The study is kept beside the runs, so running this again goes on with it.
+The study is kept beside the runs, so running this again resumes it.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from optuna.trial import TrialState
 
 import ppo_jax as pj
 
-# None of these sets a shape, so a whole batch shares one program.
+# None of these changes an array's shape, so a whole batch shares one compiled program.
 SPACE: dict[str, optuna.distributions.BaseDistribution] = {
     "ppo.learning_rate": optuna.distributions.FloatDistribution(1e-4, 1e-2, log=True),
     "ppo.gamma": optuna.distributions.FloatDistribution(0.85, 0.999),

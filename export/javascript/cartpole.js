@@ -1,4 +1,5 @@
-// A game in JavaScript, played by an exported model: node cartpole.js policy.onnx
+// This script implements CartPole in JavaScript, and lets an exported model play it:
+//   node cartpole.js policy.onnx
 
 import { readFile } from "node:fs/promises";
 import { Policy } from "./policy.js";
@@ -9,9 +10,10 @@ const EPISODES = 10;
 function step([x, speed, angle, spin], action) {
   const [sin, cos, mass] = [Math.sin(angle), Math.cos(angle), CART + POLE];
   const push = ((action ? FORCE : -FORCE) + POLE * HALF_LENGTH * spin ** 2 * sin) / mass;
-  const turning = (GRAVITY * sin - cos * push) / (HALF_LENGTH * (4 / 3 - (POLE * cos ** 2) / mass));
-  const speeding = push - (POLE * HALF_LENGTH * turning * cos) / mass;
-  return [x + DT * speed, speed + DT * speeding, angle + DT * spin, spin + DT * turning];
+  const angularAcceleration =
+    (GRAVITY * sin - cos * push) / (HALF_LENGTH * (4 / 3 - (POLE * cos ** 2) / mass));
+  const acceleration = push - (POLE * HALF_LENGTH * angularAcceleration * cos) / mass;
+  return [x + DT * speed, speed + DT * acceleration, angle + DT * spin, spin + DT * angularAcceleration];
 }
 
 if (!process.argv[2]) {

@@ -1,4 +1,4 @@
-"""Plays an exported model in a Gymnasium env. It needs onnxruntime and Gymnasium, and not ppo_jax.
+"""This script plays an exported model in a Gymnasium env. It needs onnxruntime and Gymnasium, not ppo_jax.
 
 python play.py policy.onnx CartPole-v1 [EPISODES]
 """
@@ -19,48 +19,53 @@ DTYPES = {
 
 
 class Policy:
+    """A Policy runs an exported model on one observation at a time, and keeps its memory if it has one."""
+
     def __init__(self, path: str) -> None:
         self.session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         self.reset()
 
     def reset(self) -> None:
-        """Call it at the start of each episode."""
+        """Clears the memory. Call it at the start of each episode."""
         sizes = [x.shape[1] for x in self.session.get_inputs() if x.name == "memory"]
         self.memory = np.zeros(sum(sizes), np.float32)
 
     def act(self, obs: Any, space: gym.Space, action_mask: Any = None) -> Any:
-        """The most likely action of `space`, for one raw observation."""
-        given = {**by_name(obs, "obs"), "action_mask": action_mask, "memory": self.memory}
+        """Returns the most likely action of `space`, for one raw observation."""
+        available = {**flatten(obs, "obs"), "action_mask": action_mask, "memory": self.memory}
         feed = {}
-        for needed in self.session.get_inputs():
-            if given.get(needed.name) is None:
-                raise ValueError(f"The model needs {needed.name}.")
-            feed[needed.name] = np.asarray(given[needed.name], DTYPES[needed.type])[None]
+        for model_input in self.session.get_inputs():
+            if available.get(model_input.name) is None:
+                raise ValueError(f"The model needs {model_input.name}.")
+            feed[model_input.name] = np.asarray(available[model_input.name], DTYPES[model_input.type])[None]
         names = [output.name for output in self.session.get_outputs()]
         outputs = {name: batch[0] for name, batch in zip(names, self.session.run(None, feed), strict=True)}
         self.memory = outputs.get("next_memory", self.memory)
-        return nested(outputs, "action", space)
+        return unflatten(outputs, "action", space)
 
 
-def by_name(value: Any, name: str) -> dict[str, Any]:
+def flatten(value: Any, name: str) -> dict[str, Any]:
+    """Returns the leaves of a nested observation under the model's names, such as `obs.arm.0`."""
     if not isinstance(value, dict | tuple):
         return {name: value}
     parts = value.items() if isinstance(value, dict) else enumerate(value)
-    return {path: leaf for key, part in parts for path, leaf in by_name(part, f"{name}.{key}").items()}
+    return {path: leaf for key, part in parts for path, leaf in flatten(part, f"{name}.{key}").items()}
 
 
-def nested(outputs: dict[str, Any], name: str, space: gym.Space) -> Any:
+def unflatten(outputs: dict[str, Any], name: str, space: gym.Space) -> Any:
+    """Builds a value of `space` from the outputs whose names start with `name`."""
     if isinstance(space, gym.spaces.Dict):
-        return {key: nested(outputs, f"{name}.{key}", part) for key, part in space.items()}
+        return {key: unflatten(outputs, f"{name}.{key}", part) for key, part in space.items()}
     if isinstance(space, gym.spaces.Tuple):
-        return tuple(nested(outputs, f"{name}.{i}", part) for i, part in enumerate(space))
+        return tuple(unflatten(outputs, f"{name}.{i}", part) for i, part in enumerate(space))
     return outputs[name].astype(space.dtype)
 
 
 def play(policy: Policy, env: gym.Env, seed: int) -> float:
-    """One episode's return."""
+    """Plays one episode, and returns the sum of its rewards."""
     policy.reset()
-    (obs, info), total, ended = env.reset(seed=seed), 0.0, False
+    obs, info = env.reset(seed=seed)
+    total, ended = 0.0, False
     while not ended:
         mask = info.get("action_mask", obs.get("action_mask") if isinstance(obs, dict) else None)
         if mask is None and env.has_wrapper_attr("action_masks"):
@@ -74,5 +79,6 @@ if __name__ == "__main__":
     if len(sys.argv) not in (3, 4):
         sys.exit(__doc__)
     policy, env = Policy(sys.argv[1]), gym.make(sys.argv[2])
-    returns = [play(policy, env, seed) for seed in range(int(sys.argv[3]) if sys.argv[3:] else 10)]
+    episodes = int(sys.argv[3]) if len(sys.argv) == 4 else 10
+    returns = [play(policy, env, seed) for seed in range(episodes)]
     print(f"Mean return over {len(returns)} episodes: {np.mean(returns):g}")

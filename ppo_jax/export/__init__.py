@@ -1,1 +1,4 @@
-"""From a checkpoint to a verified ONNX model."""
+"""This package turns a checkpoint into a verified ONNX model.
+
+Start at model.py, which makes one model. exporter.py does so for every checkpoint of a run, in a thread.
+"""

@@ -1,4 +1,4 @@
-"""`python -m ppo_jax.export`: a checkpoint as a verified ONNX model. It needs no env."""
+"""This module is the `export` command, which writes a checkpoint's verified ONNX model. It needs no env."""
 
 import argparse
 import sys
@@ -47,10 +47,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arrays = checkpoints.read(checkpoint)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        error = OnnxExporter.of(checkpoint, behavior).publish(checkpoint, arrays, output, args.profile)
-    except OSError as failure:
-        raise UsageError(f"Cannot write {output}: {failure.strerror}. Give -o another file.") from None
-    info(f"Wrote {output}: step {checkpoint.step:,}, within {error:.1g} of the policy.")
+        parity_error = OnnxExporter.of(checkpoint, behavior).publish(checkpoint, arrays, output, args.profile)
+    except OSError as error:
+        raise UsageError(f"Cannot write {output}: {error.strerror}. Give -o another file.") from None
+    info(f"Wrote {output}: step {checkpoint.step:,}, within {parity_error:.1g} of the policy.")
     return 0
 
 

@@ -1,4 +1,4 @@
-"""A policy as an ONNX model: its inputs and outputs, and writing one that is verified."""
+"""This module defines the inputs and outputs of a policy's ONNX model, and writes verified models."""
 
 import functools
 import json
@@ -15,7 +15,7 @@ from ppo_jax import spaces
 from ppo_jax.algo import obs_samples
 from ppo_jax.config.schema import Config
 from ppo_jax.export import statistics, verify
-from ppo_jax.export.lowering.convert import Noise, lower
+from ppo_jax.export.lowering.convert import NoiseSpec, lower
 from ppo_jax.export.lowering.template import append_metadata
 from ppo_jax.export.runtime import MODEL_FORMAT, Session
 from ppo_jax.export.unity import UnityModel
@@ -27,13 +27,15 @@ from ppo_jax.spaces import BehaviorSpec
 from ppo_jax.utils import files
 from ppo_jax.version import __version__
 
-VERIFIED_ROWS = 256
+VERIFIED_ROWS = 256  # observations that each model is run on before it is published
+
+_OBSERVATION = named_arrays.STORED_NAMES[obs_samples.ObsSamples]["observation"]
 
 Arrays = Mapping[str, Any]
 
 
 def model_inputs(policy: Policy) -> dict[str, jax.ShapeDtypeStruct]:
-    """Without their batch axis."""
+    """Returns the shape and dtype of each of the model's inputs, without the batch axis."""
     leaves = spaces.leaves(policy.spec.observation_space, "obs")
     inputs = {
         name: jax.ShapeDtypeStruct(leaves[name].shape, spaces.dtype_of(leaves[name]))
@@ -54,8 +56,18 @@ def model_outputs(
     noise: Arrays | None = None,
     forward: Forward | None = None,
 ) -> dict[str, jax.Array]:
-    """The contract of docs/onnx.md, on top of the inference that acts in training."""
+    """Computes the outputs that docs/onnx.md lists, with the same inference that acts in training.
+
+    The ONNX graph is lowered from this function, and verified against it.
+
+    Args:
+        inputs: `[batch, ...]`, named as in `model_inputs`.
+        noise: `uniform` `[batch, sum of branches]` and `normal` `[batch, continuous size]`. Without it there
+            are no sampled outputs.
+        forward: A back end's forward pass, to use in place of the flax networks.
+    """
     batch = next(iter(inputs.values())).shape[0]
+    # Critic-only parts of the observation are not inputs, and no exported output depends on them.
     obs = {
         name: inputs[name]
         if name in inputs
@@ -83,7 +95,11 @@ def model_outputs(
 
 
 def output_units(policy: Policy, weights: Weights) -> dict[str, float]:
-    """An output that is rescaled has its rounding errors rescaled too, however near 0 it is."""
+    """Returns the natural scale of the outputs whose names start with each key.
+
+    Verification measures errors in these units, since rescaling an output rescales its rounding errors too,
+    however near 0 the output is.
+    """
     returns: normalizer.Moments = weights.return_moments
     return {
         "value": float(np.sqrt(returns.var + np.square(returns.mean))),
@@ -93,71 +109,72 @@ def output_units(policy: Policy, weights: Weights) -> dict[str, float]:
 
 
 class OnnxExporter:
-    """Makes one behavior's models from checkpoints.
+    """An OnnxExporter makes one behavior's ONNX models from checkpoints.
 
-    Creating it traces the policy, and fails for one that cannot be lowered. After `compile`, making a
-    model needs no tracing and no accelerator, so it can run beside training.
+    Creating it traces the policy, and fails for one that cannot be lowered. After `compile`, making a model
+    needs no tracing and no accelerator, so it can run beside training.
     """
 
     def __init__(self, behavior: str, spec: BehaviorSpec, config: Config) -> None:
         network, ppo = config.for_behavior(behavior)
         self.behavior = behavior
         self.policy = policy = Policy(spec, network, ppo.normalize_obs)
-        self._weights = jax.eval_shape(lambda: policy.init(jax.random.key(0)))
+        self._abstract_weights = jax.eval_shape(lambda: policy.init(jax.random.key(0)))
         self._inputs = model_inputs(policy)
         self._noise = {
-            "uniform": Noise("uniform", sum(policy.actions.branches)),
-            "normal": Noise("normal", policy.actions.size),
+            "uniform": NoiseSpec("uniform", sum(policy.actions.branches)),
+            "normal": NoiseSpec("normal", policy.actions.size),
         }
         self._outputs = functools.partial(model_outputs, policy)
-        self._template = lower(self._outputs, self._weights, self._inputs, self._noise)
+        self._template = lower(self._outputs, self._abstract_weights, self._inputs, self._noise)
         self._unity = self._lower_for_unity() if config.export.profile == "unity" else None
-        # On the CPU, since a GPU's float32 products are not float32.
+        # The reference runs on the CPU, since a GPU multiplies float32 matrices at lower precision (TF32).
         cpu = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
         batch = {
             name: jax.ShapeDtypeStruct((VERIFIED_ROWS, *x.shape), x.dtype) for name, x in self._inputs.items()
         }
         reference = jax.jit(lambda *args: model_outputs(policy, *args), in_shardings=cpu, out_shardings=cpu)
-        self._lowered = reference.lower(self._weights, batch)
+        self._lowered_reference = reference.lower(self._abstract_weights, batch)
         self._reference: Any = None
-        self._compiling = threading.Lock()
+        self._compile_lock = threading.Lock()
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, behavior: str) -> "OnnxExporter":
+        """Returns an exporter for the spaces and the config that a checkpoint was saved with."""
         return cls(behavior, checkpoint.specs()[behavior], checkpoint.config())
 
     def _lower_for_unity(self) -> UnityModel:
-        return UnityModel(self.policy, self._outputs, self._weights, self._noise)
+        return UnityModel(self.policy, self._outputs, self._abstract_weights, self._noise)
 
     def compile(self) -> None:
-        with self._compiling:  # the members of a sweep share their makers
-            self._reference = self._reference or self._lowered.compile()
+        """Compiles the reference policy that models are verified against, unless that is done already."""
+        with self._compile_lock:  # the runs of a sweep share their exporters
+            self._reference = self._reference or self._lowered_reference.compile()
 
     def weights(self, arrays: Arrays, behavior: str | None = None) -> Weights:
+        """Returns the weights among a checkpoint's arrays: this behavior's, or another's of equal shapes."""
         return named_arrays.from_arrays(
-            self._weights, arrays, named_arrays.weights_prefix(behavior or self.behavior)
+            self._abstract_weights, arrays, named_arrays.weights_prefix(behavior or self.behavior)
         )
 
-    def witnessed(self, arrays: Arrays, iteration: int, field: str) -> np.ndarray:
-        """One array of the checkpoint's `Witness`, as rows."""
-        slots = np.asarray(arrays[named_arrays.obs_samples_prefix(self.behavior) + field])[
-            : min(iteration, obs_samples.SLOTS)
-        ]
-        return slots.reshape(-1, *slots.shape[2:])
+    def _sample_rows(self, arrays: Arrays, iteration: int, field: str) -> np.ndarray:
+        """Returns one array of the checkpoint's `ObsSamples` as `[rows, ...]`, without the unfilled slots."""
+        slots = np.asarray(arrays[named_arrays.obs_samples_prefix(self.behavior) + field])
+        filled = slots[: min(iteration, obs_samples.SLOTS)]
+        return filled.reshape(-1, *filled.shape[2:])
 
     def real_inputs(self, arrays: Arrays, iteration: int) -> dict[str, np.ndarray]:
-        """`VERIFIED_ROWS` of what the agents met in training."""
-        fields = {"action_mask": "seen.mask", "memory": "memory"}
-        rows = {
-            name: self.witnessed(
-                arrays, iteration, fields.get(name, f"seen.obs.{named_arrays.escaped(name)}")
-            )
-            for name in self._inputs
-        }
-        return {name: x[np.arange(VERIFIED_ROWS) * len(x) // VERIFIED_ROWS] for name, x in rows.items()}
+        """Returns `VERIFIED_ROWS` model inputs, spread evenly over the checkpoint's observation samples."""
+        fields = {"action_mask": f"{_OBSERVATION}.mask", "memory": "memory"}
+        inputs = {}
+        for name in self._inputs:
+            field = fields.get(name, f"{_OBSERVATION}.obs.{named_arrays.escaped(name)}")
+            rows = self._sample_rows(arrays, iteration, field)
+            inputs[name] = rows[np.arange(VERIFIED_ROWS) * len(rows) // VERIFIED_ROWS]
+        return inputs
 
     def reference(self, weights: Weights, inputs: Arrays) -> dict[str, np.ndarray]:
-        """The float32 policy's outputs."""
+        """Returns the outputs of the float32 policy on the CPU, for `VERIFIED_ROWS` inputs."""
         self.compile()
         return {name: np.asarray(x) for name, x in self._reference(weights, inputs).items()}
 
@@ -166,46 +183,48 @@ class OnnxExporter:
 
         Returns the parity error, or raises `verify.WrongModel`.
         """
-        weights, inputs = self.weights(arrays), self.real_inputs(arrays, checkpoint.record["iteration"])
-        unity, entries = None, self._metadata(checkpoint) | {"profile": profile}
+        iteration = checkpoint.record["iteration"]
+        weights, inputs = self.weights(arrays), self.real_inputs(arrays, iteration)
+        metadata = self._metadata(checkpoint) | {"profile": profile}
+        unity = None
         if profile == "unity":
             unity = self._unity = self._unity or self._lower_for_unity()
-            entries["sensors"] = unity.sensors
+            metadata["sensors"] = unity.sensors
         else:
-            entries["statistics"] = self._statistics(arrays, checkpoint.record["iteration"], weights)
+            metadata["statistics"] = self._describe_observations(arrays, iteration, weights)
         with files.publishing(path) as draft:
             with draft.open("wb") as file:
                 (unity.template if unity else self._template).write(file, weights)
             run, expected = Session(draft).run, self.reference(weights, inputs)
-            # Unity's contract has no value and no distribution, so there is nothing of theirs to compare.
-            found = expected | unity.run(run, inputs) if unity else run(inputs)
+            # A Unity model has no value or distribution outputs, so the reference's stand in for them.
+            actual = (expected | unity.run(run, inputs)) if unity else run(inputs)
             try:
                 error = verify.parity_error(
-                    found,
+                    actual,
                     expected,
                     self.policy.spec.action_space,
                     inputs.get("action_mask"),
                     output_units(self.policy, weights),
                 )
-            except verify.WrongModel as wrong:
+            except verify.WrongModel as mismatch:
                 raise verify.WrongModel(
                     f"The {'Unity' if unity else 'ONNX'} model of step {checkpoint.step} was not published: "
-                    f"{wrong}."
+                    f"{mismatch}."
                 ) from None
             with draft.open("ab") as file:
-                append_metadata(file, _as_text(entries | {"parity_error": f"{error:.3g}"}))
+                append_metadata(file, _as_text(metadata | {"parity_error": f"{error:.3g}"}))
         return error
 
-    def _statistics(self, arrays: Arrays, iteration: int, weights: Weights) -> dict[str, Any]:
+    def _describe_observations(self, arrays: Arrays, iteration: int, weights: Weights) -> dict[str, Any]:
         obs, next_obs = (
             {
-                name: self.witnessed(arrays, iteration, f"{field}.{named_arrays.escaped(name)}")
+                name: self._sample_rows(arrays, iteration, f"{field}.{named_arrays.escaped(name)}")
                 for name in self.policy.actor_inputs
             }
-            for field in ("seen.obs", "next_obs")
+            for field in (f"{_OBSERVATION}.obs", "next_obs")
         )
         moments = {name: (np.asarray(m.mean), np.asarray(m.var)) for name, m in weights.obs_moments.items()}
-        continued = self.witnessed(arrays, iteration, "continued")
+        continued = self._sample_rows(arrays, iteration, "continued")
         return statistics.describe(obs, next_obs, continued, self.policy.featurize.images, moments)
 
     def _metadata(self, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -221,9 +240,10 @@ class OnnxExporter:
         }
 
 
-def _as_text(entries: Mapping[str, Any]) -> dict[str, str]:
+def _as_text(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """Returns metadata as ONNX stores it: strings as they are, other values as JSON, and no None."""
     return {
         key: value if isinstance(value, str) else json.dumps(value)
-        for key, value in entries.items()
+        for key, value in metadata.items()
         if value is not None
     }

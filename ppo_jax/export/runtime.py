@@ -1,4 +1,4 @@
-"""An exported model, run by onnxruntime. No jax."""
+"""This module runs an exported model with onnxruntime. It does not import jax."""
 
 import json
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ import onnxruntime
 from ppo_jax import spaces
 from ppo_jax.errors import UsageError
 
-MODEL_FORMAT = 1
+MODEL_FORMAT = 1  # the newest version of the metadata entry `format` that can be read
 
 _DTYPES = {
     "tensor(float)": np.float32,
@@ -22,7 +22,11 @@ _DTYPES = {
 
 
 class Session:
-    """A model's graph, with arrays by name. It takes one thread, to leave the cores to training."""
+    """A Session runs an ONNX graph on named arrays. It uses one thread, to leave the cores to training.
+
+    Attributes:
+        inputs: By name, each input's shape without the batch axis, and its dtype.
+    """
 
     def __init__(self, model: Path | bytes) -> None:
         options = onnxruntime.SessionOptions()
@@ -39,13 +43,16 @@ class Session:
 
 
 class OnnxPolicy:
-    """What `load_policy` returns. It takes one observation as the env gives it, or a batch of them.
+    """An OnnxPolicy is an exported model that chooses actions. `load_policy` returns one.
+
+    It takes one observation as the env gives it, or a batch of them. A recurrent model keeps its memory
+    between calls, until `reset`.
 
     Attributes:
-        step: The env steps that it was trained for.
+        step: The number of env steps that it was trained for.
         observation_space, action_space: As in training.
         inputs: The shape of each of the model's inputs, without its batch axis.
-        metadata: The file's own, as text. docs/onnx.md lists the keys.
+        metadata: The file's metadata, as text. docs/onnx.md lists the keys.
     """
 
     def __init__(self, model: bytes, name: object) -> None:
@@ -70,35 +77,35 @@ class OnnxPolicy:
         self._memory: np.ndarray | None = None
 
     def __call__(self, obs: Any, action_mask: Any = None, sample: bool = False) -> Any:
-        """The most likely action, or with `sample` one drawn as in training."""
+        """Returns the most likely action, or with `sample` one drawn as in training."""
         outputs = self.outputs(obs, action_mask)
         return spaces.unflatten(self.action_space, outputs, "sampled_action" if sample else "action")
 
     def outputs(self, obs: Any, action_mask: Any = None) -> dict[str, np.ndarray]:
-        """Every output of the model, by name. A recurrent model's memory moves on by one step."""
-        shapes = self._session.inputs
-        inputs = dict(_observed(self.observation_space, obs, "obs"))
+        """Returns every output of the model, by name. A recurrent model's memory advances by one step."""
+        shapes = self.inputs
+        inputs = dict(_flatten_present(self.observation_space, obs, "obs"))
         if "action_mask" in shapes:
             if action_mask is None:
                 raise UsageError("This model was trained with action masks. Pass action_mask.")
             inputs["action_mask"] = action_mask
-        wanted = [name for name in shapes if name != "memory"]
-        if missing := [name for name in wanted if name not in inputs]:
+        required = [name for name in shapes if name != "memory"]
+        if missing := [name for name in required if name not in inputs]:
             raise UsageError(f"The observation lacks {missing[0]}. Give a value of {self.observation_space}.")
-        inputs = {name: np.asarray(inputs[name]) for name in wanted}
-        single = inputs[wanted[0]].ndim == len(shapes[wanted[0]][0])
-        batch = () if single else inputs[wanted[0]].shape[:1]
+        inputs = {name: np.asarray(inputs[name]) for name in required}
+        unbatched = inputs[required[0]].ndim == len(shapes[required[0]])
+        batch = () if unbatched else inputs[required[0]].shape[:1]
         for name, array in inputs.items():
-            if array.shape != (*batch, *shapes[name][0]):
+            if array.shape != (*batch, *shapes[name]):
                 raise UsageError(
-                    f"{name} has shape {array.shape}. The model takes {shapes[name][0]}, or a batch of them."
+                    f"{name} has shape {array.shape}. The model takes {shapes[name]}, or a batch of them."
                 )
-        inputs = {name: array[None] if single else array for name, array in inputs.items()}
+        inputs = {name: array[None] if unbatched else array for name, array in inputs.items()}
         if "memory" in shapes:
-            inputs["memory"] = self._memory_for(len(inputs[wanted[0]]))
+            inputs["memory"] = self._memory_for(len(inputs[required[0]]))
         outputs = self._session.run(inputs)
         self._memory = outputs.get("next_memory")
-        return {name: array[0] for name, array in outputs.items()} if single else outputs
+        return {name: array[0] for name, array in outputs.items()} if unbatched else outputs
 
     def reset(self, ended: Any = None) -> None:
         """Clears a recurrent model's memory for a new episode: all of it, or the rows where `ended`."""
@@ -108,16 +115,19 @@ class OnnxPolicy:
             self._memory = np.where(np.reshape(ended, (-1, 1)), np.float32(0), self._memory)
 
     def check_fit(self, env: Any) -> None:
-        """Shapes and choices must agree with the env's spaces for the model to run. Bounds need not."""
-        for name, own, other in (
+        """Raises `UsageError` unless the model has the env's shapes and choices. Bounds may differ."""
+        for name, model_space, env_space in (
             ("obs", self.observation_space, env.observation_space),
             ("action", self.action_space, env.action_space),
         ):
-            shapes = [
-                {path: x.shape for path, x in spaces.leaves(space, name).items()} for space in (own, other)
-            ]
-            if shapes[0] != shapes[1] or spaces.branches(own) != spaces.branches(other):
-                raise UsageError(f"The model's {name} space is {own}, and the env's is {other}. Check --env.")
+            model_shapes, env_shapes = (
+                {path: leaf.shape for path, leaf in spaces.leaves(space, name).items()}
+                for space in (model_space, env_space)
+            )
+            if model_shapes != env_shapes or spaces.branches(model_space) != spaces.branches(env_space):
+                raise UsageError(
+                    f"The model's {name} space is {model_space}, and the env's is {env_space}. Check --env."
+                )
 
     def _memory_for(self, batch: int) -> np.ndarray:
         if self._memory is None:
@@ -129,12 +139,15 @@ class OnnxPolicy:
         return self._memory
 
 
-def _observed(space: Any, value: Any, name: str) -> list[tuple[str, Any]]:
-    """Like `spaces.flatten`, but parts that only the critic saw may be missing."""
+def _flatten_present(space: Any, value: Any, name: str) -> list[tuple[str, Any]]:
+    """Returns the named leaves of `value` as `spaces.flatten` does, but critic-only parts may be absent."""
     if isinstance(space, spaces.Leaf):
         return [(name, value)]
     parts = value if isinstance(value, Mapping) else dict(enumerate(value))
     keys = space.spaces if isinstance(space.spaces, Mapping) else range(len(space.spaces))
     return [
-        leaf for key in keys if key in parts for leaf in _observed(space[key], parts[key], f"{name}.{key}")
+        leaf
+        for key in keys
+        if key in parts
+        for leaf in _flatten_present(space[key], parts[key], f"{name}.{key}")
     ]

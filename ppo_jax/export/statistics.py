@@ -1,6 +1,7 @@
-"""What a model remembers of its training observations, for `ppo_jax.diagnose`. No jax.
+"""This module writes and parses the statistics of training observations that a model carries.
 
-It is made at every export, so it only reduces and samples. All fitting is left to the reader.
+`ppo_jax.diagnose` compares a deployment with them. They are computed at every export, so they are only
+reductions and a sample, and all fitting is left to `diagnose`. It does not import jax.
 """
 
 import base64
@@ -12,28 +13,28 @@ from typing import Any
 
 import numpy as np
 
-MAX_FEATURES = 1024  # past this, an input is summed up as a whole, like an image
-MAX_SAMPLED_FEATURES = 64
+MAX_FEATURES = 1024  # past this, an input is summarized as a whole, like an image
+MAX_SAMPLED_FEATURES = 64  # the sample of transitions holds only the first ones
 _MAX_SAMPLED_STEPS = 512
 _MAX_SAMPLED_VALUES = 8192
-_MAX_PROFILE = 256
+_MAX_PROFILE = 256  # a longer axis gets no profile
 _PER_FEATURE = ("mean", "std", "low", "high", "change", "whole", "normalizer_mean", "normalizer_std")
 
 Arrays = Mapping[str, np.ndarray]
 
 
 def as_table(obs: Arrays, names: Collection[str]) -> np.ndarray:
-    """`[rows, features]`: the elements of these inputs, end to end."""
+    """Returns the named inputs flattened and concatenated, `[rows, features]`."""
     rows = len(next(iter(obs.values())))
     parts = [obs[name].reshape(rows, math.prod(obs[name].shape[1:])) for name in names]
     return np.concatenate([np.zeros((rows, 0)), *parts], 1)
 
 
 def axis_profile(images: np.ndarray, axis: int) -> np.ndarray:
-    """`[rows, size of the axis]`: each image's mean over its other axes."""
-    before, size = math.prod(images.shape[1 : axis + 1]), images.shape[axis + 1]
-    blocks = images.reshape(len(images), before, size, -1)
-    return np.einsum("rbsa->rs", blocks, dtype=np.float64) / (before * blocks.shape[3])
+    """Returns each image's mean over all its axes but one, `[rows, size of that axis]`."""
+    leading, size = math.prod(images.shape[1 : axis + 1]), images.shape[axis + 1]
+    blocks = images.reshape(len(images), leading, size, -1)
+    return np.einsum("rbsa->rs", blocks, dtype=np.float64) / (leading * blocks.shape[3])
 
 
 def describe(
@@ -43,75 +44,86 @@ def describe(
     images: Collection[str],
     normalizer: Mapping[str, tuple[np.ndarray, np.ndarray]],
 ) -> dict[str, Any]:
-    """The metadata entry `statistics`, which docs/onnx.md explains.
+    """Returns the metadata entry `statistics`, whose fields docs/onnx.md explains.
 
     Args:
         obs, next_obs: By input, `[rows, ...]`.
-        continued: `[rows]`, whether the two are of one episode.
+        continued: `[rows]`, whether the two belong to the same episode.
+        images: The names of the inputs that are images.
         normalizer: The mean and the variance of each input that the model normalizes.
     """
-    names, room = [], MAX_FEATURES
+    names, features_left = [], MAX_FEATURES
     for name, x in obs.items():
-        if name not in images and x[0].size <= room:
+        if name not in images and x[0].size <= features_left:
             names.append(name)
-            room -= x[0].size
-    now, then = (np.nan_to_num(as_table(x, names), posinf=0, neginf=0) for x in (obs, next_obs))
-    changes = (then - now)[continued]
+            features_left -= x[0].size
+    before, after = (np.nan_to_num(as_table(x, names), posinf=0, neginf=0) for x in (obs, next_obs))
+    changes = (after - before)[continued]
+    abs_changes = np.sort(np.abs(changes), 0)
     columns = {
-        "mean": now.mean(0),
-        "std": now.std(0),
-        "low": now.min(0),
-        "high": now.max(0),
-        "change": np.sort(np.abs(changes), 0)[len(changes) * 99 // 100] if len(changes) else 0 * now[0],
-        "whole": (now == np.rint(now)).all(0),
+        "mean": before.mean(0),
+        "std": before.std(0),
+        "low": before.min(0),
+        "high": before.max(0),
+        "change": abs_changes[len(changes) * 99 // 100] if len(changes) else 0 * before[0],
+        "whole": (before == np.rint(before)).all(0),
     }
     moments = {name: normalizer.get(name, np.zeros((2, obs[name][0].size))) for name in names}
-    mean, var = (np.concatenate([[], *(np.ravel(pair[i]) for pair in moments.values())]) for i in (0, 1))
+    mean = np.concatenate([[], *(np.ravel(mean) for mean, _ in moments.values())])
+    var = np.concatenate([[], *(np.ravel(var) for _, var in moments.values())])
     columns |= {"normalizer_mean": mean, "normalizer_std": np.sqrt(var)}
-    lists = {key: _numbers(values) for key, values in columns.items()}
+    rounded = {key: _round_for_json(values) for key, values in columns.items()}
 
-    width = min(now.shape[1], MAX_SAMPLED_FEATURES)
+    # An evenly spaced sample of transitions, standardized so that float16 can hold it.
+    width = min(before.shape[1], MAX_SAMPLED_FEATURES)
     count = min(len(changes), _MAX_SAMPLED_STEPS, _MAX_SAMPLED_VALUES // max(width, 1))
-    picked = np.arange(count) * len(changes) // max(count, 1)
-    centre, unit = np.array(lists["mean"][:width]), _unit(np.array(lists["std"][:width]))
-    steps = np.stack([now[continued][picked, :width] - centre, changes[picked, :width]], 1) / unit
+    sampled = np.arange(count) * len(changes) // max(count, 1)
+    centre, scale = np.array(rounded["mean"][:width]), _std_or_one(np.array(rounded["std"][:width]))
+    steps = np.stack([before[continued][sampled, :width] - centre, changes[sampled, :width]], 1) / scale
     return {
-        "observations": len(now),
+        "observations": len(before),
         "ends": round(1 - float(continued.mean()), 4),
         "inputs": names,
-        **lists,
+        **rounded,
         "steps": base64.b64encode(steps.clip(-6e4, 6e4).astype("<f2").tobytes()).decode(),
-        "pooled": {name: _pooled(x) for name, x in obs.items() if name not in names},
+        "pooled": {name: _summarize_whole(x) for name, x in obs.items() if name not in names},
     }
 
 
-def _pooled(images: np.ndarray) -> dict[str, Any]:
+def _summarize_whole(images: np.ndarray) -> dict[str, Any]:
+    """Returns the entry in `pooled` of an input `[rows, ...]` that has no statistics by feature."""
     if images.dtype.kind == "f":
         images = np.nan_to_num(images, posinf=0, neginf=0)
     sizes = images.shape[1:]
     profiles = [
         axis_profile(images, axis) if size <= _MAX_PROFILE else None for axis, size in enumerate(sizes)
     ]
-    low, high = _numbers([images.min(), images.max()])
+    low, high = _round_for_json([images.min(), images.max()])
     return {
         "low": low,
         "high": high,
-        "profiles": [None if x is None else _numbers(x.mean(0), 4) for x in profiles],
-        "spreads": [None if x is None else _numbers([np.sqrt(x.var(0).mean())], 4)[0] for x in profiles],
+        "profiles": [None if x is None else _round_for_json(x.mean(0), 4) for x in profiles],
+        "spreads": [
+            None if x is None else _round_for_json([np.sqrt(x.var(0).mean())], 4)[0] for x in profiles
+        ],
     }
 
 
-def _numbers(values: Any, digits: int = 7) -> list[float]:
+def _round_for_json(values: Any, digits: int = 7) -> list[float]:
     return [float(f"{x:.{digits}g}") for x in np.nan_to_num(np.asarray(values, float)).tolist()]
 
 
-def _unit(std: np.ndarray) -> np.ndarray:
+def _std_or_one(std: np.ndarray) -> np.ndarray:
     return np.where(std > 0, std, 1.0)
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """The entry as arrays: `[features]`, but `before` and `after`, which are `[steps, sampled features]`."""
+    """Statistics are the metadata entry `statistics`, parsed into arrays.
+
+    The arrays are `[features]`, except for the sample of transitions: `before` and `after` are
+    `[steps, sampled features]`. docs/onnx.md explains each field.
+    """
 
     ends: float
     inputs: list[str]
@@ -131,9 +143,12 @@ class Statistics:
     def parse(cls, text: str) -> "Statistics":
         data = json.loads(text)
         columns = {key: np.array(data[key], bool if key == "whole" else float) for key in _PER_FEATURE}
-        centre, unit = columns["mean"][:MAX_SAMPLED_FEATURES], _unit(columns["std"][:MAX_SAMPLED_FEATURES])
+        centre, scale = (
+            columns["mean"][:MAX_SAMPLED_FEATURES],
+            _std_or_one(columns["std"][:MAX_SAMPLED_FEATURES]),
+        )
         values = np.frombuffer(base64.b64decode(data["steps"]), "<f2")
-        steps = values.reshape(len(values) // max(2 * len(unit), 1), 2, len(unit)) * unit
+        steps = values.reshape(len(values) // max(2 * len(scale), 1), 2, len(scale)) * scale
         before = centre + steps[:, 0]
         after = before + steps[:, 1]
         return cls(data["ends"], data["inputs"], **columns, before=before, after=after, pooled=data["pooled"])

@@ -1,4 +1,4 @@
-"""From the policy's actions to the env's."""
+"""This module converts between the policy's flat actions and the leaves of the env's action space."""
 
 import math
 from collections.abc import Mapping
@@ -18,8 +18,8 @@ from ppo_jax.policy.distributions import Action
 _NO_BOUND = 1e30  # envs write the largest float where they mean infinity
 
 
-def _rounded_down(bounds: ArrayLike) -> np.ndarray:
-    """As float32. The nearest float32 to a float64 bound may lie outside the space."""
+def _round_down(bounds: ArrayLike) -> np.ndarray:
+    """Returns bounds rounded down to float32, since the nearest float32 may lie outside the space."""
     exact = np.array(bounds, np.float64)
     with np.errstate(over="ignore"):
         nearest = exact.astype(np.float32)
@@ -27,13 +27,15 @@ def _rounded_down(bounds: ArrayLike) -> np.ndarray:
 
 
 class ActionLayout:
-    """Where each leaf of an action space lies in an `Action`.
+    """An ActionLayout says where each leaf of an action space lies in an `Action`.
+
+    A branch is one discrete choice: a Discrete, or one element of a MultiDiscrete or MultiBinary.
 
     Attributes:
-        branches: The number of choices in each discrete branch.
+        branches: The number of choices in each branch.
         size: The number of continuous elements.
-        centre, scale: `[size]`; they map -1 and 1 to an element's bounds. One that lacks a bound is
-            not rescaled, and is only moved as far as it takes to start inside the other bound.
+        centre, scale: `[size]`, which map -1 and 1 to an element's bounds. An element that lacks a bound is
+            not rescaled, and is only shifted as far as it takes to start inside the other bound.
     """
 
     def __init__(self, space: Space) -> None:
@@ -43,26 +45,27 @@ class ActionLayout:
             if not np.issubdtype(box.dtype, np.floating):
                 raise UsageError(f"{name} is a Box of {box.dtype}. For whole numbers, use MultiDiscrete.")
         self.branches = spaces.branches(space)
-        self._low = -_rounded_down([-x for box in boxes.values() for x in box.low.flat])
-        self._high = _rounded_down([x for box in boxes.values() for x in box.high.flat])
+        self._low = -_round_down([-x for box in boxes.values() for x in box.low.flat])
+        self._high = _round_down([x for box in boxes.values() for x in box.high.flat])
         self.size = len(self._low)
         if not self.head_size:
             raise UsageError("The action space is empty. For an env with nothing to choose, use Discrete(1).")
         bounded = (self._low > -_NO_BOUND) & (self._high < _NO_BOUND)
         low, high = np.where(bounded, self._low, -1), np.where(bounded, self._high, 1)
-        inside = np.minimum(np.maximum(0, self._low + 1), self._high - 1)
-        self.centre, self.scale = np.where(bounded, (high + low) / 2, inside), (high - low) / 2
+        unbounded_centre = np.minimum(np.maximum(0, self._low + 1), self._high - 1)
+        self.centre, self.scale = np.where(bounded, (high + low) / 2, unbounded_centre), (high - low) / 2
 
     @property
     def head_size(self) -> int:
+        """Returns the width of the actor's output: all the logits, and a mean for each continuous element."""
         return sum(self.branches) + self.size
 
     def in_env_units(self, continuous: jax.Array) -> jax.Array:
-        """`[batch, size]`, scaled to the bounds but not clipped."""
+        """Returns continuous actions `[batch, size]` scaled to their bounds, but not clipped."""
         return self.centre + self.scale * continuous
 
     def to_env(self, action: Action) -> dict[str, jax.Array]:
-        """The leaves of a batch of actions, each within its space."""
+        """Returns a batch of actions as the env takes them: by leaf, and clipped to the space."""
         continuous = jnp.clip(self.in_env_units(action.continuous), self._low, self._high)
         leaves, next_continuous, next_discrete = {}, 0, 0
         for name, leaf in self._leaves.items():
@@ -78,7 +81,7 @@ class ActionLayout:
         return leaves
 
     def from_env(self, leaves: Mapping[str, np.ndarray]) -> Action:
-        """The inverse of `to_env`, in numpy."""
+        """Converts the env's actions `[rows, ...]` back to the policy's, in numpy. It undoes `to_env`."""
         rows = len(next(iter(leaves.values())))
         discrete, continuous = [np.zeros((rows, 0))], [np.zeros((rows, 0))]
         for name, leaf in self._leaves.items():

@@ -1,4 +1,7 @@
-"""From features to the one vector that the dense layers read."""
+"""This module encodes features into the one vector that the dense layers read.
+
+Images go through a built-in CNN, unless `network.encoder` names a user's flax module for the observation.
+"""
 
 import dataclasses
 import functools
@@ -21,14 +24,18 @@ RELU_INIT = nn.initializers.orthogonal(math.sqrt(2))
 _NATURE_MAX_SIDE = 256  # its dense layer grows with the area, to 26 million weights here
 _SMALL_SIDE = 12  # the small network halves an image until no side is longer
 
+_STATELESS_HINT = (
+    "An encoder holds only parameters and draws nothing: use LayerNorm or GroupNorm, and no Dropout."
+)
+
 # Makes a user's encoder, given the module's name.
 MakeEncoder = Callable[..., nn.Module]
 
 
 class Cnn(nn.Module):
-    """`[batch, height, width, channels]` to `[batch, width]`, by a choice of `network.cnn`."""
+    """A Cnn encodes images `[batch, height, width, channels]` as vectors `[batch, features]`."""
 
-    kind: str
+    kind: str  # the setting `network.cnn`
     dtype: Any
 
     @nn.compact
@@ -48,47 +55,53 @@ class Cnn(nn.Module):
         return nn.relu(nn.Dense(width, dtype=self.dtype, kernel_init=RELU_INIT, name="dense")(flattened(x)))
 
 
-def encode(features: Features, cnn: str, own: MakeEncoder | None, dtype: Any) -> jax.Array:
-    """`[batch, width]`. Call it inside a compact module, which then holds the encoders' parameters."""
+def encode(features: Features, cnn: str, user_encoder: MakeEncoder | None, dtype: Any) -> jax.Array:
+    """Returns all features as one vector, `[batch, width]`.
+
+    Call it inside a compact flax module, which then holds the encoders' parameters.
+    """
     if not features.apart:
         return features.vector
-    if own is not None:
-        parts = [own(name="encoder")(as_given_to_user(features))]
+    if user_encoder is not None:
+        parts = [user_encoder(name="encoder")(user_encoder_input(features))]
     else:
-        leaves = [_from_bytes(features.apart[name]) for name in sorted(features.apart)]
+        leaves = [_scale_bytes(features.apart[name]) for name in sorted(features.apart)]
         parts = [Cnn(cnn, dtype, name=f"cnn_{i}")(x) if x.ndim == 4 else x for i, x in enumerate(leaves)]
     return jnp.concatenate([features.vector, *parts], 1)
 
 
-def as_given_to_user(features: Features) -> Any:
-    """The array of a plain space, or a dict by the keys that `network.critic_only` also takes."""
-    leaves = {name.removeprefix("obs."): _from_bytes(x) for name, x in features.apart.items()}
+def user_encoder_input(features: Features) -> Any:
+    """Returns the observation as a user's encoder gets it.
+
+    That is one array for a plain space, and otherwise a dict by the keys that `network.critic_only` takes.
+    """
+    leaves = {name.removeprefix("obs."): _scale_bytes(x) for name, x in features.apart.items()}
     return leaves["obs"] if "obs" in features.apart else leaves
 
 
-def _from_bytes(x: jax.Array) -> jax.Array:
+def _scale_bytes(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32) * (1 / 255) if x.dtype == jnp.uint8 else x
 
 
-_STATELESS = "An encoder holds only parameters and draws nothing: use LayerNorm or GroupNorm, and no Dropout."
-
-
 def load_encoder(config: NetworkConfig, examples: list[Any]) -> MakeEncoder:
-    """What makes the encoder. It is tried on `examples`, the shapes of the batches that it will get."""
+    """Imports the user's encoder, checks it, and returns a function that makes it.
+
+    `examples` have the shapes and dtypes of the batches that it will get.
+    """
     assert config.encoder is not None
-    module = _find(config.encoder)
-    known = [field.name for field in dataclasses.fields(module) if field.name not in ("name", "parent")]
+    module = _resolve_module(config.encoder)
+    fields = [field.name for field in dataclasses.fields(module) if field.name not in ("name", "parent")]
     for name in config.encoder_kwargs:
-        if name not in known:
-            hint = suggest(name, known) if known else "It takes none."
+        if name not in fields:
+            hint = suggest(name, fields) if fields else "It takes none."
             raise UsageError(f"network.encoder_kwargs.{name} is not a field of {module.__name__}. {hint}")
     make = functools.partial(module, **config.encoder_kwargs)
     for obs in examples:
-        _try(make, module.__name__, obs)
+        _check_encoder(make, module.__name__, obs)
     return make
 
 
-def _find(address: str) -> type[nn.Module]:
+def _resolve_module(address: str) -> type[nn.Module]:
     module = imports.resolve(address, "network.encoder", _is_module)
     if not _is_module(module):
         raise UsageError(f"network.encoder: {address} must be a subclass of flax.linen.Module.")
@@ -99,12 +112,14 @@ def _is_module(value: Any) -> bool:
     return isinstance(value, type) and issubclass(value, nn.Module)
 
 
-def _try(make: MakeEncoder, name: str, obs: Any) -> None:
+def _check_encoder(make: MakeEncoder, name: str, obs: Any) -> None:
+    """Traces an encoder, and raises `UsageError` unless it is stateless and returns `[batch, width]`."""
+
     def run(obs: Any) -> Any:
         variables = make().init(jax.random.key(0), obs)
-        other = sorted(set(variables) - {"params"})
-        if other:
-            raise UsageError(f"The encoder {name} keeps {other[0]}. {_STATELESS}")
+        collections = sorted(set(variables) - {"params"})
+        if collections:
+            raise UsageError(f"The encoder {name} keeps {collections[0]}. {_STATELESS_HINT}")
         return make().apply(variables, obs)
 
     try:
@@ -112,10 +127,12 @@ def _try(make: MakeEncoder, name: str, obs: Any) -> None:
     except UsageError:
         raise
     except flax.errors.InvalidRngError as error:
-        raise UsageError(f"The encoder {name} draws random numbers. {_STATELESS}") from error
+        raise UsageError(f"The encoder {name} draws random numbers. {_STATELESS_HINT}") from error
     except Exception as error:
-        given = jax.tree.map(lambda x: ["batch", *x.shape[1:]], obs)
-        raise UsageError(f"{imports.explain(f'The encoder {name}', error)}. It was given {given}.") from error
+        input_shapes = jax.tree.map(lambda x: ["batch", *x.shape[1:]], obs)
+        raise UsageError(
+            f"{imports.explain(f'The encoder {name}', error)}. It was given {input_shapes}."
+        ) from error
     batch, shape = jax.tree.leaves(obs)[0].shape[0], getattr(output, "shape", None)
     if (
         shape is None
@@ -123,7 +140,7 @@ def _try(make: MakeEncoder, name: str, obs: Any) -> None:
         or shape[0] != batch
         or not jnp.issubdtype(output.dtype, jnp.floating)
     ):
-        found = f"a {type(output).__name__}" if shape is None else f"{output.dtype}{list(shape)}"
+        returned = f"a {type(output).__name__}" if shape is None else f"{output.dtype}{list(shape)}"
         raise UsageError(
-            f"The encoder {name} must return floats [batch, width], but for {batch} rows it gave {found}."
+            f"The encoder {name} must return floats [batch, width], but for {batch} rows it gave {returned}."
         )

@@ -1,4 +1,4 @@
-"""The actor and the critic. Module names are part of the checkpoint format."""
+"""This module holds the actor and critic networks. Module names are part of the checkpoint format."""
 
 from typing import Any, NamedTuple
 
@@ -15,6 +15,8 @@ ACTIVATIONS = {"tanh": jnp.tanh, "relu": nn.relu, "elu": nn.elu, "swish": nn.swi
 
 
 class Outputs(NamedTuple):
+    """Outputs are the results of one forward pass of both networks."""
+
     head: jax.Array  # [rows, head size]: logits, then means
     log_std: jax.Array  # [continuous size]
     value: jax.Array  # [rows], in units of the reward scale
@@ -22,7 +24,7 @@ class Outputs(NamedTuple):
 
 
 class Body(nn.Module):
-    """The encoders, and then the dense layers."""
+    """A Body is the part of a network below its head: the encoders, and then the dense layers."""
 
     config: NetworkConfig
     encoder: MakeEncoder | None
@@ -40,10 +42,10 @@ class Body(nn.Module):
 
 
 class Head(nn.Module):
-    """A dense layer whose sums are float32 whatever its input's precision."""
+    """A Head is an output layer, which accumulates in float32 whatever its input's precision."""
 
     size: int
-    gain: float
+    gain: float  # of the orthogonal initialization
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -53,9 +55,10 @@ class Head(nn.Module):
 
 
 class ActorCritic(nn.Module):
-    """Both networks. XLA drops whichever one's outputs go unused.
+    """An ActorCritic holds both networks. XLA drops the one whose outputs go unused.
 
-    A head reads its body's output, and beside it the output of the memory that the body feeds.
+    In a recurrent network, a head reads both its body's output and the output of the memory that the body
+    feeds.
     """
 
     config: NetworkConfig
@@ -67,7 +70,7 @@ class ActorCritic(nn.Module):
 
     @property
     def memory_size(self) -> int:
-        """The actor's state, and then the critic's where it has its own."""
+        """Returns the width of the recurrent state: the actor's, then the critic's if it has its own."""
         if self.config.memory is None:
             return 0
         return state_size(self.config.memory) * (1 if self.config.shared or self.critic_only else 2)
@@ -81,7 +84,7 @@ class ActorCritic(nn.Module):
             memory: `[batch, memory size]`, before the first step.
             ended: For sequences, bool `[length, batch]`: the memory is cleared after these steps.
         """
-        config, states = self.config, list[jax.Array]()
+        config, next_states = self.config, list[jax.Array]()
 
         def body(name: str, features: Features) -> jax.Array:
             return Body(config, self.encoder, self.dtype, name=name)(features)
@@ -91,10 +94,12 @@ class ActorCritic(nn.Module):
             if config.memory is None:
                 return x
             size = state_size(config.memory)
-            before = memory[:, len(states) * size : (len(states) + 1) * size]
-            recalled, after = Memory(config.memory, self.dtype, name=f"{name}_memory")(x, before, ended)
-            states.append(after)
-            return jnp.concatenate([x, recalled.astype(x.dtype)], 1)
+            state = memory[:, len(next_states) * size : (len(next_states) + 1) * size]
+            memory_output, next_state = Memory(config.memory, self.dtype, name=f"{name}_memory")(
+                x, state, ended
+            )
+            next_states.append(next_state)
+            return jnp.concatenate([x, memory_output.astype(x.dtype)], 1)
 
         if config.shared:
             actor = critic = with_memory("shared", features)
@@ -104,13 +109,13 @@ class ActorCritic(nn.Module):
             actor = with_memory("actor", features.without(self.critic_only))
             if config.memory is not None:
                 # A memory of the critic's own would carry what only it sees into the exported model.
-                recalled = jax.lax.stop_gradient(actor[:, -config.memory.size :])
-                features = features._replace(vector=jnp.concatenate([features.vector, recalled], 1))
+                memory_output = jax.lax.stop_gradient(actor[:, -config.memory.size :])
+                features = features._replace(vector=jnp.concatenate([features.vector, memory_output], 1))
             critic = body("critic", features)
         init = nn.initializers.constant(self.config.log_std_init)
         return Outputs(
             head=Head(self.head_size, gain=0.01, name="actor_head")(actor),
             log_std=self.param("log_std", init, (self.continuous_size,), jnp.float32),
             value=Head(1, gain=1.0, name="critic_head")(critic)[:, 0],
-            memory=jnp.concatenate(states, 1) if states else memory,
+            memory=jnp.concatenate(next_states, 1) if next_states else memory,
         )

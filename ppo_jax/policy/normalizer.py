@@ -1,4 +1,4 @@
-"""Running moments, and the scaling of observations and rewards by them."""
+"""This module keeps running means and variances, and scales observations and rewards by them."""
 
 from typing import Any, NamedTuple
 
@@ -11,13 +11,15 @@ OBS_LIMIT = 10.0  # normalized observations are clipped to this many standard de
 
 
 class Moments(NamedTuple):
+    """Moments are the running mean and variance of some data. The field names are checkpoint keys."""
+
     count: jax.Array  # type: ignore[assignment]  # []; a float, since int32 ends at 2.1 billion
     mean: jax.Array  # [...]
     var: jax.Array  # [...]
 
 
 def no_moments(shape: tuple[int, ...]) -> Moments:
-    """Moments of no data, under which both scalings are the identity."""
+    """Returns the moments of no data, under which both scalings are the identity."""
     return Moments(jnp.zeros(()), jnp.zeros(shape), jnp.zeros(shape))
 
 
@@ -27,30 +29,36 @@ def update(
     counted: jax.Array | None = None,
     collectives: Collectives = SINGLE_DEVICE,
 ) -> Moments:
-    """Merges in a batch `[n, ...]`, or its rows where `counted`, by Chan's pairwise formula.
+    """Returns the moments with a batch `[n, ...]` merged in, by Chan's pairwise formula.
 
-    Along an axis where the moments have size 1, all elements are samples of one quantity.
+    Along an axis where the moments have size 1, all elements are samples of one quantity, as the pixels of a
+    channel are.
+
+    Args:
+        counted: bool `[n]`, the rows to include. The default is all.
+        collectives: Combines the batches of all devices.
     """
-    if pooled := [axis for axis, size in enumerate(moments.mean.shape, 1) if size < batch.shape[axis]]:
-        batch = jnp.moveaxis(batch, pooled, range(len(pooled))).reshape(-1, *moments.mean.shape)
-    added: Any = float(len(batch) * collectives.count)
-    sample = batch[0]
+    if pooled_axes := [axis for axis, size in enumerate(moments.mean.shape, 1) if size < batch.shape[axis]]:
+        batch = jnp.moveaxis(batch, pooled_axes, range(len(pooled_axes))).reshape(-1, *moments.mean.shape)
+    batch_count: Any = float(len(batch) * collectives.count)
+    pivot = batch[0]
     if counted is not None:
         counted = jnp.tile(counted, len(batch) // len(counted))
-        added, sample = collectives.psum(counted.sum(dtype=jnp.float32)), batch[counted.argmax()]
+        batch_count, pivot = collectives.psum(counted.sum(dtype=jnp.float32)), batch[counted.argmax()]
         counted = counted.reshape(-1, *[1] * moments.mean.ndim)
-    # Summing offsets from one sample keeps a large constant from swamping a small spread.
-    sample = collectives.pmax(sample)
-    mean_offset, batch_var = collectives.moments(batch - sample, counted, axis=0)
-    count = moments.count + added
-    share = added / jnp.maximum(count, 1)
-    shift = (sample - moments.mean) + mean_offset
-    var = (1 - share) * moments.var + share * batch_var + jnp.square(jnp.sqrt(share * (1 - share)) * shift)
-    return Moments(count, moments.mean + share * shift, var)
+    # Summing offsets from one sample, the pivot, keeps a large constant from swamping a small spread.
+    pivot = collectives.pmax(pivot)
+    mean_offset, batch_var = collectives.moments(batch - pivot, counted, axis=0)
+    count = moments.count + batch_count
+    batch_weight = batch_count / jnp.maximum(count, 1)
+    mean_shift = (pivot - moments.mean) + mean_offset
+    within = (1 - batch_weight) * moments.var + batch_weight * batch_var
+    var = within + jnp.square(jnp.sqrt(batch_weight * (1 - batch_weight)) * mean_shift)
+    return Moments(count, moments.mean + batch_weight * mean_shift, var)
 
 
 def standardize(moments: Moments, x: jax.Array) -> jax.Array:
-    """Centres and scales `x`. A feature that has never varied is only centred."""
+    """Centres, scales and clips `x`. A feature that has never varied is only centred."""
     # The floors keep rounding noise from being blown up into a signal, whatever the feature's units.
     floor = jnp.maximum(1e-6 * jnp.abs(moments.mean), 1e-8)
     std = jnp.where(moments.var > 0, jnp.maximum(jnp.sqrt(moments.var), floor), 1.0)
@@ -58,7 +66,7 @@ def standardize(moments: Moments, x: jax.Array) -> jax.Array:
 
 
 def reward_scale(returns: Moments) -> jax.Array:
-    """The root mean square of discounted returns: the unit in which the critic works.
+    """Returns the root mean square of discounted returns, which is the unit in which the critic works.
 
     Unlike their standard deviation it does not vanish when all returns are alike, so scaled rewards
     need no clipping and values convert back exactly.

@@ -1,4 +1,4 @@
-"""A behavior's policy: the one inference path for training, evaluation and export."""
+"""This module holds a behavior's policy: the one inference path for training, evaluation and export."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -12,36 +12,40 @@ from ppo_jax.errors import UsageError
 from ppo_jax.policy import normalizer
 from ppo_jax.policy.actions import ActionLayout
 from ppo_jax.policy.distributions import Distribution, Noise, gumbel_from_uniform
-from ppo_jax.policy.encoders import MakeEncoder, as_given_to_user, load_encoder
+from ppo_jax.policy.encoders import MakeEncoder, load_encoder, user_encoder_input
 from ppo_jax.policy.networks import ActorCritic, Outputs
 from ppo_jax.policy.normalizer import Moments
 from ppo_jax.policy.preprocessing import Features, Featurizer
 
 Params = dict[str, Any]
-Forward = Callable[[Params, Features, jax.Array], Outputs]
+Forward = Callable[[Params, Features, jax.Array], Outputs]  # the last argument is the memory
 
 
 class Weights(NamedTuple):
-    """All that a policy has learned."""
+    """Weights are all that a policy has learned. The field names are checkpoint keys."""
 
-    params: Params
-    obs_moments: dict[str, Moments]
-    return_moments: Moments
+    params: Params  # of the networks
+    obs_moments: dict[str, Moments]  # for each observation leaf that is normalized
+    return_moments: Moments  # of discounted returns, which give the reward scale
 
 
 class Inference(NamedTuple):
+    """An Inference is the policy's result for one step of a batch of observations."""
+
     distribution: Distribution
     value: jax.Array  # [batch], in the env's reward units
     memory: jax.Array  # [batch, memory size]
 
 
 class Policy:
-    """The structure of a policy. Its methods are pure, and take the `Weights`.
+    """A Policy maps observations to action distributions and values.
+
+    It holds only the structure. Its methods are pure, and take the `Weights`.
 
     Attributes:
         actor_inputs: The names of the observation's leaves that the action and the memory depend on.
         privileged: Whether there are other leaves, which only the value depends on.
-        sequence_length: The steps that a gradient flows back through.
+        sequence_length: The number of steps that a gradient flows back through.
     """
 
     def __init__(
@@ -68,12 +72,15 @@ class Policy:
 
         def examples() -> list[Any]:
             features = self.blank_features(3)
-            views = [features, features.without(self.featurize.critic_only)]
-            return [as_given_to_user(view) for view in views[: 1 + self.privileged]]
+            views = [features]
+            if self.privileged:  # the actor's encoder gets fewer leaves than the critic's
+                views.append(features.without(self.featurize.critic_only))
+            return [user_encoder_input(view) for view in views]
 
         return load_encoder(self.config, jax.eval_shape(examples))
 
     def blank_features(self, batch: int) -> Features:
+        """Returns the features of a batch of all-zero observations, for when only shapes matter."""
         obs = {
             name: jnp.zeros((batch, *(leaf.shape or ())), spaces.dtype_of(leaf))
             for name, leaf in self.featurize.leaves.items()
@@ -85,12 +92,13 @@ class Policy:
         return Weights(dict(variables["params"]), self.featurize.no_moments(), normalizer.no_moments(()))
 
     def no_memory(self, batch: int) -> jax.Array:
+        """Returns the memory that an episode starts with: zeros, `[batch, memory size]`."""
         return jnp.zeros((batch, self.memory_size))
 
     def forward(
         self, params: Params, features: Features, memory: jax.Array, ended: jax.Array | None = None
     ) -> Outputs:
-        """See `ActorCritic.__call__`."""
+        """Runs the networks on one step or on sequences. `ActorCritic.__call__` gives the shapes."""
         outputs: Any = self.network.apply({"params": params}, features, memory, ended)
         return outputs
 
@@ -105,13 +113,13 @@ class Policy:
         memory: jax.Array,
         forward: Forward | None = None,
     ) -> Inference:
-        """One step from raw observations. `forward` swaps in a kernel for the networks."""
+        """Runs one step on raw observations `[batch, ...]`. `forward` replaces the networks with a kernel."""
         outputs = (forward or self.forward)(weights.params, self.featurize(weights.obs_moments, obs), memory)
         value = outputs.value * normalizer.reward_scale(weights.return_moments)
         return Inference(self.distribution(outputs, mask), value, outputs.memory)
 
     def draw_noise(self, key: jax.Array, shape: tuple[int, ...]) -> Noise:
-        """Noise for `shape` draws of an action."""
+        """Returns the noise for sampling actions, as arrays `[*shape, ...]`."""
         discrete, continuous = jax.random.split(key)
         return Noise(
             gumbel_from_uniform(jax.random.uniform(discrete, (*shape, sum(self.actions.branches)))),

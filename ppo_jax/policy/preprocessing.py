@@ -1,4 +1,7 @@
-"""From raw observations to what the networks read."""
+"""This module turns raw observations into the features that the networks read.
+
+It normalizes floats, one-hot encodes discrete values, and decides which leaves are images.
+"""
 
 import itertools
 import math
@@ -19,26 +22,33 @@ from ppo_jax.policy import normalizer
 from ppo_jax.policy.normalizer import Moments
 
 MAX_ONE_HOT = 65_536  # columns for one discrete leaf; a rollout holds them all as floats
+NATURE_MIN_SIDE = 36  # the Nature CNN's three unpadded convolutions reduce this to one pixel
+
+_MIN_SIDE = 5  # on a smaller grid a 3 x 3 window sees most of it, and a dense layer does as well
+_GRID_SIDE = 16  # up to here, bytes are more often the codes of a grid world's cells than colours
 
 
 class Features(NamedTuple):
-    """Floats are normalized and choices are one-hot."""
+    """Features are preprocessed observations: floats are normalized, and discrete values are one-hot."""
 
-    vector: jax.Array  # [batch, width]: the plain leaves, end to end
+    vector: jax.Array  # [batch, width]: the leaves that are not in `apart`, concatenated
     # The other leaves, by name. An image is `[batch, height, width, channels]`, and may be uint8.
     # What only the critic sees is `[batch, width]`. For a user's encoder, all leaves keep their axes.
     apart: dict[str, jax.Array] = {}
 
     def without(self, names: Collection[str]) -> "Features":
+        """Returns the features less these leaves of `apart`."""
         return self._replace(apart={name: x for name, x in self.apart.items() if name not in names})
 
 
 class Featurizer:
-    """Has no parameters to learn, so a rollout is featurized once for all its epochs.
+    """A Featurizer turns observations into `Features`.
+
+    It has no parameters to learn, so a rollout is featurized once for all its epochs.
 
     Attributes:
         leaves: All leaves of the observation space, by name.
-        images: Those that are read as pictures.
+        images: Those that are read as images.
         critic_only: The names of those that the actor does not read.
     """
 
@@ -46,47 +56,49 @@ class Featurizer:
         self.leaves = spaces.leaves(space, "obs")
         _check_sizes(self.leaves)
         self.images = find_images(self.leaves, config)
-        self.critic_only = _critic_only(self.leaves, config)
+        self.critic_only = _find_critic_only(self.leaves, config)
         self.normalize = normalize
-        self._own_encoder = config.encoder is not None
-        self._bytes = {
+        self._has_user_encoder = config.encoder is not None
+        self._uint8_images = {
             name for name, image in self.images.items() if stays_in_bytes(self.leaves[name], image, normalize)
         }
 
     def no_moments(self) -> dict[str, Moments]:
-        """Empty statistics for each leaf that is normalized."""
+        """Returns empty statistics for each leaf that is normalized."""
         return {
             name: normalizer.no_moments(self.images[name].per_channel if name in self.images else leaf.shape)
             for name, leaf in self.leaves.items()
-            if self.normalize and isinstance(leaf, Box) and name not in self._bytes
+            if self.normalize and isinstance(leaf, Box) and name not in self._uint8_images
         }
 
     def __call__(self, moments: Mapping[str, Moments], obs: Mapping[str, jax.Array]) -> Features:
-        plain, apart = [], {}
+        """Returns the features of raw observations, which are given by leaf as `[batch, ...]`."""
+        vector_parts, apart = [], {}
         for name, leaf in self.leaves.items():
-            x = obs[name] if name in self._bytes else _as_floats(leaf, moments.get(name), obs[name])
+            x = obs[name] if name in self._uint8_images else _as_floats(leaf, moments.get(name), obs[name])
             batch = x.shape[0]
             if name in self.images:
                 apart[name] = self.images[name].channels_last(x)
-            elif self._own_encoder:
+            elif self._has_user_encoder:
                 apart[name] = x
             elif name in self.critic_only:
                 apart[name] = flattened(x)
             else:
-                plain.append(flattened(x))
-        return Features(jnp.concatenate(plain, 1) if plain else jnp.zeros((batch, 0)), apart)
+                vector_parts.append(flattened(x))
+        return Features(jnp.concatenate(vector_parts, 1) if vector_parts else jnp.zeros((batch, 0)), apart)
 
 
 def flattened(x: jax.Array) -> jax.Array:
-    """`[batch, ...]` as `[batch, width]`."""
+    """Reshapes `[batch, ...]` to `[batch, width]`."""
     return x.reshape(x.shape[0], math.prod(x.shape[1:]))
 
 
 def _as_floats(leaf: spaces.Leaf, moments: Moments | None, x: jax.Array) -> jax.Array:
+    """Returns a leaf as float32: one-hot if it is discrete, and standardized if it has moments."""
     if isinstance(leaf, Box | MultiBinary):
         x = x.astype(jnp.float32)
         return x if moments is None else normalizer.standardize(moments, x)
-    # Neighbouring elements with the same choices are compared at once, so a whole board is one operation.
+    # Adjacent elements with the same choices are compared at once, so a whole grid is one operation.
     x, parts, first = flattened(x), [], 0
     for (count, start), run in itertools.groupby(zip(*spaces.choices(leaf), strict=True)):
         width = len(list(run))
@@ -106,8 +118,8 @@ def _check_sizes(leaves: Mapping[str, spaces.Leaf]) -> None:
             )
 
 
-def _critic_only(leaves: Collection[str], config: NetworkConfig) -> tuple[str, ...]:
-    """The leaves at or under the keys in `network.critic_only`."""
+def _find_critic_only(leaves: Collection[str], config: NetworkConfig) -> tuple[str, ...]:
+    """Returns the names of the leaves at or under the keys in `network.critic_only`."""
     hidden = set()
     for key in config.critic_only:
         if "obs" in leaves:
@@ -115,11 +127,11 @@ def _critic_only(leaves: Collection[str], config: NetworkConfig) -> tuple[str, .
                 "network.critic_only names parts of a Dict or Tuple observation, but this env's is a single "
                 "array. Have the env return a Dict, or leave the setting out."
             )
-        under = {name for name in leaves if f"{name}.".startswith(f"obs.{key}.")}
-        if not under:
+        matches = {name for name in leaves if f"{name}.".startswith(f"obs.{key}.")}
+        if not matches:
             keys = [name.removeprefix("obs.") for name in leaves]
             raise UsageError(f"network.critic_only: the observation has no {key!r}. {suggest(key, keys)}")
-        hidden |= under
+        hidden |= matches
     if len(hidden) == len(leaves):
         raise UsageError("network.critic_only names the whole observation. Leave the actor something to see.")
     if hidden and config.shared:
@@ -127,47 +139,45 @@ def _critic_only(leaves: Collection[str], config: NetworkConfig) -> tuple[str, .
     return tuple(name for name in leaves if name in hidden)
 
 
-NATURE_MIN_SIDE = 36  # what its three unpadded convolutions reduce to one pixel
-
-_MIN_SIDE = 5  # on a smaller board a 3 x 3 window sees most of it, and a dense layer does as well
-_GRID_SIDE = 16  # up to here, bytes are more often the codes of a grid world's cells than colours
-
-
 @dataclass(frozen=True)
 class Image:
-    """An observation leaf that is read as a picture. Stacked frames count as more channels.
+    """An Image is the layout of an observation leaf that is read as an image.
+
+    Stacked frames count as more channels.
 
     Attributes:
-        shape: The leaf's own.
-        top: The axis of its rows. Its columns are the next.
+        shape: The shape of the leaf.
+        height_axis: The axis of its height. The next axis is its width.
     """
 
     shape: tuple[int, ...]
-    top: int
+    height_axis: int
 
     @property
     def sides(self) -> tuple[int, ...]:
-        return self.shape[self.top : self.top + 2]
+        """Returns the height and the width."""
+        return self.shape[self.height_axis : self.height_axis + 2]
 
     @property
     def per_channel(self) -> tuple[int, ...]:
-        """The shape of a statistic that all pixels of a channel share."""
-        return (*self.shape[: self.top], 1, 1, *self.shape[self.top + 2 :])
+        """Returns the shape of a statistic that all pixels of a channel share."""
+        return (*self.shape[: self.height_axis], 1, 1, *self.shape[self.height_axis + 2 :])
 
     def channels_last(self, x: jax.Array) -> jax.Array:
-        """`[batch, *shape]` as `[batch, height, width, channels]`."""
-        x = jax.numpy.moveaxis(x, (self.top + 1, self.top + 2), (1, 2))
+        """Rearranges `[batch, *shape]` to `[batch, height, width, channels]`."""
+        x = jnp.moveaxis(x, (self.height_axis + 1, self.height_axis + 2), (1, 2))
         return x.reshape(x.shape[0], *self.sides, math.prod(self.per_channel))
 
 
 def find_images(leaves: dict[str, spaces.Leaf], config: NetworkConfig) -> dict[str, Image]:
+    """Returns the leaves that `network.cnn` reads as images, with their layouts."""
     if config.cnn == "none":
         return {}
     images = {name: image for name, leaf in leaves.items() if (image := _as_image(leaf, config))}
     if config.cnn != "auto" and not images:
-        found = ", ".join(f"{name} has shape {leaf.shape}" for name, leaf in list(leaves.items())[:8])
+        shapes = ", ".join(f"{name} has shape {leaf.shape}" for name, leaf in list(leaves.items())[:8])
         raise UsageError(
-            f"network.cnn={config.cnn} needs an image, which is a Box of 2 to 4 axes, but {found}. "
+            f"network.cnn={config.cnn} needs an image, which is a Box of 2 to 4 axes, but {shapes}. "
             "Leave network.cnn out."
         )
     for name, image in images.items():
@@ -180,7 +190,7 @@ def find_images(leaves: dict[str, spaces.Leaf], config: NetworkConfig) -> dict[s
 
 
 def stays_in_bytes(leaf: spaces.Leaf, image: Image, normalize: bool) -> bool:
-    """Whether an image reaches the networks as uint8, to be divided by 255 a minibatch at a time."""
+    """Returns whether an image reaches the networks as uint8, to be divided by 255 a minibatch at a time."""
     return _is_bytes(leaf) and (min(image.sides) > _GRID_SIDE or not normalize)
 
 
@@ -189,20 +199,26 @@ def _is_bytes(leaf: spaces.Leaf) -> bool:
 
 
 def _as_image(leaf: spaces.Leaf, config: NetworkConfig) -> Image | None:
+    """Returns a leaf's layout if it looks like an image, or could be one and `network.cnn` asks for a CNN."""
     if not isinstance(leaf, Box | MultiBinary) or not 2 <= len(leaf.shape) <= 4:
         return None
     shape = tuple(map(int, leaf.shape))
     if len(shape) == 2:
         image = Image(shape, 0)
         # Most matrices are a history of vectors or a list of objects, where neighbours mean nothing.
-        likely = _is_bytes(leaf) and min(shape) > _GRID_SIDE
+        looks_like_image = _is_bytes(leaf) and min(shape) > _GRID_SIDE
     else:
-        first = _channels_first(*shape[-3:]) if config.channels == "auto" else config.channels == "first"
-        image = Image(shape, len(shape) - (2 if first else 3))
-        likely = min(image.sides) >= _MIN_SIDE
-    return image if likely or config.cnn != "auto" else None
+        channels_first = (
+            _channels_first(*shape[-3:]) if config.channels == "auto" else config.channels == "first"
+        )
+        image = Image(shape, len(shape) - (2 if channels_first else 3))
+        looks_like_image = min(image.sides) >= _MIN_SIDE
+    return image if looks_like_image or config.cnn != "auto" else None
 
 
 def _channels_first(first: int, middle: int, last: int) -> bool:
-    """Two equal neighbours are the sides of a square. Otherwise the channels are the shorter end."""
+    """Returns whether the channels come first, given the sizes of an image's last three axes.
+
+    Two equal adjacent sizes are the sides of a square. Otherwise the channels are at the shorter end.
+    """
     return first != middle and (middle == last or first < last)

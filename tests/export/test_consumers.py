@@ -1,4 +1,4 @@
-"""The programs in export/, which know nothing of ppo_jax."""
+"""These tests run exported models with the programs in export/, which do not use ppo_jax."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""Every observation space with every network, and every action space with every network, as ONNX."""
+"""These tests export every network with every observation and action space, and compare it with jax."""
 
 import io
 
@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 from ppo_jax import spaces
 from ppo_jax.config.schema import NetworkConfig
-from ppo_jax.export.lowering.convert import Noise, lower
+from ppo_jax.export.lowering.convert import NoiseSpec, lower
 from ppo_jax.export.model import model_inputs, model_outputs
 from ppo_jax.export.runtime import Session
 from ppo_jax.policy.policy import Policy
@@ -41,8 +41,8 @@ def test_the_model_is_the_policy(obs, action, network, masks):
     policy = Policy(spec, NetworkConfig(**NETWORKS[network]), normalize_obs=True)
     weights, file = random_weights(policy, rng), io.BytesIO()
     noise = {
-        "uniform": Noise("uniform", sum(policy.actions.branches)),
-        "normal": Noise("normal", policy.actions.size),
+        "uniform": NoiseSpec("uniform", sum(policy.actions.branches)),
+        "normal": NoiseSpec("normal", policy.actions.size),
     }
     lower(lambda *args: model_outputs(policy, *args), weights, model_inputs(policy), noise).write(
         file, weights
@@ -51,21 +51,21 @@ def test_the_model_is_the_policy(obs, action, network, masks):
     onnx.checker.check_model(model, full_check=True)
     assert {node.op_type for node in model.graph.node} <= set(PORTABLE.split())
 
-    seen, memory = (
+    observations, memory = (
         random_obs(obs_space, rng, ROWS),
         np.float32(rng.uniform(-1, 1, (ROWS, policy.memory_size))),
     )
     mask = random_mask(action_space, rng, ROWS) if spec.masked else None
-    found = Session(file.getvalue()).run(seen | {"action_mask": mask, "memory": memory})
+    actual = Session(file.getvalue()).run(observations | {"action_mask": mask, "memory": memory})
 
     @quickly
-    def act(weights, seen, mask, memory):
-        inference = policy.infer(weights, seen, mask, memory)
+    def act(weights, observations, mask, memory):
+        inference = policy.infer(weights, observations, mask, memory)
         outputs = policy.actions.to_env(inference.distribution.mode()) | {"value": inference.value}
         return outputs | ({"next_memory": inference.memory} if policy.memory_size else {})
 
-    for name, expected in jax.device_get(act(weights, seen, mask, memory)).items():
-        assert found[name].shape == expected.shape
-        assert_allclose(found[name], expected, atol=1e-5, rtol=1e-5, err_msg=name)
+    for name, expected in jax.device_get(act(weights, observations, mask, memory)).items():
+        assert actual[name].shape == expected.shape
+        assert_allclose(actual[name], expected, atol=1e-5, rtol=1e-5, err_msg=name)
     for name in ("action", "sampled_action"):
-        assert_allowed(action_space, found, name, mask)
+        assert_allowed(action_space, actual, name, mask)

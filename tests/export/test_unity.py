@@ -1,4 +1,4 @@
-"""The unity profile against the contract of ML-Agents' model loader, and against the default model."""
+"""These tests check the unity profile against ML-Agents' model contract, and against the default model."""
 
 import io
 
@@ -67,38 +67,42 @@ def test_contract_and_parity(case):
     absent = {"GRU", "RNN", "If", "Loop", "Scan", "GroupNormalization", "LpNormalization"}
     assert not absent & {node.op_type for node in model.graph.node}
 
-    ours = random_obs(obs_space, rng, 32)
-    theirs = {
+    default_inputs = random_obs(obs_space, rng, 32)
+    unity_inputs = {
         f"obs_{i}": np.float32(x.transpose(0, 3, 1, 2) / 255 if x.ndim == 4 else x)
-        for i, x in enumerate(ours.values())
+        for i, x in enumerate(default_inputs.values())
     }
     if spec.masked:
-        ours["action_mask"] = random_mask(action_space, rng, 32)
-        theirs["action_masks"] = np.float32(ours["action_mask"])
+        default_inputs["action_mask"] = random_mask(action_space, rng, 32)
+        unity_inputs["action_masks"] = np.float32(default_inputs["action_mask"])
     if memory:
-        ours["memory"] = np.float32(rng.uniform(-1, 1, (32, 16)))
-        theirs["recurrent_in"] = ours["memory"][:, None]
+        default_inputs["memory"] = np.float32(rng.uniform(-1, 1, (32, 16)))
+        unity_inputs["recurrent_in"] = default_inputs["memory"][:, None]
     names = list(outputs | ALWAYS)
-    found = dict(zip(names, onnxruntime.InferenceSession(file.getvalue()).run(names, theirs), strict=True))
-    expected = jax.device_get(quickly(lambda *args: model_outputs(exporter.policy, *args))(weights, ours))
-    assert (found["version_number"], found["memory_size"]) == (3, 16 if memory else 0)
-    if "continuous_actions" in found:
-        assert found["continuous_action_output_shape"] == 2
+    actual = dict(
+        zip(names, onnxruntime.InferenceSession(file.getvalue()).run(names, unity_inputs), strict=True)
+    )
+    expected = jax.device_get(
+        quickly(lambda *args: model_outputs(exporter.policy, *args))(weights, default_inputs)
+    )
+    assert (actual["version_number"], actual["memory_size"]) == (3, 16 if memory else 0)
+    if "continuous_actions" in actual:
+        assert actual["continuous_action_output_shape"] == 2
         wanted = expected.get("action.a", expected.get("action"))
-        np.testing.assert_allclose(found["deterministic_continuous_actions"], wanted, atol=1e-5)
-    if "discrete_actions" in found:
-        assert found["discrete_action_output_shape"].tolist() == [[3, 4]]
+        np.testing.assert_allclose(actual["deterministic_continuous_actions"], wanted, atol=1e-5)
+    if "discrete_actions" in actual:
+        assert actual["discrete_action_output_shape"].tolist() == [[3, 4]]
         assert (
-            found["deterministic_discrete_actions"] == expected.get("action.b", expected.get("action"))
+            actual["deterministic_discrete_actions"] == expected.get("action.b", expected.get("action"))
         ).all()
-        assert np.take_along_axis(ours["action_mask"], found["discrete_actions"] + [0, 3], 1).all()
+        assert np.take_along_axis(default_inputs["action_mask"], actual["discrete_actions"] + [0, 3], 1).all()
     if memory:
-        np.testing.assert_allclose(found["recurrent_out"][:, 0], expected["next_memory"], atol=1e-5)
+        np.testing.assert_allclose(actual["recurrent_out"][:, 0], expected["next_memory"], atol=1e-5)
 
 
 def test_as_a_setting_every_checkpoint_gets_one_and_the_command_makes_the_same(tmp_path):
     small.train(run := tmp_path / "run", {"export": {"profile": "unity"}})
-    made = {path.name for path in (run / "exports/agent/unity").glob("step-*")}
-    assert made == {f"step-{step}.onnx" for step in small.steps(run)}
+    exported = {path.name for path in (run / "exports/agent/unity").glob("step-*")}
+    assert exported == {f"step-{step}.onnx" for step in small.steps(run)}
     assert main([str(run), "--profile", "unity", "-o", str(tmp_path / "by hand.onnx")]) == 0
     assert (tmp_path / "by hand.onnx").read_bytes() == (run / "policy.unity.onnx").read_bytes()

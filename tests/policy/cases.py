@@ -1,4 +1,4 @@
-"""The spaces and networks that the contract covers, and random values for them."""
+"""This module lists the spaces and networks that the tests cover, and makes random values for them."""
 
 import flax.linen as nn
 import jax
@@ -38,7 +38,7 @@ ACTIONS = {
 
 
 class Attention(nn.Module):
-    """A user's encoder, which attends over the leaves of any observation."""
+    """Attention is a user's encoder, which attends over the leaves of any observation."""
 
     width: int = 4
 
@@ -59,7 +59,7 @@ NETWORKS = {
 
 
 def random_obs(space, rng, *batch):
-    """Leaves by name, in the dtypes that they have on the device."""
+    """Returns random leaves by name, in the dtypes that they have on the device."""
     obs = {}
     for name, leaf in spaces.leaves(space, "obs").items():
         if isinstance(leaf, Box):
@@ -73,13 +73,13 @@ def random_obs(space, rng, *batch):
 
 
 def random_mask(action_space, rng, batch):
-    """About half of the choices, and at least one in each branch."""
+    """Returns a mask that allows about half of the choices, and at least one in each branch."""
     draws = [rng.random((batch, size)) for size in spaces.branches(action_space)]
     return np.concatenate([draw >= np.minimum(0.5, draw.max(1, keepdims=True)) for draw in draws], 1)
 
 
 def assert_allowed(action_space, outputs, name, mask):
-    """Each row of a model's action lies in the space, as Gymnasium sees it, and is not masked."""
+    """Asserts that each of a model's actions lies in the space, as Gymnasium sees it, and is not masked."""
     column = 0
     for path, leaf in spaces.leaves(action_space, name).items():
         assert all(leaf.contains(np.asarray(row)) for row in outputs[path])
@@ -91,7 +91,7 @@ def assert_allowed(action_space, outputs, name, mask):
 
 
 def random_weights(policy, rng):
-    """Unlike new weights, these have biases and statistics that matter. They also need no compile."""
+    """Returns weights whose biases and statistics matter, unlike initial ones. They need no compile."""
 
     def fill(x):
         fan_in = np.prod(x.shape[:-1]) if x.ndim > 1 else 4
@@ -103,5 +103,5 @@ def random_weights(policy, rng):
 
 
 def quickly(fn):
-    """`jax.jit` for code that runs once, where compiling is most of the time."""
+    """Jits a function without optimization, for code that runs once, where compiling is most of the time."""
     return jax.jit(fn, compiler_options={"xla_backend_optimization_level": 0})

@@ -1,3 +1,5 @@
+"""These tests check the action distribution against probabilities worked out by hand."""
+
 import math
 
 import jax
@@ -53,8 +55,8 @@ def test_samples_follow_the_distribution(mask, chances):
         return distribution.sample(Noise(gumbel_from_uniform(uniform), normal))
 
     action = jax.device_get(sample(rng.random((count, 7)), rng.standard_normal((count, 2))))
-    seen = [np.bincount(action.discrete[:, i], minlength=n) / count for i, n in enumerate(BRANCHES)]
-    assert_allclose(np.concatenate(seen), chances, atol=0.01)
+    frequencies = [np.bincount(action.discrete[:, i], minlength=n) / count for i, n in enumerate(BRANCHES)]
+    assert_allclose(np.concatenate(frequencies), chances, atol=0.01)
     assert_allclose(action.continuous.mean(0), [0.5, -1.0], atol=0.03)
     assert_allclose(action.continuous.std(0), [1.0, 2.0], atol=0.03)
 

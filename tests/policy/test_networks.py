@@ -1,3 +1,5 @@
+"""These tests check the networks against numpy and flax, and the settings that shape them."""
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -62,19 +64,27 @@ def test_cells_match_those_of_flax(cell):
     config, rng = MemoryConfig(cell=cell, size=3), np.random.default_rng(0)
     gates = "rzn" if cell == "gru" else "ifgo"
     x, state = rng.standard_normal((2, 4)), rng.standard_normal((2, state_size(config)))
-    from_input, own, bias = (rng.standard_normal((len(gates), *shape)) for shape in [(4, 3), (3, 3), (3,)])
-    ours = {"input": {"kernel": np.hstack(from_input), "bias": np.hstack(bias)}, "kernel": np.hstack(own)}
-    output, after = quickly(Memory(config, jnp.float32).apply)({"params": ours}, x, state, None)
+    from_input, from_hidden, bias = (
+        rng.standard_normal((len(gates), *shape)) for shape in [(4, 3), (3, 3), (3,)]
+    )
+    params = {
+        "input": {"kernel": np.hstack(from_input), "bias": np.hstack(bias)},
+        "kernel": np.hstack(from_hidden),
+    }
+    output, after = quickly(Memory(config, jnp.float32).apply)({"params": params}, x, state, None)
 
-    theirs = {}
+    flax_params = {}
     for i, gate in enumerate(gates):
-        theirs[f"i{gate}"], theirs[f"h{gate}"] = {"kernel": from_input[i]}, {"kernel": own[i]}
-        theirs[("i" if cell == "gru" else "h") + gate]["bias"] = bias[i] + (gate in "zf")
+        flax_params[f"i{gate}"], flax_params[f"h{gate}"] = (
+            {"kernel": from_input[i]},
+            {"kernel": from_hidden[i]},
+        )
+        flax_params[("i" if cell == "gru" else "h") + gate]["bias"] = bias[i] + (gate in "zf")
     if cell == "gru":
-        theirs["hn"]["bias"] = np.zeros(3)
-        expected, _ = quickly(nn.GRUCell(3).apply)({"params": theirs}, state, x)
+        flax_params["hn"]["bias"] = np.zeros(3)
+        expected, _ = quickly(nn.GRUCell(3).apply)({"params": flax_params}, state, x)
     else:
-        carry, _ = quickly(nn.LSTMCell(3).apply)({"params": theirs}, (state[:, 3:], state[:, :3]), x)
+        carry, _ = quickly(nn.LSTMCell(3).apply)({"params": flax_params}, (state[:, 3:], state[:, :3]), x)
         expected = np.hstack(carry[::-1])
     assert_allclose(after, expected, atol=1e-6)
     assert_array_equal(output, np.asarray(after)[:, :3])

@@ -1,3 +1,5 @@
+"""These tests check the running moments against numpy, and the scalings that use them."""
+
 import jax
 import numpy as np
 import pytest

@@ -1,3 +1,5 @@
+"""These tests check what a user's encoder receives, and that an unusable one is refused."""
+
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, Tuple

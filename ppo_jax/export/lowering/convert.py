@@ -1,4 +1,4 @@
-"""From a jax function to an ONNX template: trace it once with a symbolic batch, and lower the jaxpr."""
+"""This module traces a jax function once, with a symbolic batch size, and lowers it to an ONNX template."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,15 +9,18 @@ import numpy as np
 
 from ppo_jax.errors import UsageError
 from ppo_jax.export.lowering.graph import Dim, Graph, Value, graph_proto
-from ppo_jax.export.lowering.interpreter import DTYPES, Refusal, Result, interpret
-from ppo_jax.export.lowering.template import Slot, Template
+from ppo_jax.export.lowering.interpreter import DTYPES, Result, Unexportable, interpret
+from ppo_jax.export.lowering.template import Template, WeightSlot
 
 Arrays = dict[str, jax.Array]
 
 
 @dataclass(frozen=True)
-class Noise:
-    """A float32 [batch, width] draw made inside the graph: uniform on [0, 1), or standard normal."""
+class NoiseSpec:
+    """A NoiseSpec describes float32 `[batch, width]` noise that is drawn inside the graph.
+
+    The noise is uniform on [0, 1), or standard normal.
+    """
 
     kind: Literal["uniform", "normal"]
     width: int
@@ -27,9 +30,9 @@ def lower(
     fn: Callable[[Any, Arrays, Arrays], Mapping[str, jax.Array]],
     weights: Any,
     inputs: Mapping[str, jax.ShapeDtypeStruct],
-    noise: Mapping[str, Noise],
+    noise: Mapping[str, NoiseSpec],
 ) -> Template:
-    """Lower `fn(weights, inputs, noise)`, whose dict of results gives the outputs' names and order.
+    """Lowers `fn(weights, inputs, noise)`, whose dict of results gives the outputs' names and order.
 
     Only the shapes and dtypes of `weights` matter here. `inputs` have no batch axis: each gains one, and is
     an input of the model whether or not `fn` reads it. int32 is int64 at the model's boundary.
@@ -51,33 +54,31 @@ def lower(
         return list(results.values())
 
     jaxpr = jax.make_jaxpr(flat_fn)(weight_specs, input_specs, noise_specs)
-    if both := sorted(set(inputs) & set(output_names)):
-        raise UsageError(f"'{both[0]}' names both an input and an output of the ONNX model. Rename one.")
+    if clashes := sorted(set(inputs) & set(output_names)):
+        raise UsageError(f"'{clashes[0]}' names both an input and an output of the ONNX model. Rename one.")
 
     graph_inputs = {
         name: Value(spec.shape, _boundary_dtype(name, spec.dtype))
         for name, spec in zip(inputs, input_specs, strict=True)
     }
+    # The batch size is read from an input at run time, which must not be empty if that can be helped.
     g = Graph(min(graph_inputs.values(), key=lambda x: x.empty))
-    leaves = {
+    weight_paths = {
         Value(spec.shape, spec.dtype): jax.tree_util.keystr(path, simple=True, separator=".") or "weights"
         for (path, _), spec in zip(paths, weight_specs, strict=True)
     }
-    args = [
-        *leaves,
-        *(
-            g.cast(x, spec.dtype, exact=True)
-            for x, spec in zip(graph_inputs.values(), input_specs, strict=True)
-        ),
-        *_draws(g, noise, batch),
+    input_values = [
+        g.cast(x, spec.dtype, exact=True) for x, spec in zip(graph_inputs.values(), input_specs, strict=True)
     ]
+    args = [*weight_paths, *input_values, *_add_noise(g, noise, batch)]
     results = zip(output_names, interpret(g, jaxpr, args), strict=True)
-    graph_outputs = {name: _output(g, name, result) for name, result in results}
+    graph_outputs = {name: _to_output(g, name, result) for name, result in results}
 
-    proto, initializers = graph_proto(g, graph_inputs, graph_outputs, leaves)
+    proto, initializers = graph_proto(g, graph_inputs, graph_outputs, weight_paths)
     constants = {name: x.array for x, name in initializers.items() if x.array is not None}
     slots = [
-        Slot(initializers.get(x, path), x.shape, x.dtype, x in initializers) for x, path in leaves.items()
+        WeightSlot(initializers.get(x, path), x.shape, x.dtype, x in initializers)
+        for x, path in weight_paths.items()
     ]
     return Template(proto, constants, slots, tree)
 
@@ -87,14 +88,18 @@ def _spec(shape: tuple[Dim, ...], dtype: Any) -> jax.ShapeDtypeStruct:
 
 
 def _boundary_dtype(name: str, dtype: np.dtype) -> np.dtype:
+    """Returns the dtype that an array has as an input or output of the model."""
     if dtype.name not in DTYPES:
         raise UsageError(f"The ONNX model's '{name}' would be {dtype}. Use one of: {', '.join(DTYPES)}.")
     return np.dtype(np.int64) if dtype == np.int32 else dtype
 
 
-def _draws(g: Graph, noise: Mapping[str, Noise], batch: Dim) -> list[Value]:
-    """All draws of a kind are columns of one. onnxruntime seeds its random nodes with consecutive numbers,
-    and after `set_seed(0)` two uniform nodes had a correlation of 0.09."""
+def _add_noise(g: Graph, noise: Mapping[str, NoiseSpec], batch: Dim) -> list[Value]:
+    """Adds the random nodes, and returns a value for each entry of `noise`.
+
+    All noise of one kind is sliced from a single node. onnxruntime seeds its random nodes with consecutive
+    numbers, and after `set_seed(0)` two uniform nodes had a correlation of 0.09.
+    """
     draws = {}
     for kind, op in (("uniform", "RandomUniformLike"), ("normal", "RandomNormalLike")):
         widths = {name: draw.width for name, draw in noise.items() if draw.kind == kind}
@@ -107,8 +112,8 @@ def _draws(g: Graph, noise: Mapping[str, Noise], batch: Dim) -> list[Value]:
     return [draws[name] for name in noise]
 
 
-def _output(g: Graph, name: str, x: Result) -> Value:
-    if isinstance(x, Refusal):
+def _to_output(g: Graph, name: str, x: Result) -> Value:
+    if isinstance(x, Unexportable):
         raise UsageError(x.message)
     dtype = _boundary_dtype(name, x.dtype)
     if x.empty:  # nothing inside the graph is empty, so this output has no node yet

@@ -1,9 +1,4 @@
-"""An ONNX graph under construction, which simplifies itself as it grows.
-
-Every method returns a value of exactly the shape and dtype asked for. Most look through the node that made
-their operand (a reshape of a reshape, a sum with a broadcast) and leave that node unused; only the nodes
-that an output needs are written.
-"""
+"""This module holds an ONNX graph under construction, which simplifies itself as it grows."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,17 +16,20 @@ Shape = tuple[Dim, ...]
 
 
 class Unsupported(Exception):
-    """This use of a primitive has no ONNX form here. The message completes "cannot export it ..."."""
+    """Unsupported says that this use of a primitive has no ONNX form here.
+
+    Its message follows the primitive's name in the error that the user sees, as in "on an empty array".
+    """
 
 
 @dataclass(eq=False)
 class Value:
-    """A tensor: a node's output, a constant, or (with neither) an input or a weight."""
+    """A Value is a tensor: a node's output, a constant, or (with neither) an input or a weight."""
 
     shape: Shape
     dtype: np.dtype
-    node: "Node | None" = None
-    array: np.ndarray | None = None
+    node: "Node | None" = None  # the node that computes it
+    array: np.ndarray | None = None  # the elements of a constant
     alias: "Value | None" = None  # the same elements in another shape
     uncast: "Value | None" = None  # the same numbers in another dtype
 
@@ -44,11 +42,14 @@ class Value:
         return 0 in self.shape
 
     def made_by(self, op: str) -> "Node | None":
+        """Returns the node that computes this value, if its operator is `op`."""
         return self.node if self.node and self.node.op == op else None
 
 
 @dataclass(eq=False)
 class Node:
+    """A Node is one use of an ONNX operator."""
+
     op: str
     inputs: tuple[Value, ...]
     attributes: dict[str, Any]
@@ -56,24 +57,28 @@ class Node:
 
 
 def is_static(*dims: Dim) -> bool:
+    """Returns whether none of these sizes depends on the batch size."""
     return all(isinstance(dim, int | np.integer) for dim in dims)
 
 
 def element_type(dtype: DTypeLike) -> int:
+    """Returns ONNX's code for a dtype."""
     return onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
 def unexpanded(x: Value) -> Value:
+    """Returns the value that x is a broadcast of, or else x."""
     return node.inputs[0] if (node := x.made_by("Expand")) else x
 
 
-def known(x: Value) -> np.ndarray | None:
-    """The elements of x, if neither the inputs nor the weights decide them."""
+def constant_array(x: Value) -> np.ndarray | None:
+    """Returns the elements of x, or None if they depend on the inputs, the weights or the batch size."""
     array = unexpanded(x).array
     return np.broadcast_to(array, x.shape) if array is not None and is_static(*x.shape) else None
 
 
 def is_always(x: Value, number: float) -> bool:
+    """Returns whether x is a constant whose elements all equal `number`."""
     array = unexpanded(x).array
     return array is not None and bool((array == number).all())
 
@@ -83,6 +88,7 @@ def _without_ones(shape: Shape) -> Shape:
 
 
 def _padded(shape: Shape, ndim: int) -> Shape:
+    """Returns the shape with leading axes of size 1, up to `ndim` axes."""
     return (1,) * (ndim - len(shape)) + shape
 
 
@@ -93,14 +99,24 @@ def _broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
 
 
 def _aliases(x: Value | None) -> Iterator[Value]:
+    """Yields x, and then the values that hold its elements in other shapes."""
     while x is not None:
         yield x
         x = x.alias
 
 
 class Graph:
+    """A Graph is a list of ONNX nodes, with numpy-like methods that add to it.
+
+    Every method returns a value of exactly the shape and dtype asked for. Most look through the node that
+    computed their operand (a reshape of a reshape, a sum with a broadcast) and leave that node unused. Only
+    the nodes that an output needs are written.
+
+    Args:
+        batched: The input whose first axis gives the batch size at run time.
+    """
+
     def __init__(self, batched: Value) -> None:
-        """`batched` is the input whose first axis gives the batch size at run time."""
         self.nodes: list[Node] = []  # in an order in which they can run
         self._batched = batched
         self._constants: dict[tuple, Value] = {}
@@ -109,7 +125,7 @@ class Graph:
     def append(
         self, op: str, inputs: Sequence[Value], outputs: Sequence[Value], attributes: dict[str, Any]
     ) -> None:
-        """Add a node as it is given."""
+        """Adds a node as it is given, with no simplification."""
         node = Node(op, tuple(inputs), attributes, list(outputs))
         for output in outputs:
             output.node = node
@@ -118,7 +134,10 @@ class Graph:
     def op(
         self, op: str, inputs: Sequence[Value], shape: Shape, dtype: DTypeLike | None = None, **attrs: Any
     ) -> Value:
-        """A pure operator's one output, by default of its first input's dtype. Repeats are shared."""
+        """Adds a pure operator, or reuses an identical node, and returns its one output.
+
+        The output's dtype defaults to that of the first input.
+        """
         if any(x.empty for x in inputs):
             raise Unsupported("on an empty array")
         key = (op, tuple(inputs), tuple(shape), repr(attrs))
@@ -133,13 +152,14 @@ class Graph:
         return self._constants.setdefault(key, Value(array.shape, array.dtype, array=array))
 
     def ints(self, numbers: Any) -> Value:
+        """Returns an int64 constant, which is how ONNX takes axes and shapes."""
         return self.constant(numbers, np.int64)
 
     def full(self, shape: Shape, number: Any, dtype: DTypeLike) -> Value:
         return self.expand(self.constant(number, dtype), shape)
 
     def dim(self, dim: Dim) -> Value:
-        """The size of an axis, as int64 [1]."""
+        """Returns the size of an axis as a tensor, int64 `[1]`."""
         if is_static(dim):
             return self.ints([dim])
         batch = self._batched.shape[0]
@@ -150,7 +170,7 @@ class Graph:
         return size if factor == 1 else self.op("Mul", [size, self.ints([factor])], (1,))
 
     def dims(self, shape: Shape) -> Value:
-        """A shape, as int64 [len(shape)]."""
+        """Returns a shape as a tensor, int64 `[len(shape)]`."""
         if is_static(*shape):
             return self.ints(shape)
         return self.concat([self.dim(dim) for dim in shape], 0)
@@ -162,7 +182,7 @@ class Graph:
         return self.cast(self.op("Range", [self.ints(0), limit, self.ints(1)], (size,)), dtype, exact=True)
 
     def cast(self, x: Value, dtype: DTypeLike, exact: bool = False) -> Value:
-        """`exact` promises that every element fits in the new dtype."""
+        """Returns x in another dtype. `exact` promises that every element fits, so the cast can be undone."""
         dtype = np.dtype(dtype)
         if x.dtype == dtype:
             return x
@@ -189,10 +209,10 @@ class Graph:
         if x.uncast is not None:
             return self.cast(self.reshape(x.uncast, shape), x.dtype, exact=True)
         if (node := x.made_by("Expand")) and _without_ones(x.shape) == _without_ones(shape):
-            small = _padded(node.inputs[0].shape, x.ndim)
-            sizes = (size for size, dim in zip(small, x.shape, strict=True) if dim != 1)
-            moved = tuple(1 if dim == 1 else next(sizes) for dim in shape)
-            return self.expand(self.reshape(node.inputs[0], moved), shape)
+            source_shape = _padded(node.inputs[0].shape, x.ndim)
+            sizes = (size for size, dim in zip(source_shape, x.shape, strict=True) if dim != 1)
+            compact_shape = tuple(1 if dim == 1 else next(sizes) for dim in shape)
+            return self.expand(self.reshape(node.inputs[0], compact_shape), shape)
         source = x.alias if x.alias and x.made_by("Reshape") else x
         if not shape:  # Reshape would take an empty tensor as its target
             return self.op("Squeeze", [source], ())
@@ -215,7 +235,7 @@ class Graph:
         return self.op("Transpose", [x], shape, perm=perm)
 
     def expand(self, x: Value, shape: Shape) -> Value:
-        """Broadcast as numpy does."""
+        """Broadcasts x to a shape, as numpy does."""
         shape = tuple(shape)
         if 0 in shape:
             return Value(shape, x.dtype)
@@ -232,7 +252,7 @@ class Graph:
         first = parts[0]
         if len(parts) == 1:
             return first
-        arrays = [array for part in parts if (array := known(part)) is not None]
+        arrays = [array for part in parts if (array := constant_array(part)) is not None]
         if len(arrays) == len(parts):
             return self.constant(np.concatenate(arrays, axis))
         sources = [part.uncast for part in parts if part.uncast]
@@ -242,7 +262,7 @@ class Graph:
         return self.op("Concat", parts, (*first.shape[:axis], size, *first.shape[axis + 1 :]), axis=int(axis))
 
     def slice(self, x: Value, axis: int, start: Dim, size: Dim, step: int = 1) -> Value:
-        """`size` elements along one axis, from `start`."""
+        """Returns `size` elements along one axis, from `start`."""
         shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
         if shape == x.shape:
             return x
@@ -255,28 +275,33 @@ class Graph:
         return self.op("Slice", [x, *(self.ints([bound]) for bound in bounds)], shape)
 
     def map(self, op: str, *operands: Any, dtype: DTypeLike | None = None, **attrs: Any) -> Value:
-        """An elementwise operator. Python numbers take the dtype of the last operand that is a value."""
+        """Applies an elementwise operator, with broadcasting.
+
+        Python numbers take the dtype of the last operand that is a `Value`.
+        """
         last = next(x for x in reversed(operands) if isinstance(x, Value))
         values = [x if isinstance(x, Value) else self.constant(x, last.dtype) for x in operands]
         shape = _broadcast_shapes([x.shape for x in values])
         values = [self._compact(x) for x in values]  # ONNX broadcasts by itself
         dtype = dtype or last.dtype
 
-        # Work ahead of a transpose, so that it cancels with the next: convolutions then stay in NCHW.
-        large = [x for x in values if len(_without_ones(x.shape)) > 1]
-        transposes = [node for x in large if x.ndim == len(shape) and (node := x.made_by("Transpose"))]
+        # Move the operator before a transpose, which then cancels with the next: convolutions stay in NCHW.
+        matrices = [x for x in values if len(_without_ones(x.shape)) > 1]
+        transposes = [node for x in matrices if x.ndim == len(shape) and (node := x.made_by("Transpose"))]
         perms = {tuple(node.attributes["perm"]) for node in transposes}
-        if len(transposes) == len(large) and len(perms) == 1:
+        if len(transposes) == len(matrices) and len(perms) == 1:
             perm = perms.pop()
             inverse = np.argsort(perm).tolist()
-            ahead = [self.transpose(self.reshape(x, _padded(x.shape, len(perm))), inverse) for x in values]
-            return self.expand(self.transpose(self.map(op, *ahead, dtype=dtype, **attrs), perm), shape)
+            untransposed = [
+                self.transpose(self.reshape(x, _padded(x.shape, len(perm))), inverse) for x in values
+            ]
+            return self.expand(self.transpose(self.map(op, *untransposed, dtype=dtype, **attrs), perm), shape)
 
         result = self.op(op, values, _broadcast_shapes([x.shape for x in values]), dtype, **attrs)
         return self.expand(result, shape)
 
     def _compact(self, x: Value) -> Value:
-        """The smallest value at hand that broadcasts to x."""
+        """Returns the smallest existing value that broadcasts to x."""
         x = unexpanded(x)
         if x.array is not None:
             leading = next((axis for axis, dim in enumerate(x.shape) if dim != 1), x.ndim)
@@ -286,6 +311,7 @@ class Graph:
 
 
 def type_of(x: Value) -> onnx.TypeProto:
+    """Returns the ONNX type of x, with a name for each axis that depends on the batch size."""
     dims = [int(dim) if is_static(dim) else None if dim is None else str(dim) for dim in x.shape]
     return onnx.helper.make_tensor_type_proto(element_type(x.dtype), dims)
 
@@ -295,7 +321,8 @@ def node_proto(node: Node, names: Mapping[Value, str]) -> onnx.NodeProto:
     return onnx.helper.make_node(node.op, inputs, outputs, name=outputs[0], **node.attributes)
 
 
-def _needed(nodes: list[Node], outputs: Iterable[Value]) -> list[Node]:
+def _live_nodes(nodes: list[Node], outputs: Iterable[Value]) -> list[Node]:
+    """Returns the nodes that the outputs depend on, in their original order."""
     live, needed = set(outputs), []
     for node in reversed(nodes):
         if live.intersection(node.outputs):
@@ -307,7 +334,7 @@ def _needed(nodes: list[Node], outputs: Iterable[Value]) -> list[Node]:
 def graph_proto(
     graph: Graph, inputs: Mapping[str, Value], outputs: Mapping[str, Value], weights: Mapping[Value, str]
 ) -> tuple[onnx.GraphProto, dict[Value, str]]:
-    """The graph without initializers, and the names of the constants and weights that it reads."""
+    """Returns the ONNX graph without initializers, and the names of the constants and weights it reads."""
     names = {x: name for name, x in inputs.items()}
     for name, x in outputs.items():
         if x.node is None or x in names:  # a tensor has one name, and an output must come from a node
@@ -325,8 +352,8 @@ def graph_proto(
         names[x] = name
         taken.add(name)
 
-    nodes = _needed(graph.nodes, (boundary[name] for name in outputs))
-    initializers, inner = {}, []
+    nodes = _live_nodes(graph.nodes, (boundary[name] for name in outputs))
+    initializers, intermediates = {}, []
     for node in nodes:
         for x in node.inputs:
             if x not in names:
@@ -335,16 +362,16 @@ def graph_proto(
         for x in node.outputs:
             if x not in names:
                 give_name(x, node.op.lower())
-                inner.append(x)
+                intermediates.append(x)
 
-    def described(values: Iterable[Value]) -> list[onnx.ValueInfoProto]:
+    def value_infos(values: Iterable[Value]) -> list[onnx.ValueInfoProto]:
         return [onnx.helper.make_value_info(names[x], type_of(x)) for x in values]
 
     proto = onnx.helper.make_graph(
         [node_proto(node, names) for node in nodes],
         "policy",
-        described(inputs.values()),
-        described(boundary[name] for name in outputs),
-        value_info=described(inner),
+        value_infos(inputs.values()),
+        value_infos(boundary[name] for name in outputs),
+        value_info=value_infos(intermediates),
     )
     return proto, initializers

@@ -1,4 +1,4 @@
-"""Walks a jaxpr and adds it to a graph: calls are inlined, scans unrolled, and constants worked out."""
+"""This module walks a jaxpr and adds it to a graph: it inlines calls, unrolls scans and folds constants."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
-from ppo_jax.export.lowering.graph import Graph, Unsupported, Value, is_static, known
+from ppo_jax.export.lowering.graph import Graph, Unsupported, Value, constant_array, is_static
 from ppo_jax.export.lowering.rules import BUILT_IN, REGISTERED, apply_registered
 from ppo_jax.export.lowering.rules.math import select
 from ppo_jax.export.lowering.rules.shape import stack, unstack
@@ -37,51 +37,56 @@ _SELF_FOLDING = {
 
 
 @dataclass(frozen=True)
-class Refusal:
-    """Stands in for a value that cannot be exported. That is an error only if an output depends on it."""
+class Unexportable:
+    """An Unexportable stands in for a value with no ONNX form. It is an error only if an output needs it."""
 
     message: str
 
 
-Result = Value | Refusal
+Result = Value | Unexportable
 Equation = Any  # a JaxprEqn, whose own annotations give its variables no shape or dtype
 
 
 def interpret(g: Graph, closed: Any, args: Sequence[Result]) -> list[Result]:
+    """Adds a jaxpr, closed or not, to the graph. Returns its results for these arguments."""
     jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
-    env: dict[Any, Result] = dict(zip(jaxpr.invars, args, strict=True))
+    bindings: dict[Any, Result] = dict(zip(jaxpr.invars, args, strict=True))
     for var, const in zip(jaxpr.constvars, consts, strict=True):
-        env[var] = _constant(g, const, var.aval)
+        bindings[var] = _constant(g, const, var.aval)
 
     def read(var: Any) -> Result:
-        return _constant(g, var.val, var.aval) if isinstance(var, Literal) else env[var]
+        return _constant(g, var.val, var.aval) if isinstance(var, Literal) else bindings[var]
 
     for eqn in jaxpr.eqns:
         try:
-            results = _equation(g, eqn, [read(var) for var in eqn.invars])
-        except Unsupported as how:
-            results = [_refusal(eqn, str(how))] * len(eqn.outvars)
-        env.update(zip(eqn.outvars, results, strict=True))
+            results = _lower_equation(g, eqn, [read(var) for var in eqn.invars])
+        except Unsupported as detail:
+            results = [_unexportable(eqn, str(detail))] * len(eqn.outvars)
+        bindings.update(zip(eqn.outvars, results, strict=True))
     return [read(var) for var in jaxpr.outvars]
 
 
-def _refusal(eqn: Equation, how: str) -> Refusal:
+def _unexportable(eqn: Equation, detail: str) -> Unexportable:
     name = eqn.primitive.name
     if name.startswith("random_"):
-        how = "(only the action may be random)"
-    return Refusal(
-        f"The policy uses the jax primitive '{name}'{how and ' '}{how}, which cannot be exported to ONNX. "
+        detail = "(only the action may be random)"
+    usage = f"'{name}' {detail}".rstrip()
+    return Unexportable(
+        f"The policy uses the jax primitive {usage}, which cannot be exported to ONNX. "
         f"Write the network without it, or add a rule with pj.register_onnx_rule('{name}', rule)."
     )
 
 
 def _constant(g: Graph, data: Any, aval: Any) -> Result:
     if not isinstance(aval.dtype, np.dtype):
-        return Refusal(f"The policy holds a constant of type {aval.dtype}, which cannot be exported to ONNX.")
+        return Unexportable(
+            f"The policy holds a constant of type {aval.dtype}, which cannot be exported to ONNX."
+        )
     return g.constant(data, aval.dtype)
 
 
-def _equation(g: Graph, eqn: Equation, args: list[Result]) -> Sequence[Result]:
+def _lower_equation(g: Graph, eqn: Equation, args: list[Result]) -> Sequence[Result]:
+    """Adds one equation to the graph, or raises `Unsupported`. A user's rule comes before a built-in one."""
     name, avals = eqn.primitive.name, [var.aval for var in eqn.outvars]
     if not all(isinstance(getattr(aval, "dtype", None), np.dtype) for aval in avals) and name not in _CALLS:
         raise Unsupported("" if name not in BUILT_IN else "on random keys")
@@ -89,17 +94,17 @@ def _equation(g: Graph, eqn: Equation, args: list[Result]) -> Sequence[Result]:
         if name in _CALLS:
             return interpret(g, eqn.params[_CALLS[name]], args)
         if name == "scan":
-            return _scan(g, eqn, args)
+            return _unroll_scan(g, eqn, args)
         if name == "cond":
-            return _cond(g, eqn, args)
+            return _lower_cond(g, eqn, args)
 
     expected = [Value(aval.shape, aval.dtype) for aval in avals]
-    if all(out.empty for out in expected):  # empty arrays have no node; this also passes over debug prints
+    if all(out.empty for out in expected):  # empty arrays have no node; this also skips debug prints
         return expected
     inputs = [x for x in args if isinstance(x, Value)]
     if len(inputs) < len(args):
-        return [_first_refusal(args)] * len(avals)
-    if (folded := _fold(g, eqn, inputs, expected)) is not None:
+        return [_first_unexportable(args)] * len(avals)
+    if (folded := _fold_constants(g, eqn, inputs, expected)) is not None:
         return folded
     if name in REGISTERED:
         return apply_registered(g, name, inputs, eqn.params, expected)
@@ -116,16 +121,18 @@ def _equation(g: Graph, eqn: Equation, args: list[Result]) -> Sequence[Result]:
     return results
 
 
-def _first_refusal(results: Sequence[Result]) -> Refusal:
-    return next(x for x in results if isinstance(x, Refusal))
+def _first_unexportable(results: Sequence[Result]) -> Unexportable:
+    return next(x for x in results if isinstance(x, Unexportable))
 
 
-def _fold(g: Graph, eqn: Equation, inputs: list[Value], expected: list[Value]) -> list[Value] | None:
-    """Let jax work out an equation on constants, whether or not it has a rule."""
+def _fold_constants(
+    g: Graph, eqn: Equation, inputs: list[Value], expected: list[Value]
+) -> list[Value] | None:
+    """Evaluates an equation on constants with jax, whether or not it has a rule. Otherwise returns None."""
     name = eqn.primitive.name
     if name in _SELF_FOLDING or eqn.effects or "callback" in name or any(jaxprs_in_params(eqn.params)):
         return None
-    arrays = [known(x) for x in inputs]
+    arrays = [constant_array(x) for x in inputs]
     if not inputs or any(array is None for array in arrays) or not all(is_static(*x.shape) for x in expected):
         return None
     if name == "convert_element_type" and inputs[0].dtype == expected[0].dtype:
@@ -135,7 +142,7 @@ def _fold(g: Graph, eqn: Equation, inputs: list[Value], expected: list[Value]) -
     return [g.constant(x) for x in (results if eqn.primitive.multiple_results else [results])]
 
 
-def _scan(g: Graph, eqn: Equation, args: list[Result]) -> list[Result]:
+def _unroll_scan(g: Graph, eqn: Equation, args: list[Result]) -> list[Result]:
     body, length = eqn.params["jaxpr"], eqn.params["length"]
     if not is_static(length) or length > MAX_SCAN_LENGTH:
         raise Unsupported(f"over {length} steps (it is unrolled, up to {MAX_SCAN_LENGTH})")
@@ -156,21 +163,24 @@ def _scan(g: Graph, eqn: Equation, args: list[Result]) -> list[Result]:
     for index, var in enumerate(eqn.outvars[num_carry:]):
         out, parts = Value(var.aval.shape, var.aval.dtype), [steps[t][index] for t in range(length)]
         values = [x for x in parts if isinstance(x, Value)]
-        ys.append(
-            out if out.empty else stack(g, values, 0) if len(values) == length else _first_refusal(parts)
-        )
+        if out.empty:
+            ys.append(out)
+        elif len(values) == length:
+            ys.append(stack(g, values, 0))
+        else:
+            ys.append(_first_unexportable(parts))
     return [*carry, *ys]
 
 
-def _cond(g: Graph, eqn: Equation, args: list[Result]) -> list[Result]:
-    """Every branch runs, and the index selects among their results."""
+def _lower_cond(g: Graph, eqn: Equation, args: list[Result]) -> list[Result]:
+    """Lowers a `cond` by running every branch, and selecting among their results by the index."""
     index, *operands = args
     branches = [interpret(g, branch, operands) for branch in eqn.params["branches"]]
     results: list[Result] = []
     for cases in zip(*branches, strict=True):
         values = [x for x in (index, *cases) if isinstance(x, Value)]
         if len(values) <= len(cases):
-            results.append(_first_refusal([index, *cases]))
+            results.append(_first_unexportable([index, *cases]))
         else:
             results.append(values[1] if values[1].empty else select(g, values[1], *values))
     return results

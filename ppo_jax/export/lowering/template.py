@@ -1,4 +1,4 @@
-"""A model that lacks only its weights, and is written without holding up the training thread.
+"""This module writes ONNX files from a template, without holding up the training thread.
 
 Protobuf holds the GIL for as long as it serializes. So all but the weights is serialized once, and `write`
 frames each weight's buffer by hand and passes it to the file, which releases the GIL.
@@ -24,13 +24,13 @@ _CHUNK_BYTES = 2**20  # a file in memory keeps the GIL while it copies
 
 
 @dataclass(frozen=True)
-class Slot:
-    """A leaf of the weights. Those that the graph does not read are checked, but not written."""
+class WeightSlot:
+    """A WeightSlot describes one leaf of the weights. An unused one is checked, but not written."""
 
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype
-    used: bool = True
+    used: bool = True  # whether the graph reads it
 
     @property
     def nbytes(self) -> int:
@@ -38,7 +38,7 @@ class Slot:
 
 
 def _field_header(number: int, length: int) -> bytes:
-    """What protobuf puts ahead of `length` bytes of a field: its tag, then the length as a varint."""
+    """Returns what protobuf puts before `length` bytes of a field: its tag, then the length as a varint."""
     header = bytearray([number << 3 | 2])
     while length >= 0x80:
         header.append(length & 0x7F | 0x80)
@@ -46,26 +46,35 @@ def _field_header(number: int, length: int) -> bytes:
     return bytes([*header, length])
 
 
-def _initializer_header(slot: Slot) -> bytes:
+def _initializer_header(slot: WeightSlot) -> bytes:
+    """Returns the bytes of an initializer field, up to where the tensor's raw data starts."""
     tensor = onnx.TensorProto(name=slot.name, dims=slot.shape, data_type=element_type(slot.dtype))
     start = tensor.SerializeToString() + _field_header(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, slot.nbytes)
     return _field_header(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(start) + slot.nbytes) + start
 
 
 class Template:
+    """A Template is a serialized ONNX model that lacks only the values of its weights.
+
+    Args:
+        graph: The graph, without initializers.
+        constants: The initializers that do not depend on the weights.
+        slots: One for each leaf of `tree`.
+        tree: The structure of the weights.
+    """
+
     def __init__(
         self,
         graph: onnx.GraphProto,
         constants: Mapping[str, np.ndarray],
-        slots: Sequence[Slot],
+        slots: Sequence[WeightSlot],
         tree: PyTreeDef,
     ) -> None:
-        """`graph` has no initializers. `slots` has an entry for each leaf of `tree`."""
         self._slots, self._tree = tuple(slots), tree
         self._headers = {index: _initializer_header(slot) for index, slot in enumerate(slots) if slot.used}
         body = [graph.SerializeToString()]
         for name, array in constants.items():
-            body += [_initializer_header(Slot(name, array.shape, array.dtype)), array.tobytes()]
+            body += [_initializer_header(WeightSlot(name, array.shape, array.dtype)), array.tobytes()]
         size = sum(map(len, body))
         size += sum(len(header) + slots[index].nbytes for index, header in self._headers.items())
         if size > MAX_BYTES:
@@ -84,7 +93,7 @@ class Template:
         self._start = b"".join([model.SerializeToString(), graph_header, *body])
 
     def write(self, file: BinaryIO, weights: Any) -> None:
-        """Write a complete model to a buffered file. Wrong weights are refused before the first byte."""
+        """Writes a complete model to a buffered file. Wrong weights are refused before the first byte."""
         leaves, tree = tree_flatten(weights)
         if tree != self._tree:
             raise UsageError(f"The weights are laid out as {tree}, but the model was made for {self._tree}.")
@@ -104,7 +113,7 @@ class Template:
 
 
 def append_metadata(file: BinaryIO, metadata: Mapping[str, str]) -> None:
-    """Add entries, under keys that it does not have yet, to the end of a written model."""
+    """Appends metadata to a written model, which must not have these keys yet."""
     entries = [onnx.StringStringEntryProto(key=key, value=value) for key, value in metadata.items()]
     file.seek(0, io.SEEK_END)
     file.write(onnx.ModelProto(metadata_props=entries).SerializeToString())

@@ -1,3 +1,5 @@
+"""These tests lower jax functions to ONNX, and compare onnxruntime's results with jax's."""
+
 import io
 
 import flax.linen as nn
@@ -13,7 +15,7 @@ from jax import lax
 
 import ppo_jax as pj
 from ppo_jax.export.lowering import rules
-from ppo_jax.export.lowering.convert import Noise, lower
+from ppo_jax.export.lowering.convert import NoiseSpec, lower
 
 # Every operator that the built-in rules may emit. Adding one takes a look at Unity's list of operators.
 PORTABLE = """Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool Cast Ceil Concat Conv
@@ -53,7 +55,7 @@ def sample(rng, shape, dtype):
 
 
 def agree(fn, *specs, weights=(), batch=5):
-    """Export `fn(weights, *arrays)` and compare every result with jax's, at `batch` and at 1."""
+    """Exports `fn(weights, *arrays)` and compares every result with jax's, at `batch` and at 1."""
 
     def named(weights, inputs, noise):
         return {f"y{i}": y for i, y in enumerate(jax.tree.leaves(fn(weights, *(inputs[n] for n in names))))}
@@ -423,10 +425,10 @@ def test_the_graph_has_no_needless_node():
 
 def test_noise_is_fresh_independent_and_rightly_distributed():
     noise = {
-        "u": Noise("uniform", 2),
-        "v": Noise("uniform", 2),
-        "m": Noise("normal", 2),
-        "n": Noise("normal", 2),
+        "u": NoiseSpec("uniform", 2),
+        "v": NoiseSpec("uniform", 2),
+        "m": NoiseSpec("normal", 2),
+        "n": NoiseSpec("normal", 2),
     }
     ort.set_seed(0)
     model = export(lambda w, i, draws: {name: 2 * x for name, x in draws.items()}, (), {"x": spec()}, noise)

@@ -1,3 +1,5 @@
+"""These tests check that a template writes a valid model for any weights, and refuses wrong ones."""
+
 import io
 import sys
 

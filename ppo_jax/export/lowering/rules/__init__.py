@@ -1,4 +1,9 @@
-"""Which rule lowers which primitive, and the narrow view of the graph that users' rules get."""
+"""This package holds the rules that lower jax primitives to ONNX, both built-in and registered by users.
+
+A built-in rule is `rule(graph, out, *inputs, **params)`, where `out` has the shape and dtype of the
+primitive's first result. It returns a value or a list of them, and raises `Unsupported` where it cannot. A
+user's rule gets a narrower view of the graph, which `register_onnx_rule` describes.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +20,7 @@ REGISTERED: dict[str, Callable[..., Any]] = {}
 
 
 def register_onnx_rule(primitive: str, rule: Callable[..., Any]) -> None:
-    """Say how to export the jax primitive of this name, in place of any earlier or built-in rule.
+    """Sets how to export the jax primitive of this name, in place of any earlier or built-in rule.
 
     `rule(op, *inputs, **params)` gets a tensor for each of the primitive's operands, and its parameters. It
     returns a tensor, or a sequence of them for a primitive with several results. A tensor has a numpy `dtype`
@@ -39,7 +44,7 @@ def register_onnx_rule(primitive: str, rule: Callable[..., Any]) -> None:
 
 
 class Tensor:
-    """All that a user's rule sees of a value."""
+    """A Tensor is all that a user's rule sees of a value: its `shape` and `dtype`."""
 
     def __init__(self, value: Value) -> None:
         self._value = value
@@ -53,13 +58,13 @@ class Tensor:
 def apply_registered(
     g: Graph, primitive: str, inputs: Sequence[Value], params: dict[str, Any], expected: Sequence[Value]
 ) -> list[Value]:
-    """Run a user's rule, and hold its results to the shapes and dtypes that jax gives the primitive."""
+    """Runs a user's rule, and checks its results against the shapes and dtypes that jax gives them."""
 
     def op(
         op_type: str, /, *operands: Any, outputs: int = 1, **attributes: Any
     ) -> Tensor | tuple[Tensor, ...]:
         values = [x._value if isinstance(x, Tensor) else _constant(g, x) for x in operands]
-        results = _infer(op_type, values, attributes, outputs)
+        results = _infer_outputs(op_type, values, attributes, outputs)
         g.append(op_type, values, results, attributes)
         return Tensor(results[0]) if outputs == 1 else tuple(map(Tensor, results))
 
@@ -90,8 +95,8 @@ def _constant(g: Graph, data: Any) -> Value:
     return g.constant(data, np.float32 if python_floats else None)
 
 
-def _infer(op_type: str, inputs: list[Value], attributes: dict[str, Any], count: int) -> list[Value]:
-    """Have ONNX check a node and describe its outputs."""
+def _infer_outputs(op_type: str, inputs: list[Value], attributes: dict[str, Any], count: int) -> list[Value]:
+    """Has ONNX check a node, and returns values with the shapes and dtypes of its outputs."""
     node = Node(op_type, tuple(inputs), attributes, [Value((), np.dtype(bool)) for _ in range(count)])
     names = {x: f"tensor_{index}" for index, x in enumerate([*inputs, *node.outputs])}
     types = onnx.shape_inference.infer_node_outputs(
@@ -117,6 +122,8 @@ def _infer(op_type: str, inputs: list[Value], attributes: dict[str, Any], count:
 def _fits(tensor: Any, out: Value) -> bool:
     if not isinstance(tensor, Tensor) or len(tensor.shape) != out.ndim:
         return False
-    index = tensor.dtype == np.int64 and out.dtype == np.int32  # ONNX counts in int64, jax in int32
+    is_index = tensor.dtype == np.int64 and out.dtype == np.int32  # ONNX counts in int64, jax in int32
     dims = zip(tensor._value.shape, out.shape, strict=True)
-    return (index or tensor.dtype == out.dtype) and all(got is None or got == dim for got, dim in dims)
+    return (is_index or tensor.dtype == out.dtype) and all(
+        actual is None or actual == dim for actual, dim in dims
+    )

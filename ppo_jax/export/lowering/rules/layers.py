@@ -1,4 +1,4 @@
-"""Rules for matrix products, convolutions and pooling. rules_math.py gives the form of a rule."""
+"""This module holds the rules for matrix products, convolutions and pooling."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,14 +13,14 @@ from ppo_jax.export.lowering.rules.math import widen
 from ppo_jax.export.lowering.rules.shape import pad
 
 
-def _grouped(g: Graph, x: Value, groups: Sequence[Sequence[int]]) -> Value:
-    """One axis for each group of the axes of x."""
+def _merge_axes(g: Graph, x: Value, groups: Sequence[Sequence[int]]) -> Value:
+    """Transposes and reshapes x so that each group of its axes becomes one axis."""
     shape = tuple(math.prod(x.shape[axis] for axis in group) for group in groups)
     return g.reshape(g.transpose(x, [axis for group in groups for axis in group]), shape)
 
 
 def _dot_general(g: Graph, out: Value, x: Value, y: Value, *, dimension_numbers: Any, **_: Any) -> Value:
-    # `precision` is left aside: the model always multiplies in full float32.
+    # `precision` is ignored: the model always multiplies in full float32.
     if x.empty:
         return g.full(out.shape, 0, out.dtype)
     (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
@@ -28,8 +28,8 @@ def _dot_general(g: Graph, out: Value, x: Value, y: Value, *, dimension_numbers:
     y_free = [axis for axis in range(y.ndim) if axis not in (*y_summed, *y_batch)]
     # Against a plain matrix, MatMul takes any number of leading axes as they are.
     rows = [[axis] for axis in x_free] if x_free and not x_batch else [x_free]
-    x = _grouped(g, widen(g, g.cast(x, out.dtype)), [*([axis] for axis in x_batch), *rows, x_summed])
-    y = _grouped(g, widen(g, g.cast(y, out.dtype)), [*([axis] for axis in y_batch), y_summed, y_free])
+    x = _merge_axes(g, widen(g, g.cast(x, out.dtype)), [*([axis] for axis in x_batch), *rows, x_summed])
+    y = _merge_axes(g, widen(g, g.cast(y, out.dtype)), [*([axis] for axis in y_batch), y_summed, y_free])
     product = g.op("MatMul", [x, y], (*x.shape[:-1], y.shape[-1]))
     return g.cast(g.reshape(product, out.shape), out.dtype)
 
@@ -44,6 +44,7 @@ def _check_window(out: Value, sizes: Sequence[Any], most_axes: int) -> None:
 
 
 def _onnx_pads(padding: Sequence[tuple[int, int]]) -> list[int]:
+    """Returns padding in ONNX's order: all the low widths, then all the high ones."""
     return [int(widths[side]) for side in (0, 1) for widths in padding]
 
 
@@ -67,9 +68,11 @@ def _conv(
     _check_window(out, x.shape[2:], most_axes=3)
     if batch_group_count != 1:
         raise Unsupported(f"with batch_group_count={batch_group_count}")
-    # Conv can neither crop its input nor spread it out, as a transposed convolution asks.
-    rest = [(min(low, 0), min(high, 0), n - 1) for (low, high), n in zip(padding, lhs_dilation, strict=True)]
-    x = pad(g, x, g.constant(0, x.dtype), [(0, 0, 0), (0, 0, 0), *rest])
+    # Conv can neither crop nor dilate its input, as a transposed convolution needs, so `pad` does both.
+    spatial = [
+        (min(low, 0), min(high, 0), n - 1) for (low, high), n in zip(padding, lhs_dilation, strict=True)
+    ]
+    x = pad(g, x, g.constant(0, x.dtype), [(0, 0, 0), (0, 0, 0), *spatial])
     result = g.op(
         "Conv",
         [x, kernel],
@@ -98,28 +101,28 @@ def _pool(
     if any(n != 1 for n in (*base_dilation, *window_dilation)):
         raise Unsupported("with dilation")
     windows = list(zip(window_dimensions, window_strides, padding, strict=True))
-    space = [axis for axis, window in enumerate(windows) if window != (1, 1, (0, 0))]
-    if not space:
+    pooled_axes = [axis for axis, window in enumerate(windows) if window != (1, 1, (0, 0))]
+    if not pooled_axes:
         return x
-    _check_window(out, [x.shape[axis] for axis in space], most_axes=3)
+    _check_window(out, [x.shape[axis] for axis in pooled_axes], most_axes=3)
     if not all(0 <= width < size for size, _, widths in windows for width in widths):
         raise Unsupported("with padding that is negative, or as wide as its window")
 
-    others = [axis for axis in range(x.ndim) if axis not in space]  # these pass for batch and channels
-    x = _grouped(g, x, [others[:1], others[1:], *([axis] for axis in space)])
-    kernel = [window_dimensions[axis] for axis in space]
+    other_axes = [axis for axis in range(x.ndim) if axis not in pooled_axes]  # as batch and channels
+    x = _merge_axes(g, x, [other_axes[:1], other_axes[1:], *([axis] for axis in pooled_axes)])
+    kernel = [window_dimensions[axis] for axis in pooled_axes]
     pool = partial(
         g.op,
         op,
         [x],
-        (*x.shape[:2], *(out.shape[axis] for axis in space)),
+        (*x.shape[:2], *(out.shape[axis] for axis in pooled_axes)),
         kernel_shape=kernel,
-        strides=[window_strides[axis] for axis in space],
-        pads=_onnx_pads([padding[axis] for axis in space]),
+        strides=[window_strides[axis] for axis in pooled_axes],
+        pads=_onnx_pads([padding[axis] for axis in pooled_axes]),
     )
     result = pool() if op == "MaxPool" else g.map("Mul", pool(count_include_pad=1), math.prod(kernel))
-    result = g.reshape(result, tuple(out.shape[axis] for axis in others + space))
-    return g.transpose(result, np.argsort(others + space).tolist())
+    result = g.reshape(result, tuple(out.shape[axis] for axis in other_axes + pooled_axes))
+    return g.transpose(result, np.argsort(other_axes + pooled_axes).tolist())
 
 
 def _min_pool(g: Graph, out: Value, x: Value, **params: Any) -> Value:

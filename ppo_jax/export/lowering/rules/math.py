@@ -1,8 +1,4 @@
-"""Rules for elementwise primitives and reductions.
-
-A built-in rule is `rule(graph, out, *inputs, **params)`, where `out` has the shape and dtype of the
-primitive's first result. It returns a value, or a list of them, and raises Unsupported where it cannot.
-"""
+"""This module holds the rules for elementwise primitives and reductions."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,7 +12,7 @@ from ppo_jax.export.lowering.graph import Dim, Graph, Unsupported, Value, is_alw
 
 
 def widen(g: Graph, x: Value) -> Value:
-    """Runtimes have few kernels for bool, short or unsigned integers, so those are widened first."""
+    """Widens bools and short or unsigned integers, since runtimes have few kernels for them."""
     if x.dtype == np.uint32:
         return g.cast(x, np.int64)
     return g.cast(x, np.int32) if x.dtype.itemsize < 4 else x
@@ -68,6 +64,7 @@ def _integer_pow(g: Graph, out: Value, x: Value, *, y: int) -> Value:
     if y == 0:
         return g.full(out.shape, 1, out.dtype)
     result = x = widen(g, x)
+    # Square and multiply.
     for bit in f"{abs(y):b}"[1:]:
         result = g.map("Mul", result, result)
         if bit == "1":
@@ -100,6 +97,7 @@ def _clamp(g: Graph, out: Value, low: Value, x: Value, high: Value) -> Value:
 
 
 def select(g: Graph, out: Value, which: Value, *cases: Value) -> Value:
+    """Returns, for each element, the one of `cases` that `which` indexes, as `lax.select_n` does."""
     result = cases[0]
     for index, case in enumerate(cases[1:], 1):
         chosen = which if which.dtype == bool else equal(g, widen(g, which), index)
@@ -118,8 +116,8 @@ def _dim_as_value(g: Graph, out: Value, *, dim: Dim) -> Value:
     return g.cast(g.reshape(g.dim(dim), ()), out.dtype, exact=True)
 
 
-def _reduced(g: Graph, op: str, inputs: list[Value], over: Sequence[int], **attrs: Any) -> Value:
-    """A reduction, with its `keepdims` twin as an alias, for jax puts the axes back in a separate step."""
+def _add_reduction(g: Graph, op: str, inputs: list[Value], over: Sequence[int], **attrs: Any) -> Value:
+    """Adds a reduction, with its `keepdims` form as an alias, since jax restores the axes separately."""
     shape = inputs[0].shape
     kept = tuple(1 if axis in over else dim for axis, dim in enumerate(shape))
     dropped = tuple(dim for axis, dim in enumerate(shape) if axis not in over)
@@ -128,26 +126,26 @@ def _reduced(g: Graph, op: str, inputs: list[Value], over: Sequence[int], **attr
     return result
 
 
-def _reduce(op: str, of_nothing: int | None, g: Graph, out: Value, x: Value, *, axes: Any, **_: Any) -> Value:
+def _reduce(op: str, identity: int | None, g: Graph, out: Value, x: Value, *, axes: Any, **_: Any) -> Value:
     axes = [int(axis) for axis in axes]
-    if x.empty and of_nothing is not None:
-        return g.full(out.shape, of_nothing, out.dtype)
+    if x.empty and identity is not None:
+        return g.full(out.shape, identity, out.dtype)
     if all(x.shape[axis] == 1 for axis in axes):
         return g.reshape(x, out.shape)
-    if op == "ReduceSum":  # alone in taking its axes as an input at this opset
-        return g.cast(_reduced(g, op, [widen(g, x), g.ints(axes)], axes), out.dtype)
-    return g.cast(_reduced(g, op, [widen(g, x)], axes, axes=axes), out.dtype)
+    if op == "ReduceSum":  # the only one that takes its axes as an input at this opset
+        return g.cast(_add_reduction(g, op, [widen(g, x), g.ints(axes)], axes), out.dtype)
+    return g.cast(_add_reduction(g, op, [widen(g, x)], axes, axes=axes), out.dtype)
 
 
-def _reduce_logical(op: str, of_nothing: int, g: Graph, out: Value, x: Value, **params: Any) -> Value:
+def _reduce_logical(op: str, identity: int, g: Graph, out: Value, x: Value, **params: Any) -> Value:
     if out.dtype != bool:
         raise Unsupported(f"on the bits of {out.dtype}")
-    return _reduce(op, of_nothing, g, out, x, **params)
+    return _reduce(op, identity, g, out, x, **params)
 
 
 def _arg_reduce(op: str, g: Graph, out: Value, x: Value, *, axes: Sequence[int], **_: Any) -> Value:
     # Like jax, ONNX takes the first of equal elements by default.
-    index = _reduced(g, op, [widen(g, x)], axes, dtype=np.int64, axis=int(axes[0]))
+    index = _add_reduction(g, op, [widen(g, x)], axes, dtype=np.int64, axis=int(axes[0]))
     return g.cast(index, out.dtype, exact=out.dtype.itemsize >= 4)
 
 
@@ -155,6 +153,7 @@ def _cumsum(g: Graph, out: Value, x: Value, *, axis: int, reverse: bool) -> Valu
     return g.cast(g.op("CumSum", [widen(g, x), g.ints(axis)], x.shape, reverse=int(reverse)), out.dtype)
 
 
+# ONNX has an operator of the same name, capitalized, for each of these.
 _SAME_NAME = (
     "abs acos acosh add asin asinh atan atanh ceil cos cosh erf exp floor log max min mul neg pow "
     "sign sin sinh sqrt sub tan tanh"

@@ -1,4 +1,4 @@
-"""Rules for primitives that move elements about. rules_math.py gives the form of a rule."""
+"""This module holds the rules for primitives that rearrange elements: reshapes, slices, pads and gathers."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,28 +7,30 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from ppo_jax.export.lowering.graph import Dim, Graph, Shape, Unsupported, Value, is_static, known
+from ppo_jax.export.lowering.graph import Dim, Graph, Shape, Unsupported, Value, constant_array, is_static
 from ppo_jax.export.lowering.rules.math import equal, where, widen
 
 
-def _with(shape: Shape, axis: int, *dims: Dim) -> Shape:
-    """The shape with one axis replaced by any number of others."""
+def _replace_axis(shape: Shape, axis: int, *dims: Dim) -> Shape:
+    """Returns the shape with one axis replaced by any number of others."""
     return (*shape[:axis], *dims, *shape[axis + 1 :])
 
 
-def _place(g: Graph, x: Value, axes: Sequence[int], ndim: int) -> Value:
-    """Put the axes of x at `axes`, among `ndim` that are otherwise of size 1."""
+def _place_axes(g: Graph, x: Value, axes: Sequence[int], ndim: int) -> Value:
+    """Returns x with `ndim` axes: its own at the positions `axes`, and the others of size 1."""
     sizes = dict(zip(axes, x.shape, strict=True))
     x = g.transpose(x, np.argsort(axes).tolist())
     return g.reshape(x, tuple(sizes.get(axis, 1) for axis in range(ndim)))
 
 
 def _broadcast_in_dim(g: Graph, out: Value, x: Value, *, broadcast_dimensions: Any, **_: Any) -> Value:
-    return g.expand(_place(g, x, broadcast_dimensions, out.ndim), out.shape)
+    return g.expand(_place_axes(g, x, broadcast_dimensions, out.ndim), out.shape)
 
 
 def _iota(g: Graph, out: Value, *, dimension: int, **_: Any) -> Value:
-    return g.expand(_place(g, g.arange(out.shape[dimension], out.dtype), [dimension], out.ndim), out.shape)
+    return g.expand(
+        _place_axes(g, g.arange(out.shape[dimension], out.dtype), [dimension], out.ndim), out.shape
+    )
 
 
 def _reshape(g: Graph, out: Value, x: Value, *, dimensions: Sequence[int] | None, **_: Any) -> Value:
@@ -40,7 +42,7 @@ def stack(g: Graph, parts: Sequence[Value], axis: int) -> Value:
 
 
 def unstack(g: Graph, x: Value, axis: int) -> list[Value]:
-    shape = _with(x.shape, axis)
+    shape = _replace_axis(x.shape, axis)
     if x.empty:
         return [Value(shape, x.dtype)] * x.shape[axis]
     return [g.reshape(g.slice(x, axis, index, 1), shape) for index in range(x.shape[axis])]
@@ -64,15 +66,17 @@ def _rev(g: Graph, out: Value, x: Value, *, dimensions: Sequence[int]) -> Value:
 
 
 def pad(g: Graph, x: Value, fill: Value, config: Sequence[tuple[int, int, int]]) -> Value:
-    """`config` has (low, high, interior) for each axis. A negative low or high crops."""
+    """Pads x as `lax.pad` does, by (low, high, interior) for each axis. A negative low or high crops."""
     if not all(is_static(*widths) for widths in config):
         raise Unsupported("by an amount that depends on the batch size")
     lows, highs = [low for low, _, _ in config], [high for _, high, _ in config]
     for axis, (_, _, interior) in enumerate(config):
         if interior:  # follow every element with its gap, then crop the last gap
-            column = g.reshape(x, _with(x.shape, axis, x.shape[axis], 1))
+            column = g.reshape(x, _replace_axis(x.shape, axis, x.shape[axis], 1))
             gaps = [(0, interior if other == axis + 1 else 0, 0) for other in range(column.ndim)]
-            x = g.reshape(pad(g, column, fill, gaps), _with(x.shape, axis, x.shape[axis] * (interior + 1)))
+            x = g.reshape(
+                pad(g, column, fill, gaps), _replace_axis(x.shape, axis, x.shape[axis] * (interior + 1))
+            )
             highs[axis] -= interior
     sizes = [low + dim + high for low, dim, high in zip(lows, x.shape, highs, strict=True)]
     widths = np.maximum([lows, highs], 0)
@@ -90,13 +94,13 @@ def _pad(g: Graph, out: Value, x: Value, fill: Value, *, padding_config: Any, **
 
 
 def _clamp_start(g: Graph, start: Value, dim: Dim, size: Dim) -> Value:
-    """XLA moves a window that overhangs an axis back inside it."""
+    """Returns a window's start, moved so that the window lies inside its axis, as XLA does."""
     if size == dim:
         return g.full(start.shape, 0, start.dtype)
     if not is_static(size):
         raise Unsupported("on a part of the batch axis")
     if is_static(dim):
-        if (array := known(start)) is not None:
+        if (array := constant_array(start)) is not None:
             return g.constant(np.clip(array, 0, dim - size), start.dtype)
         return g.map("Min", g.map("Max", start, 0), dim - size)
     last = g.map("Sub", g.cast(g.reshape(g.dim(dim), ()), start.dtype), size)
@@ -110,7 +114,7 @@ def _dynamic_slice(g: Graph, out: Value, x: Value, *starts: Value, **_: Any) -> 
             x = g.slice(x, axis, int(start.array), size)
         else:
             positions = g.map("Add", start, g.arange(size, start.dtype))
-            x = g.op("Gather", [x, positions], _with(x.shape, axis, size), axis=axis)
+            x = g.op("Gather", [x, positions], _replace_axis(x.shape, axis, size), axis=axis)
     return x
 
 
@@ -126,49 +130,51 @@ def _gather(
     fill_value: Any,
     **_: Any,
 ) -> Value:
-    """Cut one window of `slice_sizes` out of x for each index vector in `indices`, [*grid, indexed axes]."""
+    """Cuts one window of `slice_sizes` out of x for each vector in `indices`, `[*grid, indexed axes]`."""
     numbers, grid = dimension_numbers, indices.shape[:-1]
     indices = widen(g, indices)
     if x.empty:
         raise Unsupported("on an empty array")
 
     starts: dict[int, Value] = {}  # by axis of x; each broadcasts to the grid
-    inside: list[Value] = []
-    table = known(indices)
+    in_bounds: list[Value] = []
+    constant_indices = constant_array(indices)
     for column, axis in enumerate(numbers.start_index_map):
-        if table is None:
-            asked = g.reshape(g.slice(indices, len(grid), column, 1), grid)
+        if constant_indices is None:
+            requested = g.reshape(g.slice(indices, len(grid), column, 1), grid)
         else:
-            asked = g.constant(table[..., column])
-        starts[axis] = _clamp_start(g, asked, x.shape[axis], slice_sizes[axis])
-        if mode == lax.GatherScatterMode.FILL_OR_DROP and starts[axis] is not asked:
-            inside.append(equal(g, starts[axis], asked))
+            requested = g.constant(constant_indices[..., column])
+        starts[axis] = _clamp_start(g, requested, x.shape[axis], slice_sizes[axis])
+        if mode == lax.GatherScatterMode.FILL_OR_DROP and starts[axis] is not requested:
+            in_bounds.append(equal(g, starts[axis], requested))
     for axis, grid_axis in zip(
         numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True
     ):
-        starts[axis] = _place(g, g.arange(grid[grid_axis], indices.dtype), [grid_axis], len(grid))
+        starts[axis] = _place_axes(g, g.arange(grid[grid_axis], indices.dtype), [grid_axis], len(grid))
 
     # Where every window starts at the same known place, as in x[:, a:b], a Slice does it.
     for axis, size in enumerate(slice_sizes):
-        fixed = known(starts[axis]) if axis in starts else np.zeros(1, int)
-        if size == x.shape[axis] or (fixed is not None and (fixed == fixed.flat[0]).all()):
-            x = g.slice(x, axis, 0 if fixed is None else int(fixed.flat[0]), size)
+        constant_start = constant_array(starts[axis]) if axis in starts else np.zeros(1, int)
+        if size == x.shape[axis] or (
+            constant_start is not None and (constant_start == constant_start.flat[0]).all()
+        ):
+            x = g.slice(x, axis, 0 if constant_start is None else int(constant_start.flat[0]), size)
             starts.pop(axis, None)
 
-    windows = _windows(g, x, starts, grid, slice_sizes)
+    windows = _gather_windows(g, x, starts, grid, slice_sizes)
     dropped = {*numbers.collapsed_slice_dims, *numbers.operand_batching_dims}
     windows = g.reshape(windows, (*grid, *(n for axis, n in enumerate(slice_sizes) if axis not in dropped)))
     grid_axes = [axis for axis in range(out.ndim) if axis not in numbers.offset_dims]
     result = g.transpose(windows, np.argsort([*grid_axes, *numbers.offset_dims]).tolist())
-    for condition in inside:
+    for condition in in_bounds:
         result = where(
-            g, _place(g, condition, grid_axes, out.ndim), result, g.constant(fill_value, out.dtype)
+            g, _place_axes(g, condition, grid_axes, out.ndim), result, g.constant(fill_value, out.dtype)
         )
     return result
 
 
-def _windows(g: Graph, x: Value, starts: dict[int, Value], grid: Shape, sizes: Shape) -> Value:
-    """[*grid, *sizes], for an x that is already cut to `sizes` on the axes without a start."""
+def _gather_windows(g: Graph, x: Value, starts: dict[int, Value], grid: Shape, sizes: Shape) -> Value:
+    """Returns the windows `[*grid, *sizes]` of an x that is already cut to size on axes without a start."""
     if not starts:
         return g.expand(x, (*grid, *sizes))
     axes = sorted(starts)
@@ -178,9 +184,9 @@ def _windows(g: Graph, x: Value, starts: dict[int, Value], grid: Shape, sizes: S
     # Number the cells of the indexed axes in row-major order, so that one Gather serves for them all.
     cells = None  # [*grid, *window]
     for place, axis in enumerate(axes, len(grid)):
-        index = _place(g, starts[axis], range(len(grid)), ndim)
+        index = _place_axes(g, starts[axis], range(len(grid)), ndim)
         if sizes[axis] != 1:
-            index = g.map("Add", index, _place(g, g.arange(sizes[axis], index.dtype), [place], ndim))
+            index = g.map("Add", index, _place_axes(g, g.arange(sizes[axis], index.dtype), [place], ndim))
         if cells is not None:
             stride = g.cast(g.reshape(g.dim(x.shape[axis]), ()), index.dtype)
             index = g.map("Add", g.map("Mul", cells, stride), index)
@@ -197,13 +203,14 @@ def _windows(g: Graph, x: Value, starts: dict[int, Value], grid: Shape, sizes: S
     return g.transpose(taken, [*range(len(grid)), *(len(grid) + np.argsort(axes + rest))])
 
 
-def _same(g: Graph, out: Value, *inputs: Value, **_: Any) -> list[Value]:
+def _identity(g: Graph, out: Value, *inputs: Value, **_: Any) -> list[Value]:
     return list(inputs)
 
 
 RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(
-        ("copy", "device_put", "name", "optimization_barrier", "sharding_constraint", "stop_gradient"), _same
+        ("copy", "device_put", "name", "optimization_barrier", "sharding_constraint", "stop_gradient"),
+        _identity,
     ),
     "broadcast_in_dim": _broadcast_in_dim,
     "concatenate": lambda g, out, *parts, dimension: g.concat(parts, dimension),
