@@ -1,6 +1,6 @@
 """Two hunters chase three runners round a field. A caught runner is out for a while, and then comes back.
 
-An env with two behaviors to copy: each has its own spaces and model, and agents leave and join.
+This is an example of an env with two behaviors: each has its own spaces and model, and agents leave and join.
 
     python -m ppo_jax.train envs/chase.yaml
 """
@@ -24,14 +24,16 @@ MOVES = np.array([(0, 0), (-1, 0), (1, 0), (0, -1), (0, 1)], np.float32)
 class State(NamedTuple):
     hunters: jax.Array  # [HUNTERS, 2], within -1 and 1
     runners: jax.Array  # [RUNNERS, 2]
-    waits: jax.Array  # [RUNNERS]: steps until a caught one is back, and 0 for one in play
+    waits: jax.Array  # [RUNNERS]: steps until a caught runner is back, and 0 for an active one
 
 
 class Chase(pj.MultiAgentEnv):
     behaviors = {
-        # Its place, and the way to the nearest runner and to the other hunter. It steers freely.
+        # A hunter observes its position, and the offsets to the nearest runner and to the other hunter.
+        # Its action is a velocity.
         "hunter": pj.Behavior(gym.spaces.Box(-2.0, 2.0, (6,)), gym.spaces.Box(-1.0, 1.0, (2,)), HUNTERS),
-        # Its place, and the way to each hunter, nearest first. It stands, or runs one of four ways.
+        # A runner observes its position, and the offset to each hunter, nearest first.
+        # It stands still, or runs in one of four directions.
         "runner": pj.Behavior(gym.spaces.Box(-2.0, 2.0, (6,)), gym.spaces.Discrete(len(MOVES)), RUNNERS),
     }
     max_episode_steps = 150
@@ -74,7 +76,7 @@ class Chase(pj.MultiAgentEnv):
         for place in state.hunters:
             draw.circle((place * (345, -345) + (600, 400)).tolist(), 28, "#d64e46")
         for index, (place, wait) in enumerate(zip(state.runners, state.waits, strict=True)):
-            if wait:  # on the bench
+            if wait:  # a caught runner is drawn beside the field
                 draw.circle((1080, 330 + 70 * index), 18, "#b4c8e8")
             else:
                 draw.circle((place * (345, -345) + (600, 400)).tolist(), 18, "#3a6ebe")

@@ -1,7 +1,7 @@
-"""Connect Four: a two-sided game with masks, for self-play.
+"""Connect Four is a two-player game with action masks, and an example of self-play.
 
-Both players are agents of one behavior, and each sees the board as its own. They act at every step: the mask
-leaves the one whose turn it is not a single choice, to wait.
+Both players are agents of one behavior, and each sees the board from its own side. Both act at every step,
+but the mask of the player who is not to move allows only one action, which is to wait.
 
     python -m ppo_jax.train envs/connect_four.yaml
 """
@@ -82,9 +82,11 @@ def dropped(state: State, column: jax.Array) -> State:
 
 
 def observe(state: State) -> dict[str, Any]:
-    """For itself and then the other: the discs, and whether a move in each column would join 1, 2 or 3.
+    """Returns both players' observations and action masks.
 
-    Last comes whether it is to move. A small network is slow to find lines in the discs alone.
+    A player sees these features for itself and then for its opponent: the discs, and for each column whether
+    a move there would add to a line of 1, 2 or 3 discs. The last feature is whether it is to move. The line
+    features are there because a small network is slow to find lines from the discs alone.
     """
     discs, heights = state.discs.reshape(2, -1), state.discs.sum((0, 1))
     counts = discs[:, LINES].sum(2)

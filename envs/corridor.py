@@ -1,4 +1,4 @@
-"""The smallest useful env: walk to the door at the right end of a corridor.
+"""This is the smallest useful env. The task is to walk to the door at the right end of a corridor.
 
 Run this file to train on it.
 """

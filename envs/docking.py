@@ -1,6 +1,6 @@
 """Fly a drifting pod to its port, and arrive slowly. Only docking is rewarded.
 
-From far away a random pilot never docks, so plain PPO has nothing to learn from. The config's curriculum
+From far away a random policy never docks, so plain PPO has nothing to learn from. The config's curriculum
 starts close to the port and moves out.
 
     python -m ppo_jax.train envs/docking.yaml
@@ -23,7 +23,7 @@ EDGE = 35.0  # metres from the port; a pod that goes further is lost
 
 
 class Docking(pj.Env):
-    observation_space = gym.spaces.Box(-np.inf, np.inf, (4,))  # the place and the velocity
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (4,))  # the position and the velocity
     action_space = gym.spaces.Box(-1.0, 1.0, (2,))  # the thrust
     max_episode_steps = 100
     dt = 0.1

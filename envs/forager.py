@@ -1,6 +1,6 @@
 """A forager drives to a berry, carries it home, and sets out for the next one.
 
-A complete env to copy: a structured state, two action branches, observations in the agent's own
+This is a complete env to copy, with a structured state, two action branches, observations in the agent's own
 frame, traced params, a shaped reward, metrics and a picture. Units are metres, seconds and radians.
 
     python -m ppo_jax.check envs/forager.py:Forager
@@ -34,7 +34,7 @@ class State(NamedTuple):
 
 
 class Forager(pj.Env):
-    # The berry (ahead, to the left, distance), home (likewise), speed, carrying.
+    # The berry's direction (ahead, to the left) and distance, the same for home, the speed, and `carrying`.
     observation_space = gym.spaces.Box(
         low=np.array([-1, -1, 0, -1, -1, 0, -1, 0], np.float32),
         high=np.array([1, 1, FAR, 1, 1, FAR, 1, 1], np.float32),
@@ -130,13 +130,13 @@ def unit(angle: jax.Array) -> jax.Array:
 
 
 def grow_berry(key: jax.Array) -> jax.Array:
-    """A random place on the field, well away from home."""
+    """Returns a random position on the field, well away from home."""
     turn, distance = jax.random.uniform(key, (2,))
     return (0.55 + 0.4 * distance) * FIELD * unit(2 * jnp.pi * turn)
 
 
 def observe(state: State) -> jax.Array:
-    """Seen from the forager, the task is the same wherever it stands and however it is turned."""
+    """Returns the observation in the forager's frame, where the task is the same in any pose."""
     cos, sin = unit(state.heading)
 
     def sight(place: jax.Array) -> list[jax.Array]:
@@ -149,7 +149,7 @@ def observe(state: State) -> jax.Array:
 
 
 def scripted(obs: np.ndarray) -> tuple[int, int]:
-    """A player for demonstrations. It turns towards its goal, and drives on once that is roughly ahead."""
+    """Returns a scripted action, for demonstrations: turn towards the goal, and drive once it is ahead."""
     ahead, left = obs[3:5] if obs[7] else obs[:2]
     angle = np.arctan2(left, ahead)
     return 4 if abs(angle) < 1 else 1, int(np.abs(np.array(TURNS) - angle / 0.3).argmin())

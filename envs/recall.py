@@ -1,6 +1,6 @@
-"""A lamp flashes one of four colours. After a dark corridor, only the door of that colour pays.
+"""A lamp flashes one of four colours. After a dark corridor, only the door of that colour is rewarded.
 
-The walker moves on by itself, so it cannot note the colour down in its position or its speed. A
+The walker moves on by itself, so it cannot store the colour in its position or its speed. A
 policy without memory can only guess, and earns 0.25. One with memory earns 1.
 
     python -m ppo_jax.train envs/recall.yaml

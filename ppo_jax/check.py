@@ -1,11 +1,16 @@
-"""Finds the usual mistakes in a custom env, and says how to mend each."""
+"""Finds the usual mistakes in a custom env, and says how to fix each."""
 
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from ppo_jax.cli import common
 from ppo_jax.errors import UsageError
+
+if TYPE_CHECKING:
+    from ppo_jax.config.schema import EnvConfig
+    from ppo_jax.envs.checker import Finding
 
 MAX_STEPS = 10_000
 
@@ -34,30 +39,39 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _check_env(settings: "EnvConfig", steps: int, seed: int) -> "list[Finding]":
+    """Builds the env, and runs the checker for its kind: JAX or host."""
+    from ppo_jax.envs import checker, registry
+    from ppo_jax.envs.base import Env
+    from ppo_jax.envs.checker import host as host_checker
+    from ppo_jax.envs.params import resolve_params
+
+    try:
+        env = registry.make_env(settings)
+    except checker.EnvCheckError as error:  # building a multi-agent env already traces it
+        return [checker.Finding("error", problem) for problem in error.problems]
+    if not isinstance(env, Env):
+        env.close()
+        return host_checker.check(settings, steps, seed)
+    params = resolve_params(env, settings.params)
+    return checker.check(env, params, max_episode_steps=settings.max_episode_steps, steps=steps, seed=seed)
+
+
 @common.command
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_intermixed_args(argv)
     if not 1 <= args.steps <= MAX_STEPS:
         raise UsageError(f"--steps is {args.steps}. Give a number from 1 to {MAX_STEPS:,}.")
 
+    # Imported late, so that --help does not wait for jax.
     from ppo_jax.config.load import load_config
-    from ppo_jax.envs import checker, registry
-    from ppo_jax.envs.base import Env
-    from ppo_jax.envs.checker import host as host_checker
-    from ppo_jax.envs.params import resolve_params
+    from ppo_jax.envs import registry
 
-    if args.env.startswith("env.id="):  # as train takes it
-        args.env = args.env.removeprefix("env.id=")
+    args.env = args.env.removeprefix("env.id=")  # the form that `train` takes
     is_config = args.env.lower().endswith((".yaml", ".yml"))
     config = load_config(args.env if is_config else None, args.overrides)
     settings = config.env if is_config else config.env.model_copy(update={"id": args.env})
-    if not isinstance(env := registry.make_env(settings), Env):
-        env.close()
-        findings = host_checker.check(settings, args.steps, config.seed)
-    else:
-        limit = settings.max_episode_steps
-        params = resolve_params(env, settings.params)
-        findings = checker.check(env, params, max_episode_steps=limit, steps=args.steps, seed=config.seed)
+    findings = _check_env(settings, args.steps, config.seed)
 
     if is_config and not any(finding.severity == "error" for finding in findings):
         from ppo_jax.training.preview import checked

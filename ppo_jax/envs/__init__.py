@@ -1,1 +1,1 @@
-"""Environments: the protocol, batching, and the built-in ones."""
+"""This package holds the environments: the API of a JAX env, batching, adapters and the built-in envs."""

@@ -1,4 +1,4 @@
-"""What an environment is."""
+"""This module defines the API of an env that is written in JAX."""
 
 import abc
 import dataclasses
@@ -9,23 +9,28 @@ import jax
 import numpy as np
 from gymnasium import Space
 
+from ppo_jax import spaces
+
+EnvParams = Mapping[str, Any]  # the `default_params` of an env, with the values that a run gives them
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TimeStep:
-    """What one env reports after a reset or a step.
+    """A TimeStep is what one env reports after a reset or a step.
 
     Attributes:
         obs: A value of the observation space.
         reward: A scalar.
-        terminated: The episode reached an end of its own, after which nothing more is earned.
+        terminated: The episode reached a terminal state, so no more reward can follow.
         truncated: The episode was cut short, and could have gone on. The library sets this at
             `max_episode_steps`, so most envs never do.
-        action_mask: Which choices the next action may take: bools, with the branches end to end.
-            If `step` gives one, `reset` must too.
+        action_mask: bool `[sum of branches]`, true for each choice that the next action may take. A branch
+            is one discrete action, and the branches' masks are concatenated. If `step` gives a mask, `reset`
+            must too.
         metrics: Named scalars. Each is summed over an episode, and the mean over episodes is logged
             as `env/<name>`. Those of `reset` are ignored.
-        active: In a `MultiAgentEnv`, which agents are in play for the next step.
+        active: In a `MultiAgentEnv`, which agents act in the next step.
     """
 
     obs: Any
@@ -38,7 +43,7 @@ class TimeStep:
 
 
 class Env(abc.ABC):
-    """One unbatched environment, as pure JAX functions.
+    """An Env is one unbatched environment, written as pure JAX functions.
 
     The library adds batching, the time limit and auto-reset. `state` is any pytree of arrays, with
     the same shapes and dtypes from `reset` and `step`.
@@ -65,21 +70,24 @@ class Env(abc.ABC):
         return env
 
     @abc.abstractmethod
-    def reset(self, key: jax.Array, params: Mapping[str, Any]) -> tuple[Any, Any]:
+    def reset(self, key: jax.Array, params: EnvParams) -> tuple[Any, Any]:
         """Starts an episode, and returns its state and a `TimeStep` with the first observation."""
 
     @abc.abstractmethod
-    def step(self, key: jax.Array, state: Any, action: Any, params: Mapping[str, Any]) -> tuple[Any, Any]:
+    def step(self, key: jax.Array, state: Any, action: Any, params: EnvParams) -> tuple[Any, Any]:
         """Applies an action, which always lies within the action space."""
 
-    def render(self, state: Any, params: Mapping[str, Any]) -> np.ndarray | None:
-        """A `[height, width, 3]` uint8 picture of a state. Runs on the host, on numpy arrays."""
+    def render(self, state: Any, params: EnvParams) -> np.ndarray | None:
+        """Returns a uint8 `[height, width, 3]` picture of a state. It runs on the host, on numpy arrays."""
         return None
 
 
 @dataclasses.dataclass(frozen=True)
 class Behavior:
-    """Agents that share one policy. The spaces are one agent's, and `num_agents` is the most in an env."""
+    """A Behavior is a group of agents that share one policy.
+
+    The spaces are those of one agent. `num_agents` is the most agents that one env holds at once.
+    """
 
     observation_space: Space
     action_space: Space
@@ -87,21 +95,30 @@ class Behavior:
 
 
 class MultiAgentEnv(Env):
-    """An `Env` with `behaviors` in place of the two spaces.
+    """A MultiAgentEnv is an `Env` with several agents. It has `behaviors` in place of the two spaces.
 
-    Actions and time steps are dicts by behavior, and each array in them leads with that behavior's agents.
-    A scalar reward or flag stands for all of them. An agent leaves when it is terminated, truncated or no
-    longer `active`, and joins when it is `active` again. The env resets when none is left.
+    Actions and time steps are dicts by behavior, and each array in them is `[num_agents, ...]`.
+    A scalar reward or flag applies to all agents of the behavior. An agent leaves when it is terminated,
+    truncated or not `active`, and joins when it is `active` again. The env resets when no agent is left.
     """
 
     behaviors: Mapping[str, Behavior]
 
     @abc.abstractmethod
-    def reset(self, key: jax.Array, params: Mapping[str, Any]) -> tuple[Any, Mapping[str, TimeStep]]:
-        """Starts an episode."""
+    def reset(self, key: jax.Array, params: EnvParams) -> tuple[Any, Mapping[str, TimeStep]]:
+        """Starts an episode, and returns its state and a `TimeStep` for each behavior."""
 
     @abc.abstractmethod
     def step(
-        self, key: jax.Array, state: Any, action: Any, params: Mapping[str, Any]
+        self, key: jax.Array, state: Any, action: Any, params: EnvParams
     ) -> tuple[Any, Mapping[str, TimeStep]]:
-        """Applies the actions. Those of absent agents lie within their space, and mean nothing."""
+        """Applies the actions. Those of absent agents lie within their space, and should be ignored."""
+
+
+def abstract_action(space: Space) -> Any:
+    """Returns the shapes and dtypes of an action as `Env.step` gets it, for tracing."""
+    leaves = {
+        name: jax.ShapeDtypeStruct(leaf.shape, spaces.dtype_of(leaf))
+        for name, leaf in spaces.leaves(space, "action").items()
+    }
+    return spaces.unflatten(space, leaves, "action")

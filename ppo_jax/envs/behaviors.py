@@ -1,4 +1,7 @@
-"""Between a batch of envs and the agents of each behavior in it. It takes numpy's arrays and jax's."""
+"""This module converts between a batch of envs and a batch of agents for each behavior.
+
+It works on numpy arrays and on jax arrays, so JAX envs and host envs share it.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,86 +9,99 @@ from typing import Any, NamedTuple
 import jax
 
 from ppo_jax import spaces
-from ppo_jax.envs.multi_agent import MultiAgentSpec
+from ppo_jax.envs.multi_agent import BehaviorGroup, MultiAgentSpec
 from ppo_jax.spaces import AGENT, BehaviorSpec
 
-Leaves = dict[str, jax.Array]
+Leaves = dict[str, jax.Array]  # the arrays of a nested space by dotted path, such as `obs.arm.0`
 
 
 class Observation(NamedTuple):
-    """What a behavior's agents see before they act."""
+    """An Observation is what a behavior's agents see before they act."""
 
     obs: Leaves  # [agents, ...]
     mask: jax.Array | None  # bool [agents, sum of branches]
-    active: jax.Array | None = None  # bool [agents]; None where agents are always in play
+    active: jax.Array | None = None  # bool [agents]; None for a single-agent env, whose agent always is
 
 
 class Transition(NamedTuple):
-    """What one step did to a behavior's agents. All arrays lead with the agent axis."""
+    """A Transition is the outcome of one step for a behavior's agents. All arrays are `[agents, ...]`."""
 
     reward: jax.Array
     terminated: jax.Array
-    truncated: jax.Array  # never together with terminated
+    truncated: jax.Array  # never true together with terminated
     metrics: dict[str, jax.Array]
-    final_obs: Leaves  # where the step led, before any reset
-    next: Observation  # after any reset
-    # These two are None where an env has one agent, whose episode is the env's.
-    acted: jax.Array | None = None
+    final_obs: Leaves  # the observation after the step, before any auto-reset
+    next: Observation  # the observation to act on next, after any auto-reset
+    # These two are None for a single-agent env, whose agent always acts and whose episode is the env's.
+    acted: jax.Array | None = None  # the agent was active in this step
     restarted: jax.Array | None = None  # the episode of the agent's env ended
 
 
 class BehaviorSplitter:
-    """A behavior's agents lie env by env, so that devices share them as they share the envs.
+    """A BehaviorSplitter splits the joint agent's arrays by behavior, and joins the behaviors' actions.
+
+    Joint arrays are `[envs, agents of one env, ...]`, and a behavior's are `[agents, ...]`. Its agents are
+    ordered by env, so that sharding them over devices matches the sharding of the envs. A single-agent env
+    has one behavior, `AGENT`, whose arrays pass through unchanged.
+
+    Args:
+        spec, metric_names: Those of a single-agent env. They are ignored if `agent_spec` is given.
 
     Attributes:
-        specs, agents, metric_names: By behavior. `agents` counts those of one env.
+        specs, metric_names: Those of each behavior.
+        agents: Each behavior's number of agents in one env.
     """
 
     def __init__(
         self, spec: BehaviorSpec, metric_names: Sequence[str] = (), agent_spec: MultiAgentSpec | None = None
     ) -> None:
         self.agent_spec = agent_spec
-        self.specs = {name: team.spec for name, team in agent_spec.items()} if agent_spec else {AGENT: spec}
-        self.agents = {name: team.size for name, team in agent_spec.items()} if agent_spec else {AGENT: 1}
-        self.metric_names = (
-            {name: team.metrics for name, team in agent_spec.items()}
-            if agent_spec
-            else {AGENT: tuple(metric_names)}
-        )
+        groups = agent_spec or {AGENT: BehaviorGroup(spec, 1, tuple(metric_names))}
+        self.specs = {name: group.spec for name, group in groups.items()}
+        self.agents = {name: group.size for name, group in groups.items()}
+        self.metric_names = {name: group.metrics for name, group in groups.items()}
 
     def observations(self, joint: Observation) -> dict[str, Observation]:
+        """Returns each behavior's part of a joint observation."""
         if not self.agent_spec:
             return {AGENT: joint}
         return {
             name: Observation(
-                self._obs(joint.obs, name),
-                _rows(joint.obs, name, "mask") > 0 if spec.masked else None,
-                _rows(joint.obs, name, "active") > 0,
+                obs=self._agent_obs(joint.obs, name),
+                mask=_agent_rows(joint.obs, name, "mask") > 0 if spec.masked else None,
+                active=_agent_rows(joint.obs, name, "active") > 0,
             )
             for name, spec in self.specs.items()
         }
 
     def transitions(self, joint: Transition) -> dict[str, Transition]:
+        """Returns each behavior's part of a joint transition."""
         if not self.agent_spec:
             return {AGENT: joint}
-        found, last = {}, joint.final_obs
-        for name, observation in self.observations(joint.next).items():
+        # The agents' rewards and flags travel in the joint observation, as it was before any auto-reset.
+        transitions, final_obs = {}, joint.final_obs
+        for name, next_observation in self.observations(joint.next).items():
             acted, terminated, truncated = (
-                _rows(last, name, key) > 0 for key in ("acted", "terminated", "truncated")
+                _agent_rows(final_obs, name, flag) > 0 for flag in ("acted", "terminated", "truncated")
             )
-            found[name] = Transition(
-                _rows(last, name, "reward"),
-                terminated,
-                truncated | (joint.truncated.repeat(self.agents[name]) & acted & ~terminated),
-                {key: _rows(last, name, f"metrics.{key}") for key in self.metric_names[name]},
-                self._obs(last, name),
-                observation,
-                acted,
-                (joint.terminated | joint.truncated).repeat(self.agents[name]),
+            num_agents = self.agents[name]
+            transitions[name] = Transition(
+                reward=_agent_rows(final_obs, name, "reward"),
+                terminated=terminated,
+                # The env's time limit truncates the episode of every agent that was still active.
+                truncated=truncated | (joint.truncated.repeat(num_agents) & acted & ~terminated),
+                metrics={
+                    key: _agent_rows(final_obs, name, f"metrics.{key}") for key in self.metric_names[name]
+                },
+                final_obs=self._agent_obs(final_obs, name),
+                next=next_observation,
+                acted=acted,
+                restarted=(joint.terminated | joint.truncated).repeat(num_agents),
             )
-        return found
+        return transitions
 
     def actions(self, by_behavior: Mapping[str, Leaves]) -> Leaves:
+        """Returns the joint action that holds the actions of all behaviors."""
         if not self.agent_spec:
             return by_behavior[AGENT]
         return {
@@ -94,13 +110,12 @@ class BehaviorSplitter:
             for path, x in leaves.items()
         }
 
-    def _obs(self, joint: Leaves, name: str) -> Leaves:
-        return {
-            path: _rows(joint, name, path)
-            for path in spaces.leaves(self.specs[name].observation_space, "obs")
-        }
+    def _agent_obs(self, joint_obs: Leaves, behavior: str) -> Leaves:
+        paths = spaces.leaves(self.specs[behavior].observation_space, "obs")
+        return {path: _agent_rows(joint_obs, behavior, path) for path in paths}
 
 
-def _rows(joint: Leaves, behavior: str, key: str) -> Any:
-    x = joint[f"obs.{behavior}.{key}"]
+def _agent_rows(joint_obs: Leaves, behavior: str, key: str) -> Any:
+    """Returns one entry of a joint observation, with its env and agent axes merged."""
+    x = joint_obs[f"obs.{behavior}.{key}"]
     return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])

@@ -1,43 +1,49 @@
-"""A fingerprint of Python source that only a change to what the code does can alter."""
+"""This module hashes parsed Python code, so that comments, docstrings and layout do not change the hash.
+
+The hash of an env's file is part of a run directory's name and is stored in the run, so it must stay stable.
+"""
 
 import ast
 import hashlib
 import itertools
 from typing import Any
 
-_SPELLING = {"kind", "type_comment", "type_ignores"}
+# Fields of syntax nodes that do not affect what the code does.
+_IGNORED_FIELDS = {"kind", "type_comment", "type_ignores"}
 
 
 def digest_tree(tree: ast.AST) -> str:
-    """A sha256 that ignores comments, docstrings and layout, and is the same on every Python."""
-    return hashlib.sha256(ascii(_canonical(tree)).encode()).hexdigest()
+    """Returns the sha256 of a syntax tree, which is the same on every Python version."""
+    return hashlib.sha256(ascii(_canonicalize(tree)).encode()).hexdigest()
 
 
-def _canonical(node: Any) -> Any:
-    """A tree as nested lists. `ast.dump` will not do: its text changes between Python versions."""
+def _canonicalize(node: Any) -> Any:
+    """Returns a tree as nested lists. The text of `ast.dump` would change between Python versions."""
     if isinstance(node, list):
-        return [_canonical(child) for child in node if not _does_nothing(child)]
+        return [_canonicalize(child) for child in node if not _does_nothing(child)]
     if isinstance(node, ast.JoinedStr):
-        return _f_string(node)
+        return _canonicalize_f_string(node)
     if not isinstance(node, ast.AST):
         return node
-    fields = [(name, _canonical(value)) for name, value in ast.iter_fields(node) if name not in _SPELLING]
+    fields = [
+        (name, _canonicalize(value)) for name, value in ast.iter_fields(node) if name not in _IGNORED_FIELDS
+    ]
     # Newer versions add fields, which are empty in code that the older ones can parse.
     return [type(node).__name__, sorted(field for field in fields if field[1] not in (None, []))]
 
 
 def _does_nothing(node: Any) -> bool:
-    """Docstrings, and the `pass` or `...` that stands in for one that was removed."""
+    """Returns whether a node is a docstring, or the `pass` or `...` that may replace a removed one."""
     return isinstance(node, ast.Pass) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
 
 
-def _f_string(node: ast.JoinedStr) -> Any:
-    """Versions cut the text of an f-string into different pieces, some of them empty."""
+def _canonicalize_f_string(node: ast.JoinedStr) -> Any:
+    """Returns an f-string with adjacent text joined, since Python versions split it in different ways."""
     parts: list[Any] = []
     for is_text, group in itertools.groupby(node.values, lambda part: isinstance(part, ast.Constant)):
         pieces: list[Any] = list(group)
         if not is_text:
-            parts += _canonical(pieces)
+            parts += _canonicalize(pieces)
         elif text := "".join(piece.value for piece in pieces):
-            parts.append(_canonical(ast.Constant(text)))
+            parts.append(_canonicalize(ast.Constant(text)))
     return parts[0] if len(parts) == 1 and parts[0][0] == "Constant" else ["JoinedStr", parts]

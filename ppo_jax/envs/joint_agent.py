@@ -1,16 +1,19 @@
-"""A `MultiAgentEnv` as an `Env` with the joint spaces of its roster."""
+"""This module presents a `MultiAgentEnv` as an ordinary `Env` with one joint agent.
 
-import contextlib
-from collections.abc import Mapping
+`multi_agent` describes the joint observation and action.
+"""
+
+import dataclasses
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from gymnasium import Space
 
 from ppo_jax import spaces
-from ppo_jax.envs.base import Behavior, Env, MultiAgentEnv, TimeStep
+from ppo_jax.envs.base import Behavior, Env, EnvParams, MultiAgentEnv, TimeStep, abstract_action
 from ppo_jax.envs.checker import trace
+from ppo_jax.envs.checker.findings import EnvCheckError
 from ppo_jax.envs.multi_agent import MAX_AGENTS, BehaviorGroup, MultiAgentSpec, blank, stacked
 from ppo_jax.envs.params import resolve_params
 from ppo_jax.errors import UsageError
@@ -18,158 +21,202 @@ from ppo_jax.spaces import BehaviorSpec
 
 
 class JointAgentState(NamedTuple):
+    """A JointAgentState is the state of a `MultiAgentEnv`, and which of its agents act in the next step."""
+
     env_state: Any
-    active: dict[str, jax.Array]
+    active: dict[str, jax.Array]  # bool [agents], by behavior
 
 
 def as_single_agent(env: Env) -> Env:
-    """Any other env is returned as it is."""
+    """Returns a `MultiAgentEnv` in a `JointAgentWrapper`, and any other env as it is.
+
+    Raises:
+        EnvCheckError: The env's `reset` or `step` has a mistake that keeps its joint spaces from being known.
+    """
     if not isinstance(env, MultiAgentEnv):
         return env
-    # Under the user's name for it, which is the one that messages show.
+    # Messages show the name of an env's class, and callers ask the class whether it overrides `render`.
+    # So each env gets a subclass of the wrapper that answers both as the user's class would.
     members = {"render": Env.render} if type(env).render is Env.render else {}
     return type(type(env).__name__, (JointAgentWrapper,), members)(env)
 
 
 class JointAgentWrapper(Env):
+    """A JointAgentWrapper packs the time steps of all agents into one joint observation.
+
+    It tracks which agents are active, and its episode terminates when none is. Make one with
+    `as_single_agent`.
+    """
+
     def __init__(self, env: MultiAgentEnv) -> None:
         self._env = env
-        self.max_episode_steps, self.dt, self.default_params = (
-            env.max_episode_steps,
-            env.dt,
-            env.default_params,
-        )
-        teams = {name: _team(name, behavior) for name, behavior in _behaviors(env).items()}
-        self.action_space = MultiAgentSpec(teams).action_space()
-
-        def look(key: jax.Array, params: Mapping[str, Any], action: Any) -> None:
-            state, first = env.reset(key, params)
-            for name, team in teams.items():
-                spec = BehaviorSpec(*_spaces(team), masked=first[name].action_mask is not None)
-                teams[name] = BehaviorGroup(spec, team.size)
-            later = env.step(key, state, action, params)[1]
-            for name, team in teams.items():
-                teams[name] = BehaviorGroup(team.spec, team.size, tuple(sorted(later[name].metrics)))
-
-        key, params = jax.eval_shape(jax.random.key, 0), resolve_params(env, {})
-        with contextlib.suppress(Exception):  # the checker meets the same mistake, and has words for it
-            jax.eval_shape(look, key, params, trace.step_arguments(self, None)[1])
-        self.agent_spec = MultiAgentSpec(teams)
+        self.max_episode_steps = env.max_episode_steps
+        self.dt = env.dt
+        self.default_params = env.default_params
+        self.agent_spec = _add_masks_and_metrics(env, _read_behaviors(env))
         self.observation_space = self.agent_spec.observation_space()
+        self.action_space = self.agent_spec.action_space()
 
-    def reset(self, key: jax.Array, params: Mapping[str, Any]) -> tuple[Any, TimeStep]:
-        state, time_steps = self._checked(self._env.reset(key, params))
-        firsts = {
+    def reset(self, key: jax.Array, params: EnvParams) -> tuple[JointAgentState, TimeStep]:
+        env_state, time_steps = _unpack_result(self._env.reset(key, params), self.agent_spec)
+        # A reset's rewards, endings and metrics are ignored, and by default all agents start active.
+        time_steps = {
             name: TimeStep(
-                own.obs, action_mask=own.action_mask, active=True if own.active is None else own.active
+                time_step.obs,
+                action_mask=time_step.action_mask,
+                active=True if time_step.active is None else time_step.active,
             )
-            for name, own in time_steps.items()
+            for name, time_step in time_steps.items()
         }
-        return self._packed(
-            state, firsts, {name: jnp.zeros(team.size, bool) for name, team in self.agent_spec.items()}
-        )
+        acted = {name: jnp.zeros(group.size, bool) for name, group in self.agent_spec.items()}
+        return self._join(env_state, time_steps, acted)
 
     def step(
-        self, key: jax.Array, state: JointAgentState, action: Any, params: Mapping[str, Any]
-    ) -> tuple[Any, TimeStep]:
-        return self._packed(
-            *self._checked(self._env.step(key, state.env_state, action, params)), state.active
-        )
+        self, key: jax.Array, state: JointAgentState, action: Any, params: EnvParams
+    ) -> tuple[JointAgentState, TimeStep]:
+        result = self._env.step(key, state.env_state, action, params)
+        env_state, time_steps = _unpack_result(result, self.agent_spec)
+        return self._join(env_state, time_steps, acted=state.active)
 
-    def render(self, state: JointAgentState, params: Mapping[str, Any]) -> Any:
+    def render(self, state: JointAgentState, params: EnvParams) -> Any:
         return self._env.render(state.env_state, params)
 
-    def _checked(self, result: Any) -> tuple[Any, Mapping[str, TimeStep]]:
-        match result:
-            case (state, Mapping() as found) if all(isinstance(own, TimeStep) for own in found.values()):
-                if set(found) == set(self.agent_spec):
-                    return state, found
-        raise UsageError(f"return the state, and a dict with a TimeStep for each of {list(self.agent_spec)}.")
-
-    def _packed(
-        self, state: Any, time_steps: Mapping[str, TimeStep], acted: dict[str, jax.Array]
+    def _join(
+        self, env_state: Any, time_steps: Mapping[str, TimeStep], acted: dict[str, jax.Array]
     ) -> tuple[JointAgentState, TimeStep]:
+        """Returns the state and the time step of the joint agent, from those of the env."""
         obs = {
-            name: _part(name, team, time_steps[name], acted[name]) for name, team in self.agent_spec.items()
+            name: _pack_behavior(name, group, time_steps[name], acted[name])
+            for name, group in self.agent_spec.items()
         }
-        active = {name: part["active"] for name, part in obs.items()}
-        return JointAgentState(state, active), TimeStep(
+        active = {name: entries["active"] for name, entries in obs.items()}
+        never_truncates = all(time_step.truncated is False for time_step in time_steps.values())
+        return JointAgentState(env_state, active), TimeStep(
             obs,
-            reward=sum(jnp.abs(part["reward"]).sum() for part in obs.values()),  # for the checker alone
+            # Only the checker reads this reward, to see whether any agent ever gets one.
+            reward=sum(jnp.abs(entries["reward"]).sum() for entries in obs.values()),
             terminated=~jnp.concatenate(list(active.values())).any(),
-            # An array in place of False tells the collector that any step may truncate someone's episode.
-            truncated=False
-            if all(own.truncated is False for own in time_steps.values())
-            else jnp.bool(False),
+            # An array in place of False tells `VectorEnv` that any step may truncate an agent's episode.
+            truncated=False if never_truncates else jnp.bool(False),
             action_mask=self.agent_spec.joint_mask(obs, jnp),
         )
 
 
-def _part(name: str, team: BehaviorGroup, time_step: TimeStep, acted: jax.Array) -> dict[str, Any]:
-    def each(field: str, value: Any, dtype: Any, *shape: int) -> jax.Array:
-        array, wanted = jnp.asarray(value), (team.size, *shape)
-        if array.shape not in (wanted, shape):
-            raise UsageError(
-                f"{name}'s {field} has shape {array.shape}. Give it shape {wanted}, a row for each agent."
-            )
-        return jnp.broadcast_to(array.astype(dtype), wanted)
-
-    space = team.spec.observation_space
-    if problem := next(trace.obs_problems(stacked(space, team.size), time_step.obs, f"{name}'s obs"), None):
-        raise UsageError(f"{problem} That is one agent's space, after an axis for num_agents={team.size}.")
-    if team.spec.masked != (time_step.action_mask is not None):
-        raise UsageError(f"only one of reset and step gives {name} an action_mask. Give one in both.")
-
-    terminated, truncated = (
-        each(flag, getattr(time_step, flag), bool) for flag in ("terminated", "truncated")
-    )
-    present = acted if time_step.active is None else each("active", time_step.active, bool)
-    active, cut = present & ~terminated & ~truncated, acted & truncated & ~terminated
-    given = spaces.flatten(space, time_step.obs, "obs")
-    seen = {
-        path: jax.vmap(jnp.where, (0, 0, None))(
-            active | cut, jnp.asarray(given[path], spaces.dtype_of(leaf)), blank(leaf)
-        )
-        for path, leaf in spaces.leaves(space, "obs").items()
-    }
-    part = {
-        "obs": spaces.unflatten(space, seen, "obs"),
-        "active": active,
-        "acted": acted,
-        "reward": jnp.where(acted, each("reward", time_step.reward, jnp.float32), 0.0),
-        "terminated": acted & ~active & ~cut,
-        "truncated": cut,
-    }
-    if team.spec.masked:
-        choices = sum(spaces.branches(team.spec.action_space))
-        part["mask"] = each("action_mask", time_step.action_mask, bool, choices) | ~active[:, None]
-    if team.metrics:
-        metrics = {
-            key: each(f"metric {key}", time_step.metrics.get(key, 0), jnp.float32) for key in team.metrics
-        }
-        part["metrics"] = {key: jnp.where(acted, x, 0.0) for key, x in metrics.items()}
-    return part
-
-
-def _spaces(team: BehaviorGroup) -> tuple[Space, Space]:
-    return team.spec.observation_space, team.spec.action_space
-
-
-def _behaviors(env: MultiAgentEnv) -> Mapping[str, Behavior]:
-    found = getattr(env, "behaviors", None)
-    if not (isinstance(found, Mapping) and found and all(isinstance(b, Behavior) for b in found.values())):
+def _read_behaviors(env: MultiAgentEnv) -> MultiAgentSpec:
+    """Checks `env.behaviors`, and returns it as a spec without masks or metrics."""
+    behaviors = getattr(env, "behaviors", None)
+    is_dict = isinstance(behaviors, Mapping)
+    if not (is_dict and behaviors and all(isinstance(value, Behavior) for value in behaviors.values())):
         raise UsageError(
             f"{type(env).__name__} needs behaviors = "
             '{"name": pj.Behavior(observation_space, action_space, num_agents)}.'
         )
-    return found
+    groups = {}
+    for name, behavior in behaviors.items():
+        if type(behavior.num_agents) is not int or not 1 <= behavior.num_agents <= MAX_AGENTS:
+            raise UsageError(
+                f"{name}'s num_agents is {behavior.num_agents!r}. Give an int from 1 to {MAX_AGENTS:,}."
+            )
+        # These two calls refuse a space that is not supported.
+        spaces.leaves(behavior.observation_space, f"{name}'s observation_space")
+        spaces.leaves(behavior.action_space, f"{name}'s action_space")
+        spec = BehaviorSpec(behavior.observation_space, behavior.action_space)
+        groups[name] = BehaviorGroup(spec, behavior.num_agents)
+    return MultiAgentSpec(groups)
 
 
-def _team(name: str, behavior: Behavior) -> BehaviorGroup:
-    if type(behavior.num_agents) is not int or not 1 <= behavior.num_agents <= MAX_AGENTS:
-        raise UsageError(
-            f"{name}'s num_agents is {behavior.num_agents!r}. Give an int from 1 to {MAX_AGENTS:,}."
+def _add_masks_and_metrics(env: MultiAgentEnv, declared: MultiAgentSpec) -> MultiAgentSpec:
+    """Traces a reset and a step, to find which behaviors have action masks and which metrics they report."""
+    if problems := list(trace.signature_problems(env)):
+        raise EnvCheckError(env, problems)
+    groups = {}
+
+    def reset_and_step(key: jax.Array, params: EnvParams, action: Any) -> None:
+        with trace.explain_errors(env, "reset", params):
+            state, after_reset = _unpack_result(env.reset(key, params), declared)
+            if problem := next(trace.state_problems(state), None):
+                raise UsageError(problem)
+        state = jax.tree.map(jnp.asarray, state)  # as in training, `step` gets jax arrays only
+        with trace.explain_errors(env, "step", params):
+            _, after_step = _unpack_result(env.step(key, state, action, params), declared)
+            for name, time_step in after_step.items():
+                if problem := trace.metrics_problem(time_step.metrics):
+                    raise UsageError(f"{name}'s {problem}")
+        for name, group in declared.items():
+            spec = dataclasses.replace(group.spec, masked=after_reset[name].action_mask is not None)
+            groups[name] = BehaviorGroup(spec, group.size, tuple(sorted(after_step[name].metrics)))
+
+    key = jax.eval_shape(jax.random.key, 0)
+    jax.eval_shape(reset_and_step, key, resolve_params(env, {}), abstract_action(declared.action_space()))
+    return MultiAgentSpec(groups)
+
+
+def _unpack_result(result: Any, behaviors: Collection[str]) -> tuple[Any, Mapping[str, TimeStep]]:
+    """Returns the state and the time steps from `reset` or `step`, after checking their form.
+
+    The checker puts the method's name before the message of a `UsageError`, here and in `_pack_behavior`.
+    """
+    match result:
+        case (state, Mapping() as time_steps) if set(time_steps) == set(behaviors):
+            if all(isinstance(time_step, TimeStep) for time_step in time_steps.values()):
+                return state, time_steps
+    raise UsageError(f"return the state, and a dict with a TimeStep for each of {list(behaviors)}.")
+
+
+def _pack_behavior(name: str, group: BehaviorGroup, time_step: TimeStep, acted: jax.Array) -> dict[str, Any]:
+    """Returns one behavior's entries of the joint observation.
+
+    Args:
+        acted: bool `[agents]`, which agents were active in the step that gave `time_step`.
+    """
+
+    def per_agent(field: str, value: Any, dtype: Any, *shape: int) -> jax.Array:
+        """Returns `value` as `[agents, *shape]`. A value without the agent axis applies to all agents."""
+        array, full_shape = jnp.asarray(value), (group.size, *shape)
+        if array.shape not in (full_shape, shape):
+            raise UsageError(
+                f"{name}'s {field} has shape {array.shape}. Give it shape {full_shape}, a row for each agent."
+            )
+        return jnp.broadcast_to(array.astype(dtype), full_shape)
+
+    space = group.spec.observation_space
+    if problem := next(trace.obs_problems(stacked(space, group.size), time_step.obs, f"{name}'s obs"), None):
+        raise UsageError(f"{problem} That is one agent's space, after an axis for num_agents={group.size}.")
+    if group.spec.masked != (time_step.action_mask is not None):
+        raise UsageError(f"only one of reset and step gives {name} an action_mask. Give one in both.")
+
+    terminated = per_agent("terminated", time_step.terminated, bool)
+    truncated = per_agent("truncated", time_step.truncated, bool)
+    present = acted if time_step.active is None else per_agent("active", time_step.active, bool)
+    active = present & ~terminated & ~truncated
+    truncated = acted & truncated & ~terminated
+
+    # An absent agent's observation may be anything, even NaN. A truncated agent's is kept, to bootstrap from.
+    raw_obs = spaces.flatten(space, time_step.obs, "obs")
+    obs = {
+        path: jax.vmap(jnp.where, (0, 0, None))(
+            active | truncated, jnp.asarray(raw_obs[path], spaces.dtype_of(leaf)), blank(leaf)
         )
-    spaces.leaves(behavior.observation_space, f"{name}'s observation_space")
-    spaces.leaves(behavior.action_space, f"{name}'s action_space")
-    return BehaviorGroup(BehaviorSpec(behavior.observation_space, behavior.action_space), behavior.num_agents)
+        for path, leaf in spaces.leaves(space, "obs").items()
+    }
+    entries = {
+        "obs": spaces.unflatten(space, obs, "obs"),
+        "active": active,
+        "acted": acted,
+        "reward": jnp.where(acted, per_agent("reward", time_step.reward, jnp.float32), 0.0),
+        "terminated": acted & ~active & ~truncated,  # also an agent that merely stopped being active
+        "truncated": truncated,
+    }
+    if group.spec.masked:
+        # An absent agent is allowed every choice, so that its action distribution stays defined.
+        num_choices = sum(spaces.branches(group.spec.action_space))
+        entries["mask"] = (
+            per_agent("action_mask", time_step.action_mask, bool, num_choices) | ~active[:, None]
+        )
+    if group.metrics:
+        metrics = {
+            key: per_agent(f"metric {key}", time_step.metrics.get(key, 0), jnp.float32)
+            for key in group.metrics
+        }
+        entries["metrics"] = {key: jnp.where(acted, value, 0.0) for key, value in metrics.items()}
+    return entries

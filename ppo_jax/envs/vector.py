@@ -1,55 +1,51 @@
-"""Many copies of a JAX env, with the time limit and auto-reset."""
+"""This module runs a batch of copies of a JAX env, and adds the time limit and auto-reset."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from ppo_jax import spaces
-from ppo_jax.envs.base import Env, TimeStep
-from ppo_jax.envs.behaviors import BehaviorSplitter, Observation, Transition
+from ppo_jax.envs.base import Env, EnvParams, TimeStep, abstract_action
+from ppo_jax.envs.behaviors import BehaviorSplitter, Leaves, Observation, Transition
 from ppo_jax.envs.multi_agent import multi_agent_spec
 from ppo_jax.spaces import BehaviorSpec
 
-EnvParams = Mapping[str, Any]
-
-# A rollout's resets are made ahead in one batch while they take no more than this per env step.
-# That keeps random number generation out of the sequential loop.
+# If an env's state and observation take no more than this, a reset for every step of a rollout is computed
+# ahead in one batch. That keeps random number generation out of the sequential loop.
 _BULK_RESET_BYTES = 256
 
 
 class EnvState(NamedTuple):
-    inner: Any  # the env's own state, batched
-    steps: jax.Array  # int32 [envs], taken in this episode
+    """An EnvState is the state of a batch of envs."""
+
+    inner: Any  # the state that the env's `reset` and `step` return, with a leading env axis
+    steps: jax.Array  # int32 [envs]: the steps taken in the current episode
 
 
 class Draws(NamedTuple):
-    """The randomness of a step: keys, and for a small env the new episodes that it may need."""
+    """Draws is the randomness that `VectorEnv.step` needs. It has either `reset_keys` or `resets`."""
 
-    step_keys: jax.Array
-    reset_keys: jax.Array | None
-    resets: tuple[Any, Observation] | None
-
-
-def _strong(x: Any, like: Any = None) -> jax.Array:
-    """An array that is not weakly typed: Python scalars in a state would cause a second compile."""
-    x = jnp.asarray(x)
-    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
-        return x
-    return jnp.asarray(x, (x if like is None else like).dtype)
+    step_keys: jax.Array  # [envs]
+    reset_keys: jax.Array | None  # [envs]
+    resets: tuple[Any, Observation] | None  # for a small env, each env's next episode, in case this one ends
 
 
 class VectorEnv:
-    """Pure functions over a batch of envs. Time steps and actions are keyed by behavior.
+    """A VectorEnv resets and steps a batch of envs, as pure functions. Results and actions are by behavior.
 
     Args:
-        as_one: Treats an env with several agents as its one joint agent.
+        params: Only their shapes and dtypes are used here. The methods take the values.
+        max_episode_steps: Replaces the env's time limit.
+        as_one: Treats a multi-agent env as its one joint agent, and does not split it by behavior.
 
     Attributes:
-        truncation_gap: The fewest steps between two truncations of one env; None if it has none.
+        splitter: Converts between the batch of envs and each behavior's batch of agents.
+        truncation_gap: The fewest steps between two truncations of one env; None if it is never truncated.
         state_bytes: The size of one env's state and observation.
-        step_operations: The number of traced operations in a step, as a measure of its code's size.
+        step_operations: The number of equations in the jaxpr of a step, as a measure of its cost to compile.
     """
 
     def __init__(
@@ -59,27 +55,99 @@ class VectorEnv:
         self.max_episode_steps = max_episode_steps or env.max_episode_steps
         self._obs_leaves = spaces.leaves(env.observation_space, "obs")
         key = jax.eval_shape(jax.random.key, 0)
-        state, first = jax.eval_shape(self._reset_one, key, params)
-        spec = BehaviorSpec(env.observation_space, env.action_space, first.mask is not None)
-        self.state_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((state, first)))
+        state, observation = jax.eval_shape(self._reset_one, key, params)
+        spec = BehaviorSpec(env.observation_space, env.action_space, observation.mask is not None)
+        self.state_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((state, observation)))
 
-        def probe(key: jax.Array, state: Any, action: dict[str, jax.Array], params: EnvParams) -> Any:
-            state, time_step = env.step(
-                key, state, spaces.unflatten(env.action_space, action, "action"), params
-            )
+        # The time step is read inside the trace, where a Python `False` can still be told from an array.
+        def inspect_step(key: jax.Array, state: Any, action: Any, params: EnvParams) -> Any:
+            state, time_step = env.step(key, state, action, params)
             self.truncation_gap = self.max_episode_steps if time_step.truncated is False else 1
-            self.splitter = BehaviorSplitter(
-                spec, sorted(time_step.metrics), None if as_one else multi_agent_spec(env)
-            )
+            agent_spec = None if as_one else multi_agent_spec(env)
+            self.splitter = BehaviorSplitter(spec, sorted(time_step.metrics), agent_spec)
             return state, time_step
 
-        action = {
-            name: jax.ShapeDtypeStruct(leaf.shape, spaces.dtype_of(leaf))
-            for name, leaf in spaces.leaves(env.action_space, "action").items()
-        }
-        self.step_operations = str(jax.make_jaxpr(probe)(key, state, action, params)).count(" = ")
+        traced_step = jax.make_jaxpr(inspect_step)(key, state, abstract_action(env.action_space), params)
+        self.step_operations = _count_equations(traced_step.jaxpr)
 
-    def _observation(self, time_step: TimeStep) -> Observation:
+    def reset(self, keys: jax.Array, params: EnvParams) -> tuple[EnvState, dict[str, Observation]]:
+        """Starts one env for each of `keys`."""
+        inner, observation = self._reset_batch(keys, params)
+        return EnvState(inner, jnp.zeros(len(keys), jnp.int32)), self.splitter.observations(observation)
+
+    def draw(self, keys: jax.Array, steps: int, params: EnvParams) -> Draws:
+        """Returns the `Draws` of a whole rollout, `[steps, envs, ...]`, from a key for each env."""
+        step_keys, reset_keys = jax.vmap(lambda key: jax.random.split(key, (2, steps)), out_axes=2)(keys)
+        if self.state_bytes > _BULK_RESET_BYTES:
+            return Draws(step_keys, reset_keys, resets=None)
+        resets = jax.vmap(self._reset_batch, (0, None))(reset_keys, params)
+        return Draws(step_keys, reset_keys=None, resets=resets)
+
+    def step(
+        self, draws: Draws, state: EnvState, actions: Mapping[str, Leaves], params: EnvParams
+    ) -> tuple[EnvState, dict[str, Transition]]:
+        """Takes one step, and then resets the envs whose episode ended."""
+        state, transition = self._step_batch(draws.step_keys, state, self.splitter.actions(actions), params)
+        ended = transition.terminated | transition.truncated
+        stepped = (state.inner, transition.next)
+
+        def replace_ended(resets: tuple[Any, Observation]) -> tuple[Any, Observation]:
+            return jax.tree.map(lambda new, old: jax.vmap(jax.lax.select)(ended, new, old), resets, stepped)
+
+        if draws.resets is not None:
+            inner, observation = replace_ended(draws.resets)
+        else:
+            reset_keys = draws.reset_keys
+            assert reset_keys is not None
+            inner, observation = jax.lax.cond(
+                ended.any(), lambda: replace_ended(self._reset_batch(reset_keys, params)), lambda: stepped
+            )
+        state = EnvState(inner, jnp.where(ended, 0, state.steps))
+        return state, self.splitter.transitions(transition._replace(next=observation))
+
+    def advance(
+        self, keys: jax.Array, state: EnvState, actions: Mapping[str, Leaves], params: EnvParams
+    ) -> tuple[EnvState, dict[str, Transition]]:
+        """Takes one step without auto-reset, for callers that play a single episode in each env."""
+        state, transition = self._step_batch(keys, state, self.splitter.actions(actions), params)
+        return state, self.splitter.transitions(transition)
+
+    def _reset_batch(self, keys: jax.Array, params: EnvParams) -> tuple[Any, Observation]:
+        return jax.vmap(self._reset_one, (0, None))(keys, params)
+
+    def _step_batch(
+        self, keys: jax.Array, state: EnvState, action: Leaves, params: EnvParams
+    ) -> tuple[EnvState, Transition]:
+        return jax.vmap(self._step_one, (0, 0, 0, None))(keys, state, action, params)
+
+    def _reset_one(self, key: jax.Array, params: EnvParams) -> tuple[Any, Observation]:
+        state, time_step = self.env.reset(key, params)
+        return jax.tree.map(strip_weak_type, state), self._to_observation(time_step)
+
+    def _step_one(
+        self, key: jax.Array, state: EnvState, action: Leaves, params: EnvParams
+    ) -> tuple[EnvState, Transition]:
+        nested_action = spaces.unflatten(self.env.action_space, action, "action")
+        inner, time_step = self.env.step(key, state.inner, nested_action, params)
+        steps = state.steps + 1
+        terminated = jnp.asarray(time_step.terminated, bool)
+        truncated = jnp.asarray(time_step.truncated, bool)
+        if self.max_episode_steps is not None:
+            truncated |= steps >= self.max_episode_steps
+        observation = self._to_observation(time_step)
+        metrics = {name: jnp.asarray(value, jnp.float32) for name, value in time_step.metrics.items()}
+        transition = Transition(
+            reward=jnp.asarray(time_step.reward, jnp.float32),
+            terminated=terminated,
+            truncated=truncated & ~terminated,
+            metrics=metrics,
+            final_obs=observation.obs,
+            next=observation,
+        )
+        return EnvState(jax.tree.map(strip_weak_type, inner, state.inner), steps), transition
+
+    def _to_observation(self, time_step: TimeStep) -> Observation:
+        """Returns a time step's observation and mask, flat and in the dtypes of the space."""
         flat = spaces.flatten(self.env.observation_space, time_step.obs, "obs")
         obs = {
             name: jnp.asarray(flat[name], spaces.dtype_of(leaf)) for name, leaf in self._obs_leaves.items()
@@ -87,76 +155,19 @@ class VectorEnv:
         mask = time_step.action_mask
         return Observation(obs, None if mask is None else jnp.asarray(mask, bool))
 
-    def _reset_one(self, key: jax.Array, params: EnvParams) -> tuple[Any, Observation]:
-        state, time_step = self.env.reset(key, params)
-        return jax.tree.map(_strong, state), self._observation(time_step)
 
-    def _step_one(
-        self, key: jax.Array, state: EnvState, action: dict[str, jax.Array], params: EnvParams
-    ) -> tuple[EnvState, Transition]:
-        nested = spaces.unflatten(self.env.action_space, action, "action")
-        inner, time_step = self.env.step(key, state.inner, nested, params)
-        steps = state.steps + 1
-        terminated, truncated = (
-            jnp.asarray(time_step.terminated, bool),
-            jnp.asarray(time_step.truncated, bool),
-        )
-        if self.max_episode_steps is not None:
-            truncated |= steps >= self.max_episode_steps
-        observation = self._observation(time_step)
-        metrics = {name: jnp.asarray(value, jnp.float32) for name, value in time_step.metrics.items()}
-        reward = jnp.asarray(time_step.reward, jnp.float32)
-        transition = Transition(
-            reward, terminated, truncated & ~terminated, metrics, observation.obs, observation
-        )
-        return EnvState(jax.tree.map(_strong, inner, state.inner), steps), transition
+def strip_weak_type(leaf: Any, previous: Any = None) -> jax.Array:
+    """Returns a leaf of an env's state as a strongly typed array, in the dtype of `previous` if given.
 
-    def _reset_all(self, keys: jax.Array, params: EnvParams) -> tuple[Any, Observation]:
-        return jax.vmap(self._reset_one, (0, None))(keys, params)
+    Python scalars are weakly typed, and in a state they would cause a second compile.
+    """
+    leaf = jnp.asarray(leaf)
+    if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return leaf
+    return jnp.asarray(leaf, (leaf if previous is None else previous).dtype)
 
-    def _step_all(
-        self, keys: jax.Array, state: EnvState, action: dict[str, jax.Array], params: EnvParams
-    ) -> tuple[EnvState, Transition]:
-        return jax.vmap(self._step_one, (0, 0, 0, None))(keys, state, action, params)
 
-    def reset(self, keys: jax.Array, params: EnvParams) -> tuple[EnvState, dict[str, Observation]]:
-        """Starts one env for each of `keys`."""
-        inner, observation = self._reset_all(keys, params)
-        return EnvState(inner, jnp.zeros(len(keys), jnp.int32)), self.splitter.observations(observation)
-
-    def advance(
-        self, keys: jax.Array, state: EnvState, actions: Mapping[str, dict[str, jax.Array]], params: EnvParams
-    ) -> tuple[EnvState, dict[str, Transition]]:
-        """One step with no reset, for those who play single episodes."""
-        state, transition = self._step_all(keys, state, self.splitter.actions(actions), params)
-        return state, self.splitter.transitions(transition)
-
-    def draw(self, keys: jax.Array, steps: int, params: EnvParams) -> Draws:
-        """The `Draws` of a whole rollout, `[steps, envs, ...]`, from a key for each env."""
-        step_keys, reset_keys = jax.vmap(lambda key: jax.random.split(key, (2, steps)), out_axes=2)(keys)
-        if self.state_bytes > _BULK_RESET_BYTES:
-            return Draws(step_keys, reset_keys, None)
-        return Draws(step_keys, None, jax.vmap(self._reset_all, (0, None))(reset_keys, params))
-
-    def step(
-        self, draws: Draws, state: EnvState, actions: Mapping[str, dict[str, jax.Array]], params: EnvParams
-    ) -> tuple[EnvState, dict[str, Transition]]:
-        """One step, after which envs whose episode ended start a new one."""
-        state, transition = self._step_all(draws.step_keys, state, self.splitter.actions(actions), params)
-        ended = transition.terminated | transition.truncated
-        going_on = (state.inner, transition.next)
-
-        def restart(fresh: tuple[Any, Observation]) -> tuple[Any, Observation]:
-            return jax.tree.map(lambda new, old: jax.vmap(jax.lax.select)(ended, new, old), fresh, going_on)
-
-        if draws.resets is not None:
-            inner, observation = restart(draws.resets)
-        else:
-            keys = draws.reset_keys
-            assert keys is not None
-            inner, observation = jax.lax.cond(
-                ended.any(), lambda: restart(self._reset_all(keys, params)), lambda: going_on
-            )
-        return EnvState(inner, jnp.where(ended, 0, state.steps)), self.splitter.transitions(
-            transition._replace(next=observation)
-        )
+def _count_equations(jaxpr: Jaxpr) -> int:
+    """Returns the number of equations in a jaxpr, with those inside its calls, loops and branches."""
+    nested = (inner for equation in jaxpr.eqns for inner in jaxprs_in_params(equation.params))
+    return len(jaxpr.eqns) + sum(map(_count_equations, nested))

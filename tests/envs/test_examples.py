@@ -1,4 +1,4 @@
-"""The envs in the top-level envs/ folder."""
+"""These tests cover the envs in the top-level envs/ folder."""
 
 from pathlib import Path
 
@@ -47,8 +47,12 @@ def test_a_scripted_forager_delivers_again_and_again(forager):
             def advance(carry, key):
                 state, obs = carry
                 action = jnp.where(idle, jnp.array([1, 4]), steer(obs))
-                state, now = forager.step(key, state, action, params)
-                return (state, now.obs), (now.reward, now.metrics["pickups"], now.metrics["deliveries"])
+                state, time_step = forager.step(key, state, action, params)
+                return (state, time_step.obs), (
+                    time_step.reward,
+                    time_step.metrics["pickups"],
+                    time_step.metrics["deliveries"],
+                )
 
             state, first = forager.reset(key, params)
             return jax.lax.scan(advance, (state, first.obs), jax.random.split(key, 400))[1]
@@ -57,7 +61,10 @@ def test_a_scripted_forager_delivers_again_and_again(forager):
 
     reward, pickups, deliveries = jax.device_get(play(resolve_params(forager, {}), False))
     assert deliveries.sum(1).min() >= 8
-    assert set(np.unique(pickups.cumsum(1) - deliveries.cumsum(1))) == {0, 1}  # they take turns
+    assert set(np.unique(pickups.cumsum(1) - deliveries.cumsum(1))) == {
+        0,
+        1,
+    }  # pickups and deliveries alternate
     assert (reward[deliveries] > 0.95).all()
 
     _, _, slower = jax.device_get(play(resolve_params(forager, {"dt": 0.05}), False))
@@ -70,8 +77,10 @@ def test_a_scripted_forager_delivers_again_and_again(forager):
 
 def test_walking_right_reaches_the_corridors_door(corridor):
     params, key = resolve_params(corridor, {"stride": 0.25}), jax.random.key(0)
-    step, state, seen = jax.jit(corridor.step), np.float32(0.5), []
+    step, state, outcomes = jax.jit(corridor.step), np.float32(0.5), []
     for action in (0, 1, 1, 1):
-        state, now = step(key, state, action, params)
-        seen.append((float(now.obs[0]), round(float(now.reward), 2), bool(now.terminated)))
-    assert seen == [(0.25, -0.01, False), (0.5, -0.01, False), (0.75, -0.01, False), (1.0, 1.0, True)]
+        state, time_step = step(key, state, action, params)
+        outcomes.append(
+            (float(time_step.obs[0]), round(float(time_step.reward), 2), bool(time_step.terminated))
+        )
+    assert outcomes == [(0.25, -0.01, False), (0.5, -0.01, False), (0.75, -0.01, False), (1.0, 1.0, True)]

@@ -1,36 +1,39 @@
-"""Finds the usual mistakes in a custom env, and says how to mend each."""
+"""This package finds the usual mistakes in a custom env, and says how to fix each.
 
-from collections.abc import Iterator, Mapping
+For a JAX env, `trace` checks shapes and dtypes, `purity` looks for side effects, and `rollout` checks the
+values of a random rollout. `host` checks a Gymnasium env.
+"""
+
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from ppo_jax.envs.base import Env
+from ppo_jax.envs.base import Env, EnvParams
 from ppo_jax.envs.checker import purity, rollout, trace
-from ppo_jax.envs.checker.findings import Finding
-from ppo_jax.errors import UsageError
+from ppo_jax.envs.checker.findings import EnvCheckError, Finding
 from ppo_jax.utils import imports
 
-__all__ = ["Finding", "check", "quick_check"]
+__all__ = ["EnvCheckError", "Finding", "check", "quick_check"]
 
 
-def quick_check(env: Env, params: Mapping[str, Any]) -> None:
-    """Raises one UsageError that lists every mistake that tracing shows. Compiles nothing."""
+def quick_check(env: Env, params: EnvParams) -> None:
+    """Raises an `EnvCheckError` that lists every mistake that tracing shows. It compiles nothing."""
     if problems := trace.find_problems(env, params):
-        count = "a problem" if len(problems) == 1 else f"{len(problems)} problems"
-        raise UsageError("\n  - ".join([f"The env {type(env).__name__} has {count}:", *problems]))
+        raise EnvCheckError(env, problems)
 
 
 def check(
     env: Env,
-    params: Mapping[str, Any],
+    params: EnvParams,
     *,
     max_episode_steps: int | None = None,
     steps: int = 1000,
     seed: int = 0,
 ) -> list[Finding]:
-    """What `quick_check` finds, or else what `steps` random steps in each of a few envs show; errors first.
+    """Returns the findings for a JAX env, errors first.
 
+    If tracing shows no mistake, it goes on to take `steps` random steps in each of a few envs.
     `max_episode_steps` replaces the env's own limit, as the setting does.
     """
     if problems := trace.find_problems(env, params):
@@ -45,13 +48,14 @@ def check(
     findings = [
         *rollout.value_findings(env, state, record),
         *impurities,
-        *rollout.behavior_findings(record, limit),
+        *rollout.learnability_findings(record, limit),
         *_render_findings(env, state, params),
     ]
     return sorted(findings, key=lambda finding: finding.severity != "error")
 
 
-def _render_findings(env: Env, state: Any, params: Mapping[str, Any]) -> Iterator[Finding]:
+def _render_findings(env: Env, state: Any, params: EnvParams) -> Iterator[Finding]:
+    """Yields a warning if the env has a `render` that fails or does not return a picture."""
     if type(env).render is Env.render:
         return
     try:
@@ -60,9 +64,11 @@ def _render_findings(env: Env, state: Any, params: Mapping[str, Any]) -> Iterato
         yield Finding("warning", imports.explain("render(state, params)", error))
         return
     if not isinstance(frame, np.ndarray):
-        found = "None" if frame is None else f"a {type(frame).__name__}"
+        description = "None" if frame is None else f"a {type(frame).__name__}"
     elif frame.dtype != np.uint8 or frame.shape[2:] != (3,) or not frame.size:
-        found = f"{frame.dtype} of shape {frame.shape}"
+        description = f"{frame.dtype} of shape {frame.shape}"
     else:
         return
-    yield Finding("warning", f"render returns {found}. Return a numpy array of uint8, [height, width, 3].")
+    yield Finding(
+        "warning", f"render returns {description}. Return a numpy array of uint8, [height, width, 3]."
+    )

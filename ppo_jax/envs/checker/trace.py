@@ -1,5 +1,9 @@
-"""The mistakes that show when an env is traced. Nothing here compiles or runs it."""
+"""This module finds the mistakes that show when an env is traced. Nothing here compiles or runs the env.
 
+A problem is a message that states a mistake and how to fix it.
+"""
+
+import contextlib
 import inspect
 import math
 import numbers
@@ -13,8 +17,8 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Tuple
 
 from ppo_jax import spaces
-from ppo_jax.envs.base import Env, TimeStep
-from ppo_jax.envs.checker.findings import state_leaves
+from ppo_jax.envs.base import Env, EnvParams, TimeStep, abstract_action
+from ppo_jax.envs.checker.findings import EnvCheckError, state_leaves
 from ppo_jax.errors import UsageError, suggest
 from ppo_jax.utils import imports
 
@@ -24,7 +28,7 @@ _RETURNS = {
     "step": "state, pj.TimeStep(obs=obs, reward=reward, terminated=terminated)",
 }
 
-# Subclasses come before their bases.
+# The advice for each of jax's tracing errors. Subclasses come before their bases.
 _TRACING_MISTAKES: dict[type[Exception], str] = {
     jax.errors.TracerBoolConversionError: (
         "uses a traced value in Python control flow (if, while, and, or, not, min, max). "
@@ -53,18 +57,18 @@ _TRACING_MISTAKES: dict[type[Exception], str] = {
 
 
 class _Traced(NamedTuple):
-    """What is known of one call. Its arrays are only shapes and dtypes."""
+    """A _Traced is what tracing one call of `reset` or `step` has shown."""
 
     problems: list[str]
     usable: bool = False  # whether it returned a state made of arrays
-    state: Any = None
-    masked: bool = False
+    state: Any = None  # as shapes and dtypes
+    masked: bool = False  # whether it returned an action mask
 
 
-def find_problems(env: Env, params: Mapping[str, Any]) -> list[str]:
-    """Each mistake with its remedy. One that keeps `reset` from being traced hides those of `step`."""
+def find_problems(env: Env, params: EnvParams) -> list[str]:
+    """Returns the problems of an env. One that keeps `reset` from being traced hides those of `step`."""
     problems = list(_attribute_problems(env))
-    if blocking := [*_space_problems(env), *_signature_problems(env)]:
+    if blocking := [*_space_problems(env), *signature_problems(env)]:
         return blocking + problems
 
     key = jax.eval_shape(jax.random.key, 0)
@@ -78,19 +82,26 @@ def find_problems(env: Env, params: Mapping[str, Any]) -> list[str]:
     if step.usable:
         problems += _state_differences(reset.state, step.state)
         if reset.masked != step.masked:
-            giver, other = ("reset", "step") if reset.masked else ("step", "reset")
-            problems.append(f"{giver} gives an action_mask but {other} does not. Give one in both.")
+            with_mask, without_mask = ("reset", "step") if reset.masked else ("step", "reset")
+            problems.append(
+                f"{with_mask} gives an action_mask but {without_mask} does not. Give one in both."
+            )
     return problems
 
 
 def step_arguments(env: Env, first_state: Any) -> tuple[Any, Any]:
-    """The state and action as `step` gets them, as shapes and dtypes."""
-    action = {
-        name: jax.ShapeDtypeStruct(leaf.shape, spaces.dtype_of(leaf))
-        for name, leaf in spaces.leaves(env.action_space, "action").items()
-    }
+    """Returns the shapes and dtypes of the state and action that `step` gets. No type in them is weak."""
     state = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), first_state)
-    return state, spaces.unflatten(env.action_space, action, "action")
+    return state, abstract_action(env.action_space)
+
+
+@contextlib.contextmanager
+def explain_errors(env: Env, method: str, params: EnvParams) -> Iterator[None]:
+    """Turns an exception from tracing the env's `method` into an `EnvCheckError` with advice."""
+    try:
+        yield
+    except Exception as error:
+        raise EnvCheckError(env, [_explain(method, error, params)]) from error
 
 
 def _space_problems(env: Env) -> Iterator[str]:
@@ -101,9 +112,9 @@ def _space_problems(env: Env) -> Iterator[str]:
             yield imports.explain(attribute, error)
             continue
         if not isinstance(space, Space):
-            found = "missing" if space is None else f"{reprlib.repr(space)}, not a Gymnasium space"
+            description = "missing" if space is None else f"{reprlib.repr(space)}, not a Gymnasium space"
             example = "Box(-1.0, 1.0, (3,))" if root == "obs" else "Discrete(2)"
-            yield f"{attribute} is {found}. Set it, as in {attribute} = gymnasium.spaces.{example}."
+            yield f"{attribute} is {description}. Set it, as in {attribute} = gymnasium.spaces.{example}."
             continue
         try:
             leaves = spaces.leaves(space, root)
@@ -134,16 +145,17 @@ def _is_number(value: Any, kind: type) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)
 
 
-def _signature_problems(env: Env) -> Iterator[str]:
+def signature_problems(env: Env) -> Iterator[str]:
+    """Yields a problem for each of `reset` and `step` that does not take the API's arguments."""
     for method, arguments in _ARGUMENTS.items():
         signature = inspect.signature(getattr(env, method))
         try:
             signature.bind(*arguments)
         except TypeError:
             fits = False
-        else:  # other names are fine, but our names in another order are a mix-up
+        else:  # other names are fine, but the API's names in another order are a mix-up
             pairs = zip(signature.parameters, arguments, strict=False)
-            fits = all(theirs == ours for theirs, ours in pairs if theirs in arguments)
+            fits = all(actual == expected for actual, expected in pairs if actual in arguments)
         if not fits:
             yield (
                 f"{method} takes ({', '.join(['self', *signature.parameters])}). "
@@ -152,11 +164,12 @@ def _signature_problems(env: Env) -> Iterator[str]:
 
 
 def _trace(env: Env, method: str, *arguments: Any) -> _Traced:
-    seen: list[_Traced] = []
+    """Traces one call of the env's `method`, and checks its result."""
+    results: list[_Traced] = []
 
     # The result is inspected inside the trace, since a wrong one may be nothing that jax can return.
     def call(*traced: Any) -> None:
-        seen.append(_inspect(env, method, getattr(env, method)(*traced)))
+        results.append(_check_result(env, method, getattr(env, method)(*traced)))
 
     try:
         jaxpr = jax.make_jaxpr(call)(*arguments)
@@ -165,10 +178,11 @@ def _trace(env: Env, method: str, *arguments: Any) -> _Traced:
     # jax itself may object to a leaked tracer only once the program runs.
     if any(isinstance(constant, jax.core.Tracer) for constant in jaxpr.consts):
         return _Traced([f"{method} {_TRACING_MISTAKES[jax.errors.UnexpectedTracerError]}"])
-    return seen[0]
+    return results[0]
 
 
-def _explain(method: str, error: Exception, params: Mapping[str, Any]) -> str:
+def _explain(method: str, error: Exception, params: EnvParams) -> str:
+    """Returns the problem for an exception from tracing, with the user's line and any advice that fits."""
     if isinstance(error, UsageError):
         return f"{method}: {error}"
     for kind, advice in _TRACING_MISTAKES.items():
@@ -183,7 +197,8 @@ def _explain(method: str, error: Exception, params: Mapping[str, Any]) -> str:
     return message
 
 
-def _inspect(env: Env, method: str, result: Any) -> _Traced:
+def _check_result(env: Env, method: str, result: Any) -> _Traced:
+    """Checks what `reset` or `step` returned."""
     match result:
         case (state, TimeStep() as time_step):
             pass
@@ -198,16 +213,22 @@ def _inspect(env: Env, method: str, result: Any) -> _Traced:
         problems.append("active is for a pj.MultiAgentEnv. Leave it out.")
     if method == "step":
         problems += _outcome_problems(time_step)
-    strays = {name: leaf for name, leaf in state_leaves(state).items() if _abstract(leaf) is None}
-    problems += [
-        f"{name} is {_describe(leaf)}, not an array. Build the state from arrays and numbers, "
-        "in a NamedTuple, a dict, or a dataclass under @jax.tree_util.register_dataclass."
-        for name, leaf in strays.items()
-    ]
-    problems = [f"{method}: {problem}" for problem in problems]
-    if strays:
+    non_arrays = list(state_problems(state))
+    problems = [f"{method}: {problem}" for problem in [*problems, *non_arrays]]
+    if non_arrays:
         return _Traced(problems)
-    return _Traced(problems, True, jax.tree.map(_abstract, state), time_step.action_mask is not None)
+    masked = time_step.action_mask is not None
+    return _Traced(problems, usable=True, state=jax.tree.map(_abstract, state), masked=masked)
+
+
+def state_problems(state: Any) -> Iterator[str]:
+    """Yields a problem for each leaf of a state that cannot become an array."""
+    for name, leaf in state_leaves(state).items():
+        if _abstract(leaf) is None:
+            yield (
+                f"{name} is {_describe(leaf)}, not an array. Build the state from arrays and numbers, "
+                "in a NamedTuple, a dict, or a dataclass under @jax.tree_util.register_dataclass."
+            )
 
 
 def _describe_result(result: Any) -> str:
@@ -224,7 +245,7 @@ def _describe_result(result: Any) -> str:
 
 
 def _abstract(value: Any) -> jax.ShapeDtypeStruct | None:
-    """The array that the library would make of a value; None if it could not."""
+    """Returns the shape and dtype of the array that a value would become, or None if it cannot become one."""
     if value is None or isinstance(value, str):
         return None
     try:
@@ -247,6 +268,7 @@ def _describe(value: Any) -> str:
 
 
 def obs_problems(space: Space, value: Any, name: str) -> Iterator[str]:
+    """Yields each way in which an observation's structure, shapes or dtypes do not fit its space."""
     if isinstance(space, Dict):
         if not isinstance(value, Mapping) or set(value) != set(space.spaces):
             yield f"{name} is {_describe(value)}. Its space wants a dict with keys {list(space.spaces)}."
@@ -265,7 +287,7 @@ def obs_problems(space: Space, value: Any, name: str) -> Iterator[str]:
 
 
 def _obs_leaf_problems(space: spaces.Leaf, value: Any, name: str) -> Iterator[str]:
-    array, kind, wanted = _abstract(value), type(space).__name__, spaces.dtype_of(space)
+    array, kind, space_dtype = _abstract(value), type(space).__name__, spaces.dtype_of(space)
     if array is None:
         yield f"{name} is {_describe(value)}. Its {kind} space wants one array of shape {space.shape}."
         return
@@ -273,20 +295,20 @@ def _obs_leaf_problems(space: spaces.Leaf, value: Any, name: str) -> Iterator[st
         same_size = array.size == math.prod(space.shape or ())
         hint = f"Use jnp.reshape(obs, {space.shape})." if same_size else "Change one to fit the other."
         yield f"{name} has shape {array.shape}, but its space has shape {space.shape}. {hint}"
-    if not (_is_real(array) if wanted.kind == "f" else _is_whole(array)):
-        hint = f"Convert it with .astype(jnp.{wanted})"
+    if not (_is_real(array) if space_dtype.kind == "f" else _is_integer_or_bool(array)):
+        hint = f"Convert it with .astype(jnp.{space_dtype})"
         yield (
-            f"{name} is {array.dtype}, but its {kind} space holds {wanted}. "
-            + (f"{hint}." if wanted.kind == "f" else f"{hint}, or make the space a float32 Box.")
+            f"{name} is {array.dtype}, but its {kind} space holds {space_dtype}. "
+            + (f"{hint}." if space_dtype.kind == "f" else f"{hint}, or make the space a float32 Box.")
         )
 
 
-def _is_whole(array: jax.ShapeDtypeStruct) -> bool:
+def _is_integer_or_bool(array: jax.ShapeDtypeStruct) -> bool:
     return jnp.issubdtype(array.dtype, jnp.bool_) or jnp.issubdtype(array.dtype, jnp.integer)
 
 
 def _is_real(array: jax.ShapeDtypeStruct) -> bool:
-    return _is_whole(array) or jnp.issubdtype(array.dtype, jnp.floating)
+    return _is_integer_or_bool(array) or jnp.issubdtype(array.dtype, jnp.floating)
 
 
 def _mask_problems(action_space: Space, mask: Any) -> Iterator[str]:
@@ -301,17 +323,25 @@ def _mask_problems(action_space: Space, mask: Any) -> Iterator[str]:
             f"needs shape ({sum(branches)},): one bool for each choice, "
             f"with the branches {reprlib.repr(list(branches))} end to end (jnp.concatenate)."
         )
-    elif not _is_whole(array):
+    elif not _is_integer_or_bool(array):
         yield f"action_mask is {array.dtype}. Make it bool, with True for each allowed choice."
 
 
+def metrics_problem(metrics: Any) -> str | None:
+    """Returns the problem if a time step's `metrics` is not a dict with string keys."""
+    if isinstance(metrics, Mapping) and all(isinstance(name, str) for name in metrics):
+        return None
+    return f"metrics is {_describe(metrics)}. Make it a dict of scalars, keyed by strings."
+
+
 def _outcome_problems(time_step: TimeStep) -> Iterator[str]:
+    """Yields the problems of a step's reward, termination and truncation flags, and metrics."""
     flags = {"terminated": time_step.terminated, "truncated": time_step.truncated}
     scalars = {"reward": time_step.reward, **flags}
-    if isinstance(time_step.metrics, Mapping) and all(isinstance(name, str) for name in time_step.metrics):
-        scalars |= {f"metrics[{name!r}]": value for name, value in time_step.metrics.items()}
+    if problem := metrics_problem(time_step.metrics):
+        yield problem
     else:
-        yield f"metrics is {_describe(time_step.metrics)}. Make it a dict of scalars, keyed by strings."
+        scalars |= {f"metrics[{name!r}]": value for name, value in time_step.metrics.items()}
     for name, value in scalars.items():
         array = _abstract(value)
         if array is None or not _is_real(array):
@@ -323,12 +353,15 @@ def _outcome_problems(time_step: TimeStep) -> Iterator[str]:
             yield f"{name} is {array.dtype}. Make it a bool, with a comparison or .astype(bool)."
 
 
-def _state_differences(first: Any, later: Any) -> Iterator[str]:
-    from_reset, from_step = state_leaves(first), state_leaves(later)
-    if len({jax.tree.structure(first), jax.tree.structure(later)}) > 1:
-        lone = [f"only reset gives {name}" for name in from_reset if name not in from_step]
-        lone += [f"only step gives {name}" for name in from_step if name not in from_reset]
-        detail = ", ".join(lone) or f"{jax.tree.structure(first)} against {jax.tree.structure(later)}"
+def _state_differences(reset_state: Any, step_state: Any) -> Iterator[str]:
+    """Yields each difference in structure, shape or dtype between the states of `reset` and `step`."""
+    from_reset, from_step = state_leaves(reset_state), state_leaves(step_state)
+    reset_structure: Any = jax.tree.structure(reset_state)
+    step_structure = jax.tree.structure(step_state)
+    if reset_structure != step_structure:
+        unmatched = [f"only reset gives {name}" for name in from_reset if name not in from_step]
+        unmatched += [f"only step gives {name}" for name in from_step if name not in from_reset]
+        detail = ", ".join(unmatched) or f"{reset_structure} against {step_structure}"
         yield (
             f"The state's structure differs between reset and step: {detail}. "
             "Return the same containers and fields from both, with zeros for what has no value yet."
@@ -348,6 +381,6 @@ def _state_differences(first: Any, later: Any) -> Iterator[str]:
 
 
 def _takes_dtype(value: jax.ShapeDtypeStruct, dtype: Any) -> bool:
-    """Whether `value` is a Python scalar that becomes `dtype` without loss, as 0 does float32."""
+    """Returns whether `value` is a Python scalar that becomes `dtype` without loss, as 0 does float32."""
     kind = jnp.number if jnp.issubdtype(value.dtype, jnp.integer) else jnp.inexact
     return value.weak_type and jnp.issubdtype(dtype, kind)

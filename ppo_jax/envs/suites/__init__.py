@@ -1,23 +1,26 @@
-"""Envs of other JAX libraries, as `Env`s. No suite is imported until one of its envs is asked for.
+"""This package adapts the envs of other JAX libraries to `Env`.
 
-Each adapter calls its suite's raw reset and step. The suites' own auto-resets will not do: they lose
-the final observation, merge the two endings, or start every episode from the same state.
+Each suite has a module with `tasks()` and `make(task, **kwargs)`, which is imported only when one of its envs
+is asked for. An adapter calls its suite's raw reset and step. The suites' auto-reset wrappers are not used,
+since they lose the final observation, merge termination with truncation, or start every episode from the
+same state.
 """
 
 import functools
 import importlib
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Collection, Iterable
 
 from ppo_jax.envs.base import Env
 from ppo_jax.errors import UsageError, suggest
 from ppo_jax.utils import imports
 
-# The prefix of an id, which is also the name of the extra -> the package that the extra brings.
+# The package of each suite. A suite's name is both the prefix of its env ids and the pip extra.
 PACKAGES = {"gymnax": "gymnax", "brax": "brax", "playground": "mujoco_playground"}
 
 
 def find(suite: str, task: str) -> Callable[..., Env]:
-    """What to call with `env.kwargs` to make `suite:task`."""
+    """Returns the constructor of the env `suite:task`, which takes `env.kwargs`."""
     install = f"pip install 'ppo-jax[{suite}]'"
     try:
         adapter = importlib.import_module(f"{__name__}.{suite}")
@@ -31,3 +34,32 @@ def find(suite: str, task: str) -> Callable[..., Env]:
     if task not in adapter.tasks():
         raise UsageError(f"{suite} has no env {task or 'without a name'}. {suggest(task, adapter.tasks())}")
     return functools.partial(adapter.make, task)
+
+
+def constructor_arguments(cls: type) -> list[str]:
+    """Returns the names of a class's arguments, with those that it passes to its bases as `**kwargs`."""
+    names = []
+    for base in cls.__mro__[:-1]:
+        if "__init__" not in vars(base):
+            continue
+        _, *parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
+        names += [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            break
+    return names
+
+
+def check_kwargs(
+    env_id: str, kwargs: Iterable[str], known: Collection[str], params: Collection[str] = ()
+) -> None:
+    """Refuses a key of `env.kwargs` that is not `known`, with a hint that the suite's own error lacks."""
+    for name in kwargs:
+        if name in known:
+            continue
+        if name in ("episode_length", "max_steps_in_episode"):
+            hint = "Set env.max_episode_steps."
+        elif name in params:
+            hint = f"It is a param: set env.params.{name}."
+        else:
+            hint = suggest(name, known) if known else "It takes none."
+        raise UsageError(f"env.kwargs.{name} is not an argument of {env_id}. {hint}")

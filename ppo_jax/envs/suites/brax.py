@@ -1,4 +1,4 @@
-"""`brax:ID`."""
+"""This module adapts Brax's envs, whose ids are `brax:ID`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from brax import envs
 
-from ppo_jax.envs.base import Env
-from ppo_jax.envs.suites.arguments import check_names, constructor_arguments
-from ppo_jax.envs.suites.physics import Params, PhysicsEnv
+from ppo_jax.envs.base import Env, EnvParams
+from ppo_jax.envs.suites import check_kwargs, constructor_arguments
+from ppo_jax.envs.suites.physics import PhysicsEnv
 
 _EPISODE_LENGTH = 1000  # what `brax.envs.create` gives every task
 
@@ -23,11 +23,13 @@ def make(task: str, /, **kwargs: Any) -> Env:
 
 
 class BraxEnv(PhysicsEnv):
+    """A BraxEnv is one Brax task. `kwargs` go to the task's constructor."""
+
     def __init__(self, task: str, kwargs: Mapping[str, Any]) -> None:
         known = [name for name in constructor_arguments(envs._envs[task]) if name != "sys"]
-        check_names(f"brax:{task}", kwargs, known)
+        check_kwargs(f"brax:{task}", kwargs, known)
         env = envs.get_environment(task, **kwargs)
         super().__init__(env, env.sys.mj_model, _EPISODE_LENGTH)
 
-    def render(self, state: Any, params: Params) -> np.ndarray:
-        return self._draw(qpos=state.pipeline_state.q)
+    def render(self, state: Any, params: EnvParams) -> np.ndarray:
+        return self._render_pose(qpos=state.pipeline_state.q)

@@ -1,4 +1,4 @@
-"""`gymnax:ID`, for gymnax 0.0.9 and 1.x."""
+"""This module adapts the envs of gymnax 0.0.9 and 1.x, whose ids are `gymnax:ID`."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -12,15 +12,14 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from gymnax.environments import spaces as gymnax_spaces
 
-from ppo_jax.envs.base import Env, TimeStep
-from ppo_jax.envs.suites.arguments import check_names, constructor_arguments
+from ppo_jax.envs.base import Env, EnvParams, TimeStep
+from ppo_jax.envs.suites import check_kwargs, constructor_arguments
 from ppo_jax.errors import UsageError
 
-Params = Mapping[str, Any]
-
-_LIMIT = "max_steps_in_episode"
-_NEVER = 2**31 - 1
-_OBSERVES_ITS_LIMIT = {"DiscountingChain-bsuite"}  # so the limit is part of the task, and cannot be lifted
+_TIME_LIMIT_FIELD = "max_steps_in_episode"
+_NO_TIME_LIMIT = 2**31 - 1
+# The observation of these tasks depends on the time limit, so the limit cannot be lifted.
+_OBSERVES_ITS_LIMIT = {"DiscountingChain-bsuite"}
 
 
 def tasks() -> list[str]:
@@ -32,32 +31,33 @@ def make(task: str, /, **kwargs: Any) -> Env:
 
 
 class GymnaxEnv(Env):
-    """The numeric fields of the task's `EnvParams` are its params."""
+    """A GymnaxEnv is one gymnax task. Its params are the numeric fields of gymnax's params dataclass."""
 
     def __init__(self, task: str, kwargs: Mapping[str, Any]) -> None:
         try:
             self._env, self._defaults = gymnax.make(task, **kwargs)
         except TypeError:
-            plain, defaults = gymnax.make(task)
-            check_names(
-                f"gymnax:{task}", kwargs, constructor_arguments(type(plain)), _traced_fields(defaults)
+            default_env, defaults = gymnax.make(task)
+            check_kwargs(
+                f"gymnax:{task}", kwargs, constructor_arguments(type(default_env)), _traced_fields(defaults)
             )
             raise
-        self.observation_space = _space(self._env.observation_space(self._defaults))
-        self.action_space = _space(self._env.action_space(self._defaults))
-        self.max_episode_steps = int(getattr(self._defaults, _LIMIT))
+        self.observation_space = _to_gymnasium_space(self._env.observation_space(self._defaults))
+        self.action_space = _to_gymnasium_space(self._env.action_space(self._defaults))
+        self.max_episode_steps = int(getattr(self._defaults, _TIME_LIMIT_FIELD))
         self.default_params = _traced_fields(self._defaults)
         self.dt = float(self.default_params.get("dt", self.default_params.get("tau", 0))) or None
 
-        # gymnax 0.0.9 reports its time limit as termination. Without one, only true endings are left.
+        # gymnax 0.0.9 reports its time limit as termination. Lifting it leaves only true terminations,
+        # and `VectorEnv` applies the limit as truncation.
         if not hasattr(self._env, "is_truncated") and task not in _OBSERVES_ITS_LIMIT:
-            self._defaults = self._defaults.replace(**{_LIMIT: _NEVER})
+            self._defaults = self._defaults.replace(**{_TIME_LIMIT_FIELD: _NO_TIME_LIMIT})
 
-    def reset(self, key: jax.Array, params: Params) -> tuple[Any, TimeStep]:
+    def reset(self, key: jax.Array, params: EnvParams) -> tuple[Any, TimeStep]:
         obs, state = self._env.reset_env(key, self._defaults.replace(**params))
         return state, TimeStep(obs)
 
-    def step(self, key: jax.Array, state: Any, action: Any, params: Params) -> tuple[Any, TimeStep]:
+    def step(self, key: jax.Array, state: Any, action: Any, params: EnvParams) -> tuple[Any, TimeStep]:
         obs, state, reward, ended, _ = self._env.step_env(
             key, state, action, self._defaults.replace(**params)
         )
@@ -65,11 +65,11 @@ class GymnaxEnv(Env):
 
 
 class MinAtarEnv(GymnaxEnv):
-    """A game whose observation is a grid with one binary channel for each kind of object."""
+    """A MinAtarEnv is a game whose observation is a grid with one binary channel for each kind of object."""
 
     _PIXELS_PER_CELL = 40
 
-    def render(self, state: Any, params: Params) -> np.ndarray:
+    def render(self, state: Any, params: EnvParams) -> np.ndarray:
         from matplotlib import colormaps
 
         grid = np.asarray(jax.jit(self._env.get_obs)(state)) > 0
@@ -80,16 +80,17 @@ class MinAtarEnv(GymnaxEnv):
 
 
 def _traced_fields(defaults: Any) -> dict[str, np.ndarray]:
-    found = {}
+    """Returns the numeric fields of a params dataclass that may be traced, apart from the time limit."""
+    fields = {}
     for field in dataclasses.fields(defaults):
         value = getattr(defaults, field.name)
         is_numeric = isinstance(value, int | float | np.ndarray | jax.Array)
-        if is_numeric and field.metadata.get("pytree_node", True) and field.name != _LIMIT:
-            found[field.name] = np.asarray(value)
-    return found
+        if is_numeric and field.metadata.get("pytree_node", True) and field.name != _TIME_LIMIT_FIELD:
+            fields[field.name] = np.asarray(value)
+    return fields
 
 
-def _space(space: Any) -> Space:
+def _to_gymnasium_space(space: Any) -> Space:
     match space:
         case gymnax_spaces.Discrete():
             return Discrete(int(space.n))
@@ -98,7 +99,7 @@ def _space(space: Any) -> Space:
             low, high = (np.broadcast_to(np.float32(side), shape) for side in (space.low, space.high))
             return Box(low, high, shape, np.float32)
         case gymnax_spaces.Dict():
-            return Dict({key: _space(part) for key, part in space.spaces.items()})
+            return Dict({key: _to_gymnasium_space(part) for key, part in space.spaces.items()})
         case gymnax_spaces.Tuple():
-            return Tuple([_space(part) for part in space.spaces])
+            return Tuple([_to_gymnasium_space(part) for part in space.spaces])
     raise UsageError(f"gymnax's {type(space).__name__} space is not supported.")

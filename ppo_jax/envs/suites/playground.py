@@ -1,4 +1,4 @@
-"""`playground:ID`, for MuJoCo Playground."""
+"""This module adapts MuJoCo Playground's envs, whose ids are `playground:ID`."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 from mujoco_playground import registry
 
-from ppo_jax.envs.base import Env
-from ppo_jax.envs.suites.arguments import check_names
-from ppo_jax.envs.suites.physics import Params, PhysicsEnv
+from ppo_jax.envs.base import Env, EnvParams
+from ppo_jax.envs.suites import check_kwargs
+from ppo_jax.envs.suites.physics import PhysicsEnv
 from ppo_jax.errors import UsageError
 
 
 def tasks() -> list[str]:
-    # Each part's list grows as users register envs; `registry.ALL_ENVS` does not.
-    parts = (registry.dm_control_suite, registry.locomotion, registry.manipulation)
-    return [task for part in parts for task in part.ALL_ENVS]
+    # Each category's list grows as users register envs; `registry.ALL_ENVS` does not.
+    categories = (registry.dm_control_suite, registry.locomotion, registry.manipulation)
+    return [task for category in categories for task in category.ALL_ENVS]
 
 
 def make(task: str, /, **kwargs: Any) -> Env:
@@ -23,11 +23,11 @@ def make(task: str, /, **kwargs: Any) -> Env:
 
 
 class PlaygroundEnv(PhysicsEnv):
-    """`kwargs` override the task's config."""
+    """A PlaygroundEnv is one MuJoCo Playground task. `kwargs` override the task's config."""
 
     def __init__(self, task: str, kwargs: Mapping[str, Any]) -> None:
-        config, overrides = registry.get_default_config(task), dict(_dotted(kwargs))
-        check_names(f"playground:{task}", overrides, dict(_dotted(config.to_dict())))
+        config, overrides = registry.get_default_config(task), dict(_flatten(kwargs))
+        check_kwargs(f"playground:{task}", overrides, dict(_flatten(config.to_dict())))
         # Warp shares its buffers between envs, so one of them cannot be reset or restored alone.
         if overrides.get("impl", "jax") != "jax" or overrides.get("vision"):
             raise UsageError(
@@ -41,15 +41,16 @@ class PlaygroundEnv(PhysicsEnv):
         env = registry.load(task, config)
         super().__init__(env, env.mj_model, config.episode_length, config.get("action_repeat", 1))
 
-    def render(self, state: Any, params: Params) -> np.ndarray:
-        return self._draw(
+    def render(self, state: Any, params: EnvParams) -> np.ndarray:
+        return self._render_pose(
             qpos=state.data.qpos, mocap_pos=state.data.mocap_pos, mocap_quat=state.data.mocap_quat
         )
 
 
-def _dotted(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each value of a nested dict with its dotted key."""
     for name, value in settings.items():
         if isinstance(value, Mapping):
-            yield from _dotted(value, f"{prefix}{name}.")
+            yield from _flatten(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value

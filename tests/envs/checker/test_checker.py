@@ -24,7 +24,7 @@ def cheap_draw(key):
     return (jax.random.key_data(key)[0] % 100) / 100
 
 
-class Sound(Env):
+class Correct(Env):
     observation_space = Box(-1.0, 1.0, (2,))
     action_space = Discrete(3)
     max_episode_steps = 10
@@ -37,24 +37,24 @@ class Sound(Env):
         return state, TimeStep(OBS, reward=action)
 
 
-def plant(reset=None, step=None, **attributes):
-    """A sound env but for these. `reset(key)` and `step(state, action, params)` replace its methods."""
+def env_with(reset=None, step=None, **attributes):
+    """Returns a `Correct` env with other attributes, `reset(key)` or `step(state, action, params)`."""
     if reset:
         attributes["reset"] = lambda self, key, params: reset(key)
     if step:
         attributes["step"] = lambda self, key, state, action, params: step(state, action, params)
-    return type("Planted", (Sound,), attributes)()
+    return type("Broken", (Correct,), attributes)()
 
 
 def stepping(obs=OBS, **fields):
-    return plant(step=lambda state, action, params: (state, TimeStep(obs, **fields)))
+    return env_with(step=lambda state, action, params: (state, TimeStep(obs, **fields)))
 
 
 def with_states(first, later):
-    return plant(lambda key: (first, TimeStep(OBS)), lambda *_: (later, TimeStep(OBS)))
+    return env_with(lambda key: (first, TimeStep(OBS)), lambda *_: (later, TimeStep(OBS)))
 
 
-def complaint(env):
+def error_message(env):
     with pytest.raises(UsageError) as error:
         quick_check(env, resolve_params(env, {}))
     return str(error.value)
@@ -64,15 +64,15 @@ def findings(env, **options):
     return [str(finding) for finding in check(env, resolve_params(env, {}), **{"steps": 40} | options)]
 
 
-class Swapped(Sound):
+class Swapped(Correct):
     def step(self, key, action, state, params): ...
 
 
-class GymLike(Sound):
+class GymLike(Correct):
     def reset(self, seed=None): ...
 
 
-class Hoarding(Sound):
+class StoresTracer(Correct):
     def reset(self, key, params):
         self.x = cheap_draw(key)
         return 0.0, TimeStep(OBS)
@@ -91,29 +91,32 @@ class Point(NamedTuple):
 
 
 MISTAKES = [
-    (plant(observation_space=None), "observation_space is missing"),
-    (plant(action_space=3), "action_space is 3, not a Gymnasium space"),
-    (plant(observation_space=Dict(name=Text(5))), "obs.name is a Text space"),
-    (plant(observation_space=Dict()), "observation_space is empty"),
-    (plant(action_space=Box(0, 3, (2,), np.int32)), "action is a Box of int32"),
-    (plant(max_episode_steps=0), "max_episode_steps is 0"),
-    (plant(max_episode_steps=1e3), "max_episode_steps is 1000.0"),
-    (plant(max_episode_steps=True), "max_episode_steps is True"),
-    (plant(dt=-1), "dt is -1"),
+    (env_with(observation_space=None), "observation_space is missing"),
+    (env_with(action_space=3), "action_space is 3, not a Gymnasium space"),
+    (env_with(observation_space=Dict(name=Text(5))), "obs.name is a Text space"),
+    (env_with(observation_space=Dict()), "observation_space is empty"),
+    (env_with(action_space=Box(0, 3, (2,), np.int32)), "action is a Box of int32"),
+    (env_with(max_episode_steps=0), "max_episode_steps is 0"),
+    (env_with(max_episode_steps=1e3), "max_episode_steps is 1000.0"),
+    (env_with(max_episode_steps=True), "max_episode_steps is True"),
+    (env_with(dt=-1), "dt is -1"),
     (Swapped(), "Define it as step(self, key, state, action, params)"),
     (GymLike(), "reset takes (self, seed)"),
-    (plant(reset=lambda key: (OBS, {})), "reset returns a tuple of 2 in the style of Gymnasium"),
-    (plant(step=lambda *_: (OBS, 0.0, False, False, {})), "step returns a tuple of 5 in the style of Gym"),
-    (plant(step=lambda *_: None), "step returns None"),
-    (plant(reset=lambda key: TimeStep(OBS)), "a TimeStep without a state"),
-    (plant(reset=lambda key: (TimeStep(OBS), 0)), "the TimeStep before the state"),
+    (env_with(reset=lambda key: (OBS, {})), "reset returns a tuple of 2 in the style of Gymnasium"),
+    (env_with(step=lambda *_: (OBS, 0.0, False, False, {})), "step returns a tuple of 5 in the style of Gym"),
+    (env_with(step=lambda *_: None), "step returns None"),
+    (env_with(reset=lambda key: TimeStep(OBS)), "a TimeStep without a state"),
+    (env_with(reset=lambda key: (TimeStep(OBS), 0)), "the TimeStep before the state"),
     (stepping(np.zeros(3)), "step: obs has shape (3,), but its space has shape (2,)"),
     (stepping(np.zeros((2, 1))), "jnp.reshape(obs, (2,))"),
     (stepping({"a": OBS}), "obs is a dict with keys ['a']. Its Box space wants one array"),
-    (plant(observation_space=Dict(a=Discrete(2))), "wants a dict with keys ['a']"),
-    (plant(observation_space=Tuple([Discrete(2)] * 2)), "wants a tuple of 2"),
-    (plant(observation_space=MultiDiscrete([2, 2])), "obs is float32, but its MultiDiscrete space holds"),
-    (plant(observation_space=Box(0, 255, (2,), np.uint8)), "obs is float32, but its Box space holds uint8"),
+    (env_with(observation_space=Dict(a=Discrete(2))), "wants a dict with keys ['a']"),
+    (env_with(observation_space=Tuple([Discrete(2)] * 2)), "wants a tuple of 2"),
+    (env_with(observation_space=MultiDiscrete([2, 2])), "obs is float32, but its MultiDiscrete space holds"),
+    (
+        env_with(observation_space=Box(0, 255, (2,), np.uint8)),
+        "obs is float32, but its Box space holds uint8",
+    ),
     (stepping(reward=np.ones(1)), "reward has shape (1,)"),
     (stepping(reward=None), "reward is None"),
     (stepping(terminated=np.ones(2, bool)), "terminated has shape (2,)"),
@@ -125,20 +128,20 @@ MISTAKES = [
     (stepping(action_mask=np.ones(2, bool)), "needs shape (3,)"),
     (stepping(action_mask=np.zeros(3)), "action_mask is float32"),
     (stepping(action_mask=np.ones(3, bool)), "step gives an action_mask but reset does not"),
-    (plant(lambda key: ({"x": 0.0}, TimeStep(OBS, action_mask=[True] * 3))), "but step does not"),
+    (env_with(lambda key: ({"x": 0.0}, TimeStep(OBS, action_mask=[True] * 3))), "but step does not"),
     (with_states({"x": 0}, {"x": 0.5}), "state['x'] is int32 from reset but float32 from step"),
     (with_states(Point(0.0), Point(np.zeros(1))), "state.x has shape () from reset but (1,) from step"),
     (with_states({"x": 0, "y": None}, {"x": 0, "y": 1}), "only step gives state['y']"),
     (with_states((0, 0), [0, 0]), "structure differs"),
     (with_states({"mode": "idle"}, 0), "reset: state['mode'] is of type str, not an array"),
     (with_states(0, Unregistered(0.0)), "step: state is of type Unregistered"),
-    (Hoarding(), "an earlier call stored in self"),
+    (StoresTracer(), "an earlier call stored in self"),
 ]
 
 
 @pytest.mark.parametrize(("env", "words"), MISTAKES, ids=[words for _, words in MISTAKES])
 def test_tracing_names_the_mistake(env, words):
-    assert words in complaint(env)
+    assert words in error_message(env)
 
 
 BAD_LINES = [
@@ -157,14 +160,14 @@ BAD_LINES = [
 
 @pytest.mark.parametrize(("step", "words"), BAD_LINES, ids=[words for _, words in BAD_LINES])
 def test_an_error_in_the_users_code_gives_its_line(step, words):
-    message = complaint(plant(step=step))
+    message = error_message(env_with(step=step))
     assert f"{__file__}:{inspect.getsourcelines(step)[1]} " in message
     assert words in message
 
 
 def test_all_problems_are_listed_together():
-    env = plant(step=lambda *_: ({"x": OBS}, TimeStep(0.0, reward=OBS)), max_episode_steps=-1)
-    assert "has 4 problems" in complaint(env)
+    env = env_with(step=lambda *_: ({"x": OBS}, TimeStep(0.0, reward=OBS)), max_episode_steps=-1)
+    assert "has 4 problems" in error_message(env)
     assert [finding.split(":")[0] for finding in findings(env)] == ["error"] * 4
 
 
@@ -206,8 +209,13 @@ class Elaborate(Env):
         return state, TimeStep(self.obs(), reward, over, action_mask=self.mask & ~over, metrics={"n": over})
 
 
-def test_unusual_but_sound_envs_raise_no_alarm():
+def test_unusual_but_correct_envs_raise_no_alarm():
     assert findings(Elaborate()) == []
+
+
+def test_an_env_without_a_state_raises_no_alarm():
+    env = env_with(lambda key: (None, TimeStep(OBS + cheap_draw(key))))
+    assert findings(env) == []
 
 
 @pytest.mark.parametrize("id", BUILT_IN)
@@ -228,8 +236,8 @@ def test_bad_values_are_quoted():
         return state, TimeStep(obs, action[0] + 1 / (5 - t), action_mask=mask)
 
     space = Dict(cell=Discrete(4), v=Box(-1.0, 1.0, (2,)))
-    found = findings(plant(reset, step, observation_space=space, action_space=MultiDiscrete([2, 3])))
-    assert [finding.split(". ")[0] for finding in found] == [
+    messages = findings(env_with(reset, step, observation_space=space, action_space=MultiDiscrete([2, 3])))
+    assert [finding.split(". ")[0] for finding in messages] == [
         "error: action_mask allows no choice in branch 1 after step 2 of an episode",
         "error: obs.v[0] is nan after step 6 of an episode",
         "error: reward is inf after step 5 of an episode",
@@ -240,8 +248,8 @@ def test_bad_values_are_quoted():
     ]
 
 
-def test_an_env_that_teaches_nothing_gets_warnings():
-    env = plant(
+def test_an_env_that_cannot_be_learned_gets_warnings():
+    env = env_with(
         lambda key: (0.0, TimeStep(OBS)),
         lambda state, action, params: (state + 1, TimeStep(OBS)),
         max_episode_steps=None,
@@ -257,12 +265,12 @@ def test_a_limit_from_the_settings_counts_and_a_failing_render_is_located():
         assert isinstance(state["x"], np.ndarray)
         raise OSError("no display")
 
-    (finding,) = findings(plant(max_episode_steps=None, render=render), max_episode_steps=3)
+    (finding,) = findings(env_with(max_episode_steps=None, render=render), max_episode_steps=3)
     assert finding.startswith(f"warning: render(state, params) failed at {__file__}:")
     assert finding.endswith("OSError: no display")
 
 
-class Counting(Sound):
+class Counting(Correct):
     def reset(self, key, params):
         self.steps = 0
         return super().reset(key, params)
@@ -273,7 +281,7 @@ class Counting(Sound):
 
 
 def drawing(draw):
-    return plant(step=lambda state, action, params: (state, TimeStep(OBS + draw())))
+    return env_with(step=lambda state, action, params: (state, TimeStep(OBS + draw())))
 
 
 @pytest.mark.parametrize(
