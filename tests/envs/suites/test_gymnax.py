@@ -1,4 +1,4 @@
-"""`gymnax:ID` against gymnax's own stepping, on whichever version is installed."""
+"""These tests compare `gymnax:ID` with gymnax's own stepping, on whichever version is installed."""
 
 import sys
 from importlib.metadata import version
@@ -52,7 +52,7 @@ def test_a_missing_suite_gives_its_install_command(suite, monkeypatch):
         make_env(EnvConfig(id=f"{suite}:anything"))
 
 
-def test_every_task_traces_as_a_sound_env(gymnax):
+def test_every_task_traces_as_a_correct_env(gymnax):
     # MNIST downloads its data, and SimpleBandit cannot step in gymnax 0.0.9 itself.
     left_out = {"MNISTBandit-bsuite", *["SimpleBandit-bsuite"] * version("gymnax").startswith("0.")}
     for task in sorted(set(gymnax.registered_envs) - left_out):
@@ -62,39 +62,44 @@ def test_every_task_traces_as_a_sound_env(gymnax):
 
 @pytest.mark.parametrize("task", ["Breakout-MinAtar", "DiscountingChain-bsuite"])
 def test_an_episode_is_gymnaxs_own(gymnax, task):
-    env, (theirs, defaults) = make(task), gymnax.make(task)
+    env, (reference, defaults) = make(task), gymnax.make(task)
     params, key = resolve_params(env, {}), jax.random.key(1)
     state, first = jax.jit(env.reset)(key, params)
-    obs, their_state = theirs.reset(key, defaults)
+    obs, reference_state = reference.reset(key, defaults)
     np.testing.assert_array_equal(first.obs, obs)
     step = jax.jit(env.step)
     for count in range(1, env.max_episode_steps + 1):
-        state, now = step(key, state, count % 3, params)
-        obs, their_state, reward, *endings, _ = theirs.step(key, their_state, count % 3, defaults)
-        assert now.reward == reward
-        assert (now.terminated or count == env.max_episode_steps) == any(endings)
+        state, time_step = step(key, state, count % 3, params)
+        obs, reference_state, reward, *endings, _ = reference.step(key, reference_state, count % 3, defaults)
+        assert time_step.reward == reward
+        assert (time_step.terminated or count == env.max_episode_steps) == any(endings)
         if any(endings):
             break
-        np.testing.assert_allclose(now.obs, obs, rtol=1e-6)
+        np.testing.assert_allclose(time_step.obs, obs, rtol=1e-6)
     assert count > 5
 
 
 @pytest.mark.parametrize(("limit", "ends"), [(None, [199, 399]), (250, [249])])
 def test_the_time_limit_truncates_and_resets_are_fresh(gymnax, limit, ends):
-    seen = play(make("Pendulum-v1"), [0.0], 400, limit=limit)
-    assert not seen.terminated.any()
-    assert np.flatnonzero(seen.truncated[:, 0]).tolist() == ends
-    starts, finals = seen.next.obs["obs"][ends].reshape(-1, 3), seen.final_obs["obs"][ends].reshape(-1, 3)
+    transitions = play(make("Pendulum-v1"), [0.0], 400, limit=limit)
+    assert not transitions.terminated.any()
+    assert np.flatnonzero(transitions.truncated[:, 0]).tolist() == ends
+    starts, finals = (
+        transitions.next.obs["obs"][ends].reshape(-1, 3),
+        transitions.final_obs["obs"][ends].reshape(-1, 3),
+    )
     assert len(np.unique([*starts, *finals], axis=0)) == 4 * len(ends)
 
 
 def test_params_reach_the_task_and_a_fall_terminates(gymnax):
-    seen = play(make("CartPole-v1"), 1, 40, params={"theta_threshold_radians": 0.5})
-    assert seen.terminated.sum() >= 2 and not seen.truncated.any()
-    assert ((np.abs(seen.final_obs["obs"][..., 2]) > 0.5) == seen.terminated).all()
+    transitions = play(make("CartPole-v1"), 1, 40, params={"theta_threshold_radians": 0.5})
+    assert transitions.terminated.sum() >= 2 and not transitions.truncated.any()
+    assert ((np.abs(transitions.final_obs["obs"][..., 2]) > 0.5) == transitions.terminated).all()
 
 
-def test_minatar_takes_kwargs_and_draws_its_grid(gymnax):
+def test_minatar_takes_kwargs_and_draws_its_grid(gymnax, monkeypatch):
+    # In a clone, this id is a path. Its folder would stay importable, and its brax.py would pass for Brax.
+    monkeypatch.setattr(sys, "path", sys.path.copy())
     env = make("Breakout-MinAtar", use_minimal_action_set=False)
     id, kwargs = describe_env(env)
     assert env.action_space.n == make_env(EnvConfig(id=id, kwargs=kwargs)).action_space.n == 6
