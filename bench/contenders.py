@@ -205,31 +205,32 @@ def rollout_share(work: Workload, cache: str) -> float:
     import jax
 
     import ppo_jax as pj
-    from ppo_jax.algo.ppo import JaxPPO
     from ppo_jax.envs.source import EnvSource
-    from ppo_jax.training.build import Assembly
+    from ppo_jax.training.build import build_training, make_program
+    from ppo_jax.training.envs import JaxTrainingEnv, open_env
+    from ppo_jax.training.programs.base import run_compile_jobs
     from ppo_jax.training.resume import ResumePlan
-    from ppo_jax.training.world import JaxWorld, open_world
+    from ppo_jax.training.run_setup import prepare_run
     from ppo_jax.utils import devices
 
     _use_cache(cache)
     devices.prepare()
     config = pj.Config(**work.settings(), total_steps=work.batch * 2**30, eval={"enabled": False})
-    world = open_world(EnvSource(), config)
-    assert isinstance(world, JaxWorld)
-    assembly = Assembly(world, ResumePlan(config))
-    assembly.compile(give_up=lambda: False)
-    assembly.begin()
-    ppo, traced = JaxPPO(assembly.ppo, world.vector), assembly.traced
-    state = jax.jit(ppo.init)(np.uint32(0), traced)
-    carry = state, jax.jit(ppo.collect)(state, traced)[1]
+    env, plan = open_env(EnvSource(), config), ResumePlan(config)
+    assert isinstance(env, JaxTrainingEnv)
+    setup = build_training(env, plan)
+    program, ppo, traced = make_program(setup), setup.ppo, setup.traced
+    run_compile_jobs(program.compile_jobs(needs_init=True))
+    program.load([prepare_run(setup, program, plan)[1]])
+    state = jax.jit(lambda: ppo.init_with_envs(env.vector, jax.numpy.uint32(0), traced))()
+    carry = state, jax.jit(lambda state: ppo.collect(env.vector, state, traced))(state)[1]
 
     def again(_: Any, carry: Any) -> Any:
-        return ppo.collect(carry[0]._replace(iteration=carry[0].iteration + 1), traced)
+        return ppo.collect(env.vector, carry[0]._replace(iteration=carry[0].iteration + 1), traced)
 
     collect = jax.jit(lambda carry, count: jax.lax.fori_loop(0, count, again, carry))
     speeds = []
-    for advance in (lambda count: collect(carry, count), lambda count: assembly.program.advance(count)):
+    for advance in (lambda count: collect(carry, count), program.advance):
         jax.block_until_ready(advance(1))
         speeds.append(_timed(lambda count, go=advance: jax.block_until_ready(go(count)), work.batch, 1.0))  # type: ignore[misc]
     return speeds[1] / speeds[0]

@@ -8,6 +8,7 @@ It needs XLA's GPU compiler beside jax, and no driver. docs/gpu.md says how to i
 
 import argparse
 import dataclasses
+import functools
 import importlib.util
 import itertools
 import json
@@ -25,18 +26,18 @@ from jax._src import xla_bridge
 
 from bench import common
 from bench.workloads import WORKLOADS
-from ppo_jax.algo.backend import Backend
-from ppo_jax.algo.ppo import JaxPPO
-from ppo_jax.backends.mlp import Unusable, describe
+from ppo_jax.backends.base import Unusable
+from ppo_jax.backends.mlp import describe
 from ppo_jax.backends.pallas.backend import FusedBackend
 from ppo_jax.backends.pallas.tuning import Tuning
+from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.config.load import load_config
 from ppo_jax.config.values import dotted
 from ppo_jax.envs.source import EnvSource
 from ppo_jax.errors import UsageError
-from ppo_jax.training.build import Assembly
+from ppo_jax.training.build import build_training
+from ppo_jax.training.envs import JaxTrainingEnv, open_env
 from ppo_jax.training.resume import ResumePlan
-from ppo_jax.training.world import JaxWorld, open_world
 from ppo_jax.utils import devices
 
 
@@ -162,27 +163,27 @@ def measure(gpu: Gpu, workload: str, kernels: str, overrides: Sequence[str]) -> 
     """Compiles what the trainer would dispatch on this GPU. Also returns the form that the kernels take."""
     devices.use_cpu()
     settings = [f"{key}={json.dumps(value)}" for key, value in dotted(WORKLOADS[workload].settings()).items()]
-    # The start-up check would run kernels, so the run is assembled on XLA and given its backends afterwards.
+    # The start-up check would run kernels, so the run is built on XLA and given its backends afterwards.
     config = load_config(None, [*settings, "precision=bfloat16", *overrides, "kernels=xla", "devices=1"])
-    world = open_world(EnvSource(), config)
-    if not isinstance(world, JaxWorld):
+    env = open_env(EnvSource(), config)
+    if not isinstance(env, JaxTrainingEnv):
         raise UsageError(f"{config.env.id} steps on the host, so no one program trains it. Name a JAX env.")
     with mock.patch.object(jax, "default_backend", return_value="gpu"):
-        unroll = devices.unroll(config, world.step_operations)
-    with mock.patch.object(JaxWorld, "program"):  # which would be lowered for the CPU
-        assembly = Assembly(world, ResumePlan(config.model_copy(update={"unroll": unroll})))
+        unroll = devices.unroll(config, env.step_operations)
+    setup = build_training(env, ResumePlan(config.model_copy(update={"unroll": unroll})))
     learners, forms = {}, set()
-    for name, learner in assembly.ppo.learners.items():
-        policy = learner.backend.policy
-        backend, form = Backend(policy), "xla"
+    for name, learner in setup.ppo.learners.items():
+        policy = learner.policy
+        backend, form = XlaBackend(policy), "xla"
         if kernels == "fused":
             tuning = Tuning.of(describe(policy), gpu.capability)
             backend, form = FusedBackend(policy, tuning), "streamed" if tuning.streamed else "resident"
         learners[name] = dataclasses.replace(learner, backend=backend)
         forms.add(form)
-    program = JaxPPO(dataclasses.replace(assembly.ppo, learners=learners), world.vector)
-    state = jax.eval_shape(program.init, np.uint32(0), assembly.traced)
-    return "+".join(sorted(forms)), compile_for(gpu, program.advance, state, assembly.traced, np.int32(1))
+    ppo = dataclasses.replace(setup.ppo, learners=learners)
+    state = jax.eval_shape(functools.partial(ppo.init_with_envs, env.vector), np.uint32(0), setup.traced)
+    advance = functools.partial(ppo.advance, env.vector)
+    return "+".join(sorted(forms)), compile_for(gpu, advance, state, setup.traced, np.int32(1))
 
 
 def _parser() -> argparse.ArgumentParser:

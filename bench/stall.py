@@ -34,24 +34,27 @@ def saving_seconds(work: Workload) -> float:
     """The processor time, on all threads, of one save with its export and pruning, while nothing trains."""
     import ppo_jax as pj
     from ppo_jax.cli import benchmark
-    from ppo_jax.training.loop import Loop
+    from ppo_jax.training import runner
+    from ppo_jax.training.loop import RunController
+    from ppo_jax.training.programs.base import TrainProgram
 
     spent: list[float] = []
 
-    def only_save(loop: Loop) -> None:
-        loop.pacer.end = 1
-        real(loop)
-        last, outlets = loop._unsaved, loop._outlets
+    def only_save(program: TrainProgram, runs: dict[int, RunController], on_done: Any) -> None:
+        run = runs[0]
+        run._scheduler.end = 1
+        train_loop(program, runs, lambda index: None)
+        last, outputs = run._unsaved, run._outputs
         assert last and last.outcome
         for step in range(8):
-            while outlets.writer.unfinished() or outlets.exporter.unfinished():
+            while outputs.writer.unfinished() or outputs.export_worker.unfinished():
                 time.sleep(0.01)
             spent.append(time.process_time())
             outcome = last.outcome | {"step": last.outcome["step"] + step + 1}
-            loop._offer(outcome, loop._program.snapshot(), only_if_best=False)
+            run._save(outcome, program.snapshot()[0], only_if_best=False)
 
-    real = Loop.run
-    with mock.patch.object(Loop, "run", only_save):
+    train_loop = runner.train_loop
+    with mock.patch.object(runner, "train_loop", only_save):
         benchmark.time_training(pj.Config(**work.settings(), checkpoint={"keep_last": 1}), 1)
     return (spent[-1] - spent[0]) / (len(spent) - 1)
 

@@ -49,15 +49,16 @@ def compiled_text(name: str) -> str:
 
     import ppo_jax as pj
     from ppo_jax.envs.source import EnvSource
-    from ppo_jax.training.build import Assembly
+    from ppo_jax.training.build import build_training, make_program
+    from ppo_jax.training.envs import open_env
     from ppo_jax.training.programs.jax_env import JaxEnvProgram
     from ppo_jax.training.resume import ResumePlan
-    from ppo_jax.training.world import open_world
 
     work = replace(WORKLOADS[name], envs=DEVICES * WORKLOADS[name].envs)
     config = pj.Config(**work.settings(), total_steps=100 * work.batch, eval={"enabled": False})
-    program = Assembly(open_world(EnvSource(), config), ResumePlan(config)).program
+    program = make_program(build_training(open_env(EnvSource(), config), ResumePlan(config)))
     assert isinstance(program, JaxEnvProgram)
+    program.compile_jobs(needs_init=False)
     return program.lowered["advance"].compile().as_text()
 
 

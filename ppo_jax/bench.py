@@ -1,4 +1,4 @@
-"""`ppo-jax bench`: a config's speed over a range of env counts, and which to choose."""
+"""`ppo-jax bench` times a config over a range of env counts, and recommends one."""
 
 import argparse
 import json
@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from ppo_jax.utils import devices
 
     trials: list[dict[str, Any]] = []
-    for trial in benchmark.sweep(config, args.envs, args.seconds):
+    for trial in benchmark.time_env_counts(config, args.envs, args.seconds):
         if not args.json:
             if not trials:
                 print(f"On {devices.describe()}:\n    envs       steps/s  iterations  start/s")

@@ -74,9 +74,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     findings = _check_env(settings, args.steps, config.seed)
 
     if is_config and not any(finding.severity == "error" for finding in findings):
-        from ppo_jax.training.preview import checked
+        from ppo_jax.envs.source import EnvSource
+        from ppo_jax.training.build import checked_config
+        from ppo_jax.training.envs import open_env
 
-        checked(config)
+        checked_config(open_env(EnvSource(), config), config)
     for finding in findings:
         print(finding)
     errors = sum(finding.severity == "error" for finding in findings)

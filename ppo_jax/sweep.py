@@ -1,4 +1,4 @@
-"""`ppo-jax sweep`: trains a grid or a random sample of settings at once, and ranks them."""
+"""`ppo-jax sweep` trains a grid or a random sample of settings at once, and ranks them."""
 
 import functools
 import sys

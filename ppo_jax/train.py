@@ -1,12 +1,16 @@
-"""`python -m ppo_jax.train`: trains with PPO. Rerun the command, and it continues."""
+"""`python -m ppo_jax.train` trains with PPO. Rerun the command, and it continues."""
 
 import argparse
 import functools
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from ppo_jax.cli import common, multihost, training
 from ppo_jax.errors import UsageError
+
+if TYPE_CHECKING:
+    from ppo_jax.config.schema import Config
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -23,16 +27,25 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _resolved_settings(config: "Config", args: argparse.Namespace) -> str:
+    """Returns the settings that the command would train with, as YAML. It builds the env, for its sizes."""
+    from ppo_jax.config.load import dump_config
+    from ppo_jax.training.build import checked_config
+    from ppo_jax.training.envs import open_env
+    from ppo_jax.training.request import RunRequest
+    from ppo_jax.training.resume import make_plan
+
+    request = RunRequest.of(None, config, args.run_dir, args.init_from, args.resume_from, args.allow_changes)
+    planned = make_plan(request).config
+    return dump_config(checked_config(open_env(request.env, planned), planned))
+
+
 @common.command
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_intermixed_args(argv)
     seconds, config = training.countdown(args), training.config(args)
     if args.print_config:
-        from ppo_jax.training.preview import settings_text
-
-        print(
-            settings_text(config, args.run_dir, args.init_from, args.resume_from, args.allow_changes), end=""
-        )
+        print(_resolved_settings(config, args), end="")
         return 0
     if args.seeds:
         if args.resume_from or args.watch or multihost.is_asked_for(args):

@@ -1,1 +1,1 @@
-"""PPO as pure functions. Nothing here touches a file, a clock or a thread."""
+"""This package holds PPO as pure functions, which touch no file, clock or thread. Start at `ppo.py`."""

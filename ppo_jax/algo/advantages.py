@@ -1,4 +1,4 @@
-"""Generalized advantage estimation."""
+"""This module holds generalized advantage estimation (GAE)."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +20,7 @@ def gae(
     unroll: int = 1,
     scan: Callable[..., Any] = jax.lax.scan,
 ) -> jax.Array:
-    """The advantage of each step. All arrays are `[steps, agents]`.
+    """Returns the advantage of each step. All arrays are `[steps, agents]`.
 
     Termination stops bootstrapping and truncation does not; either cuts the trace.
 
@@ -32,14 +32,16 @@ def gae(
         truncated: The episode was cut short after step t.
         scan: See `Backend.scan_steps`.
     """
-    error = reward + gamma * jnp.where(terminated, 0.0, next_value) - value
-    carried = jnp.where(terminated | truncated, 0.0, gamma * gae_lambda)
+    td_error = reward + gamma * jnp.where(terminated, 0.0, next_value) - value
+    trace_decay = jnp.where(terminated | truncated, 0.0, gamma * gae_lambda)
 
     def earlier_step(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         advantage = step[0] + step[1] * later
         return advantage, advantage
 
-    return scan(earlier_step, jnp.zeros_like(error[0]), (error, carried), reverse=True, unroll=unroll)[1]
+    return scan(
+        earlier_step, jnp.zeros_like(td_error[0]), (td_error, trace_decay), reverse=True, unroll=unroll
+    )[1]
 
 
 def explained_variance(
@@ -48,5 +50,5 @@ def explained_variance(
     counted: jax.Array | None = None,
     collectives: Collectives = SINGLE_DEVICE,
 ) -> jax.Array:
-    """1 for a critic that predicts its targets exactly, 0 for one no better than their mean."""
+    """Returns 1 for a critic that predicts its targets exactly, and 0 for one no better than their mean."""
     return 1 - collectives.moments(target - value, counted)[1] / collectives.moments(target, counted)[1]

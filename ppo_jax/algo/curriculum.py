@@ -1,79 +1,121 @@
-"""When a lesson ends. `envs.lessons` draws its params."""
+"""This module decides when a curriculum moves to its next lesson. `envs/curriculum.py` draws the params."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from ppo_jax.algo import metrics
-from ppo_jax.algo.rollout import Trajectory
-from ppo_jax.algo.state import EpisodeState, LessonState
-from ppo_jax.utils.collectives import Collectives
+from ppo_jax.algo.hooks import IterationHook
+from ppo_jax.algo.hyperparams import TracedInputs
+from ppo_jax.algo.state import TrainState
+from ppo_jax.algo.trajectory import Rollout
+from ppo_jax.config.curriculum import PROGRESS, check_lessons
+from ppo_jax.config.schema import Config
+from ppo_jax.envs.behaviors import BehaviorSplitter
+from ppo_jax.envs.curriculum import LESSON
+from ppo_jax.utils.collectives import FIRST_AXIS, REPLICATED, Collectives
 
 
-class Rule(NamedTuple):
-    """A lesson ends once `sign` times its measure reaches `sign` times the threshold."""
+class CurriculumState(NamedTuple):
+    """A CurriculumState is the current lesson, and the episodes that count towards its end."""
 
-    behavior: str | None  # None to measure progress
-    sum_index: int  # among `episodes.sum_names`
+    lesson: jax.Array  # int32
+    # By measured behavior, bool [agents]: whether the episode of the agent's env began in this lesson.
+    began_in_lesson: dict[str, jax.Array]
+    window: jax.Array  # [2]: the episodes since the rule was last checked, and the sum of their measure
+
+
+class LessonRule(NamedTuple):
+    """A LessonRule ends a lesson once `sign` times its measure reaches `sign` times the threshold."""
+
+    behavior: str | None  # None to measure the run's progress
+    sum_index: int  # of the measure, among `metrics.sum_names`
     sign: float
     threshold: float
     min_episodes: int
 
 
 @dataclass(frozen=True)
-class Curriculum:
-    rules: Sequence[Rule]  # for each lesson but the last
+class Curriculum(IterationHook):
+    """A Curriculum tells the envs which lesson to play, and checks the lesson's rule after each rollout."""
+
+    name = "curriculum"
+    metric_names = ("lesson",)
+
+    rules: Sequence[LessonRule]  # for each lesson but the last
     collectives: Collectives
 
-    def init(self, agents: Mapping[str, int]) -> LessonState:
-        measured = {
-            rule.behavior: jnp.ones(agents[rule.behavior], bool) for rule in self.rules if rule.behavior
-        }
-        return LessonState(jnp.zeros((), jnp.int32), measured, jnp.zeros(2))
+    @classmethod
+    def from_config(
+        cls, config: Config, splitter: BehaviorSplitter, collectives: Collectives
+    ) -> "Curriculum":
+        """Reads the `curriculum` section of a resolved config, and checks it against the env."""
+        measures = {name: metrics.sum_names(names) for name, names in splitter.metric_names.items()}
+        check_lessons(config.curriculum, measures)
+        rules = []
+        for until in (lesson.until for lesson in config.curriculum if lesson.until):
+            sign, threshold = (1, until.at_least) if until.at_most is None else (-1, until.at_most)
+            assert threshold is not None and config.env.num_envs
+            if until.measure == PROGRESS:
+                rules.append(LessonRule(None, 0, sign, threshold, 0))
+                continue
+            name = until.behavior or next(iter(measures))
+            # Short episodes end first, so a few would be no fair sample of what all the envs are playing.
+            episodes = until.min_episodes or max(100, 2 * config.env.num_envs * splitter.agents[name])
+            sum_index = measures[name].index(until.measure)
+            rules.append(LessonRule(name, sum_index, sign, threshold, min(episodes, 2**24)))
+        return cls(rules, collectives)
 
-    def after(
-        self,
-        state: LessonState,
-        sums: Mapping[str, EpisodeState],
-        steps: Mapping[str, Trajectory],
-        progress: jax.Array,
-    ) -> LessonState:
-        """Judges the episodes since the last judgement, as soon as there are enough.
+    def init(self, state: TrainState) -> CurriculumState:
+        measured = {rule.behavior for rule in self.rules if rule.behavior}
+        began_in_lesson = {name: jnp.ones(len(state.agents[name].memory), bool) for name in measured}
+        return CurriculumState(jnp.zeros((), jnp.int32), began_in_lesson, jnp.zeros(2))
 
-        Args:
-            sums: As they were before the rollout.
-            progress: The share of the run that is done with this iteration.
-        """
+    def env_axes(self) -> CurriculumState:
+        return CurriculumState(lesson=REPLICATED, began_in_lesson=FIRST_AXIS, window=REPLICATED)
+
+    def env_params(self, extra: CurriculumState | None) -> Mapping[str, Any]:
+        return {LESSON: 0 if extra is None else extra.lesson}
+
+    def end_iteration(
+        self, extra: CurriculumState, state: TrainState, rollouts: Mapping[str, Rollout], traced: TracedInputs
+    ) -> tuple[CurriculumState, dict[str, jax.Array]]:
+        """Checks the rule on the episodes since its last check, as soon as there are enough."""
+        stats = {"lesson": extra.lesson}
         if not self.rules:
-            return state
-        fresh, totals = {}, {}
-        for name, was in state.fresh.items():
-            own = steps[name]
-            restarted = own.terminated | own.truncated if own.restarted is None else own.restarted
-            counted = was | (restarted.cumsum(0) > restarted)  # a restart came before this step
-            fresh[name] = was | restarted.any(0)
-            tally = sums[name]._replace(ended=jnp.zeros_like(sums[name].ended))
-            totals[name] = metrics.update_episode_stats(
-                tally, own, jnp.zeros(()), self.collectives, counted=counted
-            )[0].ended
+            return extra, stats
+        began_in_lesson, totals = {}, {}
+        for name, began_before in extra.began_in_lesson.items():
+            trajectory = rollouts[name].trajectory
+            restarted = trajectory.ended if trajectory.restarted is None else trajectory.restarted
+            counted = began_before | (restarted.cumsum(0) > restarted)  # a restart came before this step
+            began_in_lesson[name] = began_before | restarted.any(0)
+            sums = state.episodes[name]._replace(ended=jnp.zeros_like(state.episodes[name].ended))
+            sums, _ = metrics.update_episode_stats(
+                sums, trajectory, jnp.zeros(()), self.collectives, counted=counted
+            )
+            totals[name] = sums.ended
 
-        windows, passed = [], []
-        for rule in self.rules:
-            window, verdict = jnp.zeros(2), progress >= rule.threshold
-            if rule.behavior:
-                count, total = window = (
-                    state.window + totals[rule.behavior][jnp.array([0, 1 + rule.sum_index])]
-                )
-                verdict = (count >= rule.min_episodes) & (rule.sign * (total / count - rule.threshold) >= 0)
-                window = jnp.where(count >= rule.min_episodes, 0.0, window)
-            windows.append(window)
-            passed.append(verdict)
-        advances = jnp.stack([*passed, False])[state.index]
-        return LessonState(
-            state.index + advances,
-            {name: own & ~advances for name, own in fresh.items()},
-            jnp.stack([*windows, jnp.zeros(2)])[state.index],
+        # The lesson is traced, so every rule is checked, and the current one's result is picked.
+        progress = traced.progress(state.iteration + 1)
+        windows, passed = zip(
+            *(_check(rule, extra.window, totals, progress) for rule in self.rules), strict=True
         )
+        advances = jnp.stack([*passed, False])[extra.lesson]
+        began_in_lesson = {name: began & ~advances for name, began in began_in_lesson.items()}
+        window = jnp.stack([*windows, jnp.zeros(2)])[extra.lesson]
+        return CurriculumState(extra.lesson + advances, began_in_lesson, window), stats
+
+
+def _check(
+    rule: LessonRule, window: jax.Array, totals: Mapping[str, jax.Array], progress: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Adds a rollout's episodes to the window. Returns the new window, and whether the rule is met."""
+    if rule.behavior is None:
+        return jnp.zeros(2), progress >= rule.threshold
+    episodes, total = window = window + totals[rule.behavior][jnp.array([0, 1 + rule.sum_index])]
+    is_full = episodes >= rule.min_episodes
+    return jnp.where(is_full, 0.0, window), is_full & (rule.sign * (total / episodes - rule.threshold) >= 0)

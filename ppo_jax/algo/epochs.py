@@ -1,60 +1,111 @@
-"""This module runs the epochs of an update: an Adam step on the clipped gradient of each minibatch."""
+"""This module runs the epochs of an update: an optimizer step on the clipped gradient of each minibatch.
+
+Parameters and gradients are flat vectors here, so that clipping and Adam are few operations for any network.
+"""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
 
 from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.algo.losses import LossStats
 from ppo_jax.algo.minibatches import Minibatch
+from ppo_jax.policy.policy import Params
 
 ADAM_B1, ADAM_B2, ADAM_EPS = 0.9, 0.999, 1e-5
-ADAM = optax.scale_by_adam(ADAM_B1, ADAM_B2, ADAM_EPS)
 KL_MARGIN = 1.5  # an update stops at this multiple of target_kl, as in Stable-Baselines3
 STAT_NAMES = (*LossStats._fields, "grad_norm")
+
+_ADAM_DIRECTION = optax.scale_by_adam(ADAM_B1, ADAM_B2, ADAM_EPS)
+
+
+def _adam_update(gradient: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    direction, state = _ADAM_DIRECTION.update(gradient, state)
+    return jax.tree.map(jnp.negative, direction), state
+
+
+# This is `optax.adam(1.0)` with a bare `ScaleByAdamState`, which is what checkpoints and kernels hold.
+ADAM = optax.GradientTransformation(_ADAM_DIRECTION.init, _adam_update)
 
 
 class UpdateState(NamedTuple):
     """An UpdateState is what one minibatch hands to the next."""
 
-    params: jax.Array  # flat, so that clipping and Adam are a few operations for any network
-    adam: optax.ScaleByAdamState
+    params: jax.Array  # flat
+    opt_state: Any
     totals: jax.Array  # the number of minibatches seen, and then their sum of each of STAT_NAMES
 
     @classmethod
-    def start(cls, params: jax.Array, adam: optax.ScaleByAdamState) -> "UpdateState":
-        return cls(params, adam, jnp.zeros(1 + len(STAT_NAMES)))
+    def start(cls, params: jax.Array, opt_state: optax.OptState) -> "UpdateState":
+        return cls(params, opt_state, jnp.zeros(1 + len(STAT_NAMES)))
+
+    def gradient_steps(self) -> jax.Array:
+        """Returns the number of optimizer steps since the run began."""
+        return self.opt_state.count
 
     def mean_stats(self) -> dict[str, jax.Array]:
         return dict(zip(STAT_NAMES, self.totals[1:] / self.totals[0], strict=True))
 
 
+class CountedState(NamedTuple):
+    """A CountedState is the state of any optimizer but `ADAM`, with the count that Adam keeps by itself."""
+
+    count: jax.Array  # type: ignore[assignment]
+    inner: optax.OptState
+
+
 FlatGradFn = Callable[[UpdateState, Minibatch], tuple[jax.Array, LossStats]]
 
 
-def adam_step(state: UpdateState, gradient: jax.Array, hp: Hyperparams) -> tuple[UpdateState, jax.Array]:
-    """Returns the state after one step, and the gradient's norm before clipping."""
+def on_flat_vectors(optimizer: optax.GradientTransformation, params: Params) -> optax.GradientTransformation:
+    """Returns `optimizer` for flat vectors. It still sees the layers, as in `params`, if it could tell."""
+    if optimizer is ADAM:
+        return ADAM
+    unflatten = ravel_pytree(params)[1]
+
+    def init(flat_params: Any) -> CountedState:
+        return CountedState(jnp.zeros((), jnp.int32), optimizer.init(unflatten(flat_params)))
+
+    def update(gradient: Any, state: Any, params: Any = None) -> tuple[jax.Array, CountedState]:
+        updates, inner = optimizer.update(unflatten(gradient), state.inner, unflatten(params))
+        return ravel_pytree(updates)[0], CountedState(optax.safe_increment(state.count), inner)
+
+    return optax.GradientTransformation(init, update)
+
+
+def optimizer_step(
+    optimizer: optax.GradientTransformation, state: UpdateState, gradient: jax.Array, hp: Hyperparams
+) -> tuple[UpdateState, jax.Array]:
+    """Clips a gradient and takes one step. Also returns the gradient's norm before clipping."""
     norm = jnp.linalg.norm(gradient)
-    direction, adam = ADAM.update(gradient * jnp.minimum(1.0, hp.max_grad_norm / norm), state.adam)
-    return state._replace(params=state.params - hp.learning_rate * direction, adam=adam), norm
+    clipped = gradient * jnp.minimum(1.0, hp.max_grad_norm / norm)
+    update, opt_state = optimizer.update(clipped, state.opt_state, state.params)
+    return state._replace(params=state.params + hp.learning_rate * update, opt_state=opt_state), norm
 
 
 def run_epochs(
-    start: UpdateState, minibatches: Minibatch, grad_fn: FlatGradFn, hp: Hyperparams, stops_early: bool
+    optimizer: optax.GradientTransformation,
+    start: UpdateState,
+    minibatches: Minibatch,
+    grad_fn: FlatGradFn,
+    hp: Hyperparams,
+    stops_early: bool,
 ) -> UpdateState:
     """Takes a step on each of the stacked `minibatches` in turn.
 
     Args:
+        optimizer: From `on_flat_vectors`.
         stops_early: Whether to end at the first minibatch whose KL divergence is past the target. That
             minibatch counts in the statistics, and its step is not taken.
     """
 
-    def update(old: UpdateState, minibatch: Minibatch) -> tuple[UpdateState, jax.Array]:
+    def minibatch_step(old: UpdateState, minibatch: Minibatch) -> tuple[UpdateState, jax.Array]:
         gradient, stats = grad_fn(old, minibatch)
-        new, norm = adam_step(old, gradient, hp)
+        new, norm = optimizer_step(optimizer, old, gradient, hp)
         totals = old.totals + jnp.stack([1.0, *stats, norm])
         # The first minibatch is always taken, or a moving normalizer could stall learning for good.
         too_far = (stats.approx_kl > KL_MARGIN * hp.target_kl) & (old.totals[0] > 0)
@@ -62,11 +113,11 @@ def run_epochs(
             new = jax.lax.cond(too_far, lambda: old, lambda: new)
         return new._replace(totals=totals), too_far
 
-    def step(carry: tuple[UpdateState, jax.Array], minibatch: Minibatch) -> tuple[object, None]:
+    def step_unless_stopped(carry: tuple[UpdateState, jax.Array], minibatch: Minibatch) -> tuple[Any, None]:
         state, stopped = carry
         if stops_early:
-            return jax.lax.cond(stopped, lambda: carry, lambda: update(state, minibatch)), None
-        return (update(state, minibatch)[0], stopped), None
+            return jax.lax.cond(stopped, lambda: carry, lambda: minibatch_step(state, minibatch)), None
+        return (minibatch_step(state, minibatch)[0], stopped), None
 
-    (end, _), _ = jax.lax.scan(step, (start, jnp.zeros((), bool)), minibatches)  # type: ignore[arg-type]
+    (end, _), _ = jax.lax.scan(step_unless_stopped, (start, jnp.zeros((), bool)), minibatches)
     return end

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppo_jax.algo.rollout import where
 from ppo_jax.algo.self_play import other_side
+from ppo_jax.algo.trajectory import where_rows
 from ppo_jax.envs.behaviors import Observation, Transition
 from ppo_jax.envs.vector import EnvParams, EnvState, VectorEnv
 from ppo_jax.policy.distributions import Distribution
@@ -128,7 +128,7 @@ class Evaluator:
                         jnp.zeros(policy.actions.size),
                     )
                     random = Distribution(policy.actions.branches, head, log_std, mask).sample(noise)
-                    action = where(self._random_agents(name), random, action)
+                    action = where_rows(self._random_agents(name), random, action)
                 actions[name] = policy.actions.to_env(action)
             return self.step(game, actions, params), memories
 

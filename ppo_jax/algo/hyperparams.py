@@ -1,4 +1,4 @@
-"""The settings that are traced, so that changing them needs no recompile, and their schedules."""
+"""This module holds the settings that are traced, so that changing them needs no recompile, and schedules."""
 
 import math
 from collections.abc import Mapping
@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppo_jax.algo.imitation import Demos, Guidance
 from ppo_jax.config.schema import PPOConfig
 
 _ADAPTIVE_KL = 0.01  # what the adaptive schedule aims for when there is no target_kl
@@ -17,7 +16,7 @@ _ADAPTIVE_RANGE = (0.01, 10.0)
 
 
 class Hyperparams(NamedTuple):
-    """One behavior's scalars. A limit that is off is infinite."""
+    """Hyperparams are the scalars of one behavior's `ppo` section. A limit that is off is infinite."""
 
     learning_rate: Any
     gamma: Any
@@ -30,47 +29,61 @@ class Hyperparams(NamedTuple):
     noise_correlation: Any
 
     @classmethod
-    def of(cls, ppo: PPOConfig) -> "Hyperparams":
-        values = (getattr(ppo, name) for name in cls._fields)
+    def of(cls, config: PPOConfig) -> "Hyperparams":
+        values = (getattr(config, name) for name in cls._fields)
         return cls(*(np.float32(math.inf if value is None else value) for value in values))
 
 
+class BehaviorSettings(NamedTuple):
+    """BehaviorSettings are the traced settings of one behavior."""
+
+    hyperparams: Hyperparams  # before any schedule
+    budget: Any = None  # int32, the iterations for which it learns; None if it learns throughout
+    aux: Mapping[str, Any] = {}  # the settings of each `AuxLoss`, by its name
+
+
+class UpdateInputs(NamedTuple):
+    """UpdateInputs are what one behavior's update reads beside its rollout."""
+
+    settings: BehaviorSettings
+    aux_data: Mapping[str, Any]  # the data of each `AuxLoss`, by its name
+    iteration: jax.Array
+    progress: jax.Array  # the share of the behavior's budget that is done, from 0 to 1
+
+
 class TracedInputs(NamedTuple):
-    behaviors: dict[str, Hyperparams]
+    """TracedInputs are the arguments of the compiled program that stay the same throughout a run."""
+
+    behaviors: dict[str, BehaviorSettings]
     env_params: Mapping[str, Any]
     total_iterations: Any  # int32
     log_every: Any  # int32, in iterations
-    # If the batch size was changed on the way: the steps that counting iterations misses, in iterations.
+    # If the batch size was changed during the run: the steps that counting iterations misses, in iterations.
     head_start: Any = np.float32(0)
-    # Only the behaviors that have them are in these three.
-    budgets: Mapping[str, Any] = {}  # int32, the iterations for which it learns
-    guidance: Mapping[str, Guidance] = {}
-    demos: Mapping[str, Demos] = {}
+    # By behavior, and then by `AuxLoss`. Runs that share a program share this, and differ in all the rest.
+    aux_data: Mapping[str, Mapping[str, Any]] = {}
 
-    def progress(self, iterations: jax.Array, behavior: str = "") -> jax.Array:
-        """The share of the run, or of a behavior's own budget, that so many iterations are."""
-        return (iterations + self.head_start) / (
-            self.budgets.get(behavior, self.total_iterations) + self.head_start
-        )
+    def progress(self, iterations: jax.Array, budget: Any = None) -> jax.Array:
+        """Returns the share of the run, or of a behavior's budget, that so many iterations are."""
+        total = self.total_iterations if budget is None else budget
+        return (iterations + self.head_start) / (total + self.head_start)
 
-
-def decay(schedule: str, progress: jax.Array) -> jax.Array:
-    """The factor on a scheduled setting once the share `progress` of the run is done."""
-    if schedule == "linear":
-        return 1 - progress
-    if schedule == "cosine":
-        return 0.5 + 0.5 * jnp.cos(jnp.pi * progress)
-    return jnp.ones_like(progress)
+    def at(self, behavior: str, iteration: jax.Array) -> UpdateInputs:
+        """Returns the inputs of one behavior's update in one iteration."""
+        settings, aux_data = self.behaviors[behavior], self.aux_data.get(behavior, {})
+        return UpdateInputs(settings, aux_data, iteration, self.progress(iteration, settings.budget))
 
 
-def scheduled(base: Hyperparams, ppo: PPOConfig, progress: jax.Array, rate_factor: jax.Array) -> Hyperparams:
-    """The coefficients for one iteration."""
-    adaptive = ppo.learning_rate_schedule == "adaptive"
+def scheduled(
+    base: Hyperparams, config: PPOConfig, progress: jax.Array, rate_factor: jax.Array
+) -> Hyperparams:
+    """Returns the hyperparameters of one iteration. `rate_factor` counts under the adaptive schedule."""
+    if config.learning_rate_schedule != "adaptive":
+        rate_factor = _decay(config.learning_rate_schedule, progress)
     return base._replace(
-        learning_rate=base.learning_rate
-        * (rate_factor if adaptive else decay(ppo.learning_rate_schedule, progress)),
-        clip=base.clip * decay(ppo.clip_schedule, progress),
-        entropy_coef=base.entropy_coef * decay(ppo.entropy_schedule, progress),
+        learning_rate=base.learning_rate * rate_factor,
+        clip=base.clip * _decay(config.clip_schedule, progress),
+        entropy_coef=base.entropy_coef * _decay(config.entropy_schedule, progress),
     )
 
 
@@ -79,3 +92,12 @@ def adapt(rate_factor: jax.Array, kl: jax.Array, target_kl: jax.Array) -> jax.Ar
     target = jnp.where(jnp.isfinite(target_kl), target_kl, _ADAPTIVE_KL)
     change = jnp.where(kl > 2 * target, 1 / _ADAPTIVE_STEP, jnp.where(kl < target / 2, _ADAPTIVE_STEP, 1.0))
     return jnp.clip(rate_factor * change, *_ADAPTIVE_RANGE)
+
+
+def _decay(schedule: str, progress: jax.Array) -> jax.Array:
+    """Returns the factor on a scheduled setting once the share `progress` of the run is done."""
+    if schedule == "linear":
+        return 1 - progress
+    if schedule == "cosine":
+        return 0.5 + 0.5 * jnp.cos(jnp.pi * progress)
+    return jnp.ones_like(progress)

@@ -1,80 +1,101 @@
-"""Behavioral cloning: another loss for the learner's optimizer."""
+"""This module holds behavioral cloning (BC), as an auxiliary loss."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ppo_jax import spaces
+from ppo_jax.algo.aux_losses import AuxLoss, AuxSchedule
+from ppo_jax.algo.minibatches import TrainBatch
+from ppo_jax.config.schema import Config
 from ppo_jax.policy import normalizer
 from ppo_jax.policy.distributions import Action
 from ppo_jax.policy.policy import Policy, Weights
 
-UPDATES_PER_ITERATION = 250  # while cloning alone
+PRETRAIN_STEPS_PER_ITERATION = 250
 # Demonstrations are often free of noise. A policy that matched that would leave PPO nothing to explore with.
-_LEAST_LOG_STD = -1.6
+_MIN_LOG_STD = -1.6
 
 
 class Demos(NamedTuple):
-    """Episodes end to end, `[steps, ...]`."""
+    """Demos are demonstrated episodes laid end to end, `[steps, ...]`."""
 
     obs: dict[str, Any]  # the leaves that the actor reads
     mask: Any
     action: Action
     ended: Any
-    starts: Any  # int32 [windows]: where a window may begin
+    starts: Any  # int32: the steps at which a sequence may begin
 
 
-class Guidance(NamedTuple):
-    """One behavior's traced settings."""
+class BCSchedule(NamedTuple):
+    """A BCSchedule holds the traced numbers of one behavior's `imitation` section."""
 
-    warm_start: Any  # int32, updates
-    coef: Any
+    warm_start: Any  # int32, the gradient steps on the BC loss alone
+    coef: Any  # the weight of the BC loss beside PPO's, before it decays
     decay_iterations: Any
 
 
-class Dose(NamedTuple):
-    """Of one iteration."""
-
-    demos: Demos
-    updates: jax.Array  # of cloning alone. While there are any, PPO trains only the critic.
-    coef: jax.Array  # beside PPO's loss
-
-
 @dataclass(frozen=True)
-class Cloning:
+class CloningLoss(AuxLoss):
+    """The CloningLoss is the negative log likelihood of demonstrated actions.
+
+    Its settings are a `BCSchedule`, and its data are `Demos`.
+
+    Attributes:
+        sequence_length: The steps over which a recurrent policy runs from zero memory; 1 for any other.
+        sequences: In one batch.
+        only: Whether every iteration pretrains, so that PPO never trains the actor.
+    """
+
+    name = "cloning"
+
     policy: Policy
-    length: int  # of a window, over which the memory runs from zero
-    windows: int  # in a batch
+    sequence_length: int
+    sequences: int
     only: bool
 
-    def dose(self, demos: Demos, guidance: Guidance, iteration: jax.Array) -> Dose:
-        full, rest = jnp.divmod(guidance.warm_start, UPDATES_PER_ITERATION)
-        updates = jnp.select(
-            [self.only | (iteration < full), iteration == full], [UPDATES_PER_ITERATION, rest]
-        )
-        decayed = guidance.coef * jnp.maximum(1 - iteration / guidance.decay_iterations, 0.0)
-        return Dose(demos, updates, jnp.where(updates > 0, 1.0, decayed))
-
-    def primed(self, weights: Weights, demos: Demos) -> Weights:
-        """With a normalizer that knows the demonstrations, which may go where a new policy never does."""
-        known = {
-            name: normalizer.update(moments, demos.obs[name].astype(jnp.float32))
-            for name, moments in weights.obs_moments.items()
-            if name in demos.obs
-        }
-        return weights._replace(obs_moments=weights.obs_moments | known)
-
-    def loss(self, weights: Weights, demos: Demos, key: jax.Array) -> jax.Array:
-        """The negative log likelihood of the actions in a random batch."""
+    def __call__(self, weights: Weights, batch: TrainBatch, data: Demos, key: jax.Array) -> jax.Array:
+        """Returns the loss on a random batch of demonstrations. PPO's `batch` is not used."""
         policy = self.policy
-        starts = demos.starts[jax.random.randint(key, (self.windows,), 0, len(demos.starts))]
-        rows = ((starts + jnp.arange(self.length)[:, None]) % len(demos.ended)).ravel()
-        obs, mask, action, ended = jax.tree.map(lambda x: x[rows], demos[:4])
-        for name, leaf in policy.featurize.leaves.items():
+        starts = data.starts[jax.random.randint(key, (self.sequences,), 0, len(data.starts))]
+        rows = ((starts + jnp.arange(self.sequence_length)[:, None]) % len(data.ended)).ravel()
+        obs, mask, action, ended = jax.tree.map(
+            lambda x: x[rows], (data.obs, data.mask, data.action, data.ended)
+        )
+        for name, leaf in policy.featurize.leaves.items():  # demonstrations may lack those of the critic
             obs.setdefault(name, jnp.zeros((len(rows), *(leaf.shape or ())), spaces.dtype_of(leaf)))
-        features, memory = policy.featurize(weights.obs_moments, obs), policy.no_memory(self.windows)
-        outputs = policy.forward(weights.params, features, memory, ended.reshape(self.length, -1))
-        outputs = outputs._replace(log_std=jnp.maximum(outputs.log_std, _LEAST_LOG_STD))
+        features, memory = policy.featurize(weights.obs_moments, obs), policy.no_memory(self.sequences)
+        outputs = policy.forward(weights.params, features, memory, ended.reshape(self.sequence_length, -1))
+        outputs = outputs._replace(log_std=jnp.maximum(outputs.log_std, _MIN_LOG_STD))
         return -policy.distribution(outputs, mask).log_prob(action).mean()
+
+    def traced_settings(self, config: Config, behavior: str) -> BCSchedule:
+        assert config.env.num_envs and config.ppo.rollout_steps
+        settings, total_steps = config.imitation_for(behavior), config.behavior(behavior).total_steps
+        decay_steps = settings.decay_steps or (total_steps or config.total_steps) / 2
+        decay_iterations = decay_steps / (config.env.num_envs * config.ppo.rollout_steps)
+        return BCSchedule(
+            np.int32(settings.warm_start), np.float32(settings.coef), np.float32(decay_iterations)
+        )
+
+    def schedule(self, settings: BCSchedule, iteration: jax.Array) -> AuxSchedule:
+        """Spreads the warm start over the first iterations. After it, the weight falls linearly to 0."""
+        full_iterations, remainder = jnp.divmod(settings.warm_start, PRETRAIN_STEPS_PER_ITERATION)
+        pretrain_steps = jnp.select(
+            [self.only | (iteration < full_iterations), iteration == full_iterations],
+            [PRETRAIN_STEPS_PER_ITERATION, remainder],
+        )
+        decayed = settings.coef * jnp.maximum(1 - iteration / settings.decay_iterations, 0.0)
+        return AuxSchedule(jnp.where(pretrain_steps > 0, 1.0, decayed), pretrain_steps)
+
+    def init_weights(self, weights: Weights, data: Demos) -> Weights:
+        """Starts the normalizer from the demonstrations, which may go where a new policy never does."""
+        fitted = {
+            name: normalizer.update(moments, data.obs[name].astype(jnp.float32))
+            for name, moments in weights.obs_moments.items()
+            if name in data.obs
+        }
+        return weights._replace(obs_moments=weights.obs_moments | fitted)

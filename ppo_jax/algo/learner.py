@@ -1,175 +1,226 @@
-"""One behavior's PPO update, from a rollout to new weights."""
+"""This module holds one behavior's PPO update, from a rollout to new weights."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.flatten_util import ravel_pytree
 
 from ppo_jax.algo import epochs, hyperparams, minibatches
 from ppo_jax.algo.advantages import explained_variance, gae
+from ppo_jax.algo.aux_losses import AuxGradFn, AuxLoss, AuxTerm, AuxUpdate
 from ppo_jax.algo.backend import Backend
 from ppo_jax.algo.epochs import UpdateState
-from ppo_jax.algo.hyperparams import Hyperparams
-from ppo_jax.algo.imitation import Cloning, Dose
+from ppo_jax.algo.hyperparams import Hyperparams, UpdateInputs
 from ppo_jax.algo.losses import LossStats
 from ppo_jax.algo.minibatches import Minibatch, TrainBatch, as_rows
-from ppo_jax.algo.rollout import Rollout, Trajectory, TruncationObs
 from ppo_jax.algo.state import AgentState, LearnerState
+from ppo_jax.algo.trajectory import Rollout, Trajectory
 from ppo_jax.config.schema import PPOConfig
 from ppo_jax.policy import normalizer
-from ppo_jax.policy.policy import Weights
+from ppo_jax.policy.policy import Params, Policy, Weights
+from ppo_jax.policy.preprocessing import Features
 from ppo_jax.utils.collectives import SINGLE_DEVICE, Collectives
+
+Stats = dict[str, jax.Array]
 
 
 @dataclass(frozen=True)
 class Learner:
+    """A Learner trains one behavior's policy. Its methods are pure.
+
+    Attributes:
+        config: The resolved `ppo` section, for its sizes and switches. Its scalars come traced instead, as
+            `Hyperparams`.
+        optimizer: Any optax optimizer with a learning rate of 1, such as `optax.adamw(1.0)`. It gets the
+            clipped gradient, and its updates are multiplied by the scheduled learning rate.
+        frozen: Whether the behavior only acts, and never learns.
+    """
+
+    policy: Policy
     backend: Backend
-    ppo: PPOConfig  # resolved; its scalars are not read here, since `Hyperparams` brings them traced
+    config: PPOConfig
+    optimizer: optax.GradientTransformation = epochs.ADAM
+    aux_losses: Sequence[AuxLoss] = ()
+    frozen: bool = False
     unroll: int = 1
     collectives: Collectives = SINGLE_DEVICE
-    cloning: Cloning | None = None
-    frozen: bool = False
 
     @property
     def stat_names(self) -> tuple[str, ...]:
-        names = ("learning_rate", *LossStats._fields, "explained_variance", "grad_norm")
-        return (*names, "cloning_loss", "cloning_coef") if self.cloning else names
+        """The keys of the statistics that `update` returns."""
+        of_aux_losses = (f"{loss.name}_{stat}" for loss in self.aux_losses for stat in ("loss", "coef"))
+        return ("learning_rate", *LossStats._fields, "explained_variance", "grad_norm", *of_aux_losses)
 
-    def init(self, weights: Weights) -> LearnerState:
-        return LearnerState(weights, epochs.ADAM.init(ravel_pytree(weights.params)[0]), jnp.ones(()))
+    def init(self, key: jax.Array, aux_data: Mapping[str, Any]) -> LearnerState:
+        weights = self.policy.init(key)
+        for loss in self.aux_losses:
+            weights = loss.init_weights(weights, aux_data.get(loss.name))
+        optimizer = epochs.on_flat_vectors(self.optimizer, weights.params)
+        return LearnerState(weights, optimizer.init(ravel_pytree(weights.params)[0]), jnp.ones(()))
 
-    def learn(
+    def update(
         self,
         key: jax.Array,
         state: LearnerState,
         rollout: Rollout,
         agents: AgentState,
         returns: jax.Array,
-        hp: Hyperparams,
-        dose: Dose | None = None,
-    ) -> tuple[LearnerState, dict[str, jax.Array]]:
-        """Returns the new state and the statistics in `stat_names`.
+        inputs: UpdateInputs,
+    ) -> tuple[LearnerState, Stats]:
+        """Learns from a rollout, unless the behavior is frozen or has spent its budget.
 
         Args:
             agents: As the rollout left them.
             returns: `[steps, agents]`, the discounted return up to each step.
         """
-        # The statistics move first, so that the new parameters are fitted to the normalizer that they
-        # will act and ship with. The stored log probabilities are still those that drew the actions.
-        state = state._replace(weights=self._observe(state.weights, rollout.steps, returns))
-        batch = self._samples(state.weights, rollout, agents, hp)
-        state, stats = self._descend(key, state, batch, hp, dose)
-        if self.ppo.learning_rate_schedule == "adaptive":
-            state = state._replace(
-                rate_factor=hyperparams.adapt(state.rate_factor, stats["approx_kl"], hp.target_kl)
-            )
-        explained = explained_variance(
-            batch.target - batch.advantage, batch.target, batch.active, self.collectives
-        )
-        return state, stats | {"learning_rate": hp.learning_rate, "explained_variance": explained}
 
-    def _observe(self, weights: Weights, steps: Trajectory, returns: jax.Array) -> Weights:
-        active = None if steps.observation.active is None else steps.observation.active.ravel()
-        obs_moments = {
-            name: normalizer.update(
-                moments, as_rows(steps.observation.obs[name]).astype(jnp.float32), active, self.collectives
+        def learn() -> tuple[LearnerState, Stats]:
+            hp = hyperparams.scheduled(
+                inputs.settings.hyperparams, self.config, inputs.progress, state.rate_factor
             )
+            # The normalizers move first, so that the new parameters are fitted to the statistics that they
+            # will act and ship with. The stored log probabilities are still those that drew the actions.
+            weights = self.update_normalizers(state.weights, rollout.trajectory, returns)
+            batch = self.compute_advantages(weights, rollout, agents, hp)
+            learned, stats = self.optimize(key, state._replace(weights=weights), batch, hp, inputs)
+            if self.config.learning_rate_schedule == "adaptive":
+                rate_factor = hyperparams.adapt(state.rate_factor, stats["approx_kl"], hp.target_kl)
+                learned = learned._replace(rate_factor=rate_factor)
+            value = batch.target - batch.advantage
+            explained = explained_variance(value, batch.target, batch.active, self.collectives)
+            return learned, stats | {"learning_rate": hp.learning_rate, "explained_variance": explained}
+
+        def skip() -> tuple[LearnerState, Stats]:
+            stats = dict.fromkeys(self.stat_names, jnp.float32(jnp.nan))
+            return state, stats | dict.fromkeys(("learning_rate", "grad_norm"), jnp.zeros(()))
+
+        if self.frozen:
+            return skip()
+        budget = inputs.settings.budget
+        return learn() if budget is None else jax.lax.cond(inputs.iteration < budget, learn, skip)
+
+    def update_normalizers(self, weights: Weights, trajectory: Trajectory, returns: jax.Array) -> Weights:
+        """Adds a rollout to the running moments of the observations and of the discounted return."""
+        obs, _, active = trajectory.observation
+        active = None if active is None else active.ravel()
+        obs_moments = {
+            name: normalizer.update(moments, as_rows(obs[name]).astype(jnp.float32), active, self.collectives)
             for name, moments in weights.obs_moments.items()
         }
-        if self.ppo.normalize_reward:
-            weights = weights._replace(
-                return_moments=normalizer.update(
-                    weights.return_moments, returns.ravel(), active, self.collectives
-                )
-            )
-        return weights._replace(obs_moments=obs_moments)
+        return_moments = weights.return_moments
+        if self.config.normalize_reward:
+            return_moments = normalizer.update(return_moments, returns.ravel(), active, self.collectives)
+        return weights._replace(obs_moments=obs_moments, return_moments=return_moments)
 
-    def _samples(self, weights: Weights, rollout: Rollout, agents: AgentState, hp: Hyperparams) -> TrainBatch:
-        """Runs the critic, once and in bulk, and estimates advantages."""
-        steps, shape = rollout.steps, rollout.steps.reward.shape
-        assert self.ppo.minibatches is not None
-        rows = steps.reward.size // self.ppo.minibatches
+    def compute_advantages(
+        self, weights: Weights, rollout: Rollout, agents: AgentState, hp: Hyperparams
+    ) -> TrainBatch:
+        """Runs the critic over the whole rollout at once, and estimates advantages with GAE."""
+        trajectory, (steps, num_agents) = rollout.trajectory, rollout.trajectory.reward.shape
+        obs, mask, active = trajectory.observation
+        assert self.config.minibatches is not None
+        minibatch_rows = steps * num_agents // self.config.minibatches
 
-        def critic(places: TruncationObs) -> tuple[jax.Array, minibatches.Features]:
-            flat = jax.tree.map(as_rows, places)
-            features = self.backend.policy.featurize(weights.obs_moments, flat.obs)
-            return self.backend.values(weights.params, features, flat.memory, rows).reshape(
-                -1, shape[1]
-            ), features
+        def critic(obs: dict[str, jax.Array], memory: jax.Array) -> tuple[jax.Array, Features]:
+            features = self.policy.featurize(weights.obs_moments, jax.tree.map(as_rows, obs))
+            values = self.backend.values(weights.params, features, as_rows(memory), minibatch_rows)
+            return values.reshape(-1, num_agents), features
 
-        value, features = critic(TruncationObs(steps.observation.obs, steps.memory))
-        last_value, _ = critic(
-            jax.tree.map(lambda x: x[None], TruncationObs(agents.observation.obs, agents.memory))
-        )
-        final_value, _ = critic(rollout.finals)
+        value, features = critic(obs, trajectory.memory)
+        last_value, _ = critic(*jax.tree.map(lambda x: x[None], (agents.observation.obs, agents.memory)))
+        truncation_value, _ = critic(*rollout.truncation_obs)
         next_value = jnp.where(
-            steps.truncated,
-            jnp.repeat(final_value, shape[0] // len(final_value), axis=0),
+            trajectory.truncated,
+            jnp.repeat(truncation_value, steps // len(truncation_value), axis=0),
             jnp.concatenate([value[1:], last_value]),
         )
-        reward = steps.reward / normalizer.reward_scale(weights.return_moments)
-        endings, scan = (steps.terminated, steps.truncated), self.backend.scan_steps
-        advantage = gae(reward, value, next_value, *endings, hp.gamma, hp.gae_lambda, self.unroll, scan)
-        ended = steps.terminated | steps.truncated
+        advantage = gae(
+            trajectory.reward / normalizer.reward_scale(weights.return_moments),
+            value,
+            next_value,
+            trajectory.terminated,
+            trajectory.truncated,
+            hp.gamma,
+            hp.gae_lambda,
+            self.unroll,
+            self.backend.scan_steps,
+        )
         return TrainBatch(
-            features=jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), features),
-            mask=steps.observation.mask,
-            memory=steps.memory,
-            ended=ended if steps.observation.active is None else ended | ~steps.observation.active,
-            action=steps.action,
-            log_prob=steps.log_prob,
+            features=jax.tree.map(lambda x: x.reshape(steps, num_agents, *x.shape[1:]), features),
+            mask=mask,
+            memory=trajectory.memory,
+            ended=trajectory.ended if active is None else trajectory.ended | ~active,
+            action=trajectory.action,
+            log_prob=trajectory.log_prob,
             advantage=advantage,
             target=advantage + value,
-            active=steps.observation.active,
+            active=active,
         )
 
-    def _descend(
-        self, key: jax.Array, state: LearnerState, batch: TrainBatch, hp: Hyperparams, dose: Dose | None
-    ) -> tuple[LearnerState, dict[str, jax.Array]]:
-        """Takes an Adam step on each minibatch of each epoch."""
-        ppo, length = self.ppo, self.backend.policy.sequence_length
-        assert ppo.shuffle_block is not None
-        key, cloning_key = jax.random.split(key)
-        tiled = minibatches.tile(batch, length, ppo.shuffle_block)
-        dealt = minibatches.shuffle(key, tiled, len(batch.advantage) // length, ppo, self.collectives)
-        flat_params, unflatten = ravel_pytree(state.weights.params)
-        stops_early = ppo.target_kl is not None and ppo.learning_rate_schedule != "adaptive"
-        if dose:
-            acts = dose.updates == 0
-            dealt = dealt._replace(advantage_factor=acts * dealt.advantage_factor)
-            hp = hp._replace(entropy_coef=acts * hp.entropy_coef)
+    def optimize(
+        self, key: jax.Array, state: LearnerState, batch: TrainBatch, hp: Hyperparams, inputs: UpdateInputs
+    ) -> tuple[LearnerState, Stats]:
+        """Shuffles the batch, and takes an optimizer step on each minibatch of each epoch."""
+        config, weights, length = self.config, state.weights, self.policy.sequence_length
+        assert config.shuffle_block is not None
+        shuffle_key, *aux_keys = jax.random.split(key, 1 + max(len(self.aux_losses), 1))
+        tiled = minibatches.tile(batch, length, config.shuffle_block)
+        shuffled = minibatches.shuffle(
+            shuffle_key, tiled, len(batch.advantage) // length, config, self.collectives
+        )
+        flat_params, unflatten = ravel_pytree(weights.params)
 
-        def cloning_loss(now: UpdateState, params: jax.Array) -> jax.Array:
-            assert self.cloning and dose
-            weights = state.weights._replace(params=unflatten(params))
-            return self.cloning.loss(weights, dose.demos, jax.random.fold_in(cloning_key, now.adam.count))
+        if not self.aux_losses:
+            end, aux_stats = self._run_epochs(tiled, weights.params, state.opt_state, shuffled, hp), Stats()
+        else:
+            terms = [
+                AuxTerm(
+                    loss,
+                    loss.schedule(inputs.settings.aux.get(loss.name), inputs.iteration),
+                    inputs.aux_data.get(loss.name),
+                    aux_key,
+                )
+                for loss, aux_key in zip(self.aux_losses, aux_keys, strict=True)
+            ]
+            optimizer = epochs.on_flat_vectors(self.optimizer, weights.params)
+            end, aux_stats = AuxUpdate(terms, optimizer, self.collectives, weights, tiled).run(
+                lambda start, *rest: self._run_epochs(tiled, unflatten(start.params), start.opt_state, *rest),
+                UpdateState.start(flat_params, state.opt_state),
+                shuffled,
+                hp,
+            )
+        weights = weights._replace(params=unflatten(end.params))
+        return state._replace(weights=weights, opt_state=end.opt_state), end.mean_stats() | aux_stats
 
-        def cloning_grad(now: UpdateState) -> jax.Array:
-            return jax.grad(cloning_loss, 1)(now, now.params)
+    def _run_epochs(
+        self,
+        tiled: TrainBatch,
+        params: Params,
+        opt_state: Any,
+        shuffled: Minibatch,
+        hp: Hyperparams,
+        aux_grad: AuxGradFn | None = None,
+    ) -> UpdateState:
+        stops_early = self.config.target_kl is not None and self.config.learning_rate_schedule != "adaptive"
+        if aux_grad is None and self.optimizer is epochs.ADAM and self.collectives.count == 1:
+            # Nothing comes between a gradient and Adam, so a backend may fuse the two.
+            return self.backend.run_epochs(params, opt_state, tiled, shuffled, hp, stops_early)
+        flat_params, unflatten = ravel_pytree(params)
+        ppo_grad = self.backend.grad_fn(tiled, hp)
 
-        def cloning_step(_: jax.Array, now: UpdateState) -> UpdateState:
-            # All devices draw the same batch. The mean keeps their rounding from parting their weights.
-            return epochs.adam_step(now, self.collectives.pmean(cloning_grad(now)), hp)[0]
-
-        def whole_grad(now: UpdateState, minibatch: Minibatch) -> tuple[jax.Array, LossStats]:
-            grads, stats = grad_fn(unflatten(now.params), minibatch)
+        def grad_fn(state: UpdateState, minibatch: Minibatch) -> tuple[jax.Array, LossStats]:
+            grads, stats = ppo_grad(unflatten(state.params), minibatch)
             gradient = ravel_pytree(grads)[0]
-            if dose:
-                gradient += dose.coef * cloning_grad(now)
+            if aux_grad:
+                gradient += aux_grad(state, minibatch)
             return self.collectives.pmean((gradient, stats))
 
-        if dose or self.collectives.count > 1:  # something joins each gradient before its step
-            grad_fn = self.backend.grad_fn(tiled, hp)
-            end = epochs.run_epochs(
-                UpdateState.start(flat_params, state.adam), dealt, whole_grad, hp, stops_early
-            )
-        else:
-            end = self.backend.run_epochs(state.weights.params, state.adam, tiled, dealt, hp, stops_early)
-        stats = end.mean_stats()
-        if dose:
-            end = jax.lax.fori_loop(0, dose.updates, cloning_step, end)
-            stats |= {"cloning_loss": cloning_loss(end, end.params), "cloning_coef": dose.coef}
-        return state._replace(
-            weights=state.weights._replace(params=unflatten(end.params)), adam=end.adam
-        ), stats
+        optimizer, start = (
+            epochs.on_flat_vectors(self.optimizer, params),
+            UpdateState.start(flat_params, opt_state),
+        )
+        return epochs.run_epochs(optimizer, start, shuffled, grad_fn, hp, stops_early)

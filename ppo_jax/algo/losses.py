@@ -1,4 +1,4 @@
-"""PPO's loss."""
+"""This module holds PPO's loss. `aux_losses.py` adds others to it."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from ppo_jax.algo.hyperparams import Hyperparams
 
 
 class LossStats(NamedTuple):
-    """Means over a minibatch."""
+    """LossStats are means over a minibatch."""
 
     policy_loss: jax.Array
     value_loss: jax.Array
@@ -26,7 +26,9 @@ def ppo_loss(
     hp: Hyperparams,
     weight: jax.Array | None = None,
 ) -> tuple[jax.Array, LossStats]:
-    """The clipped objective, the critic's squared error and the entropy bonus. All arrays are `[rows]`.
+    """Combines the clipped objective, the critic's squared error and the entropy bonus.
+
+    All arrays are `[rows]`.
 
     Args:
         log_ratio: An action's log probability now, less that when it was taken.

@@ -1,4 +1,4 @@
-"""Sums over episodes, which run across rollouts."""
+"""This module computes an iteration's metrics on the device: sums over episodes, and the check for NaN."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,31 +6,45 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ppo_jax.algo.rollout import Rollout, Trajectory
 from ppo_jax.algo.state import AgentState, EpisodeState
+from ppo_jax.algo.trajectory import Rollout, Trajectory
 from ppo_jax.policy.policy import Weights
 from ppo_jax.utils.collectives import Collectives
 
+# An array for each behavior and one under `RUN_METRICS`, each `[columns]` or `[iterations, columns]`.
+Metrics = dict[str, jax.Array]
+RUN_METRICS = ""  # the key of the metrics that belong to no behavior
 
-def sum_names(metric_names: Sequence[str]) -> list[str]:
-    return ["episode_return", "episode_length", *(f"env/{name}" for name in sorted(metric_names))]
-
-
-def summands(steps: Trajectory) -> jax.Array:
-    """What each step adds to its episode, `[steps, sums, agents]` in the order of `sum_names`."""
-    reward, metrics, active = steps.reward, steps.metrics, steps.observation.active
-    added = jnp.stack([reward, jnp.ones_like(reward), *(metrics[name] for name in sorted(metrics))], 1)
-    return added if active is None else jnp.where(active[:, None], added, 0.0)
+NAN_COLUMN = "nan_code"  # the first column of a behavior's row, which is not logged
+# A NaN code is an index here. The order is the one in which a NaN spreads.
+NAN_SOURCES = (None, "observations", "actions", "rewards", "normalizer statistics", "gradients", "parameters")
 
 
-def no_episodes(agents: int, metric_names: Sequence[str]) -> EpisodeState:
-    sums = len(sum_names(metric_names))
+def sum_names(env_metric_names: Sequence[str]) -> list[str]:
+    """Returns the names of what is summed over an episode."""
+    return ["episode_return", "episode_length", *(f"env/{name}" for name in sorted(env_metric_names))]
+
+
+def columns(env_metric_names: Sequence[str], stat_names: Sequence[str]) -> list[str]:
+    """Returns the names of the numbers in a behavior's `row`."""
+    return [NAN_COLUMN, "episodes", *sum_names(env_metric_names), *stat_names]
+
+
+def row(nan_code: jax.Array, episodes: EpisodeState, stats: Sequence[jax.Array]) -> jax.Array:
+    """Returns a behavior's metrics. Those of episodes are means since the last logged iteration."""
+    count = episodes.ended[0]
+    return jnp.hstack([nan_code, count, episodes.ended[1:] / count, *stats])
+
+
+def no_episodes(agents: int, env_metric_names: Sequence[str]) -> EpisodeState:
+    """Returns the sums at the start of a run."""
+    sums = len(sum_names(env_metric_names))
     return EpisodeState(jnp.zeros(agents), jnp.zeros((sums, agents)), jnp.zeros(1 + sums))
 
 
 def update_episode_stats(
     state: EpisodeState,
-    steps: Trajectory,
+    trajectory: Trajectory,
     gamma: jax.Array,
     collectives: Collectives,
     unroll: int = 1,
@@ -43,52 +57,53 @@ def update_episode_stats(
         counted: `[steps, agents]`, whether an episode that ends there enters the totals. By default all do.
         scan: See `Backend.scan_steps`.
     """
-    ended = steps.terminated | steps.truncated
+    ended = trajectory.ended
     counted = ended if counted is None else ended & counted
 
     def step(carry: Any, inputs: tuple[jax.Array, ...]) -> tuple[Any, jax.Array]:
-        (discounted, running, closed), (reward, added, ended, counted) = carry, inputs
-        discounted, running = gamma * discounted + reward, running + added
-        closed += jnp.where(counted, running, 0.0)
-        return (jnp.where(ended, 0.0, discounted), jnp.where(ended, 0.0, running), closed), discounted
+        (discounted, running, finished), (reward, increments, ended, counted) = carry, inputs
+        discounted, running = gamma * discounted + reward, running + increments
+        finished += jnp.where(counted, running, 0.0)
+        return (jnp.where(ended, 0.0, discounted), jnp.where(ended, 0.0, running), finished), discounted
 
     start = (state.discounted_return, state.running, jnp.zeros_like(state.running))
-    added = summands(steps)
-    inputs = (added[:, 0], added, ended, counted)
-    (discounted, running, closed), returns = scan(step, start, inputs, unroll=unroll)
-    totals = jnp.concatenate([counted.sum(dtype=jnp.float32)[None], closed.sum(1)])
+    increments = _increments(trajectory)
+    inputs = (increments[:, 0], increments, ended, counted)
+    (discounted, running, finished), returns = scan(step, start, inputs, unroll=unroll)
+    totals = jnp.concatenate([counted.sum(dtype=jnp.float32)[None], finished.sum(1)])
     return EpisodeState(discounted, running, state.ended + collectives.psum(totals)), returns
 
 
-# A fault's code is its place here, in the order in which one poisons the next.
-QUANTITIES = (None, "observations", "actions", "rewards", "normalizer statistics", "gradients", "parameters")
+def nan_check(
+    rollout: Rollout, agents: AgentState, grad_norm: jax.Array, weights: Weights, collectives: Collectives
+) -> jax.Array:
+    """Returns the index in `NAN_SOURCES` of the first quantity that is NaN or infinite, or 0 if none is."""
+    trajectory, code = rollout.trajectory, NAN_SOURCES.index
+    per_step = (trajectory.observation.obs, trajectory.log_prob, trajectory.reward)  # codes 1, 2 and 3
+    in_time_order = jnp.stack([_nonfinite_steps(arrays) for arrays in per_step], 1).ravel()
+    flags_and_codes: list[tuple[jax.Array, jax.Array | int]] = [
+        (in_time_order.any(), 1 + in_time_order.argmax() % len(per_step)),
+        (_any_nonfinite((agents.observation.obs, rollout.truncation_obs.obs)), code("observations")),
+        (_any_nonfinite((weights.obs_moments, weights.return_moments)), code("normalizer statistics")),
+        (_any_nonfinite(grad_norm), code("gradients")),
+        (_any_nonfinite(weights.params), code("parameters")),
+    ]
+    flags, codes = zip(*flags_and_codes, strict=True)
+    no_nan = len(NAN_SOURCES)  # above all codes, so that the lowest over the devices is a real one
+    return -collectives.pmax(-jnp.select(list(flags), list(codes), no_nan)) % no_nan
 
 
-def _bad_rows(tree: object) -> jax.Array:
-    """For leaves `[steps, ...]`, whether each step holds a value that is not finite."""
+def _increments(trajectory: Trajectory) -> jax.Array:
+    """Returns what each step adds to its episode, `[steps, sums, agents]` in the order of `sum_names`."""
+    reward, env_metrics, active = trajectory.reward, trajectory.metrics, trajectory.observation.active
+    increments = jnp.stack([reward, jnp.ones_like(reward), *(env_metrics[n] for n in sorted(env_metrics))], 1)
+    return increments if active is None else jnp.where(active[:, None], increments, 0.0)
+
+
+def _nonfinite_steps(tree: object) -> jax.Array:
+    """Returns, for leaves `[steps, ...]`, whether each step holds a value that is not finite."""
     return jnp.stack([~jnp.isfinite(x).reshape(len(x), -1).all(1) for x in jax.tree.leaves(tree)]).any(0)
 
 
-def _bad(tree: object) -> jax.Array:
+def _any_nonfinite(tree: object) -> jax.Array:
     return ~jnp.isfinite(jnp.concatenate([x.ravel() for x in jax.tree.leaves(tree)])).all()
-
-
-def first_fault(
-    rollout: Rollout, agents: AgentState, grad_norm: jax.Array, weights: Weights, collectives: Collectives
-) -> jax.Array:
-    """An index into `QUANTITIES`, 0 if all is well."""
-    steps = rollout.steps
-    in_play = jnp.stack(
-        [_bad_rows(steps.observation.obs), _bad_rows(steps.log_prob), _bad_rows(steps.reward)], 1
-    ).ravel()
-    flags: list[tuple[jax.Array, jax.Array | int]] = [
-        (in_play.any(), 1 + in_play.argmax() % 3),
-        (_bad((agents.observation.obs, rollout.finals.obs)), 1),
-        (_bad((weights.obs_moments, weights.return_moments)), 4),
-        (_bad(grad_norm), 5),
-        (_bad(weights.params), 6),
-    ]
-    none = len(QUANTITIES)
-    return (
-        -collectives.pmax(-jnp.select([flag for flag, _ in flags], [code for _, code in flags], none)) % none
-    )

@@ -1,4 +1,4 @@
-"""Cutting a rollout into tiles, and dealing tiles into minibatches.
+"""This module cuts a rollout into tiles, and shuffles the tiles into minibatches.
 
 A tile is `length` consecutive steps of `block` neighbouring agents; length is 1 without memory.
 Agents are independent, so shuffling whole tiles mixes as well as shuffling rows, and reads memory
@@ -19,12 +19,15 @@ from ppo_jax.utils.collectives import SINGLE_DEVICE, Collectives
 
 
 class TrainBatch(NamedTuple):
-    """What the loss reads. Arrays lead with `[steps, agents]`, or once tiled `[tiles, length, block]`."""
+    """A TrainBatch is a rollout as the loss reads it.
+
+    Its arrays lead with `[steps, agents]`, or once tiled with `[tiles, length, block]`.
+    """
 
     features: Features
     mask: jax.Array | None
     memory: jax.Array  # before the step
-    ended: jax.Array
+    ended: jax.Array  # whether the memory is cleared after the step
     action: Action
     log_prob: jax.Array  # when the action was taken
     advantage: jax.Array  # not normalized
@@ -33,6 +36,8 @@ class TrainBatch(NamedTuple):
 
 
 class Minibatch(NamedTuple):
+    """A Minibatch names some tiles of a `TrainBatch`, with the statistics that normalize its advantages."""
+
     tiles: jax.Array  # int32 [tiles in a minibatch]
     advantage_mean: jax.Array  # the loss uses (advantage - mean) * factor
     advantage_factor: jax.Array
@@ -40,6 +45,8 @@ class Minibatch(NamedTuple):
 
 
 def tile(batch: TrainBatch, length: int, block: int) -> TrainBatch:
+    """Returns a batch `[steps, agents, ...]` as `[tiles, length, block, ...]`."""
+
     def cut(x: jax.Array) -> jax.Array:
         spans, blocks, rest = x.shape[0] // length, x.shape[1] // block, x.shape[2:]
         return (
@@ -54,7 +61,7 @@ def tile(batch: TrainBatch, length: int, block: int) -> TrainBatch:
 def shuffle(
     key: jax.Array, tiled: TrainBatch, spans: int, ppo: PPOConfig, collectives: Collectives = SINGLE_DEVICE
 ) -> Minibatch:
-    """Every minibatch of an iteration, `[epochs * minibatches, ...]`. An epoch uses each tile once.
+    """Returns every minibatch of an iteration, `[epochs * minibatches, ...]`. An epoch uses each tile once.
 
     Args:
         spans: The tiles that one block of agents has.
@@ -63,8 +70,8 @@ def shuffle(
     blocks, width = len(tiled.advantage) // spans, group_width(spans, ppo.minibatches)
     groups = jnp.arange(spans * blocks).reshape(spans, -1, width).swapaxes(0, 1).reshape(-1, spans * width)
 
-    def shuffled(key: jax.Array, own: jax.Array) -> jax.Array:
-        epochs = jax.random.permutation(key, jnp.tile(own, (ppo.epochs, 1)), axis=1, independent=True)
+    def shuffled(key: jax.Array, group: jax.Array) -> jax.Array:
+        epochs = jax.random.permutation(key, jnp.tile(group, (ppo.epochs, 1)), axis=1, independent=True)
         return epochs.reshape(updates, -1)
 
     updates = ppo.epochs * ppo.minibatches
@@ -81,7 +88,7 @@ def shuffle(
 
 
 def gather(batch: TrainBatch, tiles: jax.Array) -> TrainBatch:
-    """The chosen tiles side by side, `[length, batch, ...]`."""
+    """Returns the chosen tiles side by side, `[length, batch, ...]`."""
 
     def pick(x: jax.Array) -> jax.Array:
         chosen = x.at[tiles].get(mode="promise_in_bounds")
@@ -91,5 +98,5 @@ def gather(batch: TrainBatch, tiles: jax.Array) -> TrainBatch:
 
 
 def as_rows(x: jax.Array) -> jax.Array:
-    """`[steps, agents, ...]` as `[steps * agents, ...]`."""
+    """Returns `[steps, agents, ...]` as `[steps * agents, ...]`."""
     return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])

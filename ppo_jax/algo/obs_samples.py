@@ -1,4 +1,7 @@
-"""Real observations from recent rollouts. A checkpoint carries them, so that exporting needs no env."""
+"""This module keeps real observations from recent rollouts in the state.
+
+A checkpoint carries them, so that its model can be verified and given statistics with no env at hand.
+"""
 
 from typing import NamedTuple
 
@@ -15,7 +18,7 @@ _GOLDEN = 2654435761  # 2**32 over the golden ratio: its multiples spread evenly
 
 
 class ObsSamples(NamedTuple):
-    """Arrays `[SLOTS, rows, ...]`. Iteration i fills slot `i % SLOTS`."""
+    """ObsSamples are a ring buffer of arrays `[SLOTS, rows, ...]`. Iteration i fills slot `i % SLOTS`."""
 
     observation: Observation
     memory: jax.Array
@@ -24,17 +27,17 @@ class ObsSamples(NamedTuple):
 
 
 def empty(observation: Observation, memory: jax.Array) -> ObsSamples:
-    """For agents that look like these, `[agents, ...]`."""
+    """Returns a buffer of zeros for agents with such arrays, `[agents, ...]`."""
     row_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((observation, memory))) // len(memory)
     rows = min(max(_MAX_BYTES // (SLOTS * row_bytes), 1), _MAX_ROWS)
-    like = ObsSamples(
+    one_step = ObsSamples(
         observation._replace(active=None), memory, observation.obs, jnp.zeros(len(memory), bool)
     )
-    return jax.tree.map(lambda x: jnp.zeros((SLOTS, rows, *x.shape[1:]), x.dtype), like)
+    return jax.tree.map(lambda x: jnp.zeros((SLOTS, rows, *x.shape[1:]), x.dtype), one_step)
 
 
 def update(
-    witness: ObsSamples,
+    samples: ObsSamples,
     iteration: jax.Array,
     observation: Observation,
     memory: jax.Array,
@@ -42,32 +45,28 @@ def update(
     collectives: Collectives,
 ) -> ObsSamples:
     """Replaces the oldest slot with rows from a rollout, `[steps, agents, ...]`."""
-    steps, agents = ended.shape
-    rows, active, observation = (
-        witness.continued.shape[1],
-        observation.active,
-        observation._replace(active=None),
-    )
-    spread = (iteration * rows + jnp.arange(rows)).astype(jnp.uint32) * jnp.uint32(_GOLDEN)
-    step = (spread / 2.0**32 * max(steps - 1, 1)).astype(jnp.int32) % max(steps - 1, 1)
-    agent = ((spread >> 4) % (agents * collectives.count)).astype(jnp.int32) - collectives.offset(agents)
-    is_here, agent = (agent >= 0) & (agent < agents), agent % agents
+    (steps, agents), rows = ended.shape, samples.continued.shape[1]
+    active, observation = observation.active, observation._replace(active=None)
+    hashed = (iteration * rows + jnp.arange(rows)).astype(jnp.uint32) * jnp.uint32(_GOLDEN)
+    step = (hashed / 2.0**32 * max(steps - 1, 1)).astype(jnp.int32) % max(steps - 1, 1)
+    agent = ((hashed >> 4) % (agents * collectives.count)).astype(jnp.int32) - collectives.offset(agents)
+    on_this_device, agent = (agent >= 0) & (agent < agents), agent % agents
 
     def pick(x: jax.Array, step: jax.Array = step) -> jax.Array:
         if collectives.count == 1:
             return x[step, agent]
-        own = jax.vmap(jnp.where, (0, 0, None))(is_here, x[step, agent], 0)
-        return collectives.psum(own).astype(x.dtype)
+        local_rows = jax.vmap(jnp.where, (0, 0, None))(on_this_device, x[step, agent], 0)
+        return collectives.psum(local_rows).astype(x.dtype)
 
-    later = jnp.minimum(step + 1, steps - 1)
-    next_obs = jax.tree.map(lambda x: pick(x, later), observation.obs)
-    picked = ObsSamples(
-        jax.tree.map(pick, observation), pick(memory), next_obs, ~pick(ended) & (later > step)
+    next_step = jnp.minimum(step + 1, steps - 1)
+    next_obs = jax.tree.map(lambda x: pick(x, next_step), observation.obs)
+    slot = ObsSamples(
+        jax.tree.map(pick, observation), pick(memory), next_obs, ~pick(ended) & (next_step > step)
     )
-    if active is not None:  # those who were in play stand in for those who were not
-        present = pick(active)
-        order = jnp.argsort(~present)[jnp.arange(rows) % jnp.maximum(present.sum(), 1)]
-        before = jax.tree.map(lambda x: x[(iteration - 1) % SLOTS], witness)
-        is_usable = present.any() | (iteration == 0)
-        picked = jax.tree.map(lambda new, old: jnp.where(is_usable, new[order], old), picked, before)
-    return jax.tree.map(lambda old, new: old.at[iteration % SLOTS].set(new), witness, picked)
+    if active is not None:  # rows of active agents are repeated in place of the others
+        is_active = pick(active)
+        active_rows = jnp.argsort(~is_active)[jnp.arange(rows) % jnp.maximum(is_active.sum(), 1)]
+        last_slot = jax.tree.map(lambda x: x[(iteration - 1) % SLOTS], samples)
+        is_usable = is_active.any() | (iteration == 0)
+        slot = jax.tree.map(lambda new, old: jnp.where(is_usable, new[active_rows], old), slot, last_slot)
+    return jax.tree.map(lambda old, new: old.at[iteration % SLOTS].set(new), samples, slot)

@@ -1,6 +1,6 @@
-"""An iteration of PPO: collect, then learn for each behavior.
+"""This module holds one iteration of PPO: collect a rollout, and then update each behavior from it.
 
-`init` makes the whole state. All else sees one device's share of the envs.
+`init` makes the state of all envs. Everything else sees one device's share of them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,199 +11,192 @@ import jax
 import jax.numpy as jnp
 
 from ppo_jax.algo import metrics, obs_samples, rollout
-from ppo_jax.algo.curriculum import Curriculum
-from ppo_jax.algo.hyperparams import TracedInputs, scheduled
+from ppo_jax.algo.hooks import IterationHook
+from ppo_jax.algo.hyperparams import TracedInputs
 from ppo_jax.algo.learner import Learner
-from ppo_jax.algo.rollout import Rollout
-from ppo_jax.algo.self_play import SelfPlay
-from ppo_jax.algo.state import AgentState, LearnerState, TrainState
+from ppo_jax.algo.metrics import RUN_METRICS, Metrics
+from ppo_jax.algo.state import AgentState, EpisodeState, TrainState, stream_key
+from ppo_jax.algo.trajectory import Rollout
 from ppo_jax.envs.behaviors import Observation
-from ppo_jax.envs.curriculum import LESSON
-from ppo_jax.envs.vector import VectorEnv
+from ppo_jax.envs.vector import EnvParams, VectorEnv
 from ppo_jax.policy.distributions import Noise
-from ppo_jax.utils.collectives import SINGLE_DEVICE, Collectives
+from ppo_jax.utils.collectives import FIRST_AXIS, REPLICATED, SECOND_AXIS, SINGLE_DEVICE, Collectives
 
 MAX_ITERATIONS_PER_DISPATCH = 512
-
-Metrics = dict[str, jax.Array]  # by behavior, and under `RUN_METRICS`; `[columns]` or `[iterations, columns]`
-RUN_METRICS = ""  # the key of what belongs to no behavior
-
-_STREAMS = _INIT, _NOISE, _ENV, _SHUFFLE, _GAMES = range(5)  # of random numbers
-
-
-def _key(state: TrainState, stream: int, behavior: int = 0) -> jax.Array:
-    return jax.random.fold_in(
-        jax.random.fold_in(state.key, state.iteration), len(_STREAMS) * behavior + stream
-    )
 
 
 @dataclass(frozen=True)
 class PPO:
-    """The parts of an iteration that do not depend on where the envs run."""
+    """PPO holds the static parts of the algorithm. Its methods are pure functions of a `TrainState`.
+
+    JAX envs go through `init_with_envs` and `advance`. Host envs are stepped from Python, between
+    `sample_noise` and `learn`.
+
+    Attributes:
+        learners, env_metric_names: By behavior.
+        num_envs: On all devices together.
+        unroll: The steps in one trip of each loop over the rollout.
+    """
 
     learners: Mapping[str, Learner]
-    metric_names: Mapping[str, Sequence[str]]
-    num_envs: int  # on all devices
+    env_metric_names: Mapping[str, Sequence[str]]
+    num_envs: int
     rollout_steps: int
     unroll: int = 1
     collectives: Collectives = SINGLE_DEVICE
-    curriculum: Curriculum | None = None
-    self_play: SelfPlay | None = None
+    hooks: Sequence[IterationHook] = ()
 
-    def columns(self) -> dict[str, list[str]]:
-        """What a report holds. Episode figures are means since the last logged iteration."""
-        tables = {
-            name: ["fault", "episodes", *metrics.sum_names(self.metric_names[name]), *learner.stat_names]
-            for name, learner in self.learners.items()
-        }
-        whole = ["lesson"] * bool(self.curriculum) + ["elo"] * bool(self.self_play)
-        return tables | ({RUN_METRICS: whole} if whole else {})
+    def iterate(self, env: VectorEnv, state: TrainState, traced: TracedInputs) -> tuple[TrainState, Metrics]:
+        """Runs one iteration."""
+        state, rollouts = self.collect(env, state, traced)
+        return self.learn(state, rollouts, traced)
 
-    def init(
-        self, key: jax.Array, env_state: Any, observation: Mapping[str, Observation], traced: TracedInputs
-    ) -> TrainState:
-        state = TrainState({}, {}, {}, {}, env_state, key, jnp.zeros((), jnp.int32))
-        counts = {name: len(jax.tree.leaves(own)[0]) for name, own in observation.items()}
-        for i, (name, learner) in enumerate(self.learners.items()):
-            policy, agents = learner.backend.policy, counts[name]
-            weights_key, noise_key = jax.random.split(_key(state, _INIT, i))
-            noise, weights = policy.draw_noise(noise_key, (agents,)).normal, policy.init(weights_key)
-            if learner.cloning:
-                weights = learner.cloning.primed(weights, traced.demos[name])
-            state.learners[name] = learner.init(weights)
-            state.agents[name] = AgentState(observation[name], policy.no_memory(agents), noise)
-            state.episodes[name] = metrics.no_episodes(agents, self.metric_names[name])
-            state.obs_samples[name] = obs_samples.empty(observation[name], policy.no_memory(agents))
-        if self.curriculum:
-            state = state._replace(lesson=self.curriculum.init(counts))
-        if self.self_play:
-            weights = state.learners[self.self_play.behavior].weights
-            state = state._replace(opponents=self.self_play.init(weights, self.num_envs))
-        return state
-
-    def explore(self, state: TrainState, traced: TracedInputs) -> tuple[TrainState, dict[str, Noise]]:
-        """Draws the next rollout's exploration noise."""
-        agents, noise = {}, {}
-        for i, (name, learner) in enumerate(self.learners.items()):
-            correlation = traced.behaviors[name].noise_correlation if learner.ppo.noise_correlation else None
-            keys = self.collectives.keys(_key(state, _NOISE, i), len(state.agents[name].memory))
-            agents[name], noise[name] = rollout.sample_noise(
-                learner.backend, keys, state.agents[name], self.rollout_steps, correlation
+    def collect(
+        self, env: VectorEnv, state: TrainState, traced: TracedInputs
+    ) -> tuple[TrainState, dict[str, Rollout]]:
+        """Draws all the random numbers of a rollout, and then steps the envs through it."""
+        state, noise = self.sample_noise(state, traced)
+        params = self.env_params(state.extras, traced)
+        env_keys = self.collectives.keys(stream_key(state, "env"), len(state.env.steps))
+        inputs, extras = rollout.StepInputs(noise, env.draw(env_keys, self.rollout_steps, params), {}), {}
+        for hook in self.hooks:
+            extras[hook.name], inputs.hooks[hook.name] = hook.begin_rollout(
+                state.extras[hook.name], state, self.rollout_steps
             )
-        return state._replace(agents=agents), noise
+        state = state._replace(extras=extras)
+        return rollout.collect(env, self.learners, self.hooks, state, inputs, params, self.unroll)
 
     def learn(
         self, state: TrainState, rollouts: Mapping[str, Rollout], traced: TracedInputs
     ) -> tuple[TrainState, Metrics]:
         """Updates every behavior from its rollout, which ends the iteration."""
-        logged = (state.iteration + 1) % traced.log_every == 0
-        learners, tallies, samples, report = {}, {}, {}, {}
-        for name, learner in self.learners.items():
-            own, gamma, scan = rollouts[name], traced.behaviors[name].gamma, learner.backend.scan_steps
-            tally, returns = metrics.update_episode_stats(
-                state.episodes[name], own.steps, gamma, self.collectives, self.unroll, scan=scan
+        is_logged = (state.iteration + 1) % traced.log_every == 0
+        learners, episodes, samples, rows = {}, {}, {}, {}
+        for index, (name, learner) in enumerate(self.learners.items()):
+            trajectory, agents, settings = (
+                rollouts[name].trajectory,
+                state.agents[name],
+                traced.behaviors[name],
             )
-            learners[name], stats = self._update(name, state, own, returns, traced)
-            fault = metrics.first_fault(
-                own, state.agents[name], stats["grad_norm"], learners[name].weights, self.collectives
+            sums, returns = metrics.update_episode_stats(
+                state.episodes[name],
+                trajectory,
+                settings.hyperparams.gamma,
+                self.collectives,
+                self.unroll,
+                scan=learner.backend.scan_steps,
             )
-            count, means = tally.ended[0], tally.ended[1:] / tally.ended[0]
-            report[name] = jnp.hstack([fault, count, means, *(stats[stat] for stat in learner.stat_names)])
-            tallies[name] = tally._replace(ended=jnp.where(logged, 0.0, tally.ended))
-            steps, ended = own.steps, own.steps.terminated | own.steps.truncated
+            key = stream_key(state, "shuffle", index)
+            learners[name], stats = learner.update(
+                key, state.learners[name], rollouts[name], agents, returns, traced.at(name, state.iteration)
+            )
+            nan_code = metrics.nan_check(
+                rollouts[name], agents, stats["grad_norm"], learners[name].weights, self.collectives
+            )
+            rows[name] = metrics.row(nan_code, sums, [stats[stat] for stat in learner.stat_names])
+            episodes[name] = sums._replace(ended=jnp.where(is_logged, 0.0, sums.ended))
             samples[name] = obs_samples.update(
                 state.obs_samples[name],
                 state.iteration,
-                steps.observation,
-                steps.memory,
-                ended,
+                trajectory.observation,
+                trajectory.memory,
+                trajectory.ended,
                 self.collectives,
             )
-        lesson, whole = state.lesson, []
-        if self.curriculum and lesson:
-            whole.append(lesson.index)
-            all_steps = {name: own.steps for name, own in rollouts.items()}
-            lesson = self.curriculum.after(
-                lesson, state.episodes, all_steps, traced.progress(state.iteration + 1)
-            )
-        if state.opponents:
-            whole.append(state.opponents.rating)
-        if whole:
-            report[RUN_METRICS] = jnp.array(whole, jnp.float32)
-        state = state._replace(learners=learners, episodes=tallies, obs_samples=samples, lesson=lesson)
-        return state._replace(iteration=state.iteration + 1), report
-
-    def _update(
-        self, name: str, state: TrainState, own: Rollout, returns: jax.Array, traced: TracedInputs
-    ) -> tuple[LearnerState, dict[str, jax.Array]]:
-        """A behavior that is frozen, or has spent its budget, stays as it is."""
-        learner, before = self.learners[name], state.learners[name]
-
-        def learn() -> tuple[LearnerState, dict[str, jax.Array]]:
-            progress = traced.progress(state.iteration, name)
-            hp = scheduled(traced.behaviors[name], learner.ppo, progress, before.rate_factor)
-            cloning, key = learner.cloning, _key(state, _SHUFFLE, list(self.learners).index(name))
-            dose = (
-                cloning.dose(traced.demos[name], traced.guidance[name], state.iteration) if cloning else None
-            )
-            return learner.learn(key, before, own, state.agents[name], returns, hp, dose)
-
-        def rest() -> tuple[LearnerState, dict[str, jax.Array]]:
-            stats = dict.fromkeys(learner.stat_names, jnp.float32(jnp.nan))
-            return before, stats | dict.fromkeys(("learning_rate", "grad_norm"), jnp.zeros(()))
-
-        if learner.frozen:
-            return rest()
-        return (
-            jax.lax.cond(state.iteration < traced.budgets[name], learn, rest)
-            if name in traced.budgets
-            else learn()
-        )
-
-
-@dataclass(frozen=True)
-class JaxPPO:
-    """PPO with its envs inside the same program."""
-
-    ppo: PPO
-    env: VectorEnv
-
-    def init(self, seed: jax.Array, traced: TracedInputs) -> TrainState:
-        env_key, key = jax.random.split(jax.random.key(seed))
-        params = {**traced.env_params, LESSON: 0} if self.ppo.curriculum else traced.env_params
-        return self.ppo.init(
-            key, *self.env.reset(jax.random.split(env_key, self.ppo.num_envs), params), traced
-        )
-
-    def collect(self, state: TrainState, traced: TracedInputs) -> tuple[TrainState, dict[str, Rollout]]:
-        ppo, envs, games = self.ppo, len(state.env.steps), None
-        state, noise = ppo.explore(state, traced)
-        params = {**traced.env_params, LESSON: state.lesson.index} if state.lesson else traced.env_params
-        draws = self.env.draw(ppo.collectives.keys(_key(state, _ENV), envs), ppo.rollout_steps, params)
-        if ppo.self_play and state.opponents:
-            weights = state.learners[ppo.self_play.behavior].weights
-            state = state._replace(
-                opponents=ppo.self_play.refreshed(state.opponents, weights, state.iteration)
-            )
-            games = ppo.self_play.draw(ppo.collectives.keys(_key(state, _GAMES), envs), ppo.rollout_steps)
-        backends = {name: learner.backend for name, learner in ppo.learners.items()}
-        return rollout.collect(
-            self.env, backends, state, (noise, draws, games), params, ppo.self_play, ppo.unroll
-        )
-
-    def iterate(self, state: TrainState, traced: TracedInputs) -> tuple[TrainState, Metrics]:
-        state, rollouts = self.collect(state, traced)
-        return self.ppo.learn(state, rollouts, traced)
+        extras, hook_rows = self._end_hooks(state, rollouts, traced)
+        state = state._replace(learners=learners, episodes=episodes, obs_samples=samples, extras=extras)
+        return state._replace(iteration=state.iteration + 1), rows | hook_rows
 
     def advance(
-        self, state: TrainState, traced: TracedInputs, count: jax.Array
+        self, env: VectorEnv, state: TrainState, traced: TracedInputs, count: jax.Array
     ) -> tuple[TrainState, Metrics]:
-        """Runs `count` iterations. The count is traced, so results cannot depend on it."""
+        """Runs `count` iterations, and returns a row of metrics for each.
+
+        The count is traced, so that results cannot depend on it.
+        """
 
         def iteration(i: jax.Array, carry: tuple[TrainState, Metrics]) -> tuple[TrainState, Metrics]:
-            state, report = self.iterate(carry[0], traced)
-            return state, {name: rows.at[i].set(report[name]) for name, rows in carry[1].items()}
+            state, rows = self.iterate(env, carry[0], traced)
+            return state, {name: table.at[i].set(rows[name]) for name, table in carry[1].items()}
 
-        rows = MAX_ITERATIONS_PER_DISPATCH
-        empty = {name: jnp.zeros((rows, len(columns))) for name, columns in self.ppo.columns().items()}
-        return jax.lax.fori_loop(0, count, iteration, (state, empty))
+        tables = {
+            name: jnp.zeros((MAX_ITERATIONS_PER_DISPATCH, len(columns)))
+            for name, columns in self.metric_columns().items()
+        }
+        return jax.lax.fori_loop(0, count, iteration, (state, tables))
+
+    def sample_noise(self, state: TrainState, traced: TracedInputs) -> tuple[TrainState, dict[str, Noise]]:
+        """Draws the exploration noise of the next rollout, for each behavior."""
+        agents, noise = {}, {}
+        for index, (name, learner) in enumerate(self.learners.items()):
+            correlation = traced.behaviors[name].hyperparams.noise_correlation
+            keys = self.collectives.keys(stream_key(state, "noise", index), len(state.agents[name].memory))
+            agents[name], noise[name] = rollout.sample_noise(
+                learner.policy,
+                keys,
+                state.agents[name],
+                self.rollout_steps,
+                correlation if learner.config.noise_correlation else None,
+            )
+        return state._replace(agents=agents), noise
+
+    def env_params(self, extras: Mapping[str, Any], traced: TracedInputs) -> EnvParams:
+        """Returns the params that the envs get: the run's, and those that hooks add."""
+        params = dict(traced.env_params)
+        for hook in self.hooks:
+            params |= hook.env_params(extras.get(hook.name))
+        return params
+
+    def init_with_envs(self, env: VectorEnv, seed: jax.Array, traced: TracedInputs) -> TrainState:
+        """Resets JAX envs, and returns the state of a new run."""
+        env_key, key = jax.random.split(jax.random.key(seed))
+        env_keys = jax.random.split(env_key, self.num_envs)
+        return self.init(key, *env.reset(env_keys, self.env_params({}, traced)), traced)
+
+    def init(
+        self, key: jax.Array, env_state: Any, observations: Mapping[str, Observation], traced: TracedInputs
+    ) -> TrainState:
+        """Returns the state of a new run, given each behavior's first observations."""
+        state = TrainState({}, {}, {}, {}, env_state, key, jnp.zeros((), jnp.int32), {})
+        for index, (name, learner) in enumerate(self.learners.items()):
+            policy, observation = learner.policy, observations[name]
+            num_agents = len(jax.tree.leaves(observation)[0])
+            weights_key, noise_key = jax.random.split(stream_key(state, "init", index))
+            memory, noise = policy.no_memory(num_agents), policy.draw_noise(noise_key, (num_agents,)).normal
+            state.learners[name] = learner.init(weights_key, traced.aux_data.get(name, {}))
+            state.agents[name] = AgentState(observation, memory, noise)
+            state.episodes[name] = metrics.no_episodes(num_agents, self.env_metric_names[name])
+            state.obs_samples[name] = obs_samples.empty(observation, memory)
+        return state._replace(extras={hook.name: hook.init(state) for hook in self.hooks})
+
+    def env_axes(self) -> Any:
+        """Returns, for each part of the state, the axis that follows the envs. Devices split it there."""
+        episode_axes = EpisodeState(discounted_return=FIRST_AXIS, running=SECOND_AXIS, ended=REPLICATED)
+        return TrainState(
+            learners=REPLICATED,
+            agents=FIRST_AXIS,
+            episodes=dict.fromkeys(self.learners, episode_axes),
+            obs_samples=REPLICATED,
+            env=FIRST_AXIS,
+            key=REPLICATED,
+            iteration=REPLICATED,
+            extras={hook.name: hook.env_axes() for hook in self.hooks},
+        )
+
+    def metric_columns(self) -> dict[str, list[str]]:
+        """Returns the names of the columns in each array of `Metrics`."""
+        columns = {
+            name: metrics.columns(self.env_metric_names[name], learner.stat_names)
+            for name, learner in self.learners.items()
+        }
+        of_hooks = [name for hook in self.hooks for name in hook.metric_names]
+        return columns | ({RUN_METRICS: of_hooks} if of_hooks else {})
+
+    def _end_hooks(
+        self, state: TrainState, rollouts: Mapping[str, Rollout], traced: TracedInputs
+    ) -> tuple[dict[str, Any], Metrics]:
+        extras, values = {}, []
+        for hook in self.hooks:
+            extras[hook.name], stats = hook.end_iteration(state.extras[hook.name], state, rollouts, traced)
+            values += [stats[name] for name in hook.metric_names]
+        return extras, {RUN_METRICS: jnp.array(values, jnp.float32)} if values else {}

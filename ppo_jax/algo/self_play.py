@@ -1,130 +1,220 @@
-"""Playing against past snapshots.
+"""This module holds self-play: a behavior plays against snapshots of its own past weights.
 
-The first half of a behavior's agents in an env is one side, and the rest the other. Env i always meets
-snapshot `i % size`, so that the pool acts in one batch, and no weights are gathered per env.
+The first half of the behavior's agents in an env is one side, and the rest the other. Env i always meets
+snapshot `i % pool_size`, so that the pool acts in one batch, and no weights are gathered per env.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from ppo_jax.algo import rollout
-from ppo_jax.algo.backend import Backend
-from ppo_jax.algo.rollout import PolicyStep, Trajectory
-from ppo_jax.algo.state import AgentState, Games, OpponentPool
+from ppo_jax.algo.hooks import IterationHook
+from ppo_jax.algo.hyperparams import TracedInputs
+from ppo_jax.algo.learner import Learner
+from ppo_jax.algo.state import AgentState, TrainState, stream_key
+from ppo_jax.algo.trajectory import PolicyStep, Rollout, Trajectory, act, where_rows
+from ppo_jax.config.schema import Config
+from ppo_jax.errors import UsageError, suggest
 from ppo_jax.policy.distributions import Noise
 from ppo_jax.policy.policy import Weights
-from ppo_jax.utils.collectives import Collectives
+from ppo_jax.utils.collectives import FIRST_AXIS, REPLICATED
 
 FIRST_RATING = 1200.0
-_K = 16.0  # for one game
+_K = 16.0  # Elo's K factor, for one game
 _MAX_K = 400.0  # for all games of an iteration; from about 700 on, the rating would overshoot
 
 
-def expected_score(rating: Any, rival: Any) -> Any:
-    return 1 / (1 + 10 ** ((rival - rating) / 400))
+class Games(NamedTuple):
+    """Games holds the game under way in each env, `[envs]`."""
+
+    side: jax.Array  # bool: the learner plays the second half of the agents
+    latest: jax.Array  # bool: the opponent is the current policy, and both sides are trained on
+    rated: jax.Array  # bool: one snapshot has played all of it, so its result counts for Elo
+    lead: jax.Array  # the rewards of the learner's side so far, less the other side's
+
+
+class OpponentPool(NamedTuple):
+    """An OpponentPool is the state of self-play."""
+
+    snapshots: Weights  # [pool size, ...]
+    ratings: jax.Array  # [pool size], the learner's Elo rating when each snapshot was taken
+    rating: jax.Array  # the learner's
+    games: Games
+
+
+def self_play_behavior(config: Config, agents: Mapping[str, int]) -> str | None:
+    """Returns the behavior that plays against itself, if any. `agents` counts each behavior's in one env."""
+    if not config.self_play:
+        return None
+    name = config.self_play.behavior or (next(iter(agents)) if len(agents) == 1 else "")
+    if name not in agents:
+        raise UsageError(
+            f"self_play.behavior must name the behavior that has both sides. {suggest(name, agents)}"
+        )
+    if agents[name] % 2:
+        raise UsageError(
+            f"self_play needs an even number of agents, half for each side, and {name} has {agents[name]}. "
+            "Make both sides agents of one behavior of a pj.MultiAgentEnv."
+        )
+    return name
 
 
 def other_side(side: Any, agents: int) -> Any:
-    """The rival's agents, `[envs * agents]`, given whether the learner has the second side, `[envs]`."""
+    """Returns which agents are the opponent's, `[envs * agents]`, from the `side` of `Games`."""
     return ((jnp.arange(agents) >= agents // 2) != side[:, None]).ravel()
 
 
 @dataclass(frozen=True)
-class SelfPlay:
+class SelfPlay(IterationHook):
+    """SelfPlay lets snapshots act for one side, keeps their transitions from the learner, and rates it.
+
+    Attributes:
+        agents: The behavior's agents in one env.
+        snapshot_every: In iterations.
+        latest_share: The probability that a game's opponent is the current policy.
+    """
+
+    name = "self_play"
+    metric_names = ("elo",)
+
     behavior: str
-    backend: Backend
-    agents: int  # in one env
-    size: int  # of the pool
-    every: int  # iterations between snapshots
+    learner: Learner
+    agents: int
+    pool_size: int
+    snapshot_every: int
     latest_share: float
-    collectives: Collectives
 
-    def init(self, weights: Weights, envs: int) -> OpponentPool:
-        no = jnp.zeros(envs, bool)
-        pool = jax.tree.map(lambda x: jnp.stack([x] * self.size), weights)
-        games = Games(jnp.arange(envs) % 2 > 0, no, no, jnp.zeros(envs))
-        return OpponentPool(
-            pool, jnp.full(self.size, FIRST_RATING), jnp.full((), FIRST_RATING, jnp.float32), games
+    @classmethod
+    def from_config(
+        cls, config: Config, agents: Mapping[str, int], learners: Mapping[str, Learner]
+    ) -> "SelfPlay":
+        """Reads the `self_play` section of a resolved config, and checks it against the env."""
+        settings, name = config.self_play, self_play_behavior(config, agents)
+        assert settings and name and settings.snapshot_every_steps
+        assert config.env.num_envs and config.ppo.rollout_steps
+        every = -(-settings.snapshot_every_steps // (config.env.num_envs * config.ppo.rollout_steps))
+        return cls(
+            name,
+            learners[name],
+            agents[name],
+            settings.pool_size,
+            min(every, 2**31 - 1),
+            settings.latest_share,
         )
 
-    def _slots(self, envs: int) -> jax.Array:
-        return (self.collectives.offset(envs) + jnp.arange(envs)) % self.size
-
-    def refreshed(self, opponents: OpponentPool, weights: Weights, iteration: jax.Array) -> OpponentPool:
-        """Takes a snapshot if one is due. It replaces the oldest, and fills any slots that never had one."""
-        count, slots = iteration // self.every, jnp.arange(self.size)
-        replaced = (iteration % self.every == 0) & ((slots == count % self.size) | (slots > count))
-        pool, ratings = jax.tree.map(
-            lambda new, old: jax.vmap(jnp.where, (0, None, 0))(replaced, new, old),
-            (weights, opponents.rating),
-            (opponents.pool, opponents.ratings),
+    def init(self, state: TrainState) -> OpponentPool:
+        envs = len(state.agents[self.behavior].memory) // self.agents
+        snapshots = jax.tree.map(
+            lambda x: jnp.stack([x] * self.pool_size), state.learners[self.behavior].weights
         )
-        games = opponents.games
-        rated = games.rated & ~replaced[self._slots(len(games.rated))]
-        return OpponentPool(pool, ratings, opponents.rating, games._replace(rated=rated))
+        false = jnp.zeros(envs, bool)
+        games = Games(side=jnp.arange(envs) % 2 > 0, latest=false, rated=false, lead=jnp.zeros(envs))
+        rating = jnp.full((), FIRST_RATING, jnp.float32)
+        return OpponentPool(snapshots, jnp.full(self.pool_size, FIRST_RATING), rating, games)
 
-    def draw(self, keys: jax.Array, steps: int) -> tuple[jax.Array, jax.Array]:
-        """The side and the kind of rival for a game that would start at each step, `[steps, envs]`."""
-        side, kind = jax.vmap(lambda key: jax.random.uniform(key, (2, steps)), out_axes=2)(keys)
-        return side < 0.5, kind < self.latest_share
+    def env_axes(self) -> OpponentPool:
+        return OpponentPool(snapshots=REPLICATED, ratings=REPLICATED, rating=REPLICATED, games=FIRST_AXIS)
 
-    def _rivals(self, games: Games) -> jax.Array:
-        return other_side(games.side, self.agents) & ~games.latest.repeat(self.agents)
+    def begin_rollout(self, extra: OpponentPool, state: TrainState, steps: int) -> tuple[OpponentPool, Any]:
+        """Takes a snapshot if one is due, and draws `side` and `latest` for a new game at each step."""
+        keys = self.learner.collectives.keys(stream_key(state, "self_play"), len(extra.games.side))
+        side, opponent = jax.vmap(lambda key: jax.random.uniform(key, (2, steps)), out_axes=2)(keys)
+        pool = self._with_snapshot(extra, state.learners[self.behavior].weights, state.iteration)
+        return pool, (side < 0.5, opponent < self.latest_share)
 
-    def act(
-        self, opponents: OpponentPool, games: Games, agents: AgentState, noise: Noise, own: PolicyStep
-    ) -> PolicyStep:
-        """`own`, with a snapshot's decisions for the agents that it plays."""
-        envs = len(games.side)
-        rounds = -(-envs // self.size)
+    def override_actions(
+        self,
+        extra: OpponentPool,
+        agents: Mapping[str, AgentState],
+        noise: Mapping[str, Noise],
+        policy_steps: dict[str, PolicyStep],
+    ) -> dict[str, PolicyStep]:
+        """Replaces the learner's actions with a snapshot's, for the agents that a snapshot plays."""
+        name, learner, size, envs = self.behavior, self.learner, self.pool_size, len(extra.games.side)
+        envs_per_slot = -(-envs // size)
 
         def by_slot(x: jax.Array) -> jax.Array:
-            x = jnp.pad(x, [(0, (rounds * self.size - envs) * self.agents), *[(0, 0)] * (x.ndim - 1)])
-            x = x.reshape(rounds, self.size, self.agents, *x.shape[1:]).swapaxes(0, 1)
-            return x.reshape(self.size, rounds * self.agents, *x.shape[3:])
+            x = jnp.pad(x, [(0, (envs_per_slot * size - envs) * self.agents), *[(0, 0)] * (x.ndim - 1)])
+            x = x.reshape(envs_per_slot, size, self.agents, *x.shape[1:]).swapaxes(0, 1)
+            return x.reshape(size, envs_per_slot * self.agents, *x.shape[3:])
 
         def by_env(x: jax.Array) -> jax.Array:
-            x = x.reshape(self.size, rounds, self.agents, *x.shape[2:]).swapaxes(0, 1)
-            return x.reshape(rounds * self.size * self.agents, *x.shape[3:])[: envs * self.agents]
+            x = x.reshape(size, envs_per_slot, self.agents, *x.shape[2:]).swapaxes(0, 1)
+            return x.reshape(envs_per_slot * size * self.agents, *x.shape[3:])[: envs * self.agents]
 
-        pool = jax.tree.map(lambda x: jnp.roll(x, -self.collectives.offset(envs), 0), opponents.pool)
-        theirs = jax.vmap(lambda *inputs: rollout.act(self.backend, *inputs))(
-            jax.vmap(self.backend.acting_weights)(pool), *jax.tree.map(by_slot, (agents, noise))
+        def snapshot_step(weights: Weights, agents: AgentState, noise: Noise) -> PolicyStep:
+            return act(
+                learner.policy, learner.backend, learner.backend.acting_weights(weights), agents, noise
+            )
+
+        snapshots = jax.tree.map(lambda x: jnp.roll(x, -learner.collectives.offset(envs), 0), extra.snapshots)
+        by_snapshots = jax.vmap(snapshot_step)(snapshots, *jax.tree.map(by_slot, (agents[name], noise[name])))
+        mixed = where_rows(
+            self._snapshot_agents(extra.games), jax.tree.map(by_env, by_snapshots), policy_steps[name]
         )
-        return rollout.where(self._rivals(games), jax.tree.map(by_env, theirs), own)
+        return policy_steps | {name: mixed}
 
-    def after(
-        self, opponents: OpponentPool, games: Games, step: Trajectory, draws: Any
-    ) -> tuple[Games, Trajectory, jax.Array]:
-        """The games after a step, and the step without the snapshots' agents.
+    def after_step(
+        self, extra: OpponentPool, step: dict[str, Trajectory], step_input: Any
+    ) -> tuple[OpponentPool, dict[str, Trajectory], jax.Array]:
+        """Ends and starts games, and marks the agents that snapshots play as absent from the step.
 
-        Also returns `[2, envs]`: whether a rated game ended, and by how much its result beat the expectation.
+        Its output is `[2, envs]`: whether a rated game ended, and its result less the expected one.
         """
-        assert step.restarted is not None and step.observation.active is not None
-        gain = jnp.where(other_side(games.side, self.agents), -step.reward, step.reward)
-        lead, over = games.lead + gain.reshape(-1, self.agents).sum(1), step.restarted[:: self.agents]
-        surprise = (1 + jnp.sign(lead)) / 2 - expected_score(
-            opponents.rating, opponents.ratings[self._slots(len(lead))]
-        )
-        results = jnp.where(over & games.rated, jnp.stack([jnp.ones_like(lead), surprise]), 0.0)
-        side, latest = draws
-        later = rollout.where(
-            over, Games(side, latest, ~latest, jnp.zeros_like(lead)), games._replace(lead=lead)
-        )
-        ours = ~self._rivals(games)
-        step = step._replace(
-            observation=step.observation._replace(active=step.observation.active & ours),
-            reward=jnp.where(ours, step.reward, 0.0),
-            terminated=step.terminated & ours,
-            truncated=step.truncated & ours,
-        )
-        return later, step, results
+        games, played = extra.games, step[self.behavior]
+        assert played.restarted is not None and played.observation.active is not None
+        gain = jnp.where(other_side(games.side, self.agents), -played.reward, played.reward)
+        lead, is_over = games.lead + gain.reshape(-1, self.agents).sum(1), played.restarted[:: self.agents]
+        expected = _expected_score(extra.rating, extra.ratings[self._slots(len(lead))])
+        surprise = (1 + jnp.sign(lead)) / 2 - expected
+        results = jnp.where(is_over & games.rated, jnp.stack([jnp.ones_like(lead), surprise]), 0.0)
 
-    def rated(self, opponents: OpponentPool, games: Games, results: jax.Array) -> OpponentPool:
-        """After a rollout with these results, `[steps, 2, envs]`. A snapshot keeps the rating of its time."""
-        count, surprise = self.collectives.psum(results.sum((0, 2)))
-        change = jnp.minimum(_K, _MAX_K / jnp.maximum(count, 1)) * surprise
-        return opponents._replace(rating=opponents.rating + change, games=games)
+        side, latest = step_input
+        new_games = Games(side, latest, rated=~latest, lead=jnp.zeros_like(lead))
+        pool = extra._replace(games=where_rows(is_over, new_games, games._replace(lead=lead)))
+        is_learner = ~self._snapshot_agents(games)
+        played = played._replace(
+            observation=played.observation._replace(active=played.observation.active & is_learner),
+            reward=jnp.where(is_learner, played.reward, 0.0),
+            terminated=played.terminated & is_learner,
+            truncated=played.truncated & is_learner,
+        )
+        return pool, step | {self.behavior: played}, results
+
+    def end_rollout(self, extra: OpponentPool, step_outputs: jax.Array) -> OpponentPool:
+        """Updates the learner's Elo rating. A snapshot keeps the rating that it was taken with."""
+        rated_games, surprise = self.learner.collectives.psum(step_outputs.sum((0, 2)))
+        k_factor = jnp.minimum(_K, _MAX_K / jnp.maximum(rated_games, 1))
+        return extra._replace(rating=extra.rating + k_factor * surprise)
+
+    def end_iteration(
+        self, extra: OpponentPool, state: TrainState, rollouts: Mapping[str, Rollout], traced: TracedInputs
+    ) -> tuple[OpponentPool, dict[str, jax.Array]]:
+        return extra, {"elo": extra.rating}
+
+    def _with_snapshot(self, pool: OpponentPool, weights: Weights, iteration: jax.Array) -> OpponentPool:
+        """A new snapshot replaces the oldest, and fills any slots that never had one."""
+        count, slots = iteration // self.snapshot_every, jnp.arange(self.pool_size)
+        is_due = iteration % self.snapshot_every == 0
+        replaced = is_due & ((slots == count % self.pool_size) | (slots > count))
+        snapshots, ratings = jax.tree.map(
+            lambda new, old: jax.vmap(jnp.where, (0, None, 0))(replaced, new, old),
+            (weights, pool.rating),
+            (pool.snapshots, pool.ratings),
+        )
+        rated = pool.games.rated & ~replaced[self._slots(len(pool.games.rated))]
+        return OpponentPool(snapshots, ratings, pool.rating, pool.games._replace(rated=rated))
+
+    def _slots(self, envs: int) -> jax.Array:
+        """Returns the slot of the pool that each of this device's envs plays against."""
+        return (self.learner.collectives.offset(envs) + jnp.arange(envs)) % self.pool_size
+
+    def _snapshot_agents(self, games: Games) -> jax.Array:
+        return other_side(games.side, self.agents) & ~games.latest.repeat(self.agents)
+
+
+def _expected_score(rating: jax.Array, opponent_rating: jax.Array) -> jax.Array:
+    return 1 / (1 + 10 ** ((opponent_rating - rating) / 400))

@@ -1,5 +1,10 @@
-"""All state of a run, as arrays. Field names are part of the checkpoint format."""
+"""This module holds the whole state of a run, as arrays, and the random keys that derive from it.
 
+A checkpoint stores each array under its path in `TrainState`. Before renaming a field, see `STORED_NAMES` in
+`run/named_arrays.py`.
+"""
+
+import zlib
 from typing import Any, NamedTuple
 
 import jax
@@ -9,15 +14,20 @@ from ppo_jax.algo.obs_samples import ObsSamples
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.policy.policy import Weights
 
+# Stored runs continue these streams, so the list never changes. A new stream needs only a new name.
+_NUMBERED_STREAMS = ("init", "noise", "env", "shuffle", "self_play")
+
 
 class LearnerState(NamedTuple):
+    """A LearnerState is what one behavior has learned, and the state of its optimizer."""
+
     weights: Weights
-    adam: optax.ScaleByAdamState  # over the parameters as one flat vector
-    rate_factor: jax.Array  # [], what the adaptive schedule has made of the learning rate
+    opt_state: optax.OptState
+    rate_factor: jax.Array  # [], the adaptive schedule's factor on the learning rate
 
 
 class AgentState(NamedTuple):
-    """What a behavior's agents carry from one rollout into the next."""
+    """An AgentState is what a behavior's agents carry from one rollout into the next."""
 
     observation: Observation
     memory: jax.Array  # [agents, memory size]
@@ -25,49 +35,39 @@ class AgentState(NamedTuple):
 
 
 class EpisodeState(NamedTuple):
-    discounted_return: jax.Array  # [agents], for the reward scale
+    """An EpisodeState holds sums over a behavior's episodes, in the order of `metrics.sum_names`."""
+
+    discounted_return: jax.Array  # [agents], for the reward normalizer
     running: jax.Array  # [sums, agents], of the episodes under way
     ended: jax.Array  # [1 + sums]: how many episodes ended since the last logged row, and their sums
 
 
-class LessonState(NamedTuple):
-    index: jax.Array  # type: ignore[assignment]  # int32
-    fresh: dict[str, jax.Array]  # by measured behavior, bool [agents]: its env's episode began in this lesson
-    window: jax.Array  # [2]: the episodes since the last judgement, and the sum of their measure
-
-
-class Games(NamedTuple):
-    """The game under way in each env, `[envs]`."""
-
-    side: jax.Array  # bool: the learner plays the second half of the agents
-    latest: jax.Array  # bool: it plays the other half too
-    rated: jax.Array  # bool: one snapshot has played all of it
-    lead: jax.Array  # its side's rewards so far, less the other's
-
-
-class OpponentPool(NamedTuple):
-    pool: Weights  # [size, ...]
-    ratings: jax.Array  # [size]
-    rating: jax.Array  # the learner's
-    games: Games
-
-
 class TrainState(NamedTuple):
+    """A TrainState is everything that the next iteration depends on, apart from the settings."""
+
     learners: dict[str, LearnerState]  # by behavior, as are the next three
     agents: dict[str, AgentState]
     episodes: dict[str, EpisodeState]
     obs_samples: dict[str, ObsSamples]
-    env: Any
-    key: jax.Array  # never changes: each iteration folds its own number in
+    env: Any  # None for host envs, which keep their own
+    key: jax.Array  # never changes: see `stream_key`
     iteration: jax.Array  # int32; env steps would overflow it, so the host derives those
-    lesson: LessonState | None = None
-    opponents: OpponentPool | None = None
+    extras: dict[str, Any]  # the state of each `IterationHook`, by its name
+
+    def weights(self) -> dict[str, Weights]:
+        return {name: learner.weights for name, learner in self.learners.items()}
+
+    def with_weights(self, weights: dict[str, Weights]) -> "TrainState":
+        """Returns the state with new weights for some of the behaviors."""
+        replaced = {name: self.learners[name]._replace(weights=weights[name]) for name in weights}
+        return self._replace(learners=self.learners | replaced)
 
 
-def env_axes(state: TrainState) -> TrainState:
-    """For each part of the state, the axis that follows the envs, or -1 for one that all envs share."""
-    axes: Any = TrainState(-1, 0, dict.fromkeys(state.episodes, EpisodeState(0, 1, -1)), -1, 0, -1, -1)  # type: ignore[arg-type]
-    return axes._replace(
-        lesson=state.lesson and LessonState(-1, 0, -1),  # type: ignore[arg-type]
-        opponents=state.opponents and OpponentPool(-1, -1, -1, 0),  # type: ignore[arg-type]
-    )
+def stream_key(state: TrainState, stream: str, behavior_index: int = 0) -> jax.Array:
+    """Returns this iteration's key for one use of random numbers. Adding a stream shifts no other."""
+    key = jax.random.fold_in(state.key, state.iteration)
+    if stream in _NUMBERED_STREAMS:
+        number = len(_NUMBERED_STREAMS) * behavior_index + _NUMBERED_STREAMS.index(stream)
+        return jax.random.fold_in(key, number)
+    number = 2**30 + zlib.crc32(stream.encode()) % 2**30  # above those of the numbered streams
+    return jax.random.fold_in(jax.random.fold_in(key, number), behavior_index)

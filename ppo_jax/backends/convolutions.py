@@ -1,4 +1,4 @@
-"""Keeping the gradient of a convolution fast on a CPU.
+"""This module keeps the gradient of a convolution fast on a CPU.
 
 XLA's CPU compiler has a fast convolution for one order of axes, and puts convolutions into that order
 only outside loops. A gradient's are in other orders and inside the training loop, where they fall back to
@@ -15,7 +15,7 @@ from jax.extend.core import Literal
 
 
 def with_channels_last(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """The same function of arrays, with the axes of its convolutions in XLA's preferred order."""
+    """Returns the same function of arrays, with the axes of its convolutions in XLA's preferred order."""
 
     def reordered(*args: Any) -> Any:
         closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ppo_jax.backends.base import Unusable
 from ppo_jax.policy.policy import Policy
 from ppo_jax.policy.preprocessing import Features
 
@@ -15,14 +16,6 @@ _UNDERSTOOD = (
     *("hidden", "activation", "layer_norm", "shared", "critic_only", "log_std_init"),
     *("cnn", "channels"),  # these do nothing where no observation is an image
 )
-
-
-class Unusable(Exception):
-    """Kernels cannot serve this run. The message says why, as a clause in which "they" are the kernels."""
-
-
-class NotAnMlp(Unusable):
-    """The policy has a part that no kernels compute, such as a memory or a convolution."""
 
 
 @dataclass(frozen=True)
@@ -98,14 +91,22 @@ class Mlp:
         return jnp.concatenate([features.vector, *(features.apart[name] for name, _ in self.critic_only)], -1)
 
 
-def describe(policy: Policy) -> Mlp:
-    """Returns the policy as an `Mlp`, or raises `NotAnMlp`."""
-    config, actions = policy.config, policy.actions
+def why_not_an_mlp(policy: Policy) -> str | None:
+    """Returns the part of a policy that no kernels compute, as a clause for `Unusable`, if it has one."""
+    config = policy.config
     for name, field in type(config).model_fields.items():
         if name not in _UNDERSTOOD and getattr(config, name) != field.get_default(call_default_factory=True):
-            raise NotAnMlp(f"network.{name} is set, and they compute plain MLPs only")
-    if policy.featurize.images:
-        raise NotAnMlp("the observation holds an image, and they read flat vectors only")
+            return f"network.{name} is set, and they compute plain MLPs only"
+    return (
+        "the observation holds an image, and they read flat vectors only" if policy.featurize.images else None
+    )
+
+
+def describe(policy: Policy) -> Mlp:
+    """Returns the policy as an `Mlp`, or raises `Unusable`."""
+    if reason := why_not_an_mlp(policy):
+        raise Unusable(reason)
+    config, actions = policy.config, policy.actions
     features = jax.eval_shape(lambda: policy.blank_features(1))
     return Mlp(
         features=features.vector.shape[1],

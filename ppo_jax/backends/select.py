@@ -6,41 +6,41 @@ from typing import Any
 import jax
 
 from ppo_jax.algo.backend import Backend
-from ppo_jax.backends.mlp import NotAnMlp, Unusable, describe
-from ppo_jax.backends.native import setup as native
-from ppo_jax.backends.pallas import setup as pallas
-from ppo_jax.backends.workload import Workload
+from ppo_jax.backends.base import Unusable, Workload
+from ppo_jax.backends.native.setup import NATIVE
+from ppo_jax.backends.pallas.setup import FUSED
+from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.errors import UsageError
 from ppo_jax.policy.policy import Policy
 
-_MAKERS = {"native": native.checked_backend, "fused": pallas.checked_backend}
-_AUTO = {"cpu": "native", "gpu": "fused"}  # by platform
-_AS_BEFORE = (
-    "Training with XLA, as at the run's last checkpoint, so it continues exactly. To switch, add kernels={}."
-)
-_INTERPRETED = "The fused kernels are interpreted on a CPU, which is slow and only for checking them."
+KERNELS = (FUSED, NATIVE)  # `auto` takes the first that can serve the run, and XLA if none can
 
 
-def select_backend(policy: Policy, setting: str, job: Workload) -> tuple[Backend, str | None]:
+def select_backend(policy: Policy, setting: str, workload: Workload) -> tuple[Backend, str | None]:
     """Returns the backend for a behavior, and a sentence for the user if there is anything to say."""
-    device = _device()
-    name = _AUTO.get(device.platform, "xla") if setting == "auto" else setting
-    if name == "xla":
-        return Backend(policy), None
-    try:
-        if setting == "auto" and job.previous == "xla":
-            describe(policy)
-            return Backend(policy), _AS_BEFORE.format(name)
-        backend = _MAKERS[name](policy, job, device, required=setting == name)
-    except Unusable as reason:
-        if setting == name:
-            raise UsageError(
-                f"kernels={name}, but the {name} kernels cannot be used: {reason}. Use kernels=auto or xla."
-            ) from reason
-        if name == "native" and isinstance(reason, NotAnMlp):
-            return Backend(policy), None  # the network is the user's choice, and there is nothing to mend
-        return Backend(policy), f"Training with XLA, not the {name} kernels: {reason}."
-    return backend, _INTERPRETED if (name, device.platform) == ("fused", "cpu") else None
+    device, remark = _device(), None
+    for option in KERNELS:
+        name, required = option.name, setting == option.name
+        if not (required or (setting == "auto" and option.platform == device.platform)):
+            continue
+        try:
+            if reason := option.unsupported(policy, workload, device):
+                raise Unusable(reason)
+            if not required and workload.previous == XlaBackend.name:
+                return XlaBackend(policy), (
+                    "Training with XLA, as at the run's last checkpoint, so it continues exactly. "
+                    f"To switch, add kernels={name}."
+                )
+            return option.create(policy, workload, device, required), option.warning(device)
+        except Unusable as error:
+            if required:
+                raise UsageError(
+                    f"kernels={name}, but the {name} kernels cannot be used: {error}. "
+                    "Use kernels=auto or xla."
+                ) from error
+            if option.is_expected(policy):
+                remark = f"Training with XLA, not the {name} kernels: {error}."
+    return XlaBackend(policy), remark
 
 
 def previous_choice(record: Mapping[str, Any], behavior: str) -> str | None:

@@ -9,13 +9,13 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from ppo_jax.algo import epochs
-from ppo_jax.algo.backend import Backend, Sampled
+from ppo_jax.algo.backend import Sampled
 from ppo_jax.algo.epochs import UpdateState
 from ppo_jax.algo.losses import LossStats
 from ppo_jax.algo.minibatches import as_rows
-from ppo_jax.backends.mlp import Unusable
+from ppo_jax.backends.base import Unusable, Workload
 from ppo_jax.backends.trial import Trial, draft_trial, in_float32
-from ppo_jax.backends.workload import Workload
+from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.policy.policy import Params, Policy
 
 Options = dict[str, Any] | None
@@ -32,9 +32,9 @@ class Answers(NamedTuple):
     update: UpdateState  # over all minibatches; its arrays hold what the gradients have added
 
 
-def reference(policy: Policy, job: Workload, options: Options = None) -> tuple[Trial, Answers]:
+def reference(policy: Policy, workload: Workload, options: Options = None) -> tuple[Trial, Answers]:
     """Returns a trial, and autodiff's answers to it. `options` are for XLA's compiler."""
-    draft, complete = draft_trial(policy, job)
+    draft, complete = draft_trial(policy, workload)
 
     def trial_and_answers(draft: Trial) -> tuple[Trial, Answers]:
         trial = complete(draft)
@@ -43,15 +43,15 @@ def reference(policy: Policy, job: Workload, options: Options = None) -> tuple[T
     return jax.jit(trial_and_answers, compiler_options=options)(draft)
 
 
-def require_agreement(backend: Backend, job: Workload, tolerance: float) -> None:
+def require_agreement(backend: XlaBackend, workload: Workload, tolerance: float) -> None:
     """Raises `Unusable` unless `backend` runs on this device and agrees with autodiff."""
     # The trial has no target KL, so this changes the code that runs, and not the answers.
-    stops_early = job.ppo.target_kl is not None
-    require_answers(backend, *reference(backend.policy, job), tolerance, stops_early=stops_early)
+    stops_early = workload.ppo.target_kl is not None
+    require_answers(backend, *reference(backend.policy, workload), tolerance, stops_early=stops_early)
 
 
 def require_answers(
-    backend: Backend,
+    backend: XlaBackend,
     trial: Trial,
     expected: Answers,
     tolerance: float,
@@ -72,7 +72,7 @@ def require_answers(
             )
 
 
-def answers_of(backend: Backend, stops_early: bool = False) -> Callable[[Trial], Answers]:
+def answers_of(backend: XlaBackend, stops_early: bool = False) -> Callable[[Trial], Answers]:
     """Returns a function that asks a backend everything that training does."""
 
     def answers(trial: Trial) -> Answers:
@@ -84,11 +84,11 @@ def answers_of(backend: Backend, stops_early: bool = False) -> Callable[[Trial],
         first = jax.tree.map(lambda x: x[0], minibatches)
         values = backend.values(params, features, memory, first.tiles.size * batch.log_prob[0].size)
         end = backend.run_epochs(params, adam, batch, minibatches, hp, stops_early)
-        steps = end.adam.count - adam.count
-        added = end.adam._replace(
+        steps = end.opt_state.count - adam.count
+        added = end.opt_state._replace(
             count=steps,
-            mu=end.adam.mu - epochs.ADAM_B1**steps * adam.mu,
-            nu=end.adam.nu - epochs.ADAM_B2**steps * adam.nu,
+            mu=end.opt_state.mu - epochs.ADAM_B1**steps * adam.mu,
+            nu=end.opt_state.nu - epochs.ADAM_B2**steps * adam.nu,
         )
         update = UpdateState(end.params - ravel_pytree(params)[0], added, end.totals)
         return Answers(head, sampled, values, *backend.grad_fn(batch, hp)(params, first), update)
@@ -98,7 +98,7 @@ def answers_of(backend: Backend, stops_early: bool = False) -> Callable[[Trial],
 
 def exact_answers_of(policy: Policy, stops_early: bool = False) -> Callable[[Trial], Answers]:
     """Returns the same from XLA in full float32, whatever precision `policy` has."""
-    return jax.default_matmul_precision("highest")(answers_of(Backend(in_float32(policy)), stops_early))
+    return jax.default_matmul_precision("highest")(answers_of(XlaBackend(in_float32(policy)), stops_early))
 
 
 def errors(actual: Answers, expected: Answers) -> dict[str, float]:
@@ -129,9 +129,9 @@ def errors(actual: Answers, expected: Answers) -> dict[str, float]:
             },
             {
                 "parameter update": update.params,
-                "count of Adam steps": update.adam.count,
-                "first moment in Adam": update.adam.mu,
-                "second moment in Adam": update.adam.nu,
+                "count of Adam steps": update.opt_state.count,
+                "first moment in Adam": update.opt_state.mu,
+                "second moment in Adam": update.opt_state.nu,
             },
         )
 

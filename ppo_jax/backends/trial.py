@@ -15,8 +15,8 @@ from ppo_jax import spaces
 from ppo_jax.algo import minibatches
 from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.algo.minibatches import Minibatch, TrainBatch
+from ppo_jax.backends.base import Workload
 from ppo_jax.backends.mlp import describe
-from ppo_jax.backends.workload import Workload
 from ppo_jax.config.schema import PPOConfig
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.policy.distributions import Action, Noise
@@ -47,21 +47,21 @@ def in_float32(policy: Policy) -> Policy:
     return Policy(policy.spec, policy.config, policy.featurize.normalize)
 
 
-def make_trial(policy: Policy, job: Workload, obs_scale: float = 1.0, seed: int = 0) -> Trial:
+def make_trial(policy: Policy, workload: Workload, obs_scale: float = 1.0, seed: int = 0) -> Trial:
     """Returns a trial of the job's shapes, whose features have the standard deviation `obs_scale`."""
-    draft, complete = draft_trial(policy, job, obs_scale, seed)
+    draft, complete = draft_trial(policy, workload, obs_scale, seed)
     return jax.jit(complete)(draft)
 
 
 def draft_trial(
-    policy: Policy, job: Workload, obs_scale: float = 1.0, seed: int = 0
+    policy: Policy, workload: Workload, obs_scale: float = 1.0, seed: int = 0
 ) -> tuple[Trial, Callable[[Trial], Trial]]:
     """Returns a trial's random numbers, and the jax function that fits them to the network's outputs.
 
     In the draft, samples are a list of distinct rows. They hold the noise of the continuous action, and how
     far the log probability and the target lie from the network's own.
     """
-    ppo, agents = job.ppo, job.num_agents
+    ppo, agents = workload.ppo, workload.num_agents
     assert ppo.rollout_steps and ppo.minibatches and ppo.shuffle_block
     mlp, rng, policy = describe(policy), np.random.default_rng(seed), in_float32(policy)
     shape, block = (ppo.rollout_steps, agents), ppo.shuffle_block
@@ -117,12 +117,12 @@ def draft_trial(
         advantage=normal(rows),
         # Errors that cancel would leave the critic a gradient no larger than the rounding of its weights.
         target=normal(rows) + 0.5,
-        active=uniform(0, 1, rows) < 0.7 if job.absent_agents else None,
+        active=uniform(0, 1, rows) < 0.7 if workload.absent_agents else None,
     )
     tiles = math.prod(shape) // block
     orders = np.array([rng.permutation(tiles) for _ in range(_UPDATES)], np.int32)
     chosen: Any = orders[:, : tiles // ppo.minibatches]
-    active_factor = uniform(1.2, 1.6, _UPDATES) if job.absent_agents else None
+    active_factor = uniform(1.2, 1.6, _UPDATES) if workload.absent_agents else None
     stacked = Minibatch(chosen, uniform(0.2, 0.4, _UPDATES), uniform(1.2, 1.6, _UPDATES), active_factor)
     # Adam is under way, so that its step changes smoothly with the gradient, and is small beside the clip.
     size = sum(x.size for x in jax.tree.leaves(params))

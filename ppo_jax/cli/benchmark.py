@@ -1,4 +1,4 @@
-"""Timing the real trainer, and choosing an env count from such timings."""
+"""This module times the real trainer, and recommends a number of envs from such timings."""
 
 import contextlib
 import io
@@ -13,9 +13,9 @@ from ppo_jax.config.values import merged
 from ppo_jax.envs.source import EnvSource
 from ppo_jax.errors import UsageError
 from ppo_jax.run.callbacks import STOP, Callback, Verdict
-from ppo_jax.training.build import make_policies, resolved
+from ppo_jax.training.build import checked_config
+from ppo_jax.training.envs import HostTrainingEnv, open_env
 from ppo_jax.training.trainer import Trainer
-from ppo_jax.training.world import open_world
 
 ENOUGH_ITERATIONS = 100
 _NEARLY = 0.9
@@ -23,7 +23,7 @@ _ROW_STEPS = 32_768  # between logged rows, so that logging costs what it does i
 
 
 class Stopwatch(Callback):
-    """Stops a run `seconds` after its first row. The first iteration is slow, and is left out."""
+    """A Stopwatch stops a run `seconds` after its first row. The first iteration is slow, and is left out."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -60,19 +60,19 @@ def time_training(config: Config, seconds: float, env: Any = None) -> tuple[Stop
         return stopwatch, json.loads(Path(folder, "run.json").read_bytes())
 
 
-def sweep(config: Config, counts: Sequence[int] | None, seconds: float) -> Iterator[dict[str, Any]]:
-    """A trial for each env count, all with the rollout length that the config has now."""
-    world = open_world(EnvSource(), config)
-    steps = resolved(world, config, make_policies(world, config)).ppo.rollout_steps
+def time_env_counts(config: Config, counts: Sequence[int] | None, seconds: float) -> Iterator[dict[str, Any]]:
+    """Yields a timing for each number of envs, all with the config's own rollout length."""
+    env = open_env(EnvSource(), config)
+    on_host, steps = isinstance(env, HostTrainingEnv), checked_config(env, config, 1).ppo.rollout_steps
     assert steps is not None
     speeds = [0.0]
-    for count in counts or [4**n for n in (range(4) if world.on_host else range(2, 10))]:
+    for count in counts or [4**n for n in (range(4) if on_host else range(2, 10))]:
         trial = changed(
             config,
             env={"num_envs": count},
             ppo={"rollout_steps": steps},
             checkpoint={"every_steps": None, "every_seconds": None},
-            logging={"every_iterations": 1 if world.on_host else max(_ROW_STEPS // (8 * count * steps), 1)},
+            logging={"every_iterations": 1 if on_host else max(_ROW_STEPS // (8 * count * steps), 1)},
         )
         try:
             stopwatch, record = time_training(trial, seconds)
@@ -91,7 +91,7 @@ def sweep(config: Config, counts: Sequence[int] | None, seconds: float) -> Itera
 
 
 def recommend(trials: Sequence[Mapping[str, Any]]) -> tuple[int, str]:
-    """The fewest envs that are nearly the fastest, since fewer envs learn more from each step."""
+    """Returns the fewest envs that are nearly the fastest, and why. Fewer envs learn more from each step."""
     timed = [trial for trial in trials if "steps_per_second" in trial]
     if not timed:
         raise UsageError(f"No env count could be timed. {trials[0]['refused']}")

@@ -1,4 +1,4 @@
-"""What every command shares: errors become short messages and exit statuses."""
+"""This module holds what every command shares: its arguments, and errors as messages and exit statuses."""
 
 import argparse
 import contextlib
@@ -6,22 +6,20 @@ import functools
 import logging
 import os
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ppo_jax.errors import TrainingError, UsageError
-from ppo_jax.training.signals import exit_at_once_on_signals
+from ppo_jax.training.signals import exit_at_once_on_signals, skip_exit_handlers
 
 MAX_EPISODES = 100_000
 
-lost_a_host = threading.Event()
 
 Main = Callable[[Sequence[str] | None], int]
 
 
 def command(main: Main) -> Callable[..., int]:
-    """Decorates a `main(argv) -> exit status`."""
+    """Decorates a `main(argv) -> exit status`, so that our errors print one message and no traceback."""
 
     @functools.wraps(main)
     def guarded(argv: Sequence[str] | None = None) -> int:
@@ -47,9 +45,7 @@ def as_process(main: Callable[[], int]) -> int:
         if not isinstance(stop.code, int):
             raise
         status = stop.code
-    # A compilation cannot be cancelled, and Python would wait for its thread. jax would wait for a dead host.
-    is_compiling = any(thread.name.startswith("ppo_jax compiler") for thread in threading.enumerate())
-    if is_compiling or lost_a_host.is_set():
+    if skip_exit_handlers.is_set():
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
@@ -58,12 +54,12 @@ def as_process(main: Callable[[], int]) -> int:
 
 
 def parser(name: str, description: str, **options: Any) -> argparse.ArgumentParser:
-    """Without abbreviations, which a later flag could make ambiguous."""
+    """Returns a parser that takes no abbreviations, which a later flag could make ambiguous."""
     return argparse.ArgumentParser(f"ppo-jax {name}", description=description, allow_abbrev=False, **options)
 
 
 def whole_number(text: str) -> int:
-    """An argument's type, which takes `1e6` too."""
+    """Parses an argument that is an integer, also if written as `1e6`."""
     with contextlib.suppress(ValueError):
         if float(text).is_integer():
             return int(text) if text.isdigit() else int(float(text))
@@ -71,7 +67,7 @@ def whole_number(text: str) -> int:
 
 
 def number_from(low: int, high: int) -> Callable[[str], int]:
-    """An argument's type."""
+    """Returns a parser for an integer argument from `low` to `high`."""
 
     def within(text: str) -> int:
         if not low <= (number := whole_number(text)) <= high:
@@ -82,7 +78,7 @@ def number_from(low: int, high: int) -> Callable[[str], int]:
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, episodes: int | None = None) -> None:
-    """For the commands that play a model. Those that play a number of `episodes` end with a report."""
+    """Adds the arguments of the commands that play a model. With `episodes`, also those for a report."""
     add = parser.add_argument
     add("source", metavar="RUN_OR_ONNX", help="a run directory or an .onnx file")
     add("overrides", nargs="*", default=[], metavar="env.key=value", help="such as env.params.gravity=5")
@@ -97,7 +93,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, episodes: int | None = 
 
 
 def config_and_overrides(words: Sequence[str]) -> tuple[str | None, list[str]]:
-    """Tells CONFIG from `key.path=value`, in any order."""
+    """Separates the CONFIG argument from `key.path=value`, in any order."""
     sources = [word for word in words if "=" not in word or os.path.isfile(word)]
     if len(sources) > 1:
         raise UsageError(

@@ -1,4 +1,4 @@
-"""Joining the processes of a run on several hosts. Nothing is contacted unless a flag asks for it."""
+"""This module connects the processes of a run on several hosts. It contacts nothing unless a flag asks."""
 
 import argparse
 import re
@@ -25,15 +25,17 @@ def is_asked_for(args: argparse.Namespace) -> bool:
 def connect(args: argparse.Namespace) -> None:
     if not is_asked_for(args):
         return
-    address, count, own = given = args.coordinator, args.processes, args.process_id
-    if not args.launcher and None in given:
+    address, count, process_id = flags = args.coordinator, args.processes, args.process_id
+    if not args.launcher and None in flags:
         raise UsageError("Give all of --coordinator, --processes and --process-id, or else --launcher.")
     if address is not None and not (
         re.fullmatch(r"\S+:\d{1,5}", address) and 0 < int(address.split(":")[-1]) < 2**16
     ):
         raise UsageError(f"--coordinator is {address}. Give process 0's host and a port, as in node1:7777.")
-    if None not in (count, own) and own >= count:
-        raise UsageError(f"--process-id is {own}. With {count} processes, it runs from 0 to {count - 1}.")
+    if None not in (count, process_id) and process_id >= count:
+        raise UsageError(
+            f"--process-id is {process_id}. With {count} processes, it runs from 0 to {count - 1}."
+        )
 
     import jax
 
@@ -43,7 +45,7 @@ def connect(args: argparse.Namespace) -> None:
         jax.distributed.initialize(
             address,
             count,
-            own,
+            process_id,
             # jax tells the kinds of TPU launcher apart by itself.
             cluster_detection_method={None: "deactivate", "slurm": "slurm", "tpu": None}[args.launcher],
             initialization_timeout=_JOIN_SECONDS,

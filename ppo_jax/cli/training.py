@@ -1,4 +1,4 @@
-"""What the commands that train share: their arguments, their config and their exit status."""
+"""This module holds what the commands that train share: arguments, config and exit status."""
 
 import argparse
 import os
@@ -49,7 +49,7 @@ def parser(name: str, description: str) -> argparse.ArgumentParser:
 
 
 def countdown(args: argparse.Namespace) -> Callable[[], float | None]:
-    """Gives what is left of the time limit, which runs from now."""
+    """Returns a function that gives the seconds left of the time limit, which runs from this call."""
     if args.time_limit is None:
         return lambda: None
     deadline = time.monotonic() + parse_duration(args.time_limit)
@@ -57,6 +57,7 @@ def countdown(args: argparse.Namespace) -> Callable[[], float | None]:
 
 
 def config(args: argparse.Namespace, more: Sequence[str] = ()) -> "Config":
+    """Loads the command's config, with `more` overrides. The default is the run's own, or `cartpole`."""
     from ppo_jax.config.load import load_config
 
     if args.run_dir == "":
@@ -64,9 +65,9 @@ def config(args: argparse.Namespace, more: Sequence[str] = ()) -> "Config":
     source, overrides = common.config_and_overrides(args.settings)
     overrides += more
     if source is None:
-        own = Path(args.run_dir or "").expanduser() / "config.yaml"
-        if args.run_dir and os.path.isfile(own) and os.path.isfile(own.with_name("run.json")):
-            source = str(own)
+        stored = Path(args.run_dir or "").expanduser() / "config.yaml"
+        if args.run_dir and os.path.isfile(stored) and os.path.isfile(stored.with_name("run.json")):
+            source = str(stored)
         elif not getattr(args, "resume_from", None) and load_config(None, overrides).env.id is None:
             source = "cartpole"
     return load_config(source, overrides)

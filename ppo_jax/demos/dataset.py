@@ -1,28 +1,29 @@
-"""From the `imitation` settings to what the learner clones. Whatever does not fit is refused here."""
+"""This module turns the `imitation` settings into the cloning loss and its data, which it checks."""
 
 import numpy as np
 from gymnasium.spaces import Box
 
 from ppo_jax import spaces
-from ppo_jax.algo.imitation import Cloning, Demos
+from ppo_jax.algo.imitation import CloningLoss, Demos
 from ppo_jax.config.schema import Config, ImitationConfig
 from ppo_jax.demos import files
 from ppo_jax.errors import UsageError
 from ppo_jax.policy.policy import Policy
 
-_LONGEST_WINDOW = 128
-_FEWEST_WINDOWS = 8
+_MAX_SEQUENCE_LENGTH = 128
+_MIN_SEQUENCES = 8
 
 
 def digest(config: Config) -> str | None:
+    """Returns a hash of all the files of demonstrations that a config names, or None if it names none."""
     sections = [config.imitation, *map(config.imitation_for, config.behaviors)]
     return files.digest(sorted({source for section in sections for source in section.demos}))
 
 
-def load(policy: Policy, settings: ImitationConfig, behavior: str | None) -> tuple[Cloning, Demos]:
-    """`behavior` is its name, if the env has others."""
+def load(policy: Policy, settings: ImitationConfig, behavior: str | None) -> tuple[CloningLoss, Demos]:
+    """Reads one behavior's demonstrations. `behavior` is its name for messages, if the env has others."""
     try:
-        arrays = files.joined([_fitted(policy, source) for source in settings.demos])
+        arrays = files.joined([_read_checked(policy, source) for source in settings.demos])
     except UsageError as error:
         if behavior is None:
             raise
@@ -32,27 +33,30 @@ def load(policy: Policy, settings: ImitationConfig, behavior: str | None) -> tup
     firsts = np.r_[0, ends[:-1]]
     length, starts = 1, np.arange(ends[-1])
     if policy.memory_size:  # whole episodes if they are short enough, since only there is the memory known
-        length = int(min((ends - firsts).max(), _LONGEST_WINDOW))
+        length = int(min((ends - firsts).max(), _MAX_SEQUENCE_LENGTH))
         starts = np.concatenate(
             [np.arange(first, end, length) for first, end in zip(firsts, ends, strict=True)]
         )
-    windows = max(settings.batch_size // length, _FEWEST_WINDOWS) if length > 1 else settings.batch_size
+    sequences = max(settings.batch_size // length, _MIN_SEQUENCES) if length > 1 else settings.batch_size
     obs, action = {name: arrays[name] for name in policy.actor_inputs}, policy.actions.from_env(arrays)
     data = Demos(obs, arrays.get("action_mask"), action, arrays["ended"], starts.astype(np.int32))
-    return Cloning(policy, length, windows, settings.only), data
+    return CloningLoss(policy, length, sequences, settings.only), data
 
 
-def _fitted(policy: Policy, source: str) -> files.Arrays:
-    given, spec = files.read(source), policy.spec
-    steps, arrays = len(given["ended"]), {"ended": given["ended"]}
+def _read_checked(policy: Policy, source: str) -> files.Arrays:
+    """Returns the arrays of one source in the shapes and dtypes of the policy's spaces."""
+    stored, spec = files.read(source), policy.spec
+    steps, arrays = len(stored["ended"]), {"ended": stored["ended"]}
 
     def shaped(name: str, shape: tuple[int, ...]) -> np.ndarray:
-        if name not in given:
-            found = ", ".join(f"{key} of shape {x.shape[1:]}" for key, x in given.items() if key != "ended")
-            raise UsageError(
-                f"The env has {name} of shape {shape}, and {source} has: {found}. Save it as {name}."
+        if name not in stored:
+            present = ", ".join(
+                f"{key} of shape {x.shape[1:]}" for key, x in stored.items() if key != "ended"
             )
-        array = given[name]
+            raise UsageError(
+                f"The env has {name} of shape {shape}, and {source} has: {present}. Save it as {name}."
+            )
+        array = stored[name]
         if array.shape[1:] != shape and {array.shape[1:], shape} != {(), (1,)}:
             raise UsageError(
                 f"{name} has shape {array.shape[1:]} in {source}, and {shape} in the env. "
@@ -72,15 +76,15 @@ def _fitted(policy: Policy, source: str) -> files.Arrays:
         if not isinstance(leaf, Box):
             counts, firsts = spaces.choices(leaf)
             choice = array.reshape(steps, -1) - firsts
-            if (strays := (choice < 0) | (choice >= counts) | (choice % 1 != 0)).any():
-                step = strays.any(1).argmax()
+            if (outside := (choice < 0) | (choice >= counts) | (choice % 1 != 0)).any():
+                step = outside.any(1).argmax()
                 raise UsageError(
                     f"{name} is {array[step]} at step {step:,} of {source}, and the env's is {leaf}."
                 )
         arrays[name] = array.astype(spaces.dtype_of(leaf))
     if spec.masked:
         branches = policy.actions.branches
-        given.setdefault("action_mask", np.ones((steps, sum(branches))))
+        stored.setdefault("action_mask", np.ones((steps, sum(branches))))
         mask = arrays["action_mask"] = shaped("action_mask", (sum(branches),)) != 0
         columns = np.asarray(policy.actions.from_env(arrays).discrete) + np.cumsum([0, *branches[:-1]])
         if not (allowed := np.take_along_axis(mask, columns, 1).all(1)).all():

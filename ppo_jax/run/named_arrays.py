@@ -11,17 +11,22 @@ from urllib.parse import quote, unquote
 import jax
 import numpy as np
 
+from ppo_jax.algo.curriculum import CurriculumState
 from ppo_jax.algo.obs_samples import ObsSamples
-from ppo_jax.algo.state import AgentState, TrainState
+from ppo_jax.algo.self_play import OpponentPool
+from ppo_jax.algo.state import AgentState, LearnerState, TrainState
 from ppo_jax.envs.curriculum import CurriculumEnvState
 from ppo_jax.envs.joint_agent import JointAgentState
 
 # An array is named by its path in the pytree. These fields are stored under another name than they have in
 # the code. To rename a field of any state, add its stored name here: stored names never change.
 STORED_NAMES: dict[type, dict[str, str]] = {
-    TrainState: {"obs_samples": "witnesses", "opponents": "league"},
+    TrainState: {"obs_samples": "witnesses", "extras.curriculum": "lesson", "extras.self_play": "league"},
+    LearnerState: {"opt_state": "adam"},
     AgentState: {"observation": "seen"},
     ObsSamples: {"observation": "seen"},
+    CurriculumState: {"lesson": "index", "began_in_lesson": "fresh"},
+    OpponentPool: {"snapshots": "pool"},
     JointAgentState: {"env_state": "own"},
     CurriculumEnvState: {"env_state": "own", "params": "drawn"},
 }
@@ -90,16 +95,27 @@ def escaped(part: str) -> str:
     return quote(part, safe="").replace(".", "%2E")
 
 
-def _leaves(tree: Any, parents: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+def _leaves(tree: Any) -> Iterator[tuple[str, Any]]:
     """Yields each leaf with its stored name, in the order of `jax.tree.leaves`."""
+    return ((".".join(parts), leaf) for parts, leaf in _leaves_with_parts(tree))
+
+
+def _leaves_with_parts(tree: Any) -> Iterator[tuple[list[str], Any]]:
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda node: type(node) in STORED_NAMES):
-        parts = (*parents, *(escaped(jax.tree_util.keystr((key,), simple=True)) for key in path))
+        parts = [escaped(jax.tree_util.keystr((key,), simple=True)) for key in path]
         if type(node) not in STORED_NAMES:
-            yield ".".join(parts), node
+            yield parts, node
             continue
         for field, child in node._asdict().items():
-            stored = STORED_NAMES[type(node)].get(field, field)
-            yield from _leaves(child, (*parts, stored) if stored else parts)
+            for inner_parts, leaf in _leaves_with_parts(child):
+                yield [*parts, *_renamed([field, *inner_parts], STORED_NAMES[type(node)])], leaf
+
+
+def _renamed(parts: list[str], stored_names: Mapping[str, str]) -> list[str]:
+    for path, stored_name in stored_names.items():
+        if parts[: len(old_parts := path.split("."))] == old_parts:
+            return [stored_name, *parts[len(old_parts) :]]
+    return parts
 
 
 def _is_key(x: Any) -> bool:

@@ -1,1 +1,1 @@
-"""Seeds and sweeps as the command line offers them: their members, and their ranking."""
+"""This package trains many seeds or settings at once, and ranks them."""

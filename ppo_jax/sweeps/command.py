@@ -1,4 +1,4 @@
-"""What `sweep` and `train --seeds` do."""
+"""This module does the work of `sweep` and of `train --seeds`."""
 
 import argparse
 import hashlib
@@ -11,6 +11,7 @@ from ppo_jax.run.callbacks import Result
 from ppo_jax.sweeps import ranking, trials
 from ppo_jax.utils import files
 from ppo_jax.utils.console import info
+from ppo_jax.utils.json import json_text
 
 
 def run(
@@ -20,7 +21,8 @@ def run(
     samples: int | None,
     seconds: Callable[[], float | None],
 ) -> list[Result]:
-    """
+    """Trains every trial with every seed, prints and writes their ranking, and returns the results.
+
     Args:
         load: Gives the command's config, with more overrides.
         seconds: What is left of the time limit.
@@ -55,7 +57,7 @@ def run(
     info(ranking.table(entries))
     if folder.is_dir():
         with files.writing_the_run():
-            files.write_text(folder / "ranking.json", files.json_text(entries))
+            files.write_text(folder / "ranking.json", json_text(entries))
             with files.publishing(folder / "ranking.png") as draft:
                 draft.write_bytes(ranking.picture(entries))
         info(f"The runs, ranking.json and ranking.png are in {folder}")

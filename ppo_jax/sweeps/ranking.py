@@ -1,4 +1,4 @@
-"""Trials in order of the interquartile mean of their seeds' scores, as a table and a picture. No jax."""
+"""This module ranks trials by the interquartile mean of their seeds' scores, as a table and a picture."""
 
 import io
 from collections.abc import Sequence
@@ -18,13 +18,13 @@ Entry = dict[str, Any]
 
 
 def interquartile_mean(scores: np.ndarray) -> np.ndarray:
-    """Along the last axis, without the lowest and the highest quarter, each rounded down."""
+    """Returns the mean along the last axis, without the lowest and the highest quarter, rounded down."""
     cut = scores.shape[-1] // 4
     return np.sort(scores)[..., cut : scores.shape[-1] - cut].mean(-1)
 
 
 def interval(scores: np.ndarray) -> list[float] | None:
-    """The percentile bootstrap's, at 95%."""
+    """Returns the 95% percentile bootstrap interval of the interquartile mean."""
     if len(scores) < 2:
         return None
     resampled = np.random.default_rng(0).choice(scores, (_RESAMPLES, len(scores)))
@@ -32,11 +32,14 @@ def interval(scores: np.ndarray) -> list[float] | None:
 
 
 def rank(trials: Sequence[Trial], results: Sequence[Sequence[Result]]) -> list[Entry]:
-    """A trial with failed seeds comes after all without, since its mean is only that of the lucky ones."""
+    """Returns the entries of ranking.json, best first.
+
+    A trial with failed seeds comes after all without, since its mean is only that of the lucky ones.
+    """
     entries = []
-    for number, (trial, own) in enumerate(zip(trials, results, strict=True)):
-        by_run = {r.run_dir.name: r.episode_return if r.score is None else r.score for r in own}
-        failed = [r.run_dir.name for r in own if r.status == "failed"]
+    for number, (trial, seed_results) in enumerate(zip(trials, results, strict=True)):
+        by_run = {r.run_dir.name: r.episode_return if r.score is None else r.score for r in seed_results}
+        failed = [r.run_dir.name for r in seed_results if r.status == "failed"]
         scores = np.array([x for name, x in by_run.items() if x is not None and name not in failed])
         iqm = float(interquartile_mean(scores)) if len(scores) else None
         entries.append(
@@ -69,7 +72,7 @@ def table(entries: Sequence[Entry]) -> str:
 
 
 def picture(entries: Sequence[Entry]) -> bytes:
-    """A PNG of the first 40."""
+    """Returns a PNG of the first 40 entries."""
     entries, content = entries[:40], io.BytesIO()
     with matplotlib.rc_context(
         {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}

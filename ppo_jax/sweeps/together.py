@@ -1,74 +1,71 @@
-"""Training many runs at once: those of the same shapes share one program."""
+"""This module trains many runs at once. Those with the same shapes share one vmapped program."""
 
-import copy
+import contextvars
 import json
-import math
 import os
 import statistics
-import threading
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.config.resolve import MAX_RUNS
 from ppo_jax.config.schema import Config
 from ppo_jax.config.values import dotted
-from ppo_jax.envs.params import resolve_params
 from ppo_jax.errors import Diverged, UsageError
 from ppo_jax.loggers.progress import Progress
 from ppo_jax.run.callbacks import Callback, Result
 from ppo_jax.run.directory import PathLike
 from ppo_jax.run.logs import last_return
 from ppo_jax.run.timeline import Timeline, why_finished
-from ppo_jax.training import features
-from ppo_jax.training.build import make_policies, resolved
+from ppo_jax.training.active_run import ActiveRun
+from ppo_jax.training.build import checked_config
+from ppo_jax.training.envs import JaxTrainingEnv, TrainingEnv, open_env
 from ppo_jax.training.outputs import CallbackList
 from ppo_jax.training.programs import multihost
-from ppo_jax.training.request import RunRequest
+from ppo_jax.training.request import Limits, RunRequest
 from ppo_jax.training.resume import make_plan
+from ppo_jax.training.runner import train_runs
 from ppo_jax.training.signals import Signals
-from ppo_jax.training.start import Limits, Start
-from ppo_jax.training.troupe import Seat, Troupe
-from ppo_jax.training.venue import Venue
-from ppo_jax.training.world import JaxWorld, World, open_world
 from ppo_jax.utils import devices, imports
-from ppo_jax.utils.collectives import SINGLE_DEVICE
 from ppo_jax.utils.console import info, muted, warn
 
-MAX_TOGETHER = 64  # each has three threads and a few open files
+MAX_RUNS_IN_A_PROGRAM = 64  # each has two background threads and a few open files
 
-_TRACED = ("seed", "total_steps", "env.params.", "checkpoint.", "logging.", "eval.every_steps")
+# Runs may differ in these settings, and in `Hyperparams`, and still share a program.
+_PER_RUN_SETTINGS = ("seed", "total_steps", "env.params.", "checkpoint.", "logging.", "eval.every_steps")
+_SWITCHES = ("target_kl", "noise_correlation")  # `Hyperparams` that change the program when they are off
 
 
 @dataclass
-class _Member(Callback):
-    request: RunRequest
-    world: World
+class _SweepRun:
+    """A _SweepRun is a run of the sweep, and how far it has come."""
+
+    run: ActiveRun
+    env: TrainingEnv
+    program_key: str  # equal for runs that can share a program
+    was_finished: bool
     total_steps: int
     step: int
-    is_finished: bool
     episode_return: float | None = None
-    result: Result | None = None
-    error: BaseException | None = None
-    hooks: CallbackList = field(init=False)
 
-    def __post_init__(self) -> None:
-        self.hooks = CallbackList([self])
+    def result(self) -> Result:
+        status = "failed" if self.run.error else self.run.callbacks.stop_status or "stopped"
+        return self.run.result or Result(status, self.step, self.run.request.run_dir, None, None)
+
+
+class _ProgressCallback(Callback):
+    """A _ProgressCallback notes how far one run has come, for the progress display of its program."""
+
+    def __init__(self, sweep_run: _SweepRun, show_progress: Callable[[], None]) -> None:
+        self._sweep_run, self._show_progress = sweep_run, show_progress
 
     def on_metrics(self, row: Mapping[str, Any]) -> None:
-        self.step = row["step"]
-        self.episode_return = (
-            found if (found := last_return([dict(row)])) is not None else self.episode_return
-        )
-
-    def on_end(self, result: Result) -> None:
-        self.result = result
-
-    def outcome(self) -> Result:
-        status = "failed" if self.error else self.hooks.stop or "stopped"
-        return self.result or Result(status, self.step, self.request.run_dir, None, None)
+        self._sweep_run.step = row["step"]
+        if (episode_return := last_return([dict(row)])) is not None:
+            self._sweep_run.episode_return = episode_return
+        self._show_progress()
 
 
 def train_together(
@@ -99,92 +96,96 @@ def train_together(
     if multihost.is_active():
         raise UsageError("Seeds and sweeps run in one process. Start a separate one on each host.")
     devices.prepare()
-    groups: dict[str, list[_Member]] = {}
-    members, worlds = [], dict[str, World]()
-    for path, config in runs.items():
-        member, shape = _member(RunRequest.of(env, config, path, init_from, None, allow_changes), worlds)
-        members.append(member)
-        groups.setdefault(str(path) if member.world.on_host else shape, []).append(member)
-    batches = [
-        group[i : i + MAX_TOGETHER] for group in groups.values() for i in range(0, len(group), MAX_TOGETHER)
+    jax_envs: dict[str, TrainingEnv] = {}
+    sweep_runs = [
+        _plan_run(RunRequest.of(env, config, path, init_from, None, allow_changes), limits, jax_envs)
+        for path, config in runs.items()
     ]
-    info(
-        f"Training {len(members)} runs in {len(batches)} program{'s' * (len(batches) > 1)}, "
-        f"on {devices.describe()}."
-    )
-
-    def heard(signal: Any) -> None:
-        for member in members:
-            member.hooks.request("interrupted")
-        warn(f"{signal.name}: saving and exporting. A second signal exits at once.")
+    groups = _group_by_program(sweep_runs)
+    programs = f"{len(groups)} program{'s' * (len(groups) > 1)}"
+    info(f"Training {len(runs)} runs in {programs}, on {devices.describe()}.")
 
     warned: set[str] = set()
-    with Signals(heard) as signals:
-        for batch in batches:
+    with Signals.stopping([sweep_run.run.callbacks.request_stop for sweep_run in sweep_runs]) as signals:
+        for group in groups:
             if signals.received:
                 break
-            if time.monotonic() < limits.deadline or all(member.is_finished for member in batch):
-                _train(batch, limits, warned)
-            for member in batch:
-                member.hooks.request("time_limit")
+            if time.monotonic() < limits.deadline or all(sweep_run.was_finished for sweep_run in group):
+                _train_group(group, signals, warned)
+            for sweep_run in group:
+                sweep_run.run.callbacks.request_stop("time_limit")  # the status of one that never started
     signals.pass_on()
-    if errors := [m.error for m in members if m.error and not isinstance(m.error, Diverged)]:
-        raise errors[0]
-    return [member.outcome() for member in members]
+    for sweep_run in sweep_runs:
+        if (error := sweep_run.run.error) and not isinstance(error, Diverged):
+            raise error
+    return [sweep_run.result() for sweep_run in sweep_runs]
 
 
-def _member(request: RunRequest, worlds: dict[str, World]) -> tuple[_Member, str]:
-    """Also returns what it shares with all that can be in its program. Most bad input shows here."""
+def _plan_run(request: RunRequest, limits: Limits, jax_envs: dict[str, TrainingEnv]) -> _SweepRun:
+    """Checks a run before any trains. `jax_envs` keeps those that are open, so that runs share them."""
     plan = make_plan(request)
-    config = plan.config
-    kind = json.dumps(
-        config.model_dump(include={"env", "curriculum", "self_play"}, exclude={"env": {"params"}})
+    env_settings = plan.config.model_dump(
+        include={"env", "curriculum", "self_play"}, exclude={"env": {"params"}}
     )
-    if kind not in worlds or worlds[kind].on_host:
-        worlds[kind] = open_world(request.env, config)
-    if isinstance(world := copy.copy(worlds[kind]), JaxWorld):
-        world.params = resolve_params(world.fixed.env, config.env.params)
-    config = resolved(world, config, make_policies(world, config))
-    features.curriculum(config, world.splitter, SINGLE_DEVICE)
-    features.two_sided(config, world.splitter.agents)
-    shape: dict[str, Any] = {}
+    env = jax_envs.get(env_key := json.dumps(env_settings)) or open_env(request.env, plan.config)
+    if isinstance(env, JaxTrainingEnv):
+        jax_envs[env_key] = env
+    env = env.for_run(plan.config)
+    config = checked_config(env, plan.config, device_count=1)
+    timeline = Timeline.of(config, plan.start)
+    return _SweepRun(
+        ActiveRun(request, limits, CallbackList([])),
+        env,
+        program_key=_program_key(config) if isinstance(env, JaxTrainingEnv) else str(request.run_dir),
+        was_finished=bool(plan.start and why_finished(config, plan.start)),
+        total_steps=timeline.step(timeline.reaching(config.total_steps)),
+        step=plan.start.step if plan.start else 0,
+    )
+
+
+def _program_key(config: Config) -> str:
+    """Returns, as text, the settings of a resolved config that its compiled program depends on."""
+    settings: dict[str, Any] = {}
     for key, value in dotted(config.model_dump()).items():
         section, name = ["", *key.split(".")][-2:]
         if section == "ppo" and name in Hyperparams._fields:
-            shape[key] = bool(value) if name in ("target_kl", "noise_correlation") else None
-        elif not key.startswith(_TRACED):
-            shape[key] = value
-    step, finished = (plan.start.step, why_finished(config, plan.start)) if plan.start else (0, None)
-    timeline = Timeline.of(config, plan.start)
-    return _Member(
-        request, world, timeline.step(timeline.reaching(config.total_steps)), step, bool(finished)
-    ), json.dumps(shape)
+            settings[key] = bool(value) if name in _SWITCHES else None
+        elif not key.startswith(_PER_RUN_SETTINGS):
+            settings[key] = value
+    return json.dumps(settings)
 
 
-def _train(batch: Sequence[_Member], limits: Limits, warned: set[str]) -> None:
-    def tell(text: str) -> None:
+def _group_by_program(sweep_runs: Sequence[_SweepRun]) -> list[list[_SweepRun]]:
+    by_key: dict[str, list[_SweepRun]] = {}
+    for sweep_run in sweep_runs:
+        by_key.setdefault(sweep_run.program_key, []).append(sweep_run)
+    size = MAX_RUNS_IN_A_PROGRAM
+    return [alike[first : first + size] for alike in by_key.values() for first in range(0, len(alike), size)]
+
+
+def _train_group(group: Sequence[_SweepRun], signals: Signals, warned: set[str]) -> None:
+    """Trains the runs of one program. They print nothing: the group has one display, and warns once."""
+    unmuted = contextvars.copy_context()
+
+    def warn_once(text: str) -> None:
         if text not in warned:
             warned.add(text)
             warn(text)
 
-    def run(member: _Member, venue: Venue) -> None:
-        try:
-            with muted(tell):
-                Start(member.request, limits, member.hooks, Signals(lambda _: None), venue).go()
-        except BaseException as error:
-            member.error = error
-            tell(f"{member.request.run_dir} failed: {error}")
+    def report_failure(run: ActiveRun) -> None:
+        if run.error:
+            warn(f"{run.request.run_dir} failed: {run.error}")
 
-    troupe, threads = Troupe(len(batch), batch[0].request.config.devices), []
-    for i, member in enumerate(batch):
-        venue = Seat(troupe, i, member.world) if isinstance(member.world, JaxWorld) else Venue()
-        threads.append(threading.Thread(target=run, args=(member, venue), name="ppo_jax member", daemon=True))
-        threads[-1].start()
-    shown = sum(member.step for member in batch)
-    with Progress(sum(member.total_steps for member in batch), shown) as progress:
-        while alive := [thread for thread in threads if thread.is_alive()]:
-            alive[0].join(0.1)
-            returns = [member.episode_return for member in batch if member.episode_return is not None]
-            if (step := sum(member.step for member in batch)) != shown:
-                mean = statistics.fmean(returns) if returns else math.nan
-                progress.update(shown := step, {"episode_return": None if math.isnan(mean) else mean})
+    def show_progress() -> None:
+        returns = [x.episode_return for x in group if x.episode_return is not None]
+        row = {"episode_return": statistics.fmean(returns) if returns else None}
+        unmuted.run(progress.update, sum(x.step for x in group), row)
+
+    for sweep_run in group:
+        sweep_run.run.callbacks.add(_ProgressCallback(sweep_run, show_progress))
+    runs, env = [sweep_run.run for sweep_run in group], group[0].env
+    with (
+        Progress(sum(x.total_steps for x in group), sum(x.step for x in group)) as progress,
+        muted(warn_once),
+    ):
+        train_runs(runs, signals, env=env, vmapped=isinstance(env, JaxTrainingEnv), on_finish=report_failure)

@@ -1,4 +1,4 @@
-"""The settings that a sweep tries, and the directory that holds its runs. No jax."""
+"""This module lists the settings that a sweep tries, and checks its directory. It does not import jax."""
 
 import itertools
 import json
@@ -21,12 +21,12 @@ Trial = dict[str, Any]  # by dotted key
 
 
 def trials(varied: Sequence[str], samples: int | None, seeds: int, seed: int) -> list[Trial]:
-    """Every point of the grid of lists, with `samples` draws from the samplers for each."""
+    """Returns every point of the grid of lists, with `samples` draws from the samplers for each."""
     ranges = dict(map(_parsed, varied))
     if len(ranges) < len(varied):
         raise UsageError("--vary names one setting twice. Give all its values in one list.")
     grid = {key: values for key, values in ranges.items() if isinstance(values, list)}
-    samplers = {key: own for key, own in ranges.items() if key not in grid}
+    samplers = {key: sampler for key, sampler in ranges.items() if key not in grid}
     if bool(samplers) != bool(samples):
         raise UsageError(
             "--samples N and a sampler, as in --vary 'ppo.clip={uniform: [0.1, 0.3]}', go together."
@@ -35,14 +35,14 @@ def trials(varied: Sequence[str], samples: int | None, seeds: int, seed: int) ->
         raise UsageError(
             f"That makes {count:,} runs, and the limit is {MAX_RUNS:,}. Try fewer values or seeds."
         )
-    found = []
+    points = []
     # Samples are outermost and have a stream each, so that more of them only add trials at the end.
     for sample, point in itertools.product(range(samples or 1), itertools.product(*grid.values())):
         random = np.random.default_rng([seed, sample])
-        drawn = {key: own.draw(random) for key, own in samplers.items()}
+        drawn = {key: sampler.draw(random) for key, sampler in samplers.items()}
         short = {key: float(f"{x:.4g}") if samplers[key].kind != "choice" else x for key, x in drawn.items()}
-        found.append(dict(zip(grid, point, strict=True)) | short)
-    return found
+        points.append(dict(zip(grid, point, strict=True)) | short)
+    return points
 
 
 def _parsed(text: str) -> tuple[str, Any]:
@@ -65,7 +65,7 @@ def overrides(trial: Trial) -> list[str]:
 
 
 def check_place(folder: Path) -> None:
-    """A sweep's directory is new, or holds nothing but runs and their ranking."""
+    """Refuses a sweep's directory unless it is new, or holds nothing but runs and their ranking."""
     if directory.is_run(folder):
         raise UsageError(f"{folder} is a single run. Give --run-dir a new directory for the several.")
     if not any(folder.glob("*seed-*/")):

@@ -1,1 +1,4 @@
-"""The parts of the trainer: what a run will be, its compiled program, and the host loop."""
+"""This package runs training: it builds a program for some runs, drives it, and saves what it gives.
+
+Start at `runner.py`.
+"""

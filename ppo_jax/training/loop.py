@@ -1,174 +1,277 @@
-"""The training thread. It only dispatches, and reads each result while the next dispatch runs."""
+"""This module holds the training loop. It only dispatches, and reads each result while the next one runs."""
 
 import collections
+import contextlib
+import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ppo_jax.algo.evaluate import EpisodeStats
-from ppo_jax.algo.ppo import Metrics
+from ppo_jax.algo.metrics import Metrics
 from ppo_jax.loggers.progress import Progress
 from ppo_jax.run.index import Checkpoint
-from ppo_jax.run.logs import strict
 from ppo_jax.run.timeline import EarlyStopping
 from ppo_jax.run.writer import Save
 from ppo_jax.training import rows
-from ppo_jax.training.build import Assembly
 from ppo_jax.training.outputs import RunOutputs
-from ppo_jax.training.pacing import DispatchScheduler
+from ppo_jax.training.programs.base import TrainProgram
+from ppo_jax.training.request import Limits
+from ppo_jax.training.run_setup import RunSetup
+from ppo_jax.training.scheduler import DispatchScheduler
 from ppo_jax.utils.console import info
+from ppo_jax.utils.json import json_safe
 
 _EXIT_SECONDS = 2.0  # kept in hand at a time limit, beside what saving is seen to take
 _SLOW_DISK = 2e7  # bytes a second
 
+Snapshot = Mapping[str, Any]
+
+
+def train_loop(
+    program: TrainProgram, runs: Mapping[int, "RunController"], on_done: Callable[[int], None]
+) -> None:
+    """Advances a program until each of its runs has a reason to stop.
+
+    Args:
+        runs: By their index in the program.
+        on_done: Called with a run's index, once its last state is with its checkpoint writer.
+    """
+    runs, results = dict(runs), _Results(program)
+    for index, run in runs.items():
+        run.on_start(results.snapshot(index))
+    while runs:
+        wanted = {index: run.iterations_wanted() for index, run in runs.items()}
+        if done := [index for index in runs if not wanted[index]]:
+            for index in done:  # all saves start before any is waited for
+                runs.pop(index).on_stop(functools.partial(results.snapshot, index))
+            for index in done:
+                on_done(index)
+            continue
+        iterations, sent_at = min(*wanted.values(), program.max_iterations), time.monotonic()
+        try:
+            metrics = program.advance(iterations)
+        except Exception as error:  # such as a host env's: the state before it is intact, and is saved
+            for run in runs.values():
+                run.callbacks.fail(error)
+            continue
+        results = _Results(program)
+        for index, run in runs.items():
+            snapshot, evaluate = (
+                functools.partial(get, index) for get in (results.snapshot, results.evaluation)
+            )
+            run.on_dispatch(iterations, sent_at, metrics[index], snapshot, evaluate, program.asynchronous)
+        for run in runs.values():
+            run.read_results(program.asynchronous)
+
+
+class _Results:
+    """_Results are the snapshot and the evaluation after one dispatch, each computed once for all runs."""
+
+    def __init__(self, program: TrainProgram) -> None:
+        self._snapshots, self._evaluations = (
+            functools.cache(program.snapshot),
+            functools.cache(program.evaluate),
+        )
+
+    def snapshot(self, run: int) -> Snapshot:
+        return self._snapshots()[run]
+
+    def evaluation(self, run: int) -> Mapping[str, EpisodeStats]:
+        return self._evaluations()[run]
+
 
 @dataclass
 class _Dispatch:
-    first: int  # iterations before it
+    """A _Dispatch is one call of `TrainProgram.advance`, as one run sees it."""
+
+    first: int  # the run's iterations before it
     last: int
     sent_at: float
-    report: Metrics
-    periodic: bool = False
-    played: Mapping[str, EpisodeStats] | None = None
-    snapshot: Mapping[str, Any] | None = None
+    metrics: Metrics
+    periodic_save: bool
+    evaluation: Mapping[str, EpisodeStats] | None = None
+    snapshot: Snapshot | None = None
     outcome: dict[str, Any] | None = None  # once read: what a checkpoint taken after it records
 
 
-class Loop:
-    """
-    Args:
-        record: What every checkpoint records of how the run is made.
-        deadline: On the clock of `time.monotonic`.
+class RunController:
+    """A RunController decides when one run evaluates, saves and stops, and logs its results.
 
-    Attributes:
-        longest_gap: The most seconds from a result's arrival to the next dispatch. The device is idle for
-            that long only if it exceeds the dispatch that is queued meanwhile.
+    Its methods do not raise. A failure goes to `callbacks`, and the run then wants no more iterations.
+
+    Args:
+        metric_columns: From `PPO.metric_columns`.
+        record: What every checkpoint records of how the run is made.
+        start: The checkpoint that the run continues from.
     """
 
     def __init__(
         self,
-        assembly: Assembly,
-        outlets: RunOutputs,
+        setup: RunSetup,
+        metric_columns: Mapping[str, Sequence[str]],
+        outputs: RunOutputs,
         record: Mapping[str, Any],
         start: Checkpoint | None,
-        stop_at_step: int | None,
-        deadline: float,
+        limits: Limits,
     ) -> None:
-        self._assembly, self._program, self._timeline = assembly, assembly.program, assembly.timeline
-        self._outlets, self._hooks, self._record, self._deadline = outlets, outlets.hooks, record, deadline
+        self.callbacks = outputs.callbacks
+        self._config, self._timeline, self._columns = setup.config, setup.timeline, metric_columns
+        self._outputs, self._record, self._deadline = outputs, record, limits.deadline
         self._began = self._read_at = time.monotonic()
         self._earlier_seconds = start.record["elapsed_seconds"] if start else 0.0
-        self._standing = EarlyStopping.of(start.record) if start else EarlyStopping()
-        self.pacer = DispatchScheduler(
-            assembly.config, self._timeline, self._program.iteration, stop_at_step, self._began
+        self._early_stopping = EarlyStopping.of(start.record) if start else EarlyStopping()
+        self._first_iteration = self._iteration = start.record["iteration"] if start else 0
+        self._scheduler = DispatchScheduler(
+            setup.config, setup.timeline, self._iteration, limits.stop_at_step, self._began
         )
-        self._first = self._program.iteration
-        self._progress = Progress(self._timeline.step(self.pacer.last), self._timeline.step(self._first))
-        self._queue: collections.deque[_Dispatch] = collections.deque()
+        steps = setup.timeline.step(self._scheduler.last), setup.timeline.step(self._iteration)
+        self._display = contextlib.ExitStack()
+        self._progress = self._display.enter_context(Progress(*steps))
+        self._unread: collections.deque[_Dispatch] = collections.deque()
         self._unsaved: _Dispatch | None = None
-        self._decided = False  # by an evaluation, which makes any later dispatch void
+        self._stopped_early = False  # by an evaluation, so that any later dispatch is dropped
+        self._state_is_lost = False  # by a NaN or a failure to log, so that nothing more may be saved
         self._lesson: int | None = None
-        self.longest_gap = 0.0
+        # The most seconds from a result's arrival to the next dispatch. The device is idle for that long
+        # only if it exceeds the dispatch that is queued meanwhile.
+        self._longest_gap = 0.0
 
-    def run(self) -> None:
-        """Trains until there is a reason to stop, and leaves the last state with the writer."""
-        self.pacer.state_bytes = sum(array.nbytes for array in self._program.snapshot().values())
-        with self._progress:
-            while self._program.iteration < self.pacer.end and not (self._hooks.stop or self._decided):
-                self._dispatch()
-                ahead = self._program.asynchronous and self.pacer.queues_ahead()
-                while len(self._queue) > ahead:
-                    self._read(self._queue.popleft())
-                self._outlets.poll()
-                if time.monotonic() + self._seconds_to_stop() >= self._deadline:
-                    self._hooks.request("time_limit")
-            while self._queue:
-                self._read(self._queue.popleft())
-        if (last := self._unsaved) and last.outcome:
-            self._offer(last.outcome, last.snapshot or self._program.snapshot(), only_if_best=False)
+    def on_start(self, snapshot: Snapshot) -> None:
+        """Notes the size of the state, which bounds how many saves may wait in memory."""
+        self._scheduler.state_bytes = sum(array.nbytes for array in snapshot.values())
 
-    def _dispatch(self) -> None:
-        program, first, sent_at = self._program, self._program.iteration, time.monotonic()
+    def iterations_wanted(self) -> int:
+        """Returns the most iterations that the next dispatch may run, or 0 if the run is to stop."""
+        if self.callbacks.stop_status or self._stopped_early or self._iteration >= self._scheduler.end:
+            return 0
+        return self._scheduler.next_count(self._iteration)
+
+    def on_dispatch(
+        self,
+        iterations: int,
+        sent_at: float,
+        metrics: Metrics,
+        snapshot: Callable[[], Snapshot],
+        evaluate: Callable[[], Mapping[str, EpisodeStats]],
+        asynchronous: bool,
+    ) -> None:
+        """Queues a dispatch that has just been sent, and sends any snapshot and evaluation after it."""
+        with self._saving_nothing_on_error():
+            first, self._iteration = self._iteration, self._iteration + iterations
+            if first > self._first_iteration and asynchronous:
+                self._longest_gap = max(self._longest_gap, time.monotonic() - self._read_at)
+            backlog = self._outputs.writer.backlog() + sum(unread.periodic_save for unread in self._unread)
+            due = self._scheduler.due(self._iteration, time.monotonic(), backlog)
+            dispatch = _Dispatch(first, self._iteration, sent_at, metrics, due.checkpoint)
+            self._unread.append(dispatch)
+            if due.evaluation or due.checkpoint:
+                dispatch.snapshot = snapshot()
+            try:
+                dispatch.evaluation = evaluate() if due.evaluation else None
+            except Exception as error:  # such as a host env's: training's own state is intact
+                self.callbacks.fail(error)
+
+    def read_results(self, asynchronous: bool) -> None:
+        """Waits for the dispatches, except that a quick one stays queued to keep the device busy."""
+        with self._saving_nothing_on_error():
+            self._read_until(int(asynchronous and self._scheduler.queues_ahead()))
+            self._outputs.poll()
+            if time.monotonic() + self._seconds_to_stop() >= self._deadline:
+                self.callbacks.request_stop("time_limit")
+
+    def on_stop(self, snapshot: Callable[[], Snapshot]) -> None:
+        """Reads the remaining results, and hands the last state to the checkpoint writer."""
+        with self._saving_nothing_on_error():
+            self._read_until(0)
+        self.close()
+        with self._saving_nothing_on_error():
+            if (last := self._unsaved) and last.outcome and not self._state_is_lost:
+                self._save(last.outcome, last.snapshot or snapshot(), only_if_best=False)
+
+    def close(self) -> None:
+        """Ends the progress display."""
+        self._display.close()
+
+    def timings(self) -> dict[str, Any]:
+        """Returns the `last_start` entry of run.json, apart from the time taken to start."""
+        return {
+            "steps": (self._iteration - self._first_iteration) * self._timeline.batch,
+            "train_seconds": round(self._read_at - self._began, 4),
+            "longest_gap_seconds": round(self._longest_gap, 4),
+            "checkpoints_put_off": self._scheduler.put_off,
+        }
+
+    @contextlib.contextmanager
+    def _saving_nothing_on_error(self) -> Iterator[None]:
         try:
-            report = program.advance(self.pacer.count(first))
-        except Exception as error:  # such as a host env's: the state before it is sound, and is saved
-            return self._hooks.fail(error)
-        if first > self._first and program.asynchronous:
-            self.longest_gap = max(self.longest_gap, time.monotonic() - self._read_at)
-        backlog = self._outlets.writer.backlog() + sum(queued.periodic for queued in self._queue)
-        due = self.pacer.due(program.iteration, time.monotonic(), backlog)
-        dispatch = _Dispatch(first, program.iteration, sent_at, report, due.checkpoint)
-        self._queue.append(dispatch)
-        if due.evaluation or due.checkpoint:
-            dispatch.snapshot = program.snapshot()
-        try:
-            dispatch.played = program.evaluate() if due.evaluation else None
+            yield
         except Exception as error:
-            self._hooks.fail(error)
+            self._state_is_lost = True
+            self._unread.clear()
+            self.callbacks.fail(error)
+
+    def _read_until(self, still_queued: int) -> None:
+        while len(self._unread) > still_queued:
+            dispatch = self._unread.popleft()
+            if not self._stopped_early:
+                self._read(dispatch)
 
     def _read(self, dispatch: _Dispatch) -> None:
-        if self._decided:
-            return
-        config, step = self._assembly.config, self._timeline.step(dispatch.last)
-        self._log(dispatch)
-        score, clock = None, {"elapsed_seconds": self._elapsed(self._read_at)}
-        if dispatch.played:
-            row, score = rows.evaluation_row(dispatch.played, config)
-            self._outlets.evaluation({"step": step, "iteration": dispatch.last, **row, **clock})
-            self._standing = self._standing.after(score, config.eval)
-            self._decided = self._standing.stop_reason(config.eval) is not None
-        dispatch.outcome = clock | {
+        config, step = self._config, self._timeline.step(dispatch.last)
+        self._log_metrics(dispatch)
+        score, elapsed = None, {"elapsed_seconds": self._elapsed(self._read_at)}
+        if dispatch.evaluation:
+            row, score = rows.evaluation_row(dispatch.evaluation, config)
+            self._outputs.log_evaluation({"step": step, "iteration": dispatch.last, **row, **elapsed})
+            self._early_stopping = self._early_stopping.after(score, config.eval)
+            self._stopped_early = self._early_stopping.stop_reason(config.eval) is not None
+        dispatch.outcome = elapsed | {
             "step": step,
             "iteration": dispatch.last,
             "score": score if config.checkpoint.keep_best else None,
-            "standing": self._standing._asdict(),
+            "standing": self._early_stopping._asdict(),
         }
-        saved = dispatch.snapshot and self._offer(dispatch.outcome, dispatch.snapshot, not dispatch.periodic)
+        saved = dispatch.snapshot and self._save(
+            dispatch.outcome, dispatch.snapshot, not dispatch.periodic_save
+        )
         self._unsaved = None if saved else dispatch
 
-    def _log(self, dispatch: _Dispatch) -> None:
+    def _log_metrics(self, dispatch: _Dispatch) -> None:
         """Waits for a dispatch and writes its rows. Raises at the first NaN, so that it is never saved."""
-        count, every = dispatch.last - dispatch.first, self._assembly.config.logging.every_iterations or 1
-        reading = rows.HostMetrics(self._assembly.ppo, dispatch.report, count)
+        count, log_every = dispatch.last - dispatch.first, self._config.logging.every_iterations or 1
+        metrics = rows.HostMetrics(self._columns, dispatch.metrics, count)
         began, self._read_at = max(self._read_at, dispatch.sent_at), time.monotonic()
-        pace = max(self._read_at - began, 1e-6) / count
-        self.pacer.observe(count, pace * count)
-        for index in range(reading.sound):
+        seconds_each = max(self._read_at - began, 1e-6) / count
+        self._scheduler.observe(count, seconds_each * count)
+        for index in range(metrics.num_finite):
             iteration = dispatch.first + index + 1
-            if iteration % every == 0 or iteration == self.pacer.last:
-                row = {"step": self._timeline.step(iteration), "iteration": iteration, **reading.row(index)}
-                row["elapsed_seconds"] = self._elapsed(began + pace * (index + 1))
-                row["steps_per_second"] = round(self._timeline.batch / pace, 1)
-                self._outlets.metrics(row)
-                self._announce(row)
-                self._progress.note(strict(row))
-        if reading.sound < count:
-            raise reading.fault(self._timeline.step(dispatch.first + reading.sound + 1))
+            if iteration % log_every == 0 or iteration == self._scheduler.last:
+                row = {"step": self._timeline.step(iteration), "iteration": iteration, **metrics.row(index)}
+                row["elapsed_seconds"] = self._elapsed(began + seconds_each * (index + 1))
+                row["steps_per_second"] = round(self._timeline.batch / seconds_each, 1)
+                self._outputs.log_metrics(row)
+                self._announce_lesson(row)
+                self._progress.note(json_safe(row))
+        if metrics.num_finite < count:
+            raise metrics.nan_error(self._timeline.step(dispatch.first + metrics.num_finite + 1))
         self._progress.update(self._timeline.step(dispatch.last))
 
-    def _announce(self, row: Mapping[str, Any]) -> None:
+    def _announce_lesson(self, row: Mapping[str, Any]) -> None:
         if (lesson := row.get("lesson")) != self._lesson and lesson is not None:
-            self._lesson, lessons = lesson, self._assembly.config.curriculum
+            self._lesson, lessons = lesson, self._config.curriculum
             name = lessons[min(lesson, len(lessons) - 1)].name
             info(f"At step {row['step']:,} it is in lesson {lesson}{f', {name}' if name else ''}.")
 
-    def _offer(self, outcome: Mapping[str, Any], snapshot: Mapping[str, Any], only_if_best: bool) -> bool:
-        return self._outlets.writer.offer(Save({**outcome, **self._record}, snapshot, only_if_best))
+    def _save(self, outcome: Mapping[str, Any], snapshot: Snapshot, only_if_best: bool) -> bool:
+        return self._outputs.writer.offer(Save({**outcome, **self._record}, snapshot, only_if_best))
 
     def _elapsed(self, at: float) -> float:
         return round(self._earlier_seconds + at - self._began, 4)
 
     def _seconds_to_stop(self) -> float:
-        """If one more dispatch is sent."""
-        saving = self._outlets.seconds_to_close() or self.pacer.state_bytes / _SLOW_DISK
-        return (1 + len(self._queue)) * self.pacer.seconds_per_dispatch() * 1.5 + 2 * saving + _EXIT_SECONDS
-
-    def figures(self) -> dict[str, Any]:
-        """How this start went."""
-        return {
-            "steps": (self._program.iteration - self._first) * self._timeline.batch,
-            "train_seconds": round(self._read_at - self._began, 4),
-            "longest_gap_seconds": round(self.longest_gap, 4),
-            "checkpoints_put_off": self.pacer.put_off,
-        }
+        """Estimates how long it would take to have saved and exited, if one more dispatch is sent."""
+        saving = self._outputs.seconds_to_close() or self._scheduler.state_bytes / _SLOW_DISK
+        dispatching = (1 + len(self._unread)) * self._scheduler.seconds_per_dispatch()
+        return 1.5 * dispatching + 2 * saving + _EXIT_SECONDS

@@ -1,4 +1,4 @@
-"""Refusing a rollout that cannot fit, before the operating system or the device does."""
+"""This module refuses a rollout that cannot fit, before the operating system or the device does."""
 
 import math
 from typing import Any
@@ -12,8 +12,8 @@ from ppo_jax.utils import devices
 _STEP_BYTES = 32  # action, log probability, reward, value, advantage, target, noise and flags
 
 
-def check_estimate(config: Config, splitter: BehaviorSplitter, env_bytes: int, collectives: int) -> None:
-    """From a lower bound, so that it answers at once and never refuses what would fit."""
+def check_estimate(config: Config, splitter: BehaviorSplitter, env_bytes: int, device_count: int) -> None:
+    """Checks a lower bound, which is known at once, and so never refuses what would fit."""
     assert config.env.num_envs and config.ppo.rollout_steps
     needed = config.env.num_envs * env_bytes
     for name, spec in splitter.specs.items():
@@ -23,11 +23,11 @@ def check_estimate(config: Config, splitter: BehaviorSplitter, env_bytes: int, c
         observation = sum(math.prod(leaf.shape or ()) * spaces.dtype_of(leaf).itemsize for leaf in leaves)
         activations = 2 * sum(network.hidden) if config.kernels == "xla" else 0  # kernels store none
         needed += batch * (observation + _STEP_BYTES) + batch // (ppo.minibatches or 1) * activations
-    _check(needed // collectives, "at least ", config)
+    _check(needed // device_count, "at least ", config)
 
 
 def check_compiled(compiled: Any, config: Config) -> None:
-    """From the compiler's own account."""
+    """Checks the compiler's own figures."""
     if sizes := compiled.memory_analysis():
         _check(sizes.temp_size_in_bytes + sizes.argument_size_in_bytes, "", config)
 

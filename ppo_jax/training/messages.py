@@ -1,58 +1,70 @@
-"""What the trainer says as it starts and ends."""
+"""This module words what the trainer prints as it starts and ends."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ppo_jax.config.schema import Config
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.run import index
 from ppo_jax.run.callbacks import Result
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.index import Checkpoint
-from ppo_jax.training.build import Assembly
 from ppo_jax.training.resume import ResumePlan
 from ppo_jax.utils.units import format_count, format_duration
 
 _STOPPED = {"stopped": "Stopped", "time_limit": "Stopped for the time limit", "interrupted": "Interrupted"}
 
 
-def opening(run_dir: Path, assembly: Assembly, making: Mapping[str, Any], plan: ResumePlan) -> str:
-    config = assembly.config
+def opening(run_dir: Path, config: Config, record: Mapping[str, Any], plan: ResumePlan) -> str:
+    """Returns the lines that open training. `record` is from `metadata.describe`."""
     how = f"Resuming {run_dir} from step {plan.start.step:,}" if plan.start else f"Starting {run_dir}"
-    count = f"{making['device_count']} x " * (making["device_count"] > 1)
+    count = f"{record['device_count']} x " * (record["device_count"] > 1)
     if plan.init_checkpoint:
         how += f" with the weights of {plan.init_checkpoint.path}"
     return (
-        f"{how}: {making['env']['env_id']}, {format_count(config.total_steps)} steps, "
+        f"{how}: {record['env']['env_id']}, {format_count(config.total_steps)} steps, "
         f"{config.env.num_envs:,} envs x {config.ppo.rollout_steps} an iteration.\n"
-        f"Device: {count}{making['device']}, {making['kernels']} kernels, {making['precision']}. Compiling..."
+        f"Device: {count}{record['device']}, {record['kernels']} kernels, {record['precision']}. Compiling..."
     )
 
 
 def closing(
-    result: Result, run: RunDirectory | None, kept: Sequence[Checkpoint], finished: str | None, trained: bool
+    result: Result,
+    run: RunDirectory | None,
+    kept: Sequence[Checkpoint],
+    finish_reason: str | None,
+    trained: bool,
 ) -> str:
+    """Returns the summary that ends training.
+
+    Args:
+        finish_reason: From `why_finished`.
+        trained: Whether this start trained at all.
+    """
     if run is None or not kept:
         return f"{_STOPPED[result.status]} before training began, with nothing to save."
-    if finished and trained:
-        lines = [f"Finished at step {result.step:,}: {finished}."]
-    elif finished:
-        way_on = "raise total_steps" if "total_steps" in finished else "change that rule with --allow-changes"
+    if finish_reason and trained:
+        lines = [f"Finished at step {result.step:,}: {finish_reason}."]
+    elif finish_reason:
+        hint = (
+            "raise total_steps" if "total_steps" in finish_reason else "change that rule with --allow-changes"
+        )
         lines = [
-            f"{run.path} is already finished, at step {result.step:,}: {finished}. "
-            f"To train on, give --run-dir and {way_on}."
+            f"{run.path} is already finished, at step {result.step:,}: {finish_reason}. "
+            f"To train on, give --run-dir and {hint}."
         ]
     else:
         how = "Rerun without --stop-at-step" if result.status == "stopped" and not trained else "Rerun"
         lines = [f"{_STOPPED[result.status]} at step {result.step:,}, which is saved. {how} to continue."]
-    if trained and (figures := run.record.get("last_start")) and figures["steps"]:
-        steps, seconds = figures["steps"], max(figures["train_seconds"], 1e-4)
+    if trained and (timings := run.record.get("last_start")) and timings["steps"]:
+        steps, seconds = timings["steps"], max(timings["train_seconds"], 1e-4)
         lines.append(
             f"  trained   {format_count(steps)} steps in {format_duration(seconds)}, "
             f"{format_count(steps / seconds)} steps/s, "
-            f"after {format_duration(figures['prepare_seconds'])} to start"
+            f"after {format_duration(timings['prepare_seconds'])} to start"
         )
-        if count := figures["checkpoints_put_off"]:
+        if count := timings["checkpoints_put_off"]:
             lines.append(f"  put off   {count:,} periodic checkpoints, as the writer was behind")
     behaviors = list(run.record["behaviors"])
     mean = ", as the mean of the behaviors'" * (len(behaviors) > 1)
@@ -62,7 +74,7 @@ def closing(
         whose = f" for {scored}" if (scored := run.config().eval.behavior) else mean
         model = run.model_folder("*" if mean else behaviors[0]) / "best.onnx"
         lines.append(f"  best      {best.score:.5g} in evaluation{whose}, at step {best.step:,}: {model}")
-    if trained and finished and (gap := run.record.get("device_gap")) is not None:
+    if trained and finish_reason and (gap := run.record.get("device_gap")) is not None:
         lines.append(f"  rounding  the policy as it trained is within {gap:.1g} of the float32 model")
     if result.model:
         lines += [f"  model     {run.final_model(behavior)}" for behavior in run.record["behaviors"]]
@@ -70,11 +82,12 @@ def closing(
 
 
 def cause(error: BaseException) -> str:
+    """Returns an error as one message, with its type unless it is one of ours."""
     return str(error) if isinstance(error, TrainingError | UsageError) else f"{type(error).__name__}: {error}"
 
 
-def explained(error: BaseException, newest: Checkpoint | None) -> BaseException:
-    """Our own failures gain a word on what is saved. A callback's error stays as it was raised."""
+def with_saved_state(error: BaseException, newest: Checkpoint | None) -> BaseException:
+    """Returns the error with a sentence on what is saved. A callback's error keeps its type and message."""
     saved = (
         f"The checkpoint of step {newest.step:,} is intact, and a rerun continues from it." if newest else ""
     )

@@ -1,8 +1,7 @@
-"""Where training's results go: logs, the screen, callbacks, and the two background threads."""
+"""This module holds where a run's results go: logs, callbacks, and the two background threads."""
 
 import queue
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from ppo_jax.config.schema import Config
@@ -13,55 +12,57 @@ from ppo_jax.run.callbacks import STOP, Callback, Status
 from ppo_jax.run.checkpoints import Arrays
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.index import Checkpoint
-from ppo_jax.run.logs import strict
 from ppo_jax.run.writer import Writer
 from ppo_jax.utils.files import writing_the_run
+from ppo_jax.utils.json import json_safe
 
 
 class CallbackList:
-    """Calls the callbacks on the training thread, and gathers the reasons to stop.
+    """A CallbackList calls a run's callbacks on the training thread, and gathers the reasons to stop.
 
     Attributes:
-        stop: The status with which training has been asked to end.
-        failure: The first error that leaves the state fit to be saved, and is raised once it is.
+        stop_status: The status with which training was first asked to end.
+        failure: The run's first error. It is raised once everything that can be is saved.
     """
 
     def __init__(self, callbacks: Sequence[Callback]) -> None:
-        self.callbacks = list(callbacks)
-        self.stop: Status | None = None
+        self._callbacks = list(callbacks)
+        self.stop_status: Status | None = None
         self.failure: BaseException | None = None
         self._posted: queue.SimpleQueue[tuple[str, tuple[Any, ...]]] = queue.SimpleQueue()
 
-    def request(self, status: Status) -> None:
-        self.stop = self.stop or status
+    def add(self, callback: Callback) -> None:
+        self._callbacks.append(callback)
+
+    def request_stop(self, status: Status) -> None:
+        self.stop_status = self.stop_status or status
 
     def fail(self, error: BaseException) -> None:
         self.failure = self.failure or error
-        self.request("failed")
+        self.request_stop("failed")
 
     def call(self, event: str, *args: Any) -> None:
-        for callback in list(self.callbacks):
+        """Calls the method `event` of each callback."""
+        for callback in list(self._callbacks):
             try:
                 if getattr(callback, event)(*args) is STOP:
-                    self.request("stopped")
+                    self.request_stop("stopped")
             except Exception as error:
                 self.fail(error)
 
     def post(self, event: str, *args: Any) -> None:
-        """From any thread."""
+        """Queues an event for `deliver`. Any thread may call it."""
         self._posted.put((event, args))
 
     def deliver(self) -> None:
+        """Calls the callbacks for the events that other threads have posted."""
         while not self._posted.empty():
             event, args = self._posted.get()
             self.call(event, *args)
 
-    def exported(self, step: int, path: Path) -> None:
-        self.post("on_export", step, path)
-
 
 class RunOutputs:
-    """Closing it waits until all that was offered to `writer` is saved and exported."""
+    """RunOutputs are a run's logs, its checkpoint writer, and the exporter that follows each commit."""
 
     def __init__(
         self,
@@ -70,48 +71,51 @@ class RunOutputs:
         kept: Sequence[Checkpoint],
         export_dir: ExportDirectory,
         exporters: Mapping[str, OnnxExporter],
-        hooks: CallbackList,
+        callbacks: CallbackList,
     ) -> None:
-        self.hooks = hooks
+        self.callbacks = callbacks
         with writing_the_run():
             self._logs = RunLogs(run.path, config, kept[-1].step if kept else 0)
-        self.exporter = ExportWorker(export_dir, exporters)
+        self.export_worker = ExportWorker(export_dir, exporters)
         self.writer = Writer(run, kept, config.checkpoint, self._logs.sync, self._committed)
 
     def _committed(self, checkpoint: Checkpoint, arrays: Arrays, kept: list[Checkpoint]) -> None:
-        self.hooks.post("on_checkpoint", checkpoint.step, checkpoint.path)
-        self.exporter.committed(checkpoint, arrays, kept)
+        self.callbacks.post("on_checkpoint", checkpoint.step, checkpoint.path)
+        self.export_worker.committed(checkpoint, arrays, kept)
 
-    def metrics(self, row: Mapping[str, Any]) -> None:
+    def log_metrics(self, row: Mapping[str, Any]) -> None:
         with writing_the_run():
             self._logs.metrics(row)
-        self.hooks.call("on_metrics", strict(row))
+        self.callbacks.call("on_metrics", json_safe(row))
 
-    def evaluation(self, row: Mapping[str, Any]) -> None:
+    def log_evaluation(self, row: Mapping[str, Any]) -> None:
         with writing_the_run():
             self._logs.evaluation(row)
-        self.hooks.call("on_evaluation", strict(row))
+        self.callbacks.call("on_evaluation", json_safe(row))
 
     def poll(self) -> None:
-        """Hears from the background threads."""
-        self.hooks.deliver()
-        for worker in (self.writer, self.exporter):
+        """Passes the background threads' events and failures to the callbacks."""
+        self.callbacks.deliver()
+        for worker in (self.writer, self.export_worker):
             try:
                 worker.check()
             except Exception as error:
-                self.hooks.fail(error)
+                self.callbacks.fail(error)
 
     def seconds_to_close(self) -> float:
-        """An estimate, with one more checkpoint to go."""
-        return sum((1 + len(worker.unfinished())) * worker.longest for worker in (self.writer, self.exporter))
+        """Estimates how long `close` would take, with one more checkpoint to go."""
+        return sum(
+            (1 + len(worker.unfinished())) * worker.longest for worker in (self.writer, self.export_worker)
+        )
 
     def close(self, abandon: bool = False) -> None:
+        """Waits until all is saved and exported, or with `abandon` for just the jobs under way."""
         try:
             self.writer.close(abandon)
-            self.exporter.close(abandon)
+            self.export_worker.close(abandon)
         except BaseException:  # a second signal: nothing may go on writing once the lock is gone
             self.writer.close(abandon=True)
-            self.exporter.close(abandon=True)
+            self.export_worker.close(abandon=True)
             raise
         finally:
             with writing_the_run():

@@ -1,7 +1,9 @@
-"""What the user asked for, and the directory that it stands for."""
+"""This module holds what the user asked for: a run, its directory, and the limits of this start."""
 
+import math
 import os
 import re
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,18 +16,42 @@ from ppo_jax.envs.source import EnvSource
 from ppo_jax.errors import UsageError
 from ppo_jax.run import changes
 from ppo_jax.run.directory import PathLike
+from ppo_jax.utils.units import parse_duration
 
 RUNS = Path("runs")
 
 
 @dataclass(frozen=True)
+class Limits:
+    """Limits say when this start of a run stops at the latest. They change nothing of what is learned."""
+
+    stop_at_step: int | None
+    deadline: float  # on the clock of time.monotonic
+
+    @classmethod
+    def of(cls, stop_at_step: Any, time_limit: float | str | None) -> "Limits":
+        """Checks the two arguments. The time limit runs from this call."""
+        if stop_at_step is not None and not (
+            isinstance(stop_at_step, int | float) and 1 <= stop_at_step < 2**63
+        ):
+            raise UsageError(f"--stop-at-step is {stop_at_step!r}. Give a number of steps, from 1.")
+        seconds = math.inf if time_limit is None else parse_duration(time_limit)
+        return cls(None if stop_at_step is None else math.ceil(stop_at_step), time.monotonic() + seconds)
+
+
+@dataclass(frozen=True)
 class RunRequest:
-    """`config` is as given, with the env's id in it. `family` is a default directory's name, less digest."""
+    """A RunRequest is the checked arguments of a `Trainer`, which name a run.
+
+    Attributes:
+        config: As the user gave it, with the env's id in it.
+        default_name: If `run_dir` is the default one, its name without the digest.
+    """
 
     env: EnvSource
     config: Config
     run_dir: Path
-    family: str | None
+    default_name: str | None
     init_from: str | None
     resume_from: str | None
     allow_changes: bool
@@ -49,34 +75,34 @@ class RunRequest:
         source = EnvSource.of(env)
         config = _with_env(config or Config(), source)
         init, resume = (None if path is None else os.path.normpath(path) for path in (init_from, resume_from))
-        family = None
+        default_name = None
         if run_dir is None:
             label = source.label(config)
             name = config._origin.name if config._origin else (label or "run").rpartition(":")[2]
-            family = re.sub(r"[^\w.-]+", "_", name)[:100]
+            default_name = re.sub(r"[^\w.-]+", "_", name)[:100]
             code, demos = source.code_digest(config), dataset.digest(config)
             digest = changes.digest(
                 config, env=source.name, code=code, demos=demos, init_from=init, resume_from=resume
             )
-            run_dir = RUNS / f"{family}-{digest}"
+            run_dir = RUNS / f"{default_name}-{digest}"
         if os.fspath(run_dir) == "":
             raise UsageError("The run directory is empty text. Give --run-dir a path, or leave it out.")
-        return cls(source, config, Path(run_dir).expanduser(), family, init, resume, allow_changes)
+        return cls(source, config, Path(run_dir).expanduser(), default_name, init, resume, allow_changes)
 
 
 def _with_env(config: Config, source: EnvSource) -> Config:
-    """Validates again, since pydantic's `model_copy` does not. The env that was passed wins."""
+    """Returns the config with the env that was passed in it, validated again, which `model_copy` is not."""
     settings, origin = config.model_dump(exclude_unset=True, warnings=False), config._origin
-    own = dict(source.settings or {})
+    env_settings = dict(source.settings or {})
     if source.python_env is not None:
-        kwargs = own.get("kwargs", {})
+        kwargs = env_settings.get("kwargs", {})
         if ignored := [key for key, value in config.env.kwargs.items() if kwargs.get(key) != value]:
             raise UsageError(
                 f"env.kwargs.{ignored[0]} cannot reach an env that is already built. "
                 "Pass it to the constructor, or give the env's id."
             )
-    if own and origin and origin.preset is not None and own["id"] != config.env.id:
+    if env_settings and origin and origin.preset is not None and env_settings["id"] != config.env.id:
         origin = Origin(origin.name, {key: value for key, value in origin.preset.items() if key != "env.id"})
-    result = validated(merged(settings, {"env": own}))
+    result = validated(merged(settings, {"env": env_settings}))
     result._origin = origin
     return result

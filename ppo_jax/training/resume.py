@@ -1,4 +1,4 @@
-"""What a request comes to, given what its directory already holds. Nothing is written here."""
+"""This module decides where a run starts, given what its directory already holds. It writes nothing."""
 
 import os
 from dataclasses import dataclass, field
@@ -17,12 +17,15 @@ from ppo_jax.utils.units import format_count
 
 @dataclass
 class ResumePlan:
-    """
+    """A ResumePlan says from which checkpoint and with which settings a run starts.
+
     Attributes:
         config: The settings to train with, not yet resolved.
         record: The run's own record so far; empty for a new one.
+        kept, damaged: The run's intact checkpoints, and by step what is wrong with the others.
         start: The checkpoint to continue from, which is another run's if `kept` is empty.
-        donor: The checkpoint whose weights a new run starts with.
+        init_checkpoint: The checkpoint whose weights a new run starts with.
+        changes: The settings that differ from those of `start`.
         notes: For the user, if training goes ahead.
     """
 
@@ -38,6 +41,7 @@ class ResumePlan:
 
 
 def make_plan(request: RunRequest) -> ResumePlan:
+    """Returns the plan for a request, or refuses one that would continue a run with other settings."""
     checkpoints.check_place(request.run_dir)
     plan = ResumePlan(request.config)
     sources = {"init_from": request.init_from, "resume_from": request.resume_from}
@@ -55,7 +59,7 @@ def make_plan(request: RunRequest) -> ResumePlan:
             sources |= run.record["origin"]
     else:
         directory.check_vacant(request.run_dir)
-        plan.notes += _unfinished_siblings(request)
+        plan.notes += _notes_on_unfinished_runs(request)
     plan.origin = {key: os.path.abspath(os.path.expanduser(path)) for key, path in sources.items() if path}
     if path := sources["resume_from"]:
         plan.start = directory.find_checkpoint(path)
@@ -66,30 +70,31 @@ def make_plan(request: RunRequest) -> ResumePlan:
 
 
 def _continue(plan: ResumePlan, request: RunRequest, stored: Config, record: Any, where: object) -> None:
+    """Fills in the settings and notes of a plan that continues the run or checkpoint at `where`."""
     same_preset = changes.preset_of(request.config) == record["preset"]
     plan.config, plan.changes = changes.continued(stored, request.config, same_preset)
-    was, now = record["env"]["env_id"], request.env.label(plan.config)
-    if now is None:
+    stored_env, requested_env = record["env"]["env_id"], request.env.label(plan.config)
+    if requested_env is None:
         raise UsageError(
-            f"{where} was trained on {was}, which cannot be imported. "
+            f"{where} was trained on {stored_env}, which cannot be imported. "
             "Continue it from the Python that started it, or name the env's file: env.id=file.py:Name."
         )
     if request.env.name:
         plan.config = Config(
             **plan.config.model_dump() | {"env": plan.config.env.model_dump() | {"id": None}}
         )
-    if was != now and all(change.key != "env.id" for change in plan.changes):
-        plan.changes.append(Change("env", was, now))
+    if stored_env != requested_env and all(change.key != "env.id" for change in plan.changes):
+        plan.changes.append(Change("env", stored_env, requested_env))
     if not request.allow_changes:
         changes.refuse(plan.changes, where)
     for change in plan.changes:
         extends = change.key == "total_steps" and change.new > change.old
-        plan.notes.append(_extension(plan, change) if extends else f"Changing {change}")
+        plan.notes.append(_extension_note(plan, change) if extends else f"Changing {change}")
     if kept := changes.left_out(stored, record["given"], request.config):
         plan.notes.append(f"Keeping the run's own {', '.join(kept)}.")
 
 
-def _extension(plan: ResumePlan, change: Change) -> str:
+def _extension_note(plan: ResumePlan, change: Change) -> str:
     assert plan.start is not None
     names = {
         "learning_rate_schedule": "learning rate",
@@ -112,14 +117,19 @@ def _extension(plan: ResumePlan, change: Change) -> str:
     )
 
 
-def _unfinished_siblings(request: RunRequest) -> list[str]:
+def _notes_on_unfinished_runs(request: RunRequest) -> list[str]:
     notes = []
-    for path in sorted(request.run_dir.parent.glob(f"{request.family}-{'[0-9a-f]' * 8}")):
+    for path in sorted(request.run_dir.parent.glob(f"{request.default_name}-{'[0-9a-f]' * 8}")):
         try:
             run = RunDirectory.open(path)
         except UsageError:
             continue
-        if request.family and run.record["status"] != "finished" and run.checkpoints() and not run.in_use():
+        if (
+            request.default_name
+            and run.record["status"] != "finished"
+            and run.checkpoints()
+            and not run.in_use()
+        ):
             notes.append(
                 f"This is a new run. To continue the unfinished {path}, which has other settings or env "
                 f"code, add --run-dir {path}"

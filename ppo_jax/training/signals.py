@@ -1,4 +1,4 @@
-"""Signals as requests to save and stop. No jax."""
+"""This module turns signals into requests to save and stop. It does not import jax."""
 
 import contextlib
 import os
@@ -6,19 +6,24 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, Self
+
+from ppo_jax.utils.console import warn
 
 STOPPING = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 _ECHO_SECONDS = 0.05  # `timeout` and some launchers send one signal to the process and again to its group
 
+# Set when Python's normal exit would hang. A command then ends its process with `os._exit`.
+skip_exit_handlers = threading.Event()
+
 
 class Aborted(BaseException):
-    """A signal came while there was nothing to save."""
+    """Aborted is raised for a signal that comes while there was nothing to save."""
 
 
 def exit_at_once_on_signals() -> None:
-    """For a command: what a signal does before training starts, and what a second one does.
+    """Makes a signal end a command at once, before training starts and when it is the second one.
 
     Every file of a run is published by rename, so this harms nothing.
     """
@@ -28,7 +33,7 @@ def exit_at_once_on_signals() -> None:
 
 
 class Signals:
-    """Notes the first stopping signal, and leaves a second to whoever handled it before.
+    """Signals is a context in which the first stopping signal is noted. A second goes to the old handler.
 
     Off the main thread Python delivers no signals, and this does nothing.
     """
@@ -39,22 +44,35 @@ class Signals:
         self._relayed: int | None = None
         self._received_at = 0.0
         self._aborting = False
-        self._before: dict[int, Any] = {}
+        self._old_handlers: dict[int, Any] = {}
+
+    @classmethod
+    def stopping(cls, request_stops: Sequence[Callable[[Literal["interrupted"]], None]]) -> Self:
+        """Returns a context in which the first signal asks each run to stop, and tells the user."""
+
+        def on_first(received: signal.Signals) -> None:
+            for request_stop in request_stops:
+                request_stop("interrupted")
+            warn(f"{received.name}: saving and exporting. A second signal exits at once.")
+
+        return cls(on_first)
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._before = {number: signal.signal(number, self._handle) for number in STOPPING}
+            self._old_handlers = {number: signal.signal(number, self._handle) for number in STOPPING}
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for number, handler in self._before.items():
+        for number, handler in self._old_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     @contextlib.contextmanager
     def aborting(self) -> Iterator[None]:
-        """In this block a signal raises `Aborted`, so that it need not wait for tracing or compiling."""
+        """Makes a signal in this block raise `Aborted`, so that it need not wait for the compiler."""
         report = sys.unraisablehook
-        if self._before:  # Python drops an exception in a callback of the garbage collector, and reports that
+        if (
+            self._old_handlers
+        ):  # Python drops an exception in a callback of the garbage collector, and reports that
             sys.unraisablehook = lambda dropped: None if dropped.exc_type is Aborted else report(dropped)
         self._aborting = True
         try:
@@ -63,7 +81,7 @@ class Signals:
             self.abort_if_asked()
         finally:
             self._aborting = False
-            if self._before:
+            if self._old_handlers:
                 sys.unraisablehook = report
 
     def abort_if_asked(self) -> None:
@@ -89,7 +107,7 @@ class Signals:
         return self.received or self._relayed
 
     def pass_on(self) -> None:
-        """After saving: ends the program as the signal would have, in a way that can be caught."""
+        """Ends the program, after saving, as the signal would have, in a way that can be caught."""
         if self.cause == signal.SIGINT:
             raise KeyboardInterrupt
         if self.cause:

@@ -1,4 +1,4 @@
-"""The Python API for training."""
+"""This module holds the Python API for training."""
 
 import functools
 from collections.abc import Sequence
@@ -11,18 +11,17 @@ from ppo_jax.config.schema import Config
 from ppo_jax.errors import UsageError
 from ppo_jax.run.callbacks import Callback, Result
 from ppo_jax.run.directory import PathLike
+from ppo_jax.training.active_run import ActiveRun
 from ppo_jax.training.outputs import CallbackList
 from ppo_jax.training.programs import multihost
-from ppo_jax.training.request import RunRequest
+from ppo_jax.training.request import Limits, RunRequest
+from ppo_jax.training.runner import train_runs
 from ppo_jax.training.signals import Signals
-from ppo_jax.training.start import Limits, Start
-from ppo_jax.training.venue import Venue
 from ppo_jax.utils import imports
-from ppo_jax.utils.console import warn
 
 
 class Trainer:
-    """Trains an env with PPO. The same arguments mean the same run, which `run` continues.
+    """A Trainer trains an agent with PPO. The same arguments mean the same run, which `run` continues.
 
     Args:
         env: A `pj.Env`, or an env's id. By default `config.env.id`.
@@ -56,7 +55,7 @@ class Trainer:
         self._limits()  # refuses bad ones now
         self._request = RunRequest.of(env, config, run_dir, init_from, resume_from, allow_changes)
         self._callbacks = list(callbacks)
-        self._hooks = CallbackList(self._callbacks)
+        self._callback_list = CallbackList(self._callbacks)
 
     @property
     def run_dir(self) -> Path:
@@ -70,24 +69,35 @@ class Trainer:
             TrainingError: If training failed. What was saved is intact.
             KeyboardInterrupt: After saving, for Ctrl-C. Other signals raise SystemExit(128 + signal).
         """
-        hooks, limits = self._hooks, self._limits()
-
-        def heard(signal: Any) -> None:
-            hooks.request("interrupted")
-            warn(f"{signal.name}: saving and exporting. A second signal exits at once.")
-
+        callbacks, limits = self._callback_list, self._limits()
         try:
-            with Signals(heard) as signals:
+            with Signals.stopping([callbacks.request_stop]) as signals:
                 if multihost.is_active() and jax.process_index():
-                    result = multihost.Follower(hooks, signals).follow(self._request.env)
+                    result = multihost.Follower(callbacks, signals).follow(self._request.env)
                 else:
-                    venue = multihost.Leader(hooks, signals) if multihost.is_active() else Venue()
-                    result = Start(self._request, limits, hooks, signals, venue).go()
+                    result = _train(ActiveRun(self._request, limits, callbacks), signals)
         finally:
-            self._hooks = CallbackList(self._callbacks)
+            self._callback_list = CallbackList(self._callbacks)
         signals.pass_on()
         return result
 
     def stop(self) -> None:
-        """From any thread: makes `run` save, export and return."""
-        self._hooks.request("stopped")
+        """Makes `run` save, export and return. Any thread may call it."""
+        self._callback_list.request_stop("stopped")
+
+
+def _train(run: ActiveRun, signals: Signals) -> Result:
+    """Trains a run in this process, and has any other processes end in the same way."""
+    leader = multihost.Leader(run.callbacks, signals) if multihost.is_active() else None
+    try:
+        train_runs([run], signals, leader=leader)
+        if run.error:
+            raise run.error
+    except BaseException as error:
+        if leader:
+            leader.end(error)
+        raise
+    assert run.result
+    if leader:
+        leader.end(run.result)
+    return run.result

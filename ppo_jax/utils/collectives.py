@@ -1,4 +1,4 @@
-"""Sums over all devices, from code that sees one device's envs. On a single device they add no operation."""
+"""This module holds sums and means over all devices, for code that sees one device's share of the envs."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,32 +6,42 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-AXIS = "envs"
+AXIS_NAME = "envs"
+
+# These stand in for the arrays of a state, to say along which axis the devices split each one.
+REPLICATED: Any = -1  # each device holds it whole
+FIRST_AXIS: Any = 0
+SECOND_AXIS: Any = 1
 
 
 @dataclass(frozen=True)
 class Collectives:
+    """Collectives are jax's collective operations over `count` devices. On one, they add no operation."""
+
     count: int = 1
 
     def psum(self, x: Any) -> Any:
-        return x if self.count == 1 else jax.lax.psum(x, AXIS)
+        return x if self.count == 1 else jax.lax.psum(x, AXIS_NAME)
 
     def pmean(self, x: Any) -> Any:
-        return x if self.count == 1 else jax.lax.pmean(x, AXIS)
+        return x if self.count == 1 else jax.lax.pmean(x, AXIS_NAME)
 
     def pmax(self, x: Any) -> Any:
-        return x if self.count == 1 else jax.lax.pmax(x, AXIS)
+        return x if self.count == 1 else jax.lax.pmax(x, AXIS_NAME)
 
     def offset(self, rows: int) -> Any:
-        """Where this device's `rows` begin among all."""
-        return 0 if self.count == 1 else jax.lax.axis_index(AXIS) * rows
+        """Returns the index, among the rows of all devices, of the first of this device's `rows`."""
+        return 0 if self.count == 1 else jax.lax.axis_index(AXIS_NAME) * rows
 
     def keys(self, key: jax.Array, rows: int) -> jax.Array:
-        """A random stream for each of this device's rows, which is the same on any number of devices."""
+        """Returns a key for each of this device's rows. A row's is the same on any number of devices."""
         return jax.vmap(jax.random.fold_in, (None, 0))(key, self.offset(rows) + jnp.arange(rows))
 
     def average(self, x: jax.Array, counted: jax.Array | None = None, axis: int | None = None) -> jax.Array:
-        """The mean of the elements where `counted`, which broadcasts against `x`. 0 if there are none."""
+        """Returns the mean of the elements where `counted` is true, or 0 if there are none.
+
+        `counted` broadcasts against `x`.
+        """
         if counted is None:
             return self.pmean(x.mean(axis))
         total, count = self.psum((jnp.where(counted, x, 0.0).sum(axis), counted.sum(axis)))
@@ -40,7 +50,7 @@ class Collectives:
     def moments(
         self, x: jax.Array, counted: jax.Array | None = None, axis: int | None = None
     ) -> tuple[jax.Array, jax.Array]:
-        """The mean and the variance."""
+        """Returns the mean and the variance of the elements where `counted` is true."""
         mean = self.average(x, counted, axis)
         centred = x - (mean if axis is None else jnp.expand_dims(mean, axis))
         return mean, self.average(jnp.square(centred), counted, axis)

@@ -1,4 +1,4 @@
-"""The device that jax trains on, and what suits it."""
+"""This module describes the device that jax trains on, and the settings that suit it."""
 
 import contextlib
 import os
@@ -59,7 +59,7 @@ def cache_folder(name: str) -> Path | None:
 
 
 def use_cpu() -> None:
-    """For commands that run beside a trainer, and must leave its accelerator alone."""
+    """Confines jax to the CPU, so that a command beside a trainer leaves its accelerator alone."""
     jax.config.update("jax_platforms", "cpu")
 
 
@@ -76,7 +76,7 @@ def describe() -> str:
 
 
 def unused_gpu() -> str | None:
-    """A warning, if the machine has an NVIDIA GPU that jax does not use and was not told to ignore."""
+    """Returns a warning if the machine has an NVIDIA GPU that jax does not use and was not told to ignore."""
     hidden = (
         os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or jax.config.values["jax_platforms"] == "cpu"
     )
@@ -96,7 +96,7 @@ def unused_gpu() -> str | None:
 
 
 def memory_limit() -> int:
-    """The bytes that the training device can hold."""
+    """Returns the bytes that the training device can hold."""
     if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
         return int(limit)
     total = psutil.virtual_memory().total
@@ -106,7 +106,7 @@ def memory_limit() -> int:
 
 
 def compute_dtype(config: Config) -> Any:
-    """What the networks' hidden layers are multiplied in. bfloat16 halves a CPU's speed."""
+    """Returns the dtype that the networks' hidden layers are multiplied in. bfloat16 halves a CPU's speed."""
     if config.precision != "auto":
         return jnp.dtype(config.precision)
     device = jax.local_devices()[0]

@@ -1,5 +1,8 @@
 """The whole iteration, on probe envs whose true values and best actions are known."""
 
+import dataclasses
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,12 +12,9 @@ from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
 import ppo_jax as pj
-from ppo_jax.algo.ppo import JaxPPO
 from ppo_jax.config.values import merged
 from ppo_jax.export.model import model_outputs
-from ppo_jax.training.build import Assembly
-from ppo_jax.training.resume import ResumePlan
-from ppo_jax.training.world import JaxWorld
+from tests.training import in_memory
 
 ITERATIONS = 150
 SETTINGS = {
@@ -27,26 +27,30 @@ SETTINGS = {
 
 
 class Probe:
-    def __init__(self, env, **settings):
-        config = pj.Config(**merged(SETTINGS, settings))
-        assembly = Assembly(world := JaxWorld(env, config), ResumePlan(config))
-        self.program, self.traced = JaxPPO(assembly.ppo, world.vector), assembly.traced
-        self.first = jax.jit(self.program.init)(np.uint32(0), self.traced)
-        self.advance = jax.jit(self.program.advance)
+    def __init__(self, env, learner_fields=None, **settings):
+        setup = in_memory.build(pj.Config(**merged(SETTINGS, settings)), env)
+        learner = dataclasses.replace(setup.ppo.learners["agent"], **learner_fields or {})
+        self.ppo, self.traced = dataclasses.replace(setup.ppo, learners={"agent": learner}), setup.traced
+        self.first = jax.jit(functools.partial(self.ppo.init_with_envs, setup.env.vector))(
+            np.uint32(0), self.traced
+        )
+        self.advance = jax.jit(functools.partial(self.ppo.advance, setup.env.vector))
 
-    def train(self, iterations=ITERATIONS, env_params=None, **coefficients):
-        own = self.traced.behaviors["agent"]._replace(**{k: np.float32(x) for k, x in coefficients.items()})
+    def train(self, iterations=ITERATIONS, env_params=None, aux=None, **coefficients):
+        settings = self.traced.behaviors["agent"]
+        hyperparams = settings.hyperparams._replace(**{k: np.float32(x) for k, x in coefficients.items()})
         params = {**self.traced.env_params, **{k: np.float32(x) for k, x in (env_params or {}).items()}}
-        traced = self.traced._replace(behaviors={"agent": own}, env_params=params)
-        self.state, report = self.advance(self.first, traced, iterations)
+        settings = settings._replace(hyperparams=hyperparams, aux=aux or {})
+        traced = self.traced._replace(behaviors={"agent": settings}, env_params=params)
+        self.state, metrics = self.advance(self.first, traced, iterations)
         self.rows = dict(
-            zip(self.program.ppo.columns()["agent"], report["agent"][:iterations].T, strict=True)
+            zip(self.ppo.metric_columns()["agent"], metrics["agent"][:iterations].T, strict=True)
         )
         self.learner = self.state.learners["agent"]
         return self
 
     def outputs(self, obs):
-        policy = self.program.ppo.learners["agent"].backend.policy
+        policy = self.ppo.learners["agent"].policy
         return model_outputs(policy, self.learner.weights, {"obs": jnp.array(obs, jnp.float32)})
 
 
@@ -112,7 +116,7 @@ def test_the_gradient_is_clipped_to_its_limit():
         norm = probe.rows["grad_norm"][0]
         assert norm > 0.01
         # After one step, Adam's first moment is a tenth of the gradient that it was given.
-        assert_allclose(10 * jnp.linalg.norm(probe.learner.adam.mu), min(limit, norm), 1e-4)
+        assert_allclose(10 * jnp.linalg.norm(probe.learner.opt_state.mu), min(limit, norm), 1e-4)
 
 
 def test_results_do_not_depend_on_the_iterations_in_a_dispatch(chain):
@@ -157,7 +161,7 @@ def test_the_entropy_bonus_leads_to_the_softmax_of_the_rewards(bandit):
 
 @pytest.mark.parametrize(("target_kl", "updates"), [(1e3, 8), (1e-9, 1)])
 def test_target_kl_ends_an_update_early(bandit, target_kl, updates):
-    assert bandit.train(1, target_kl=target_kl).learner.adam.count == updates
+    assert bandit.train(1, target_kl=target_kl).learner.opt_state.count == updates
 
 
 class Thermostat(pj.Env):
@@ -185,10 +189,12 @@ def test_a_badly_scaled_env_learns_on_the_defaults(tmp_path):
 @pytest.mark.parametrize("env", [Bandit, Thermostat])
 def test_a_dispatch_lowers_for_accelerators_with_its_state_donated_and_no_call_to_the_host(platform, env):
     config = pj.Config(**SETTINGS, precision="bfloat16", unroll=8)
-    assembly = Assembly(world := JaxWorld(env(), config), ResumePlan(config))
-    program = JaxPPO(assembly.ppo, world.vector)
-    state = jax.eval_shape(program.init, np.uint32(0), assembly.traced)
-    traced = jax.jit(program.advance, donate_argnums=0).trace(state, assembly.traced, np.int32(1))
+    setup = in_memory.build(config, env())
+    state = jax.eval_shape(
+        functools.partial(setup.ppo.init_with_envs, setup.env.vector), np.uint32(0), setup.traced
+    )
+    advance = jax.jit(functools.partial(setup.ppo.advance, setup.env.vector), donate_argnums=0)
+    traced = advance.trace(state, setup.traced, np.int32(1))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert "bf16" in text
     assert text.count("tf.aliasing_output") >= len([x for x in jax.tree.leaves(state) if x.size])

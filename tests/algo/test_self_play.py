@@ -1,3 +1,4 @@
+import functools
 import runpy
 
 import jax
@@ -5,13 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from ppo_jax.algo.ppo import JaxPPO
-from ppo_jax.envs.joint_agent import as_single_agent
-from ppo_jax.training.build import Assembly
-from ppo_jax.training.resume import ResumePlan
-from ppo_jax.training.world import JaxWorld
 from tests.known_envs import Duel
-from tests.training import small
+from tests.training import in_memory, small
 from tests.training.features import reported, trained_twice
 from tests.training.small import BATCH
 
@@ -35,19 +31,20 @@ def test_it_resumes_exactly_with_a_pool_of_its_own_past(tmp_path, capsys):
     assert itself["wins"] < report["wins"]
 
 
-def test_each_env_meets_its_snapshot_which_teaches_nothing_and_sets_the_rating():
+def test_each_env_meets_its_snapshot_whose_transitions_are_not_trained_on_and_sets_the_rating():
     pool = {"pool_size": 2, "latest_share": 0.25, "snapshot_every_steps": 1e6}
     config = small.config(
         self_play=pool, env={"num_envs": 64, "max_episode_steps": 3}, eval={"enabled": False}
     )
-    assembly = Assembly(world := JaxWorld(as_single_agent(Duel()), config), ResumePlan(config))
-    program = JaxPPO(assembly.ppo, world.vector)
-    state = jax.jit(program.init)(np.uint32(0), assembly.traced)
+    setup = in_memory.build(config, Duel())
+    state = jax.jit(functools.partial(setup.ppo.init_with_envs, setup.env.vector))(np.uint32(0), setup.traced)
     # The learner always picks 1. Snapshot 0 picks 1 too, and snapshot 1 picks 2.
     state.learners["duelist"].weights.params["actor_head"]["bias"] = jnp.array([0, 99.0, 0])
-    state.opponents.pool.params["actor_head"]["bias"] = jnp.array([[0, 99.0, 0], [0, 0, 99.0]])
-    after, rollouts = jax.jit(program.collect)(state._replace(iteration=jnp.int32(1)), assembly.traced)
-    steps = rollouts["duelist"].steps  # of which the first game is not rated, and the last not over
+    state.extras["self_play"].snapshots.params["actor_head"]["bias"] = jnp.array([[0, 99.0, 0], [0, 0, 99.0]])
+    after, rollouts = jax.jit(functools.partial(setup.ppo.collect, setup.env.vector))(
+        state._replace(iteration=jnp.int32(1)), setup.traced
+    )
+    steps = rollouts["duelist"].trajectory  # of which the first game is not rated, and the last not over
     ours, action, reward = (
         np.asarray(x[3:30]).reshape(27, 64, 2)
         for x in (steps.observation.active, steps.action.discrete, steps.reward)
@@ -57,7 +54,7 @@ def test_each_env_meets_its_snapshot_which_teaches_nothing_and_sets_the_rating()
     assert set(action[:, 0::2][~ours[:, 0::2]]) == {1} and set(action[:, 1::2][~ours[:, 1::2]]) == {2}
     # Each draw is as expected, and each loss is half a point short. So many games share a K of 400.
     lost, rated = reward.sum() / -3, (~ours).sum() / 3
-    assert after.opponents.rating == pytest.approx(1200 - 400 * 0.5 * lost / rated, abs=0.01)
+    assert after.extras["self_play"].rating == pytest.approx(1200 - 400 * 0.5 * lost / rated, abs=0.01)
 
 
 def test_connect_four_is_won_by_any_line_of_four():

@@ -4,12 +4,8 @@ import sys
 
 import numpy as np
 
-from ppo_jax.envs.joint_agent import as_single_agent
-from ppo_jax.training.build import Assembly
-from ppo_jax.training.resume import ResumePlan
-from ppo_jax.training.world import JaxWorld
 from tests.known_envs import Duel
-from tests.training import small
+from tests.training import in_memory, small
 
 for count in (1, 2, 4):
     config = small.config(
@@ -24,9 +20,8 @@ for count in (1, 2, 4):
         ],
         eval={"enabled": False},
     )
-    assembly = Assembly(JaxWorld(as_single_agent(Duel()), config), ResumePlan(config))
-    assert assembly.mesh.collectives.count == count
-    assembly.compile(give_up=lambda: False)
-    assembly.begin()
-    report = assembly.program.advance(2)
-    np.savez(f"{sys.argv[1]}/{count}.npz", report=report["duelist"][:2], **assembly.program.snapshot())
+    setup = in_memory.build(config, Duel())
+    assert setup.mesh.collectives.count == count
+    program = in_memory.started(setup)
+    (metrics,) = program.advance(2)
+    np.savez(f"{sys.argv[1]}/{count}.npz", report=metrics["duelist"][:2], **program.snapshot()[0])

@@ -44,7 +44,7 @@ def launch(words):
 
 def patched(run, code):
     """The command, in a process that runs `code` first."""
-    script = f"import os, sys, time\n{code}\nimport ppo_jax.train as t\nsys.exit(t.cli.as_process(t.main))"
+    script = f"import os, sys, time\n{code}\nimport ppo_jax.train as t\nsys.exit(t.common.as_process(t.main))"
     return launch([sys.executable, "-uc", script, *command(run)[3:]])
 
 

@@ -49,9 +49,9 @@ def test_a_run_with_no_sound_checkpoint_is_not_started_over(run):
 
 # Each kills the process in the middle of one job, after the job has begun to change the disk.
 KILLS = {
-    "save": "from ppo_jax.run import catalog; catalog.write_checksums = kill",
+    "save": "from ppo_jax.run import index; index.write_checksums = kill",
     "prune": """
-from ppo_jax.run import files
+from ppo_jax.utils import files
 def remove(path):
     (path.rename(files.draft_of(path)) / "SHA256SUMS").unlink()
     kill()
@@ -75,9 +75,9 @@ def test_a_disk_that_takes_no_more(run, unbroken):
     saved = small.steps(run)
     fill = """
 import resource
-from ppo_jax.training.loop import Loop
-run = Loop.run
-Loop.run = lambda self: (resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000)), run(self))"""
+from ppo_jax.training.loop import RunController as c
+start = c.on_start
+c.on_start = lambda *args: (resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000)), start(*args))"""
     process = small.patched(run, fill)
     said = process.communicate()[0]
     assert process.returncode == 1 and "Traceback" not in said

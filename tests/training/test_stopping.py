@@ -31,7 +31,7 @@ def test_a_signal_saves_exports_and_exits(tmp_path, number):
 def test_a_signal_does_not_wait_for_the_compiler(run):
     saved = small.steps(run)
     process = small.patched(
-        run, f"from ppo_jax.training import program; program.JaxProgram._compile = {HANG}"
+        run, f"from ppo_jax.training.programs import jax_env; jax_env.JaxEnvProgram._compile = {HANG}"
     )
     next(line for line in process.stdout if "hanging" in line)
     process.terminate()
@@ -40,7 +40,7 @@ def test_a_signal_does_not_wait_for_the_compiler(run):
 
 
 def test_a_second_signal_does_not_wait_for_the_writer_and_harms_nothing(run, unbroken):
-    process = small.patched(run, f"from ppo_jax.run import catalog; catalog.write_checksums = {HANG}")
+    process = small.patched(run, f"from ppo_jax.run import index; index.write_checksums = {HANG}")
     next(line for line in process.stdout if "hanging" in line)
     process.send_signal(signal.SIGINT)
     time.sleep(0.5)

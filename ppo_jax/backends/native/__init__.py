@@ -1,1 +1,1 @@
-"""This package holds the native CPU kernels for MLP policies. `setup.checked_backend` is the way in."""
+"""This package holds the native CPU kernels for MLP policies. `setup.py` offers them to `select.py`."""

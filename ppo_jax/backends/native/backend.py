@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 from jax.interpreters import mlir
 
 from ppo_jax.algo import epochs
-from ppo_jax.algo.backend import Backend, GradFn, Sampled
+from ppo_jax.algo.backend import GradFn, Sampled
 from ppo_jax.algo.epochs import UpdateState
 from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.algo.losses import LossStats
@@ -19,6 +19,7 @@ from ppo_jax.backends.mlp import describe
 from ppo_jax.backends.native import threefry
 from ppo_jax.backends.native.build import Library
 from ppo_jax.backends.native.layout import network_array
+from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.policy.distributions import Action, Noise
 from ppo_jax.policy.networks import Outputs
@@ -34,10 +35,11 @@ class ActingWeights(NamedTuple):
     obs_moments: dict[str, Moments]
 
 
-class NativeBackend(Backend):
+class NativeBackend(XlaBackend):
     """A NativeBackend computes an MLP policy on the CPU, in float32, with C++ kernels that XLA calls."""
 
     name = "native"
+    outside_xla = True
 
     def __init__(self, policy: Policy, library: Library) -> None:
         super().__init__(policy)

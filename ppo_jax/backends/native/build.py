@@ -22,7 +22,7 @@ from typing import NamedTuple
 import jax
 from numpy._core._multiarray_umath import __cpu_features__
 
-from ppo_jax.backends.mlp import Unusable
+from ppo_jax.backends.base import Unusable
 from ppo_jax.utils import devices
 from ppo_jax.utils.files import publishing
 

@@ -7,12 +7,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from ppo_jax.algo.backend import Backend
 from ppo_jax.backends import self_check
-from ppo_jax.backends.mlp import Unusable, describe
+from ppo_jax.backends.base import BackendOption, Workload
+from ppo_jax.backends.mlp import describe, why_not_an_mlp
 from ppo_jax.backends.native import build
 from ppo_jax.backends.native.backend import NativeBackend
-from ppo_jax.backends.workload import Workload
 from ppo_jax.config.schema import PPOConfig
 from ppo_jax.policy.policy import Policy
 from ppo_jax.utils import devices
@@ -25,20 +24,29 @@ _CHECK_PPO, _CHECK_AGENTS = PPOConfig(rollout_steps=2, minibatches=2, shuffle_bl
 _passed: set[Hashable] = set()  # all that the kernels saw of each check that they have passed in this process
 
 
-def checked_backend(policy: Policy, job: Workload, device: Any, required: bool) -> Backend:
-    """Returns the native backend, or raises `Unusable`."""
+def _unsupported(policy: Policy, workload: Workload, device: Any) -> str | None:
     if device.platform != "cpu":
-        raise Unusable(f"they run on a CPU, and the device is {device.device_kind}")
-    mlp = describe(policy)
+        return f"they run on a CPU, and the device is {device.device_kind}"
+    if reason := why_not_an_mlp(policy):
+        return reason
     if policy.network.dtype != jnp.float32:
-        raise Unusable(f"precision is {jnp.dtype(policy.network.dtype).name}, and they compute in float32")
-    job, options = (
-        dataclasses.replace(job, ppo=_CHECK_PPO, num_agents=_CHECK_AGENTS),
+        return f"precision is {jnp.dtype(policy.network.dtype).name}, and they compute in float32"
+    return None
+
+
+def _create(policy: Policy, workload: Workload, device: Any, required: bool) -> NativeBackend:
+    mlp = describe(policy)
+    workload, options = (
+        dataclasses.replace(workload, ppo=_CHECK_PPO, num_agents=_CHECK_AGENTS),
         devices.quick_compile(0),
     )
-    reference = functools.cache(lambda: self_check.reference(policy, job, options))
+    reference = functools.cache(lambda: self_check.reference(policy, workload, options))
     backend = NativeBackend(policy, build.load(build.best_instruction_set(), meanwhile=reference))
-    if (case := (backend.library, mlp, policy.spec.masked, job.absent_agents)) not in _passed:
+    if (case := (backend.library, mlp, policy.spec.masked, workload.absent_agents)) not in _passed:
         self_check.require_answers(backend, *reference(), TOLERANCE, options)
         _passed.add(case)
     return backend
+
+
+# Another kind of network is the user's choice, and leaves nothing to fix, so it gets no remark.
+NATIVE = BackendOption("native", "cpu", _unsupported, _create, is_expected=lambda x: not why_not_an_mlp(x))

@@ -8,20 +8,22 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from ppo_jax.algo.backend import Backend, GradFn, Sampled
+from ppo_jax.algo.backend import GradFn, Sampled
 from ppo_jax.algo.epochs import UpdateState
 from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.algo.losses import LossStats
 from ppo_jax.algo.minibatches import Minibatch, TrainBatch
+from ppo_jax.backends.base import Unusable
 from ppo_jax.backends.mlp import describe
 from ppo_jax.backends.pallas import acting, scan, step_buffer, update
-from ppo_jax.backends.pallas.eligibility import require_within_limits
+from ppo_jax.backends.pallas.eligibility import exceeded_limit
 from ppo_jax.backends.pallas.forward import forward
 from ppo_jax.backends.pallas.gradient import Gradient, Inputs, tabulate
 from ppo_jax.backends.pallas.layers import Packed
 from ppo_jax.backends.pallas.layout import Layout
 from ppo_jax.backends.pallas.ops import Span
 from ppo_jax.backends.pallas.tuning import Tuning
+from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.policy.distributions import Noise
 from ppo_jax.policy.networks import Outputs
@@ -29,7 +31,7 @@ from ppo_jax.policy.policy import Params, Policy, Weights
 from ppo_jax.policy.preprocessing import Features
 
 
-class FusedBackend(Backend):
+class FusedBackend(XlaBackend):
     """A FusedBackend computes an MLP policy with Pallas kernels. It raises `Unusable` for any other policy.
 
     Args:
@@ -41,7 +43,10 @@ class FusedBackend(Backend):
 
     def __init__(self, policy: Policy, tuning: Tuning | None = None, interpret: bool = False) -> None:
         super().__init__(policy)
-        self.mlp = mlp = require_within_limits(describe(policy))
+        self.mlp = mlp = describe(policy)
+        if reason := exceeded_limit(mlp):
+            raise Unusable(reason)
+        self.precision = "float16"
         self.tuning = tuning or Tuning.of(mlp)
         self.interpret = interpret
         self._actor = Layout(mlp, mlp.bodies[:1], self.tuning.chunk)

@@ -2,7 +2,7 @@
 
 import itertools
 
-from ppo_jax.backends.mlp import Mlp, Unusable
+from ppo_jax.backends.mlp import Mlp
 
 MAX_LAYERS = 3
 MAX_WIDTH = 256
@@ -14,16 +14,14 @@ MAX_WEIGHTS = 100_000  # products are unrolled, and past this they take minutes 
 _ACTIVATIONS = ("tanh", "relu", "elu", "swish")
 
 
-def require_within_limits(mlp: Mlp) -> Mlp:
-    """Returns `mlp`, or raises `Unusable`."""
+def exceeded_limit(mlp: Mlp) -> str | None:
+    """Returns the first limit that an MLP exceeds, as a clause for `Unusable`, if there is one."""
     if mlp.layer_norm:
-        raise Unusable("network.layer_norm is set, and they compute plain MLPs only")
+        return "network.layer_norm is set, and they compute plain MLPs only"
     if mlp.activation not in _ACTIVATIONS:
-        raise Unusable(
-            f"network.activation is {mlp.activation}, and they have only {', '.join(_ACTIVATIONS)}"
-        )
+        return f"network.activation is {mlp.activation}, and they have only {', '.join(_ACTIVATIONS)}"
     if not 1 <= len(mlp.hidden) <= MAX_LAYERS:
-        raise Unusable(f"network.hidden has {len(mlp.hidden)} layers, and they take 1 to {MAX_LAYERS}")
+        return f"network.hidden has {len(mlp.hidden)} layers, and they take 1 to {MAX_LAYERS}"
     weights = sum(a * b for a, b in itertools.pairwise((mlp.critic_features, *mlp.hidden)))
     for what, count, limit in (
         ("units in a layer of network.hidden", max(mlp.hidden), MAX_WIDTH),
@@ -33,5 +31,5 @@ def require_within_limits(mlp: Mlp) -> Mlp:
         ("weights in the hidden layers of one network", weights, MAX_WEIGHTS),
     ):
         if count > limit:
-            raise Unusable(f"there are {count:,} {what}, and they take at most {limit:,}")
-    return mlp
+            return f"there are {count:,} {what}, and they take at most {limit:,}"
+    return None

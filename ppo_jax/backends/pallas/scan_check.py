@@ -8,17 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppo_jax.algo.backend import Backend
-from ppo_jax.backends.mlp import Unusable
-from ppo_jax.backends.workload import Workload
+from ppo_jax.backends.base import Unusable, Workload
+from ppo_jax.backends.xla import XlaBackend
 
 _SUMS = 3  # not a power of two, so that the kernel has to pad them
 
 
-def require_same_scans(backend: Backend, job: Workload) -> None:
+def require_same_scans(backend: XlaBackend, workload: Workload) -> None:
     """Raises `Unusable` unless `backend.scan_steps` agrees with `jax.lax.scan`, in both directions."""
-    assert job.ppo.rollout_steps
-    rng, steps, agents = np.random.default_rng(0), job.ppo.rollout_steps, job.num_agents
+    assert workload.ppo.rollout_steps
+    rng, steps, agents = np.random.default_rng(0), workload.ppo.rollout_steps, workload.num_agents
     added, ended = rng.random((steps, _SUMS, agents), np.float32), rng.random((steps, agents)) < 0.2
     expected = jax.jit(functools.partial(_episode_sums, jax.lax.scan))(added, ended, 0.9)
     try:

@@ -4,13 +4,13 @@ from typing import Any
 
 import jax
 
-from ppo_jax.algo.backend import Backend
 from ppo_jax.backends import self_check
-from ppo_jax.backends.mlp import Unusable, describe
+from ppo_jax.backends.base import BackendOption, Unusable, Workload
+from ppo_jax.backends.mlp import describe, why_not_an_mlp
 from ppo_jax.backends.pallas import scan_check, timing
-from ppo_jax.backends.pallas.eligibility import require_within_limits
+from ppo_jax.backends.pallas.eligibility import exceeded_limit
 from ppo_jax.backends.pallas.tuning import Tuning
-from ppo_jax.backends.workload import Workload
+from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.policy.policy import Policy
 
 TOLERANCE = 0.03  # several times what 16-bit rounding does, and far less than what a mistake does
@@ -18,20 +18,23 @@ TOLERANCE = 0.03  # several times what 16-bit rounding does, and far less than w
 _AMPERE = 8  # the first compute capability with bfloat16 products
 
 
-def checked_backend(policy: Policy, job: Workload, device: Any, required: bool) -> Backend:
-    """Returns the fused backend, or raises `Unusable`. On a CPU its kernels are interpreted.
+def _unsupported(policy: Policy, workload: Workload, device: Any) -> str | None:
+    if workload.absent_agents:
+        return "they take no env with several agents"
+    if workload.vmapped:
+        return "they take one run at a time"
+    major = _capability(device).partition(".")[0]  # on AMD GPUs a name, such as gfx942
+    if device.platform != "cpu" and not (
+        device.platform == "gpu" and major.isdigit() and int(major) >= _AMPERE
+    ):
+        return f"they need an NVIDIA GPU from Ampere on, and the device is {device.device_kind}"
+    return why_not_an_mlp(policy) or exceeded_limit(describe(policy))
 
-    Args:
-        required: Whether the user asked for these kernels by name. If not, the streamed form must also be
-            faster than XLA on this device, or have been the run's choice before.
-    """
-    if job.absent_agents:
-        raise Unusable("they take no env with several agents")
-    if job.vmapped:
-        raise Unusable("they take one run at a time")
+
+def _create(policy: Policy, workload: Workload, device: Any, required: bool) -> XlaBackend:
+    """Unless `required`, the streamed form must beat XLA on this device, or have been the run's choice."""
     interpret = device.platform == "cpu"
-    capability = "" if interpret else _capability(device)
-    tuning = Tuning.of(require_within_limits(describe(policy)), capability)
+    tuning = Tuning.of(describe(policy), _capability(device))
     must_beat_xla = tuning.streamed and not required
     if must_beat_xla and jax.process_count() > 1:
         raise Unusable(
@@ -46,15 +49,15 @@ def checked_backend(policy: Policy, job: Workload, device: Any, required: bool) 
     if not (interpret or triton.is_available()):
         raise Unusable(f"jax {jax.__version__} lacks Pallas's Triton back end, which jax 0.11 has")
     backend = FusedBackend(policy, tuning, interpret)
-    self_check.require_agreement(backend, job, TOLERANCE)
-    scan_check.require_same_scans(backend, job)
-    if must_beat_xla and job.previous != backend.name:
-        _require_faster_than_xla(backend, job)
+    self_check.require_agreement(backend, workload, TOLERANCE)
+    scan_check.require_same_scans(backend, workload)
+    if must_beat_xla and workload.previous != backend.name:
+        _require_faster_than_xla(backend, workload)
     return backend
 
 
-def _require_faster_than_xla(backend: Backend, job: Workload) -> None:
-    fused, xla = timing.iteration_seconds([backend, Backend(backend.policy)], job)
+def _require_faster_than_xla(backend: XlaBackend, workload: Workload) -> None:
+    fused, xla = timing.iteration_seconds([backend, XlaBackend(backend.policy)], workload)
     if not fused < xla:
         raise Unusable(
             f"on this device an iteration's networks took them {1000 * fused:,.2f} ms, and XLA "
@@ -63,9 +66,14 @@ def _require_faster_than_xla(backend: Backend, job: Workload) -> None:
 
 
 def _capability(device: Any) -> str:
-    """Returns a compute capability such as `9.0`, or raises `Unusable` if it is too low."""
-    capability = str(getattr(device, "compute_capability", ""))
-    major = capability.partition(".")[0]  # on AMD GPUs a name, such as gfx942
-    if device.platform != "gpu" or not major.isdigit() or int(major) < _AMPERE:
-        raise Unusable(f"they need an NVIDIA GPU from Ampere on, and the device is {device.device_kind}")
-    return capability
+    """Returns a GPU's compute capability, such as `9.0`, and nothing for another device."""
+    return str(getattr(device, "compute_capability", ""))
+
+
+def _warning(device: Any) -> str | None:
+    if device.platform == "cpu":
+        return "The fused kernels are interpreted on a CPU, which is slow and only for checking them."
+    return None
+
+
+FUSED = BackendOption("fused", "gpu", _unsupported, _create, warning=_warning)

@@ -8,24 +8,24 @@ import jax
 import numpy as np
 from jax import lax
 
-from ppo_jax.algo.backend import Backend
 from ppo_jax.algo.minibatches import as_rows
+from ppo_jax.backends.base import Workload
 from ppo_jax.backends.trial import Trial, make_trial
-from ppo_jax.backends.workload import Workload
+from ppo_jax.backends.xla import XlaBackend
 
 _TURNS = 5
 _UNROLL = 8  # as in a rollout
 
 
 def iteration_seconds(
-    backends: Sequence[Backend], job: Workload, clock: Callable[[], float] = time.perf_counter
+    backends: Sequence[XlaBackend], workload: Workload, clock: Callable[[], float] = time.perf_counter
 ) -> list[float]:
     """Returns the time that each backend of one policy takes for an iteration, without the env.
 
     They take turns and each one's best counts, so that a passing load on the device decides nothing.
     """
-    trial = make_trial(backends[0].policy, job)
-    programs = [jax.jit(_iteration(backend, job)) for backend in backends]
+    trial = make_trial(backends[0].policy, workload)
+    programs = [jax.jit(_iteration(backend, workload)) for backend in backends]
     for program in programs:
         jax.block_until_ready(program(trial))  # compiles it
 
@@ -38,15 +38,18 @@ def iteration_seconds(
     return np.min(turns, axis=0).tolist()
 
 
-def _iteration(backend: Backend, job: Workload) -> Callable[[Trial], Any]:
+def _iteration(backend: XlaBackend, workload: Workload) -> Callable[[Trial], Any]:
     """Returns a function that acts for a rollout, computes its values, and makes a whole update."""
-    ppo = job.ppo
+    ppo = workload.ppo
     assert ppo.minibatches
     updates, pieces = ppo.epochs * ppo.minibatches, ppo.minibatches
 
     def iteration(trial: Trial) -> Any:
         weights, observation, noise, batch, minibatches, adam, hp = trial
-        acting_weights, memory = backend.acting_weights(weights), backend.policy.no_memory(job.num_agents)
+        acting_weights, memory = (
+            backend.acting_weights(weights),
+            backend.policy.no_memory(workload.num_agents),
+        )
 
         def act(inputs: Any, _: None) -> Any:
             # Without the barrier XLA would see that every step is the same, and compute only one.

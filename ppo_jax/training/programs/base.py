@@ -1,112 +1,122 @@
-"""What the host loop drives, and its form for JAX envs: one compiled program that holds all state."""
+"""This module holds the interface between the training loop and a compiled program, and compiles one."""
 
-import functools
-from collections.abc import Callable, Mapping
+import concurrent.futures
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 
-from ppo_jax.algo.evaluate import EpisodeStats, Evaluator
+from ppo_jax.algo.evaluate import EpisodeStats
 from ppo_jax.algo.hyperparams import TracedInputs
-from ppo_jax.algo.ppo import PPO, Metrics
-from ppo_jax.algo.state import TrainState
+from ppo_jax.algo.metrics import Metrics
+from ppo_jax.algo.ppo import PPO
 from ppo_jax.config.schema import Config
-from ppo_jax.envs.vector import VectorEnv
+from ppo_jax.export.model import OnnxExporter
 from ppo_jax.policy.policy import Weights
-from ppo_jax.run import named_arrays
 from ppo_jax.run.checkpoints import Arrays
-from ppo_jax.training import memory
+from ppo_jax.training import memory, signals
+from ppo_jax.training.envs import TrainingEnv
 from ppo_jax.training.mesh import EnvMesh
 
 CompileJob = Callable[[], None]
+AllGather = Callable[[Any], list[Any]]
 
 
 @dataclass(frozen=True)
-class ProgramSpec:
-    """What a program is made from.
+class TrainingSetup:
+    """A TrainingSetup is what all runs of one program have in common. `build_training` makes it.
 
     Attributes:
-        gather: Called by every process with JSON data or a dict of arrays, it returns that of each.
+        config, traced: Those of the first run, resolved. The others differ only in what is traced.
+        mesh: The devices that share one run's envs.
+        exporters: By behavior.
         compiler_options: XLA's options for all that is compiled.
+        vmapped_runs: The number of runs if they are vmapped, as a sweep's are; None for a single run.
+        all_gather: Called by every process with JSON data or a dict of arrays, it returns that of each.
     """
 
+    config: Config
+    env: TrainingEnv
     ppo: PPO
     traced: TracedInputs
-    config: Config
     mesh: EnvMesh
-    gather: Callable[[Any], list[Any]]
+    exporters: Mapping[str, OnnxExporter]
     compiler_options: dict[str, Any]
+    vmapped_runs: int | None
+    all_gather: AllGather
+
+    def backend_names(self) -> dict[str, str]:
+        """Returns the name of each behavior's backend."""
+        return {name: learner.backend.name for name, learner in self.ppo.learners.items()}
+
+    def compile(self, lowered: Any, check_memory: bool = False) -> Any:
+        """Compiles a lowered function. With `check_memory`, one that cannot fit on the device is refused."""
+        compiled = lowered.compile(self.compiler_options)
+        if check_memory:
+            memory.check_compiled(compiled, self.config)
+        return compiled
+
+
+class RunStart(NamedTuple):
+    """A RunStart is what a program needs to begin or continue one run."""
+
+    seed: np.uint32
+    traced: TracedInputs
+    saved: Arrays | None  # the arrays of the checkpoint to continue; None to begin at step 0
+    weights: dict[str, Weights]  # at step 0, for the behaviors that do not begin with random ones
 
 
 class TrainProgram(Protocol):
-    """Training as the host loop sees it. Results that are jax arrays may still be on their way.
+    """A TrainProgram holds the state of one or more runs on the device, and advances them together.
+
+    Its methods return a result for each run. Arrays in those may still be on their way from the device.
 
     Attributes:
-        asynchronous: `advance` returns before its work is done.
-        iteration: How many have been dispatched.
+        asynchronous: Whether `advance` returns before its work is done.
+        max_iterations: The most that one call of `advance` takes.
     """
 
     asynchronous: bool
-    iteration: int
+    max_iterations: int
 
     def check(self, saved: Arrays) -> None:
         """Raises `Mismatch` unless a checkpoint's arrays fit."""
 
-    def lower(self, fresh: bool) -> list[CompileJob]:
-        """Traces all that training will need. The jobs compile it, on any threads."""
+    def compile_jobs(self, needs_init: bool) -> list[CompileJob]:
+        """Traces all that training will need, and returns the jobs that compile it, on any threads.
 
-    def start(self, weights: Mapping[str, Weights]) -> None:
-        """Begins at step 0, with these weights for the behaviors that have any."""
+        Args:
+            needs_init: Whether any run begins at step 0.
+        """
 
-    def restore(self, saved: Arrays) -> None:
-        """Continues from a `snapshot`."""
+    def load(self, starts: Sequence[RunStart | None]) -> None:
+        """Gives the compiled program the state of each run. None stands for a run that does not train."""
 
-    def advance(self, count: int) -> Metrics:
-        """Dispatches at least one iteration and at most `count`. If it raises, it has dispatched none."""
+    def advance(self, iterations: int) -> Sequence[Metrics]:
+        """Dispatches so many iterations. If it raises, it has dispatched none."""
 
-    def snapshot(self) -> Mapping[str, Any]:
-        """A copy of the whole state, as named arrays."""
+    def snapshot(self) -> Sequence[Mapping[str, Any]]:
+        """Returns a copy of the whole state, as named arrays."""
 
-    def evaluate(self) -> dict[str, EpisodeStats]:
+    def evaluate(self) -> Sequence[dict[str, EpisodeStats]]:
         """Plays the evaluation's episodes with the present weights."""
 
     def close(self) -> None:
         """Frees whatever it holds."""
 
 
-def with_weights(state: TrainState, weights: Mapping[str, Weights]) -> TrainState:
-    given = {name: state.learners[name]._replace(weights=own) for name, own in weights.items()}
-    return state._replace(learners=state.learners | given)
-
-
-def weights_of(state: TrainState) -> dict[str, Weights]:
-    return {name: learner.weights for name, learner in state.learners.items()}
-
-
-def copy_by_name(state: TrainState) -> dict[str, jax.Array]:
-    return jax.tree.map(jnp.copy, named_arrays.to_arrays(state))
-
-
-def evaluation(setup: ProgramSpec, env: VectorEnv) -> Callable[..., dict[str, EpisodeStats]]:
-    """As a function of the weights and the env's params."""
-    ppo, settings = setup.ppo, setup.config.eval
-    assert settings.episodes is not None
-    referee = Evaluator(
-        env, settings.episodes, settings.seed, ppo.self_play.behavior if ppo.self_play else None
-    )
-    policies = {name: learner.backend.policy for name, learner in ppo.learners.items()}
-    return functools.partial(referee.play, policies, settings.sample)
-
-
-def lowered_for_training(jitted: Any, setup: ProgramSpec, *arguments: Any) -> Any:
-    """Lowers a program as the first behavior's backend does. Every backend's gives the same results."""
-    return next(iter(setup.ppo.learners.values())).backend.lower(jitted, *arguments)
-
-
-def compiled(lowered: Any, setup: ProgramSpec, checked: bool = False) -> Any:
-    program = lowered.compile(setup.compiler_options)
-    if checked:
-        memory.check_compiled(program, setup.config)
-    return program
+def run_compile_jobs(jobs: Sequence[CompileJob], give_up: Callable[[], object] = lambda: False) -> bool:
+    """Compiles on other threads, so that this one handles signals. Returns False if it gave up waiting."""
+    pool = concurrent.futures.ThreadPoolExecutor(thread_name_prefix="ppo_jax compiler")
+    waiting = {pool.submit(job) for job in jobs}
+    pool.shutdown(wait=False)
+    try:
+        while waiting and not give_up():
+            done, waiting = concurrent.futures.wait(waiting, timeout=0.05)
+            for job in done:
+                job.result()
+    finally:
+        if waiting:  # a compilation cannot be cancelled, and at exit Python would wait for its thread
+            signals.skip_exit_handlers.set()
+    return not waiting

@@ -13,11 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from ppo_jax.algo import rollout
-from ppo_jax.algo.backend import Backend
 from ppo_jax.algo.learner import Learner
-from ppo_jax.algo.rollout import PolicyStep
 from ppo_jax.algo.state import AgentState
+from ppo_jax.algo.trajectory import PolicyStep, act, store_transition
+from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.envs.behaviors import BehaviorSplitter, Observation, Transition
 from ppo_jax.envs.host.buffers import Layout, StepLayouts
 from ppo_jax.policy.distributions import Action, Noise
@@ -60,12 +59,12 @@ class HostActor:
     ) -> None:
         self._layouts, self._like, self.splitter = layouts, like, splitter
         self._backends = {name: learner.backend for name, learner in learners.items()}
-        policies = {name: backend.policy for name, backend in self._backends.items()}
+        self._policies = policies = {name: learner.policy for name, learner in learners.items()}
         rows = {name: layouts.rows * agents for name, agents in splitter.agents.items()}
         self.device = acting_device(policies, like, rows)
         if self.device != jax.local_devices()[0]:
             self._backends = {
-                name: Backend(Policy(policy.spec, policy.config, learners[name].ppo.normalize_obs))
+                name: XlaBackend(Policy(policy.spec, policy.config, learners[name].config.normalize_obs))
                 for name, policy in policies.items()
             }
         self._acting_like = jax.eval_shape(self._acting_weights, like)
@@ -117,9 +116,9 @@ class HostActor:
         nothing: Any = None  # of the last step, only its memory and its outcome matter here
         for name, transition in self.transitions(given, given).items():
             last = PolicyStep(nothing, nothing, given[f"{name}/memory"], nothing)
-            agents, _ = rollout.store_transition(AgentState(nothing, nothing, nothing), last, transition)
+            agents, _ = store_transition(AgentState(nothing, nothing, nothing), last, transition)
             noise = Noise(given[f"{name}/gumbel"], given[f"{name}/normal"])
-            decision = rollout.act(self._backends[name], weights[name], agents, noise)
+            decision = act(self._policies[name], self._backends[name], weights[name], agents, noise)
             own = {"memory": decision.memory, "log_prob": decision.log_prob, **decision.action._asdict()}
             actions[name], rest = decision.env_action, rest | {f"{name}/{key}": x for key, x in own.items()}
         return _pack(self.outputs, self.splitter.actions(actions) | rest)

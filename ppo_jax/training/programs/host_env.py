@@ -2,47 +2,49 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppo_jax.algo import rollout
 from ppo_jax.algo.evaluate import EpisodeStats
 from ppo_jax.algo.hyperparams import TracedInputs
-from ppo_jax.algo.ppo import Metrics
-from ppo_jax.algo.rollout import Rollout, TruncationObs
-from ppo_jax.algo.state import AgentState, TrainState, env_axes
-from ppo_jax.envs.behaviors import BehaviorSplitter, Observation
+from ppo_jax.algo.metrics import Metrics
+from ppo_jax.algo.state import AgentState, TrainState
+from ppo_jax.algo.trajectory import Rollout, TruncationObs, store_transition
+from ppo_jax.envs.behaviors import Observation
+from ppo_jax.envs.curriculum import LESSON
 from ppo_jax.envs.host import episode_log
 from ppo_jax.envs.host.buffers import StepLayouts
 from ppo_jax.envs.host.episode_log import EpisodeLog
-from ppo_jax.envs.host.pool import EnvPool, WorkerConfig
+from ppo_jax.envs.host.pool import EnvPool
 from ppo_jax.errors import TrainingError
 from ppo_jax.policy.policy import Weights
 from ppo_jax.run import named_arrays
 from ppo_jax.run.checkpoints import Arrays
-from ppo_jax.training.mesh import REPLICATED
+from ppo_jax.training.envs import HostTrainingEnv
 from ppo_jax.training.programs import host_evaluation
-from ppo_jax.training.programs.base import CompileJob, ProgramSpec, compiled, weights_of, with_weights
+from ppo_jax.training.programs.base import CompileJob, RunStart, TrainingSetup, TrainProgram
 from ppo_jax.training.programs.host_actor import HostActor, unpack
+from ppo_jax.utils.collectives import REPLICATED
 from ppo_jax.utils.console import info, warn
 
 _MAX_EVALUATION_ENVS = 16
 
 
-class HostEnvProgram:
+class HostEnvProgram(TrainProgram):
     """No call donates the state, so a failure in the middle of a rollout leaves the last one whole.
 
     With several processes, each steps its own share of the envs, and has one device of the mesh.
     """
 
     asynchronous = False
+    max_iterations = 1
 
-    def __init__(self, setup: ProgramSpec, worker_config: WorkerConfig, splitter: BehaviorSplitter) -> None:
-        self.iteration = 0
+    def __init__(self, setup: TrainingSetup, env: HostTrainingEnv) -> None:
+        worker_config, splitter = env.worker_config, env.splitter
         ppo, config, mesh = setup.ppo, setup.config, setup.mesh
         self._setup, self._ppo, self._config, self._mesh = setup, ppo, config, mesh
         self._worker_config, self._splitter = worker_config, splitter
@@ -54,8 +56,8 @@ class HostEnvProgram:
         report = report.views(report.zeros())
         self._first = Observation({name: report[name] for name in layouts.final.fields}, report.get("mask"))
         self._like: TrainState = jax.eval_shape(self._init, np.uint32(0), setup.traced, self._first)
-        self._axes = env_axes(self._like)
-        self._actor = actor = HostActor(ppo.learners, weights_of(self._like), layouts, splitter)
+        self._axes = ppo.env_axes()
+        self._actor = actor = HostActor(ppo.learners, self._like.weights(), layouts, splitter)
         # Row t of the inputs holds the outcome of step t - 1, so there is one more than there are steps.
         self._inputs = actor.inputs.zeros(ppo.rollout_steps + 1)
         self._outputs = actor.outputs.zeros(ppo.rollout_steps)
@@ -76,8 +78,13 @@ class HostEnvProgram:
     def _prepare(self, state: TrainState, traced: TracedInputs) -> Any:
         """The weights that a rollout acts with, its lesson, and its noise and first memories."""
         memories = {name: agents.memory for name, agents in state.agents.items()}
-        lesson = state.lesson.index + 1 if state.lesson else jnp.int32(0)
-        return self._actor.bundled(weights_of(state)), lesson, self._ppo.explore(state, traced)[1], memories
+        lesson = jnp.int32(self._lesson(state))
+        return (
+            self._actor.bundled(state.weights()),
+            lesson,
+            self._ppo.sample_noise(state, traced)[1],
+            memories,
+        )
 
     def _learn(
         self, state: TrainState, traced: TracedInputs, words: tuple[jax.Array, ...]
@@ -88,14 +95,14 @@ class HostEnvProgram:
             report, final = unpack(actor.inputs, words[0]), unpack(self._layouts.final, words[2])
             agents, decisions, rollouts = dict(agents), actor.decisions(words[1]), {}
             for name, transition in actor.transitions(report, final).items():
-                agents[name], recorded = rollout.store_transition(agents[name], decisions[name], transition)
+                agents[name], recorded = store_transition(agents[name], decisions[name], transition)
                 # Any step may truncate an episode, so each is a span of its own.
                 rollouts[name] = Rollout(
                     recorded, TruncationObs(transition.final_obs, decisions[name].memory)
                 )
             return agents, rollouts
 
-        state, _ = self._ppo.explore(state, traced)
+        state, _ = self._ppo.sample_noise(state, traced)
         agents, rollouts = jax.lax.scan(
             step, state.agents, (words[0][1:], *words[1:]), unroll=self._ppo.unroll
         )
@@ -105,7 +112,7 @@ class HostEnvProgram:
     def _words(self) -> Any:
         return self._mesh.from_local((self._inputs, self._outputs, self._finals), 1)
 
-    def lower(self, fresh: bool) -> list[CompileJob]:
+    def compile_jobs(self, needs_init: bool) -> list[CompileJob]:
         self._pool.launch()
         like, traced, mesh, axes = self._like, self._traced, self._mesh, self._axes
         lowered = {
@@ -116,9 +123,9 @@ class HostEnvProgram:
                 self._prepare, (axes, REPLICATED), (REPLICATED, REPLICATED, 1, 0)
             ).lower(like, traced),
             "turn": self._actor.lower(),
-            "bundle": jax.jit(self._actor.bundled).lower(weights_of(like)),
+            "bundle": jax.jit(self._actor.bundled).lower(like.weights()),
         }
-        if fresh:
+        if needs_init:
             lowered["init"] = mesh.jit(self._init, (REPLICATED, REPLICATED, 0), axes).lower(
                 self._seed, traced, self._first
             )
@@ -129,7 +136,7 @@ class HostEnvProgram:
     def _compile(self, name: str, lowered: Any) -> None:
         elsewhere = name == "turn" and self._actor.device != jax.local_devices()[0]
         self._compiled[name] = (
-            lowered.compile() if elsewhere else compiled(lowered, self._setup, name == "learn")
+            lowered.compile() if elsewhere else self._setup.compile(lowered, name == "learn")
         )
 
     # Starting and resuming.
@@ -137,16 +144,26 @@ class HostEnvProgram:
     def check(self, saved: Arrays) -> None:
         named_arrays.check(self._like, _without_envs(saved))
 
-    def start(self, weights: Mapping[str, Weights]) -> None:
+    def load(self, starts: Sequence[RunStart | None]) -> None:
+        (start,) = starts
+        assert start
+        if start.saved is None:
+            self._start(start.weights)
+        else:
+            self._restore(start.saved)
+
+    def _lesson(self, state: TrainState | None) -> Any:
+        """Returns the lesson as host envs count it: from 1, and 0 without a curriculum."""
+        return self._ppo.env_params(state.extras if state else {}, self._setup.traced).get(LESSON, -1) + 1
+
+    def _start(self, weights: Mapping[str, Weights]) -> None:
         with self._all_or_none():
             self._open()
-            self._history.begin(
-                self._pool, np.ones(self._pool.count, bool), False, int(bool(self._ppo.curriculum))
-            )
+            self._history.begin(self._pool, np.ones(self._pool.count, bool), False, self._lesson(None))
         state = self._compiled.pop("init")(self._seed, self._traced, self._mesh.from_local(self._seen(), 0))
-        self._state = with_weights(state, self._mesh.place(weights, REPLICATED))
+        self._state = state.with_weights(self._mesh.place(weights, REPLICATED))
 
-    def restore(self, saved: Arrays) -> None:
+    def _restore(self, saved: Arrays) -> None:
         state: TrainState = named_arrays.from_arrays(
             self._like, {k: x.copy() for k, x in _without_envs(saved).items()}
         )
@@ -154,7 +171,7 @@ class HostEnvProgram:
         with self._all_or_none():
             self._open()
             lost = ~self._replay({name: agents.observation for name, agents in state.agents.items()})
-            self._history.begin(self._pool, lost, True, int(state.lesson.index) + 1 if state.lesson else 0)
+            self._history.begin(self._pool, lost, True, int(self._lesson(state)))
         if lost.any():
             warn(
                 f"Replaying its seed and actions did not bring {lost.sum():,} of the {len(lost):,} envs "
@@ -169,7 +186,7 @@ class HostEnvProgram:
                     kept[self._rows(name)] = now
                 for array in (agents.memory, sums.discounted_return, sums.running.T):
                     array[self._rows(name)][lost.repeat(self._splitter.agents[name])] = 0  # type: ignore[index]
-        self._state, self.iteration = self._mesh.place(state, self._axes), int(saved["iteration"])
+        self._state = self._mesh.place(state, self._axes)
 
     def _rows(self, behavior: str) -> slice:
         """This process's agents among all."""
@@ -196,9 +213,9 @@ class HostEnvProgram:
         try:
             yield
         except TrainingError as error:
-            self._setup.gather(str(error))
+            self._setup.all_gather(str(error))
             raise
-        for process, cause in enumerate(self._setup.gather(None)):
+        for process, cause in enumerate(self._setup.all_gather(None)):
             if cause:
                 raise TrainingError(f"In process {process}, {cause}")
 
@@ -227,7 +244,7 @@ class HostEnvProgram:
         turn, bundle = self._compiled["turn"], jax.device_put(bundle, self._actor.device)
         return lambda words: np.asarray(turn(words, *bundle))
 
-    def advance(self, count: int) -> Metrics:
+    def advance(self, iterations: int) -> Sequence[Metrics]:
         bundle, *rest = self._mesh.local(self._compiled["prepare"](self._state, self._traced))
         turn, given, buffers = self._turn(bundle), self._given, self._pool.buffers
         # This waits for the last update, which may be reading the buffers until then.
@@ -240,8 +257,7 @@ class HostEnvProgram:
         self._state, report = self._compiled["learn"](self._state, self._traced, self._words())
         ended = given["terminated"][1:] | given["truncated"][1:]
         self._history.extend(self._outputs[:, : len(buffers.action_words)], ended, buffers)
-        self.iteration += 1
-        return self._mesh.local(report)
+        return [self._mesh.local(report)]
 
     def _collect(self, turn: Callable[[np.ndarray], np.ndarray]) -> None:
         buffers, step_envs, actor = self._pool.buffers, self._pool.run, self._actor
@@ -256,16 +272,16 @@ class HostEnvProgram:
             reports[t + 1], finals[t] = buffers.report_words, buffers.final_words
             memories[t + 1] = next_memories[t]
 
-    def snapshot(self) -> Mapping[str, Any]:
+    def snapshot(self) -> Sequence[Mapping[str, Any]]:
         if self._mesh.collectives.count == 1:
-            return named_arrays.to_arrays(self._state) | self._history.arrays()
-        episodes = episode_log.combined(self._setup.gather(self._history.arrays()))
-        return self._mesh.local(self._compiled["snapshot"](self._state)) | episodes
+            return [named_arrays.to_arrays(self._state) | self._history.arrays()]
+        episodes = episode_log.combined(self._setup.all_gather(self._history.arrays()))
+        return [self._mesh.local(self._compiled["snapshot"](self._state)) | episodes]
 
-    def evaluate(self) -> dict[str, EpisodeStats]:
-        turn = self._turn(self._compiled["bundle"](self._mesh.local(weights_of(self._state))))
+    def evaluate(self) -> Sequence[dict[str, EpisodeStats]]:
+        turn = self._turn(self._compiled["bundle"](self._mesh.local(self._state.weights())))
         limit = self._worker_config.probe.max_episode_steps
-        return host_evaluation.play(self._players, self._actor, turn, self._config.eval, limit)
+        return [host_evaluation.play(self._players, self._actor, turn, self._config.eval, limit)]
 
     def close(self) -> None:
         self._state = None

@@ -1,90 +1,168 @@
-"""TODO."""
+"""This module holds the program for JAX envs, in which whole iterations run on the device."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from ppo_jax.algo.evaluate import EpisodeStats
-from ppo_jax.algo.ppo import JaxPPO, Metrics
-from ppo_jax.algo.state import TrainState, env_axes
-from ppo_jax.envs.vector import VectorEnv
-from ppo_jax.policy.policy import Weights
+from ppo_jax.algo.evaluate import EpisodeStats, Evaluator
+from ppo_jax.algo.hyperparams import TracedInputs
+from ppo_jax.algo.metrics import Metrics
+from ppo_jax.algo.ppo import MAX_ITERATIONS_PER_DISPATCH
+from ppo_jax.algo.self_play import self_play_behavior
+from ppo_jax.algo.state import TrainState
 from ppo_jax.run import named_arrays
 from ppo_jax.run.checkpoints import Arrays
-from ppo_jax.training.mesh import REPLICATED
-from ppo_jax.training.programs.base import (
-    CompileJob,
-    ProgramSpec,
-    compiled,
-    copy_by_name,
-    evaluation,
-    lowered_for_training,
-    weights_of,
-    with_weights,
-)
+from ppo_jax.training.envs import JaxTrainingEnv
+from ppo_jax.training.mesh import EnvMesh
+from ppo_jax.training.programs.base import CompileJob, RunStart, TrainingSetup, TrainProgram
+from ppo_jax.utils.collectives import FIRST_AXIS, REPLICATED
 
 
-class JaxEnvProgram:
-    """`env` is the one of training, and `fixed_env` the same without a curriculum."""
+class JaxEnvProgram(TrainProgram):
+    """A JaxEnvProgram trains one run, or several with the same shapes under `jax.vmap`.
+
+    The devices split a single run's envs. Vmapped runs they split whole, with no communication. A vmapped
+    run that has ended goes on computing, and nothing reads its results.
+
+    Attributes:
+        lowered: The functions that `compile_jobs` has traced and its jobs have not yet compiled, by name.
+    """
 
     asynchronous = True
+    max_iterations = MAX_ITERATIONS_PER_DISPATCH
 
-    def __init__(self, setup: ProgramSpec, env: VectorEnv, fixed_env: VectorEnv) -> None:
-        self.iteration = 0
-        self._setup, self._mesh, self._fixed_env = setup, setup.mesh, fixed_env
-        self._ppo, self._seed = JaxPPO(setup.ppo, env), np.uint32(setup.config.seed)
-        self._traced = setup.mesh.place(setup.traced, REPLICATED)
-        self._init = jax.jit(self._ppo.init)
-        self._like: TrainState = self._init.eval_shape(self._seed, setup.traced)
-        self._axes = env_axes(self._like)
+    def __init__(self, setup: TrainingSetup, env: JaxTrainingEnv) -> None:
+        self._setup, self._env, self._num_runs = setup, env, setup.vmapped_runs
+        if self._num_runs is None:
+            self._mesh, self._state_axes, self._run_axis = setup.mesh, setup.ppo.env_axes(), REPLICATED
+        else:
+            self._mesh = EnvMesh.dividing(self._num_runs, setup.config.devices)
+            self._state_axes = self._run_axis = FIRST_AXIS
+        self._init = jax.jit(functools.partial(setup.ppo.init_with_envs, env.vector))
+        self._abstract_state: TrainState = self._init.eval_shape(np.uint32(0), setup.traced)
         self.lowered: dict[str, Any] = {}
         self._compiled: dict[str, Any] = {}
         self._state: Any = None
+        self._traced: Any = None  # without `aux_data`, of which all runs share one copy
+        self._aux_data: Any = None
 
     def check(self, saved: Arrays) -> None:
-        named_arrays.check(self._like, saved)
+        named_arrays.check(self._abstract_state, saved)
 
-    def lower(self, fresh: bool) -> list[CompileJob]:
-        like, traced, mesh, axes = self._like, self._setup.traced, self._mesh, self._axes
-        advance = mesh.shard_map(
-            self._ppo.advance, (axes, REPLICATED, REPLICATED), (axes, REPLICATED), donate_argnums=0
+    def compile_jobs(self, needs_init: bool) -> list[CompileJob]:
+        setup, mesh, state_axes, run_axis = self._setup, self._mesh, self._state_axes, self._run_axis
+        state, traced = self._shapes_over_runs((self._abstract_state, setup.traced._replace(aux_data={})))
+
+        def advance(state: TrainState, traced: TracedInputs, aux_data: Any, iterations: jax.Array) -> Any:
+            def advance_run(state: TrainState, traced: TracedInputs) -> tuple[TrainState, Metrics]:
+                return setup.ppo.advance(
+                    self._env.vector, state, traced._replace(aux_data=aux_data), iterations
+                )
+
+            return self._over_runs(advance_run)(state, traced)
+
+        in_axes, out_axes = (state_axes, run_axis, REPLICATED, REPLICATED), (state_axes, run_axis)
+        jitted = mesh.shard_map(advance, in_axes, out_axes, donate_argnums=0)
+        backend = next(
+            iter(setup.ppo.learners.values())
+        ).backend  # every backend's lowering gives the same bits
+        self.lowered = {"advance": backend.lower(jitted, state, traced, setup.traced.aux_data, np.int32(1))}
+        if needs_init:
+            is_split = setup.mesh.collectives.count > 1
+            init = setup.mesh.jit(self._init, REPLICATED, state_axes) if is_split else self._init
+            self.lowered["init"] = init.lower(np.uint32(0), setup.traced)
+        if setup.config.eval.enabled and jax.process_index() == 0:
+            self.lowered["evaluate"] = self._evaluation().lower(state.weights(), traced.env_params)
+        self.lowered["snapshot"] = mesh.jit(self._over_runs(_copy_by_name), (state_axes,), run_axis).lower(
+            state
         )
-        self.lowered = {"advance": lowered_for_training(advance, self._setup, like, traced, np.int32(1))}
-        if fresh:
-            init = self._init if mesh.collectives.count == 1 else mesh.jit(self._init, REPLICATED, axes)
-            self.lowered["init"] = init.lower(self._seed, traced)
-        if self._setup.config.eval.enabled and jax.process_index() == 0:
-            play = jax.jit(evaluation(self._setup, self._fixed_env))
-            self.lowered["evaluate"] = play.lower(weights_of(like), traced.env_params)
-        self.lowered["snapshot"] = mesh.jit(copy_by_name, (axes,), REPLICATED).lower(like)
         return [functools.partial(self._compile, name) for name in self.lowered]
 
-    def _compile(self, name: str) -> None:
-        self._compiled[name] = compiled(self.lowered.pop(name), self._setup, checked=name == "advance")
+    def load(self, starts: Sequence[RunStart | None]) -> None:
+        runs = [start and (self._first_state(start), start.traced._replace(aux_data={})) for start in starts]
+        filler = next(filter(None, runs))
+        state, traced = filler
+        if self._num_runs is not None:
+            state, traced = jax.tree.map(_stack, *(run or filler for run in runs))
+            state = self._mesh.place(state, FIRST_AXIS)
+        self._state, self._traced = state, self._mesh.place(traced, self._run_axis)
+        self._aux_data = self._mesh.place(self._setup.traced.aux_data, REPLICATED)
+        self._compiled.pop("init", None)
 
-    def start(self, weights: Mapping[str, Weights]) -> None:
-        state = self._compiled.pop("init")(self._mesh.place(self._seed, REPLICATED), self._traced)
-        self._state = with_weights(state, self._mesh.place(weights, REPLICATED))
-
-    def restore(self, saved: Arrays) -> None:
-        self._state = self._mesh.place(named_arrays.from_arrays(self._like, saved), self._axes)
-        self.iteration = int(saved["iteration"])
-
-    def advance(self, count: int) -> Metrics:
-        self._state, report = self._compiled["advance"](self._state, self._traced, np.int32(count))
-        self.iteration += count
-        return self._mesh.local(report)
-
-    def snapshot(self) -> Mapping[str, Any]:
-        return self._mesh.local(self._compiled["snapshot"](self._state))
-
-    def evaluate(self) -> dict[str, EpisodeStats]:
-        return self._compiled["evaluate"](
-            *self._mesh.local((weights_of(self._state), self._traced.env_params))
+    def advance(self, iterations: int) -> Sequence[Metrics]:
+        self._state, metrics = self._compiled["advance"](
+            self._state, self._traced, self._aux_data, np.int32(iterations)
         )
+        return self._by_run(metrics)
+
+    def snapshot(self) -> Sequence[Mapping[str, Any]]:
+        return self._by_run(self._compiled["snapshot"](self._state))
+
+    def evaluate(self) -> Sequence[dict[str, EpisodeStats]]:
+        # A single run is evaluated on one device, and needs no other process.
+        arguments = self._setup.mesh.local((self._state.weights(), self._traced.env_params))
+        stats = self._compiled["evaluate"](*arguments)
+        return [stats] if self._num_runs is None else self._by_run(stats)
 
     def close(self) -> None:
         self._state = None
+
+    def _evaluation(self) -> Any:
+        """Returns the jitted evaluation, a function of the weights and the env's params."""
+        config, settings = self._setup.config, self._setup.config.eval
+        assert settings.episodes is not None
+        two_sided = self_play_behavior(config, self._env.splitter.agents)
+        evaluator = Evaluator(self._env.eval_vector, settings.episodes, settings.seed, two_sided)
+        policies = {name: learner.policy for name, learner in self._setup.ppo.learners.items()}
+        play = functools.partial(evaluator.play, policies, settings.sample)
+        if self._num_runs is None:
+            return jax.jit(play)
+        return self._mesh.shard_map(jax.vmap(play), FIRST_AXIS, FIRST_AXIS)
+
+    def _compile(self, name: str) -> None:
+        self._compiled[name] = self._setup.compile(self.lowered.pop(name), check_memory=name == "advance")
+
+    def _first_state(self, start: RunStart) -> TrainState:
+        """Returns one run's state, on the devices that share its envs."""
+        mesh = self._setup.mesh
+        if start.saved is not None:
+            state = named_arrays.from_arrays(self._abstract_state, start.saved)
+            return mesh.place(state, self._setup.ppo.env_axes())
+        state = self._compiled["init"](*mesh.place((start.seed, start.traced), REPLICATED))
+        return state.with_weights(mesh.place(start.weights, REPLICATED))
+
+    def _over_runs(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function if self._num_runs is None else jax.vmap(function)
+
+    def _shapes_over_runs(self, tree: Any) -> Any:
+        if self._num_runs is None:
+            return tree
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((self._num_runs, *x.shape), x.dtype), tree)
+
+    def _by_run(self, tree: Any) -> list[Any]:
+        if self._num_runs is None:
+            return [self._mesh.local(tree)]
+        return [jax.tree.map(functools.partial(_LazySlice, run), tree) for run in range(self._num_runs)]
+
+
+class _LazySlice:
+    """A _LazySlice is one run's part of an array that may still be on its way. jax fetches the whole once."""
+
+    def __init__(self, run: int, stacked: jax.Array) -> None:
+        self._run, self._stacked, self.nbytes = run, stacked, stacked.nbytes // len(stacked)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.array(np.asarray(self._stacked)[self._run], dtype)
+
+
+def _copy_by_name(state: TrainState) -> dict[str, jax.Array]:
+    return jax.tree.map(jnp.copy, named_arrays.to_arrays(state))
+
+
+def _stack(*arrays: Any) -> Any:
+    is_key = jax.dtypes.issubdtype(arrays[0].dtype, jax.dtypes.prng_key)
+    return jnp.stack(arrays) if is_key else np.stack(arrays)  # jax would compile once for every shape

@@ -1,249 +1,249 @@
-"""One run on several processes of `jax.distributed`.
+"""This module runs one run on several processes of `jax.distributed`.
 
-Process 0 leads: it runs the ordinary trainer, holds the run's directory and makes every decision. Before each
-thing that takes all devices it tells the others, who do the same thing and nothing else. They answer in the
-same exchange, which is how a signal or an error of theirs reaches it.
+Process 0 is the leader: it runs the ordinary trainer, holds the run's directory and makes every decision.
+Before each call that takes all devices it broadcasts a command, and the followers make the same call and no
+other. They answer in the same exchange, which is how a signal or an error of theirs reaches the leader.
 """
 
 import dataclasses
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from ppo_jax.algo.evaluate import EpisodeStats
-from ppo_jax.algo.ppo import PPO, Metrics
-from ppo_jax.cli import common
+from ppo_jax.algo.metrics import Metrics
 from ppo_jax.config.schema import Config
 from ppo_jax.envs.source import EnvSource
 from ppo_jax.errors import TrainingError, UsageError
-from ppo_jax.policy.policy import Weights
 from ppo_jax.run.callbacks import Result
 from ppo_jax.run.checkpoints import Arrays
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.training import messages
-from ppo_jax.training.build import Assembly
+from ppo_jax.training.build import build_training, make_program
+from ppo_jax.training.envs import open_env
 from ppo_jax.training.outputs import CallbackList
-from ppo_jax.training.programs.base import CompileJob, ProgramSpec, TrainProgram
+from ppo_jax.training.programs.base import CompileJob, RunStart, TrainProgram, run_compile_jobs
 from ppo_jax.training.resume import ResumePlan
-from ppo_jax.training.signals import Signals
-from ppo_jax.training.venue import Venue
-from ppo_jax.training.world import World
+from ppo_jax.training.run_setup import prepare_run
+from ppo_jax.training.signals import Signals, skip_exit_handlers
 from ppo_jax.utils import devices
 from ppo_jax.utils.console import muted, warn
 
-_SHORT = 256  # bytes; a message that fits takes one exchange
+_SHORT_MESSAGE = 256  # bytes; a message that fits takes one exchange
 
 
 def is_active() -> bool:
+    """Returns whether this process is one of several."""
     if not jax.distributed.is_initialized():
         return False
     devices.prepare()
     return jax.process_count() > 1
 
 
-def _kernels(ppo: PPO) -> dict[str, str]:
-    return {name: learner.backend.name for name, learner in ppo.learners.items()}
+class _Process:
+    """A _Process is one process's end of the exchange of messages among all."""
 
+    def __init__(self, callbacks: CallbackList, signals: Signals) -> None:
+        self._callbacks, self._signals = callbacks, signals
+        self._disconnected: TrainingError | None = None
 
-def _other_kernels(here: dict[str, str], leaders: dict[str, str]) -> str | None:
-    """Returns an error unless this process runs the same program as process 0."""
-    for name in here:
-        if here[name] != leaders[name]:
-            return (
-                f"it took the {here[name]} kernels, and process 0 the {leaders[name]} kernels. "
-                "Set all hosts up alike, or add kernels=xla."
-            )
-    return None
-
-
-class _Member(Venue):
-    impatient = False
-
-    def __init__(self, hooks: CallbackList, signals: Signals) -> None:
-        self._hooks, self._signals = hooks, signals
-        self._broken: TrainingError | None = None
-
-    def gather(self, message: Any) -> list[Any]:
+    def all_gather(self, message: Any) -> list[Any]:
+        """Sends JSON data or a dict of arrays, and returns what each process has sent."""
         if isinstance(message, dict) and any(isinstance(x, np.ndarray) for x in message.values()):
             np.savez(file := io.BytesIO(), **message)
-            own = file.getvalue()
+            body = file.getvalue()
         else:
-            own = json.dumps(message).encode()
-        own = len(own).to_bytes(8) + own
-        parts = self._exchange(own, _SHORT)
-        if (longest := 8 + max(int.from_bytes(part[:8]) for part in parts)) > _SHORT:
-            parts = self._exchange(own, 1 << longest.bit_length())  # few sizes, since each is compiled
-        bodies = (part[8 : 8 + int.from_bytes(part[:8])] for part in parts)
+            body = json.dumps(message).encode()
+        packet = len(body).to_bytes(8) + body
+        packets = self._exchange(packet, _SHORT_MESSAGE)
+        if (longest := 8 + max(int.from_bytes(x[:8]) for x in packets)) > _SHORT_MESSAGE:
+            packets = self._exchange(packet, 1 << longest.bit_length())  # few sizes, since each is compiled
+        bodies = (x[8 : 8 + int.from_bytes(x[:8])] for x in packets)
         return [dict(np.load(io.BytesIO(x))) if x.startswith(b"PK") else json.loads(x) for x in bodies]
 
-    def _exchange(self, own: bytes, size: int) -> list[bytes]:
-        if self._broken:
-            raise self._broken
+    def _exchange(self, packet: bytes, size: int) -> list[bytes]:
+        if self._disconnected:
+            raise self._disconnected
         try:
-            rows = multihost_utils.process_allgather(np.frombuffer(own[:size].ljust(size), np.uint8))
+            rows = multihost_utils.process_allgather(np.frombuffer(packet[:size].ljust(size), np.uint8))
         except (RuntimeError, ValueError) as error:
-            raise self._break(error) from None
+            raise self._disconnect(error) from None
         return [row.tobytes() for row in rows]
 
-    def _break(self, error: Exception) -> TrainingError:
+    def _disconnect(self, error: Exception) -> TrainingError:
         cause = str(error).strip().partition("\n")[0][:200]
-        self._broken = TrainingError(f"Another process of this run is gone ({cause}). Rerun on all hosts.")
-        common.lost_a_host.set()
-        return self._broken
+        self._disconnected = TrainingError(
+            f"Another process of this run is gone ({cause}). Rerun on all hosts."
+        )
+        skip_exit_handlers.set()  # jax's would wait for that process
+        return self._disconnected
 
 
-class Leader(_Member):
-    def __init__(self, hooks: CallbackList, signals: Signals) -> None:
-        super().__init__(hooks, signals)
+class Leader(_Process):
+    """The Leader is process 0's link to the followers."""
+
+    def __init__(self, callbacks: CallbackList, signals: Signals) -> None:
+        super().__init__(callbacks, signals)
         self._warned: set[str] = set()
 
-    def order(self, name: str, **details: Any) -> None:
-        """Nobody carries it out if anyone has an error to report."""
-        answers = dict(enumerate(self.gather({"order": name, **details})[1:], 1))
+    def broadcast(self, command: str, **arguments: Any) -> None:
+        """Sends a command, and handles the answers. If any holds an error, no process executes it."""
+        answers = dict(enumerate(self.all_gather({"command": command, **arguments})[1:], 1))
         for process, answer in answers.items():
             self._signals.relay(answer["signal"])
             if answer["stop"]:
-                self._hooks.request(answer["stop"])
+                self._callbacks.request_stop(answer["stop"])
             for text in (text for text in answer["warnings"] if text not in self._warned):
                 self._warned.add(text)
                 warn(f"Process {process}: {text}")
         for process, answer in answers.items():
-            if answer["error"] and name != "end":
+            if answer["error"] and command != "end":
                 raise TrainingError(f"Process {process} failed: {answer['error']}")
 
-    def open(self, source: EnvSource, plan: ResumePlan) -> World:
-        paths = {
-            key: c and str(c.path.absolute())
-            for key, c in {"start": plan.start, "init_checkpoint": plan.init_checkpoint}.items()
-        }
-        self.order("prepare", settings=plan.config.model_dump(), paths=paths)
-        return super().open(source, plan)
+    def send_plan(self, plan: ResumePlan) -> None:
+        """Has the followers build and compile the same program."""
+        sources = {"start": plan.start, "init_checkpoint": plan.init_checkpoint}
+        paths = {key: str(checkpoint.path.absolute()) for key, checkpoint in sources.items() if checkpoint}
+        self.broadcast("prepare", settings=plan.config.model_dump(), paths=paths)
 
-    def program(self, world: World, setup: ProgramSpec) -> TrainProgram:
-        return _Led(world.program(setup), self, _kernels(setup.ppo))
-
-    def close(self, outcome: Result | BaseException) -> None:
+    def end(self, outcome: Result | BaseException) -> None:
+        """Has the followers return the same result, or raise the same error."""
         if isinstance(outcome, Result):
-            details = {"result": json.loads(json.dumps(dataclasses.asdict(outcome), default=str))}
+            arguments = {"result": json.loads(json.dumps(dataclasses.asdict(outcome), default=str))}
         else:
-            details = {"cause": messages.cause(outcome), "bad_input": isinstance(outcome, UsageError)}
+            arguments = {"cause": messages.cause(outcome), "bad_input": isinstance(outcome, UsageError)}
         try:
-            self.order("end", signal=self._signals.cause, **details)
+            self.broadcast("end", signal=self._signals.cause, **arguments)
         except TrainingError:
             if isinstance(outcome, Result | jax.errors.JaxRuntimeError):  # else the first failure says more
                 raise
 
 
-class _Led:
-    """Process 0's program. Evaluating takes no other process."""
+class MultiHostProgram(TrainProgram):
+    """A MultiHostProgram wraps the leader's program, and broadcasts each call that takes all devices."""
 
-    def __init__(self, program: TrainProgram, leader: Leader, kernels: dict[str, str]) -> None:
-        self._program, self._leader, self.asynchronous = program, leader, program.asynchronous
-        self._kernels, self.iteration = kernels, 0
-
-    def _begin(self) -> None:
-        self._leader.order("compare", kernels=self._kernels)
-        self._leader.order("begin")
+    def __init__(self, program: TrainProgram, leader: Leader, backend_names: dict[str, str]) -> None:
+        self._program, self._leader, self._backend_names = program, leader, backend_names
+        self.asynchronous, self.max_iterations = program.asynchronous, program.max_iterations
 
     def check(self, saved: Arrays) -> None:
         self._program.check(saved)
 
-    def lower(self, fresh: bool) -> list[CompileJob]:
-        return self._program.lower(fresh)
+    def compile_jobs(self, needs_init: bool) -> list[CompileJob]:
+        return self._program.compile_jobs(needs_init)
 
-    def start(self, weights: Mapping[str, Weights]) -> None:
-        self._begin()
-        self._program.start(weights)
+    def load(self, starts: Sequence[RunStart | None]) -> None:
+        self._leader.broadcast("compare", backends=self._backend_names)
+        self._leader.broadcast("load")
+        self._program.load(starts)
 
-    def restore(self, saved: Arrays) -> None:
-        self._begin()
-        self._program.restore(saved)
-        self.iteration = self._program.iteration
+    def advance(self, iterations: int) -> Sequence[Metrics]:
+        self._leader.broadcast("advance", iterations=iterations)
+        return self._program.advance(iterations)
 
-    def advance(self, count: int) -> Metrics:
-        self._leader.order("advance", count=count)
-        report = self._program.advance(count)
-        self.iteration = self._program.iteration
-        return report
-
-    def snapshot(self) -> Mapping[str, Any]:
-        self._leader.order("snapshot")
+    def snapshot(self) -> Sequence[Mapping[str, Any]]:
+        self._leader.broadcast("snapshot")
         return self._program.snapshot()
 
-    def evaluate(self) -> dict[str, EpisodeStats]:
+    def evaluate(self) -> Sequence[dict[str, EpisodeStats]]:
         return self._program.evaluate()
 
     def close(self) -> None:
         self._program.close()
 
 
-class Follower(_Member):
-    """Prints nothing, and ends as the leader does."""
+class _Replica(NamedTuple):
+    """A _Replica is a follower's copy of the program."""
+
+    program: TrainProgram
+    backend_names: dict[str, str]
+    starts: list[RunStart]  # emptied once loaded, since it may hold a whole checkpoint
+
+
+class Follower(_Process):
+    """A Follower is any process but the first. It prints nothing, and ends as the leader does."""
 
     def follow(self, source: EnvSource) -> Result:
+        """Executes the leader's commands until the run ends."""
         warnings: list[str] = []
-        error, assembly = None, None
+        error, replica = None, None
         with muted(warnings.append):
             try:
                 while True:
-                    own = {"signal": self._signals.cause, "stop": self._hooks.stop, "error": error}
-                    order, *answers = self.gather(own | {"warnings": [warnings.pop(0) for _ in warnings[:]]})
+                    new_warnings = [warnings.pop(0) for _ in range(len(warnings))]
+                    status = {"signal": self._signals.cause, "stop": self._callbacks.stop_status}
+                    message, *answers = self.all_gather(status | {"error": error, "warnings": new_warnings})
                     error = None
-                    if order["order"] == "end":
-                        return self._end(order)
+                    if message["command"] == "end":
+                        return self._end(message)
                     if any(answer["error"] for answer in answers):
                         continue
-                    if assembly and order["order"] == "compare":
-                        error = _other_kernels(_kernels(assembly.ppo), order["kernels"])
-                        continue
-                    if assembly:
-                        self._obey(order, assembly)
+                    if replica:
+                        error = self._execute(message, replica)
                         continue
                     try:
-                        assembly = self._prepare(order, source)
+                        replica = self._prepare(message, source)
                     except Exception as failure:
                         error = messages.cause(failure)
             finally:
-                if assembly:
-                    assembly.program.close()
+                if replica:
+                    replica.program.close()
 
-    def _prepare(self, order: Mapping[str, Any], source: EnvSource) -> Assembly:
-        paths = {key: Path(path) for key, path in order["paths"].items() if path}
-        for path in paths.values():
-            if not path.exists():
+    def _prepare(self, message: Mapping[str, Any], source: EnvSource) -> _Replica:
+        opened: dict[str, Any] = {}
+        for key, path in message["paths"].items():
+            if not Path(path).exists():
                 raise TrainingError(
                     f"it does not see {path}. Keep the run on a file system that all hosts share"
                 )
-        opened: dict[str, Any] = {key: Checkpoint.open(path) for key, path in paths.items()}
-        plan = ResumePlan(Config(**order["settings"]), **opened)
-        assembly = Assembly(self.open(source, plan), plan, self)
-        assembly.compile(give_up=lambda: False)
-        return assembly
+            opened[key] = Checkpoint.open(Path(path))
+        plan = ResumePlan(Config(**message["settings"]), **opened)
+        setup = build_training(open_env(source, plan.config), plan, all_gather=self.all_gather)
+        program = make_program(setup)
+        _, start = prepare_run(setup, program, plan)
+        run_compile_jobs(program.compile_jobs(needs_init=start.saved is None))
+        return _Replica(program, setup.backend_names(), [start])
 
-    def _obey(self, order: Mapping[str, Any], assembly: Assembly) -> None:
+    def _execute(self, message: Mapping[str, Any], replica: _Replica) -> str | None:
+        """Executes a command. Returns an error that the leader has yet to hear of."""
         try:
-            if order["order"] == "begin":
-                assembly.begin()
-            elif order["order"] == "advance":
-                assembly.program.advance(order["count"])
-            else:
-                assembly.program.snapshot()
+            match message["command"]:
+                case "compare":
+                    return _backend_difference(replica.backend_names, message["backends"])
+                case "load":
+                    replica.program.load([replica.starts.pop()])
+                case "advance":
+                    replica.program.advance(message["iterations"])
+                case "snapshot":
+                    replica.program.snapshot()
         except TrainingError:  # an env's, which the leader has raised too
-            if self._broken:
+            if self._disconnected:
                 raise
         except jax.errors.JaxRuntimeError as error:
-            raise self._break(error) from None
+            raise self._disconnect(error) from None
+        return None
 
-    def _end(self, order: Mapping[str, Any]) -> Result:
-        self._signals.relay(order["signal"])
-        if result := order.get("result"):
+    def _end(self, message: Mapping[str, Any]) -> Result:
+        self._signals.relay(message["signal"])
+        if result := message.get("result"):
             return Result(**result | {key: result[key] and Path(result[key]) for key in ("run_dir", "model")})
-        error = (UsageError if order["bad_input"] else TrainingError)(order["cause"])
+        error = (UsageError if message["bad_input"] else TrainingError)(message["cause"])
         error.already_told = True
         raise error
+
+
+def _backend_difference(followers: Mapping[str, str], leaders: Mapping[str, str]) -> str | None:
+    """Returns an error unless a follower runs the same backends as the leader."""
+    for behavior, name in followers.items():
+        if name != leaders[behavior]:
+            return (
+                f"it took the {name} kernels, and process 0 the {leaders[behavior]} kernels. "
+                "Set all hosts up alike, or add kernels=xla."
+            )
+    return None

@@ -12,10 +12,10 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from ppo_jax.backends import self_check
+from ppo_jax.backends.base import Workload
 from ppo_jax.backends.native import build
 from ppo_jax.backends.native.backend import NativeBackend
 from ppo_jax.backends.trial import make_trial
-from ppo_jax.backends.workload import Workload
 from ppo_jax.config.schema import NetworkConfig, PPOConfig
 from ppo_jax.policy.policy import Policy
 from ppo_jax.spaces import BehaviorSpec
@@ -66,7 +66,7 @@ class Case(NamedTuple):
         )
         return Policy(spec, network, normalize_obs=True)
 
-    def job(self):
+    def workload(self):
         ppo = PPOConfig(rollout_steps=self.steps, minibatches=2, shuffle_block=self.block)
         return Workload(ppo, self.block * self.blocks, self.absent_agents)
 
@@ -115,7 +115,7 @@ def assert_agree(actual, expected):
 @settings(max_examples=EXAMPLES, phases=[Phase.explicit, Phase.generate])
 def test_every_answer_is_autodiffs(case):
     policy = case.policy()
-    trial, expected = self_check.reference(policy, case.job(), QUICK)
+    trial, expected = self_check.reference(policy, case.workload(), QUICK)
     for isa in BUILDS:
         assert_agree(answers(native(policy, isa))(trial), expected)
 
@@ -123,7 +123,7 @@ def test_every_answer_is_autodiffs(case):
 @pytest.fixture(scope="module")
 def mixed():
     case = Case(hidden=(20, 20), branches=(3,), continuous=2, block=10, blocks=5)
-    return case, make_trial(case.policy(), case.job()), answers(native(case.policy()), stops_early=True)
+    return case, make_trial(case.policy(), case.workload()), answers(native(case.policy()), stops_early=True)
 
 
 def test_an_update_stops_where_autodiffs_does(mixed):
@@ -131,7 +131,7 @@ def test_an_update_stops_where_autodiffs_does(mixed):
     exact = jax.jit(self_check.exact_answers_of(case.policy(), stops_early=True), compiler_options=QUICK)
     for target_kl, steps in ((1e-4, 1), (10.0, 2)):
         limited = trial._replace(hp=trial.hp._replace(target_kl=np.float32(target_kl)))
-        assert ours(limited).update.adam.count == steps
+        assert ours(limited).update.opt_state.count == steps
         assert_agree(ours(limited), exact(limited))
 
 

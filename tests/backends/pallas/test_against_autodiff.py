@@ -8,13 +8,13 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 from jax.flatten_util import ravel_pytree
 
-from ppo_jax.algo.backend import Backend
 from ppo_jax.backends import self_check
+from ppo_jax.backends.base import Workload
 from ppo_jax.backends.pallas.backend import FusedBackend
 from ppo_jax.backends.pallas.tuning import Tuning
 from ppo_jax.backends.select import select_backend
 from ppo_jax.backends.trial import make_trial
-from ppo_jax.backends.workload import Workload
+from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.config.schema import PPOConfig
 
 ROBOT = Dict(gait=Discrete(3), ground=Box(-1.0, 1.0, (70,)), joints=Box(-1.0, 1.0, (2, 5)))
@@ -93,7 +93,7 @@ def assert_close(found, expected, forward=2e-3, gradient=0.015):
 
 
 def assert_same_update(found, expected):
-    assert found.adam.count == expected.adam.count
+    assert found.opt_state.count == expected.opt_state.count
     assert np.max(jax.tree.leaves(jax.tree.map(gap, found, expected))) < 0.015
     np.testing.assert_allclose(found.totals, expected.totals, rtol=0.01)
 
@@ -131,7 +131,7 @@ def test_an_update_stops_at_the_first_minibatch_past_the_target_kl(make_policy, 
 
         return update
 
-    fused, exact = updater(FusedBackend(policy, interpret=True)), updater(Backend(policy))
+    fused, exact = updater(FusedBackend(policy, interpret=True)), updater(XlaBackend(policy))
     near, far, hp = [0, 1], [2, 3], trial.hp._replace(target_kl=np.float32(1))
     for tiles, observation, steps in (
         ([near, near, near, near], 4, 4),
@@ -139,7 +139,7 @@ def test_an_update_stops_at_the_first_minibatch_past_the_target_kl(make_policy, 
         ([far, far, near, near], 2, 1),  # the first is always taken
     ):
         end = fused(np.int32(tiles), hp)
-        assert (end.totals[0], end.adam.count - trial.adam.count) == (observation, steps)
+        assert (end.totals[0], end.opt_state.count - trial.adam.count) == (observation, steps)
         assert_same_update(end, exact(np.int32(tiles), hp))
 
 

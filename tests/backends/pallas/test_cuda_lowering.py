@@ -1,5 +1,6 @@
 """Lowering for CUDA needs no GPU, and finds every operation that Triton lacks."""
 
+import functools
 import re
 import warnings
 
@@ -7,14 +8,14 @@ import jax
 import numpy as np
 import pytest
 
-from ppo_jax.algo.hyperparams import Hyperparams, TracedInputs
+from ppo_jax.algo.hyperparams import BehaviorSettings, Hyperparams, TracedInputs
 from ppo_jax.algo.learner import Learner
-from ppo_jax.algo.ppo import PPO, JaxPPO
+from ppo_jax.algo.ppo import PPO
 from ppo_jax.backends import self_check
+from ppo_jax.backends.base import Workload
 from ppo_jax.backends.pallas import triton
 from ppo_jax.backends.pallas.backend import FusedBackend
 from ppo_jax.backends.trial import make_trial
-from ppo_jax.backends.workload import Workload
 from ppo_jax.config.schema import EnvConfig, PPOConfig
 from ppo_jax.envs.params import resolve_params
 from ppo_jax.envs.registry import make_env
@@ -66,10 +67,10 @@ def test_a_whole_dispatch_lowers_with_no_product_left_to_xla(make_policy):
     cartpole = make_env(EnvConfig(id="CartPole-v1"))
     env = VectorEnv(cartpole, params := resolve_params(cartpole, {}))
     ppo = PPOConfig(rollout_steps=64, minibatches=8, shuffle_block=64)
-    learners = {AGENT: Learner(FusedBackend(make_policy()), ppo)}
-    program = JaxPPO(PPO(learners, env.splitter.metric_names, 4096, 64), env)
-    traced = TracedInputs({AGENT: Hyperparams.of(ppo)}, params, np.int32(10), np.int32(1))
-    state = jax.eval_shape(program.init, np.uint32(0), traced)
-    text = lowered_for_cuda(program.advance, state, traced, np.int32(1))
+    policy = make_policy()
+    algorithm = PPO({AGENT: Learner(policy, FusedBackend(policy), ppo)}, env.splitter.metric_names, 4096, 64)
+    traced = TracedInputs({AGENT: BehaviorSettings(Hyperparams.of(ppo))}, params, np.int32(10), np.int32(1))
+    state = jax.eval_shape(functools.partial(algorithm.init_with_envs, env), np.uint32(0), traced)
+    text = lowered_for_cuda(functools.partial(algorithm.advance, env), state, traced, np.int32(1))
     assert kernels_in(text) == {*NETWORK_KERNELS, "rollout_scan"}
     assert "stablehlo.dot_general" not in text

@@ -9,10 +9,7 @@ import numpy as np
 
 from ppo_jax.backends import self_check
 from ppo_jax.config.schema import Config
-from ppo_jax.envs.source import EnvSource
-from ppo_jax.training.build import Assembly
-from ppo_jax.training.resume import ResumePlan
-from ppo_jax.training.world import open_world
+from tests.training import in_memory
 
 
 def one_iteration(**settings):
@@ -25,15 +22,11 @@ def one_iteration(**settings):
         **settings,
     )
     with mock.patch.object(self_check, "require_agreement"):  # it has its own tests, and takes seconds
-        assembly = Assembly(open_world(EnvSource(), config), ResumePlan(config))
-    assert (assembly.code_path()["kernels"], assembly.mesh.collectives.count) == (
-        config.kernels,
-        config.devices,
-    )
-    assembly.compile(give_up=lambda: False)
-    assembly.begin()
-    assembly.program.advance(1)
-    return assembly.program.snapshot()
+        setup = in_memory.build(config)
+    assert (setup.backend_names()["agent"], setup.mesh.collectives.count) == (config.kernels, config.devices)
+    program = in_memory.started(setup)
+    program.advance(1)
+    return program.snapshot()[0]
 
 
 def test_two_devices_with_the_kernels_end_where_one_with_xla_does(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from ppo_jax.algo import metrics
 from ppo_jax.algo.advantages import gae
-from ppo_jax.algo.rollout import Trajectory
+from ppo_jax.algo.trajectory import Trajectory
 from ppo_jax.backends.pallas.backend import FusedBackend
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.utils.collectives import SINGLE_DEVICE

@@ -1,4 +1,4 @@
-"""How many iterations the next dispatch runs, and what is due after it."""
+"""This module decides how many iterations the next dispatch runs, and what is due after it."""
 
 import math
 from typing import NamedTuple
@@ -13,16 +13,21 @@ _BACKLOG_BYTES = 2**28
 
 
 class Due(NamedTuple):
+    """Due says what is to follow a dispatch."""
+
     evaluation: bool
     checkpoint: bool
 
 
 class DispatchScheduler:
-    """Evaluations fall on fixed iterations. Nothing else that is decided here can change a result.
+    """A DispatchScheduler sizes one run's dispatches, and places its evaluations and checkpoints.
+
+    Evaluations fall on fixed iterations. Nothing else that is decided here can change a result.
 
     Attributes:
         last: The run's last iteration.
         end: The last one for this start.
+        state_bytes: The size of a snapshot, which bounds the backlog.
         put_off: How many periodic checkpoints had to wait for the writer.
     """
 
@@ -44,29 +49,40 @@ class DispatchScheduler:
             return math.inf if every is None else self._timeline.next_multiple(iteration, every)
 
         settings = self._config.eval
-        self._evaluation = min(next_one(settings.every_steps), self.last) if settings.enabled else math.inf
-        self._checkpoint = next_one(self._config.checkpoint.every_steps)
+        self._next_evaluation = (
+            min(next_one(settings.every_steps), self.last) if settings.enabled else math.inf
+        )
+        self._next_checkpoint = next_one(self._config.checkpoint.every_steps)
 
-    def count(self, iteration: int) -> int:
-        return int(min(iteration + self._count, self.end, self._evaluation, self._checkpoint)) - iteration
+    def next_count(self, iteration: int) -> int:
+        """Returns the iterations of the next dispatch, which ends no later than the next thing due."""
+        return (
+            int(min(iteration + self._count, self.end, self._next_evaluation, self._next_checkpoint))
+            - iteration
+        )
 
     def observe(self, count: int, seconds: float) -> None:
+        """Adapts the size of dispatches to how long one of `count` iterations took."""
         self.seconds_per_iteration = max(seconds, 1e-6) / count
         span = min(DISPATCH_SECONDS, self._config.checkpoint.every_seconds or math.inf)
         wanted = max(int(span / self.seconds_per_iteration), 1)
         self._count = min(wanted, 8 * self._count, MAX_ITERATIONS_PER_DISPATCH)
 
     def queues_ahead(self) -> bool:
-        """Behind a long iteration the host's gap is nothing, and a second in the queue would delay a stop."""
+        """Returns whether to send a dispatch before the last is read.
+
+        Beside a long iteration the host's gap is nothing, and a second in the queue would delay a stop.
+        """
         return self.seconds_per_iteration is not None and self.seconds_per_iteration < 4 * DISPATCH_SECONDS
 
     def seconds_per_dispatch(self) -> float:
         return self._count * (self.seconds_per_iteration or 0)
 
     def due(self, iteration: int, now: float, backlog: int) -> Due:
+        """Returns what is due at `iteration`, while `backlog` periodic saves wait for the writer."""
         every_seconds = self._config.checkpoint.every_seconds or math.inf
-        evaluation = iteration >= self._evaluation
-        fell_due = iteration >= self._checkpoint or now - self._saved_at >= every_seconds
+        evaluation = iteration >= self._next_evaluation
+        fell_due = iteration >= self._next_checkpoint or now - self._saved_at >= every_seconds
         self._plan_from(iteration)
         if fell_due:
             self._saved_at = now

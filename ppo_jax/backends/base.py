@@ -1,0 +1,53 @@
+"""This module holds what the choice of a backend depends on, and what a backend says about itself."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ppo_jax.algo.backend import Backend
+from ppo_jax.config.schema import PPOConfig
+from ppo_jax.policy.policy import Policy
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A Workload is the work that a run asks of one behavior's backend.
+
+    Attributes:
+        ppo: The behavior's resolved settings.
+        num_agents: The behavior's agents in all envs of one device.
+        absent_agents: Whether some agents may be out of play at a step.
+        vmapped: Whether several runs share the program, as seeds and sweeps do.
+        previous: The name of the backend that `kernels: auto` took for the checkpoint that the run continues.
+    """
+
+    ppo: PPOConfig
+    num_agents: int
+    absent_agents: bool = False
+    vmapped: bool = False
+    previous: str | None = None
+
+
+class Unusable(Exception):
+    """Kernels cannot serve this run. The message says why, as a clause in which "they" are the kernels."""
+
+
+@dataclass(frozen=True)
+class BackendOption:
+    """A BackendOption is one value of the setting `kernels`. Its functions take a jax device.
+
+    Attributes:
+        platform: Where `kernels: auto` tries it.
+        unsupported: Returns why it cannot serve a run, as for `Unusable`, or None if it can. It is quick.
+        create: Builds the backend and checks it on the device, or raises `Unusable`. Its last argument is
+            whether the user asked for these kernels by name.
+        is_expected: Whether a user would expect `auto` to take it for a policy, and is told if it does not.
+        warning: Returns what a user should know about running it on a device, if anything.
+    """
+
+    name: str
+    platform: str
+    unsupported: Callable[[Policy, Workload, Any], str | None]
+    create: Callable[[Policy, Workload, Any, bool], Backend]
+    is_expected: Callable[[Policy], bool] = lambda policy: True
+    warning: Callable[[Any], str | None] = lambda device: None

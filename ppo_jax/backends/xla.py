@@ -1,0 +1,105 @@
+"""This module holds the backend that serves any network on any device, with XLA and autodiff."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+
+from ppo_jax.algo import epochs
+from ppo_jax.algo.backend import Backend, GradFn, Sampled
+from ppo_jax.algo.epochs import UpdateState
+from ppo_jax.algo.hyperparams import Hyperparams
+from ppo_jax.algo.losses import LossStats, ppo_loss
+from ppo_jax.algo.minibatches import Minibatch, TrainBatch, as_rows, gather
+from ppo_jax.backends.convolutions import with_channels_last
+from ppo_jax.envs.behaviors import Observation
+from ppo_jax.policy.distributions import Noise
+from ppo_jax.policy.networks import Outputs
+from ppo_jax.policy.policy import Params, Policy, Weights
+from ppo_jax.policy.preprocessing import Features
+
+
+class XlaBackend(Backend):
+    """An XlaBackend computes a policy as flax defines it. It is the reference for the other backends."""
+
+    name = "xla"
+    build: str | None = None
+    outside_xla = False
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.precision = jnp.dtype(policy.network.dtype).name
+
+    def lower(self, jitted: Any, *arguments: Any) -> Any:
+        return jitted.lower(*arguments)
+
+    def acting_weights(self, weights: Weights) -> Any:
+        return weights
+
+    def act(self, acting_weights: Any, observation: Observation, memory: jax.Array, noise: Noise) -> Sampled:
+        inference = self.policy.infer(acting_weights, observation.obs, observation.mask, memory, self.forward)
+        action = inference.distribution.sample(noise)
+        return Sampled(action, inference.distribution.log_prob(action), inference.memory)
+
+    def pack_step(self, step: Any) -> Any:
+        return step
+
+    def unpack_steps(self, packed: Any) -> Any:
+        return packed
+
+    def forward(self, params: Params, features: Features, memory: jax.Array) -> Outputs:
+        return self.policy.forward(params, features, memory)
+
+    def values(self, params: Params, features: Features, memory: jax.Array, rows: int) -> jax.Array:
+        def piece(inputs: tuple[Features, jax.Array]) -> jax.Array:
+            return self.policy.forward(params, *inputs).value
+
+        total = len(memory)
+        if total <= rows or total % rows:
+            return piece((features, memory))
+        pieces = jax.tree.map(lambda x: x.reshape(total // rows, rows, *x.shape[1:]), (features, memory))
+        return jax.lax.map(piece, pieces).reshape(total)
+
+    def scan_steps(
+        self, step: Callable[[Any, Any], Any], start: Any, inputs: Any, reverse: bool = False, unroll: int = 1
+    ) -> tuple[Any, Any]:
+        return jax.lax.scan(step, start, inputs, reverse=reverse, unroll=unroll)
+
+    def grad_fn(self, batch: TrainBatch, hp: Hyperparams) -> GradFn:
+        batch = batch._replace(memory=batch.memory[:, :1])  # a sequence needs only its first
+
+        def loss(params: Params, minibatch: Minibatch) -> tuple[jax.Array, LossStats]:
+            sequences = gather(batch, minibatch.tiles)
+            rows = jax.tree.map(as_rows, sequences)
+            outputs = self.policy.forward(params, rows.features, sequences.memory[0], sequences.ended)
+            distribution = self.policy.distribution(outputs, rows.mask)
+            log_ratio = distribution.log_prob(rows.action) - rows.log_prob
+            advantage = (rows.advantage - minibatch.advantage_mean) * minibatch.advantage_factor
+            weight = None if rows.active is None else rows.active * minibatch.active_factor
+            value_error = outputs.value - rows.target
+            return ppo_loss(log_ratio, advantage, distribution.entropy(), value_error, hp, weight)
+
+        grad = jax.grad(loss, has_aux=True)
+        return with_channels_last(grad) if batch.features.apart and jax.default_backend() == "cpu" else grad
+
+    def run_epochs(
+        self,
+        params: Params,
+        adam: optax.ScaleByAdamState,
+        batch: TrainBatch,
+        minibatches: Minibatch,
+        hp: Hyperparams,
+        stops_early: bool,
+    ) -> UpdateState:
+        flat_params, unflatten = ravel_pytree(params)
+        grad_fn = self.grad_fn(batch, hp)
+
+        def flat_grad(state: UpdateState, minibatch: Minibatch) -> tuple[jax.Array, LossStats]:
+            grads, stats = grad_fn(unflatten(state.params), minibatch)
+            return ravel_pytree(grads)[0], stats
+
+        start = UpdateState.start(flat_params, adam)
+        return epochs.run_epochs(epochs.ADAM, start, minibatches, flat_grad, hp, stops_early)

@@ -1,0 +1,139 @@
+"""This module builds and checks the env of a run, and describes it in the same terms for either kind."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from ppo_jax.config.schema import Config
+from ppo_jax.envs.base import Env
+from ppo_jax.envs.behaviors import BehaviorSplitter
+from ppo_jax.envs.checker import quick_check
+from ppo_jax.envs.curriculum import LESSON, CurriculumWrapper
+from ppo_jax.envs.factory import EnvFactory
+from ppo_jax.envs.host.buffers import StepLayouts
+from ppo_jax.envs.host.pool import WorkerConfig
+from ppo_jax.envs.host.probe import probe
+from ppo_jax.envs.params import resolve_params
+from ppo_jax.envs.source import EnvSource
+from ppo_jax.envs.vector import VectorEnv
+from ppo_jax.errors import UsageError
+from ppo_jax.utils.json import array_to_json
+
+MAX_HOST_ENVS = 4096  # each is a Python object that steps by itself
+
+
+@dataclass(frozen=True)
+class TrainingEnv:
+    """A TrainingEnv is what the trainer knows of an env, whatever its kind.
+
+    Attributes:
+        state_bytes: The device memory that one env takes.
+        step_operations: The traced operations in a step; 0 for a host env.
+        params: The traced params that the env's functions get; none for a host env.
+        metadata: What runs and models record of the env beside its id, as strict JSON.
+    """
+
+    splitter: BehaviorSplitter
+    max_episode_steps: int | None
+    state_bytes: int
+    step_operations: int
+    params: Mapping[str, Any]
+    metadata: dict[str, Any]
+
+    def for_run(self, config: Config) -> "TrainingEnv":
+        """Returns the env for another run of the same program, whose `env.params` may differ."""
+        return self
+
+
+@dataclass(frozen=True)
+class JaxTrainingEnv(TrainingEnv):
+    """A JaxTrainingEnv steps inside the compiled program. `eval_vector` is `vector` without a curriculum."""
+
+    vector: VectorEnv
+    eval_vector: VectorEnv
+
+    def for_run(self, config: Config) -> "JaxTrainingEnv":
+        params = resolve_params(self.eval_vector.env, config.env.params)
+        return dataclasses.replace(self, params=params, metadata=_jax_metadata(self.eval_vector, params))
+
+
+@dataclass(frozen=True)
+class HostTrainingEnv(TrainingEnv):
+    """A HostTrainingEnv steps in Python, between calls of the compiled policy."""
+
+    worker_config: WorkerConfig
+
+
+def open_env(source: EnvSource, config: Config) -> TrainingEnv:
+    """Builds one copy of the env and checks it."""
+    factory = source.factory(config)
+    env = factory.make()
+    if isinstance(env, Env):
+        return _open_jax_env(env, config)
+    if config.self_play:
+        env.close()
+        raise UsageError(
+            f"self_play needs a JAX env, and {factory.label} steps on the host. Leave self_play out."
+        )
+    return _open_host_env(env, factory, config, in_python=source.python_env is not None)
+
+
+def _open_jax_env(env: Env, config: Config) -> JaxTrainingEnv:
+    params, limit = resolve_params(env, config.env.params), config.env.max_episode_steps
+    quick_check(env, params)
+    vector = plain = VectorEnv(env, params, limit)
+    if config.curriculum:
+        vector = VectorEnv(
+            CurriculumWrapper(env, config.curriculum, params), {**params, LESSON: np.int32(0)}, limit
+        )
+    return JaxTrainingEnv(
+        splitter=plain.splitter,
+        max_episode_steps=plain.max_episode_steps,
+        state_bytes=plain.state_bytes,
+        step_operations=plain.step_operations,
+        params=params,
+        metadata=_jax_metadata(plain, params),
+        vector=vector,
+        eval_vector=plain,
+    )
+
+
+def _jax_metadata(vector: VectorEnv, params: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    dt, limit = vector.env.dt, vector.max_episode_steps
+    return {
+        "env_params": {name: array_to_json(value) for name, value in params.items()},
+        "dt": None if dt is None else float(dt),
+        "max_episode_steps": None if limit is None else int(limit),
+    }
+
+
+def _open_host_env(
+    env: gymnasium.Env, factory: EnvFactory, config: Config, in_python: bool
+) -> HostTrainingEnv:
+    settings = config.env
+    probed = probe(env, factory.label, settings.timeout_seconds)
+    if (settings.num_envs or 0) > MAX_HOST_ENVS:
+        raise UsageError(
+            f"env.num_envs={settings.num_envs:,} is past the limit of {MAX_HOST_ENVS:,} for a Gymnasium env. "
+            "Lower it: 8 to 64 is usual."
+        )
+    return HostTrainingEnv(
+        splitter=BehaviorSplitter(probed.spec, (), probed.agent_spec),
+        max_episode_steps=probed.max_episode_steps,
+        state_bytes=4 * StepLayouts(probed.spec, 1).size,
+        step_operations=0,
+        params={},
+        metadata={
+            "env_kwargs": dict(factory.kwargs),
+            "env_params": dict(factory.params) or None,
+            "env_wrappers": list(factory.wrappers),
+            "env_stack": probed.stack,
+            "dt": probed.dt,
+            "max_episode_steps": probed.max_episode_steps,
+        },
+        worker_config=WorkerConfig(factory, probed, settings.workers, settings.timeout_seconds, in_python),
+    )

@@ -1,0 +1,110 @@
+"""This module takes the runs of one program from their requests to their results."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+
+from ppo_jax.training.active_run import ActiveRun
+from ppo_jax.training.build import build_training, make_program
+from ppo_jax.training.envs import TrainingEnv, open_env
+from ppo_jax.training.loop import train_loop
+from ppo_jax.training.programs.base import TrainProgram, run_compile_jobs
+from ppo_jax.training.programs.multihost import Leader, MultiHostProgram
+from ppo_jax.training.signals import Aborted, Signals
+from ppo_jax.utils import devices
+
+
+def train_runs(
+    runs: Sequence[ActiveRun],
+    signals: Signals,
+    *,
+    env: TrainingEnv | None = None,
+    vmapped: bool = False,
+    leader: Leader | None = None,
+    on_finish: Callable[[ActiveRun], None] = lambda run: None,
+) -> None:
+    """Trains runs in one program, and leaves each with its `result` or its `error`.
+
+    A failure of one run does not stop the others.
+
+    Args:
+        env: The runs' env, if it has been opened already.
+        vmapped: Whether the runs are those of a sweep in a JAX env. Otherwise there is a single run.
+        leader: For a run on several hosts, this process's link to the others.
+        on_finish: Called with each run as soon as it has ended.
+    """
+    unfinished = dict(enumerate(runs))
+
+    def finish(index: int) -> None:
+        run = unfinished.pop(index)
+        run.finish()
+        on_finish(run)
+
+    with contextlib.ExitStack() as cleanup:
+        for run in runs:
+            cleanup.callback(run.release)
+        try:
+            # On several hosts a start is never cut short, since the other processes would wait for this one.
+            with contextlib.nullcontext() if leader else signals.aborting():
+                program = _prepare(runs, signals, env, vmapped, leader, cleanup)
+            if program:
+                controllers = {
+                    index: controller for index, run in enumerate(runs) if (controller := run.begin())
+                }
+                for index in unfinished.keys() - controllers.keys():
+                    finish(index)
+                train_loop(program, controllers, on_done=finish)
+        except Aborted:
+            for run in unfinished.values():
+                run.callbacks.request_stop("interrupted")
+        except Exception as error:
+            for run in unfinished.values():
+                run.callbacks.fail(error)
+        for index in list(unfinished):
+            finish(index)
+
+
+def _prepare(
+    runs: Sequence[ActiveRun],
+    signals: Signals,
+    env: TrainingEnv | None,
+    vmapped: bool,
+    leader: Leader | None,
+    cleanup: contextlib.ExitStack,
+) -> TrainProgram | None:
+    """Returns the compiled program with the runs loaded, or None if there is no training to do.
+
+    The directory of a run that is to train stays as it is until all its input has been found good.
+    """
+    if not (training := [run for run in runs if run.open()]):
+        return None
+    devices.prepare()
+    request, plan = training[0].request, training[0].plan
+    if leader:
+        leader.send_plan(plan)
+    env = env or open_env(request.env, plan.config)
+    if leader:
+        setup = build_training(env, plan, all_gather=leader.all_gather)
+        program: TrainProgram = MultiHostProgram(make_program(setup), leader, setup.backend_names())
+    else:
+        setup = build_training(env, plan, len(runs) if vmapped else None)
+        program = make_program(setup)
+    cleanup.callback(program.close)
+
+    starts = {run: start for run in training if (start := run.prepare(setup, program))}
+    if not starts:
+        return None
+    jobs = program.compile_jobs(needs_init=any(start.saved is None for start in starts.values()))
+    starts = {run: start for run, start in starts.items() if run.announce()}
+
+    def give_up() -> bool:
+        signals.abort_if_asked()
+        for run in starts:
+            if time.monotonic() >= run.limits.deadline - 1:
+                run.callbacks.request_stop("time_limit")
+        return not leader and all(run.callbacks.stop_status for run in starts)
+
+    if not (starts and run_compile_jobs([*jobs, *(x.compile for x in setup.exporters.values())], give_up)):
+        return None
+    program.load([starts.get(run) for run in runs])
+    return program
