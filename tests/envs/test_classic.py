@@ -62,37 +62,37 @@ def state_type(env):
     return type(jax.eval_shape(env.reset, KEY, resolve_params(env, {}))[0])
 
 
-def compare_single_steps(id, count, given, attributes):
-    env, theirs = BUILT_IN[id](), gym.make(id).unwrapped
-    vars(theirs).update(attributes)
-    theirs.action_space.seed(0)
+def compare_single_steps(id, count, overrides, attributes):
+    env, reference = BUILT_IN[id](), gym.make(id).unwrapped
+    vars(reference).update(attributes)
+    reference.action_space.seed(0)
     low, high = STATES[id]
     states = np.random.default_rng(0).uniform(low, high, (count, len(low))).astype(np.float32)
-    actions = np.array([theirs.action_space.sample() for _ in states])
+    actions = np.array([reference.action_space.sample() for _ in states])
     expected = []
     for state, action in zip(states, actions, strict=True):
-        theirs.reset(seed=None)
-        theirs.state = state.astype(np.float64)
-        expected.append(theirs.step(action)[:3])
+        reference.reset(seed=None)
+        reference.state = state.astype(np.float64)
+        expected.append(reference.step(action)[:3])
     obs, reward, terminated = map(np.array, zip(*expected, strict=True))
 
     step = jax.jit(jax.vmap(env.step, (None, 0, 0, None)))
-    _, ours = step(KEY, state_type(env)(*states.T), actions, resolve_params(env, given))
+    _, time_step = step(KEY, state_type(env)(*states.T), actions, resolve_params(env, overrides))
     # At its top speeds one step of the acrobot magnifies float32's rounding a thousand times.
-    np.testing.assert_allclose(ours.obs, obs, rtol=1e-5, atol=2e-3 if id == "Acrobot-v1" else 1e-6)
-    assert np.median(np.abs(ours.obs - obs)) < 2e-6
-    np.testing.assert_allclose(ours.reward, reward, rtol=1e-5, atol=1e-6)
-    np.testing.assert_array_equal(ours.terminated, terminated)
+    np.testing.assert_allclose(time_step.obs, obs, rtol=1e-5, atol=2e-3 if id == "Acrobot-v1" else 1e-6)
+    assert np.median(np.abs(time_step.obs - obs)) < 2e-6
+    np.testing.assert_allclose(time_step.reward, reward, rtol=1e-5, atol=1e-6)
+    np.testing.assert_array_equal(time_step.terminated, terminated)
     return obs, terminated
 
 
 @each_env
 def test_spaces_and_limits_are_gymnasiums(id):
-    env, theirs = BUILT_IN[id](), gym.make(id)
-    assert env.observation_space == theirs.observation_space
-    assert env.action_space == theirs.action_space
-    assert env.max_episode_steps == theirs.spec.max_episode_steps
-    assert env.dt == getattr(theirs.unwrapped, "dt", getattr(theirs.unwrapped, "tau", None))
+    env, reference = BUILT_IN[id](), gym.make(id)
+    assert env.observation_space == reference.observation_space
+    assert env.action_space == reference.action_space
+    assert env.max_episode_steps == reference.spec.max_episode_steps
+    assert env.dt == getattr(reference.unwrapped, "dt", getattr(reference.unwrapped, "tau", None))
     assert env.dt == env.default_params.get("dt")
 
 
@@ -121,33 +121,33 @@ PUMP = {
 
 @each_env
 def test_a_whole_episode_matches_from_the_start_alone(id):
-    env, theirs = BUILT_IN[id](), gym.make(id)
+    env, reference = BUILT_IN[id](), gym.make(id)
     params, step = resolve_params(env, {}), jax.jit(env.step)
-    obs, _ = theirs.reset(seed=1)
-    state = state_type(env)(*np.float32(theirs.unwrapped.state))
+    obs, _ = reference.reset(seed=1)
+    state = state_type(env)(*np.float32(reference.unwrapped.state))
     terminated = truncated = False
     while not (terminated or truncated):
         action = PUMP[id](obs)
-        obs, reward, terminated, truncated, _ = theirs.step(action)
-        state, ours = step(KEY, state, action, params)
-        np.testing.assert_allclose(ours.obs, obs, atol=5e-3)
-        assert ours.reward == pytest.approx(reward, abs=5e-3)
-        assert ours.terminated == terminated
+        obs, reward, terminated, truncated, _ = reference.step(action)
+        state, time_step = step(KEY, state, action, params)
+        np.testing.assert_allclose(time_step.obs, obs, atol=5e-3)
+        assert time_step.reward == pytest.approx(reward, abs=5e-3)
+        assert time_step.terminated == terminated
     assert terminated == (id != "Pendulum-v1")
 
 
 @each_env
 def test_resets_are_spread_like_gymnasiums(id):
-    env, theirs = BUILT_IN[id](), gym.make(id).unwrapped
-    theirs.reset(seed=0)
-    expected = np.array([theirs.reset()[0] for _ in range(3000)])
+    env, reference = BUILT_IN[id](), gym.make(id).unwrapped
+    reference.reset(seed=0)
+    expected = np.array([reference.reset()[0] for _ in range(3000)])
     reset = jax.jit(lambda params: jax.vmap(env.reset, (0, None))(jax.random.split(KEY, 3000), params))
     states, first = reset(resolve_params(env, {}))
-    for ours, wanted in zip(np.array(first.obs).T, expected.T, strict=True):
+    for starts, expected_starts in zip(np.array(first.obs).T, expected.T, strict=True):
         for quantile, tolerance in [(0, 0.01), (0.25, 0.06), (0.5, 0.06), (0.75, 0.06), (1, 0.01)]:
-            assert abs(np.quantile(ours, quantile) - np.quantile(wanted, quantile)) <= tolerance * np.ptp(
-                wanted
-            )
+            assert abs(
+                np.quantile(starts, quantile) - np.quantile(expected_starts, quantile)
+            ) <= tolerance * np.ptp(expected_starts)
     varying = np.array([part for part in states if np.ptp(part) > 0])
     assert np.abs(np.corrcoef(varying) - np.eye(len(varying))).max() < 0.08
 

@@ -21,7 +21,7 @@ def test_given_values_take_the_type_of_their_defaults():
 
 
 @pytest.mark.parametrize(
-    ("given", "words"),
+    ("overrides", "words"),
     [
         ({"mas": 1}, "Did you mean mass?"),
         ({"mass": [1]}, "a single value"),
@@ -41,9 +41,9 @@ def test_given_values_take_the_type_of_their_defaults():
         ({"goal": [1, True]}, "takes numbers"),
     ],
 )
-def test_a_value_that_does_not_fit_is_refused(given, words):
-    with pytest.raises(UsageError, match=f"env.params.{next(iter(given))} ") as error:
-        resolve_params(ENV, given)
+def test_a_value_that_does_not_fit_is_refused(overrides, words):
+    with pytest.raises(UsageError, match=f"env.params.{next(iter(overrides))} ") as error:
+        resolve_params(ENV, overrides)
     assert words in str(error.value)
 
 

@@ -1,4 +1,4 @@
-"""`brax:ID` and `playground:ID` against the suites' own stepping."""
+"""These tests compare `brax:ID` and `playground:ID` with the suites' own stepping."""
 
 import jax
 import jax.numpy as jnp
@@ -37,9 +37,9 @@ def play(env, steps, limit=None):
     return jax.device_get(run(KEY)["agent"])
 
 
-def assert_fresh_starts(seen):
-    ended = seen.terminated | seen.truncated
-    places = [*seen.next.obs["obs"][ended], *seen.final_obs["obs"][ended]]
+def assert_fresh_starts(transitions):
+    ended = transitions.terminated | transitions.truncated
+    places = [*transitions.next.obs["obs"][ended], *transitions.final_obs["obs"][ended]]
     assert len(np.unique(places, axis=0)) == 2 * ended.sum() >= 8
 
 
@@ -47,18 +47,18 @@ def test_brax_steps_as_it_does_itself():
     env = make("brax:inverted_pendulum", backend="spring")
     from brax import envs
 
-    theirs, action = envs.get_environment("inverted_pendulum", backend="spring"), jnp.array([0.3])
-    wanted = jax.jit(theirs.step)(jax.jit(theirs.reset)(KEY), action)
-    _, now = env.step(KEY, env.reset(KEY, {})[0], action, {})
-    np.testing.assert_allclose(now.obs, wanted.obs, atol=1e-5)
-    assert (now.reward, env.dt, env.max_episode_steps) == (1.0, 0.02, 1000)
+    reference, action = envs.get_environment("inverted_pendulum", backend="spring"), jnp.array([0.3])
+    expected = jax.jit(reference.step)(jax.jit(reference.reset)(KEY), action)
+    _, time_step = env.step(KEY, env.reset(KEY, {})[0], action, {})
+    np.testing.assert_allclose(time_step.obs, expected.obs, atol=1e-5)
+    assert (time_step.reward, env.dt, env.max_episode_steps) == (1.0, 0.02, 1000)
 
 
 def test_a_fall_in_brax_terminates_and_resets_are_fresh():
-    seen = play(make("brax:inverted_pendulum", backend="spring"), 40)
-    assert ((np.abs(seen.final_obs["obs"][..., 1]) > 0.2) == seen.terminated).all()
-    assert not seen.truncated.any()
-    assert_fresh_starts(seen)
+    transitions = play(make("brax:inverted_pendulum", backend="spring"), 40)
+    assert ((np.abs(transitions.final_obs["obs"][..., 1]) > 0.2) == transitions.terminated).all()
+    assert not transitions.truncated.any()
+    assert_fresh_starts(transitions)
 
 
 @pytest.fixture(scope="module")
@@ -69,30 +69,30 @@ def cartpole():
 def test_playground_repeats_actions_and_sums_their_rewards(cartpole):
     from mujoco_playground import registry
 
-    theirs, action = registry.load("CartpoleBalance", config_overrides={"impl": "jax"}), jnp.array([0.3])
-    step = jax.jit(theirs.step)
-    once = step(jax.jit(theirs.reset)(KEY), action)
+    reference, action = registry.load("CartpoleBalance", config_overrides={"impl": "jax"}), jnp.array([0.3])
+    step = jax.jit(reference.step)
+    once = step(jax.jit(reference.reset)(KEY), action)
     twice = step(once, action)
-    _, now = cartpole.step(KEY, cartpole.reset(KEY, {})[0], action, {})
-    np.testing.assert_allclose(now.obs, twice.obs, atol=1e-5)
-    assert now.reward == pytest.approx(once.reward + twice.reward)
-    assert now.metrics["reward/upright"] == pytest.approx(2, abs=0.01)
+    _, time_step = cartpole.step(KEY, cartpole.reset(KEY, {})[0], action, {})
+    np.testing.assert_allclose(time_step.obs, twice.obs, atol=1e-5)
+    assert time_step.reward == pytest.approx(once.reward + twice.reward)
+    assert time_step.metrics["reward/upright"] == pytest.approx(2, abs=0.01)
     assert cartpole.dt == 0.02
 
 
 def test_playgrounds_episode_length_truncates_and_resets_are_fresh(cartpole):
-    seen = play(cartpole, 12)
-    assert np.flatnonzero(seen.truncated[:, 0]).tolist() == [4, 9]
-    assert not seen.terminated.any()
-    assert_fresh_starts(seen)
+    transitions = play(cartpole, 12)
+    assert np.flatnonzero(transitions.truncated[:, 0]).tolist() == [4, 9]
+    assert not transitions.terminated.any()
+    assert_fresh_starts(transitions)
 
 
 def test_physics_that_blows_up_ends_the_episode_without_nan(cartpole):
     state, _ = cartpole.reset(KEY, {})
     state = state.replace(data=state.data.replace(qvel=state.data.qvel * jnp.nan))
-    _, now = cartpole.step(KEY, state, jnp.array([0.3]), {})
-    assert now.terminated
-    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(now))
+    _, time_step = cartpole.step(KEY, state, jnp.array([0.3]), {})
+    assert time_step.terminated
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(time_step))
 
 
 @pytest.mark.parametrize("id", ["brax:inverted_pendulum", "playground:CartpoleBalance"])
