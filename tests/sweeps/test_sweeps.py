@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ from PIL import Image
 import ppo_jax as pj
 from ppo_jax.__main__ import main
 from ppo_jax.loggers.curves import read_curves
+from ppo_jax.run import directory
 from ppo_jax.sweeps import ranking, trials
+from ppo_jax.training.programs.jax_env import JaxEnvProgram
 from tests.training import small
 from tests.training.small import BATCH
 
@@ -57,6 +60,31 @@ def test_params_and_budgets_share_a_program_and_other_shapes_get_their_own(tmp_p
         (1, 60),
     ]
     assert json.loads(pj.load_policy(results[1].model).metadata["env_params"])["level"] == 2
+
+
+def test_runs_of_one_program_end_and_fail_on_their_own_in_the_callers_thread(tmp_path, monkeypatch, capsys):
+    budgets = {"short": 2, "locked": 6, "long": 6}
+    runs = {
+        tmp_path / name: small.config(seed=seed, total_steps=steps * BATCH, eval={"enabled": False})
+        for seed, (name, steps) in enumerate(budgets.items())
+    }
+    advance, seen = JaxEnvProgram.advance, []
+
+    def watched_advance(program, iterations):
+        seen.append((threading.current_thread(), (tmp_path / "short/policy.onnx").exists()))
+        return advance(program, iterations)
+
+    monkeypatch.setattr(JaxEnvProgram, "advance", watched_advance)
+    with directory.locked(tmp_path / "locked"), pytest.raises(pj.UsageError, match="Another trainer"):
+        pj.train_together(runs)
+    assert {thread for thread, _ in seen} == {threading.current_thread()}
+    assert [has_model for _, has_model in (seen[0], seen[-1])] == [False, True]
+    assert "locked failed: Another trainer" in capsys.readouterr().err
+    for name in ("short", "long"):
+        assert (small.record(tmp_path / name)["status"], small.steps(tmp_path / name)[-1]) == (
+            "finished",
+            budgets[name] * BATCH,
+        )
 
 
 def test_the_interquartile_mean_drops_a_quarter_at_each_end_and_its_interval_covers_the_truth():
