@@ -142,14 +142,8 @@ def _check_kwargs(constructor: Callable[..., Any], label: str, kwargs: Mapping[s
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
     params = getattr(constructor, "default_params", None)
-    for name in kwargs:
-        if name in named or takes_any:
-            continue
-        if isinstance(params, Mapping) and name in params:
-            hint = f"It is a param: set env.params.{name}."
-        else:
-            hint = suggest(name, named) if named else "It takes none."
-        raise UsageError(f"env.kwargs.{name} is not an argument of {label}. {hint}")
+    if not takes_any:
+        suites.check_kwargs(label, kwargs, named, params if isinstance(params, Mapping) else ())
     for name, parameter in named.items():
         if parameter.default is parameter.empty and name not in kwargs:
             raise UsageError(f"{label} needs the argument {name}. Set env.kwargs.{name}.")

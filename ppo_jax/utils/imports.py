@@ -18,7 +18,7 @@ from typing import Any
 from ppo_jax.errors import UsageError, suggest
 
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
-_OURS = Path(__file__).resolve().parent
+_OURS = Path(__file__).resolve().parents[1]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _STOPPED = "__ppo_jax_stopped__"
 _BY_PATH = "_ppo_jax_env_"

@@ -10,8 +10,9 @@ import pytest
 from ppo_jax import UsageError
 from ppo_jax.config.schema import EnvConfig
 from ppo_jax.envs.classic import BUILT_IN
+from ppo_jax.envs.joint_agent import as_single_agent
 from ppo_jax.envs.registry import env_name, make_env
-from ppo_jax.envs.source import code_digest, describe_env
+from ppo_jax.envs.source import EnvSource, code_digest, describe_env
 from ppo_jax.utils import imports
 
 MAZE = """\
@@ -26,7 +27,7 @@ class Maze(pj.Env):
 
 def big(size): return Maze(10 * size)
 """
-TRAINS = "from ppo_jax.user_code import stop_if_importing as train\n"
+TRAINS = "from ppo_jax.utils.imports import stop_if_importing as train\n"
 
 
 @pytest.fixture(autouse=True)
@@ -263,3 +264,8 @@ def test_the_digest_follows_what_code_does(old, new):
 def test_the_digest_of_a_broken_file_is_a_usage_error():
     with pytest.raises(UsageError, match=r"code_file\.py:1: SyntaxError"):
         digest("def f(:")
+
+
+def test_an_env_of_this_library_is_named_by_its_module_and_has_no_digest():
+    assert EnvSource.of(as_single_agent).settings == {"id": "ppo_jax.envs.joint_agent:as_single_agent"}
+    assert code_digest("ppo_jax.envs.classic.cartpole:CartPole") is None

@@ -78,7 +78,7 @@ class NativeBackend(XlaBackend):
         return self._call("critic", _floats(len(memory)), _flat(params), self.mlp.critic_input(features))
 
     def grad_fn(self, batch: TrainBatch, hp: Hyperparams) -> GradFn:
-        fixed = _coefficients(hp, stops_early=False), *self._arrays(batch)
+        fixed = _hyperparams(hp, stops_early=False), *self._arrays(batch)
 
         def grad(params: Params, minibatch: Minibatch) -> tuple[Params, LossStats]:
             flat, unflatten = ravel_pytree(params)
@@ -105,7 +105,7 @@ class NativeBackend(XlaBackend):
         flat, mu, nu, count, totals = self._call(
             "epochs",
             (*[_floats(len(flat))] * 3, count, _floats(1 + len(epochs.STAT_NAMES))),
-            *(flat, _coefficients(hp, stops_early), *self._arrays(batch)),
+            *(flat, _hyperparams(hp, stops_early), *self._arrays(batch)),
             *(_scalars(minibatches), minibatches.tiles, adam.mu, adam.nu, adam.count),
         )
         return UpdateState(flat, optax.ScaleByAdamState(count, mu, nu), totals)
@@ -125,7 +125,7 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, np.float32)
 
 
-def _coefficients(hp: Hyperparams, stops_early: bool) -> jax.Array:
+def _hyperparams(hp: Hyperparams, stops_early: bool) -> jax.Array:
     """Returns the `Hyperparams` of src/update.h."""
     kl_limit = epochs.KL_MARGIN * hp.target_kl if stops_early else np.inf
     traced = hp.clip, hp.entropy_coef, hp.value_coef, hp.learning_rate, hp.max_grad_norm, kl_limit

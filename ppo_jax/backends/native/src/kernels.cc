@@ -92,14 +92,14 @@ enum Argument {
 };
 
 Gradient make_gradient(const Call& call, Index run, Threads& threads) {
-  const Samples samples{call.argument(kFeatures, run),
-                        call.argument<bool>(kMask, run),
-                        call.argument<int32_t>(kDiscrete, run),
-                        call.argument(kContinuous, run),
-                        call.argument(kLogProb, run),
-                        call.argument(kAdvantage, run),
-                        call.argument(kTarget, run),
-                        call.argument<bool>(kActive, run)};
+  const TrainBatch samples{call.argument(kFeatures, run),
+                           call.argument<bool>(kMask, run),
+                           call.argument<int32_t>(kDiscrete, run),
+                           call.argument(kContinuous, run),
+                           call.argument(kLogProb, run),
+                           call.argument(kAdvantage, run),
+                           call.argument(kTarget, run),
+                           call.argument<bool>(kActive, run)};
   return Gradient(call.network(), samples, call.length(kTiles, -1), call.length(kLogProb, -1), threads);
 }
 
@@ -109,8 +109,8 @@ Minibatch read_minibatch(const Call& call, Index run, Index number) {
           scalars[2]};
 }
 
-Coefficients read_coefficients(const Call& call, Index run) {
-  Coefficients c;
+Hyperparams read_hyperparams(const Call& call, Index run) {
+  Hyperparams c;
   std::memcpy(&c, call.argument(kCoefficients, run), sizeof c);
   return c;
 }
@@ -119,7 +119,7 @@ Coefficients read_coefficients(const Call& call, Index run) {
 void gradient(Call& call) {
   each_run(call, [&](Index run, Threads& threads) {
     Gradient gradient = make_gradient(call, run, threads);
-    gradient.compute(call.argument(kParams, run), read_coefficients(call, run), read_minibatch(call, run, 0));
+    gradient.compute(call.argument(kParams, run), read_hyperparams(call, run), read_minibatch(call, run, 0));
     std::memcpy(call.result(0, run), gradient.values(), call.network().params * sizeof(float));
     std::memcpy(call.result(1, run), gradient.stats(), kStats * sizeof(float));
   });
@@ -132,7 +132,7 @@ void epochs(Call& call) {
     Adam adam(call.network().params, call.argument(kParams, run), call.argument(kMu, run),
               call.argument(kNu, run), *call.argument<int32_t>(kCount, run));
     auto minibatch_at = [&](Index number) { return read_minibatch(call, run, number); };
-    run_epochs(adam, gradient, read_coefficients(call, run), call.length(kTiles, -2), minibatch_at, threads,
+    run_epochs(adam, gradient, read_hyperparams(call, run), call.length(kTiles, -2), minibatch_at, threads,
                call.result(4, run));
     adam.copy_to(call.result(0, run), call.result(1, run), call.result(2, run), call.result<int32_t>(3, run));
   });

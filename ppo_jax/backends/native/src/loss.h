@@ -7,8 +7,8 @@
 // These are the fields of `LossStats`, in its order.
 enum Stat { kPolicyLoss, kValueLoss, kEntropy, kApproxKl, kClipFraction, kStats };
 
-// Samples are a rollout as the loss reads it. Each array has a row for each sample.
-struct Samples {
+// A TrainBatch is a rollout as the loss reads it. Each array has a row for each sample.
+struct TrainBatch {
   const float* features;  // the critic's
   const bool* mask;       // null where the env has none
   const int32_t* discrete;
@@ -29,7 +29,7 @@ enum Terms { kActorTerms = 1, kCriticTerms = 2, kAllTerms = 3 };
 // A ChunkLoss adds one chunk's share to a minibatch's gradient and statistics.
 class ChunkLoss {
  public:
-  ChunkLoss(const Network& net, const float* params, const Samples& samples, const LossScalars& c,
+  ChunkLoss(const Network& net, const float* params, const TrainBatch& samples, const LossScalars& c,
             const Chunk& chunk)
       : net_(net), params_(params), samples_(samples), c_(c), chunk_(chunk), s_(net) {}
 
@@ -57,7 +57,7 @@ class ChunkLoss {
 
   const Network& net_;
   const float* params_;
-  const Samples& samples_;
+  const TrainBatch& samples_;
   const LossScalars c_;
   const Chunk& chunk_;
   const Scratch s_;

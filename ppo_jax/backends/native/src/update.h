@@ -7,8 +7,8 @@
 #include "loss.h"
 #include "threads.h"
 
-// Coefficients are the traced scalars of an update, in the order in which `backend.py` stacks them.
-struct Coefficients {
+// Hyperparams are the traced scalars of an update, in the order in which `backend.py` stacks them.
+struct Hyperparams {
   float clip, entropy_coef, value_coef;
   float learning_rate, max_grad_norm;
   float kl_limit;  // infinite where an update never stops early
@@ -30,7 +30,7 @@ class Gradient {
  public:
   static constexpr Index kSlice = 1024;  // the parameters that one task sums, or updates
 
-  Gradient(const Network& net, const Samples& samples, Index tiles, Index block, Threads& threads)
+  Gradient(const Network& net, const TrainBatch& samples, Index tiles, Index block, Threads& threads)
       : net_(net),
         samples_(samples),
         threads_(threads),
@@ -54,7 +54,7 @@ class Gradient {
   const float* stats() const { return total_.data() + stats_at_; }
   float norm() const { return norm_; }
 
-  void compute(const float* params, const Coefficients& c, const Minibatch& minibatch) {
+  void compute(const float* params, const Hyperparams& c, const Minibatch& minibatch) {
     const LossScalars scalars{c.clip,
                               c.entropy_coef,
                               c.value_coef,
@@ -85,7 +85,7 @@ class Gradient {
   };
 
   const Network& net_;
-  const Samples samples_;
+  const TrainBatch samples_;
   Threads& threads_;
   const Index block_, rows_, chunks_, parts_, tasks_, stats_at_, size_;
   Floats partials_, total_, squares_;
@@ -146,7 +146,7 @@ class Adam {
   }
 
   // Clips the gradient to its largest norm, and takes a step.
-  void step(const Gradient& gradient, const Coefficients c, Threads& threads) {
+  void step(const Gradient& gradient, const Hyperparams c, Threads& threads) {
     count_ += count_ < INT32_MAX;
     const float allowed = c.max_grad_norm / gradient.norm(), scale = allowed > 1 ? 1 : allowed;  // keeps NaN
     const float mu_correction = 1 / (1 - __builtin_powf(c.beta1, static_cast<float>(count_)));
@@ -177,8 +177,8 @@ class Adam {
 
 // Takes a step on each of `updates` minibatches, and sets `totals` as `UpdateState` has them.
 template <class MinibatchAt>
-void run_epochs(Adam& adam, Gradient& gradient, const Coefficients& c, Index updates,
-                MinibatchAt minibatch_at, Threads& threads, float* totals) {
+void run_epochs(Adam& adam, Gradient& gradient, const Hyperparams& c, Index updates, MinibatchAt minibatch_at,
+                Threads& threads, float* totals) {
   std::memset(totals, 0, (kStats + 2) * sizeof(float));
   for (Index update = 0; update < updates; ++update) {
     gradient.compute(adam.params(), c, minibatch_at(update));
