@@ -52,7 +52,7 @@ def constructor_arguments(cls: type) -> list[str]:
 def check_kwargs(
     env_id: str, kwargs: Iterable[str], known: Collection[str], params: Collection[str] = ()
 ) -> None:
-    """Refuses a key of `env.kwargs` that is not `known`, with a hint that the constructor's own error lacks."""
+    """Refuses a key of `env.kwargs` that is not `known`, with a hint that Python's own error lacks."""
     for name in kwargs:
         if name in known:
             continue

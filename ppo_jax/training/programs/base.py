@@ -108,15 +108,16 @@ class TrainProgram(Protocol):
 
 def run_compile_jobs(jobs: Sequence[CompileJob], give_up: Callable[[], object] = lambda: False) -> bool:
     """Compiles on other threads, so that this one handles signals. Returns False if it gave up waiting."""
+    # A compilation cannot be cancelled, and at exit Python would wait for its thread.
+    signals.skip_exit_handlers.set()
     pool = concurrent.futures.ThreadPoolExecutor(thread_name_prefix="ppo_jax compiler")
     waiting = {pool.submit(job) for job in jobs}
     pool.shutdown(wait=False)
-    try:
-        while waiting and not give_up():
-            done, waiting = concurrent.futures.wait(waiting, timeout=0.05)
-            for job in done:
-                job.result()
-    finally:
-        if waiting:  # a compilation cannot be cancelled, and at exit Python would wait for its thread
-            signals.skip_exit_handlers.set()
-    return not waiting
+    while waiting:
+        if give_up():
+            return False
+        done, waiting = concurrent.futures.wait(waiting, timeout=0.05)
+        for job in done:
+            job.result()
+    signals.skip_exit_handlers.clear()
+    return True
