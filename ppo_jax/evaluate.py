@@ -1,6 +1,7 @@
-"""`python -m ppo_jax.evaluate`: scores the ONNX model of a run, or a model file."""
+"""`python -m ppo_jax.evaluate` scores the ONNX model of a run, or a model file."""
 
 import argparse
+import contextlib
 import functools
 import json
 import sys
@@ -22,24 +23,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _lines(who: str, own: dict[str, Any]) -> list[str]:
-    interval = own["confidence_interval"]
+def _score_lines(who: str, scores: dict[str, Any]) -> list[str]:
+    interval = scores["confidence_interval"]
     lines = [
-        f"{who}: mean return {own['episode_return']:.5g}"
+        f"{who}: mean return {scores['episode_return']:.5g}"
         + (" (95% interval {:.5g} to {:.5g})".format(*interval) if interval else "")
-        + f" over {own['episodes']:,} episodes of {own['episode_length']:.4g} steps."
+        + f" over {scores['episodes']:,} episodes of {scores['episode_length']:.4g} steps."
     ]
-    return lines + [f"  {key} {value:.4g}" for key, value in own.items() if key.startswith("env/")]
+    return lines + [f"  {key} {value:.4g}" for key, value in scores.items() if key.startswith("env/")]
 
 
-def _text(report: dict[str, Any]) -> str:
-    step = f"Step {report['step']:,}"
-    lines = [
-        line
-        for name, own in report.get("behaviors", {}).items()
-        for line in _lines(f"{name}, played by {own['player']}", own)
-    ]
-    lines = lines or _lines(step, report)
+def _as_text(report: dict[str, Any]) -> str:
+    lines = []
+    for name, scores in report.get("behaviors", {}).items():
+        lines += _score_lines(f"{name}, played by {scores['player']}", scores)
+    lines = lines or _score_lines(f"Step {report['step']:,}", report)
     if "wins" in report:
         lines.append("Against {against}: {wins} wins, {draws} draws, {losses} losses.".format(**report))
     if compared := report.get("compare"):
@@ -48,7 +46,8 @@ def _text(report: dict[str, Any]) -> str:
             f"and the checkpoint {compared['checkpoint_return']:.5g}."
         )
         if first := compared["first_difference"]:
-            lines.append("The model first differs at step {step} of seed {seed}: {cause}.".format(**first))
+            where = "step {step} of episode {episode}, seed {seed}".format(**first)
+            lines.append(f"The model first differs at {where}: {first['cause']}.")
         else:
             lines.append(f"They agree at every step, to within {compared['largest_error']:.1g}.")
     if "video" in report:
@@ -69,42 +68,39 @@ def main(argv: Sequence[str] | None = None) -> int:
     onnxruntime.set_seed(args.seed)
     policy = first_policy(args.source, args.step, args.behavior)
 
-    from ppo_jax.inference import episodes, video
+    from ppo_jax.inference import scores, video
     from ppo_jax.inference.env_config import env_settings
+    from ppo_jax.inference.envs import open_env
+    from ppo_jax.inference.players import model_players
     from ppo_jax.utils import devices
 
     devices.use_cpu()
     if args.video:
         video.check_name(args.video)
     settings = env_settings(args.source, policy, args.env, args.overrides)
+    make_players = functools.partial(
+        model_players, source=args.source, policy=policy, seed=args.seed, against=args.against
+    )
     extras: dict[str, Any] = {}
-    with episodes.open_env(policy, settings, pictures=bool(args.video)) as env:
-        actor = functools.partial(episodes.actor_for, env, args.source, policy, args.against, args.seed)
-        if args.compare:
-            from ppo_jax.inference import compare
+    if args.compare or args.video:
+        with contextlib.closing(open_env(settings, render=bool(args.video))) as env:
+            if args.compare:
+                from ppo_jax.inference.compare import checkpoint_of, compare
 
-            checkpoint = compare.checkpoint_of(args.source, policy)
-            extras["compare"] = compare.compare(env, policy, actor, checkpoint, args.episodes, args.seed)
-        if args.video:
-            dt = episodes.seconds_per_step(policy, env)
-            video.record(env, actor(), dt, args.video.expanduser(), args.seed, args.sample)
-            extras["video"] = str(args.video)
-        if (cast := actor()) is policy:
-            played = episodes.play(policy, settings, args.episodes, args.seed, args.sample)
-        else:
-            by_behavior, leads = episodes.play_cast(env, cast, args.episodes, args.seed, args.sample)
-            played = by_behavior[cast.focus]
-            extras["behaviors"] = {
-                name: {"player": cast.label(name), **strict(episodes.described(own))}
-                for name, own in by_behavior.items()
-            }
-            if cast.rival:
-                outcomes = {"wins": leads > 0, "draws": leads == 0, "losses": leads < 0}
-                extras |= {"against": args.against or "random"} | {
-                    k: int(x.sum()) for k, x in outcomes.items()
-                }
-    report = {"step": policy.step, **episodes.described(played), **extras}
-    info(json.dumps(strict(report)) if args.json else _text(report))
+                checkpoint = checkpoint_of(args.source, policy)
+                extras["compare"] = compare(
+                    env, policy, lambda: make_players(env), checkpoint, args.episodes, args.seed
+                )
+            if args.video:
+                dt = video.seconds_per_step(env, policy)
+                video.record(env, make_players(env), dt, args.video.expanduser(), args.seed, args.sample)
+                extras["video"] = str(args.video)
+    with contextlib.closing(open_env(settings, max_envs=args.episodes)) as env:
+        figures = scores.score(env, make_players(env), args.episodes, args.seed, args.sample)
+    if "wins" in figures:
+        extras["against"] = args.against or "random"
+    report = {"step": policy.step, **figures, **extras}
+    info(json.dumps(strict(report)) if args.json else _as_text(report))
     return 1 if args.compare and report["compare"]["first_difference"] else 0
 
 

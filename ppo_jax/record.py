@@ -1,6 +1,7 @@
-"""`ppo-jax record`: saves demonstrations from a model, a Python function or the keyboard."""
+"""`ppo-jax record` saves demonstrations from a model, a Python function or the keyboard."""
 
 import argparse
+import contextlib
 import os
 import re
 import sys
@@ -36,14 +37,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _keys(written: str | None) -> dict[str, Any] | None:
+def _parse_keys(text: str | None) -> dict[str, Any] | None:
     from ppo_jax.config.yaml import YamlError, read_yaml
 
     try:
-        keys = written and read_yaml(written)[0]
+        keys = text and read_yaml(text)[0]
     except YamlError as error:
         raise UsageError(f"--keys: {error}") from None
-    if written is not None and not (isinstance(keys, dict) and keys):
+    if text is not None and not (isinstance(keys, dict) and keys):
         raise UsageError("--keys takes actions by key, as in '{ArrowLeft: 0, ArrowRight: 2, none: 1}'.")
     return {str(key): action for key, action in keys.items()} if isinstance(keys, dict) else None
 
@@ -51,7 +52,7 @@ def _keys(written: str | None) -> dict[str, Any] | None:
 @common.command
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_intermixed_args(argv)
-    output, keys = args.output.expanduser(), _keys(args.keys)
+    output, keys = args.output.expanduser(), _parse_keys(args.keys)
     if output.suffix.lower() != ".npz" or os.path.lexists(output):
         raise UsageError(
             f"Give -o a new file that ends in .npz, not {output}. imitation.demos can list several."
@@ -64,11 +65,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     import onnxruntime
 
-    from ppo_jax.demos import files, players
+    from ppo_jax.demos import files, functions
     from ppo_jax.demos.recorder import DemoRecorder
-    from ppo_jax.inference import episodes
     from ppo_jax.inference.env_config import env_settings
+    from ppo_jax.inference.envs import open_env
+    from ppo_jax.inference.episodes import run_episodes
     from ppo_jax.inference.load import load_policy
+    from ppo_jax.inference.players import model_players
     from ppo_jax.utils import devices
     from ppo_jax.utils.console import info
 
@@ -77,31 +80,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     policy = load_policy(args.source, args.step, args.behavior) if is_model else None
     settings = env_settings(args.source, policy, args.env, args.overrides)
     by_hand = not is_model and args.source == KEYBOARD
-    with episodes.open_env(policy, settings, pictures=by_hand) as env:
+    with contextlib.closing(open_env(settings, render=by_hand)) as env:
         if by_hand:
             from ppo_jax.watch import server
             from ppo_jax.watch.recording import RecordingSession
 
-            studio, listener = (
-                RecordingSession(env, args.behavior, keys, output, args.seed),
-                server.listen(server.LOOPBACK, args.port),
-            )
+            session = RecordingSession(env, args.behavior, keys, output, args.seed)
+            listener = server.listen(server.LOOPBACK, args.port)
             info(f"Play at http://{server.LOOPBACK}:{listener.getsockname()[1]}/")
-            with server.serving(studio, studio, listener, server.LOOPBACK) as is_serving:
-                studio.run(is_serving, args.episodes)
+            with server.serving(session, listener, server.LOOPBACK) as is_serving:
+                session.run(is_serving, args.episodes)
             return 0
-        name, spec = players.focus_of(env, policy.metadata["behavior"] if policy else args.behavior)
         if policy:
-            actor = episodes.actor_for(env, args.source, policy, None, args.seed)
+            players = model_players(env, args.source, policy, args.seed)
         else:
-            actor = players.scripted(env, name, players.function(args.source, spec), args.seed)
-        tape = DemoRecorder(env, name, args.sample)
-        for seed in range(args.seed, args.seed + (args.episodes or 100)):
-            for turn in episodes.iter_steps(env, actor, seed, args.sample):
-                tape.add(turn, actor)
-            tape.end()
-    files.write(output, tape.arrays())
-    info(f"Wrote {output}: {tape.summary()}.")
+            behavior = functions.recorded_behavior(env, args.behavior)
+            function = functions.load_function(args.source, env.splitter.specs[behavior].action_space)
+            players = functions.function_players(env, behavior, function, args.seed)
+        recorder = DemoRecorder(env, players.focus)
+        run_episodes(env, players, args.episodes or 100, args.seed, args.sample, on_step=recorder.add)
+    files.write(output, recorder.arrays())
+    info(f"Wrote {output}: {recorder.summary()}.")
     return 0
 
 

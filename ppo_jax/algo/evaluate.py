@@ -1,30 +1,35 @@
-"""Playing whole episodes on fixed seeds, to score a policy."""
+"""This module holds the compiled evaluator, which scores a policy on whole episodes of a JAX env.
 
-from collections.abc import Callable, Mapping
+Everything else that plays episodes uses `inference.episodes`. Both follow `envs.episode_rules`.
+"""
+
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppo_jax.algo.self_play import other_side
 from ppo_jax.algo.trajectory import where_rows
+from ppo_jax.envs import episode_rules
 from ppo_jax.envs.behaviors import Observation, Transition
 from ppo_jax.envs.vector import EnvParams, EnvState, VectorEnv
-from ppo_jax.policy.distributions import Distribution
+from ppo_jax.policy.distributions import Action, Distribution, Noise
 from ppo_jax.policy.policy import Policy, Weights
-
-MAX_EPISODE_STEPS = 10_000  # where an env has no time limit of its own
 
 
 class EpisodeStats(NamedTuple):
-    """One behavior's, `[episodes]`. With several agents in an env, each figure is the mean over them."""
+    """EpisodeStats holds one behavior's sums over each episode, `[episodes]`.
+
+    With several agents in an env, each figure is the mean over them.
+    """
 
     returns: Any
     lengths: Any
     metrics: Mapping[str, Any]  # sums of what the env reports
 
     def summary(self) -> dict[str, float]:
+        """Returns the means over the episodes, by their keys in the logs."""
         returns = np.asarray(self.returns, np.float64)
         return {
             "episode_return": float(returns.mean()),
@@ -35,122 +40,114 @@ class EpisodeStats(NamedTuple):
         }
 
 
-def step_stats(transition: Transition, envs: int, share: Any = 1.0) -> EpisodeStats:
-    """What a step adds to each env's episode. `share` weights the agents, and is 1 on average."""
-    acted = np.ones(envs, np.float32) if transition.acted is None else transition.acted
-    gains = EpisodeStats(transition.reward, acted, transition.metrics)
-    return jax.tree.map(lambda x: (x * share).reshape(envs, -1).mean(1), gains)
+def step_stats(transition: Transition, num_envs: int, scored: Any = None) -> EpisodeStats:
+    """Returns what a step adds to each env's episode, `[envs]`. It takes numpy's arrays and jax's.
+
+    Args:
+        scored: If an opponent plays half of the agents, the other half: bool `[agents]`.
+    """
+    if transition.acted is None:  # each env has one agent
+        return EpisodeStats(transition.reward, 1.0, transition.metrics)
+    weight = 1.0 if scored is None else 2.0 * scored
+    by_agent = EpisodeStats(transition.reward, transition.acted, transition.metrics)
+    return jax.tree.map(lambda x: (x * weight).reshape(num_envs, -1).mean(1), by_agent)
 
 
 class EvalState(NamedTuple):
-    """Episodes under way, side by side."""
+    """An EvalState holds episodes under way, side by side. Its dicts are by behavior."""
 
     env: EnvState
-    observation: dict[str, Observation]
-    playing: jax.Array
-    episodes: dict[str, EpisodeStats]
+    observations: dict[str, Observation]
+    memories: dict[str, jax.Array]
+    totals: dict[str, EpisodeStats]
+    playing: jax.Array  # bool [envs]
     step: jax.Array
 
 
 class Evaluator:
-    """Runs one episode in each env. Episode i of a seed is the same whoever plays it, and however many.
+    """An Evaluator plays the first `episodes` episodes of `seed`, each in an env of its own.
 
     Args:
-        two_sided: A behavior that plays each side in turn against a random player, and is scored there.
+        two_sided: A behavior that plays against a random opponent, and is scored on its own side.
     """
 
     def __init__(self, env: VectorEnv, episodes: int, seed: int, two_sided: str | None = None) -> None:
-        self.env, self.count, self._seed, self._two_sided = env, episodes, seed, two_sided
-
-    def _random_agents(self, name: str) -> jax.Array:
-        return other_side(jnp.arange(self.count) % 2 > 0, self.env.splitter.agents[name])
-
-    def _keys(self, step: jax.Array | int) -> jax.Array:
-        key = jax.random.fold_in(jax.random.key(np.uint32(self._seed)), step)
-        return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(self.count))
-
-    def start(self, params: EnvParams) -> EvalState:
-        state, observation = self.env.reset(self._keys(0), params)
-        playing = jnp.ones(self.count, bool)
-        zeros = jnp.zeros(self.count)
-        none = {
-            name: EpisodeStats(zeros, zeros, dict.fromkeys(metrics, zeros))
-            for name, metrics in self.env.splitter.metric_names.items()
-        }
-        return EvalState(state, observation, playing, none, jnp.zeros((), jnp.int32))
-
-    def goes_on(self, game: EvalState) -> jax.Array:
-        return game.playing.any() & (
-            game.step < min(self.env.max_episode_steps or MAX_EPISODE_STEPS, 2**31 - 1)
-        )
-
-    def step(
-        self, game: EvalState, actions: Mapping[str, dict[str, jax.Array]], params: EnvParams
-    ) -> EvalState:
-        state, transitions = self.env.advance(self._keys(game.step + 1), game.env, actions, params)
-        observation, episodes = {}, {}
-        for name, transition in transitions.items():
-            share = 2.0 * ~self._random_agents(name) if name == self._two_sided else 1.0
-            added = jax.tree.map(
-                lambda x: jnp.where(game.playing, x, 0.0), step_stats(transition, self.count, share)
-            )
-            observation[name], episodes[name] = (
-                transition.next,
-                jax.tree.map(jnp.add, game.episodes[name], added),
-            )
-        ended = (
-            transition.terminated | transition.truncated
-            if transition.restarted is None
-            else transition.restarted
-        )
-        return EvalState(
-            state, observation, game.playing & ~ended.reshape(self.count, -1)[:, 0], episodes, game.step + 1
-        )
+        self._env, self._episodes, self._seed, self._two_sided = env, episodes, np.uint32(seed), two_sided
 
     def play(
         self, policies: Mapping[str, Policy], sample: bool, weights: Mapping[str, Weights], params: EnvParams
     ) -> dict[str, EpisodeStats]:
-        """As one pure function. It has keys of its own, so it leaves training as it is."""
-        noise_key = jax.random.split(jax.random.key(np.uint32(self._seed)))[1]
+        """Plays all episodes as one pure function. It has keys of its own, so it leaves training as it is."""
+        noise_key = jax.random.split(jax.random.key(self._seed))[1]
+        limit = episode_rules.step_limit(self._env.max_episode_steps)
 
-        def turn(carry: tuple[EvalState, dict[str, jax.Array]]) -> tuple[EvalState, dict[str, jax.Array]]:
-            game, memories, actions = carry[0], dict(carry[1]), {}
+        def step(state: EvalState) -> EvalState:
+            actions, memories = {}, {}
             for i, (name, policy) in enumerate(policies.items()):
-                obs, mask, active = game.observation[name]
-                distribution, _, memory = policy.infer(weights[name], obs, mask, memories[name])
-                memories[name] = memory if active is None else jnp.where(active[:, None], memory, 0.0)
-                key = jax.random.fold_in(noise_key, game.step * len(policies) + i)
-                noise = policy.draw_noise(key, (len(memory),))
+                obs, mask, _ = state.observations[name]
+                distribution, _, memories[name] = policy.infer(weights[name], obs, mask, state.memories[name])
+                key = jax.random.fold_in(noise_key, state.step * len(policies) + i)
+                noise = policy.draw_noise(key, (len(memories[name]),))
                 action = distribution.sample(noise) if sample else distribution.mode()
                 if name == self._two_sided:
-                    head, log_std = (
-                        jnp.zeros((len(memory), policy.actions.head_size)),
-                        jnp.zeros(policy.actions.size),
+                    action = where_rows(
+                        self._opponent_agents(name), _random_action(policy, mask, noise), action
                     )
-                    random = Distribution(policy.actions.branches, head, log_std, mask).sample(noise)
-                    action = where_rows(self._random_agents(name), random, action)
                 actions[name] = policy.actions.to_env(action)
-            return self.step(game, actions, params), memories
+            return self._step_envs(state._replace(memories=memories), actions, params)
 
-        agents = self.env.splitter.agents
-        start = (
-            self.start(params),
-            {name: p.no_memory(self.count * agents[name]) for name, p in policies.items()},
+        def goes_on(state: EvalState) -> jax.Array:
+            return state.playing.any() & (state.step < limit)
+
+        return jax.lax.while_loop(goes_on, step, self._start(policies, params)).totals
+
+    def _start(self, policies: Mapping[str, Policy], params: EnvParams) -> EvalState:
+        splitter, zeros = self._env.splitter, jnp.zeros(self._episodes)
+        env_state, observations = self._env.reset(self._keys(0), params)
+        return EvalState(
+            env=env_state,
+            observations=observations,
+            memories={
+                name: policy.no_memory(self._episodes * splitter.agents[name])
+                for name, policy in policies.items()
+            },
+            totals={
+                name: EpisodeStats(zeros, zeros, dict.fromkeys(metrics, zeros))
+                for name, metrics in splitter.metric_names.items()
+            },
+            playing=jnp.ones(self._episodes, bool),
+            step=jnp.zeros((), jnp.int32),
         )
-        return jax.lax.while_loop(lambda carry: self.goes_on(carry[0]), turn, start)[0].episodes
 
-    def play_on_host(
-        self, act: Callable[[str, Observation], dict[str, np.ndarray]], params: EnvParams
-    ) -> dict[str, EpisodeStats]:
-        """With actions from outside jax. `act` gets a behavior's name and what its agents see."""
-        step, goes_on, game = jax.jit(self.step), jax.jit(self.goes_on), jax.jit(self.start)(params)
-        while goes_on(game):
-            game = step(
-                game,
-                {
-                    name: act(name, observation)
-                    for name, observation in jax.device_get(game.observation).items()
-                },
-                params,
+    def _step_envs(
+        self, state: EvalState, actions: Mapping[str, dict[str, jax.Array]], params: EnvParams
+    ) -> EvalState:
+        def add(total: jax.Array, gain: jax.Array) -> jax.Array:
+            return total + jnp.where(state.playing, gain, 0.0)
+
+        env_state, transitions = self._env.advance(self._keys(state.step + 1), state.env, actions, params)
+        observations, memories, totals = {}, {}, {}
+        for name, transition in transitions.items():
+            observations[name] = transition.next
+            memories[name] = jnp.where(
+                episode_rules.clears_memory(transition)[:, None], 0.0, state.memories[name]
             )
-        return jax.device_get(game.episodes)
+            scored = ~self._opponent_agents(name) if name == self._two_sided else None
+            totals[name] = jax.tree.map(
+                add, state.totals[name], step_stats(transition, self._episodes, scored)
+            )
+        playing = state.playing & ~episode_rules.episode_ended(transition, self._episodes)
+        return EvalState(env_state, observations, memories, totals, playing, state.step + 1)
+
+    def _keys(self, step: jax.Array | int) -> jax.Array:
+        episodes = jnp.arange(self._episodes)
+        return jax.vmap(lambda episode: episode_rules.episode_key(self._seed, episode, step))(episodes)
+
+    def _opponent_agents(self, behavior: str) -> jax.Array:
+        return episode_rules.opponent_agents(jnp.arange(self._episodes), self._env.splitter.agents[behavior])
+
+
+def _random_action(policy: Policy, mask: jax.Array | None, noise: Noise) -> Action:
+    """Samples the allowed choices with equal logits, and continuous parts from a standard normal."""
+    head = jnp.zeros((len(noise.normal), policy.actions.head_size))
+    return Distribution(policy.actions.branches, head, jnp.zeros(policy.actions.size), mask).sample(noise)

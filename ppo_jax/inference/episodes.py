@@ -1,175 +1,185 @@
-"""Playing a model: many episodes for a score, or one step by step."""
+"""This module holds the one loop that plays episodes outside a compiled program.
 
-import contextlib
-import itertools
+Use `run_episodes` for scores, `iter_steps` to see each step, and an `EpisodeRunner` to set the pace
+yourself. All follow `envs.episode_rules`, as the compiled evaluator does.
+"""
+
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-import gymnasium
+import jax
 import numpy as np
 
 from ppo_jax import spaces
-from ppo_jax.algo.evaluate import MAX_EPISODE_STEPS, EpisodeStats, Evaluator
-from ppo_jax.config.schema import EnvConfig
-from ppo_jax.envs import registry
-from ppo_jax.envs.behaviors import Observation
-from ppo_jax.envs.checker import quick_check
-from ppo_jax.envs.host.masks import action_mask
-from ppo_jax.envs.multi_agent import multi_agent_spec
-from ppo_jax.envs.params import resolve_params
-from ppo_jax.envs.to_gymnasium import make_gymnasium
-from ppo_jax.envs.vector import VectorEnv
-from ppo_jax.errors import TrainingError, UsageError
-from ppo_jax.export.runtime import OnnxPolicy
-from ppo_jax.inference.actors import MultiAgentActor, multi_agent_actor
-from ppo_jax.run.directory import PathLike
-from ppo_jax.utils import imports
-
-
-class Actor(Protocol):
-    """What `OnnxPolicy` offers for one observation."""
-
-    def outputs(self, obs: Any, action_mask: Any = None) -> dict[str, np.ndarray]: ...
-    def reset(self) -> None: ...
+from ppo_jax.algo.evaluate import EpisodeStats, step_stats
+from ppo_jax.envs import episode_rules
+from ppo_jax.envs.behaviors import Observation, Transition
+from ppo_jax.inference.actors import Arrays, Players
+from ppo_jax.inference.envs import EpisodeEnv
 
 
 class Step(NamedTuple):
-    obs: Any
-    mask: np.ndarray | None
-    outputs: dict[str, np.ndarray]
-    reward: float  # with several agents, the mean over the cast's own
-    after: Any  # the next observation
+    """A Step is one step of all envs. Its dicts are by behavior, and their agents lie env by env.
+
+    Attributes:
+        episodes: The number of each env's episode, `[envs]`.
+        playing: Which envs took part, bool `[envs]`. The others' rows mean nothing.
+        observations, first: What the actors were given.
+        outputs: What they returned, without any opponent's.
+        scored: Which agents of the focus were its own actor's and not the opponent's, bool `[agents]`.
+        ended: The envs whose episode ended here, or was cut, bool `[envs]`.
+        totals: The sums of each env's episode, up to and including this step.
+    """
+
+    episodes: np.ndarray
+    playing: np.ndarray
+    observations: dict[str, Observation]
+    first: dict[str, np.ndarray]
+    outputs: dict[str, Arrays]
+    scored: np.ndarray
+    transitions: dict[str, Transition]
+    ended: np.ndarray
+    totals: dict[str, EpisodeStats]
 
 
-def open_env(policy: OnnxPolicy | None, settings: EnvConfig, pictures: bool = False) -> gymnasium.Env:
-    """With `pictures`, its `render_mode` is set if it has a renderer."""
-    env = make_gymnasium(settings)
-    if policy and not multi_agent_spec(env):
-        policy.check_fit(env)
-    if pictures and "rgb_array" in env.metadata.get("render_modes", ()):
-        env.close()
-        return make_gymnasium(settings, "rgb_array")
-    return env
+class EpisodeRunner:
+    """An EpisodeRunner plays one episode in each env of a batch, a step at a time.
 
+    Attributes:
+        players: May be replaced between steps.
+        episodes, playing, observations, scored, totals: As in `Step`, for the step that comes next.
+        lengths: The steps taken in each env's episode, `[envs]`.
+    """
 
-def actor_for(
-    env: gymnasium.Env, source: PathLike, policy: OnnxPolicy, against: str | None, seed: int
-) -> Any:
-    """The policy itself, or a `MultiAgentActor` around it."""
-    if agent_spec := multi_agent_spec(env):
-        return multi_agent_actor(agent_spec, source, policy, against, seed)
-    if against:
-        raise UsageError("--against is for an env with several agents, and this one has one. Leave it out.")
-    return policy
+    def __init__(self, env: EpisodeEnv, players: Players) -> None:
+        self.env, self.players = env, players
+        splitter, num_envs = env.splitter, env.num_envs
+        self.episodes, self.lengths = np.zeros(num_envs, int), np.zeros(num_envs, int)
+        self.playing = np.zeros(num_envs, bool)
+        self.observations: dict[str, Observation] = {}
+        self.scored = np.ones(0, bool)
+        zeros = np.zeros(num_envs, env.sum_dtype)
+        self.totals = {
+            name: EpisodeStats(zeros, zeros, dict.fromkeys(metrics, zeros))
+            for name, metrics in splitter.metric_names.items()
+        }
+        self._first = {name: np.ones(num_envs * agents, bool) for name, agents in splitter.agents.items()}
+        self._step_limit = episode_rules.step_limit(env.max_episode_steps)
+        self._action_dtypes = {
+            name: {
+                path: spaces.dtype_of(leaf)
+                for path, leaf in spaces.leaves(spec.action_space, "action").items()
+            }
+            for name, spec in splitter.specs.items()
+        }
 
+    def start(
+        self,
+        seed: int,
+        episodes: np.ndarray | int = 0,
+        rows: np.ndarray | None = None,
+        swap_sides: bool = False,
+    ) -> None:
+        """Starts these episodes of `seed` in the envs where `rows`, by default in all.
 
-def seconds_per_step(policy: OnnxPolicy | None, env: gymnasium.Env) -> float:
-    with contextlib.suppress(KeyError, ValueError):
-        if policy and 0 < (dt := float(policy.metadata["dt"])) < np.inf:
-            return dt
-    return 1 / (env.metadata.get("render_fps") or 30)
+        Args:
+            swap_sides: Gives an opponent the side that it would not have in these episodes.
+        """
+        rows = np.ones(self.env.num_envs, bool) if rows is None else rows
+        agents = self.env.splitter.agents
+        self.episodes, self.lengths = np.where(rows, episodes, self.episodes), np.where(rows, 0, self.lengths)
+        self.observations = self.env.start(seed, self.episodes, rows)
+        self.playing = self.playing | rows
+        self.totals = jax.tree.map(lambda total: np.where(rows, 0, total), self.totals)
+        self._first = {name: first | rows.repeat(agents[name]) for name, first in self._first.items()}
+        opposing = episode_rules.opponent_agents(self.episodes + swap_sides, agents[self.players.focus])
+        self.scored = ~opposing if self.players.opponent else np.ones_like(opposing)
 
+    def step(self, sample: bool = False) -> Step:
+        """Takes one step in the envs that are playing. `sample` is passed to the actors."""
+        playing, observations, first = self.playing, self.observations, self._first
+        outputs, actions = {}, {}
+        for name in self.players.actors:
+            outputs[name], actions[name] = self._act(name, sample)
+        transitions = self.env.step(actions, playing)
 
-class Episode:
-    """One under way, in an env with Gymnasium's interface."""
-
-    def __init__(self, env: gymnasium.Env, seed: int) -> None:
-        self.env, self.length, self.total, self.ended = env, 0, 0.0, False
-        self.obs, info = _guarded(lambda: env.reset(seed=seed))
-        self.mask = action_mask(env, info)
-        self._limit = np.inf if env.spec and env.spec.max_episode_steps else MAX_EPISODE_STEPS
-
-    def step(self, actor: Actor, sample: bool) -> Step:
-        env, obs, mask = self.env, self.obs, self.mask
-        outputs, name = actor.outputs(obs, mask), "sampled_action" if sample else "action"
-        leaves = spaces.leaves(env.action_space, name)
-        flat = {path: np.asarray(outputs[path], leaf.dtype)[()] for path, leaf in leaves.items()}
-        action = spaces.unflatten(env.action_space, flat, name)
-        self.obs, reward, terminated, truncated, info = _guarded(lambda: env.step(action))
-        if isinstance(actor, MultiAgentActor):
-            reward = actor.gains(self.obs)[actor.focus]["episode_return"]
-        self.length, self.total = self.length + 1, self.total + np.asarray(reward, float).item()
-        self.ended = bool(terminated or truncated) or self.length >= self._limit
-        self.mask = None if mask is None or self.ended else action_mask(env, info)
-        return Step(obs, mask, outputs, np.asarray(reward, float).item(), self.obs)
-
-
-def _guarded(call: Callable[[], Any]) -> Any:
-    try:
-        return call()
-    except UsageError:
-        raise
-    except Exception as error:
-        raise TrainingError(imports.explain("Playing the env", error)) from error
-
-
-def iter_steps(env: gymnasium.Env, actor: Actor, seed: int, sample: bool) -> Iterator[Step]:
-    """Of one episode."""
-    episode = Episode(env, seed)
-    actor.reset()
-    while not episode.ended:
-        yield episode.step(actor, sample)
-
-
-def one_by_one(env: gymnasium.Env, actor: Actor, episodes: int, seed: int, sample: bool) -> EpisodeStats:
-    """Episode i starts from `reset(seed=seed + i)`."""
-    seeds = itertools.islice(itertools.count(seed), episodes)
-    rewards = [[turn.reward for turn in iter_steps(env, actor, own, sample)] for own in seeds]
-    return EpisodeStats(np.array([sum(r) for r in rewards]), np.array([len(r) for r in rewards]), {})
-
-
-def play_cast(
-    env: gymnasium.Env, cast: MultiAgentActor, episodes: int, seed: int, sample: bool
-) -> tuple[dict[str, EpisodeStats], np.ndarray]:
-    """Also returns by how much the cast's own side led each episode."""
-    leads = np.zeros(episodes)
-    sums: dict[str, dict[str, np.ndarray]] = {name: {} for name in cast.agent_spec}
-    for episode in range(episodes):
-        for turn in iter_steps(env, cast, seed + episode, sample):
-            leads[episode] += np.where(cast.ours, 1, -1) @ turn.after[cast.focus]["reward"]
-            for name, gains in cast.gains(turn.after).items():
-                for key, gain in gains.items():
-                    sums[name].setdefault(key, np.zeros(episodes))[episode] += gain
-    return {
-        name: EpisodeStats(
-            own.pop("episode_return"), own.pop("episode_length"), {k[4:]: x for k, x in own.items()}
+        self.observations = {name: transition.next for name, transition in transitions.items()}
+        self._first = {
+            name: episode_rules.clears_memory(transition) for name, transition in transitions.items()
+        }
+        self.totals = {name: self._add_to_totals(name, transitions[name]) for name in self.totals}
+        self.lengths = self.lengths + (playing & self._has_stepped(transitions))
+        has_ended = episode_rules.episode_ended(transitions[self.players.focus], len(playing))
+        ended = playing & (has_ended | (self.lengths >= self._step_limit))
+        self.playing = playing & ~ended
+        return Step(
+            self.episodes, playing, observations, first, outputs, self.scored, transitions, ended, self.totals
         )
-        for name, own in sums.items()
-    }, leads
+
+    def _act(self, name: str, sample: bool) -> tuple[Arrays, Arrays]:
+        """Returns the outputs of a behavior's actor, and the actions that its agents take."""
+        obs, mask, _ = self.observations[name]
+        if mask is not None:  # after its episode has ended, an env's mask may allow nothing
+            mask = mask | ~self.playing.repeat(self.env.splitter.agents[name])[:, None]
+        outputs = self.players.actors[name].act(obs, mask, self._first[name], sample)
+        actions = {path: outputs[path] for path in self._action_dtypes[name]}
+        if self.players.opponent and name == self.players.focus:
+            opposing = self.players.opponent.act(obs, mask, self._first[name], sample)
+            actions = {
+                path: np.where(self.scored, leaf.T, opposing[path].T).T for path, leaf in actions.items()
+            }
+        return outputs, {
+            path: np.asarray(actions[path], dtype) for path, dtype in self._action_dtypes[name].items()
+        }
+
+    def _add_to_totals(self, name: str, transition: Transition) -> EpisodeStats:
+        scored = self.scored if self.players.opponent and name == self.players.focus else None
+        totals, gains = self.totals[name], step_stats(transition, self.env.num_envs, scored)
+
+        def add(total: np.ndarray, gain: Any) -> np.ndarray:
+            return np.add(total, gain, out=total.copy(), where=self.playing)
+
+        metrics = {key: add(total, gains.metrics[key]) for key, total in totals.metrics.items()}
+        return EpisodeStats(add(totals.returns, gains.returns), add(totals.lengths, gains.lengths), metrics)
+
+    def _has_stepped(self, transitions: dict[str, Transition]) -> Any:
+        """Returns in which envs any agent acted. An env may spend a step on its reset."""
+        acted = [transition.acted for transition in transitions.values() if transition.acted is not None]
+        return np.hstack([flags.reshape(self.env.num_envs, -1) for flags in acted]).any(1) if acted else True
 
 
-def play(policy: OnnxPolicy, settings: EnvConfig, episodes: int, seed: int, sample: bool) -> EpisodeStats:
-    """A JAX env plays all its episodes side by side."""
-    env = registry.make_env(settings)
-    if isinstance(env, gymnasium.Env):
-        with env:
-            policy.check_fit(env)
-            return one_by_one(env, policy, episodes, seed, sample)
-    params = resolve_params(env, settings.params)
-    quick_check(env, params)
-    policy.check_fit(env)
-
-    def act(behavior: str, seen: Observation) -> dict[str, Any]:
-        action = policy(spaces.unflatten(env.observation_space, seen.obs, "obs"), seen.mask, sample)
-        return spaces.flatten(env.action_space, action, "action")
-
-    policy.reset()
-    referee = Evaluator(VectorEnv(env, params, settings.max_episode_steps), episodes, seed)
-    return referee.play_on_host(act, params)[spaces.AGENT]
+def iter_steps(
+    env: EpisodeEnv, players: Players, episodes: int, seed: int, sample: bool = False
+) -> Iterator[Step]:
+    """Yields the steps of the first `episodes` episodes of `seed`. Of n envs, env i plays i, i + n, ..."""
+    assert env.num_envs <= episodes
+    runner = EpisodeRunner(env, players)
+    runner.start(seed, np.arange(env.num_envs))
+    while runner.playing.any():
+        step = runner.step(sample)
+        yield step
+        if step.ended.any():
+            following = step.episodes + env.num_envs
+            if (rows := step.ended & (following < episodes)).any():
+                runner.start(seed, following, rows)
 
 
-def margin(returns: np.ndarray) -> float | None:
-    """Half the width of the mean's 95% confidence interval, by Student's t."""
-    from scipy.special import stdtrit
-
-    if (count := len(returns)) < 2:
-        return None
-    return float(stdtrit(count - 1, 0.975) * np.std(returns, ddof=1, dtype=np.float64) / count**0.5)
-
-
-def described(played: EpisodeStats) -> dict[str, Any]:
-    summary, half = played.summary(), margin(played.returns)
-    mean = summary["episode_return"]
-    return summary | {
-        "confidence_interval": [mean - half, mean + half] if half is not None and half < np.inf else None
-    }
+def run_episodes(
+    env: EpisodeEnv,
+    players: Players,
+    episodes: int,
+    seed: int,
+    sample: bool = False,
+    on_step: Callable[[Step], None] | None = None,
+) -> dict[str, EpisodeStats]:
+    """Plays the first `episodes` episodes of `seed`, and returns each behavior's sums, `[episodes]`."""
+    results = None
+    for step in iter_steps(env, players, episodes, seed, sample):
+        if on_step:
+            on_step(step)
+        if step.ended.any():
+            results = results or jax.tree.map(lambda total: np.zeros(episodes, total.dtype), step.totals)
+            for result, total in zip(jax.tree.leaves(results), jax.tree.leaves(step.totals), strict=True):
+                result[step.episodes[step.ended]] = total[step.ended]
+    assert results
+    return {name: results[name] for name in players.actors}

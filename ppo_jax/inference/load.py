@@ -1,4 +1,4 @@
-"""Opening a model from a file or a run. It imports jax only if a checkpoint has no model yet."""
+"""This module opens a model from a file or a run. It imports jax only if a checkpoint has no model yet."""
 
 import os
 import tempfile
@@ -12,7 +12,7 @@ _ATTEMPTS = 3  # a live trainer may prune the checkpoint that we have just chose
 
 
 def load_policy(source: PathLike, step: int | str | None = None, behavior: str | None = None) -> OnnxPolicy:
-    """The policy in an .onnx file or a run directory, as it would ship.
+    """Returns the policy in an .onnx file or a run directory, as it would ship.
 
     Args:
         step: For a run: a kept checkpoint's step, "latest" (the default) or "best".
@@ -21,7 +21,7 @@ def load_policy(source: PathLike, step: int | str | None = None, behavior: str |
     path = Path(source).expanduser()
     if os.path.isdir(path):
         run = RunDirectory.open(path)
-        return OnnxPolicy(model_of(run, "latest" if step is None else step, behavior), path)
+        return OnnxPolicy(_read_model(run, "latest" if step is None else step, behavior), path)
     if step is not None or behavior is not None:
         raise UsageError(f"{path} is one model. To choose a step or a behavior, give its run directory.")
     try:
@@ -31,19 +31,21 @@ def load_policy(source: PathLike, step: int | str | None = None, behavior: str |
 
 
 def first_policy(source: PathLike, step: int | str | None, behavior: str | None) -> OnnxPolicy:
-    """For the commands that play all behaviors: the one that was named, or else the first that learned."""
+    """Loads the policy of `behavior`, or else of `first_behavior`, for commands that play all behaviors."""
     if behavior is None and os.path.isdir(Path(source).expanduser()):
         behavior = first_behavior(RunDirectory.open(source))
     return load_policy(source, step, behavior)
 
 
 def first_behavior(run: RunDirectory) -> str:
+    """Returns the behavior that a run is scored by: the one in its settings, or the first that learns."""
     config = run.config()
     chosen = config.eval.behavior or (config.self_play and config.self_play.behavior)
     return chosen or next(name for name in run.record["behaviors"] if not config.behavior(name).frozen)
 
 
 def behavior_of(run: RunDirectory, behavior: str | None) -> str:
+    """Returns `behavior` if the run has it, or for None the run's only one."""
     known = list(run.record["behaviors"])
     if behavior is None and len(known) > 1:
         raise UsageError(f"{run.path} has several behaviors. Name one of: {', '.join(known)}.")
@@ -52,8 +54,8 @@ def behavior_of(run: RunDirectory, behavior: str | None) -> str:
     return behavior or known[0]
 
 
-def model_of(run: RunDirectory, step: int | str, behavior: str | None) -> bytes:
-    """A checkpoint's published model, or else one made and verified now. The run is left as it is."""
+def _read_model(run: RunDirectory, step: int | str, behavior: str | None) -> bytes:
+    """Returns a checkpoint's published model, or else exports and verifies one. The run is left as it is."""
     name = behavior_of(run, behavior)
     for _ in range(_ATTEMPTS):
         checkpoint = run.checkpoint(step)

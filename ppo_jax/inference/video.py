@@ -1,77 +1,90 @@
-"""An env's pictures, and an episode as a GIF or MP4 file."""
+"""This module renders an env, and records an episode in real time as a GIF or MP4 file."""
 
+import contextlib
 import importlib.util
 import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
 
-import gymnasium
 import numpy as np
 from PIL import Image
 
 from ppo_jax.errors import UsageError
-from ppo_jax.inference.episodes import Actor, Episode
+from ppo_jax.export.runtime import OnnxPolicy
+from ppo_jax.inference.actors import Players
+from ppo_jax.inference.envs import EpisodeEnv
+from ppo_jax.inference.episodes import EpisodeRunner
 from ppo_jax.utils import files, imports
 
 MAX_FRAMES = 3000
 _MAX_FPS = 50  # a GIF counts hundredths of a second, and browsers slow down a frame that has just one
-_LEAST_SIDE = 300
+_DEFAULT_FPS = 30
+_MIN_SIDE = 300  # pixels
 
 
-def picture(env: gymnasium.Env) -> Image.Image:
-    """A small one is enlarged without blur."""
+def seconds_per_step(env: EpisodeEnv, policy: OnnxPolicy | None = None) -> float:
+    """Returns how long a step lasts in real time: as in the model's training, or else as the env says."""
+    with contextlib.suppress(KeyError, ValueError):
+        if policy and 0 < (dt := float(policy.metadata["dt"])) < np.inf:
+            return dt
+    return env.dt or 1 / _DEFAULT_FPS
+
+
+def render_image(env: EpisodeEnv) -> Image.Image:
+    """Returns the env's picture. A small one is enlarged without blur."""
     try:
         image = Image.fromarray(np.asarray(env.render(), np.uint8)).convert("RGB")
     except Exception as error:
         raise UsageError(imports.explain("Rendering the env", error)) from error
-    zoom = -(-_LEAST_SIDE // max(image.size))
+    zoom = math.ceil(_MIN_SIDE / max(image.size))
     return image.resize((zoom * image.width, zoom * image.height), Image.Resampling.NEAREST)
 
 
 def check_name(path: Path) -> None:
+    """Refuses a file whose format cannot be written, before any episode is played."""
     if path.suffix.lower() not in (".gif", ".mp4"):
         raise UsageError(f"Cannot record to {path}. Give --video a name that ends in .gif or .mp4.")
     if path.suffix.lower() == ".mp4" and not importlib.util.find_spec("imageio_ffmpeg"):
         raise UsageError("MP4 needs an encoder. Run `pip install imageio-ffmpeg`, or record a .gif.")
 
 
-def record(env: gymnasium.Env, actor: Actor, dt: float, path: Path, seed: int, sample: bool) -> None:
-    """One episode at real-time speed, for at most `MAX_FRAMES`."""
-    if env.render_mode != "rgb_array":
+def record(env: EpisodeEnv, players: Players, dt: float, path: Path, seed: int, sample: bool) -> None:
+    """Records episode 0 of `seed` in a batch of one env, at `dt` seconds a step, for at most `MAX_FRAMES`."""
+    if not env.can_render:
         raise UsageError("This env has no renderer, so there is nothing to record. Give it a render method.")
-    stride = math.ceil(round(1 / (dt * _MAX_FPS), 6))
+    steps_per_frame = math.ceil(round(1 / (dt * _MAX_FPS), 6))
 
     def frames() -> Iterator[Image.Image]:
-        episode = Episode(env, seed)
-        actor.reset()
-        yield picture(env)
-        while not episode.ended:
-            episode.step(actor, sample)
-            if episode.length % stride == 0 or episode.ended:
-                yield picture(env)
+        runner = EpisodeRunner(env, players)
+        runner.start(seed)
+        yield render_image(env)
+        while runner.playing[0]:
+            step = runner.step(sample)
+            if runner.lengths[0] % steps_per_frame == 0 or step.ended[0]:
+                yield render_image(env)
 
     write = _write_gif if path.suffix.lower() == ".gif" else _write_mp4
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.publishing(path.absolute()) as draft:
-            write(draft, itertools.islice(frames(), MAX_FRAMES), stride * dt)
+            write(draft, itertools.islice(frames(), MAX_FRAMES), steps_per_frame * dt)
     except OSError as error:
         raise UsageError(
             f"Cannot write {path}: {error.strerror or error}. Give --video another file."
         ) from None
 
 
-def _write_gif(path: Path, frames: Iterator[Image.Image], seconds: float) -> None:
+def _write_gif(path: Path, frames: Iterator[Image.Image], frame_seconds: float) -> None:
     first, *rest = (frame.quantize(method=Image.Quantize.FASTOCTREE) for frame in frames)
-    first.save(path, "GIF", save_all=True, append_images=rest, duration=round(1000 * seconds), loop=0)
+    first.save(path, "GIF", save_all=True, append_images=rest, duration=round(1000 * frame_seconds), loop=0)
 
 
-def _write_mp4(path: Path, frames: Iterator[Image.Image], seconds: float) -> None:
+def _write_mp4(path: Path, frames: Iterator[Image.Image], frame_seconds: float) -> None:
     import imageio_ffmpeg
 
     first = next(frames)
-    options = {"fps": 1 / seconds, "macro_block_size": 2, "output_params": ["-f", "mp4"]}
+    options = {"fps": 1 / frame_seconds, "macro_block_size": 2, "output_params": ["-f", "mp4"]}
     writer = imageio_ffmpeg.write_frames(str(path), first.size, ffmpeg_log_level="error", **options)
     writer.send(None)
     for frame in itertools.chain([first], frames):

@@ -1,7 +1,8 @@
 """This module builds and checks the env of a run, and describes it in the same terms for either kind."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +15,9 @@ from ppo_jax.envs.behaviors import BehaviorSplitter
 from ppo_jax.envs.checker import quick_check
 from ppo_jax.envs.curriculum import LESSON, CurriculumWrapper
 from ppo_jax.envs.factory import EnvFactory
+from ppo_jax.envs.host.base import HostVectorEnv
 from ppo_jax.envs.host.buffers import StepLayouts
-from ppo_jax.envs.host.pool import WorkerConfig
+from ppo_jax.envs.host.pool import EnvPool, WorkerConfig
 from ppo_jax.envs.host.probe import probe
 from ppo_jax.envs.params import resolve_params
 from ppo_jax.envs.source import EnvSource
@@ -63,9 +65,13 @@ class JaxTrainingEnv(TrainingEnv):
 
 @dataclass(frozen=True)
 class HostTrainingEnv(TrainingEnv):
-    """A HostTrainingEnv steps in Python, between calls of the compiled policy."""
+    """A HostTrainingEnv steps in Python, between calls of the compiled policy.
 
-    worker_config: WorkerConfig
+    Attributes:
+        make_vector_env: Returns this host's batch, given its size, the host's index and the number of hosts.
+    """
+
+    make_vector_env: Callable[[int, int, int], HostVectorEnv]
 
 
 def open_env(source: EnvSource, config: Config) -> TrainingEnv:
@@ -121,6 +127,7 @@ def _open_host_env(
             f"env.num_envs={settings.num_envs:,} is past the limit of {MAX_HOST_ENVS:,} for a Gymnasium env. "
             "Lower it: 8 to 64 is usual."
         )
+    worker_config = WorkerConfig(factory, probed, settings.workers, settings.timeout_seconds, in_python)
     return HostTrainingEnv(
         splitter=BehaviorSplitter(probed.spec, (), probed.agent_spec),
         max_episode_steps=probed.max_episode_steps,
@@ -135,5 +142,5 @@ def _open_host_env(
             "dt": probed.dt,
             "max_episode_steps": probed.max_episode_steps,
         },
-        worker_config=WorkerConfig(factory, probed, settings.workers, settings.timeout_seconds, in_python),
+        make_vector_env=functools.partial(EnvPool, worker_config),
     )

@@ -1,4 +1,4 @@
-"""`python -m ppo_jax.watch`: a page that plays a run's newest model while it trains."""
+"""`python -m ppo_jax.watch` serves a page that plays a run's newest model while it trains."""
 
 import argparse
 import os
@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from ppo_jax.watch import server
     from ppo_jax.watch.models import ModelIndex
 
-    library, listener = ModelIndex(args.source, args.behavior), server.listen(args.host, args.port)
+    model_index, listener = ModelIndex(args.source, args.behavior), server.listen(args.host, args.port)
     host = f"[{args.host}]" if ":" in args.host else args.host
     address = f"Watch at http://{host}:{listener.getsockname()[1]}/"
     if args.trainer:
@@ -37,14 +37,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     from ppo_jax.inference.env_config import env_settings
     from ppo_jax.watch.playback import PlaybackSession
 
-    theater = PlaybackSession(
-        library, lambda policy: env_settings(args.source, policy, args.env, args.overrides), args.seed
+    session = PlaybackSession(
+        model_index, lambda policy: env_settings(args.source, policy, args.env, args.overrides), args.seed
     )
     if not args.trainer:
-        theater.refresh()  # so that a model or an env that cannot be played is refused at once
+        session.refresh()  # so that a model or an env that cannot be played is refused at once
         print(address, flush=True)
-    with server.serving(theater, library, listener, args.host) as is_serving:
-        theater.run(is_serving, args.trainer)
+    with server.serving(session, listener, args.host) as is_serving:
+        session.run(is_serving, args.trainer)
     return 0
 
 

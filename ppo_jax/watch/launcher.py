@@ -1,4 +1,4 @@
-"""`train --watch`: starts the viewer as a process that does not end with the trainer."""
+"""This module starts the viewer for `train --watch`, as a process that does not end with the trainer."""
 
 import os
 import subprocess
@@ -11,6 +11,8 @@ from ppo_jax.utils.console import info, warn
 
 
 class Launcher(Callback):
+    """A Launcher starts the viewer when training starts, or at once for a run that was already finished."""
+
     def __init__(self) -> None:
         self._viewer: subprocess.Popen[str] | None = None
 
@@ -22,9 +24,9 @@ class Launcher(Callback):
             self._launch(result.run_dir)
 
     def _launch(self, run_dir: Path) -> None:
-        words = ["-m", "ppo_jax.watch", str(run_dir.absolute()), "--trainer", str(os.getpid())]
+        arguments = ["-m", "ppo_jax.watch", str(run_dir.absolute()), "--trainer", str(os.getpid())]
         self._viewer = viewer = subprocess.Popen(
-            [sys.executable, *words],
+            [sys.executable, *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -33,8 +35,8 @@ class Launcher(Callback):
         )
         assert viewer.stdout
         with viewer.stdout as lines:
-            said = lines.read().strip()  # until it lets go of the pipe
-        if said.rpartition("\n")[2].startswith("Watch at"):
-            info(said.rpartition("\n")[2])
+            output = lines.read().strip()  # the viewer closes the pipe once it has printed its address
+        if (last_line := output.rpartition("\n")[2]).startswith("Watch at"):
+            info(last_line)
         else:
-            warn(f"The viewer did not start, and training goes on. {said}")
+            warn(f"The viewer did not start, and training goes on. {output}")

@@ -1,18 +1,20 @@
-"""One model playing in one env."""
+"""This module holds a panel of the viewer: one model playing in one env."""
 
 import base64
 import collections
 import io
 from typing import Any
 
-import gymnasium
 import numpy as np
+from gymnasium.spaces import Box
 
 from ppo_jax import spaces
 from ppo_jax.errors import UsageError
-from ppo_jax.inference.actors import MultiAgentActor
-from ppo_jax.inference.episodes import Episode, Step
-from ppo_jax.inference.video import picture
+from ppo_jax.inference.actors import Arrays, Players
+from ppo_jax.inference.envs import EpisodeEnv
+from ppo_jax.inference.episodes import EpisodeRunner, Step
+from ppo_jax.inference.video import render_image
+from ppo_jax.spaces import BehaviorSpec
 from ppo_jax.watch.models import Model
 
 TRACE_STEPS = 120
@@ -20,97 +22,111 @@ MAX_SHOWN = 16  # features in the traces, and branches or continuous actions
 
 
 class Panel:
-    """With several agents, its numbers are those of the first in play among the cast's own."""
+    """A Panel plays in a batch of one env, and gives the page its numbers and its picture.
 
-    def __init__(self, env: gymnasium.Env, model: Model, actor: Any) -> None:
-        self.env, self.model, self.actor = env, model, actor
-        self._renders, self._note = env.render_mode == "rgb_array", ""
+    With several agents, it shows the outputs of the focus's first agent that is in play and not the
+    opponent's. The page's JSON lists the panels as `seats`.
+    """
+
+    def __init__(self, env: EpisodeEnv, model: Model, players: Players) -> None:
+        self.env, self.model, self.runner = env, model, EpisodeRunner(env, players)
+        self._renders, self._render_error = env.can_render, ""
         self._trace: collections.deque[np.ndarray] = collections.deque(maxlen=TRACE_STEPS)
-        self._outputs: dict[str, np.ndarray] = {}
-        self._sampled = False
+        self._outputs: Arrays = {}
         self._last_return: float | None = None
-        self.episode: Episode
 
     @property
-    def _spaces(self) -> Any:
-        return (
-            self.actor.agent_spec[self.actor.focus].spec
-            if isinstance(self.actor, MultiAgentActor)
-            else self.env
-        )
+    def ended(self) -> bool:
+        return not self.runner.playing[0]
 
-    def begin(self, seed: int) -> None:
-        self.episode, self._outputs = Episode(self.env, seed), {}
-        self.actor.reset()
+    @property
+    def _spec(self) -> BehaviorSpec:
+        return self.env.splitter.specs[self.runner.players.focus]
+
+    @property
+    def _episode_return(self) -> float:
+        return float(self.runner.totals[self.runner.players.focus].returns[0])
+
+    def start(self, seed: int, swap_sides: bool) -> None:
+        """Starts episode 0 of `seed`, so that the seed which the page shows gives the same one in a video."""
+        self.runner.start(seed, swap_sides=swap_sides)
+        self._outputs = {}
         self._trace.clear()
 
     def step(self, sample: bool) -> Step:
-        turn, actor, self._sampled = self.episode.step(self.actor, sample), self.actor, sample
-        obs, self._outputs, row = turn.obs, turn.outputs, ()
-        if isinstance(actor, MultiAgentActor):
-            obs, row = obs[actor.focus]["obs"], (actor.ours & (obs[actor.focus]["active"] > 0)).argmax()
-            self._outputs = {name: x[row] for name, x in actor.last[actor.focus].items()}
-        leaves = (
-            np.asarray(x)[row] for x in spaces.flatten(self._spaces.observation_space, obs, "obs").values()
-        )
-        self._trace.append(np.concatenate([np.ravel(x)[:MAX_SHOWN] for x in leaves], dtype=float)[:MAX_SHOWN])
-        if self.episode.ended:
-            self._last_return = self.episode.total
-        return turn
+        step, focus = self.runner.step(sample), self.runner.players.focus
+        obs, _, active = step.observations[focus]
+        agent = 0 if active is None else (step.scored & active).argmax()
+        self._outputs = {name: output[agent] for name, output in step.outputs[focus].items()}
+        features = [
+            np.ravel(obs[name][agent])[:MAX_SHOWN]
+            for name in spaces.leaves(self._spec.observation_space, "obs")
+        ]
+        self._trace.append(np.concatenate(features, dtype=float)[:MAX_SHOWN])
+        if self.ended:
+            self._last_return = self._episode_return
+        return step
 
     def numbers(self) -> dict[str, Any]:
+        """Returns the panel's entry in the page's `seats`."""
         outputs = self._outputs
         return {
             "step": self.model.step,
-            "episode_step": self.episode.length,
-            "episode_return": _plain(self.episode.total),
-            "last_return": _plain(self._last_return),
-            "ended": self.episode.ended,
-            "value": _plain(outputs.get("value")),
-            "branches": self._branches(outputs) if "action_probs" in outputs else [],
-            "continuous": self._continuous(outputs) if "action_mean" in outputs else [],
+            "episode_step": int(self.runner.lengths[0]),
+            "episode_return": _rounded(self._episode_return),
+            "last_return": _rounded(self._last_return),
+            "ended": self.ended,
+            "value": _rounded(outputs.get("value")),
+            "branches": self._branches() if "action_probs" in outputs else [],
+            "continuous": self._continuous() if "action_mean" in outputs else [],
         }
 
-    def _taken(self, outputs: dict[str, np.ndarray], continuous: bool) -> list[tuple[Any, np.ndarray]]:
-        leaves = spaces.leaves(self._spaces.action_space, "sampled_action" if self._sampled else "action")
-        return [
-            (leaf, np.ravel(outputs[name]))
-            for name, leaf in leaves.items()
-            if isinstance(leaf, gymnasium.spaces.Box) == continuous
+    def _branches(self) -> list[dict[str, Any]]:
+        """Returns each discrete branch's probabilities, and the index of its choice."""
+        space = self._spec.action_space
+        choices = [
+            np.ravel(self._outputs[name]) - spaces.choices(leaf)[1]
+            for name, leaf in spaces.leaves(space, "action").items()
+            if not isinstance(leaf, Box)
         ]
+        branch_probs = np.split(self._outputs["action_probs"], np.cumsum(spaces.branches(space))[:-1])
+        pairs = zip(branch_probs[:MAX_SHOWN], np.concatenate(choices).tolist(), strict=False)
+        return [{"probs": _rounded(probs), "chosen": choice} for probs, choice in pairs]
 
-    def _branches(self, outputs: dict[str, np.ndarray]) -> list[dict[str, Any]]:
-        sizes, taken = spaces.branches(self._spaces.action_space), self._taken(outputs, False)
-        chosen = np.concatenate([x - spaces.choices(leaf)[1] for leaf, x in taken])
-        probs = np.split(outputs["action_probs"], np.cumsum(sizes)[:-1])
-        pairs = zip(probs[:MAX_SHOWN], chosen.tolist(), strict=False)
-        return [{"probs": _plain(own), "chosen": index} for own, index in pairs]
-
-    def _continuous(self, outputs: dict[str, np.ndarray]) -> list[dict[str, Any]]:
-        rows = [(x, np.ravel(leaf.low), np.ravel(leaf.high)) for leaf, x in self._taken(outputs, True)]
-        table = np.vstack([np.hstack(rows), outputs["action_mean"], outputs["action_std"]]).T[:MAX_SHOWN]
-        return [dict(zip(("taken", "low", "high", "mean", "std"), _plain(row), strict=True)) for row in table]
+    def _continuous(self) -> list[dict[str, Any]]:
+        """Returns each continuous action's value, bounds and distribution."""
+        leaves = spaces.leaves(self._spec.action_space, "action")
+        boxes = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Box)}
+        columns = {
+            "taken": np.concatenate([np.ravel(self._outputs[name]) for name in boxes]),
+            "low": np.concatenate([box.low.ravel() for box in boxes.values()]),
+            "high": np.concatenate([box.high.ravel() for box in boxes.values()]),
+            "mean": self._outputs["action_mean"],
+            "std": self._outputs["action_std"],
+        }
+        shown = range(min(len(columns["taken"]), MAX_SHOWN))
+        return [{key: _rounded(column[i]) for key, column in columns.items()} for i in shown]
 
     def scene(self) -> dict[str, Any]:
-        """The env's own picture, or else traces of its observations."""
+        """Returns the env's own picture, or else traces of its observations."""
         if self._renders:
             try:
-                picture(self.env).save(file := io.BytesIO(), "JPEG", quality=88, subsampling=0)
+                render_image(self.env).save(file := io.BytesIO(), "JPEG", quality=88, subsampling=0)
                 return {"picture": f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"}
             except UsageError as error:
-                self._renders, self._note = False, str(error)
-        leaves = spaces.leaves(self._spaces.observation_space, "obs")
+                self._renders, self._render_error = False, str(error)
+        leaves = spaces.leaves(self._spec.observation_space, "obs")
         names = [
             f"{name}[{i}]" if leaf.shape else name
             for name, leaf in leaves.items()
             for i in range(min(int(np.prod(leaf.shape or ())), MAX_SHOWN))
         ]
-        traces = dict(zip(names, _plain(np.array(self._trace).T), strict=False))
-        return {"traces": traces, "trace_steps": TRACE_STEPS, "note": self._note}
+        traces = dict(zip(names, _rounded(np.array(self._trace).T), strict=False))
+        return {"traces": traces, "trace_steps": TRACE_STEPS, "note": self._render_error}
 
 
-def _plain(value: Any) -> Any:
-    """Strict JSON, with few digits."""
+def _rounded(value: Any) -> Any:
+    """Returns numbers with few digits, and as strict JSON: None where they are not finite."""
     if np.ndim(value):
-        return [_plain(x) for x in value]
+        return [_rounded(x) for x in value]
     return None if value is None or not np.isfinite(value) else float(f"{value:.6g}")

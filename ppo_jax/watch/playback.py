@@ -1,4 +1,4 @@
-"""The loop that plays the chosen models in real time.
+"""This module holds the loop that plays the chosen models in real time.
 
 It has the main thread, since some renderers work on no other. The server's thread only reads `state` and
 posts `Controls`.
@@ -14,8 +14,10 @@ import psutil
 from ppo_jax.config.schema import EnvConfig
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.export.runtime import OnnxPolicy
-from ppo_jax.inference.episodes import actor_for, open_env, seconds_per_step
-from ppo_jax.watch.models import ModelIndex
+from ppo_jax.inference.envs import open_env
+from ppo_jax.inference.players import model_players
+from ppo_jax.inference.video import seconds_per_step
+from ppo_jax.watch.models import Model, ModelIndex
 from ppo_jax.watch.panel import Panel
 from ppo_jax.watch.server import Controls
 
@@ -27,143 +29,163 @@ _ENDING_SECONDS = 0.5  # an episode's last picture stays for this long
 
 
 class PlaybackSession:
-    def __init__(self, library: ModelIndex, settings: Callable[[OnnxPolicy], EnvConfig], seed: int) -> None:
-        self._library, self._settings, self._seed = library, settings, seed
-        self._controls, self._seats = Controls(), list[Panel]()
+    """A PlaybackSession is the `ViewerSession` of `watch`. It plays one or two models on the same seed.
+
+    Args:
+        settings: Returns the env that a policy is played in.
+        seed: That of the first episode. Each later one adds 1.
+    """
+
+    def __init__(self, index: ModelIndex, settings: Callable[[OnnxPolicy], EnvConfig], seed: int) -> None:
+        self._index, self._settings = index, settings
+        self._first_seed = self._seed = seed
+        self._controls, self._panels = Controls(), list[Panel]()
         self._posted: queue.SimpleQueue[Controls] = queue.SimpleQueue()
         self._frame, self._error, self._dt = 0, "", FRAME_SECONDS
-        self._failed_with: Any = None
+        self._failed_models: list[Model | None] | None = None  # not tried again until the choice changes
         self._env_id: str | None = None
         self._asked_at = time.monotonic()
-        self._drawn_for = -_UNWATCHED_SECONDS  # when scenes were last asked for
-        self._due = self._refreshed_at = 0.0
-        self._scenes: tuple[Any, list[dict[str, Any]]] = (None, [])
+        self._scenes_asked_at = -_UNWATCHED_SECONDS
+        self._next_step_at = self._refreshed_at = 0.0
+        self._scenes: tuple[int | None, list[dict[str, Any]]] = (None, [])  # a frame, and its scenes
         self._publish()
 
     def state(self, scenes: bool) -> dict[str, Any]:
         self._asked_at = time.monotonic()
-        self._drawn_for = self._asked_at if scenes else self._drawn_for
+        self._scenes_asked_at = self._asked_at if scenes else self._scenes_asked_at
         return {key: value for key, value in self._state.items() if scenes or key != "scenes"}
+
+    def curve(self) -> dict[str, Any]:
+        return self._index.curve()
 
     def post(self, controls: Controls) -> None:
         self._asked_at = time.monotonic()
         self._posted.put(controls)
 
-    def run(self, goes_on: Callable[[], bool], trainer: int | None) -> None:
+    def run(self, is_serving: Callable[[], bool], trainer_pid: int | None) -> None:
+        """Plays while the server runs. With a `trainer_pid`, it also ends once that and the page are gone."""
         needed_at = time.monotonic()
-        while goes_on() and time.monotonic() - max(needed_at, self._asked_at) < _ABANDONED_SECONDS:
+        while is_serving() and time.monotonic() - max(needed_at, self._asked_at) < _ABANDONED_SECONDS:
             began = time.monotonic()
-            if trainer is None or psutil.pid_exists(trainer):
+            if trainer_pid is None or psutil.pid_exists(trainer_pid):
                 needed_at = began
             try:
                 self._tick(began)
             except (UsageError, TrainingError) as error:
-                self._error, self._failed_with = str(error), self._wishes()
+                self._error, self._failed_models = str(error), self._chosen_models()
             self._publish()
             pause = FRAME_SECONDS if began - self._asked_at < _UNWATCHED_SECONDS else _REFRESH_SECONDS
             time.sleep(max(began + pause - time.monotonic(), 0.005))
 
-    def _wishes(self) -> Any:
-        return [self._library.find(choice) for choice in self._controls.models]
+    def _chosen_models(self) -> list[Model | None]:
+        return [self._index.find(choice) for choice in self._controls.models]
 
     def _tick(self, now: float) -> None:
         while not self._posted.empty():
-            self._obey(self._posted.get())
+            self._apply(self._posted.get())
         if now - self._refreshed_at >= _REFRESH_SECONDS:
             self._refreshed_at = now
             self.refresh()
         if (
             self._error
             or self._controls.paused
-            or not self._seats
+            or not self._panels
             or now - self._asked_at > _UNWATCHED_SECONDS
         ):
-            self._due = now
+            self._next_step_at = now
             return
         # A machine that cannot keep up plays more slowly, and does not race to make up for it later.
-        self._due = max(self._due, now - 4 * FRAME_SECONDS)
-        while self._due <= now and time.monotonic() - now < FRAME_SECONDS:
+        self._next_step_at = max(self._next_step_at, now - 4 * FRAME_SECONDS)
+        while self._next_step_at <= now and time.monotonic() - now < FRAME_SECONDS:
             self._step()
-            ended = all(seat.episode.ended for seat in self._seats)
-            self._due += (self._dt + _ENDING_SECONDS * ended) / self._controls.speed
+            ended = all(panel.ended for panel in self._panels)
+            self._next_step_at += (self._dt + _ENDING_SECONDS * ended) / self._controls.speed
 
-    def _obey(self, posted: Controls) -> None:
-        before, given = self._controls, posted.model_dump(exclude_unset=True, exclude={"advance", "restart"})
-        self._controls = before.model_copy(update=given)
-        self._due = min(self._due, time.monotonic())
-        if self._library.focus(posted.behavior) or self._controls.models != before.models or posted.restart:
-            self._failed_with = None
+    def _apply(self, posted: Controls) -> None:
+        previous_models = self._controls.models
+        changes = posted.model_dump(exclude_unset=True, exclude={"advance", "restart"})
+        self._controls = self._controls.model_copy(update=changes)
+        self._next_step_at = min(self._next_step_at, time.monotonic())
+        if (
+            self._index.select_behavior(posted.behavior)
+            or self._controls.models != previous_models
+            or posted.restart
+        ):
+            self._failed_models = None
             self.refresh()
-            self._begin()
-        if posted.advance and self._seats:
+            self._start_episode()
+        if posted.advance and self._panels:
             self._step()
 
     def refresh(self) -> None:
-        """Seats the models that the choices now stand for. One that was pruned plays on from memory."""
-        self._library.refresh()
-        if (wishes := self._wishes()) == self._failed_with:
+        """Loads the models that the controls now stand for. One that was pruned plays on from memory."""
+        self._index.refresh()
+        if (models := self._chosen_models()) == self._failed_models:
             return
-        restart, self._error, self._failed_with = bool(self._error), "", None
-        while len(self._seats) > len(wishes):
-            self._seats.pop().env.close()
-        for place, model in enumerate(wishes):
-            seat = self._seats[place] if place < len(self._seats) else None
-            if not model or (seat and seat.model == model) or not (policy := self._library.load(model)):
-                continue
-            if not seat and place != len(self._seats):
-                continue
-            env = seat.env if seat else open_env(policy, self._settings(policy), pictures=True)
-            try:
-                actor = actor_for(env, self._library.source, policy, None, self._seed)
-            except UsageError:
-                if model.path.exists():
-                    raise
-                continue  # it was pruned before the other behaviors' models were read
-            if seat:
-                seat.model, seat.actor = model, actor
-                restart |= actor is not policy or "memory" in policy.inputs  # the old memory means nothing
-            else:
-                self._seats.append(seat := Panel(env, model, actor))
-                seat.begin(self._seed)
-                self._dt, self._env_id, restart = (
-                    seconds_per_step(policy, env),
-                    policy.metadata.get("env_id"),
-                    True,
-                )
+        restart, self._error, self._failed_models = bool(self._error), "", None
+        while len(self._panels) > len(models):
+            self._panels.pop().env.close()
+        for position, model in enumerate(models):
+            if model and position <= len(self._panels):
+                restart |= self._show(model, position)
         if restart:
-            self._begin()
+            self._start_episode()
             self._publish()
 
-    def _begin(self) -> None:
-        for seat in self._seats:
-            seat.begin(self._seed)
+    def _show(self, model: Model, position: int) -> bool:
+        """Puts a model in a panel, which may be a new one. Returns whether the episode must restart."""
+        panel = self._panels[position] if position < len(self._panels) else None
+        if (panel and panel.model == model) or not (policy := self._index.load(model)):
+            return False
+        env = panel.env if panel else open_env(self._settings(policy), render=True)
+        try:
+            players = model_players(env, self._index.source, policy, self._seed)
+        except UsageError:
+            if not panel:
+                env.close()
+            if model.path.exists():
+                raise
+            return False  # it was pruned before the other behaviors' models were read
+        if panel:
+            panel.model, panel.runner.players = model, players
+            # The new model lacks the old one's memory, and with several agents any of them may have had one.
+            return bool(env.splitter.agent_spec) or "memory" in policy.inputs
+        self._panels.append(Panel(env, model, players))
+        self._dt, self._env_id = seconds_per_step(env, policy), policy.metadata.get("env_id")
+        return True
+
+    def _start_episode(self) -> None:
+        for panel in self._panels:
+            panel.start(self._seed, swap_sides=(self._seed - self._first_seed) % 2 == 1)
         self._frame += 1
 
     def _step(self) -> None:
-        if all(seat.episode.ended for seat in self._seats):
+        if all(panel.ended for panel in self._panels):
             self._seed += 1
-            return self._begin()
-        for seat in (seat for seat in self._seats if not seat.episode.ended):
-            seat.step(self._controls.sample)
+            return self._start_episode()
+        for panel in self._panels:
+            if not panel.ended:
+                panel.step(self._controls.sample)
         self._frame += 1
 
     def _publish(self) -> None:
-        library, seats = self._library, self._seats
-        if self._scenes[0] != self._frame and time.monotonic() - self._drawn_for < 1:
-            self._scenes = self._frame, [seat.scene() for seat in seats]
-        kept, best = {model.step for model in library.models}, library.find("best")
+        """Replaces the state that the server's thread reads, as a whole."""
+        index, panels = self._index, self._panels
+        if self._scenes[0] != self._frame and time.monotonic() - self._scenes_asked_at < 1:
+            self._scenes = self._frame, [panel.scene() for panel in panels]
+        kept, best = {model.step for model in index.models}, index.find("best")
         self._state = {
             **self._controls.model_dump(exclude={"advance", "restart", "keys"}),
-            **library.facts,
+            **index.facts,
             "env": self._env_id,
-            "step": seats[0].model.step if seats else None,
+            "step": panels[0].model.step if panels else None,
             "frame": self._frame,
             "seed": self._seed,
             "error": self._error or None,
             "kept": [
                 {"step": model.step, "score": model.score, "best": model is best and model.score is not None}
-                for model in library.models
+                for model in index.models
             ],
-            "seats": [seat.numbers() | {"pruned": seat.model.step not in kept} for seat in seats],
+            "seats": [panel.numbers() | {"pruned": panel.model.step not in kept} for panel in panels],
             "scenes": self._scenes[1],
         }

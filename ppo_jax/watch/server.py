@@ -1,4 +1,4 @@
-"""The viewer's routes, and who may call them. No route takes a path."""
+"""This module holds the viewer's routes, and decides who may call them. No route takes a file's path."""
 
 import contextlib
 import ipaddress
@@ -39,7 +39,7 @@ _MAX_BODY = 4096
 
 
 class Controls(BaseModel):
-    """`advance` plays one step, and `restart` begins the episode again."""
+    """Controls is what the page posts. `advance` plays one step, and `restart` begins the episode again."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -53,16 +53,21 @@ class Controls(BaseModel):
     keys: Annotated[list[str], Field(max_length=16)] = []  # those that are down, while recording
 
 
-class Stage(Protocol):
-    def state(self, scenes: bool) -> dict[str, Any]: ...
-    def post(self, controls: Controls) -> None: ...
+class ViewerSession(Protocol):
+    """A ViewerSession is what the page shows and controls. The server calls it from a thread of its own."""
 
+    def state(self, scenes: bool) -> dict[str, Any]:
+        """Returns the JSON of /api/state. Only with `scenes` does it hold the pictures or traces."""
 
-class Curves(Protocol):
-    def curve(self) -> dict[str, Any]: ...
+    def curve(self) -> dict[str, Any]:
+        """Returns the JSON of /api/curve."""
+
+    def post(self, controls: Controls) -> None:
+        """Queues the controls for the main thread, and returns at once."""
 
 
 def listen(host: str, port: int | None) -> socket.socket:
+    """Opens the server's socket. Without a `port` it takes the default one, or else any that is free."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, DEFAULT_PORT if port is None else port), family=family)
@@ -74,20 +79,27 @@ def listen(host: str, port: int | None) -> socket.socket:
         ) from None
 
 
-def is_ours(host: str, bound: str) -> bool:
-    """Whether a Host header is one that no other site's name can have been pointed at. A tunnel's port is."""
+def is_allowed_host(host: str, bound: str) -> bool:
+    """Returns whether a Host header names this server, which listens on `bound`.
+
+    That keeps out a site whose own name was pointed at this machine. The port is ignored, since a tunnel
+    may change it.
+    """
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-    local = bound in ("localhost", "127.0.0.1", "::1")
+    is_local = bound in ("localhost", "127.0.0.1", "::1")
     with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(name).is_loopback or not local
-    return name.lower() in ("localhost", bound.lower(), *([] if local else [socket.gethostname().lower()]))
+        return ipaddress.ip_address(name).is_loopback or not is_local
+    return name.lower() in ("localhost", bound.lower(), *([] if is_local else [socket.gethostname().lower()]))
 
 
-def make_app(theater: Stage, library: Curves, bound: str) -> Starlette:
+def make_app(session: ViewerSession, bound: str) -> Starlette:
     def route(path: str, handler: Handler, method: str = "GET") -> Route:
         async def guarded(request: Request) -> Response:
             host = request.headers.get("host", "")
-            if not is_ours(host, bound) or request.headers.get("origin") not in (None, f"http://{host}"):
+            if not is_allowed_host(host, bound) or request.headers.get("origin") not in (
+                None,
+                f"http://{host}",
+            ):
                 return PlainTextResponse("Open the viewer at the address that it printed.", 403)
             response = await handler(request)
             response.headers.update(_HEADERS)
@@ -96,20 +108,20 @@ def make_app(theater: Stage, library: Curves, bound: str) -> Starlette:
         return Route(path, guarded, methods=[method])
 
     async def file(request: Request) -> Response:
-        name, kind = _FILES[request.scope["path"]]
-        return Response((Path(__file__).parent / "page" / name).read_bytes(), media_type=kind)
+        name, media_type = _FILES[request.scope["path"]]
+        return Response((Path(__file__).parent / "page" / name).read_bytes(), media_type=media_type)
 
     async def state(request: Request) -> Response:
-        return JSONResponse(theater.state(scenes="scenes" in request.query_params))
+        return JSONResponse(session.state(scenes="scenes" in request.query_params))
 
     async def curve(request: Request) -> Response:
-        return JSONResponse(library.curve())
+        return JSONResponse(session.curve())
 
     async def control(request: Request) -> Response:
         if not 0 < int(request.headers.get("content-length", 0)) <= _MAX_BODY:
             return JSONResponse({"error": f"Send a JSON object of at most {_MAX_BODY} bytes."}, 413)
         try:
-            theater.post(Controls.model_validate_json(await request.body()))
+            session.post(Controls.model_validate_json(await request.body()))
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             return JSONResponse({"error": f"{'.'.join(map(str, first['loc']))}: {first['msg']}"}, 400)
@@ -120,11 +132,9 @@ def make_app(theater: Stage, library: Curves, bound: str) -> Starlette:
 
 
 @contextlib.contextmanager
-def serving(
-    theater: Stage, library: Curves, listener: socket.socket, bound: str
-) -> Iterator[Callable[[], bool]]:
-    """Serves on a thread, and gives a way to ask whether it still does."""
-    app = make_app(theater, library, bound)
+def serving(session: ViewerSession, listener: socket.socket, bound: str) -> Iterator[Callable[[], bool]]:
+    """Serves on a thread, and yields a function that says whether it still does."""
+    app = make_app(session, bound)
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none"))
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()

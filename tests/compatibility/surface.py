@@ -86,7 +86,7 @@ def fields(kind, model, prefix=""):
 
 
 def routes():
-    for route in make_app(None, None, "localhost").routes:
+    for route in make_app(None, "localhost").routes:
         yield from (f"route {method} {route.path}" for method in route.methods)
 
 

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 import ppo_jax as pj
 from ppo_jax.__main__ import main
 from ppo_jax.demos import files
-from ppo_jax.demos.players import Keyboard
+from ppo_jax.demos.keyboard import Keyboard
 from tests.training import small
 from tests.training.features import reported, trained_twice
 from tests.watch.test_viewer import ending, page  # noqa: F401
@@ -140,11 +140,11 @@ def test_key_presses_in_the_page_are_recorded(tmp_path, page):  # noqa: F811
     ]
     with ending(
         subprocess.Popen([sys.executable, "-m", "ppo_jax", *words], stdout=subprocess.PIPE, text=True)
-    ) as studio:
-        page.goto(studio.stdout.readline().split()[-1])
+    ) as recorder:
+        page.goto(recorder.stdout.readline().split()[-1])
         expect(page.locator("#message")).to_contain_text("ArrowRight: 1")
         page.keyboard.down("ArrowRight")
-        assert studio.wait(60) == 0
+        assert recorder.wait(60) == 0
     recorded = np.load(tmp_path / "d.npz")
     assert set(recorded["action"]) == {1} and recorded["reward"][-1] == 1
     assert_allclose(np.diff(recorded["obs"][:, 0]), 0.1, atol=1e-5)

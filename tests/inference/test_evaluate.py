@@ -1,4 +1,4 @@
-"""Scoring, recording and comparing a run's model, and what a bare model may make us import."""
+"""These tests score, record and compare a run's model, and limit what a bare model may make us import."""
 
 import json
 import shutil
@@ -14,7 +14,7 @@ from PIL import Image
 import ppo_jax as pj
 from bench import scores
 from ppo_jax import evaluate
-from ppo_jax.inference.episodes import margin
+from ppo_jax.inference.scores import margin
 
 
 @pytest.fixture
@@ -32,10 +32,10 @@ def test_the_default_run_solves_gymnasiums_cartpole_with_onnxruntime_alone(cartp
 
 
 def test_the_forager_fetches_and_returns(forager_run, report):
-    found = report(forager_run, "--episodes", 20)
-    assert found["env/deliveries"] >= 8
-    low, high = found["confidence_interval"]
-    assert low < found["episode_return"] < high
+    result = report(forager_run, "--episodes", 20)
+    assert result["env/deliveries"] >= 8
+    low, high = result["confidence_interval"]
+    assert low < result["episode_return"] < high
 
 
 def test_memory_solves_what_a_feed_forward_policy_cannot(recall_run, trained, report):
@@ -59,9 +59,9 @@ def test_a_bare_model_plays_in_its_own_env_in_another_and_with_other_params(cart
 
 @pytest.mark.parametrize("run", ["recall_run", "taxi_run"])
 def test_a_model_agrees_with_its_checkpoint_over_whole_episodes(run, request, report):
-    found = report(request.getfixturevalue(run), "--compare", "--episodes", 3)["compare"]
-    assert found["first_difference"] is None and found["largest_error"] < 1e-5
-    assert found["model_return"] == found["checkpoint_return"]
+    result = report(request.getfixturevalue(run), "--compare", "--episodes", 3)["compare"]
+    assert result["first_difference"] is None and result["largest_error"] < 1e-5
+    assert result["model_return"] == result["checkpoint_return"]
 
 
 def test_compare_finds_a_model_that_was_tampered_with(cartpole_copy, report):

@@ -1,4 +1,4 @@
-"""The viewer as a process, through HTTP and in a headless browser."""
+"""These tests run the viewer as a process, and use it through HTTP and in a headless browser."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from ppo_jax.watch.__main__ import main
-from ppo_jax.watch.server import is_ours
+from ppo_jax.watch.server import is_allowed_host
 from tests.training import small
 
 CHROMIUM = shutil.which("chromium")
@@ -131,13 +131,13 @@ def test_controls_pruning_and_guards(cartpole_copy):
 
 def test_train_starts_a_viewer_that_outlives_it_and_shows_traces_for_want_of_a_renderer(tmp_path):
     words = small.command(tmp_path / "run", "--watch", env={"id": f"{os.getcwd()}/envs/corridor.py:Corridor"})
-    said = subprocess.run(words, capture_output=True, text=True, check=True).stdout
-    found = (
+    output = subprocess.run(words, capture_output=True, text=True, check=True).stdout
+    matches = (
         p for p in psutil.process_iter(["cmdline"]) if str(tmp_path / "run") in (p.info["cmdline"] or ())
     )
-    process = next(found)
+    process = next(matches)
     try:
-        url = next(line for line in said.splitlines() if line.startswith("Watch at")).split()[-1]
+        url = next(line for line in output.splitlines() if line.startswith("Watch at")).split()[-1]
         state = wait_for(url, lambda state: state["scenes"] and state["scenes"][0]["traces"])
         assert list(state["scenes"][0]["traces"]) == ["obs[0]"] and state["step"] == 24 * small.BATCH
     finally:
@@ -145,7 +145,7 @@ def test_train_starts_a_viewer_that_outlives_it_and_shows_traces_for_want_of_a_r
 
 
 @pytest.mark.parametrize(
-    ("host", "bound", "ours"),
+    ("host", "bound", "allowed"),
     [
         ("localhost:9000", "127.0.0.1", True),
         ("[::1]:9000", "127.0.0.1", True),
@@ -155,8 +155,8 @@ def test_train_starts_a_viewer_that_outlives_it_and_shows_traces_for_want_of_a_r
         ("elsewhere.test", "0.0.0.0", False),
     ],
 )
-def test_hosts(host, bound, ours):
-    assert is_ours(host, bound) == ours
+def test_hosts(host, bound, allowed):
+    assert is_allowed_host(host, bound) == allowed
 
 
 def test_what_is_not_a_run_is_refused(tmp_path, monkeypatch):

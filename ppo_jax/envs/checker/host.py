@@ -1,4 +1,4 @@
-"""The usual mistakes in a Gymnasium env, found by stepping it as training would."""
+"""This module finds the usual mistakes in a Gymnasium env, by stepping it as training would."""
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -7,13 +7,16 @@ from ppo_jax import spaces
 from ppo_jax.config.schema import EnvConfig
 from ppo_jax.envs import registry
 from ppo_jax.envs.checker.findings import Finding
-from ppo_jax.envs.host.buffers import RESET, STEP, SharedBuffers, StepLayouts
+from ppo_jax.envs.host.base import episode_seed
+from ppo_jax.envs.host.buffers import StepLayouts
+from ppo_jax.envs.host.commands import RESET, STEP, SharedBuffers
 from ppo_jax.envs.host.probe import RandomActions, probe
 from ppo_jax.envs.host.sync import EnvError, SyncEnvs
 from ppo_jax.errors import TrainingError, UsageError
 
 
 def check(settings: EnvConfig, steps: int, seed: int) -> list[Finding]:
+    """Plays the same random actions in two copies of the env, and returns what is wrong with them."""
     factory = registry.env_factory(settings)
     env = factory.make_host_env()
     try:
@@ -22,36 +25,39 @@ def check(settings: EnvConfig, steps: int, seed: int) -> list[Finding]:
         return [Finding("error", str(error))]
 
     def play() -> np.ndarray:
-        buffers, words = SharedBuffers(layouts, 1), []
-        runner, actions = (
-            SyncEnvs(buffers, 1, factory.make_host_env, settings.timeout_seconds),
-            RandomActions(buffers, seed),
-        )
-        buffers.seed[:] = seed % 2**31
+        """Returns the reports of a new copy, as words `[1 + steps, size]`."""
+        buffers, reports = SharedBuffers(layouts, seed_stride=1), []
+        runner = SyncEnvs(buffers, factory.make_host_env, settings.timeout_seconds)
+        actions = RandomActions(buffers, seed)
+        buffers.seed[:] = episode_seed(seed, 0)
         try:
             runner.open()
-            for order in [RESET, *[STEP] * steps]:
-                buffers.order[:] = order
+            for command in [RESET, *[STEP] * steps]:
+                buffers.command[:] = command
                 runner.run()
-                words.append(buffers.report_words.copy())
+                reports.append(buffers.report_words.copy())
                 actions.draw()
         finally:
             runner.close()
-        return np.array(words)
+        return np.array(reports)
 
     try:
         first, second = play(), play()
     except EnvError as failure:
         return [Finding("error", f"The env {str(failure).rstrip()}")]
-    seen, found = layouts.report.views(first), []
+
+    arrays, findings = layouts.report.views(first), []
     for name, leaf in (spaces.leaves(layouts.spec.observation_space, "obs") | {"reward": None}).items():
-        if not np.isfinite(seen[name]).all():
-            found.append(Finding("error", f"{name} has NaN or infinity. Look for a division by zero."))
-        elif isinstance(leaf, Box) and ((seen[name] < leaf.low) | (seen[name] > leaf.high)).any():
-            problem = f"{name} runs from {seen[name].min():.4g} to {seen[name].max():.4g}, outside its space."
-            found.append(Finding("warning", f"{problem} Widen the space, or clip the values."))
+        values = arrays[name]
+        if not np.isfinite(values).all():
+            findings.append(Finding("error", f"{name} has NaN or infinity. Look for a division by zero."))
+        elif isinstance(leaf, Box) and ((values < leaf.low) | (values > leaf.high)).any():
+            problem = f"{name} runs from {values.min():.4g} to {values.max():.4g}, outside its space."
+            findings.append(Finding("warning", f"{problem} Widen the space, or clip the values."))
     if (differs := (first != second).any(1)).any():
-        problem = f"The env does not obey its seed: two copies differ at step {differs.argmax()}."
-        advice = "Draw from self.np_random after super().reset(seed=seed), or resuming will not be exact."
-        found.append(Finding("warning", f"{problem} {advice}"))
-    return found
+        problem = (
+            f"The env is not deterministic given its seed: two copies differ at step {differs.argmax()}."
+        )
+        hint = "Draw from self.np_random after super().reset(seed=seed), or resuming will not be exact."
+        findings.append(Finding("warning", f"{problem} {hint}"))
+    return findings

@@ -1,4 +1,5 @@
-"""Gymnasium envs, which step in Python on the host.
+"""This package holds host envs: those that step outside JAX, such as Gymnasium's and PettingZoo's.
 
-Worker processes import this package, so it must not import jax.
+Training sees them only through `base.HostVectorEnv`. `pool.EnvPool` implements that with copies of one
+Gymnasium env. Worker processes import this package, so only `transitions` may import jax.
 """

@@ -1,109 +1,116 @@
-"""The seed and the actions of each episode under way, which stand for the envs' state in a checkpoint.
+"""This module saves a pool's running episodes as their seeds and actions, and restores them by replay.
 
-An env's own state is out of reach: many cannot be pickled, and some that can be then act differently.
+An env's own state is out of reach: many envs cannot be pickled, and some that can be then act differently.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from gymnasium.spaces import Box
 
-from ppo_jax.envs.host.buffers import IDLE, RESET, SEEDS, STEP, SharedBuffers, StepLayouts
-from ppo_jax.envs.host.pool import EnvPool
+from ppo_jax import spaces
+from ppo_jax.envs.host.base import StateDict
+from ppo_jax.envs.host.commands import IDLE, RESET, STEP, SharedBuffers
 
 MAX_STEPS = 100_000  # a longer episode is not replayed, so that neither checkpoints nor resuming grow forever
-PREFIX = "env."
+_SPARE_STEPS = 256
 
 
 class EpisodeLog:
+    """An EpisodeLog keeps the actions of the episodes that are running in `buffers`.
+
+    Its state has `seeds`, `steps` and (unless all are 0) `lessons`, each `[envs]`, and the leaves of the
+    actions, `[steps, envs, ...]`. Each env's episode is the last of those steps.
     """
-    Attributes:
-        seeds: Of each env's episode. Env i plays `first + i`, then `first + i + envs`, and so on.
-        steps: Taken in that episode.
-        lessons: That it began in, as in `WithOptions`.
-    """
 
-    def __init__(self, layouts: StepLayouts, seed: int, first_env: int = 0) -> None:
-        """`first_env` is the place of these envs among those of all hosts."""
-        self._layout, self._own = layouts.action, slice(first_env, first_env + layouts.rows)
-        # Hashed, or neighbouring seeds of runs would share episodes.
-        first = int(np.random.SeedSequence(seed).generate_state(1)[0])
-        self.seeds = ((first + first_env + np.arange(layouts.rows)) % SEEDS).astype(np.int32)
-        self.steps = np.zeros(layouts.rows, np.int64)
-        self.lessons = np.zeros(layouts.rows, np.int32)
-        self._rollouts: list[np.ndarray] = []  # the latest actions, `[steps, words]`
+    def __init__(self, buffers: SharedBuffers) -> None:
+        self._buffers, self._layout = buffers, buffers.layouts.action
+        self._ones = np.ones_like(buffers.episode_steps)  # which adds faster than a scalar
+        # Rows are written once and never again, so that `state_dict` can hand out views of them.
+        self._words, self._length = self._layout.zeros(0), 0
 
-    def extend(self, actions: np.ndarray, ended: np.ndarray, buffers: SharedBuffers) -> None:
-        """Adds a rollout's actions `[steps, words]` and endings `[steps, envs]`."""
-        self.steps = np.where(ended.any(0), ended[::-1].argmax(0), self.steps + len(ended))
-        self.seeds, self.lessons = buffers.seed.copy(), np.where(ended.any(0), buffers.lesson, self.lessons)
-        self._rollouts.append(actions.copy())
-        spare = sum(map(len, self._rollouts)) - self._needed()
-        while self._rollouts and spare >= len(self._rollouts[0]):
-            spare -= len(self._rollouts.pop(0))
+    def record_step(self) -> None:
+        """Logs the step that the envs are about to take."""
+        buffers = self._buffers
+        if self._length == len(self._words):
+            self._start_from(self._running_actions())
+        self._words[self._length] = buffers.action_words
+        self._length += 1
+        buffers.episode_steps += self._ones
 
-    def _needed(self) -> int:
-        return int(self.steps[self.steps <= MAX_STEPS].max(initial=0))
+    def _start_from(self, actions: np.ndarray) -> None:
+        """Replaces the log by `actions`, with room for as many again."""
+        self._words, self._length = self._layout.zeros(2 * len(actions) + _SPARE_STEPS), len(actions)
+        self._words[: len(actions)] = actions
 
-    def _actions(self) -> np.ndarray:
-        kept = np.concatenate([self._layout.zeros(0), *self._rollouts])
-        return kept[max(len(kept) - self._needed(), 0) :]
+    def _running_actions(self) -> np.ndarray:
+        first = max(self._length - _steps_to_replay(self._buffers.episode_steps), 0)
+        return self._words[first : self._length]
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        """Actions are `[steps, envs, ...]`, and an env's episode is the last of those steps."""
-        own: dict[str, np.ndarray] = self._layout.views(self._actions()) | {
-            "seeds": self.seeds,
-            "steps": self.steps,
-        }
-        own |= {"lessons": self.lessons} if self.lessons.any() else {}
-        return {PREFIX + name: array.copy() for name, array in own.items() if array.size}
+    def state_dict(self) -> StateDict:
+        buffers, actions = self._buffers, self._layout.views(self._running_actions())
+        state = {name: leaf for name, leaf in actions.items() if leaf.size}  # a checkpoint takes no empty one
+        state |= {"seeds": buffers.seed.copy(), "steps": buffers.episode_steps.astype(np.int64)}
+        if buffers.episode_lesson.any():
+            state["lessons"] = buffers.episode_lesson.copy()
+        return state
 
-    def load(self, saved: Mapping[str, np.ndarray]) -> None:
-        """What does not fit is left out, and then fails to replay."""
-        self.steps = self.steps + MAX_STEPS + 1
-        for name in ("seeds", "steps", "lessons"):
-            if PREFIX + name in saved:
-                setattr(self, name, saved[PREFIX + name][self._own].copy())
-        actions = self._layout.zeros(self._needed())
-        for name, view in self._layout.views(actions).items():
-            own = saved.get(PREFIX + name, np.zeros((0, 0)))[::-1][: len(view)][::-1, self._own]
-            if own.shape == view.shape:
-                view[...] = own
-        self._rollouts = [actions]
+    def replay(self, saved: StateDict, envs: slice, run_commands: Callable[[], None]) -> np.ndarray:
+        """Plays the saved episodes again. Returns which envs got to their last step, in whatever state.
 
-    def replay(self, pool: EnvPool) -> np.ndarray:
-        """Plays each episode again. Returns the envs that got to its last step, in whatever state."""
-        buffers, on_track = pool.buffers, self.steps <= MAX_STEPS
-        buffers.seed[:], buffers.order[:] = self.seeds, np.where(on_track, RESET, IDLE)
-        buffers.lesson[:] = self.lessons
-        pool.run()
-        actions = self._actions()
-        for left, words in zip(range(len(actions), 0, -1), actions, strict=True):
+        Args:
+            envs: The place of these envs among those in `saved`.
+        """
+        buffers, steps = self._buffers, saved["steps"][envs]
+        actions = self._layout.zeros(_steps_to_replay(steps))
+        for name, leaf in self._layout.views(actions).items():
+            # Actions that are missing or do not fit stay 0, and their episodes then end up elsewhere.
+            if name in saved and (recent := saved[name][-len(leaf) :, envs]).shape == leaf.shape:
+                leaf[...] = recent
+
+        on_track = steps <= MAX_STEPS
+        buffers.seed[:] = saved["seeds"][envs]
+        buffers.lesson[:] = saved["lessons"][envs] if "lessons" in saved else 0
+        buffers.command[:] = np.where(on_track, RESET, IDLE)
+        run_commands()
+        for steps_left, words in zip(range(len(actions), 0, -1), actions, strict=True):
             buffers.action_words[:] = words
-            on_track &= (self.steps < left) | buffers.allowed()
-            buffers.order[:] = np.where(on_track & (self.steps >= left), STEP, IDLE)
-            pool.run()
+            has_begun = steps >= steps_left
+            on_track &= ~has_begun | _mask_allows_action(buffers)
+            buffers.command[:] = np.where(on_track & has_begun, STEP, IDLE)
+            run_commands()
             on_track &= ~(buffers.terminated | buffers.truncated)
+        buffers.episode_steps[:] = steps
+        self._start_from(actions)
         return on_track
 
-    def begin(self, pool: EnvPool, rows: np.ndarray, moved_on: bool, lesson: int) -> None:
-        """Starts episodes in the envs where `rows`, from their next seeds if `moved_on`."""
-        buffers = pool.buffers
-        buffers.seed[:], buffers.order[:] = self.seeds, np.where(rows, RESET, IDLE)
-        buffers.next_seed(rows & moved_on)
-        buffers.lesson[:], self.lessons = lesson, np.where(rows, np.int32(lesson), self.lessons)
-        pool.run()
-        self.seeds, self.steps = buffers.seed.copy(), np.where(rows, 0, self.steps)
-        buffers.order[:] = STEP
 
-
-def combined(parts: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    """The `arrays` of each host's envs, as those of all. Actions are aligned at their last step."""
-    whole = {}
+def merge(parts: Sequence[StateDict]) -> StateDict:
+    """Joins the states of several hosts along the env axis. Actions are aligned at their last step."""
+    merged = {}
     for name in sorted({name for part in parts for name in part}):
-        like = max((part[name] for part in parts if name in part), key=len)
-        if like.ndim == 1:
-            whole[name] = np.concatenate([part[name] for part in parts])
-            continue
-        owns = [part.get(name, like[:0]) for part in parts]
-        whole[name] = np.concatenate([np.concatenate([np.zeros_like(like[len(x) :]), x]) for x in owns], 1)
-    return whole
+        longest = max((part[name] for part in parts if name in part), key=len)
+        padded = np.zeros((len(parts), *longest.shape), longest.dtype)
+        for host, part in enumerate(parts):
+            if name in part:
+                padded[host, len(longest) - len(part[name]) :] = part[name]
+        merged[name] = np.concatenate(padded, axis=0 if longest.ndim == 1 else 1)
+    return merged
+
+
+def _steps_to_replay(episode_steps: np.ndarray) -> int:
+    return int(episode_steps[episode_steps <= MAX_STEPS].max(initial=0))
+
+
+def _mask_allows_action(buffers: SharedBuffers) -> np.ndarray:
+    """Returns for each env whether its mask allows the action in `buffers`."""
+    num_envs, space = buffers.layouts.num_envs, buffers.layouts.spec.action_space
+    if buffers.mask is None:
+        return np.ones(num_envs, bool)
+    choices = [
+        buffers.actions[name].reshape(num_envs, -1) - spaces.choices(leaf)[1]
+        for name, leaf in spaces.leaves(space, "action").items()
+        if not isinstance(leaf, Box)
+    ]
+    branch_starts = np.cumsum([0, *spaces.branches(space)[:-1]])
+    return np.logical_and.reduce(np.take_along_axis(buffers.mask, np.hstack(choices) + branch_starts, 1), 1)

@@ -1,4 +1,4 @@
-"""Action masks, by any of the conventions that Gymnasium envs follow."""
+"""This module reads action masks, by any of the conventions that Gymnasium envs follow."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,22 +10,22 @@ from gymnasium.spaces import Dict, MultiBinary
 KEY = "action_mask"
 _METHOD = "action_masks"
 
-Source = Callable[[Mapping[str, Any]], Any]  # from a step's info to the mask as the env gives it
+MaskReader = Callable[[Mapping[str, Any]], Any]  # from a step's info to the mask as the env gives it
 
 
 def action_mask(env: gymnasium.Env, info: Mapping[str, Any]) -> np.ndarray | None:
-    """The choices that the next action may take, as bools with the branches end to end.
+    """Returns the choices that the next action may take, as bools with the branches end to end.
 
     Args:
-        env: From `make_gymnasium`.
-        info: Of its last reset or step.
+        env: An env from `EnvFactory.make`.
+        info: The info of its last reset or step.
     """
-    read = source(env, info)
+    read = find_reader(env, info)
     return None if read is None else flattened(env.action_space, read(info))
 
 
-def source(env: gymnasium.Env, info: Mapping[str, Any]) -> Source | None:
-    """Where this env keeps its masks, if it has any."""
+def find_reader(env: gymnasium.Env, info: Mapping[str, Any]) -> MaskReader | None:
+    """Returns a function that reads this env's masks, from `info` or `action_masks`. None without any."""
     if info.get(KEY) is not None:
         return lambda info: info.get(KEY)
     if not env.has_wrapper_attr(_METHOD):
@@ -36,12 +36,13 @@ def source(env: gymnasium.Env, info: Mapping[str, Any]) -> Source | None:
 
 
 def flattened(space: Any, mask: Any) -> np.ndarray:
-    """A mask may be flat already, or be nested as `space.sample` takes it."""
+    """Returns a mask as bools `[choices]`. It may be flat already, or nested as `space.sample` takes it."""
     if isinstance(mask, Mapping):
         parts = [flattened(space[key], mask[key]) for key in space.spaces if mask.get(key) is not None]
     elif isinstance(mask, tuple | list) and any(part is None or np.iterable(part) for part in mask):
         children = getattr(space, "spaces", [None] * len(mask))
-        parts = [flattened(c, part) for c, part in zip(children, mask, strict=False) if part is not None]
+        pairs = zip(children, mask, strict=False)
+        parts = [flattened(child, part) for child, part in pairs if part is not None]
     else:
         flat = np.ravel(mask)
         if isinstance(space, MultiBinary) and flat.size == np.prod(space.shape):
@@ -57,6 +58,8 @@ def with_mask_in_info(env: gymnasium.Env) -> gymnasium.Env:
 
 
 class MaskFromObservation(gymnasium.Wrapper):
+    """This wrapper copies the observation's `action_mask` into `info`."""
+
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(**kwargs)
         return obs, {**info, KEY: obs[KEY]}

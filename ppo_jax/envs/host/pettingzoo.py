@@ -1,9 +1,9 @@
-"""A PettingZoo parallel env as a Gymnasium env with the joint spaces of its roster."""
+"""This module turns a PettingZoo parallel env into a Gymnasium env with joint spaces."""
 
 import re
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -16,6 +16,7 @@ from ppo_jax.spaces import BehaviorSpec
 
 
 def is_parallel(env: Any) -> bool:
+    """Returns whether `env` has PettingZoo's parallel interface, and refuses one with its AEC interface."""
     pettingzoo = sys.modules.get("pettingzoo")
     if pettingzoo and isinstance(env, pettingzoo.AECEnv):
         raise UsageError(
@@ -24,53 +25,60 @@ def is_parallel(env: Any) -> bool:
     return bool(pettingzoo and isinstance(env, pettingzoo.ParallelEnv))
 
 
-def _behaviors(env: Any) -> dict[str, list[Any]]:
-    """`player_0` and `player_1` are the behavior `player`, unless their spaces differ."""
-    alike: dict[str, list[Any]] = {}
+def _group_by_behavior(env: Any) -> dict[str, list[Any]]:
+    """Returns each behavior's agents. `player_0` and `player_1` are `player`, unless their spaces differ."""
+    by_stem: dict[str, list[Any]] = {}
     for agent in env.possible_agents:
-        alike.setdefault(re.sub(r"[_-]?\d+$", "", str(agent)) or spaces.AGENT, []).append(agent)
-    found: dict[str, list[Any]] = {}
-    for name, agents in alike.items():
-        pairs = [(env.observation_space(agent), env.action_space(agent)) for agent in agents]
-        found |= {name: agents} if pairs.count(pairs[0]) == len(pairs) else {str(a): [a] for a in agents}
-    return {re.sub(r"[^\w-]", "_", name): agents for name, agents in found.items()}
+        by_stem.setdefault(re.sub(r"[_-]?\d+$", "", str(agent)) or spaces.AGENT, []).append(agent)
+    behaviors: dict[str, list[Any]] = {}
+    for stem, agents in by_stem.items():
+        agent_spaces = [(env.observation_space(agent), env.action_space(agent)) for agent in agents]
+        if all(pair == agent_spaces[0] for pair in agent_spaces):
+            behaviors[stem] = agents
+        else:
+            behaviors |= {str(agent): [agent] for agent in agents}
+    return {re.sub(r"[^\w-]", "_", name): agents for name, agents in behaviors.items()}
 
 
-def _mask(obs: Any, info: Any) -> Any:
+def _find_mask(obs: Any, info: Any) -> Any:
+    """Returns one agent's mask, from its observation or else its info. None if neither has one."""
     places = (place for place in (obs, info) if isinstance(place, Mapping))
     return next((place[masks.KEY] for place in places if place.get(masks.KEY) is not None), None)
 
 
+class _ParallelStep(NamedTuple):
+    """A _ParallelStep is the result of a PettingZoo env's step. Each field is a dict by agent."""
+
+    obs: Mapping[Any, Any]
+    rewards: Mapping[Any, Any]
+    terminations: Mapping[Any, Any]
+    truncations: Mapping[Any, Any]
+    infos: Mapping[Any, Any]
+
+
 class PettingZooAdapter(gymnasium.Env):
-    """It ends by truncation, whatever its agents did, since only then is a last observation kept."""
+    """A PettingZooAdapter is a parallel env as one Gymnasium env, with the joint spaces of `multi_agent`.
+
+    Its episodes end by truncation, whatever the agents did. The joint observation holds each agent's reward
+    and ending, and a pool keeps an episode's last observation only if it was truncated.
+    """
 
     def __init__(self, env: Any) -> None:
-        self._env, self._agents = env, _behaviors(env)
+        self._env, self._agents = env, _group_by_behavior(env)
         obs, infos = env.reset(seed=0)
-        teams = {}
+        groups, self._blanks = {}, {}
         for name, agents in self._agents.items():
-            action_space = env.action_space(agents[0])
-            masked = any(_mask(obs.get(agent), infos.get(agent)) is not None for agent in agents)
-            spec = BehaviorSpec(
-                env.observation_space(agents[0]), action_space, masked and bool(spaces.branches(action_space))
-            )
-            spaces.leaves(spec.observation_space, f"{name}'s observation space")
-            teams[name] = BehaviorGroup(spec, len(agents))
-        self.agent_spec = MultiAgentSpec(teams)
-        self.observation_space, self.action_space = (
-            self.agent_spec.observation_space(),
-            self.agent_spec.action_space(),
-        )
+            obs_space, action_space = env.observation_space(agents[0]), env.action_space(agents[0])
+            has_mask = any(_find_mask(obs.get(agent), infos.get(agent)) is not None for agent in agents)
+            spec = BehaviorSpec(obs_space, action_space, has_mask and bool(spaces.branches(action_space)))
+            spaces.leaves(obs_space, f"{name}'s observation space")  # which refuses an unsupported one
+            groups[name] = BehaviorGroup(spec, len(agents))
+            stacked_leaves = spaces.leaves(stacked(obs_space, len(agents)), "obs")
+            self._blanks[name] = {path: blank(leaf) for path, leaf in stacked_leaves.items()}
+        self.agent_spec = MultiAgentSpec(groups)
+        self.observation_space = self.agent_spec.observation_space()
+        self.action_space = self.agent_spec.action_space()
         self.metadata, self.render_mode = dict(env.metadata), getattr(env.unwrapped, "render_mode", None)
-        self._blanks = {
-            name: {
-                path: blank(leaf)
-                for path, leaf in spaces.leaves(
-                    stacked(team.spec.observation_space, team.size), "obs"
-                ).items()
-            }
-            for name, team in teams.items()
-        }
         self._active: set[Any] = set()
 
     def __str__(self) -> str:
@@ -79,51 +87,58 @@ class PettingZooAdapter(gymnasium.Env):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         obs, infos = self._env.reset(seed=seed, options=options)
         self._active = set()
-        return self._packed(obs, {}, {}, {}, infos)
+        return self._observe(_ParallelStep(obs, {}, {}, {}, infos))
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         actions = {}
         for name, agents in self._agents.items():
             space = self.agent_spec[name].spec.action_space
-            flat = spaces.flatten(space, action[name], "action")
+            leaves = spaces.flatten(space, action[name], "action")
             for i, agent in enumerate(agents):
                 if agent in self._active:
-                    actions[agent] = spaces.unflatten(
-                        space, {path: x[i] for path, x in flat.items()}, "action"
-                    )
-        obs, info = self._packed(*self._env.step(actions))
+                    agent_leaves = {path: leaf[i] for path, leaf in leaves.items()}
+                    actions[agent] = spaces.unflatten(space, agent_leaves, "action")
+        obs, info = self._observe(_ParallelStep(*self._env.step(actions)))
         return obs, 0.0, False, not self._active, info
 
-    def _packed(self, obs: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any) -> Any:
-        acted, joint = self._active, {}
-        self._active = {a for a in self._env.agents if not (terminations.get(a) or truncations.get(a))}
-        for name, agents in self._agents.items():
-            spec, seen = (
-                self.agent_spec[name].spec,
-                {path: x.copy() for path, x in self._blanks[name].items()},
-            )
-            part: dict[str, Any] = {flag: np.zeros(len(agents), bool) for flag in FLAGS}
-            part["reward"] = np.array([rewards.get(a, 0) if a in acted else 0 for a in agents], np.float32)
-            if spec.masked:
-                part["mask"] = np.ones((len(agents), sum(spaces.branches(spec.action_space))), bool)
-            for i, agent in enumerate(agents):
-                active = agent in self._active
-                cut = (
-                    agent in acted
-                    and agent in obs
-                    and bool(truncations.get(agent))
-                    and not terminations.get(agent)
-                )
-                part["active"][i], part["acted"][i], part["truncated"][i] = active, agent in acted, cut
-                part["terminated"][i] = agent in acted and not (active or cut)
-                for path, x in (
-                    spaces.flatten(spec.observation_space, obs[agent], "obs").items() if active or cut else ()
-                ):
-                    seen[path][i] = x
-                if active and spec.masked:
-                    part["mask"][i] = masks.flattened(spec.action_space, _mask(obs[agent], infos.get(agent)))
-            joint[name] = part | {"obs": spaces.unflatten(spec.observation_space, seen, "obs")}
+    def _observe(self, step: _ParallelStep) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Notes which agents are in play after `step`, and returns the joint observation and its info."""
+        acted = self._active
+        self._active = {
+            agent
+            for agent in self._env.agents
+            if not (step.terminations.get(agent) or step.truncations.get(agent))
+        }
+        joint = {name: self._behavior_part(name, step, acted) for name in self._agents}
         return joint, {masks.KEY: self.agent_spec.joint_mask(joint)}
+
+    def _behavior_part(self, name: str, step: _ParallelStep, acted: set[Any]) -> dict[str, Any]:
+        """Returns one behavior's part of the joint observation."""
+        agents, spec = self._agents[name], self.agent_spec[name].spec
+        obs = {path: leaf.copy() for path, leaf in self._blanks[name].items()}
+        part: dict[str, Any] = {flag: np.zeros(len(agents), bool) for flag in FLAGS}
+        rewards = [step.rewards.get(agent, 0) if agent in acted else 0 for agent in agents]
+        part["reward"] = np.array(rewards, np.float32)
+        if spec.masked:
+            part["mask"] = np.ones((len(agents), sum(spaces.branches(spec.action_space))), bool)
+        for i, agent in enumerate(agents):
+            active, has_acted = agent in self._active, agent in acted
+            # Without a last observation there is no value to bootstrap from, so that counts as terminated.
+            truncated = bool(
+                has_acted
+                and agent in step.obs
+                and step.truncations.get(agent)
+                and not step.terminations.get(agent)
+            )
+            part["active"][i], part["acted"][i], part["truncated"][i] = active, has_acted, truncated
+            part["terminated"][i] = has_acted and not (active or truncated)
+            if active or truncated:
+                for path, leaf in spaces.flatten(spec.observation_space, step.obs[agent], "obs").items():
+                    obs[path][i] = leaf
+            if active and spec.masked:
+                mask = _find_mask(step.obs[agent], step.infos.get(agent))
+                part["mask"][i] = masks.flattened(spec.action_space, mask)
+        return part | {"obs": spaces.unflatten(spec.observation_space, obs, "obs")}
 
     def render(self) -> Any:
         return self._env.render()

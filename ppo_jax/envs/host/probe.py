@@ -1,4 +1,4 @@
-"""A few steps of one env before training, to learn what it is like."""
+"""This module steps one copy of a Gymnasium env a few times before training, to learn what it is like."""
 
 import contextlib
 import copy
@@ -13,9 +13,10 @@ import numpy as np
 
 from ppo_jax import spaces
 from ppo_jax.envs.host import masks
-from ppo_jax.envs.host.buffers import RESET, STEP, SharedBuffers, StepLayouts
+from ppo_jax.envs.host.buffers import StepBuffers, StepLayouts
+from ppo_jax.envs.host.commands import RESET, STEP, SharedBuffers
 from ppo_jax.envs.host.reset_options import ResetOptionsWrapper
-from ppo_jax.envs.host.sync import EnvError, EnvSlice, Guard, has_choices, started
+from ppo_jax.envs.host.sync import EnvError, EnvSlice, Guard, checked_reset
 from ppo_jax.envs.multi_agent import MultiAgentSpec, multi_agent_spec
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.spaces import BehaviorSpec
@@ -25,30 +26,33 @@ _STEPS = 8
 
 @dataclass(frozen=True)
 class Probe:
-    """
+    """A Probe is what a few steps have shown of an env.
+
     Attributes:
         stack: The env inside all its wrappers, as Gymnasium prints it.
-        stock: All of its code is Gymnasium's own.
-        fingerprint: Of its spaces and of what it did. Two copies of an env that obeys its seed agree.
+        all_gymnasium: All of its code is Gymnasium's own.
+        step_seconds: The median time of a step.
+        fingerprint: A hash of its spaces and of its steps. Copies agree if the env is deterministic
+            given its seed.
     """
 
     spec: BehaviorSpec
     max_episode_steps: int | None
     dt: float | None
     stack: str
-    stock: bool
+    all_gymnasium: bool
     step_seconds: float
     fingerprint: str
     agent_spec: MultiAgentSpec | None
 
 
 def probe(env: gymnasium.Env, label: str, timeout: float | None) -> Probe:
-    """Closes the env. Training makes its own copies, so that nothing done here can reach it."""
+    """Probes an env and closes it. Training makes its own copies, so nothing done here can reach it."""
     guard = Guard(timeout)
     try:
         return _probe(env, label, guard)
     except EnvError as failure:
-        kind = UsageError if failure.misfit else TrainingError
+        kind = UsageError if failure.broke_api else TrainingError
         raise kind(f"{label} {str(failure).rstrip()}") from failure.__cause__
     finally:
         with contextlib.suppress(EnvError):
@@ -60,48 +64,57 @@ def _probe(env: gymnasium.Env, label: str, guard: Guard) -> Probe:
     for name in ("observation_space", "action_space"):
         if not isinstance(getattr(env, name, None), gymnasium.Space):
             raise UsageError(f"{label} has no {name}. Set it in __init__, to one of gymnasium.spaces.")
-    _, info = guard(lambda: started(env.reset(seed=0)))
-    masked = has_choices(env.action_space) and masks.source(env, info) is not None
+    _, info = guard(lambda: checked_reset(env.reset(seed=0)))
+    masked = bool(spaces.branches(env.action_space)) and masks.find_reader(env, info) is not None
     spec = BehaviorSpec(env.observation_space, env.action_space, masked)
-    buffers = SharedBuffers(StepLayouts(spec, 1), stride=1)
-    group, actions, seconds = EnvSlice(buffers, range(1)), RandomActions(buffers, 0), []
-    group.add(lambda: env)
+    buffers = SharedBuffers(StepLayouts(spec, 1), seed_stride=1)
+    envs, actions, seconds = EnvSlice(buffers, range(1)), RandomActions(buffers, 0), []
+    envs.make_envs(lambda: env)
     digest = hashlib.sha256(json.dumps(spec.to_json()).encode())
-    for order in [RESET, *[STEP] * _STEPS]:
-        buffers.order[0], began = order, time.perf_counter()
-        guard(group.run)
+    for command in [RESET, *[STEP] * _STEPS]:
+        buffers.command[0], began = command, time.perf_counter()
+        guard(envs.run)
         seconds.append(time.perf_counter() - began)
         digest.update(buffers.report_words.tobytes())
         actions.draw()
-    layers = [env]
-    while isinstance(layers[-1], gymnasium.Wrapper):
-        layers.append(layers[-1].env)
-    limits = [x._max_episode_steps for x in layers if isinstance(x, gymnasium.wrappers.TimeLimit)]
+    all_gymnasium = all(
+        type(layer).__module__.startswith("gymnasium.") or isinstance(layer, ResetOptionsWrapper)
+        for layer in _layers(env)
+    )
     return Probe(
-        spec,
-        int(min(limits)) if limits else None,
-        _dt(env),
-        str(env),
-        all(
-            type(x).__module__.startswith("gymnasium.") or isinstance(x, ResetOptionsWrapper) for x in layers
-        ),
-        statistics.median(seconds[1:]),
-        digest.hexdigest(),
-        multi_agent_spec(env),
+        spec=spec,
+        max_episode_steps=time_limit(env),
+        dt=_dt(env),
+        stack=str(env),
+        all_gymnasium=all_gymnasium,
+        step_seconds=statistics.median(seconds[1:]),
+        fingerprint=digest.hexdigest(),
+        agent_spec=multi_agent_spec(env),
     )
 
 
+def time_limit(env: gymnasium.Env) -> int | None:
+    """Returns the shortest limit among an env's `TimeLimit` wrappers, or None if it has none."""
+    wrappers = [layer for layer in _layers(env) if isinstance(layer, gymnasium.wrappers.TimeLimit)]
+    return min((int(wrapper._max_episode_steps) for wrapper in wrappers), default=None)
+
+
+def _layers(env: gymnasium.Env) -> list[gymnasium.Env]:
+    """Returns an env's wrappers, outermost first, and then the env inside them."""
+    return [env, *_layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
+
+
 def _dt(env: gymnasium.Env) -> float | None:
-    """MuJoCo's envs and Pendulum call it `dt`, and CartPole `tau`."""
+    """Returns the seconds per step, which MuJoCo's envs and Pendulum call `dt`, and CartPole `tau`."""
     names = ("dt", "tau") if type(env.unwrapped).__name__ == "CartPoleEnv" else ("dt",)
-    found = [getattr(env.unwrapped, name, None) for name in names]
-    return next((float(dt) for dt in found if isinstance(dt, float | np.floating) and 0 < dt < np.inf), None)
+    values = [getattr(env.unwrapped, name, None) for name in names]
+    return next((float(dt) for dt in values if isinstance(dt, float | np.floating) and 0 < dt < np.inf), None)
 
 
 class RandomActions:
-    """Sets the action of a board's first env, within its mask."""
+    """RandomActions writes random actions for the first env of `buffers`, within its mask."""
 
-    def __init__(self, buffers: SharedBuffers, seed: int) -> None:
+    def __init__(self, buffers: StepBuffers, seed: int) -> None:
         self._buffers, self._random = buffers, np.random.default_rng(seed)
         self._leaves = copy.deepcopy(spaces.leaves(buffers.layouts.spec.action_space, "action"))
         for i, leaf in enumerate(self._leaves.values()):

@@ -1,4 +1,4 @@
-"""The envs that Gymnasium's registry knows by name."""
+"""This module finds the envs that Gymnasium's registry knows by name."""
 
 import difflib
 import importlib
@@ -15,7 +15,7 @@ from ppo_jax.utils import imports
 
 PREFIX = "gymnasium:"
 
-# A part of an entry point -> the extra that it needs, and the modules which that brings.
+# By the start of an entry point: the extra that it needs, and the modules which that extra installs.
 _EXTRAS = {
     "gymnasium.envs.box2d": ("box2d", ("Box2D", "pygame")),
     "gymnasium.envs.mujoco": ("mujoco", ("mujoco", "imageio")),
@@ -26,7 +26,10 @@ _ATARI_NAME = r"ALE/.*|.*NoFrameskip-v\d"
 
 @dataclass(frozen=True)
 class Registered:
-    """Makes the env when called. `name` may start with `module:`, which is imported to register it."""
+    """A Registered is an entry of Gymnasium's registry, and makes its env when called.
+
+    `name` may start with `module:`, which is imported to register the env.
+    """
 
     name: str
     spec: gymnasium.envs.registration.EnvSpec
@@ -41,43 +44,43 @@ class Registered:
 
 
 def find(name: str, built_in: Collection[str] = (), advice: str = "") -> Registered:
-    """`built_in` and `advice` are for the message, if there is no such env."""
-    module, _, plain = name.rpartition(":")
+    """Returns the registry's entry for `name`. `built_in` and `advice` go into the error if there is none."""
+    module, _, env_id = name.rpartition(":")
     if module:
         imports.import_module(module)
-    if plain not in gymnasium.registry:
-        if re.fullmatch(_ATARI_NAME, plain):
-            _require(plain, "ale_py")
+    if env_id not in gymnasium.registry:
+        if re.fullmatch(_ATARI_NAME, env_id):
+            _require_extra(env_id, "ale_py")
         if importlib.util.find_spec("ale_py"):
             ale_py = importlib.import_module("ale_py")  # which registers the games
             ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    if plain not in gymnasium.registry:
+    if env_id not in gymnasium.registry:
         raise UsageError(
-            f"There is no env {plain}. {_suggestion(plain, built_in)} "
-            f"If a package registers it, write {PREFIX}package:{plain}. {advice}".rstrip()
+            f"There is no env {env_id}. {_suggestion(env_id, built_in)} "
+            f"If a package registers it, write {PREFIX}package:{env_id}. {advice}".rstrip()
         )
-    spec = gymnasium.registry[plain]
-    _require(plain, str(spec.entry_point))
+    spec = gymnasium.registry[env_id]
+    _require_extra(env_id, str(spec.entry_point))
     return Registered(name, spec)
 
 
 def _suggestion(name: str, built_in: Collection[str]) -> str:
     by_lower = {known.lower(): known for known in [*gymnasium.registry, *built_in]}
-    matches = difflib.get_close_matches(name.lower(), by_lower)
-    near = [by_lower[match] for match in matches]
-    if close := difflib.get_close_matches(name.lower(), by_lower, 1, 0.8):
-        return f"Did you mean {by_lower[close[0]]}?"
-    if built_in and not set(near) & set(built_in):
-        example = f", such as {near[0]}" if near else ""
+    if very_similar := difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.8):
+        return f"Did you mean {by_lower[very_similar[0]]}?"
+    similar = [by_lower[match] for match in difflib.get_close_matches(name.lower(), by_lower)]
+    similar_built_in = [known for known in similar if known in built_in]
+    if built_in and not similar_built_in:
+        example = f", such as {similar[0]}" if similar else ""
         return f"The choices are: {', '.join(built_in)}, and Gymnasium's envs{example}."
-    if ours := [known for known in near if known in built_in] or near:
-        return f"Did you mean {ours[0]}?"
+    if candidates := similar_built_in or similar:
+        return f"Did you mean {candidates[0]}?"
     return "gymnasium.pprint_registry() lists those that there are."
 
 
-def _require(name: str, entry_point: str) -> None:
-    for part, (extra, modules) in _EXTRAS.items():
-        if entry_point.startswith(part) and not all(map(importlib.util.find_spec, modules)):
+def _require_extra(name: str, entry_point: str) -> None:
+    for prefix, (extra, modules) in _EXTRAS.items():
+        if entry_point.startswith(prefix) and not all(map(importlib.util.find_spec, modules)):
             raise UsageError(
                 f"{name} needs a package that is not installed. Run: pip install 'ppo-jax[{extra}]'"
             )

@@ -1,4 +1,4 @@
-"""A host env's params, which reach it as the options of its reset."""
+"""This module gives a host env its params, as the options of its reset."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -11,10 +11,12 @@ from ppo_jax.config.samplers import Sampler
 
 
 class ResetOptionsWrapper(gymnasium.Wrapper):
-    """A lesson's values are drawn from the episode's seed, so that a replay gets the same ones.
+    """This wrapper passes `env.params`, and those of the curriculum's lesson, to `reset(options=...)`.
+
+    A lesson's values are drawn from the episode's seed, so that a replay gets the same ones.
 
     Attributes:
-        lesson: For the next reset, counted from 1. With 0, the env gets `params` alone.
+        lesson: The lesson of the next reset, counted from 1. With 0, the env gets `params` alone.
     """
 
     def __init__(
@@ -22,7 +24,9 @@ class ResetOptionsWrapper(gymnasium.Wrapper):
     ) -> None:
         super().__init__(env)
         self.lesson, self._params = 0, params
-        self._samplers = [{name: Sampler.of(x) for name, x in sorted(own.items())} for own in ({}, *lessons)]
+        self._samplers = [
+            {name: Sampler.of(value) for name, value in sorted(lesson.items())} for lesson in ({}, *lessons)
+        ]
 
     def __str__(self) -> str:
         """Returns the name under which runs and models list this wrapper in `env_stack`."""
@@ -31,6 +35,5 @@ class ResetOptionsWrapper(gymnasium.Wrapper):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         random = np.random.default_rng([seed or 0, 1])  # apart from the stream that the env makes of its seed
         drawn = {name: sampler.draw(random) for name, sampler in self._samplers[self.lesson].items()}
-        return self.env.reset(
-            seed=seed, options=copy.deepcopy({**self._params, **drawn, **(options or {})}) or None
-        )
+        options = copy.deepcopy({**self._params, **drawn, **(options or {})})  # the env may change them
+        return self.env.reset(seed=seed, options=options or None)

@@ -1,4 +1,4 @@
-"""Envs in worker processes, which are new interpreters that make their envs from a recipe."""
+"""This module runs a pool's envs in workers: new interpreters that make their envs from an `EnvFactory`."""
 
 import contextlib
 import itertools
@@ -16,9 +16,10 @@ from collections.abc import Sequence
 from typing import IO, Any
 
 from ppo_jax.envs.factory import EnvFactory
-from ppo_jax.envs.host.buffers import SharedBuffers, StepLayouts
+from ppo_jax.envs.host.buffers import StepLayouts
+from ppo_jax.envs.host.commands import SharedBuffers
 from ppo_jax.envs.host.sync import EnvError
-from ppo_jax.envs.host.watchdog import TICK_SECONDS, hang
+from ppo_jax.envs.host.watchdog import TICK_SECONDS, describe_timeout
 from ppo_jax.envs.host.worker import DONE, FAILED, GO, SHOW_STACK
 
 _START_SECONDS = 60.0  # at least, whatever the timeout: a worker has Python to start and modules to import
@@ -26,39 +27,41 @@ _CLOSE_SECONDS = 3.0
 
 
 class SubprocessEnvs:
-    """Starts the processes and returns. `open` waits for them.
+    """SubprocessEnvs splits a pool's envs among worker processes. `SyncEnvs` has the same methods.
+
+    The constructor starts the processes and returns, and `open` waits until they have made their envs.
 
     Args:
+        seed_stride: See `SharedBuffers`.
         fingerprint: The `Probe`'s, if the first worker is to check that it gets the same env.
     """
 
     def __init__(
         self,
         layouts: StepLayouts,
-        count: int,
+        seed_stride: int,
         workers: int,
         factory: EnvFactory,
         timeout: float | None,
         fingerprint: str | None,
-        stride: int,
     ) -> None:
         self._timeout = timeout
         self._workers: list[_Worker] = []
         self.close = weakref.finalize(self, _stop, self._workers)
         setup = {
-            "recipe": factory.to_json(),
+            "factory": factory.to_json(),
             "spec": layouts.spec.to_json(),
-            "board_rows": layouts.rows,
-            "stride": stride,
+            "num_envs": layouts.num_envs,
+            "seed_stride": seed_stride,
             "argv": sys.argv,
         }
         with _anonymous_file() as memory:
-            memory.truncate(4 * layouts.size)
-            self.buffers = SharedBuffers(layouts, stride, mmap.mmap(memory.fileno(), 4 * layouts.size))
-            for first, end in itertools.pairwise(count * i // workers for i in range(workers + 1)):
-                self.buffers.busy[first] = first
-                own = {"rows": [first, end], "fingerprint": None if first else fingerprint}
-                self._workers.append(_Worker(self.buffers, setup | own, memory))
+            memory.truncate(size := SharedBuffers.num_bytes(layouts))
+            self.buffers = SharedBuffers(layouts, seed_stride, mmap.mmap(memory.fileno(), size))
+            for first, end in itertools.pairwise(layouts.num_envs * i // workers for i in range(workers + 1)):
+                self.buffers.busy_row[first] = first
+                share = {"rows": [first, end], "fingerprint": None if first else fingerprint}
+                self._workers.append(_Worker(self.buffers, setup | share, memory))
 
     def open(self) -> None:
         for worker in self._workers:
@@ -66,27 +69,29 @@ class SubprocessEnvs:
 
     def run(self) -> None:
         for worker in self._workers:
-            worker.go()
+            worker.send_go()
         for worker in self._workers:
             worker.wait(self._timeout)
 
 
 def _anonymous_file() -> IO[bytes]:
-    """It has no name, so that no way of ending can leave it behind."""
+    """Returns a file without a name, which no crash can leave behind."""
     if sys.platform == "linux":
         return open(os.memfd_create("ppo_jax"), "r+b", buffering=0)
     return tempfile.TemporaryFile(buffering=0)
 
 
 class _Worker:
+    """A _Worker is the trainer's handle on one worker process."""
+
     def __init__(self, buffers: SharedBuffers, setup: dict[str, Any], memory: IO[bytes]) -> None:
         self._buffers, self._first = buffers, setup["rows"][0]
         self._log = _anonymous_file()
-        (orders, self._orders), (self._answers, answers), (lifeline, self._lifeline) = (
-            os.pipe() for _ in range(3)
-        )
-        pipes = {"orders": orders, "answers": answers, "lifeline": lifeline}
-        files = pipes | {"board": memory.fileno(), "log": self._log.fileno()}
+        commands, self._commands = os.pipe()
+        self._answers, answers = os.pipe()
+        lifeline, self._lifeline = os.pipe()
+        pipes = {"commands": commands, "answers": answers, "lifeline": lifeline}
+        files = pipes | {"memory": memory.fileno(), "log": self._log.fileno()}
         with _anonymous_file() as message:
             message.write(json.dumps(setup | {"files": files}).encode())
             message.seek(0)
@@ -103,48 +108,52 @@ class _Worker:
         self._poll = select.poll()
         self._poll.register(self._answers, select.POLLIN)
 
-    def go(self) -> None:
+    def send_go(self) -> None:
         try:  # noqa: SIM105, as `suppress` takes longer than the write
-            os.write(self._orders, GO)
+            os.write(self._commands, GO)
         except BrokenPipeError:
             pass  # `wait` says what became of it
 
     def wait(self, timeout: float | None) -> None:
-        row, ticks = None, 0
+        """Waits for the worker's answer. `timeout` applies to each of its envs."""
+        previous_row, ticks = None, 0
         while not self._poll.poll(1000 * TICK_SECONDS):
             if self._process.poll() is not None:  # a child that it forked may hold the pipe open
-                raise self._death()
-            row, ticks = self._row(), ticks + 1 if self._row() == row else 0
+                raise self._exit_error()
+            row = self._row()
+            ticks = ticks + 1 if row == previous_row else 0
+            previous_row = row
             if timeout and ticks * TICK_SECONDS >= timeout:
-                raise self._hang(timeout)
+                raise self._timeout_error(timeout)
         answer = os.read(self._answers, 1)
         if answer != DONE:
-            raise EnvError(self._row(), self._logged()) if answer == FAILED else self._death()
+            raise EnvError(self._row(), self._read_log()) if answer == FAILED else self._exit_error()
 
     def _row(self) -> int:
-        return int(self._buffers.busy[self._first])
+        return int(self._buffers.busy_row[self._first])
 
-    def _logged(self) -> str:
+    def _read_log(self) -> str:
         return os.pread(self._log.fileno(), 2**20, 0).decode(errors="replace")
 
-    def _hang(self, timeout: float) -> EnvError:
+    def _timeout_error(self, timeout: float) -> EnvError:
+        """Has the worker log its stack, and kills it."""
         self._process.send_signal(SHOW_STACK)
-        for _ in range(30):
-            before = self._logged()
+        for _ in range(30):  # until the log has stopped growing
+            logged = self._read_log()
             time.sleep(TICK_SECONDS)
-            if before and before == self._logged():
+            if logged and logged == self._read_log():
                 break
         self._kill()
-        return EnvError(self._row(), hang(timeout, self._logged()))
+        return EnvError(self._row(), describe_timeout(timeout, self._read_log()))
 
-    def _death(self) -> EnvError:
+    def _exit_error(self) -> EnvError:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_CLOSE_SECONDS)
         self._kill()
         status = self._process.returncode
         how = f"exit status {status}" if status >= 0 else f"signal {-status} ({signal.strsignal(-status)})"
         hint = " The system sends that when memory runs out." if status == -signal.SIGKILL else ""
-        stack = f"\n\n{self._logged()}" if self._logged() else ""
+        stack = f"\n\n{self._read_log()}" if self._read_log() else ""
         return EnvError(self._row(), f"died, with {how}.{hint}{stack}")
 
     def _kill(self) -> None:
@@ -152,8 +161,8 @@ class _Worker:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
 
-    def dismiss(self) -> None:
-        os.close(self._orders)
+    def ask_to_exit(self) -> None:
+        os.close(self._commands)
 
     def reap(self, deadline: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -165,9 +174,9 @@ class _Worker:
 
 
 def _stop(workers: Sequence[_Worker]) -> None:
-    """Gives the envs a moment to close themselves."""
+    """Ends the workers, after a moment in which their envs can close themselves."""
     for worker in workers:
-        worker.dismiss()
+        worker.ask_to_exit()
     deadline = time.monotonic() + _CLOSE_SECONDS
     for worker in workers:
         worker.reap(deadline)

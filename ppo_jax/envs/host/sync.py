@@ -1,4 +1,4 @@
-"""Stepping some of a board's envs in this process."""
+"""This module steps Gymnasium envs one after another in this process, and describes their failures."""
 
 import contextlib
 import traceback
@@ -7,72 +7,80 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box
 
 from ppo_jax import spaces
 from ppo_jax.envs.host import masks
-from ppo_jax.envs.host.buffers import IDLE, STEP, SharedBuffers
+from ppo_jax.envs.host.commands import IDLE, STEP, SharedBuffers
 from ppo_jax.envs.host.reset_options import ResetOptionsWrapper
-from ppo_jax.envs.host.watchdog import EnvTimeout, Watchdog, hang
+from ppo_jax.envs.host.watchdog import EnvTimeout, Watchdog, describe_timeout
 from ppo_jax.errors import UsageError
 
 
 class EnvApiError(Exception):
-    """The env broke Gymnasium's interface. The message is a clause that says how."""
+    """An EnvApiError means that the env broke Gymnasium's interface. Its message is a clause on how."""
+
+
+class EnvError(Exception):
+    """An EnvError says what went wrong with the env in `row`, as a clause that follows the env's name.
+
+    Attributes:
+        broke_api: The cause was an `EnvApiError`.
+    """
+
+    def __init__(self, row: int, clause: str, broke_api: bool = False) -> None:
+        super().__init__(clause)
+        self.row, self.broke_api = row, broke_api
 
 
 class EnvSlice:
+    """An EnvSlice holds the envs of some consecutive rows of `buffers`, and carries out their commands."""
+
     def __init__(self, buffers: SharedBuffers, rows: range) -> None:
         self._buffers, self._rows = buffers, rows
         self._envs: list[gymnasium.Env] = []
-        self._masks: dict[int, masks.Source | None] = {}
-        spec, own = buffers.layouts.spec, slice(rows.start, rows.stop)
-        self._spec, self._orders = spec, buffers.order[own]
-        # In the dtype in which the space would sample them.
+        self._mask_readers: dict[int, masks.MaskReader | None] = {}
+        spec, span = buffers.layouts.spec, slice(rows.start, rows.stop)
+        self._spec, self._commands = spec, buffers.command[span]
+        # An env gets its action in the dtype in which its space would sample it.
         self._actions = {
-            name: (buffers.actions[name][own], leaf.dtype)
+            name: (buffers.actions[name][span], leaf.dtype)
             for name, leaf in spaces.leaves(spec.action_space, "action").items()
         }
-        self._branches = np.cumsum([0, *spaces.branches(spec.action_space)[:-1]])
+        self._branch_starts = np.cumsum([0, *spaces.branches(spec.action_space)[:-1]])
 
-    def add(self, make: Callable[[], gymnasium.Env]) -> None:
-        """Makes an env for each row."""
+    def make_envs(self, make: Callable[[], gymnasium.Env]) -> None:
         for row in self._rows:
-            self._buffers.busy[self._rows.start] = row
+            self._buffers.busy_row[self._rows.start] = row
             self._envs.append(make())
 
     def run(self) -> None:
-        """Carries out the orders. It runs for every env step, so it looks up as little as it can."""
+        """Carries out each env's command. It runs for every step, so it looks up as little as it can."""
         buffers, first = self._buffers, self._rows.start
-        busy, rewards, terminations, truncations = (
-            buffers.busy,
-            buffers.reward,
-            buffers.terminated,
-            buffers.truncated,
-        )
-        write, seen, masked = self._write, buffers.obs, self._spec.masked
-        for row, env, order, action in zip(
-            self._rows, self._envs, self._orders.tolist(), self._nested_actions(), strict=True
+        busy_row, observations, masked = buffers.busy_row, buffers.obs, self._spec.masked
+        rewards, terminations, truncations = buffers.reward, buffers.terminated, buffers.truncated
+        write_obs = self._write_obs
+        for row, env, command, action in zip(
+            self._rows, self._envs, self._commands.tolist(), self._nested_actions(), strict=True
         ):
-            if order == IDLE:
+            if command == IDLE:
                 continue
-            busy[first] = row
-            if order != STEP:
+            busy_row[first] = row
+            if command != STEP:
                 rewards[row] = terminations[row] = truncations[row] = 0
                 self._reset(row, env)
                 continue
-            obs, reward, terminated, truncated, info = stepped(env.step(action))
-            rewards[row] = reward if isinstance(reward, float) else _number(reward)
+            obs, reward, terminated, truncated, info = checked_step(env.step(action))
+            rewards[row] = reward if isinstance(reward, float) else _as_float(reward)
             if not (terminated or truncated):
                 terminations[row] = truncations[row] = False
-                write(seen, row, obs)
+                write_obs(observations, row, obs)
                 if masked:
                     self._write_mask(row, info)
                 continue
             terminations[row], truncations[row] = bool(terminated), not terminated
             if not terminated:
-                write(buffers.final, row, obs)
-            buffers.next_seed(row)
+                write_obs(buffers.final_obs, row, obs)
+            buffers.advance_seed(row)
             self._reset(row, env)
 
     def close(self) -> None:
@@ -82,7 +90,7 @@ class EnvSlice:
                 self._envs.pop().close()
 
     def _nested_actions(self) -> Iterable[Any]:
-        """Copies, since an env may keep or change its action."""
+        """Returns each env's action as a copy, since an env may keep or change it."""
         flat = {name: view.astype(dtype) for name, (view, dtype) in self._actions.items()}
         if "action" in flat:
             return flat["action"]
@@ -93,15 +101,17 @@ class EnvSlice:
         ]
 
     def _reset(self, row: int, env: gymnasium.Env) -> None:
+        buffers = self._buffers
+        buffers.episode_lesson[row], buffers.episode_steps[row] = buffers.lesson[row], 0
         if isinstance(env, ResetOptionsWrapper):
-            env.lesson = int(self._buffers.lesson[row])
-        obs, info = started(env.reset(seed=int(self._buffers.seed[row])))
-        self._write(self._buffers.obs, row, obs)
+            env.lesson = int(buffers.lesson[row])
+        obs, info = checked_reset(env.reset(seed=int(buffers.seed[row])))
+        self._write_obs(buffers.obs, row, obs)
         if self._spec.masked:
-            self._masks[row] = masks.source(env, info)
+            self._mask_readers[row] = masks.find_reader(env, info)
             self._write_mask(row, info)
 
-    def _write(self, views: Mapping[str, np.ndarray], row: int, obs: Any) -> None:
+    def _write_obs(self, views: Mapping[str, np.ndarray], row: int, obs: Any) -> None:
         view = views.get("obs")
         if view is not None and getattr(obs, "shape", None) == view.shape[1:]:
             view[row] = obs
@@ -120,72 +130,61 @@ class EnvSlice:
 
     def _write_mask(self, row: int, info: Mapping[str, Any]) -> None:
         assert self._buffers.mask is not None
-        read, own = self._masks[row], self._buffers.mask[row]
-        if (given := read and read(info)) is None:
+        read_mask, destination = self._mask_readers[row], self._buffers.mask[row]
+        if (raw_mask := read_mask and read_mask(info)) is None:
             raise EnvApiError("gave an action mask at its first reset and none now. Give one at every step")
-        mask = masks.flattened(self._spec.action_space, given)
-        if mask.shape != own.shape:
+        mask = masks.flattened(self._spec.action_space, raw_mask)
+        if mask.shape != destination.shape:
             raise EnvApiError(
                 f"gave an action mask of {mask.size} values, and {self._spec.action_space} has "
-                f"{own.size} choices"
+                f"{destination.size} choices"
             )
-        if not np.logical_or.reduceat(mask, self._branches).all():
+        if not np.logical_or.reduceat(mask, self._branch_starts).all():
             raise EnvApiError("gave an action mask that allows no action. Allow one, or end the episode")
-        own[:] = mask
+        destination[:] = mask
 
 
-def stepped(result: Any) -> tuple[Any, Any, Any, Any, Any]:
+def checked_step(result: Any) -> tuple[Any, Any, Any, Any, Any]:
     if not isinstance(result, tuple | list) or len(result) != 5:
         raise EnvApiError("must return (obs, reward, terminated, truncated, info) from step")
     return result  # type: ignore[return-value]
 
 
-def started(result: Any) -> tuple[Any, Mapping[str, Any]]:
+def checked_reset(result: Any) -> tuple[Any, Mapping[str, Any]]:
     if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], Mapping):
         raise EnvApiError("must return (obs, info) from reset, where info is a dict")
     return result[0], result[1]
 
 
-def _number(reward: Any) -> float:
+def _as_float(reward: Any) -> float:
     try:
         return float(np.asarray(reward).item())
     except (TypeError, ValueError):
         raise EnvApiError(f"gave the reward {reward!r:.200}, which is not one number") from None
 
 
-def has_choices(space: gymnasium.Space) -> bool:
-    return not all(isinstance(leaf, Box) for leaf in spaces.leaves(space, "action").values())
-
-
-def account_of(error: BaseException) -> str:
-    """What an env did, as a clause that may end in its own traceback."""
+def describe_error(error: BaseException) -> str:
+    """Returns what an env did, as a clause that may end in the env's part of the traceback."""
     if isinstance(error, EnvApiError):
         return f"{error}."
     if isinstance(error, UsageError) and error.__cause__ is None:
         return f"could not be made: {error}"
     error = error.__cause__ if isinstance(error, UsageError) and error.__cause__ else error
     report = traceback.TracebackException.from_exception(error)
-    ours = [i for i, frame in enumerate(report.stack) if frame.filename == __file__]
-    del report.stack[: ours[-1] + 1 if ours and ours[-1] + 1 < len(report.stack) else 0]
+    env_begins = max((i + 1 for i, frame in enumerate(report.stack) if frame.filename == __file__), default=0)
+    if env_begins < len(report.stack):
+        del report.stack[:env_begins]
     return f"raised an error:\n\n{''.join(report.format())}"
 
 
-class EnvError(Exception):
-    """What went wrong with the env in a row, as a clause."""
-
-    def __init__(self, row: int, account: str, misfit: bool = False) -> None:
-        super().__init__(account)
-        self.row, self.misfit = row, misfit
-
-
 class Guard:
-    """Calls into envs, and turns whatever goes wrong there into a `EnvError`.
+    """A Guard calls into envs, and turns whatever goes wrong there, a timeout too, into an `EnvError`.
 
     Args:
-        row: Gives the row that is being worked on.
+        row: Returns the row that is being worked on.
     """
 
-    def __init__(self, timeout: float | None, row: Callable[[], int] = int) -> None:
+    def __init__(self, timeout: float | None, row: Callable[[], int] = lambda: 0) -> None:
         self._timeout, self._row = timeout, row
         self._calls, self._inside = 0, False
         self._watchdog = Watchdog(timeout, lambda: (self._calls, row()) if self._inside else None)
@@ -195,10 +194,10 @@ class Guard:
         try:
             self._inside = True
             return work()
-        except EnvTimeout as stuck:
-            raise EnvError(self._row(), hang(self._timeout or 0, str(stuck))) from None
+        except EnvTimeout as timeout:
+            raise EnvError(self._row(), describe_timeout(self._timeout or 0, str(timeout))) from None
         except (Exception, SystemExit) as error:
-            raise EnvError(self._row(), account_of(error), isinstance(error, EnvApiError)) from error
+            raise EnvError(self._row(), describe_error(error), isinstance(error, EnvApiError)) from error
         finally:
             self._inside = False
 
@@ -207,21 +206,22 @@ class Guard:
 
 
 class SyncEnvs:
-    """Has the methods of `Workers`."""
+    """SyncEnvs runs all envs of a pool in this process. `SubprocessEnvs` has the same methods."""
 
     def __init__(
-        self, buffers: SharedBuffers, count: int, make: Callable[[], gymnasium.Env], timeout: float | None
+        self, buffers: SharedBuffers, make: Callable[[], gymnasium.Env], timeout: float | None
     ) -> None:
-        self._group, self._make = EnvSlice(buffers, range(count)), make
-        self._guard = Guard(timeout, lambda: int(buffers.busy[0]))
+        self.buffers = buffers
+        self._envs, self._make = EnvSlice(buffers, range(buffers.layouts.num_envs)), make
+        self._guard = Guard(timeout, lambda: int(buffers.busy_row[0]))
 
     def open(self) -> None:
-        self._guard(lambda: self._group.add(self._make))
+        self._guard(lambda: self._envs.make_envs(self._make))
 
     def run(self) -> None:
-        self._guard(self._group.run)
+        self._guard(self._envs.run)
 
     def close(self) -> None:
         with contextlib.suppress(EnvError):
-            self._guard(self._group.close)
+            self._guard(self._envs.close)
         self._guard.close()

@@ -1,4 +1,4 @@
-"""A worker process. It steps a group of envs each time that the trainer sends it a byte."""
+"""This module is a worker process, which runs an `EnvSlice` each time that the trainer sends it a byte."""
 
 import faulthandler
 import fcntl
@@ -15,7 +15,10 @@ SHOW_STACK = signal.SIGUSR2
 
 
 def main(setup: dict[str, Any]) -> None:
-    """`setup` has file descriptors for the pipes, the board, and a log for its last words."""
+    """Serves the trainer until it closes the pipe of commands. `SubprocessEnvs` writes `setup`.
+
+    `setup["files"]` has the descriptors of the pipes, of the shared memory, and of a log for failures.
+    """
     files = setup["files"]
     for descriptor in files.values():
         os.set_inheritable(descriptor, False)  # or the env's own children would keep the pipes open
@@ -27,35 +30,35 @@ def main(setup: dict[str, Any]) -> None:
     faulthandler.register(SHOW_STACK, files["log"], all_threads=False)
 
     from ppo_jax.envs.factory import EnvFactory
-    from ppo_jax.envs.host.buffers import SharedBuffers, StepLayouts
+    from ppo_jax.envs.host.buffers import StepLayouts
+    from ppo_jax.envs.host.commands import SharedBuffers
     from ppo_jax.envs.host.probe import probe
-    from ppo_jax.envs.host.sync import EnvApiError, EnvSlice, account_of
+    from ppo_jax.envs.host.sync import EnvApiError, EnvSlice, describe_error
     from ppo_jax.spaces import BehaviorSpec
 
-    layouts = StepLayouts(BehaviorSpec.from_json(setup["spec"]), setup["board_rows"])
-    buffers = SharedBuffers(layouts, setup["stride"], mmap.mmap(files["board"], 4 * layouts.size))
-    group = EnvSlice(buffers, range(*setup["rows"]))
+    layouts = StepLayouts(BehaviorSpec.from_json(setup["spec"]), setup["num_envs"])
+    memory = mmap.mmap(files["memory"], SharedBuffers.num_bytes(layouts))
+    buffers = SharedBuffers(layouts, setup["seed_stride"], memory)
+    envs = EnvSlice(buffers, range(*setup["rows"]))
     try:
-        factory = EnvFactory.from_json(setup["recipe"])
-        if (
-            setup["fingerprint"]
-            and probe(factory.make_host_env(), "It", None).fingerprint != setup["fingerprint"]
-        ):
+        factory = EnvFactory.from_json(setup["factory"])
+        expected = setup["fingerprint"]
+        if expected and probe(factory.make_host_env(), "It", None).fingerprint != expected:
             raise EnvApiError("does not act the same when a new process imports it")
-        group.add(factory.make_host_env)
+        envs.make_envs(factory.make_host_env)
         os.write(files["answers"], DONE)
-        while os.read(files["orders"], 1):
-            group.run()
+        while os.read(files["commands"], 1):
+            envs.run()
             os.write(files["answers"], DONE)
     except BaseException as error:
-        os.write(files["log"], account_of(error).encode(errors="backslashreplace"))
+        os.write(files["log"], describe_error(error).encode(errors="backslashreplace"))
         os.write(files["answers"], FAILED)
     finally:
-        group.close()
+        envs.close()
 
 
 def _die_with_the_trainer(lifeline: int) -> None:
-    """However the trainer ends, its end of this pipe closes. That kills this process and its children."""
+    """Kills this process and its children once the pipe closes, which it does however the trainer ends."""
     if sys.platform == "linux":  # the kernel does it, also while an env is stuck and holds the GIL
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
@@ -70,6 +73,6 @@ def _die_with_the_trainer(lifeline: int) -> None:
 
 if __name__ == "__main__":
     with open(int(sys.argv.pop()), "rb") as file:
-        given = json.load(file)
-    sys.argv = given["argv"]
-    main(given)
+        worker_setup = json.load(file)
+    sys.argv = worker_setup["argv"]
+    main(worker_setup)

@@ -1,9 +1,9 @@
-"""Training on Gymnasium envs: a rollout is collected step by step, and learned from in one call."""
+"""This module trains on host envs: a rollout is collected step by step, and learned from in one call."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,27 +16,35 @@ from ppo_jax.algo.state import AgentState, TrainState
 from ppo_jax.algo.trajectory import Rollout, TruncationObs, store_transition
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.envs.curriculum import LESSON
-from ppo_jax.envs.host import episode_log
-from ppo_jax.envs.host.buffers import StepLayouts
-from ppo_jax.envs.host.episode_log import EpisodeLog
-from ppo_jax.envs.host.pool import EnvPool
+from ppo_jax.envs.host.base import StateDict
+from ppo_jax.envs.host.buffers import StepBuffers, StepLayouts
+from ppo_jax.envs.host.transitions import split_step
 from ppo_jax.errors import TrainingError
 from ppo_jax.policy.policy import Weights
 from ppo_jax.run import named_arrays
 from ppo_jax.run.checkpoints import Arrays
 from ppo_jax.training.envs import HostTrainingEnv
-from ppo_jax.training.programs import host_evaluation
 from ppo_jax.training.programs.base import CompileJob, RunStart, TrainingSetup, TrainProgram
-from ppo_jax.training.programs.host_actor import HostActor, unpack
+from ppo_jax.training.programs.host_actor import ActFunction, HostActor, acting_device, unpack
+from ppo_jax.training.programs.host_evaluation import HostEvaluator
 from ppo_jax.utils.collectives import REPLICATED
-from ppo_jax.utils.console import info, warn
+from ppo_jax.utils.console import warn
 
-_MAX_EVALUATION_ENVS = 16
+_ENV_PREFIX = "env."  # of the checkpoint's arrays that hold the envs' `state_dict`
+
+
+class RolloutWords(NamedTuple):
+    """RolloutWords holds a rollout as it is collected: a row of words for each step."""
+
+    inputs: Any  # of the actor. Row t holds the outcome of step t - 1, so there is one more than steps.
+    outputs: Any  # of the actor
+    final_obs: Any
 
 
 class HostEnvProgram(TrainProgram):
-    """No call donates the state, so a failure in the middle of a rollout leaves the last one whole.
+    """A HostEnvProgram trains one run on a `HostVectorEnv`, and knows nothing else of its envs.
 
+    No call donates the state, so a failure in the middle of a rollout leaves the last iteration's whole.
     With several processes, each steps its own share of the envs, and has one device of the mesh.
     """
 
@@ -44,172 +52,90 @@ class HostEnvProgram(TrainProgram):
     max_iterations = 1
 
     def __init__(self, setup: TrainingSetup, env: HostTrainingEnv) -> None:
-        worker_config, splitter = env.worker_config, env.splitter
         ppo, config, mesh = setup.ppo, setup.config, setup.mesh
-        self._setup, self._ppo, self._config, self._mesh = setup, ppo, config, mesh
-        self._worker_config, self._splitter = worker_config, splitter
+        self._setup, self._ppo, self._mesh, self._splitter = setup, ppo, mesh, env.splitter
         self._traced, self._seed = mesh.place((setup.traced, np.uint32(config.seed)), REPLICATED)
-        rows = ppo.num_envs // mesh.collectives.count
-        self._own = slice(jax.process_index() * rows, (jax.process_index() + 1) * rows)
-        self._layouts = layouts = StepLayouts(worker_config.probe.spec, rows)
-        report: Any = StepLayouts(layouts.spec, ppo.num_envs).report
-        report = report.views(report.zeros())
-        self._first = Observation({name: report[name] for name in layouts.final.fields}, report.get("mask"))
-        self._like: TrainState = jax.eval_shape(self._init, np.uint32(0), setup.traced, self._first)
-        self._axes = ppo.env_axes()
-        self._actor = actor = HostActor(ppo.learners, self._like.weights(), layouts, splitter)
-        # Row t of the inputs holds the outcome of step t - 1, so there is one more than there are steps.
-        self._inputs = actor.inputs.zeros(ppo.rollout_steps + 1)
-        self._outputs = actor.outputs.zeros(ppo.rollout_steps)
-        self._finals = layouts.final.zeros(ppo.rollout_steps)
-        self._given = actor.inputs.views(self._inputs)
-        self._history = EpisodeLog(layouts, config.seed, self._own.start)
-        self._pool = EnvPool(worker_config, layouts, rows, "training", warn, ppo.num_envs)
-        players = min(config.eval.episodes or 1, rows, _MAX_EVALUATION_ENVS)
-        self._players = EnvPool(worker_config, layouts, players, "evaluation", lambda _: None, players)
+        # Hashed, or runs with neighboring seeds would share episodes.
+        self._env_seed = int(np.random.SeedSequence(config.seed).generate_state(1)[0])
+        num_hosts = mesh.collectives.count
+        self._env = env.make_vector_env(ppo.num_envs // num_hosts, jax.process_index(), num_hosts)
+
+        self._blank_observation = _copy_observation(StepBuffers(StepLayouts(self._env.spec, ppo.num_envs)))
+        self._abstract_state: TrainState = jax.eval_shape(
+            self._init, np.uint32(0), setup.traced, self._blank_observation
+        )
+        self._axes, weight_shapes = ppo.env_axes(), self._abstract_state.weights()
+        layouts = StepLayouts(self._env.spec, self._env.num_envs)
+        agents = {name: layouts.num_envs * count for name, count in env.splitter.agents.items()}
+        device = acting_device(ppo.learners, weight_shapes, agents)
+        self._actor = actor = HostActor(ppo.learners, weight_shapes, layouts, env.splitter, device)
+        self._evaluator = None
+        if config.eval.enabled and jax.process_index() == 0:
+            self._evaluator = HostEvaluator(config.eval, ppo.learners, weight_shapes, actor)
+
+        steps = ppo.rollout_steps
+        self._words = RolloutWords(
+            actor.inputs.zeros(steps + 1), actor.outputs.zeros(steps), layouts.final.zeros(steps)
+        )
+        self._inputs = actor.inputs.views(self._words.inputs)
         self._compiled: dict[str, Any] = {}
         self._state: Any = None
+        self._env_state: StateDict = {}  # as of `_state`, whatever has happened to the envs since
 
-    # What is compiled, beside the actor's turn.
+    # Training.
 
-    def _init(self, seed: jax.Array, traced: TracedInputs, observation: Observation) -> TrainState:
-        return self._ppo.init(jax.random.key(seed), None, self._splitter.observations(observation), traced)
+    def advance(self, iterations: int) -> Sequence[Metrics]:
+        bundle, *prepared = self._mesh.local(self._compiled["prepare"](self._state, self._traced))
+        act = self._actor.bind(bundle)
+        # This waits for the last update, which may be reading the words until then.
+        lesson, noise, memories = jax.device_get(prepared)
+        self._env.set_lesson(int(lesson))
+        for name, memory in memories.items():
+            self._inputs[f"{name}/gumbel"][:-1], self._inputs[f"{name}/normal"][:-1] = noise[name]
+            self._inputs[f"{name}/memory"][0] = memory
+        with self._failing_together():
+            self._collect(act)
+        words = self._mesh.from_local(self._words, 1)
+        self._state, metrics = self._compiled["learn"](self._state, self._traced, words)
+        self._env_state = self._env.state_dict()
+        return [self._mesh.local(metrics)]
 
-    def _prepare(self, state: TrainState, traced: TracedInputs) -> Any:
-        """The weights that a rollout acts with, its lesson, and its noise and first memories."""
-        memories = {name: agents.memory for name, agents in state.agents.items()}
-        lesson = jnp.int32(self._lesson(state))
-        return (
-            self._actor.bundled(state.weights()),
-            lesson,
-            self._ppo.sample_noise(state, traced)[1],
-            memories,
-        )
+    def _collect(self, act: ActFunction) -> None:
+        """Plays a rollout into `_words`. This loop sets the speed of training, so it only copies words."""
+        buffers, step_envs, actor = self._env.buffers, self._env.step, self._actor
+        inputs, outputs, final_obs = self._words
+        reports, memories = inputs[:, : len(buffers.report_words)], inputs[:, actor.memory_in]
+        actions, next_memories = outputs[:, : len(buffers.action_words)], outputs[:, actor.memory_out]
+        reports[0] = buffers.report_words
+        for t in range(len(outputs)):
+            outputs[t] = act(inputs[t])
+            buffers.action_words[:] = actions[t]
+            step_envs()
+            reports[t + 1], final_obs[t] = buffers.report_words, buffers.final_words
+            memories[t + 1] = next_memories[t]
 
-    def _learn(
-        self, state: TrainState, traced: TracedInputs, words: tuple[jax.Array, ...]
-    ) -> tuple[TrainState, Metrics]:
-        actor = self._actor
-
-        def step(agents: dict[str, AgentState], words: tuple[jax.Array, ...]) -> Any:
-            report, final = unpack(actor.inputs, words[0]), unpack(self._layouts.final, words[2])
-            agents, decisions, rollouts = dict(agents), actor.decisions(words[1]), {}
-            for name, transition in actor.transitions(report, final).items():
-                agents[name], recorded = store_transition(agents[name], decisions[name], transition)
-                # Any step may truncate an episode, so each is a span of its own.
-                rollouts[name] = Rollout(
-                    recorded, TruncationObs(transition.final_obs, decisions[name].memory)
-                )
-            return agents, rollouts
-
-        state, _ = self._ppo.sample_noise(state, traced)
-        agents, rollouts = jax.lax.scan(
-            step, state.agents, (words[0][1:], *words[1:]), unroll=self._ppo.unroll
-        )
-        state, report = self._ppo.learn(state._replace(agents=agents), rollouts, traced)
-        return state, {name: row[None] for name, row in report.items()}
-
-    def _words(self) -> Any:
-        return self._mesh.from_local((self._inputs, self._outputs, self._finals), 1)
-
-    def compile_jobs(self, needs_init: bool) -> list[CompileJob]:
-        self._pool.launch()
-        like, traced, mesh, axes = self._like, self._traced, self._mesh, self._axes
-        lowered = {
-            "learn": mesh.shard_map(self._learn, (axes, REPLICATED, 1), (axes, REPLICATED)).lower(
-                like, traced, self._words()
-            ),
-            "prepare": mesh.shard_map(
-                self._prepare, (axes, REPLICATED), (REPLICATED, REPLICATED, 1, 0)
-            ).lower(like, traced),
-            "turn": self._actor.lower(),
-            "bundle": jax.jit(self._actor.bundled).lower(like.weights()),
-        }
-        if needs_init:
-            lowered["init"] = mesh.jit(self._init, (REPLICATED, REPLICATED, 0), axes).lower(
-                self._seed, traced, self._first
-            )
-        if mesh.collectives.count > 1:
-            lowered["snapshot"] = mesh.jit(named_arrays.to_arrays, (axes,), REPLICATED).lower(like)
-        return [functools.partial(self._compile, name, program) for name, program in lowered.items()]
-
-    def _compile(self, name: str, lowered: Any) -> None:
-        elsewhere = name == "turn" and self._actor.device != jax.local_devices()[0]
-        self._compiled[name] = (
-            lowered.compile() if elsewhere else self._setup.compile(lowered, name == "learn")
-        )
-
-    # Starting and resuming.
-
-    def check(self, saved: Arrays) -> None:
-        named_arrays.check(self._like, _without_envs(saved))
-
-    def load(self, starts: Sequence[RunStart | None]) -> None:
-        (start,) = starts
-        assert start
-        if start.saved is None:
-            self._start(start.weights)
+    def snapshot(self) -> Sequence[Mapping[str, Any]]:
+        env_state: StateDict = {name: array.copy() for name, array in self._env_state.items()}
+        if self._mesh.collectives.count == 1:
+            arrays = named_arrays.to_arrays(self._state)
         else:
-            self._restore(start.saved)
+            env_state = self._env.merge_state_dicts(self._setup.all_gather(env_state))
+            arrays = self._mesh.local(self._compiled["snapshot"](self._state))
+        return [arrays | {_ENV_PREFIX + name: array for name, array in env_state.items()}]
 
-    def _lesson(self, state: TrainState | None) -> Any:
-        """Returns the lesson as host envs count it: from 1, and 0 without a curriculum."""
-        return self._ppo.env_params(state.extras if state else {}, self._setup.traced).get(LESSON, -1) + 1
+    def evaluate(self) -> Sequence[dict[str, EpisodeStats]]:
+        assert self._evaluator
+        return [self._evaluator.evaluate(self._mesh.local(self._state.weights()))]
 
-    def _start(self, weights: Mapping[str, Weights]) -> None:
-        with self._all_or_none():
-            self._open()
-            self._history.begin(self._pool, np.ones(self._pool.count, bool), False, self._lesson(None))
-        state = self._compiled.pop("init")(self._seed, self._traced, self._mesh.from_local(self._seen(), 0))
-        self._state = state.with_weights(self._mesh.place(weights, REPLICATED))
-
-    def _restore(self, saved: Arrays) -> None:
-        state: TrainState = named_arrays.from_arrays(
-            self._like, {k: x.copy() for k, x in _without_envs(saved).items()}
-        )
-        self._history.load(saved)
-        with self._all_or_none():
-            self._open()
-            lost = ~self._replay({name: agents.observation for name, agents in state.agents.items()})
-            self._history.begin(self._pool, lost, True, int(self._lesson(state)))
-        if lost.any():
-            warn(
-                f"Replaying its seed and actions did not bring {lost.sum():,} of the {len(lost):,} envs "
-                "back to the saved observation, so they start new episodes. All else is restored, but the "
-                "run now differs from an unbroken one. `ppo-jax check` says whether the env obeys its seed."
-            )
-            for name, observation in self._splitter.observations(self._seen()).items():
-                agents, sums = state.agents[name], state.episodes[name]
-                for kept, now in zip(
-                    jax.tree.leaves(agents.observation), jax.tree.leaves(observation), strict=True
-                ):
-                    kept[self._rows(name)] = now
-                for array in (agents.memory, sums.discounted_return, sums.running.T):
-                    array[self._rows(name)][lost.repeat(self._splitter.agents[name])] = 0  # type: ignore[index]
-        self._state = self._mesh.place(state, self._axes)
-
-    def _rows(self, behavior: str) -> slice:
-        """This process's agents among all."""
-        agents = self._splitter.agents[behavior]
-        return slice(self._own.start * agents, self._own.stop * agents)
-
-    def _replay(self, saved: Mapping[str, Observation]) -> np.ndarray:
-        """Which envs are again where they were."""
-        try:
-            arrived = self._history.replay(self._pool)
-        except TrainingError as error:  # an env that has strayed may well refuse the old actions
-            warn(f"While its episodes were replayed, {error}.")
-            self._pool.close()
-            self._pool.open()
-            return np.zeros(self._pool.count, bool)
-        for name, observation in self._splitter.observations(self._seen()).items():
-            for was, now in zip(jax.tree.leaves(saved[name]), jax.tree.leaves(observation), strict=True):
-                arrived &= (was[self._rows(name)] == now).reshape(len(arrived), -1).all(1)
-        return arrived
+    def close(self) -> None:
+        self._state = None
+        if self._evaluator:
+            self._evaluator.close()
+        self._env.close()
 
     @contextlib.contextmanager
-    def _all_or_none(self) -> Iterator[None]:
-        """An env's failure in one process is raised in all, before their devices wait for each other."""
+    def _failing_together(self) -> Iterator[None]:
+        """Raises an env's failure in every process, before their devices can wait for each other."""
         try:
             yield
         except TrainingError as error:
@@ -219,75 +145,145 @@ class HostEnvProgram(TrainProgram):
             if cause:
                 raise TrainingError(f"In process {process}, {cause}")
 
-    def _open(self) -> None:
-        pool, where = self._pool, self._worker_config
-        pool.open()
-        if not pool.workers:
-            self._players.workers = 0
-        if self._config.eval.enabled and jax.process_index() == 0:
-            self._players.launch()
-        place = (
-            f"{pool.workers} worker{'s' * (pool.workers > 1)}" if pool.workers else "the trainer's process"
-        )
-        slower = where.workers is None and where.obstacle and where.fastest(pool.count)
-        info(
-            f"The envs step in {place}.{f' Workers would be faster, but {where.obstacle}.' if slower else ''}"
-        )
+    # What is compiled, beside the actor.
 
-    def _seen(self) -> Observation:
-        buffers = self._pool.buffers
-        return jax.tree.map(np.copy, Observation(buffers.obs, buffers.mask))  # type: ignore[arg-type]
+    def _init(self, seed: jax.Array, traced: TracedInputs, observation: Observation) -> TrainState:
+        return self._ppo.init(jax.random.key(seed), None, self._splitter.observations(observation), traced)
 
-    # Training.
+    def _prepare(self, state: TrainState, traced: TracedInputs) -> Any:
+        """Returns the weights that a rollout acts with, its lesson, its noise and its first memories."""
+        _, noise = self._ppo.sample_noise(state, traced)
+        memories = {name: agents.memory for name, agents in state.agents.items()}
+        return self._actor.bundle(state.weights()), jnp.int32(self._lesson(state)), noise, memories
 
-    def _turn(self, bundle: Any) -> Callable[[np.ndarray], np.ndarray]:
-        turn, bundle = self._compiled["turn"], jax.device_put(bundle, self._actor.device)
-        return lambda words: np.asarray(turn(words, *bundle))
+    def _learn(
+        self, state: TrainState, traced: TracedInputs, words: RolloutWords
+    ) -> tuple[TrainState, Metrics]:
+        actor = self._actor
 
-    def advance(self, iterations: int) -> Sequence[Metrics]:
-        bundle, *rest = self._mesh.local(self._compiled["prepare"](self._state, self._traced))
-        turn, given, buffers = self._turn(bundle), self._given, self._pool.buffers
-        # This waits for the last update, which may be reading the buffers until then.
-        buffers.lesson[:], noise, memories = jax.device_get(rest)
-        for name, memory in memories.items():
-            given[f"{name}/gumbel"][:-1], given[f"{name}/normal"][:-1] = noise[name]
-            given[f"{name}/memory"][0] = memory
-        with self._all_or_none():
-            self._collect(turn)
-        self._state, report = self._compiled["learn"](self._state, self._traced, self._words())
-        ended = given["terminated"][1:] | given["truncated"][1:]
-        self._history.extend(self._outputs[:, : len(buffers.action_words)], ended, buffers)
-        return [self._mesh.local(report)]
+        def store_step(agents: dict[str, AgentState], step: RolloutWords) -> Any:
+            report, final_obs = unpack(actor.inputs, step.inputs), unpack(actor.layouts.final, step.final_obs)
+            agents, policy_steps, rollouts = dict(agents), actor.policy_steps(step.outputs), {}
+            for name, transition in split_step(self._splitter, report, final_obs).items():
+                agents[name], trajectory = store_transition(agents[name], policy_steps[name], transition)
+                # Any step may truncate an episode, so each is a span of its own.
+                rollouts[name] = Rollout(
+                    trajectory, TruncationObs(transition.final_obs, policy_steps[name].memory)
+                )
+            return agents, rollouts
 
-    def _collect(self, turn: Callable[[np.ndarray], np.ndarray]) -> None:
-        buffers, step_envs, actor = self._pool.buffers, self._pool.run, self._actor
-        inputs, outputs, finals = self._inputs, self._outputs, self._finals
-        reports, memories = inputs[:, : len(buffers.report_words)], inputs[:, actor.memory_in]
-        actions, next_memories = outputs[:, : len(buffers.action_words)], outputs[:, actor.memory_out]
-        reports[0] = buffers.report_words
-        for t in range(len(outputs)):
-            outputs[t] = turn(inputs[t])
-            buffers.action_words[:] = actions[t]
-            step_envs()
-            reports[t + 1], finals[t] = buffers.report_words, buffers.final_words
-            memories[t + 1] = next_memories[t]
+        state, _ = self._ppo.sample_noise(state, traced)  # `_prepare` drew the same, and kept no state
+        steps = words._replace(inputs=words.inputs[1:])
+        agents, rollouts = jax.lax.scan(store_step, state.agents, steps, unroll=self._ppo.unroll)
+        state, metrics = self._ppo.learn(state._replace(agents=agents), rollouts, traced)
+        return state, {name: row[None] for name, row in metrics.items()}
 
-    def snapshot(self) -> Sequence[Mapping[str, Any]]:
-        if self._mesh.collectives.count == 1:
-            return [named_arrays.to_arrays(self._state) | self._history.arrays()]
-        episodes = episode_log.combined(self._setup.all_gather(self._history.arrays()))
-        return [self._mesh.local(self._compiled["snapshot"](self._state)) | episodes]
+    def _lesson(self, state: TrainState | None) -> Any:
+        """Returns the lesson as host envs count it: from 1, and 0 without a curriculum."""
+        return self._ppo.env_params(state.extras if state else {}, self._setup.traced).get(LESSON, -1) + 1
 
-    def evaluate(self) -> Sequence[dict[str, EpisodeStats]]:
-        turn = self._turn(self._compiled["bundle"](self._mesh.local(self._state.weights())))
-        limit = self._worker_config.probe.max_episode_steps
-        return [host_evaluation.play(self._players, self._actor, turn, self._config.eval, limit)]
+    def compile_jobs(self, needs_init: bool) -> list[CompileJob]:
+        self._env.launch()
+        state, traced, mesh, axes = self._abstract_state, self._traced, self._mesh, self._axes
+        learn = mesh.shard_map(self._learn, (axes, REPLICATED, 1), (axes, REPLICATED))
+        prepare = mesh.shard_map(self._prepare, (axes, REPLICATED), (REPLICATED, REPLICATED, 1, 0))
+        lowered = {
+            "learn": learn.lower(state, traced, mesh.from_local(self._words, 1)),
+            "prepare": prepare.lower(state, traced),
+        }
+        if needs_init:
+            init = mesh.jit(self._init, (REPLICATED, REPLICATED, 0), axes)
+            lowered["init"] = init.lower(self._seed, traced, self._blank_observation)
+        if mesh.collectives.count > 1:
+            lowered["snapshot"] = mesh.jit(named_arrays.to_arrays, (axes,), REPLICATED).lower(state)
+        return [
+            *(functools.partial(self._compile, name, function) for name, function in lowered.items()),
+            self._actor.compile_job(self._setup.compile),
+            *(self._evaluator.compile_jobs(self._setup.compile) if self._evaluator else ()),
+        ]
 
-    def close(self) -> None:
-        self._state = None
-        self._players.close()
-        self._pool.close()
+    def _compile(self, name: str, lowered: Any) -> None:
+        self._compiled[name] = self._setup.compile(lowered, check_memory=name == "learn")
+
+    # Starting and resuming.
+
+    def check(self, saved: Arrays) -> None:
+        named_arrays.check(self._abstract_state, _split_checkpoint(saved)[0])
+
+    def load(self, starts: Sequence[RunStart | None]) -> None:
+        (start,) = starts
+        assert start
+        if start.saved is None:
+            self._start(start.weights)
+        else:
+            self._restore(start.saved)
+        self._env_state = self._env.state_dict()
+        if self._evaluator:
+            self._evaluator.launch(self._env)
+
+    def _start(self, weights: Mapping[str, Weights]) -> None:
+        self._env.set_lesson(int(self._lesson(None)))
+        with self._failing_together():
+            self._env.reset(self._env_seed)
+        observation = self._mesh.from_local(_copy_observation(self._env.buffers), 0)
+        state = self._compiled.pop("init")(self._seed, self._traced, observation)
+        self._state = state.with_weights(self._mesh.place(weights, REPLICATED))
+
+    def _restore(self, saved: Arrays) -> None:
+        arrays, env_state = _split_checkpoint(saved)
+        writable = {name: array.copy() for name, array in arrays.items()}
+        state: TrainState = named_arrays.from_arrays(self._abstract_state, writable)
+        self._env.set_lesson(int(self._lesson(state)))
+        with self._failing_together():
+            restored = self._env.load_state_dict(env_state, self._env_seed)
+            lost = ~(restored & self._shows_saved_observation(state))
+            self._env.restart(lost)
+        if lost.any():
+            warn(
+                f"Replaying its seed and actions did not bring {lost.sum():,} of the {len(lost):,} envs "
+                "back to the saved observation, so they start new episodes. All else is restored, but the "
+                "run now differs from an unbroken one. `ppo-jax check` says whether the env is "
+                "deterministic given its seed."
+            )
+            self._forget_episodes(state, lost)
+        self._state = self._mesh.place(state, self._axes)
+
+    def _shows_saved_observation(self, state: TrainState) -> np.ndarray:
+        """Returns which of this process's envs show what `state` last saw of them, bool `[envs]`."""
+        matches = np.ones(self._env.num_envs, bool)
+        for saved, current in self._observation_pairs(state):
+            matches &= (saved == current).reshape(len(matches), -1).all(1)
+        return matches
+
+    def _forget_episodes(self, state: TrainState, lost: np.ndarray) -> None:
+        """Changes `state` in place, so that the agents of the `lost` envs begin their new episodes."""
+        for saved, current in self._observation_pairs(state):
+            saved[...] = current
+        for name, count in self._splitter.agents.items():
+            sums = state.episodes[name]
+            for array in (state.agents[name].memory, sums.discounted_return, sums.running.T):
+                array[self._local_agents(name)][lost.repeat(count)] = 0  # type: ignore[index]
+
+    def _observation_pairs(self, state: TrainState) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields each leaf of this process's observations: a view into `state`, and what the envs show."""
+        for name, observation in self._splitter.observations(_copy_observation(self._env.buffers)).items():
+            saved_leaves = jax.tree.leaves(state.agents[name].observation)
+            for saved, current in zip(saved_leaves, jax.tree.leaves(observation), strict=True):
+                yield saved[self._local_agents(name)], current
+
+    def _local_agents(self, behavior: str) -> slice:
+        """Returns the place of this process's agents among those of all."""
+        count = self._env.num_envs * self._splitter.agents[behavior]
+        return slice(jax.process_index() * count, (jax.process_index() + 1) * count)
 
 
-def _without_envs(saved: Arrays) -> Arrays:
-    return {name: array for name, array in saved.items() if not name.startswith(episode_log.PREFIX)}
+def _copy_observation(buffers: StepBuffers) -> Observation:
+    return jax.tree.map(np.copy, Observation(buffers.obs, buffers.mask))  # type: ignore[arg-type]
+
+
+def _split_checkpoint(saved: Arrays) -> tuple[Arrays, StateDict]:
+    """Returns the arrays of the `TrainState`, and the envs' `state_dict`."""
+    arrays = {name: array for name, array in saved.items() if not name.startswith(_ENV_PREFIX)}
+    return arrays, {
+        name.removeprefix(_ENV_PREFIX): array for name, array in saved.items() if name not in arrays
+    }

@@ -1,55 +1,115 @@
-"""Scoring a policy in Gymnasium envs of its own, so that evaluating leaves training as it is."""
+"""This module scores a policy during training, in host envs of its own, so that training is left as it is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
+import jax
 import numpy as np
 
-from ppo_jax.algo.evaluate import MAX_EPISODE_STEPS, EpisodeStats, step_stats
+from ppo_jax.algo.evaluate import EpisodeStats
+from ppo_jax.algo.learner import Learner
 from ppo_jax.config.schema import EvalConfig
-from ppo_jax.envs.host.buffers import IDLE, RESET, SEEDS, STEP
-from ppo_jax.envs.host.pool import EnvPool
-from ppo_jax.training.programs.host_actor import HostActor
+from ppo_jax.envs.behaviors import BehaviorSplitter
+from ppo_jax.envs.host.base import HostVectorEnv
+from ppo_jax.envs.host.buffers import StepLayouts
+from ppo_jax.inference.actors import Arrays, Players
+from ppo_jax.inference.envs import HostEpisodeEnv
+from ppo_jax.inference.episodes import run_episodes
+from ppo_jax.policy.policy import Weights
+from ppo_jax.spaces import AGENT
+from ppo_jax.training.programs.host_actor import ActFunction, HostActor
+
+_MAX_ENVS = 16
 
 
-def play(
-    pool: EnvPool,
-    actor: HostActor,
-    turn: Callable[[np.ndarray], np.ndarray],
-    settings: EvalConfig,
-    limit: int | None,
-) -> dict[str, EpisodeStats]:
-    """Episode i starts from `reset(seed=eval.seed + i)`."""
-    assert settings.episodes is not None
-    pool.open()
-    buffers, words = pool.buffers, actor.inputs.zeros()
-    given, agents = actor.inputs.views(words), actor.splitter.agents
-    report = buffers.layouts.report.views(buffers.report_words)
-    random = np.random.default_rng(settings.seed)
-    lengths, sums = np.zeros(settings.episodes), {name: np.zeros((2, settings.episodes)) for name in agents}
-    episode = np.arange(len(buffers.order))  # by row
-    buffers.seed[:] = (settings.seed + episode) % SEEDS
-    buffers.order[:] = np.where(episode < pool.count, RESET, IDLE)
-    while buffers.order.any():
-        pool.run()
-        rows, was_reset = np.flatnonzero(buffers.order == STEP), buffers.order == RESET
-        for name, transition in actor.transitions(report, buffers.final).items():
-            sums[name][:, episode[rows]] += np.stack(step_stats(transition, len(episode))[:2])[:, rows]
-            given[f"{name}/memory"][was_reset.repeat(agents[name])] = 0
-        lengths[episode[rows]] += 1
-        buffers.order[was_reset] = STEP
-        ended = (buffers.terminated | buffers.truncated)[rows]
-        endless = ~ended & (lengths[episode[rows]] >= (np.inf if limit else MAX_EPISODE_STEPS))
-        if (done := rows[ended | endless]).size:
-            buffers.next_seed(rows[endless])
-            buffers.order[rows[endless]] = RESET
-            episode[done] += pool.count
-            buffers.order[episode >= settings.episodes] = IDLE
+class HostEvaluator:
+    """A HostEvaluator plays the evaluation's episodes through `run_episodes`, with training's own networks.
 
-        words[: len(buffers.report_words)] = buffers.report_words
-        for name in agents if settings.sample else ():  # without noise, the draw is the most likely action
-            gumbel, normal = given[f"{name}/gumbel"], given[f"{name}/normal"]
-            gumbel[...], normal[...] = random.gumbel(size=gumbel.shape), random.standard_normal(normal.shape)
-        decided = turn(words)
-        buffers.action_words[:] = decided[: len(buffers.action_words)]
-        words[actor.memory_in] = decided[actor.memory_out]
-    return {name: EpisodeStats(own[0], own[1], {}) for name, own in sums.items()}
+    Each behavior acts through a `HostActor` as if its agents were so many envs. With a single agent that is
+    the `training_actor` itself, so nothing more is compiled for it.
+    """
+
+    def __init__(
+        self,
+        settings: EvalConfig,
+        learners: Mapping[str, Learner],
+        weight_shapes: dict[str, Weights],
+        training_actor: HostActor,
+    ) -> None:
+        assert settings.episodes is not None
+        self._settings, self._episodes, self._weight_shapes = settings, settings.episodes, weight_shapes
+        self._training_actor, splitter = training_actor, training_actor.splitter
+        self._actors = {AGENT: training_actor}
+        if splitter.agent_spec:
+            self._actors = {
+                name: HostActor(
+                    {AGENT: learners[name]},
+                    {AGENT: weight_shapes[name]},
+                    StepLayouts(spec, training_actor.layouts.num_envs * splitter.agents[name]),
+                    BehaviorSplitter(spec),
+                    training_actor.device,
+                )
+                for name, spec in splitter.specs.items()
+            }
+        self._compiled_bundle: Any = None
+        self._env: HostEpisodeEnv | None = None
+
+    def compile_jobs(self, compile_lowered: Callable[[Any], Any]) -> list[Callable[[], None]]:
+        def bundle(weights: dict[str, Weights]) -> dict[str, Any]:
+            return {name: actor.bundle({AGENT: weights[name]}) for name, actor in self._actors.items()}
+
+        def compile_bundle() -> None:
+            self._compiled_bundle = compile_lowered(lowered)
+
+        lowered = jax.jit(bundle).lower(self._weight_shapes)
+        new_actors = [actor for actor in self._actors.values() if actor is not self._training_actor]
+        return [compile_bundle, *(actor.compile_job(compile_lowered) for actor in new_actors)]
+
+    def launch(self, training_env: HostVectorEnv) -> None:
+        """Begins to make its envs, which are of the same kind as training's."""
+        env = training_env.make_evaluation_env(min(self._episodes, training_env.num_envs, _MAX_ENVS))
+        self._env = HostEpisodeEnv(env)
+        env.launch()
+
+    def evaluate(self, weights: dict[str, Weights]) -> dict[str, EpisodeStats]:
+        assert self._env
+        settings, bundles = self._settings, self._compiled_bundle(weights)
+        random = np.random.default_rng(settings.seed)
+        actors = {
+            name: _BoundActor(actor, actor.bind(bundles[name]), random)
+            for name, actor in self._actors.items()
+        }
+        players = Players(actors, focus=next(iter(actors)))
+        return run_episodes(self._env, players, self._episodes, settings.seed, settings.sample)
+
+    def close(self) -> None:
+        if self._env:
+            self._env.close()
+
+
+class _BoundActor:
+    """A _BoundActor is a single-agent `HostActor` with its weights, as an `Actor`.
+
+    The compiled batch has training's size, and a smaller one takes its first rows.
+    """
+
+    def __init__(self, actor: HostActor, act: ActFunction, random: np.random.Generator) -> None:
+        self._actor, self._act, self._random = actor, act, random
+        self._input_words, self._output_words = actor.inputs.zeros(), actor.outputs.zeros()
+        self._inputs = actor.inputs.views(self._input_words)
+        self._actions = actor.layouts.action.views(self._output_words)
+
+    def act(self, obs: Mapping[str, Any], mask: Any, first: np.ndarray, sample: bool) -> Arrays:
+        inputs, count = self._inputs, len(first)
+        for name, leaf in obs.items():
+            inputs[name][:count] = leaf
+        if mask is not None:
+            inputs["mask"][:count] = mask
+        inputs["terminated"][:count] = first  # which clears their memory
+        if sample:  # with no noise, the draw is the most likely action
+            gumbel, normal = inputs[f"{AGENT}/gumbel"], inputs[f"{AGENT}/normal"]
+            gumbel[...] = self._random.gumbel(size=gumbel.shape)
+            normal[...] = self._random.standard_normal(normal.shape)
+        self._output_words[:] = self._act(self._input_words)
+        self._input_words[self._actor.memory_in] = self._output_words[self._actor.memory_out]
+        return {name: leaf[:count].copy() for name, leaf in self._actions.items()}

@@ -1,4 +1,4 @@
-"""Gymnasium envs through the whole trainer."""
+"""These tests take Gymnasium envs through the whole trainer."""
 
 import importlib.util
 import json
@@ -83,10 +83,12 @@ def test_an_env_that_ignores_its_seed_starts_new_episodes_and_says_so(tmp_path, 
     assert len(small.rows(tmp_path)) == 8
 
 
-@pytest.mark.parametrize(("name", "said"), [("Unseeded", "does not obey its seed"), ("Chain", "no problems")])
-def test_check_says_whether_an_env_obeys_its_seed(name, said, capsys):
+@pytest.mark.parametrize(
+    ("name", "message"), [("Unseeded", "not deterministic given its seed"), ("Chain", "no problems")]
+)
+def test_check_says_whether_an_env_is_deterministic_given_its_seed(name, message, capsys):
     assert check.main([f"tests/gymnasium_envs.py:{name}", "--steps", "50"]) == 0
-    assert said in capsys.readouterr().out
+    assert message in capsys.readouterr().out
 
 
 def test_a_masked_action_is_never_taken(taxi_run):
@@ -96,7 +98,7 @@ def test_a_masked_action_is_never_taken(taxi_run):
 
 
 @pytest.mark.parametrize(
-    ("space", "given", "flat"),
+    ("space", "mask", "flat"),
     [
         (Discrete(3), np.int8([1, 0, 1]), [1, 0, 1]),
         (MultiDiscrete([2, 3]), (np.int8([1, 0]), np.int8([0, 1, 1])), [1, 0, 0, 1, 1]),
@@ -104,8 +106,8 @@ def test_a_masked_action_is_never_taken(taxi_run):
         (Dict(a=Discrete(2), b=Discrete(2)), {"b": [0, 1], "a": [1, 1]}, [1, 1, 0, 1]),
     ],
 )
-def test_masks_in_gymnasiums_own_forms(space, given, flat):
-    assert masks.flattened(space, given).tolist() == flat
+def test_masks_in_gymnasiums_own_forms(space, mask, flat):
+    assert masks.flattened(space, mask).tolist() == flat
 
 
 def test_a_model_records_its_wrappers(tmp_path):

@@ -1,0 +1,53 @@
+"""This module states the rules by which whole episodes are played, for everything that plays them.
+
+The compiled `algo.evaluate.Evaluator` and `inference.episodes.EpisodeRunner` both follow them, so that
+episode i of seed s is the same in training's evaluations, `evaluate`, a video, a recording and the viewer.
+For a host env, the rule for seeds is `host.base.episode_seed`. Functions take numpy's arrays and jax's.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppo_jax.envs.behaviors import Transition
+
+MAX_EPISODE_STEPS = 10_000  # where an env has no time limit of its own
+
+
+def episode_key(seed: Any, episode: Any, step: Any) -> jax.Array:
+    """Returns a JAX env's key for step number `step` of an episode, where step 0 is the reset.
+
+    It does not depend on how many episodes are played, nor on which are played side by side.
+    """
+    return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), step), episode)
+
+
+def step_limit(max_episode_steps: int | None) -> int:
+    """Returns the step at which an episode is cut. An env with a time limit is left to apply it."""
+    return 2**31 - 1 if max_episode_steps else MAX_EPISODE_STEPS
+
+
+def episode_ended(transition: Transition, num_envs: int) -> Any:
+    """Returns in which envs the episode ended, bool `[envs]`, from any one behavior's transition."""
+    if transition.restarted is None:
+        return transition.terminated | transition.truncated
+    return transition.restarted.reshape(num_envs, -1)[:, 0]
+
+
+def clears_memory(transition: Transition) -> Any:
+    """Returns which agents take their next step with no memory, bool `[agents]`.
+
+    They are those whose episode has ended, and those that were absent, so that whoever joins starts afresh.
+    """
+    ended = transition.terminated | transition.truncated
+    return ended if transition.acted is None else ended | ~transition.acted
+
+
+def opponent_agents(episodes: Any, agents_per_env: int) -> Any:
+    """Returns which agents of a two-sided behavior the opponent plays, bool `[envs * agents_per_env]`.
+
+    It has the second half of them in even episodes, and the first half in odd ones.
+    """
+    in_second_half = np.arange(agents_per_env) >= agents_per_env // 2
+    return ((episodes[:, None] % 2 == 0) == in_second_half).ravel()

@@ -1,0 +1,210 @@
+"""These tests show that an episode is the same whoever plays it: training's evaluation, or any command."""
+
+import contextlib
+import json
+
+import gymnasium as gym
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+from numpy.testing import assert_allclose
+from PIL import Image
+
+import ppo_jax as pj
+from ppo_jax.__main__ import main
+from ppo_jax.config.schema import EnvConfig
+from ppo_jax.envs import episode_rules
+from ppo_jax.inference.actors import Players
+from ppo_jax.inference.env_config import env_settings
+from ppo_jax.inference.envs import HostEpisodeEnv, open_env
+from ppo_jax.inference.episodes import run_episodes
+from ppo_jax.inference.players import model_players
+from ppo_jax.watch.models import Model
+from ppo_jax.watch.panel import Panel
+from tests.envs.host.test_contract import LADDER, Ladders, pool
+from tests.training import small
+from tests.training.features import reported
+
+EPISODES, SEED = 7, 5
+OBSERVATIONS = Box(1, 2, (2,))  # without 0, so that what an absent agent is shown would change its memory
+ACTIONS = Box(-9, 9, (1,))
+
+
+class Drift(pj.Env):
+    """A Drift ends at random, and pays by the action, so its return shows any change in seed or memory."""
+
+    observation_space, action_space = OBSERVATIONS, ACTIONS
+    max_episode_steps, dt = 9, 0.1
+
+    def reset(self, key, params):
+        return jnp.int32(0), pj.TimeStep(1 + jax.random.uniform(key, (2,)))
+
+    def step(self, key, t, action, params):
+        obs = 1 + jax.random.uniform(key, (2,))
+        return t + 1, pj.TimeStep(obs, obs[0] * action[0], obs[1] > 1.8, metrics={"height": obs[0]})
+
+    def render(self, t, params):
+        return np.full((2, 2, 3), 20 * t, np.uint8)
+
+
+class HostDrift(gym.Env):
+    observation_space, action_space = OBSERVATIONS, ACTIONS
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 1 + self.np_random.random(2, np.float32), {}
+
+    def step(self, action):
+        obs = 1 + self.np_random.random(2, np.float32)
+        return obs, float(obs[0] * action[0]), obs[1] > 1.8, False, {}
+
+
+class Crowd(pj.MultiAgentEnv):
+    """A Crowd has walkers that leave and come back at random, and a guide that stays."""
+
+    behaviors = {"walker": pj.Behavior(OBSERVATIONS, ACTIONS, 3), "guide": pj.Behavior(OBSERVATIONS, ACTIONS)}
+    max_episode_steps = 9
+
+    def reset(self, key, params):
+        return self.step(key, (), {"walker": jnp.zeros((3, 1)), "guide": jnp.zeros((1, 1))}, params)
+
+    def step(self, key, state, action, params):
+        obs = 1 + jax.random.uniform(key, (4, 2))
+        walker = pj.TimeStep(obs[:3], action["walker"][:, 0], active=obs[:3, 1] < 1.7)
+        return (), {"walker": walker, "guide": pj.TimeStep(obs[3:], action["guide"][:, 0] * obs[3, 0])}
+
+
+class Sides(pj.MultiAgentEnv):
+    """Sides pays its second agent 1, and its first the same at random, whatever they do."""
+
+    behaviors = {"player": pj.Behavior(OBSERVATIONS, Discrete(2), 2)}
+    max_episode_steps = 3
+
+    def reset(self, key, params):
+        return (), {"player": pj.TimeStep(jnp.ones((2, 2)))}
+
+    def step(self, key, state, action, params):
+        return (), {"player": pj.TimeStep(jnp.ones((2, 2)), jnp.array([jax.random.uniform(key), 1]))}
+
+
+def train(run, env, **settings):
+    settings |= {
+        "total_steps": 2 * 64,
+        "env": {"id": env, "num_envs": 4, "max_episode_steps": None, "workers": 0},
+        "ppo": {"rollout_steps": 16},
+        "network": {"memory": {"size": 4, "sequence_length": 4}},
+        "eval": {"episodes": EPISODES, "seed": SEED, "sample": False},
+    }
+    small.train(run, settings)
+    return run
+
+
+@pytest.fixture(scope="module")
+def drift(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("drift"), f"{__file__}:Drift")
+
+
+def play(run, behavior=None, max_envs=1):
+    policy = pj.load_policy(run, behavior=behavior)
+    with contextlib.closing(open_env(env_settings(run, policy, None), max_envs)) as env:
+        return run_episodes(env, model_players(env, run, policy, SEED), EPISODES, SEED)
+
+
+def assert_scores_as_logged(results, run):
+    logged = small.rows(run, "eval.jsonl")[-1]
+    for name, stats in results.items():
+        prefix = f"{name}/" * (len(results) > 1)
+        assert stats.returns.std() > 0
+        for key, value in stats.summary().items():
+            assert value == pytest.approx(logged[prefix + key], rel=1e-4), key
+
+
+@pytest.mark.parametrize("max_envs", [1, 3, EPISODES])
+def test_a_recurrent_model_scores_as_in_the_compiled_evaluator_however_many_play_at_once(drift, max_envs):
+    assert_scores_as_logged(play(drift, max_envs=max_envs), drift)
+
+
+@pytest.mark.parametrize(
+    ("env", "behavior", "settings"),
+    [
+        (f"{__file__}:Crowd", "walker", {}),
+        (f"{__file__}:Sides", "player", {"self_play": {}}),
+        (f"{__file__}:HostDrift", None, {}),
+        ("tests/algo/test_acting_and_update_agree.py:HostRelay", "runner", {}),
+    ],
+    ids=["joining agents", "two sides", "gymnasium", "pettingzoo"],
+)
+def test_other_kinds_of_env_score_as_they_did_in_training(tmp_path, env, behavior, settings):
+    train(tmp_path, env, **settings)
+    assert_scores_as_logged(play(tmp_path, behavior, max_envs=3), tmp_path)
+
+
+def test_every_command_plays_the_same_episodes(drift, tmp_path, capsys):
+    expected = play(drift)["agent"]
+    flags = ["--episodes", str(EPISODES), "--seed", str(SEED)]
+    report = reported(capsys, "evaluate", drift, *flags, "--compare", "--video", tmp_path / "a.gif")
+    means = [
+        report["episode_return"],
+        *(report["compare"][f"{who}_return"] for who in ("model", "checkpoint")),
+    ]
+    main(["diagnose", str(drift), *flags, "--json"])
+    means.append(json.loads(capsys.readouterr().out)["returns"]["most_likely"])
+    assert_allclose(means, expected.returns.mean(), 1e-4)
+    assert Image.open(tmp_path / "a.gif").n_frames == 1 + expected.lengths[0]
+
+    assert main(["record", str(drift), *flags, f"-o{tmp_path}/d.npz"]) == 0
+    demos = np.load(tmp_path / "d.npz")
+    rewards = np.split(demos["reward"], np.flatnonzero(demos["ended"])[:-1] + 1)
+    assert_allclose([episode.sum() for episode in rewards], expected.returns, 1e-4)
+
+    policy = pj.load_policy(drift)
+    env = open_env(env_settings(drift, policy, None))
+    panel = Panel(env, Model(drift, 0), model_players(env, drift, policy, SEED))
+    for _ in range(2):  # the second time shows that its memory was cleared
+        panel.start(SEED, swap_sides=False)
+        while not panel.ended:
+            panel.step(sample=False)
+        assert panel.numbers()["last_return"] == pytest.approx(expected.returns[0], rel=1e-4)
+
+
+class Counter:
+    """A Counter stays on its rung for the two steps after its memory was cleared, and then climbs."""
+
+    steps = 0
+
+    def act(self, obs, mask, first, sample):
+        self.steps = np.where(first, 0, self.steps) + 1
+        return {"action": 1 * (self.steps > 2)}
+
+
+@pytest.mark.parametrize(
+    "make_env",
+    [
+        lambda: open_env(EnvConfig(**LADDER)),
+        lambda: HostEpisodeEnv(pool(2)),
+        lambda: HostEpisodeEnv(Ladders(3)),
+    ],
+    ids=["one env", "pool", "numpy"],
+)
+def test_seeds_memory_and_the_step_limit_on_the_host(make_env, monkeypatch):
+    monkeypatch.setattr(episode_rules, "MAX_EPISODE_STEPS", 4)
+    env, players = make_env(), Players({"agent": Counter()})
+    # Seeds 1 to 5 start on the rungs 1, 2, 0, 1, 2. From 1 the rewards are 1, 1, 2, 3, 4.
+    stats = run_episodes(env, players, 5, seed=1)["agent"]
+    assert (stats.returns.tolist(), stats.lengths.tolist()) == ([11, 11, 6, 11, 11], [5, 4, 5, 5, 4])
+    env.max_episode_steps = None  # so that the episodes are cut before the env truncates them
+    stats = run_episodes(env, players, 5, seed=1)["agent"]
+    assert (stats.returns.tolist(), stats.lengths.tolist()) == ([7, 11, 3, 7, 11], [4, 4, 4, 4, 4])
+
+
+class EndlessDrift(Drift):
+    max_episode_steps = None
+
+
+def test_both_evaluators_cut_an_endless_jax_episode_at_the_same_step(tmp_path, monkeypatch):
+    monkeypatch.setattr(episode_rules, "MAX_EPISODE_STEPS", 3)
+    results = play(train(tmp_path, f"{__file__}:EndlessDrift"), max_envs=3)
+    assert results["agent"].lengths.max() == 3
+    assert_scores_as_logged(results, tmp_path)
