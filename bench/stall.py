@@ -47,7 +47,7 @@ def saving_seconds(work: Workload) -> float:
         last, outputs = run._unsaved, run._outputs
         assert last and last.outcome
         for step in range(8):
-            while outputs.writer.unfinished() or outputs.export_worker.unfinished():
+            while outputs.writer.unfinished() or outputs.export_thread.unfinished():
                 time.sleep(0.01)
             spent.append(time.process_time())
             outcome = last.outcome | {"step": last.outcome["step"] + step + 1}

@@ -10,7 +10,7 @@ from ppo_jax.errors import UsageError
 
 if TYPE_CHECKING:
     from ppo_jax.config.schema import EnvConfig
-    from ppo_jax.envs.checker import Finding
+    from ppo_jax.envs.checker import EnvFinding
 
 MAX_STEPS = 10_000
 
@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _check_env(settings: "EnvConfig", steps: int, seed: int) -> "list[Finding]":
+def _check_env(settings: "EnvConfig", steps: int, seed: int) -> "list[EnvFinding]":
     """Builds the env, and runs the checker for its kind: JAX or host."""
     from ppo_jax.envs import checker, registry
     from ppo_jax.envs.base import Env
@@ -49,7 +49,7 @@ def _check_env(settings: "EnvConfig", steps: int, seed: int) -> "list[Finding]":
     try:
         env = registry.make_env(settings)
     except checker.EnvCheckError as error:  # building a multi-agent env already traces it
-        return [checker.Finding("error", problem) for problem in error.problems]
+        return [checker.EnvFinding("error", problem) for problem in error.problems]
     if not isinstance(env, Env):
         env.close()
         return host_checker.check(settings, steps, seed)

@@ -62,15 +62,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     import onnxruntime
 
     from ppo_jax.inference.load import first_policy
-    from ppo_jax.run.logs import strict
     from ppo_jax.utils.console import info
+    from ppo_jax.utils.json import json_safe
 
     onnxruntime.set_seed(args.seed)
     policy = first_policy(args.source, args.step, args.behavior)
 
     from ppo_jax.inference import scores, video
     from ppo_jax.inference.env_config import env_settings
-    from ppo_jax.inference.envs import open_env
+    from ppo_jax.inference.envs import open_episode_env
     from ppo_jax.inference.players import model_players
     from ppo_jax.utils import devices
 
@@ -83,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     extras: dict[str, Any] = {}
     if args.compare or args.video:
-        with contextlib.closing(open_env(settings, render=bool(args.video))) as env:
+        with contextlib.closing(open_episode_env(settings, render=bool(args.video))) as env:
             if args.compare:
                 from ppo_jax.inference.compare import checkpoint_of, compare
 
@@ -95,12 +95,12 @@ def main(argv: Sequence[str] | None = None) -> int:
                 dt = video.seconds_per_step(env, policy)
                 video.record(env, make_players(env), dt, args.video.expanduser(), args.seed, args.sample)
                 extras["video"] = str(args.video)
-    with contextlib.closing(open_env(settings, max_envs=args.episodes)) as env:
+    with contextlib.closing(open_episode_env(settings, max_envs=args.episodes)) as env:
         figures = scores.score(env, make_players(env), args.episodes, args.seed, args.sample)
     if "wins" in figures:
         extras["against"] = args.against or "random"
     report = {"step": policy.step, **figures, **extras}
-    info(json.dumps(strict(report)) if args.json else _as_text(report))
+    info(json.dumps(json_safe(report)) if args.json else _as_text(report))
     return 1 if args.compare and report["compare"]["first_difference"] else 0
 
 

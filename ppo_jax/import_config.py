@@ -51,7 +51,7 @@ def _convert(path: Path, name: str) -> tuple[dict[str, object], list[str]]:
     """Returns the settings for the entry `name` of a file, and notes on what differs."""
     from ppo_jax.config.load import read_yaml_file
     from ppo_jax.config.rl_zoo import convert
-    from ppo_jax.config.values import SettingError, clipped, format_value
+    from ppo_jax.config.values import SettingError, format_value, shorten
 
     if path.suffix == ".py":
         raise UsageError(f"{path} is Python, which this command never runs. Write the entry as YAML.")
@@ -64,7 +64,7 @@ def _convert(path: Path, name: str) -> tuple[dict[str, object], list[str]]:
     if name not in names:
         shared = [key for key in ("default", "atari") if key in names]
         hint = f" For an env with no entry of its own, use {' or '.join(shared)}." * bool(shared)
-        raise UsageError(f"{path} has no entry {clipped(name)}. {suggest(name, map(clipped, names))}{hint}")
+        raise UsageError(f"{path} has no entry {shorten(name)}. {suggest(name, map(shorten, names))}{hint}")
 
     import gymnasium
 

@@ -68,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from ppo_jax.demos import files, functions
     from ppo_jax.demos.recorder import DemoRecorder
     from ppo_jax.inference.env_config import env_settings
-    from ppo_jax.inference.envs import open_env
+    from ppo_jax.inference.envs import open_episode_env
     from ppo_jax.inference.episodes import run_episodes
     from ppo_jax.inference.load import load_policy
     from ppo_jax.inference.players import model_players
@@ -80,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     policy = load_policy(args.source, args.step, args.behavior) if is_model else None
     settings = env_settings(args.source, policy, args.env, args.overrides)
     by_hand = not is_model and args.source == KEYBOARD
-    with contextlib.closing(open_env(settings, render=by_hand)) as env:
+    with contextlib.closing(open_episode_env(settings, render=by_hand)) as env:
         if by_hand:
             from ppo_jax.watch import server
             from ppo_jax.watch.recording import RecordingSession

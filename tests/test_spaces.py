@@ -33,7 +33,7 @@ def pixels(*shape):
 
 def featurize(space, obs, normalize=True, **network):
     featurizer = Featurizer(space, NetworkConfig(**network), normalize)
-    return jax.jit(lambda obs: featurizer(featurizer.no_moments(), obs))(spaces.flatten(space, obs, "obs"))
+    return jax.jit(lambda obs: featurizer(featurizer.empty_moments(), obs))(spaces.flatten(space, obs, "obs"))
 
 
 @pytest.mark.parametrize("space", [*OBSERVATIONS.values(), *ACTIONS.values()], ids=[*OBSERVATIONS, *ACTIONS])
@@ -103,8 +103,8 @@ def test_choices_are_one_hot_from_their_start():
 def test_which_observations_are_images(space, network, read_as, dtype):
     featurizer = Featurizer(space, NetworkConfig(**network), True)
     obs = {"obs": jax.ShapeDtypeStruct((2, *space.shape), spaces.dtype_of(space))}
-    features = jax.eval_shape(lambda obs: featurizer(featurizer.no_moments(), obs), obs)
-    found = [(x.shape[1:], x.dtype) for x in features.apart.values()]
+    features = jax.eval_shape(lambda obs: featurizer(featurizer.empty_moments(), obs), obs)
+    found = [(x.shape[1:], x.dtype) for x in features.separate.values()]
     assert found == ([(read_as, dtype)] if read_as else [])
 
 
@@ -112,7 +112,7 @@ def test_every_layout_of_a_picture_reads_alike():
     frames = np.random.default_rng(0).integers(0, 256, (1, 2, 18, 20, 3), np.uint8)
     side_by_side = np.concatenate([frames[:, 0], frames[:, 1]], -1)
     for obs in (side_by_side, side_by_side.transpose(0, 3, 1, 2), frames, frames.transpose(0, 1, 4, 2, 3)):
-        assert_array_equal(featurize(pixels(*obs.shape[1:]), obs).apart["obs"], side_by_side)
+        assert_array_equal(featurize(pixels(*obs.shape[1:]), obs).separate["obs"], side_by_side)
 
 
 def test_actions_reach_the_env_in_its_own_units():

@@ -90,9 +90,9 @@ class Curriculum(IterationHook):
         began_in_lesson, totals = {}, {}
         for name, began_before in extra.began_in_lesson.items():
             trajectory = rollouts[name].trajectory
-            restarted = trajectory.ended if trajectory.restarted is None else trajectory.restarted
-            counted = began_before | (restarted.cumsum(0) > restarted)  # a restart came before this step
-            began_in_lesson[name] = began_before | restarted.any(0)
+            env_done = trajectory.ended if trajectory.env_done is None else trajectory.env_done
+            counted = began_before | (env_done.cumsum(0) > env_done)  # a restart came before this step
+            began_in_lesson[name] = began_before | env_done.any(0)
             sums = state.episodes[name]._replace(ended=jnp.zeros_like(state.episodes[name].ended))
             sums, _ = metrics.update_episode_stats(
                 sums, trajectory, jnp.zeros(()), self.collectives, counted=counted

@@ -108,7 +108,7 @@ class Evaluator:
             env=env_state,
             observations=observations,
             memories={
-                name: policy.no_memory(self._episodes * splitter.agents[name])
+                name: policy.initial_memory(self._episodes * splitter.agents[name])
                 for name, policy in policies.items()
             },
             totals={

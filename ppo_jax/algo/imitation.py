@@ -67,7 +67,7 @@ class CloningLoss(AuxLoss):
         )
         for name, leaf in policy.featurize.leaves.items():  # demonstrations may lack those of the critic
             obs.setdefault(name, jnp.zeros((len(rows), *(leaf.shape or ())), spaces.dtype_of(leaf)))
-        features, memory = policy.featurize(weights.obs_moments, obs), policy.no_memory(self.sequences)
+        features, memory = policy.featurize(weights.obs_moments, obs), policy.initial_memory(self.sequences)
         outputs = policy.forward(weights.params, features, memory, ended.reshape(self.sequence_length, -1))
         outputs = outputs._replace(log_std=jnp.maximum(outputs.log_std, _MIN_LOG_STD))
         return -policy.distribution(outputs, mask).log_prob(action).mean()

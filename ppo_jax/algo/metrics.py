@@ -36,7 +36,7 @@ def row(nan_code: jax.Array, episodes: EpisodeState, stats: Sequence[jax.Array])
     return jnp.hstack([nan_code, count, episodes.ended[1:] / count, *stats])
 
 
-def no_episodes(agents: int, env_metric_names: Sequence[str]) -> EpisodeState:
+def empty_episode_state(agents: int, env_metric_names: Sequence[str]) -> EpisodeState:
     """Returns the sums at the start of a run."""
     sums = len(sum_names(env_metric_names))
     return EpisodeState(jnp.zeros(agents), jnp.zeros((sums, agents)), jnp.zeros(1 + sums))

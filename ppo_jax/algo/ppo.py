@@ -58,7 +58,10 @@ class PPO:
         state, noise = self.sample_noise(state, traced)
         params = self.env_params(state.extras, traced)
         env_keys = self.collectives.keys(stream_key(state, "env"), len(state.env.steps))
-        inputs, extras = rollout.StepInputs(noise, env.draw(env_keys, self.rollout_steps, params), {}), {}
+        inputs, extras = (
+            rollout.StepInputs(noise, env.sample_randomness(env_keys, self.rollout_steps, params), {}),
+            {},
+        )
         for hook in self.hooks:
             extras[hook.name], inputs.hooks[hook.name] = hook.begin_rollout(
                 state.extras[hook.name], state, self.rollout_steps
@@ -162,10 +165,13 @@ class PPO:
             policy, observation = learner.policy, observations[name]
             num_agents = len(jax.tree.leaves(observation)[0])
             weights_key, noise_key = jax.random.split(stream_key(state, "init", index))
-            memory, noise = policy.no_memory(num_agents), policy.draw_noise(noise_key, (num_agents,)).normal
+            memory, noise = (
+                policy.initial_memory(num_agents),
+                policy.draw_noise(noise_key, (num_agents,)).normal,
+            )
             state.learners[name] = learner.init(weights_key, traced.aux_data.get(name, {}))
             state.agents[name] = AgentState(observation, memory, noise)
-            state.episodes[name] = metrics.no_episodes(num_agents, self.env_metric_names[name])
+            state.episodes[name] = metrics.empty_episode_state(num_agents, self.env_metric_names[name])
             state.obs_samples[name] = obs_samples.empty(observation, memory)
         return state._replace(extras={hook.name: hook.init(state) for hook in self.hooks})
 

@@ -10,7 +10,7 @@ from ppo_jax.algo.hooks import IterationHook
 from ppo_jax.algo.learner import Learner
 from ppo_jax.algo.state import AgentState, TrainState
 from ppo_jax.algo.trajectory import Rollout, TruncationObs, act, store_transition, where_rows
-from ppo_jax.envs.vector import Draws, EnvParams, VectorEnv
+from ppo_jax.envs.vector import EnvParams, StepRandomness, VectorEnv
 from ppo_jax.policy.distributions import Noise
 from ppo_jax.policy.policy import Policy
 
@@ -19,7 +19,7 @@ class StepInputs(NamedTuple):
     """StepInputs are the random numbers of a rollout, `[steps, ...]`, all drawn before its loop."""
 
     noise: Mapping[str, Noise]  # by behavior
-    env: Draws
+    env: StepRandomness
     hooks: dict[str, Any]  # by hook
 
 

@@ -165,9 +165,9 @@ class SelfPlay(IterationHook):
         Its output is `[2, envs]`: whether a rated game ended, and its result less the expected one.
         """
         games, played = extra.games, step[self.behavior]
-        assert played.restarted is not None and played.observation.active is not None
+        assert played.env_done is not None and played.observation.active is not None
         gain = jnp.where(other_side(games.side, self.agents), -played.reward, played.reward)
-        lead, is_over = games.lead + gain.reshape(-1, self.agents).sum(1), played.restarted[:: self.agents]
+        lead, is_over = games.lead + gain.reshape(-1, self.agents).sum(1), played.env_done[:: self.agents]
         expected = _expected_score(extra.rating, extra.ratings[self._slots(len(lead))])
         surprise = (1 + jnp.sign(lead)) / 2 - expected
         results = jnp.where(is_over & games.rated, jnp.stack([jnp.ones_like(lead), surprise]), 0.0)

@@ -34,7 +34,7 @@ class Trajectory(NamedTuple):
     terminated: jax.Array
     truncated: jax.Array
     metrics: dict[str, jax.Array]
-    restarted: jax.Array | None  # see `Transition`
+    env_done: jax.Array | None  # see `Transition`
 
     @property
     def ended(self) -> jax.Array:
@@ -84,7 +84,7 @@ def store_transition(
         transition.terminated,
         transition.truncated,
         transition.metrics,
-        transition.restarted,
+        transition.env_done,
     )
     memory = jnp.where(clears_memory[:, None], 0.0, policy_step.memory)
     return agents._replace(observation=transition.next, memory=memory), step

@@ -29,7 +29,7 @@ class Workload:
 
 
 class Unusable(Exception):
-    """Kernels cannot serve this run. The message says why, as a clause in which "they" are the kernels."""
+    """This error says why kernels cannot serve a run, as a clause in which "they" are the kernels."""
 
 
 @dataclass(frozen=True)

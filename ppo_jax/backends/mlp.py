@@ -88,7 +88,9 @@ class Mlp:
 
     def critic_input(self, features: Features) -> jax.Array:
         """`[..., critic_features]`. The actor's input is its first columns."""
-        return jnp.concatenate([features.vector, *(features.apart[name] for name, _ in self.critic_only)], -1)
+        return jnp.concatenate(
+            [features.vector, *(features.separate[name] for name, _ in self.critic_only)], -1
+        )
 
 
 def why_not_an_mlp(policy: Policy) -> str | None:
@@ -110,7 +112,7 @@ def describe(policy: Policy) -> Mlp:
     features = jax.eval_shape(lambda: policy.blank_features(1))
     return Mlp(
         features=features.vector.shape[1],
-        critic_only=tuple((name, x.shape[1]) for name, x in sorted(features.apart.items())),
+        critic_only=tuple((name, x.shape[1]) for name, x in sorted(features.separate.items())),
         hidden=tuple(config.hidden),
         activation=config.activation,
         layer_norm=config.layer_norm,

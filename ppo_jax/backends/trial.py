@@ -98,8 +98,8 @@ def draft_trial(
         return Moments(np.float32(100), normal(*shape), uniform(1, 9, *shape))  # type: ignore[arg-type]
 
     params = jax.tree.map_with_path(parameter, mlp.param_shapes(), is_leaf=lambda x: isinstance(x, tuple))
-    no_moments = jax.eval_shape(policy.featurize.no_moments)
-    weights = Weights(params, {name: moments(*x.mean.shape) for name, x in no_moments.items()}, moments())
+    empty_moments = jax.eval_shape(policy.featurize.empty_moments)
+    weights = Weights(params, {name: moments(*x.mean.shape) for name, x in empty_moments.items()}, moments())
     obs = {name: observed(leaf) for name, leaf in policy.featurize.leaves.items()}
     gumbel: Any = rng.gumbel(size=(agents, mlp.logits)).astype(np.float32)
     noise = Noise(gumbel, normal(agents, mlp.continuous))
@@ -145,7 +145,7 @@ def draft_trial(
         tiled = minibatches.tile(jax.tree.map(lambda x: x[places], pool), 1, block)
         if mlp.branches:
             acting = policy.infer(
-                draft.weights, observation.obs, observation.mask, policy.no_memory(agents)
+                draft.weights, observation.obs, observation.mask, policy.initial_memory(agents)
             ).distribution
             branch = np.repeat(np.arange(len(mlp.branches)), mlp.branches)
             choice = np.concatenate([np.arange(count) for count in mlp.branches])

@@ -83,7 +83,9 @@ class XlaBackend(Backend):
             return ppo_loss(log_ratio, advantage, distribution.entropy(), value_error, hp, weight)
 
         grad = jax.grad(loss, has_aux=True)
-        return with_channels_last(grad) if batch.features.apart and jax.default_backend() == "cpu" else grad
+        return (
+            with_channels_last(grad) if batch.features.separate and jax.default_backend() == "cpu" else grad
+        )
 
     def run_epochs(
         self,

@@ -12,7 +12,7 @@ from ppo_jax.config.schema import Config
 from ppo_jax.config.values import merged
 from ppo_jax.envs.source import EnvSource
 from ppo_jax.errors import UsageError
-from ppo_jax.run.callbacks import STOP, Callback, Verdict
+from ppo_jax.run.callbacks import STOP, Callback, CallbackAction
 from ppo_jax.training.build import checked_config
 from ppo_jax.training.envs import HostTrainingEnv, open_env
 from ppo_jax.training.trainer import Trainer
@@ -29,7 +29,7 @@ class Stopwatch(Callback):
         self._seconds = seconds
         self.rows: list[tuple[float, int]] = []
 
-    def on_metrics(self, row: Mapping[str, Any]) -> Verdict | None:
+    def on_metrics(self, row: Mapping[str, Any]) -> CallbackAction | None:
         self.rows.append((row["elapsed_seconds"], row["step"]))
         return STOP if self.rows[-1][0] - self.rows[0][0] >= self._seconds else None
 

@@ -13,10 +13,10 @@ from ppo_jax.config.values import (
     MAX_BYTES,
     Key,
     SettingError,
-    clipped,
     dotted,
     format_key,
     format_value,
+    shorten,
     to_plain,
 )
 from ppo_jax.config.yaml import YamlError, read_yaml, write_yaml
@@ -46,7 +46,7 @@ def load_config(source: str | os.PathLike[str] | None = None, overrides: Sequenc
     for override in parsed_overrides:
         settings = override.apply_to(settings)
     try:
-        config = validated(settings)
+        config = validate_config(settings)
     except SettingError as error:
         raise UsageError(f"{_where_written(error.key, path, lines, parsed_overrides)}: {error}") from None
 
@@ -60,7 +60,7 @@ def load_config(source: str | os.PathLike[str] | None = None, overrides: Sequenc
     return config
 
 
-def validated(data: Mapping[str, Any]) -> Config:
+def validate_config(data: Mapping[str, Any]) -> Config:
     """Returns the Config for a dict of settings. Raises UsageError for bad input."""
     if not isinstance(data, Mapping):
         raise UsageError(f"the settings must be a dict, not {format_value(data)}.")
@@ -93,7 +93,7 @@ def _find_file(source: str | os.PathLike[str]) -> Path:
     if not isinstance(source, str | os.PathLike) or source == "":
         raise UsageError(f"{format_value(source)} is not a config. Give a YAML file or a preset's name.")
     path = Path(os.path.expanduser(source))
-    shown = clipped(str(path), 200)
+    shown = shorten(str(path), 200)
     if os.path.isdir(path):
         run_hint = " To continue the run in it, add --run-dir." if os.path.isfile(path / "run.json") else ""
         raise UsageError(f"{shown} is a directory. Give a YAML file or a preset's name.{run_hint}")
@@ -101,7 +101,7 @@ def _find_file(source: str | os.PathLike[str]) -> Path:
         return path
     for suffix in (".yaml", ".yml"):
         if os.path.isfile(similar := f"{os.path.splitext(path)[0]}{suffix}"):
-            raise UsageError(f"there is no file {shown}. Did you mean {clipped(similar, 200)}?")
+            raise UsageError(f"there is no file {shown}. Did you mean {shorten(similar, 200)}?")
     if re.search(r":\w|-v\d+$", str(path)):
         raise UsageError(f"{shown} is neither a file nor a preset. If it is an env, write env.id={shown}.")
     if len(path.parts) > 1 or (path.suffix and path.stem not in preset_names()):
@@ -179,7 +179,7 @@ class _Override:
             raise UsageError(
                 f"{format_value(text)} is not an override. Write key=value, as in ppo.gamma=0.99."
             )
-        where = f"override {clipped(text)}"
+        where = f"override {shorten(text)}"
         if len(text) > MAX_BYTES:
             raise UsageError(f"{where}: this is over {MAX_BYTES // 2**20} MiB, the limit for a config.")
         name, _, written = (part.strip() for part in text.partition("="))
@@ -231,7 +231,7 @@ def _where_written(
     """Returns the override, or the file and line, that set `key`."""
     for override in reversed(overrides):
         if key and any(key[: len(replaced)] == replaced[: len(key)] for replaced in override.replaced_keys()):
-            return f"override {clipped(override.text)}"
+            return f"override {shorten(override.text)}"
     for length in range(len(key), 0, -1):
         if key[:length] in lines:
             return f"{path}, line {lines[key[:length]]}"

@@ -47,14 +47,14 @@ class EnvShape:
         max_episode_steps: The env's time limit, if it has one.
         on_host: Whether the envs step in Python, so that each one costs time.
         agents: By behavior, the number of agents in one env; 1 if absent.
-        collectives: The number of devices that share the envs.
+        num_devices: The number of devices that share the envs.
     """
 
     sequence_lengths: Mapping[str, int]
     max_episode_steps: int | None
     on_host: bool = False
     agents: Mapping[str, int] = field(default_factory=dict)
-    collectives: int = 1
+    num_devices: int = 1
 
 
 def resolve(config: Config, env: EnvShape) -> Config:
@@ -94,7 +94,7 @@ def resolve(config: Config, env: EnvShape) -> Config:
     if config.self_play and not config.self_play.snapshot_every_steps:
         settings["self_play"]["snapshot_every_steps"] = _ceil_div(iterations, _SNAPSHOTS) * batch
     for name, length in env.sequence_lengths.items():
-        shape = BatchShape(num_envs, env.agents.get(name, 1), steps, length, env.collectives)
+        shape = BatchShape(num_envs, env.agents.get(name, 1), steps, length, env.num_devices)
         split = shape.split(config.for_behavior(name)[1])
         # The first behavior's sizes go in `ppo`, and a behavior that needs others gets an override.
         for key, value in split.items():
@@ -135,7 +135,7 @@ def _choose_rollout_size(config: Config, env: EnvShape) -> tuple[int, int]:
     if num_envs is None:
         num_envs = _power_of_two_below(batch / (steps or 64))
         num_envs = min(max(num_envs, 1 if steps else 8), 16) if env.on_host else num_envs
-        num_envs = _ceil_div(num_envs, env.collectives) * env.collectives
+        num_envs = _ceil_div(num_envs, env.num_devices) * env.num_devices
     if steps is None:
         length = math.lcm(*env.sequence_lengths.values())
         longest = 2048 if env.on_host else 256

@@ -29,7 +29,7 @@ class SettingError(UsageError):
         self.key = key
 
 
-def clipped(text: str, width: int = 60) -> str:
+def shorten(text: str, width: int = 60) -> str:
     """Returns a user's text, shortened and escaped to fit in a one-line message."""
     text = text if len(text) <= width else f"{text[: width - 3]}..."
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
@@ -37,8 +37,8 @@ def clipped(text: str, width: int = 60) -> str:
 
 def format_key(key: Key) -> str:
     """Formats `("network", "hidden", 0)` as `network.hidden[0]`."""
-    parts = (f"[{part}]" if isinstance(part, int) else f".{clipped(part)}" for part in key)
-    return clipped("".join(parts).removeprefix("."), 100)
+    parts = (f"[{part}]" if isinstance(part, int) else f".{shorten(part)}" for part in key)
+    return shorten("".join(parts).removeprefix("."), 100)
 
 
 def format_value(value: Any) -> str:
@@ -47,7 +47,7 @@ def format_value(value: Any) -> str:
         return {None: "null", True: "true", False: "false"}[value]
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e16:
         return str(int(value))
-    return clipped(repr(value) if isinstance(value, str) else reprlib.repr(value))
+    return shorten(repr(value) if isinstance(value, str) else reprlib.repr(value))
 
 
 class SizeCounter:

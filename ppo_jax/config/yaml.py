@@ -20,7 +20,7 @@ from yaml.reader import ReaderError
 from yaml.scanner import ScannerError
 
 from ppo_jax.config.errors import missing_space_hint
-from ppo_jax.config.values import Key, SettingError, SizeCounter, clipped, format_key
+from ppo_jax.config.values import Key, SettingError, SizeCounter, format_key, shorten
 
 _TAG_PREFIX = "tag:yaml.org,2002:"
 _STR, _NULL, _BOOL, _INT, _FLOAT, _MERGE, _SEQ, _MAP = (
@@ -62,7 +62,7 @@ def read_yaml(source: bytes | str) -> tuple[Any, dict[Key, int]]:
     except SettingError as error:
         raise YamlError(str(error)) from None
     except (ValueError, OverflowError) as error:  # PyYAML lets these out for an escape such as "\UFFFFFFFF"
-        raise YamlError(f"this is not valid YAML: {clipped(str(error))}.") from None
+        raise YamlError(f"this is not valid YAML: {shorten(str(error))}.") from None
 
 
 def write_yaml(data: Any) -> str:
@@ -161,7 +161,7 @@ class _NodeChecker:
                 raise YamlError(message, _line(node))
             if _has_valid_tag(node):
                 return node
-        tag, where = clipped(node.tag.replace(_TAG_PREFIX, "!!")), format_key(key) or "the config"
+        tag, where = shorten(node.tag.replace(_TAG_PREFIX, "!!")), format_key(key) or "the config"
         raise YamlError(f"the tag {tag} is not allowed on {where}. Write a plain value.", _line(node))
 
     def _check_mapping(self, node: MappingNode, key: Key, depth: int) -> MappingNode:
@@ -189,7 +189,7 @@ class _NodeChecker:
                 where = "on one line" if first_line == line else f"on lines {first_line} and {line}"
                 raise YamlError(f"{format_key(full_key)} is set twice, {where}. Keep one.", line)
             if node.flow_style and _is_empty(value) and (hint := missing_space_hint(name)):
-                raise YamlError(f"`{clipped(name)}` is not a key with a value. {hint}", line)
+                raise YamlError(f"`{shorten(name)}` is not a key with a value. {hint}", line)
             lines[full_key] = line
             pairs.append((ScalarNode(_STR, name), self.check(value, full_key, depth + 1)))
         self.lines |= lines
@@ -235,7 +235,7 @@ def _refuse_split_number(left: Node, right: Node, key: Key, right_pattern: str) 
     end, start = left.end_mark, right.start_mark
     has_only_comma_between = (end.line, end.index + 1) == (start.line, start.index)
     if has_only_comma_between and re.fullmatch(right_pattern, right.value):
-        number = clipped(f"{left.value},{right.value}")
+        number = shorten(f"{left.value},{right.value}")
         raise YamlError(
             f"{format_key(key) or 'the config'} has {number}, which the comma splits in two. "
             "Write numbers like 0.99 and 1_024.",
@@ -280,5 +280,5 @@ def _explain_syntax_error(error: Any, open_bracket: yaml.Mark | None) -> YamlErr
         for number, line in lines_upward:
             code = line.split(" #")[0].strip()
             if ": " not in code and (space_hint := missing_space_hint(code)):
-                return YamlError(f"`{clipped(code)}` is not a key with a value. {space_hint}", number)
-    return YamlError(f"this is not valid YAML: {clipped(problem, 100)}. {hint}", mark.line + 1)
+                return YamlError(f"`{shorten(code)}` is not a key with a value. {space_hint}", number)
+    return YamlError(f"this is not valid YAML: {shorten(problem, 100)}. {hint}", mark.line + 1)

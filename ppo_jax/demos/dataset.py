@@ -23,7 +23,7 @@ def digest(config: Config) -> str | None:
 def load(policy: Policy, settings: ImitationConfig, behavior: str | None) -> tuple[CloningLoss, Demos]:
     """Reads one behavior's demonstrations. `behavior` is its name for messages, if the env has others."""
     try:
-        arrays = files.joined([_read_checked(policy, source) for source in settings.demos])
+        arrays = files.concatenate([_read_checked(policy, source) for source in settings.demos])
     except UsageError as error:
         if behavior is None:
             raise

@@ -105,10 +105,10 @@ def _read_minari(source: str, path: Path) -> Arrays:
         if source.startswith(MINARI):
             message += f" Fetch it with `minari download {source.removeprefix(MINARI)}`."
         raise UsageError(message.rstrip()) from None
-    return joined(episodes)
+    return concatenate(episodes)
 
 
-def joined(parts: Sequence[Mapping[str, Any]]) -> Arrays:
+def concatenate(parts: Sequence[Mapping[str, Any]]) -> Arrays:
     """Returns the arrays of several episodes or files, concatenated by name."""
     return {name: np.concatenate([part[name] for part in parts]) for name in (parts[0] if parts else ())}
 

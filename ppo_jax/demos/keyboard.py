@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Discrete
 
 from ppo_jax import spaces
 from ppo_jax.demos.functions import checked_action
-from ppo_jax.envs.multi_agent import blank
+from ppo_jax.envs.multi_agent import placeholder
 from ppo_jax.errors import UsageError
 
 NO_KEY = "none"  # in `--keys`, the action while no key is down
@@ -88,8 +88,8 @@ class Keyboard:
 def _levels(leaf: spaces.Leaf) -> np.ndarray:
     """Returns the lowest, the resting and the highest value of each of a leaf's parts, `[parts, 3]`."""
     if isinstance(leaf, Box):
-        low = np.where(np.isfinite(leaf.low), leaf.low, blank(leaf) - 1).ravel()
-        high = np.where(np.isfinite(leaf.high), leaf.high, blank(leaf) + 1).ravel()
+        low = np.where(np.isfinite(leaf.low), leaf.low, placeholder(leaf) - 1).ravel()
+        high = np.where(np.isfinite(leaf.high), leaf.high, placeholder(leaf) + 1).ravel()
         return np.stack([low, (low + high) / 2, high], 1)
     counts, firsts = spaces.choices(leaf)
     return np.stack([firsts, firsts + (counts - 1) // 2, firsts + counts - 1], 1)

@@ -48,7 +48,7 @@ class DemoRecorder:
         self._running.clear()
 
     def arrays(self) -> files.Arrays:
-        return files.joined(self._episodes)
+        return files.concatenate(self._episodes)
 
     def summary(self) -> str:
         steps = sum(len(episode["reward"]) for episode in self._episodes)

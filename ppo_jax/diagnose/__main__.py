@@ -31,8 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     from ppo_jax.diagnose.observations import observation_causes, observed_inputs
     from ppo_jax.diagnose.readers import read_recording
     from ppo_jax.inference.load import load_policy
-    from ppo_jax.run.logs import strict
     from ppo_jax.utils.console import info
+    from ppo_jax.utils.json import json_safe
 
     onnxruntime.set_seed(args.seed)
     policy = load_policy(args.source, args.step, args.behavior)
@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     if args.json:
         report = {"step": policy.step, "findings": [finding._asdict() for finding in findings]}
-        info(json.dumps(report | {"returns": returns and strict(returns)}))
+        info(json.dumps(report | {"returns": returns and json_safe(returns)}))
     else:
         lines += [f"- {finding.text}" for finding in findings] or ["No cause was found."]
         info("\n".join(lines))

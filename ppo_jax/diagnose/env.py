@@ -17,7 +17,7 @@ from ppo_jax.envs.params import resolve_params
 from ppo_jax.errors import UsageError
 from ppo_jax.export.runtime import OnnxPolicy
 from ppo_jax.inference.actors import OnnxActor, Players
-from ppo_jax.inference.envs import open_env
+from ppo_jax.inference.envs import open_episode_env
 from ppo_jax.inference.episodes import iter_steps, run_episodes
 from ppo_jax.inference.scores import margin
 from ppo_jax.spaces import AGENT
@@ -36,7 +36,7 @@ def env_causes(
         finding for finding in observation_causes(policy, recording) if finding.cause != "needs_sampling"
     ]
 
-    with contextlib.closing(open_env(settings, max_envs=episodes)) as env:
+    with contextlib.closing(open_episode_env(settings, max_envs=episodes)) as env:
         likeliest = run_episodes(env, players, episodes, seed)[AGENT].returns
         sampled = run_episodes(env, players, episodes, seed, sample=True)[AGENT].returns
     returns = {"most_likely": float(likeliest.mean()), "sampled": float(sampled.mean())}
@@ -58,7 +58,7 @@ def _record_observations(
     shapes = observed_inputs(policy)
     numbers_per_step = sum(int(np.prod(shape)) for shape in shapes.values())
     count = max(min(_RECORDED_STEPS, _RECORDED_NUMBERS // numbers_per_step), MIN_OBSERVATIONS)
-    with contextlib.closing(open_env(settings)) as env:
+    with contextlib.closing(open_episode_env(settings)) as env:
         if env.splitter.agent_spec:
             raise UsageError(
                 "This env has several agents. Record one agent's observations, and give --observations."

@@ -34,7 +34,7 @@ class Transition(NamedTuple):
     next: Observation  # the observation to act on next, after any auto-reset
     # These two are None for a single-agent env, whose agent always acts and whose episode is the env's.
     acted: jax.Array | None = None  # the agent was active in this step
-    restarted: jax.Array | None = None  # the episode of the agent's env ended
+    env_done: jax.Array | None = None  # the episode of the agent's env ended
 
 
 class BehaviorSplitter:
@@ -96,7 +96,7 @@ class BehaviorSplitter:
                 final_obs=self._agent_obs(final_obs, name),
                 next=next_observation,
                 acted=acted,
-                restarted=(joint.terminated | joint.truncated).repeat(num_agents),
+                env_done=(joint.terminated | joint.truncated).repeat(num_agents),
             )
         return transitions
 

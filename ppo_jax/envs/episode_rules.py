@@ -30,9 +30,9 @@ def step_limit(max_episode_steps: int | None) -> int:
 
 def episode_ended(transition: Transition, num_envs: int) -> Any:
     """Returns in which envs the episode ended, bool `[envs]`, from any one behavior's transition."""
-    if transition.restarted is None:
+    if transition.env_done is None:
         return transition.terminated | transition.truncated
-    return transition.restarted.reshape(num_envs, -1)[:, 0]
+    return transition.env_done.reshape(num_envs, -1)[:, 0]
 
 
 def clears_memory(transition: Transition) -> Any:

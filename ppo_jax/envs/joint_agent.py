@@ -14,7 +14,7 @@ from ppo_jax import spaces
 from ppo_jax.envs.base import Behavior, Env, EnvParams, MultiAgentEnv, TimeStep, abstract_action
 from ppo_jax.envs.checker import trace
 from ppo_jax.envs.checker.findings import EnvCheckError
-from ppo_jax.envs.multi_agent import MAX_AGENTS, BehaviorGroup, MultiAgentSpec, blank, stacked
+from ppo_jax.envs.multi_agent import MAX_AGENTS, BehaviorGroup, MultiAgentSpec, placeholder, stack_space
 from ppo_jax.envs.params import resolve_params
 from ppo_jax.errors import UsageError
 from ppo_jax.spaces import BehaviorSpec
@@ -180,7 +180,9 @@ def _pack_behavior(name: str, group: BehaviorGroup, time_step: TimeStep, acted: 
         return jnp.broadcast_to(array.astype(dtype), full_shape)
 
     space = group.spec.observation_space
-    if problem := next(trace.obs_problems(stacked(space, group.size), time_step.obs, f"{name}'s obs"), None):
+    if problem := next(
+        trace.obs_problems(stack_space(space, group.size), time_step.obs, f"{name}'s obs"), None
+    ):
         raise UsageError(f"{problem} That is one agent's space, after an axis for num_agents={group.size}.")
     if group.spec.masked != (time_step.action_mask is not None):
         raise UsageError(f"only one of reset and step gives {name} an action_mask. Give one in both.")
@@ -195,7 +197,7 @@ def _pack_behavior(name: str, group: BehaviorGroup, time_step: TimeStep, acted: 
     raw_obs = spaces.flatten(space, time_step.obs, "obs")
     obs = {
         path: jax.vmap(jnp.where, (0, 0, None))(
-            active | truncated, jnp.asarray(raw_obs[path], spaces.dtype_of(leaf)), blank(leaf)
+            active | truncated, jnp.asarray(raw_obs[path], spaces.dtype_of(leaf)), placeholder(leaf)
         )
         for path, leaf in spaces.leaves(space, "obs").items()
     }

@@ -45,7 +45,7 @@ class BehaviorGroup:
     def joint_space(self) -> Dict:
         """Returns this behavior's part of the joint observation space."""
         float_per_agent = Box(-np.inf, np.inf, (self.size,))
-        parts = [("obs", stacked(self.spec.observation_space, self.size)), ("reward", float_per_agent)]
+        parts = [("obs", stack_space(self.spec.observation_space, self.size)), ("reward", float_per_agent)]
         parts += [(flag, MultiBinary(self.size)) for flag in FLAGS]
         if self.spec.masked:
             parts.append(("mask", MultiBinary((self.size, sum(spaces.branches(self.spec.action_space))))))
@@ -75,7 +75,9 @@ class MultiAgentSpec(dict[str, BehaviorGroup]):
 
     def action_space(self) -> Dict:
         """Returns the joint action space: for each behavior, an action for each of its agents."""
-        return Dict([(name, stacked(group.spec.action_space, group.size)) for name, group in self.items()])
+        return Dict(
+            [(name, stack_space(group.spec.action_space, group.size)) for name, group in self.items()]
+        )
 
     def joint_mask(self, obs: Mapping[str, Any], xp: Any = np) -> Any:
         """Returns the flat mask of the joint action, or None if no behavior has masks.
@@ -107,7 +109,7 @@ def multi_agent_spec(env: Any) -> MultiAgentSpec | None:
     return spec if isinstance(spec, MultiAgentSpec) else None
 
 
-def stacked(space: Space, count: int) -> Space:
+def stack_space(space: Space, count: int) -> Space:
     """Returns `space` with a leading axis of length `count` on each leaf.
 
     Gymnasium's `batch_space` does not serve, since it turns some discrete spaces into a Box.
@@ -117,9 +119,9 @@ def stacked(space: Space, count: int) -> Space:
         return np.stack([np.asarray(x)] * count)
 
     if isinstance(space, Dict):
-        return Dict([(key, stacked(part, count)) for key, part in space.spaces.items()])
+        return Dict([(key, stack_space(part, count)) for key, part in space.spaces.items()])
     if isinstance(space, Tuple):
-        return Tuple([stacked(part, count) for part in space.spaces])
+        return Tuple([stack_space(part, count) for part in space.spaces])
     if isinstance(space, Discrete | MultiDiscrete):
         num_choices = space.n if isinstance(space, Discrete) else space.nvec
         return MultiDiscrete(repeat(num_choices), start=repeat(space.start))
@@ -129,7 +131,7 @@ def stacked(space: Space, count: int) -> Space:
     return Box(repeat(space.low), repeat(space.high), dtype=space.dtype.type)
 
 
-def blank(leaf: spaces.Leaf) -> np.ndarray:
+def placeholder(leaf: spaces.Leaf) -> np.ndarray:
     """Returns the placeholder for an absent agent: the value of the space nearest 0, or its first choice."""
     if isinstance(leaf, Box):
         return np.clip(0, leaf.low, leaf.high).astype(spaces.dtype_of(leaf))

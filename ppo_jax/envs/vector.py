@@ -25,7 +25,7 @@ class EnvState(NamedTuple):
     steps: jax.Array  # int32 [envs]: the steps taken in the current episode
 
 
-class Draws(NamedTuple):
+class StepRandomness(NamedTuple):
     """Draws is the randomness that `VectorEnv.step` needs. It has either `reset_keys` or `resets`."""
 
     step_keys: jax.Array  # [envs]
@@ -39,7 +39,7 @@ class VectorEnv:
     Args:
         params: Only their shapes and dtypes are used here. The methods take the values.
         max_episode_steps: Replaces the env's time limit.
-        as_one: Treats a multi-agent env as its one joint agent, and does not split it by behavior.
+        as_joint_agent: Treats a multi-agent env as its one joint agent, and does not split it by behavior.
 
     Attributes:
         splitter: Converts between the batch of envs and each behavior's batch of agents.
@@ -49,7 +49,7 @@ class VectorEnv:
     """
 
     def __init__(
-        self, env: Env, params: EnvParams, max_episode_steps: int | None = None, as_one: bool = False
+        self, env: Env, params: EnvParams, max_episode_steps: int | None = None, as_joint_agent: bool = False
     ) -> None:
         self.env = env
         self.max_episode_steps = max_episode_steps or env.max_episode_steps
@@ -63,7 +63,7 @@ class VectorEnv:
         def inspect_step(key: jax.Array, state: Any, action: Any, params: EnvParams) -> Any:
             state, time_step = env.step(key, state, action, params)
             self.truncation_gap = self.max_episode_steps if time_step.truncated is False else 1
-            agent_spec = None if as_one else multi_agent_spec(env)
+            agent_spec = None if as_joint_agent else multi_agent_spec(env)
             self.splitter = BehaviorSplitter(spec, sorted(time_step.metrics), agent_spec)
             return state, time_step
 
@@ -75,16 +75,16 @@ class VectorEnv:
         inner, observation = self._reset_batch(keys, params)
         return EnvState(inner, jnp.zeros(len(keys), jnp.int32)), self.splitter.observations(observation)
 
-    def draw(self, keys: jax.Array, steps: int, params: EnvParams) -> Draws:
-        """Returns the `Draws` of a whole rollout, `[steps, envs, ...]`, from a key for each env."""
+    def sample_randomness(self, keys: jax.Array, steps: int, params: EnvParams) -> StepRandomness:
+        """Returns the `StepRandomness` of a whole rollout, `[steps, envs, ...]`, from a key for each env."""
         step_keys, reset_keys = jax.vmap(lambda key: jax.random.split(key, (2, steps)), out_axes=2)(keys)
         if self.state_bytes > _BULK_RESET_BYTES:
-            return Draws(step_keys, reset_keys, resets=None)
+            return StepRandomness(step_keys, reset_keys, resets=None)
         resets = jax.vmap(self._reset_batch, (0, None))(reset_keys, params)
-        return Draws(step_keys, reset_keys=None, resets=resets)
+        return StepRandomness(step_keys, reset_keys=None, resets=resets)
 
     def step(
-        self, draws: Draws, state: EnvState, actions: Mapping[str, Leaves], params: EnvParams
+        self, draws: StepRandomness, state: EnvState, actions: Mapping[str, Leaves], params: EnvParams
     ) -> tuple[EnvState, dict[str, Transition]]:
         """Takes one step, and then resets the envs whose episode ended."""
         state, transition = self._step_batch(draws.step_keys, state, self.splitter.actions(actions), params)

@@ -36,8 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if output and output.suffix.lower() != ".onnx":
         raise UsageError(f"{output} is not a model's name. Give -o a file that ends in .onnx.")
 
-    from ppo_jax.export.exporter import model_path
-    from ppo_jax.export.model import OnnxExporter
+    from ppo_jax.export.directory import model_path
+    from ppo_jax.export.exporter import OnnxExporter
     from ppo_jax.run import checkpoints
     from ppo_jax.utils import devices
     from ppo_jax.utils.console import info
@@ -47,7 +47,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arrays = checkpoints.read(checkpoint)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        parity_error = OnnxExporter.of(checkpoint, behavior).publish(checkpoint, arrays, output, args.profile)
+        parity_error = OnnxExporter.from_checkpoint(checkpoint, behavior).publish(
+            checkpoint, arrays, output, args.profile
+        )
     except OSError as error:
         raise UsageError(f"Cannot write {output}: {error.strerror}. Give -o another file.") from None
     info(f"Wrote {output}: step {checkpoint.step:,}, within {parity_error:.1g} of the policy.")

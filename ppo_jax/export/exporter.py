@@ -1,164 +1,249 @@
-"""This module exports each checkpoint in a background thread, and keeps `exports/` in line with retention."""
+"""This module defines the inputs and outputs of a policy's ONNX model, and writes verified models."""
 
-import filecmp
-import itertools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import functools
+import json
+import threading
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from ppo_jax.export.model import OnnxExporter
-from ppo_jax.export.verify import WrongModel
-from ppo_jax.run import checkpoints, index, named_arrays
-from ppo_jax.run.checkpoints import Arrays
-from ppo_jax.run.directory import RunDirectory
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ppo_jax import spaces
+from ppo_jax.algo import obs_samples
+from ppo_jax.config.schema import Config
+from ppo_jax.export import statistics, verify
+from ppo_jax.export.lowering.convert import NoiseSpec, lower
+from ppo_jax.export.lowering.template import append_metadata
+from ppo_jax.export.runtime import MODEL_FORMAT, Session
+from ppo_jax.export.unity import UnityModel
+from ppo_jax.policy import distributions, normalizer
+from ppo_jax.policy.policy import Forward, Policy, Weights
+from ppo_jax.run import named_arrays
 from ppo_jax.run.index import Checkpoint
-from ppo_jax.run.worker import Worker
+from ppo_jax.spaces import BehaviorSpec
 from ppo_jax.utils import files
-from ppo_jax.utils.console import warn
+from ppo_jax.version import __version__
+
+VERIFIED_ROWS = 256  # observations that each model is run on before it is published
+
+_OBSERVATION = named_arrays.STORED_NAMES[obs_samples.ObsSamples]["observation"]
+
+Arrays = Mapping[str, Any]
 
 
-def _profile_folder(run: RunDirectory, behavior: str, profile: str) -> Path:
-    return run.model_folder(behavior) if profile == "default" else run.model_folder(behavior) / profile
+def model_inputs(policy: Policy) -> dict[str, jax.ShapeDtypeStruct]:
+    """Returns the shape and dtype of each of the model's inputs, without the batch axis."""
+    leaves = spaces.leaves(policy.spec.observation_space, "obs")
+    inputs = {
+        name: jax.ShapeDtypeStruct(leaves[name].shape, spaces.dtype_of(leaves[name]))
+        for name in leaves
+        if name in policy.actor_inputs
+    }
+    if policy.spec.masked:
+        inputs["action_mask"] = jax.ShapeDtypeStruct((sum(policy.actions.branches),), bool)
+    if policy.memory_size:
+        inputs["memory"] = jax.ShapeDtypeStruct((policy.memory_size,), jnp.float32)
+    return inputs
 
 
-def model_path(run: RunDirectory, behavior: str, step: int, profile: str) -> Path:
-    """Returns where a run keeps the model of one step."""
-    return _profile_folder(run, behavior, profile) / run.model(behavior, step).name
+def model_outputs(
+    policy: Policy,
+    weights: Weights,
+    inputs: Arrays,
+    noise: Arrays | None = None,
+    forward: Forward | None = None,
+) -> dict[str, jax.Array]:
+    """Computes the outputs that docs/onnx.md lists, with the same inference that acts in training.
 
-
-class ExportDirectory:
-    """An ExportDirectory manages the ONNX files of a run. One thread at a time may use it.
+    The ONNX graph is lowered from this function, and verified against it.
 
     Args:
-        on_export: Called with the step and the path of each new model of the default profile.
+        inputs: `[batch, ...]`, named as in `model_inputs`.
+        noise: `uniform` `[batch, sum of branches]` and `normal` `[batch, continuous size]`. Without it there
+            are no sampled outputs.
+        forward: A back end's forward pass, to use in place of the flax networks.
+    """
+    batch = next(iter(inputs.values())).shape[0]
+    # Critic-only parts of the observation are not inputs, and no exported output depends on them.
+    obs = {
+        name: inputs[name]
+        if name in inputs
+        else jnp.zeros((batch, *(leaf.shape or ())), spaces.dtype_of(leaf))
+        for name, leaf in spaces.leaves(policy.spec.observation_space, "obs").items()
+    }
+    memory = inputs["memory"] if policy.memory_size else policy.initial_memory(batch)
+    inference = policy.infer(weights, obs, inputs.get("action_mask"), memory, forward)
+    distribution, actions = inference.distribution, policy.actions
+    outputs = actions.to_env(distribution.mode())
+    if noise is not None:
+        draw = distributions.Noise(distributions.gumbel_from_uniform(noise["uniform"]), noise["normal"])
+        outputs |= {f"sampled_{name}": x for name, x in actions.to_env(distribution.sample(draw)).items()}
+    if not policy.privileged:
+        outputs["value"] = inference.value
+    if actions.branches:
+        outputs["action_probs"] = distribution.probs()
+    if actions.size:
+        outputs["action_mean"] = actions.in_env_units(distribution.mean)
+        std = actions.scale * jnp.exp(distribution.log_std)
+        outputs["action_std"] = jnp.broadcast_to(std, distribution.mean.shape)
+    if policy.memory_size:
+        outputs["next_memory"] = inference.memory
+    return outputs
 
-    Attributes:
-        refused: By step, why a checkpoint's model failed verification and was not published.
+
+def output_units(policy: Policy, weights: Weights) -> dict[str, float]:
+    """Returns the natural scale of the outputs whose names start with each key.
+
+    Verification measures errors in these units, since rescaling an output rescales its rounding errors too,
+    however near 0 the output is.
+    """
+    returns: normalizer.Moments = weights.return_moments
+    return {
+        "value": float(np.sqrt(returns.var + np.square(returns.mean))),
+        "action_probs": 1.0,
+        "action": float(policy.actions.scale.max(initial=1)),
+    }
+
+
+class OnnxExporter:
+    """An OnnxExporter makes one behavior's ONNX models from checkpoints.
+
+    Creating it traces the policy, and fails for one that cannot be lowered. After `compile`, making a model
+    needs no tracing and no accelerator, so it can run beside training.
     """
 
-    def __init__(self, run: RunDirectory, on_export: Callable[[int, Path], None]) -> None:
-        self._run, self._on_export = run, on_export
-        self._behaviors: list[str] = run.record["behaviors"]
-        self._profiles = list(dict.fromkeys(["default", run.config().export.profile]))
-        self._alias_sources: dict[Path, Path] = {}  # the model that each alias was last copied from
-        self.refused: dict[int, str] = {}
+    def __init__(self, behavior: str, spec: BehaviorSpec, config: Config) -> None:
+        network, ppo = config.for_behavior(behavior)
+        self.behavior = behavior
+        self.policy = policy = Policy(spec, network, ppo.normalize_obs)
+        self._abstract_weights = jax.eval_shape(lambda: policy.init(jax.random.key(0)))
+        self._inputs = model_inputs(policy)
+        self._noise = {
+            "uniform": NoiseSpec("uniform", sum(policy.actions.branches)),
+            "normal": NoiseSpec("normal", policy.actions.size),
+        }
+        self._outputs = functools.partial(model_outputs, policy)
+        self._template = lower(self._outputs, self._abstract_weights, self._inputs, self._noise)
+        self._unity = self._lower_for_unity() if config.export.profile == "unity" else None
+        # The reference runs on the CPU, since a GPU multiplies float32 matrices at lower precision (TF32).
+        cpu = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+        batch = {
+            name: jax.ShapeDtypeStruct((VERIFIED_ROWS, *x.shape), x.dtype) for name, x in self._inputs.items()
+        }
+        reference = jax.jit(lambda *args: model_outputs(policy, *args), in_shardings=cpu, out_shardings=cpu)
+        self._lowered_reference = reference.lower(self._abstract_weights, batch)
+        self._reference: Any = None
+        self._compile_lock = threading.Lock()
 
-    def add(self, exporter: OnnxExporter, checkpoint: Checkpoint, arrays: Arrays) -> None:
-        """Publishes one behavior's models of a checkpoint, one for each profile.
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint, behavior: str) -> "OnnxExporter":
+        """Returns an exporter for the spaces and the config that a checkpoint was saved with."""
+        return cls(behavior, checkpoint.specs()[behavior], checkpoint.config())
 
-        A model that fails verification is only a warning, since the checkpoint is sound and the next model
-        may well pass.
-        """
-        for profile in self._profiles:
-            self._publish(exporter, checkpoint, arrays, profile)
+    def _lower_for_unity(self) -> UnityModel:
+        return UnityModel(self.policy, self._outputs, self._abstract_weights, self._noise)
 
-    def _publish(self, exporter: OnnxExporter, checkpoint: Checkpoint, arrays: Arrays, profile: str) -> None:
-        path = model_path(self._run, exporter.behavior, checkpoint.step, profile)
-        path.parent.mkdir(exist_ok=True)
-        try:
-            exporter.publish(checkpoint, arrays, path, profile)
-        except WrongModel as error:
-            self.refused[checkpoint.step] = str(error)
-            warn(str(error))
-        else:
-            if profile == "default":
-                self._on_export(checkpoint.step, path)
+    def compile(self) -> None:
+        """Compiles the reference policy that models are verified against, unless that is done already."""
+        with self._compile_lock:  # the runs of a sweep share their exporters
+            self._reference = self._reference or self._lowered_reference.compile()
 
-    def complete(self, kept: Sequence[Checkpoint]) -> None:
-        """Exports the checkpoints that a killed run left without a model, each with its own saved config."""
-        for behavior in self._behaviors:
-            files.sweep(_profile_folder(self._run, behavior, "unity"))
-        for checkpoint, behavior in itertools.product(kept, self._behaviors):
-            paths = {p: model_path(self._run, behavior, checkpoint.step, p) for p in self._profiles}
-            if missing := [profile for profile, path in paths.items() if not path.exists()]:
-                exporter, arrays = OnnxExporter.of(checkpoint, behavior), checkpoints.read(checkpoint)
-                for profile in missing:
-                    self._publish(exporter, checkpoint, arrays, profile)
-        self.refresh(kept)
-
-    def refresh(self, kept: Sequence[Checkpoint]) -> None:
-        """Updates latest.onnx and best.onnx, then deletes the models of pruned checkpoints."""
-        for behavior, profile in itertools.product(self._behaviors, self._profiles):
-            folder = _profile_folder(self._run, behavior, profile)
-            models = {c.step: model_path(self._run, behavior, c.step, profile) for c in kept}
-            exported = [c for c in kept if models[c.step].exists()]
-            if not exported:
-                continue
-            self._copy_to_alias(models[exported[-1].step], folder / "latest.onnx")
-            if best := index.best(exported):
-                self._copy_to_alias(models[best.step], folder / "best.onnx")
-            elif not index.best(kept):
-                (folder / "best.onnx").unlink(missing_ok=True)
-                self._alias_sources.pop(folder / "best.onnx", None)
-            for path in folder.glob("step-*.onnx"):
-                if path.stem.removeprefix("step-").isdigit() and path not in models.values():
-                    path.unlink()
-
-    def finalize(self, step: int) -> Path | None:
-        """Makes the models of `step` the run's final ones, and returns the first behavior's."""
-        pairs = [(self._run.model(b, step), self._run.final_model(b)) for b in self._behaviors]
-        if not all(model.exists() for model, _ in pairs):
-            return None
-        for model, final in pairs:
-            self._copy_to_alias(model, final)
-        for behavior, profile in itertools.product(self._behaviors, self._profiles[1:]):
-            if (model := model_path(self._run, behavior, step, profile)).exists():
-                self._copy_to_alias(model, self._run.final_model(behavior).with_suffix(f".{profile}.onnx"))
-        return pairs[0][1]
-
-    def _copy_to_alias(self, model: Path, alias: Path) -> None:
-        """Makes `alias`, such as latest.onnx, a copy of `model` unless it already is one.
-
-        It is a copy and not a link, so that any tool can take the file away, from any file system.
-        """
-        last_source = self._alias_sources.get(alias)
-        if last_source is None:  # an earlier process may have made it
-            is_current = alias.exists() and filecmp.cmp(model, alias, shallow=False)
-        else:
-            is_current = last_source == model
-        if not is_current:
-            files.copy(model, alias)
-        self._alias_sources[alias] = model
-
-
-@dataclass(frozen=True)
-class _ExportJob:
-    """An _ExportJob is a checkpoint that waits for export, with the arrays that its models need."""
-
-    checkpoint: Checkpoint
-    arrays: Arrays
-
-
-class ExportWorker(Worker[_ExportJob]):
-    """An ExportWorker is the background thread that exports each checkpoint once it is committed.
-
-    It gets the arrays from the checkpoint writer and not from the disk, so pruning cannot delete what it is
-    reading. Its queue holds only checkpoints that are still kept, which bounds its length.
-    """
-
-    def __init__(self, export_dir: ExportDirectory, exporters: Mapping[str, OnnxExporter]) -> None:
-        self._export_dir, self._exporters = export_dir, exporters
-        self._kept: Sequence[Checkpoint] = ()
-        super().__init__("ONNX exporter", self._export)
-
-    def committed(self, checkpoint: Checkpoint, arrays: Arrays, kept: Sequence[Checkpoint]) -> None:
-        """Queues a new checkpoint. `kept` lists all the checkpoints that retention has left."""
-        self._kept = kept
-
-        def drop_pruned(waiting: list[_ExportJob]) -> list[_ExportJob]:
-            for job in waiting:
-                if job.checkpoint not in kept:
-                    warn(f"The exporter is behind, and step {job.checkpoint.step} was pruned before export.")
-            return [job for job in waiting if job.checkpoint in kept]
-
-        prefixes = (
-            *map(named_arrays.weights_prefix, self._exporters),
-            *map(named_arrays.obs_samples_prefix, self._exporters),
+    def weights(self, arrays: Arrays, behavior: str | None = None) -> Weights:
+        """Returns the weights among a checkpoint's arrays: this behavior's, or another's of equal shapes."""
+        return named_arrays.from_arrays(
+            self._abstract_weights, arrays, named_arrays.weights_prefix(behavior or self.behavior)
         )
-        needed = {name: x for name, x in arrays.items() if name.startswith(prefixes)}
-        self.submit(_ExportJob(checkpoint, needed), drop_pruned)
 
-    def _export(self, job: _ExportJob) -> None:
-        for exporter in self._exporters.values():
-            self._export_dir.add(exporter, job.checkpoint, job.arrays)
-        self._export_dir.refresh(self._kept)
+    def _sample_rows(self, arrays: Arrays, iteration: int, field: str) -> np.ndarray:
+        """Returns one array of the checkpoint's `ObsSamples` as `[rows, ...]`, without the unfilled slots."""
+        slots = np.asarray(arrays[named_arrays.obs_samples_prefix(self.behavior) + field])
+        filled = slots[: min(iteration, obs_samples.SLOTS)]
+        return filled.reshape(-1, *filled.shape[2:])
+
+    def verification_inputs(self, arrays: Arrays, iteration: int) -> dict[str, np.ndarray]:
+        """Returns `VERIFIED_ROWS` model inputs, spread evenly over the checkpoint's observation samples."""
+        fields = {"action_mask": f"{_OBSERVATION}.mask", "memory": "memory"}
+        inputs = {}
+        for name in self._inputs:
+            field = fields.get(name, f"{_OBSERVATION}.obs.{named_arrays.escaped(name)}")
+            rows = self._sample_rows(arrays, iteration, field)
+            inputs[name] = rows[np.arange(VERIFIED_ROWS) * len(rows) // VERIFIED_ROWS]
+        return inputs
+
+    def reference(self, weights: Weights, inputs: Arrays) -> dict[str, np.ndarray]:
+        """Returns the outputs of the float32 policy on the CPU, for `VERIFIED_ROWS` inputs."""
+        self.compile()
+        return {name: np.asarray(x) for name, x in self._reference(weights, inputs).items()}
+
+    def publish(self, checkpoint: Checkpoint, arrays: Arrays, path: Path, profile: str = "default") -> float:
+        """Writes the model, runs that very file, and renames it to `path` only if it acts as the policy does.
+
+        Returns the parity error, or raises `verify.WrongModel`.
+        """
+        iteration = checkpoint.record["iteration"]
+        weights, inputs = self.weights(arrays), self.verification_inputs(arrays, iteration)
+        metadata = self._metadata(checkpoint) | {"profile": profile}
+        unity = None
+        if profile == "unity":
+            unity = self._unity = self._unity or self._lower_for_unity()
+            metadata["sensors"] = unity.sensors
+        else:
+            metadata["statistics"] = self._describe_observations(arrays, iteration, weights)
+        with files.publishing(path) as draft:
+            with draft.open("wb") as file:
+                (unity.template if unity else self._template).write(file, weights)
+            run, expected = Session(draft).run, self.reference(weights, inputs)
+            # A Unity model has no value or distribution outputs, so the reference's stand in for them.
+            actual = (expected | unity.run(run, inputs)) if unity else run(inputs)
+            try:
+                error = verify.parity_error(
+                    actual,
+                    expected,
+                    self.policy.spec.action_space,
+                    inputs.get("action_mask"),
+                    output_units(self.policy, weights),
+                )
+            except verify.WrongModel as mismatch:
+                raise verify.WrongModel(
+                    f"The {'Unity' if unity else 'ONNX'} model of step {checkpoint.step} was not published: "
+                    f"{mismatch}."
+                ) from None
+            with draft.open("ab") as file:
+                append_metadata(file, _as_text(metadata | {"parity_error": f"{error:.3g}"}))
+        return error
+
+    def _describe_observations(self, arrays: Arrays, iteration: int, weights: Weights) -> dict[str, Any]:
+        obs, next_obs = (
+            {
+                name: self._sample_rows(arrays, iteration, f"{field}.{named_arrays.escaped(name)}")
+                for name in self.policy.actor_inputs
+            }
+            for field in (f"{_OBSERVATION}.obs", "next_obs")
+        )
+        moments = {name: (np.asarray(m.mean), np.asarray(m.var)) for name, m in weights.obs_moments.items()}
+        continued = self._sample_rows(arrays, iteration, "continued")
+        return statistics.describe(obs, next_obs, continued, self.policy.featurize.images, moments)
+
+    def _metadata(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        spec = self.policy.spec
+        return {
+            "format": MODEL_FORMAT,
+            "ppo_jax_version": __version__,
+            "step": checkpoint.step,
+            "behavior": self.behavior,
+            "observation_space": spaces.to_json(spec.observation_space),
+            "action_space": spaces.to_json(spec.action_space),
+            **checkpoint.record["env"],
+        }
+
+
+def _as_text(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """Returns metadata as ONNX stores it: strings as they are, other values as JSON, and no None."""
+    return {
+        key: value if isinstance(value, str) else json.dumps(value)
+        for key, value in metadata.items()
+        if value is not None
+    }

@@ -11,7 +11,7 @@ from ppo_jax import spaces
 from ppo_jax.envs.host.base import episode_seed
 from ppo_jax.errors import UsageError
 from ppo_jax.export import verify
-from ppo_jax.export.model import OnnxExporter, model_outputs, output_units
+from ppo_jax.export.exporter import OnnxExporter, model_outputs, output_units
 from ppo_jax.export.runtime import OnnxPolicy
 from ppo_jax.inference.actors import Arrays, Players
 from ppo_jax.inference.envs import EpisodeEnv, JaxEpisodeEnv
@@ -38,7 +38,7 @@ class CheckpointActor:
     """
 
     def __init__(self, checkpoint: Checkpoint, behavior: str) -> None:
-        exporter = OnnxExporter.of(checkpoint, behavior)
+        exporter = OnnxExporter.from_checkpoint(checkpoint, behavior)
         policy = exporter.policy
         self._weights = jax.device_put(exporter.weights(checkpoints.read(checkpoint)))
         self._outputs = jax.jit(lambda weights, inputs: model_outputs(policy, weights, inputs))

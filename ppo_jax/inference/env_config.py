@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ppo_jax.config.load import load_config, validated
+from ppo_jax.config.load import load_config, validate_config
 from ppo_jax.config.schema import EnvConfig
 from ppo_jax.config.values import merged
 from ppo_jax.envs import registry
@@ -49,7 +49,7 @@ def env_settings(
         settings = _settings_of_run(RunDirectory.open(source), policy, named_id)
     else:
         settings = _settings_of_model(policy, named_id)
-    return validated({"env": merged(settings, changes)}).env
+    return validate_config({"env": merged(settings, changes)}).env
 
 
 def _settings_of_run(run: RunDirectory, policy: OnnxPolicy, named_id: str | None) -> dict[str, Any]:

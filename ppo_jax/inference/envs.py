@@ -66,7 +66,7 @@ class EpisodeEnv(abc.ABC):
         """Frees what the env holds."""
 
 
-def open_env(settings: EnvConfig, max_envs: int = 1, render: bool = False) -> EpisodeEnv:
+def open_episode_env(settings: EnvConfig, max_envs: int = 1, render: bool = False) -> EpisodeEnv:
     """Builds an env of either kind. A JAX env plays `max_envs` episodes side by side, and a host env one.
 
     Args:

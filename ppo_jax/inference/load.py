@@ -65,10 +65,10 @@ def _read_model(run: RunDirectory, step: int | str, behavior: str | None) -> byt
             if checkpoint.path.exists():
                 break
 
-    from ppo_jax.export.model import OnnxExporter
+    from ppo_jax.export.exporter import OnnxExporter
     from ppo_jax.run import checkpoints
 
     arrays = checkpoints.read(checkpoint)
     with tempfile.TemporaryDirectory() as folder:
-        OnnxExporter.of(checkpoint, name).publish(checkpoint, arrays, Path(folder, "model.onnx"))
+        OnnxExporter.from_checkpoint(checkpoint, name).publish(checkpoint, arrays, Path(folder, "model.onnx"))
         return Path(folder, "model.onnx").read_bytes()

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from ppo_jax.config.values import clipped
+from ppo_jax.config.values import shorten
 from ppo_jax.loggers.curves import Group
 from ppo_jax.utils.units import format_count
 
@@ -54,10 +54,10 @@ def figure(groups: Sequence[Group], metric: str, by_time: bool) -> Figure:
         _draw_lines(axes, group, unit, style)
         _draw_marks(axes, group, unit, style["color"])
         seeds = f" (mean of {len(group.curves)} seeds)" if len(group.curves) > 1 else ""
-        lines.append((Line2D([], [], **style), clipped(group.label, 70) + seeds))  # type: ignore[arg-type]
+        lines.append((Line2D([], [], **style), shorten(group.label, 70) + seeds))  # type: ignore[arg-type]
 
     axes.set_xlabel(f"training time ({unit_name})" if by_time else "env steps")
-    axes.set_ylabel(clipped(metric))
+    axes.set_ylabel(shorten(metric))
     axes.set_xlim(left=0)
     axes.grid(alpha=0.25)
     if not by_time:
@@ -101,7 +101,7 @@ def _draw_marks(axes: Axes, group: Group, unit: int, color: str) -> None:
                 axes.text(
                     position / unit,
                     0.2 + 0.2 * (index % 4),
-                    clipped(name, 30),
+                    shorten(name, 30),
                     color=color,
                     fontsize=8,
                     **placement,

@@ -60,12 +60,12 @@ def encode(features: Features, cnn: str, user_encoder: MakeEncoder | None, dtype
 
     Call it inside a compact flax module, which then holds the encoders' parameters.
     """
-    if not features.apart:
+    if not features.separate:
         return features.vector
     if user_encoder is not None:
         parts = [user_encoder(name="encoder")(user_encoder_input(features))]
     else:
-        leaves = [_scale_bytes(features.apart[name]) for name in sorted(features.apart)]
+        leaves = [_scale_bytes(features.separate[name]) for name in sorted(features.separate)]
         parts = [Cnn(cnn, dtype, name=f"cnn_{i}")(x) if x.ndim == 4 else x for i, x in enumerate(leaves)]
     return jnp.concatenate([features.vector, *parts], 1)
 
@@ -75,8 +75,8 @@ def user_encoder_input(features: Features) -> Any:
 
     That is one array for a plain space, and otherwise a dict by the keys that `network.critic_only` takes.
     """
-    leaves = {name.removeprefix("obs."): _scale_bytes(x) for name, x in features.apart.items()}
-    return leaves["obs"] if "obs" in features.apart else leaves
+    leaves = {name.removeprefix("obs."): _scale_bytes(x) for name, x in features.separate.items()}
+    return leaves["obs"] if "obs" in features.separate else leaves
 
 
 def _scale_bytes(x: jax.Array) -> jax.Array:

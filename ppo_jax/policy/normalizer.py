@@ -18,7 +18,7 @@ class Moments(NamedTuple):
     var: jax.Array  # [...]
 
 
-def no_moments(shape: tuple[int, ...]) -> Moments:
+def empty_moments(shape: tuple[int, ...]) -> Moments:
     """Returns the moments of no data, under which both scalings are the identity."""
     return Moments(jnp.zeros(()), jnp.zeros(shape), jnp.zeros(shape))
 

@@ -85,13 +85,15 @@ class Policy:
             name: jnp.zeros((batch, *(leaf.shape or ())), spaces.dtype_of(leaf))
             for name, leaf in self.featurize.leaves.items()
         }
-        return self.featurize(self.featurize.no_moments(), obs)
+        return self.featurize(self.featurize.empty_moments(), obs)
 
     def init(self, key: jax.Array) -> Weights:
-        variables = self.network.init(key, self.blank_features(1), self.no_memory(1))
-        return Weights(dict(variables["params"]), self.featurize.no_moments(), normalizer.no_moments(()))
+        variables = self.network.init(key, self.blank_features(1), self.initial_memory(1))
+        return Weights(
+            dict(variables["params"]), self.featurize.empty_moments(), normalizer.empty_moments(())
+        )
 
-    def no_memory(self, batch: int) -> jax.Array:
+    def initial_memory(self, batch: int) -> jax.Array:
         """Returns the memory that an episode starts with: zeros, `[batch, memory size]`."""
         return jnp.zeros((batch, self.memory_size))
 

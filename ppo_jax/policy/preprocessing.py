@@ -31,14 +31,14 @@ _GRID_SIDE = 16  # up to here, bytes are more often the codes of a grid world's 
 class Features(NamedTuple):
     """Features are preprocessed observations: floats are normalized, and discrete values are one-hot."""
 
-    vector: jax.Array  # [batch, width]: the leaves that are not in `apart`, concatenated
+    vector: jax.Array  # [batch, width]: the leaves that are not in `separate`, concatenated
     # The other leaves, by name. An image is `[batch, height, width, channels]`, and may be uint8.
     # What only the critic sees is `[batch, width]`. For a user's encoder, all leaves keep their axes.
-    apart: dict[str, jax.Array] = {}
+    separate: dict[str, jax.Array] = {}
 
     def without(self, names: Collection[str]) -> "Features":
-        """Returns the features less these leaves of `apart`."""
-        return self._replace(apart={name: x for name, x in self.apart.items() if name not in names})
+        """Returns the features less these leaves of `separate`."""
+        return self._replace(separate={name: x for name, x in self.separate.items() if name not in names})
 
 
 class Featurizer:
@@ -63,29 +63,31 @@ class Featurizer:
             name for name, image in self.images.items() if stays_in_bytes(self.leaves[name], image, normalize)
         }
 
-    def no_moments(self) -> dict[str, Moments]:
+    def empty_moments(self) -> dict[str, Moments]:
         """Returns empty statistics for each leaf that is normalized."""
         return {
-            name: normalizer.no_moments(self.images[name].per_channel if name in self.images else leaf.shape)
+            name: normalizer.empty_moments(
+                self.images[name].per_channel if name in self.images else leaf.shape
+            )
             for name, leaf in self.leaves.items()
             if self.normalize and isinstance(leaf, Box) and name not in self._uint8_images
         }
 
     def __call__(self, moments: Mapping[str, Moments], obs: Mapping[str, jax.Array]) -> Features:
         """Returns the features of raw observations, which are given by leaf as `[batch, ...]`."""
-        vector_parts, apart = [], {}
+        vector_parts, separate = [], {}
         for name, leaf in self.leaves.items():
             x = obs[name] if name in self._uint8_images else _as_floats(leaf, moments.get(name), obs[name])
             batch = x.shape[0]
             if name in self.images:
-                apart[name] = self.images[name].channels_last(x)
+                separate[name] = self.images[name].channels_last(x)
             elif self._has_user_encoder:
-                apart[name] = x
+                separate[name] = x
             elif name in self.critic_only:
-                apart[name] = flattened(x)
+                separate[name] = flattened(x)
             else:
                 vector_parts.append(flattened(x))
-        return Features(jnp.concatenate(vector_parts, 1) if vector_parts else jnp.zeros((batch, 0)), apart)
+        return Features(jnp.concatenate(vector_parts, 1) if vector_parts else jnp.zeros((batch, 0)), separate)
 
 
 def flattened(x: jax.Array) -> jax.Array:

@@ -35,13 +35,13 @@ class Result:
     score: float | None = None
 
 
-class Verdict(enum.Enum):
-    """A Verdict is what a callback may return to the trainer. None means that training goes on."""
+class CallbackAction(enum.Enum):
+    """A CallbackAction is what a callback may return to the trainer. None means that training goes on."""
 
     STOP = "stop"
 
 
-STOP = Verdict.STOP
+STOP = CallbackAction.STOP
 
 
 class Callback:
@@ -51,23 +51,23 @@ class Callback:
     for a slow one. Return `pj.STOP` to save, export and stop; a rerun continues from there.
     """
 
-    def on_start(self, run_dir: Path, config: Config, step: int) -> Verdict | None:
+    def on_start(self, run_dir: Path, config: Config, step: int) -> CallbackAction | None:
         """Is called when training starts, or resumes at `step`, with the resolved settings."""
         return None
 
-    def on_metrics(self, row: Mapping[str, Any]) -> Verdict | None:
+    def on_metrics(self, row: Mapping[str, Any]) -> CallbackAction | None:
         """Is called after a row was added to metrics.jsonl."""
         return None
 
-    def on_evaluation(self, row: Mapping[str, Any]) -> Verdict | None:
+    def on_evaluation(self, row: Mapping[str, Any]) -> CallbackAction | None:
         """Is called after a row was added to eval.jsonl."""
         return None
 
-    def on_checkpoint(self, step: int, path: Path) -> Verdict | None:
+    def on_checkpoint(self, step: int, path: Path) -> CallbackAction | None:
         """Is called after a checkpoint was committed."""
         return None
 
-    def on_export(self, step: int, path: Path) -> Verdict | None:
+    def on_export(self, step: int, path: Path) -> CallbackAction | None:
         """Is called after a model was verified and published."""
         return None
 

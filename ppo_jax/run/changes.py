@@ -50,7 +50,7 @@ def _without(settings: Mapping[str, Any], keys: Collection[str], prefix: str = "
     }
 
 
-def given_settings(config: Config, with_preset: bool = False) -> dict[str, Any]:
+def explicit_settings(config: Config, with_preset: bool = False) -> dict[str, Any]:
     """Returns the settings that the user set explicitly, as nested dicts.
 
     A preset's values are left out unless `with_preset` is set, since an upgrade may change them.
@@ -73,7 +73,7 @@ def digest(config: Config, **extra: str | None) -> str:
 
     Defaults and a preset's values are not hashed, so that an upgrade leaves the hash as it is.
     """
-    explicit = dotted(given_settings(config))
+    explicit = dotted(explicit_settings(config))
     settings = {
         key: _comparable(key, value) for key, value in explicit.items() if not _is_free_to_change(key)
     }
@@ -97,10 +97,10 @@ def _format_value(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def continued(stored: Config, config: Config, same_preset: bool) -> tuple[Config, list[Change]]:
+def continue_config(stored: Config, config: Config, same_preset: bool) -> tuple[Config, list[Change]]:
     """Returns the settings with which a stored run continues, and the changes that affect learning."""
     stored_settings = stored.model_dump()
-    explicit = given_settings(config, with_preset=not same_preset)
+    explicit = explicit_settings(config, with_preset=not same_preset)
     old, new = dotted(stored_settings), dotted(Config(**merged(stored_settings, explicit)).model_dump())
     changes = [
         Change(key, old.get(key), new.get(key))
@@ -112,7 +112,7 @@ def continued(stored: Config, config: Config, same_preset: bool) -> tuple[Config
     return Config(**merged(stored_settings, explicit)), changes
 
 
-def refuse(changes: list[Change], run: object) -> None:
+def refuse_changes(changes: list[Change], run: object) -> None:
     """Raises UsageError unless the only change, if any, is a higher `total_steps`."""
     if refused := [c for c in changes if not (c.key == "total_steps" and c.new > c.old)]:
         raise UsageError(
@@ -126,7 +126,7 @@ def left_out(stored: Config, earlier: Collection[str], config: Config) -> list[s
 
     `earlier` has the keys that earlier commands gave. A value that `config` has anyway is not listed.
     """
-    explicit = dotted(given_settings(config))
+    explicit = dotted(explicit_settings(config))
     requested, kept = dotted(config.model_dump()), dotted(stored.model_dump())
     return [
         f"{key}={_format_value(kept[key])}"

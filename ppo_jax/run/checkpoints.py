@@ -25,7 +25,7 @@ Arrays = dict[str, np.ndarray]
 _orbax_lock = threading.Lock()  # orbax numbers its operations by one counter for the whole process
 
 
-def check_place(path: Path) -> None:
+def check_path(path: Path) -> None:
     """Raises UsageError if orbax cannot work under `path`."""
     for text in ("**", "\\"):
         if text in path.absolute().as_posix():
@@ -65,7 +65,7 @@ def write(path: Path, record: Mapping[str, Any], arrays: Arrays) -> Checkpoint:
 
 def read(checkpoint: Checkpoint) -> Arrays:
     """Returns a checkpoint's arrays. Raises `index.Damaged` unless the files are as they were written."""
-    check_place(checkpoint.path)
+    check_path(checkpoint.path)
     Checkpoint.open(checkpoint.path)
     context = ocp.Context()
     if jax.distributed.is_initialized():

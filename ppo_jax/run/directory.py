@@ -96,7 +96,7 @@ class RunDirectory:
         if str(which).isascii() and str(which).isdigit() and (self.checkpoint_folder / str(which)).exists():
             return Checkpoint.open(self.checkpoint_folder / str(which), verify=False)
         if not kept:
-            raise UsageError(f"{self.path} has no sound checkpoint yet. Let it train for longer.")
+            raise UsageError(f"{self.path} has no intact checkpoint yet. Let it train for longer.")
         if checkpoint := {"latest": kept[-1], "best": index.best(kept)}.get(str(which)):
             return checkpoint
         steps = ", ".join(str(checkpoint.step) for checkpoint in kept)

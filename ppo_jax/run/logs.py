@@ -8,8 +8,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ppo_jax.utils.json import json_safe
-
 METRICS = "metrics.jsonl"
 EVALUATIONS = "eval.jsonl"
 
@@ -17,8 +15,6 @@ EVALUATIONS = "eval.jsonl"
 _RETURN_KEY = re.compile(r"((?!env/)[^/]+/)?episode_return")
 
 Row = dict[str, Any]
-
-strict = json_safe
 
 
 class LogLine(NamedTuple):

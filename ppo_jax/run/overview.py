@@ -14,7 +14,7 @@ def overview(run: RunDirectory) -> dict[str, Any]:
     """Returns the report that `ppo-jax status --json` prints."""
     is_running, refusal = run.in_use(), None
     try:
-        kept, damaged = recovery.survey(run)
+        kept, damaged = recovery.verify_checkpoints(run)
     except UsageError as error:
         kept, damaged, refusal = [], {}, f"be refused: {str(error).rstrip('.')}"
     # Beside a live trainer, a checkpoint that was pruned while it was being read looks damaged.

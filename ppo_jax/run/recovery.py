@@ -11,7 +11,7 @@ from ppo_jax.utils import files
 from ppo_jax.utils.console import warn
 
 
-def survey(run: RunDirectory) -> tuple[list[Checkpoint], dict[int, str]]:
+def verify_checkpoints(run: RunDirectory) -> tuple[list[Checkpoint], dict[int, str]]:
     """Returns the intact checkpoints, and by step what is wrong with the others. It changes nothing.
 
     Raises UsageError for a run that has trained but has no checkpoint left, since starting over would
@@ -38,7 +38,7 @@ def clean_up(run: RunDirectory, damaged: dict[int, str]) -> None:
     model_folders = [run.model_folder(behavior) for behavior in run.record["behaviors"]]
     for folder in (run.path, run.checkpoint_folder, *model_folders):
         folder.mkdir(parents=True, exist_ok=True)
-        files.sweep(folder)
+        files.remove_partial_files(folder)
     for step, cause in damaged.items():
         candidates = (run.path / "damaged" / (f"{step}-{n}" if n else str(step)) for n in itertools.count())
         destination = next(place for place in candidates if not place.exists())

@@ -11,13 +11,13 @@ from ppo_jax.run import checkpoints, index
 from ppo_jax.run.checkpoints import Arrays
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.index import Checkpoint
-from ppo_jax.run.worker import Worker
+from ppo_jax.run.job_thread import JobThread
 from ppo_jax.utils import files
 
 
 @dataclass(frozen=True)
-class Save:
-    """A Save is a checkpoint that has yet to be written."""
+class PendingCheckpoint:
+    """A PendingCheckpoint is a checkpoint that has yet to be written."""
 
     record: Mapping[str, Any]
     arrays: Mapping[str, Any]  # a copy that no dispatch will donate; it may still be on the device
@@ -41,8 +41,8 @@ def prune(kept: Sequence[Checkpoint], settings: CheckpointConfig) -> list[Checkp
     return retained_checkpoints
 
 
-class Writer(Worker[Save]):
-    """A Writer saves checkpoints on a thread, in order of steps, and prunes only after a commit.
+class CheckpointWriter(JobThread[PendingCheckpoint]):
+    """A CheckpointWriter saves checkpoints on a thread, in order of steps, and prunes only after a commit.
 
     Args:
         sync_logs: Called before each commit, so that a checkpoint is never ahead of the logs.
@@ -62,7 +62,7 @@ class Writer(Worker[Save]):
         self._best = [_Score(c.step, c.score) for c in index.ranked(kept)[: settings.keep_best]]
         super().__init__("checkpoint writer", self._write)
 
-    def offer(self, save: Save) -> bool:
+    def offer(self, save: PendingCheckpoint) -> bool:
         """Queues a save without waiting. Returns False if it is `only_if_best` and not among the best."""
         entries = [*self._best, _Score(save.step, save.score)]
         self._best = index.ranked(entries)[: self._settings.keep_best]
@@ -70,7 +70,7 @@ class Writer(Worker[Save]):
         if save.only_if_best and save.step not in best_steps:
             return False
 
-        def drop_beaten_saves(waiting: list[Save]) -> list[Save]:
+        def drop_beaten_saves(waiting: list[PendingCheckpoint]) -> list[PendingCheckpoint]:
             # Saves up to the last periodic one stay: a run that resumes from it must find the best before it.
             num_protected = max(
                 (i + 1 for i, other in enumerate(waiting) if not other.only_if_best), default=0
@@ -86,7 +86,7 @@ class Writer(Worker[Save]):
         """Returns the number of periodic saves that are not committed yet."""
         return sum(not save.only_if_best for save in self.unfinished())
 
-    def _write(self, save: Save) -> None:
+    def _write(self, save: PendingCheckpoint) -> None:
         arrays = {name: np.asarray(array) for name, array in save.arrays.items()}
         self._sync_logs()
         checkpoint = checkpoints.write(self._run.checkpoint_folder / str(save.step), save.record, arrays)

@@ -45,7 +45,7 @@ def run(
     if args.run_dir is None:
         grid = hashlib.sha256(json.dumps(varied).encode()).hexdigest()[:8]
         folder = Path(f"{folder}-sweep-{grid}" if varied else f"{folder}-seeds")
-    trials.check_place(folder)
+    trials.check_folder(folder)
     results = train_together(
         {folder / name: config for name, config in configs.items()},
         init_from=args.init_from,

@@ -8,7 +8,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from ppo_jax.config.values import clipped
+from ppo_jax.config.values import shorten
 from ppo_jax.run.callbacks import Result
 from ppo_jax.sweeps.trials import Trial, overrides
 
@@ -59,7 +59,7 @@ def rank(trials: Sequence[Trial], results: Sequence[Sequence[Result]]) -> list[E
 
 def _label(entry: Entry) -> str:
     failed = f" ({len(entry['failed'])} failed)" if entry["failed"] else ""
-    return clipped(" ".join(overrides(entry["settings"])) or f"{len(entry['scores'])} seeds", 100) + failed
+    return shorten(" ".join(overrides(entry["settings"])) or f"{len(entry['scores'])} seeds", 100) + failed
 
 
 def table(entries: Sequence[Entry]) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ppo_jax.config.resolve import MAX_RUNS
 from ppo_jax.config.samplers import Sampler
-from ppo_jax.config.values import clipped
+from ppo_jax.config.values import shorten
 from ppo_jax.config.yaml import YamlError, read_yaml
 from ppo_jax.errors import UsageError
 from ppo_jax.run import directory
@@ -56,7 +56,7 @@ def _parsed(text: str) -> tuple[str, Any]:
         if not (isinstance(values, list) and values):
             raise ValueError("write key=[a,b,c] for a grid, or key={uniform: [low, high]} for samples")
     except (YamlError, ValueError) as error:
-        raise UsageError(f"--vary {clipped(text)}: {str(error).rstrip('.')}.") from None
+        raise UsageError(f"--vary {shorten(text)}: {str(error).rstrip('.')}.") from None
     return key, values
 
 
@@ -64,10 +64,10 @@ def overrides(trial: Trial) -> list[str]:
     return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in trial.items()]
 
 
-def check_place(folder: Path) -> None:
+def check_folder(folder: Path) -> None:
     """Refuses a sweep's directory unless it is new, or holds nothing but runs and their ranking."""
     if directory.is_run(folder):
         raise UsageError(f"{folder} is a single run. Give --run-dir a new directory for the several.")
     if not any(folder.glob("*seed-*/")):
         directory.check_vacant(folder)
-    files.sweep(folder)
+    files.remove_partial_files(folder)

@@ -13,8 +13,8 @@ import numpy as np
 from ppo_jax.config.schema import Config
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.export import verify
-from ppo_jax.export.exporter import ExportDirectory
-from ppo_jax.export.model import model_outputs
+from ppo_jax.export.directory import ExportDirectory
+from ppo_jax.export.exporter import model_outputs
 from ppo_jax.loggers.jsonl import RunLogs
 from ppo_jax.loggers.wandb import WandbCallback
 from ppo_jax.run import checkpoints, directory, recovery, writer
@@ -177,7 +177,7 @@ class ActiveRun:
             self._kept = recovery.branch(plan.start, run, config.checkpoint.keep_best)
             RunLogs(path, config, plan.start.step).close()
         self._kept = writer.prune(self._kept, config.checkpoint)
-        self._export_dir.complete(self._kept)
+        self._export_dir.export_missing(self._kept)
         for note in plan.notes:
             info(note)
 
@@ -236,7 +236,10 @@ def _device_gap(setup: TrainingSetup, precision: str, checkpoint: Checkpoint) ->
     saved, gaps = checkpoints.read(checkpoint), []
     for name, exporter in setup.exporters.items():
         learner = setup.ppo.learners[name]
-        arguments = exporter.weights(saved), exporter.real_inputs(saved, checkpoint.record["iteration"])
+        arguments = (
+            exporter.weights(saved),
+            exporter.verification_inputs(saved, checkpoint.record["iteration"]),
+        )
         as_trained = functools.partial(model_outputs, learner.policy, forward=learner.backend.forward)
         actual, expected = jax.jit(as_trained)(*arguments), exporter.reference(*arguments)
         compared = [key for key in ("action_probs", "action_mean") if key in expected]

@@ -19,7 +19,7 @@ from ppo_jax.config.resolve import EnvShape, resolve
 from ppo_jax.config.schema import Config
 from ppo_jax.demos import dataset
 from ppo_jax.errors import UsageError
-from ppo_jax.export.model import OnnxExporter
+from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.policy.policy import Policy
 from ppo_jax.run.timeline import Timeline
 from ppo_jax.training import memory

@@ -13,7 +13,7 @@ from ppo_jax.algo.metrics import Metrics
 from ppo_jax.loggers.progress import Progress
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.timeline import EarlyStopping
-from ppo_jax.run.writer import Save
+from ppo_jax.run.writer import PendingCheckpoint
 from ppo_jax.training import rows
 from ppo_jax.training.outputs import RunOutputs
 from ppo_jax.training.programs.base import TrainProgram
@@ -265,7 +265,9 @@ class RunController:
             info(f"At step {row['step']:,} it is in lesson {lesson}{f', {name}' if name else ''}.")
 
     def _save(self, outcome: Mapping[str, Any], snapshot: Snapshot, only_if_best: bool) -> bool:
-        return self._outputs.writer.offer(Save({**outcome, **self._record}, snapshot, only_if_best))
+        return self._outputs.writer.offer(
+            PendingCheckpoint({**outcome, **self._record}, snapshot, only_if_best)
+        )
 
     def _elapsed(self, at: float) -> float:
         return round(self._earlier_seconds + at - self._began, 4)

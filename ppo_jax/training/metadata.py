@@ -51,7 +51,7 @@ def describe(request: RunRequest, plan: ResumePlan, setup: TrainingSetup, run: R
         "agents": dict(splitter.agents),
         "behaviors": {name: spec.to_json() for name, spec in splitter.specs.items()},
         "preset": changes.preset_of(request.config) or before.get("preset"),
-        "given": sorted({*before.get("given", ()), *dotted(changes.given_settings(request.config))}),
+        "given": sorted({*before.get("given", ()), *dotted(changes.explicit_settings(request.config))}),
         "settings": config.model_dump(),
     }
 

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ppo_jax.config.schema import Config
-from ppo_jax.export.exporter import ExportDirectory, ExportWorker
-from ppo_jax.export.model import OnnxExporter
+from ppo_jax.export.directory import ExportDirectory, ExportThread
+from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.loggers.jsonl import RunLogs
 from ppo_jax.run.callbacks import STOP, Callback, Status
 from ppo_jax.run.checkpoints import Arrays
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.index import Checkpoint
-from ppo_jax.run.writer import Writer
+from ppo_jax.run.writer import CheckpointWriter
 from ppo_jax.utils.files import writing_the_run
 from ppo_jax.utils.json import json_safe
 
@@ -76,12 +76,12 @@ class RunOutputs:
         self.callbacks = callbacks
         with writing_the_run():
             self._logs = RunLogs(run.path, config, kept[-1].step if kept else 0)
-        self.export_worker = ExportWorker(export_dir, exporters)
-        self.writer = Writer(run, kept, config.checkpoint, self._logs.sync, self._committed)
+        self.export_thread = ExportThread(export_dir, exporters)
+        self.writer = CheckpointWriter(run, kept, config.checkpoint, self._logs.sync, self._committed)
 
     def _committed(self, checkpoint: Checkpoint, arrays: Arrays, kept: list[Checkpoint]) -> None:
         self.callbacks.post("on_checkpoint", checkpoint.step, checkpoint.path)
-        self.export_worker.committed(checkpoint, arrays, kept)
+        self.export_thread.enqueue(checkpoint, arrays, kept)
 
     def log_metrics(self, row: Mapping[str, Any]) -> None:
         with writing_the_run():
@@ -96,7 +96,7 @@ class RunOutputs:
     def poll(self) -> None:
         """Passes the background threads' events and failures to the callbacks."""
         self.callbacks.deliver()
-        for worker in (self.writer, self.export_worker):
+        for worker in (self.writer, self.export_thread):
             try:
                 worker.check()
             except Exception as error:
@@ -105,17 +105,17 @@ class RunOutputs:
     def seconds_to_close(self) -> float:
         """Estimates how long `close` would take, with one more checkpoint to go."""
         return sum(
-            (1 + len(worker.unfinished())) * worker.longest for worker in (self.writer, self.export_worker)
+            (1 + len(worker.unfinished())) * worker.longest for worker in (self.writer, self.export_thread)
         )
 
     def close(self, abandon: bool = False) -> None:
         """Waits until all is saved and exported, or with `abandon` for just the jobs under way."""
         try:
             self.writer.close(abandon)
-            self.export_worker.close(abandon)
+            self.export_thread.close(abandon)
         except BaseException:  # a second signal: nothing may go on writing once the lock is gone
             self.writer.close(abandon=True)
-            self.export_worker.close(abandon=True)
+            self.export_thread.close(abandon=True)
             raise
         finally:
             with writing_the_run():

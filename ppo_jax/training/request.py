@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ppo_jax.config.load import validated
+from ppo_jax.config.load import validate_config
 from ppo_jax.config.schema import Config, Origin
 from ppo_jax.config.values import merged
 from ppo_jax.demos import dataset
@@ -103,6 +103,6 @@ def _with_env(config: Config, source: EnvSource) -> Config:
             )
     if env_settings and origin and origin.preset is not None and env_settings["id"] != config.env.id:
         origin = Origin(origin.name, {key: value for key, value in origin.preset.items() if key != "env.id"})
-    result = validated(merged(settings, {"env": env_settings}))
+    result = validate_config(merged(settings, {"env": env_settings}))
     result._origin = origin
     return result

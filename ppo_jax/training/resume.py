@@ -42,20 +42,20 @@ class ResumePlan:
 
 def make_plan(request: RunRequest) -> ResumePlan:
     """Returns the plan for a request, or refuses one that would continue a run with other settings."""
-    checkpoints.check_place(request.run_dir)
+    checkpoints.check_path(request.run_dir)
     plan = ResumePlan(request.config)
     sources = {"init_from": request.init_from, "resume_from": request.resume_from}
     if directory.is_run(request.run_dir):
         run = RunDirectory.open(request.run_dir)
         plan.record = run.record
-        plan.kept, plan.damaged = recovery.survey(run)
+        plan.kept, plan.damaged = recovery.verify_checkpoints(run)
         if plan.kept:
             plan.start, plan.origin = plan.kept[-1], run.record["origin"]
             _continue(plan, request, run.config(), run.record, request.run_dir)
             return plan
         # Nothing was saved, so any settings will do. Unless they differ, it starts as it did before.
-        if not any(sources.values()) and not changes.continued(run.config(), request.config, False)[1]:
-            plan.config = changes.continued(run.config(), request.config, False)[0]
+        if not any(sources.values()) and not changes.continue_config(run.config(), request.config, False)[1]:
+            plan.config = changes.continue_config(run.config(), request.config, False)[0]
             sources |= run.record["origin"]
     else:
         directory.check_vacant(request.run_dir)
@@ -72,7 +72,7 @@ def make_plan(request: RunRequest) -> ResumePlan:
 def _continue(plan: ResumePlan, request: RunRequest, stored: Config, record: Any, where: object) -> None:
     """Fills in the settings and notes of a plan that continues the run or checkpoint at `where`."""
     same_preset = changes.preset_of(request.config) == record["preset"]
-    plan.config, plan.changes = changes.continued(stored, request.config, same_preset)
+    plan.config, plan.changes = changes.continue_config(stored, request.config, same_preset)
     stored_env, requested_env = record["env"]["env_id"], request.env.label(plan.config)
     if requested_env is None:
         raise UsageError(
@@ -86,7 +86,7 @@ def _continue(plan: ResumePlan, request: RunRequest, stored: Config, record: Any
     if stored_env != requested_env and all(change.key != "env.id" for change in plan.changes):
         plan.changes.append(Change("env", stored_env, requested_env))
     if not request.allow_changes:
-        changes.refuse(plan.changes, where)
+        changes.refuse_changes(plan.changes, where)
     for change in plan.changes:
         extends = change.key == "total_steps" and change.new > change.old
         plan.notes.append(_extension_note(plan, change) if extends else f"Changing {change}")

@@ -7,7 +7,7 @@ import numpy as np
 
 from ppo_jax.config.schema import Config
 from ppo_jax.errors import UsageError
-from ppo_jax.export.model import OnnxExporter
+from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.policy.policy import Weights
 from ppo_jax.run import checkpoints, directory
 from ppo_jax.run.index import Checkpoint

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ppo_jax.errors import TrainingError
-from ppo_jax.utils.json import json_text as json_text
 
 PARTIAL = ".partial"  # the suffix of whatever is being written or deleted
 
@@ -76,7 +75,7 @@ def remove(path: Path) -> None:
     _delete(path.rename(draft_of(path)))
 
 
-def sweep(folder: Path) -> None:
+def remove_partial_files(folder: Path) -> None:
     """Deletes the temporary files that a killed process left in `folder`."""
     for leftover in folder.glob(f".*{PARTIAL}*"):
         _delete(leftover)

@@ -14,7 +14,7 @@ import psutil
 from ppo_jax.config.schema import EnvConfig
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.export.runtime import OnnxPolicy
-from ppo_jax.inference.envs import open_env
+from ppo_jax.inference.envs import open_episode_env
 from ppo_jax.inference.players import model_players
 from ppo_jax.inference.video import seconds_per_step
 from ppo_jax.watch.models import Model, ModelIndex
@@ -137,7 +137,7 @@ class PlaybackSession:
         panel = self._panels[position] if position < len(self._panels) else None
         if (panel and panel.model == model) or not (policy := self._index.load(model)):
             return False
-        env = panel.env if panel else open_env(self._settings(policy), render=True)
+        env = panel.env if panel else open_episode_env(self._settings(policy), render=True)
         try:
             players = model_players(env, self._index.source, policy, self._seed)
         except UsageError:

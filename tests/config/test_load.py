@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ppo_jax.config import load
 from ppo_jax.config.errors import SYNONYMS
-from ppo_jax.config.load import dump_config, load_config, preset_names, validated
+from ppo_jax.config.load import dump_config, load_config, preset_names, validate_config
 from ppo_jax.config.schema import Config, Origin, PPOConfig
 from ppo_jax.config.values import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 from ppo_jax.config.yaml import YamlError, read_yaml
@@ -38,7 +38,7 @@ def presets(tmp_path, monkeypatch):
     monkeypatch.setattr(load, "_presets", lambda: folder)
 
 
-def given_settings(config):
+def explicit_settings(config):
     return config.model_dump(exclude_unset=True)
 
 
@@ -70,13 +70,13 @@ def test_values_read_alike_in_files_and_overrides(loaded, text, value):
     ["", "# nothing\n", "---\n", "ppo:\n", "ppo: {}\nenv:\n  kwargs:\n", "behaviors:\n  a:\n", "---\n---\n"],
 )
 def test_empty_is_like_absent(loaded, text):
-    assert given_settings(loaded(text)) == {}
+    assert explicit_settings(loaded(text)) == {}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_files_as_windows_saves_them(loaded, encoding):
     config = loaded("seed: 3\r\nenv:\r\n  id: café\r\n".encode(encoding))
-    assert given_settings(config) == {"seed": 3, "env": {"id": "café"}}
+    assert explicit_settings(config) == {"seed": 3, "env": {"id": "café"}}
 
 
 def test_anchors_and_merge_keys(loaded):
@@ -114,7 +114,7 @@ def test_overrides(loaded):
         *["network.hidden=[32,32]", "ppo.target_kl=null", "seed=bad", "seed=2", "ppo={epochs: 1e1}"],
         *["env.kwargs={}", "env.id=C:/x.py:Name", "logging.wandb={}"],
     )
-    assert given_settings(config) == {
+    assert explicit_settings(config) == {
         "seed": 2,
         "env": {"id": "C:/x.py:Name"},
         "network": {"hidden": [32, 32]},
@@ -312,7 +312,7 @@ def test_constructors_take_tuples_numpy_and_sections():
         env={"params": {"goal": np.array([0.5, 1.0]), "size": (1, 2)}},
         ppo=PPOConfig(gamma=np.float32(0.5)),
     )
-    assert given_settings(config) == {
+    assert explicit_settings(config) == {
         "seed": 3,
         "network": {"hidden": [8, 8], "shared": True},
         "env": {"params": {"goal": [0.5, 1.0], "size": [1, 2]}},
@@ -328,8 +328,8 @@ def test_constructors_raise_the_same_messages():
     assert "behaviors.a.ppo.clip=0" in refusal(Config, behaviors={"a": {"ppo": {"clip": 0}}})
     assert "env.kwargs.f=" in refusal(Config, env={"kwargs": {"f": print}})
     assert "10,000 values" in refusal(Config, env={"kwargs": {"map": np.broadcast_to(0, (10**5, 10**5))}})
-    assert "keys must be text" in refusal(validated, {1: 2})
-    assert "self is not a setting" in refusal(validated, {"self": 2})
+    assert "keys must be text" in refusal(validate_config, {1: 2})
+    assert "self is not a setting" in refusal(validate_config, {"self": 2})
 
 
 LOOKALIKES = [

@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Dict, MultiDiscrete
 import ppo_jax as pj
 from ppo_jax import spaces
 from ppo_jax.export.__main__ import main
-from ppo_jax.export.model import OnnxExporter, model_outputs
+from ppo_jax.export.exporter import OnnxExporter, model_outputs
 from tests.policy.cases import quickly, random_mask, random_obs, random_weights
 from tests.training import small
 

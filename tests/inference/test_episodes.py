@@ -18,7 +18,7 @@ from ppo_jax.config.schema import EnvConfig
 from ppo_jax.envs import episode_rules
 from ppo_jax.inference.actors import Players
 from ppo_jax.inference.env_config import env_settings
-from ppo_jax.inference.envs import HostEpisodeEnv, open_env
+from ppo_jax.inference.envs import HostEpisodeEnv, open_episode_env
 from ppo_jax.inference.episodes import run_episodes
 from ppo_jax.inference.players import model_players
 from ppo_jax.watch.models import Model
@@ -108,7 +108,7 @@ def drift(tmp_path_factory):
 
 def play(run, behavior=None, max_envs=1):
     policy = pj.load_policy(run, behavior=behavior)
-    with contextlib.closing(open_env(env_settings(run, policy, None), max_envs)) as env:
+    with contextlib.closing(open_episode_env(env_settings(run, policy, None), max_envs)) as env:
         return run_episodes(env, model_players(env, run, policy, SEED), EPISODES, SEED)
 
 
@@ -160,7 +160,7 @@ def test_every_command_plays_the_same_episodes(drift, tmp_path, capsys):
     assert_allclose([episode.sum() for episode in rewards], expected.returns, 1e-4)
 
     policy = pj.load_policy(drift)
-    env = open_env(env_settings(drift, policy, None))
+    env = open_episode_env(env_settings(drift, policy, None))
     panel = Panel(env, Model(drift, 0), model_players(env, drift, policy, SEED))
     for _ in range(2):  # the second time shows that its memory was cleared
         panel.start(SEED, swap_sides=False)
@@ -182,7 +182,7 @@ class Counter:
 @pytest.mark.parametrize(
     "make_env",
     [
-        lambda: open_env(EnvConfig(**LADDER)),
+        lambda: open_episode_env(EnvConfig(**LADDER)),
         lambda: HostEpisodeEnv(pool(2)),
         lambda: HostEpisodeEnv(Ladders(3)),
     ],

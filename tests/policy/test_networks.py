@@ -35,7 +35,7 @@ def kernels(policy, under):
 def test_a_layer_with_its_norm_matches_numpy():
     policy, rng = make(hidden=[4], layer_norm=True), np.random.default_rng(0)
     weights, obs = random_weights(policy, rng), random_obs(OBSERVATIONS["vector"], rng, 2)
-    value = quickly(lambda w: policy.infer(w, obs, None, policy.no_memory(2)).value)(weights)
+    value = quickly(lambda w: policy.infer(w, obs, None, policy.initial_memory(2)).value)(weights)
 
     moments, returns, body = weights.obs_moments["obs"], weights.return_moments, weights.params["critic"]
     x = np.clip((obs["obs"] - moments.mean) / np.sqrt(moments.var), -10, 10)
@@ -123,7 +123,7 @@ def test_only_the_value_depends_on_what_only_the_critic_sees(name):
 
     @quickly
     def infer(weights, obs):
-        inference = policy.infer(weights, obs, None, policy.no_memory(8))
+        inference = policy.infer(weights, obs, None, policy.initial_memory(8))
         return jnp.hstack([inference.distribution.probs(), inference.memory]), inference.value
 
     acting, value = infer(weights, obs)
@@ -140,7 +140,9 @@ def test_bfloat16_leaves_parameters_outputs_and_memory_in_float32(name):
     def run(obs):
         weights = policy.init(jax.random.key(0))
         features = policy.featurize(weights.obs_moments, obs)
-        return weights, policy.forward(weights.params, features, policy.no_memory(2), jnp.zeros((3, 2), bool))
+        return weights, policy.forward(
+            weights.params, features, policy.initial_memory(2), jnp.zeros((3, 2), bool)
+        )
 
     results = jax.eval_shape(run, random_obs(NESTED, np.random.default_rng(0), 6))
     assert {x.dtype.name for x in jax.tree.leaves(results)} == {"float32"}

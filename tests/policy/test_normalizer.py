@@ -12,7 +12,7 @@ update, standardize = jax.jit(normalizer.update), jax.jit(normalizer.standardize
 
 
 def moments_of(batches, shape):
-    moments = normalizer.no_moments(shape)
+    moments = normalizer.empty_moments(shape)
     for batch in batches:
         moments = update(moments, batch)
     return moments
@@ -39,7 +39,9 @@ def test_the_pixels_of_a_channel_share_their_moments(shape, axes):
 def test_standardizing_scales_clips_and_only_centres_a_constant():
     moments = Moments(np.float32(9), np.array([1.0, 0.0, 7.0]), np.array([4.0, 1e-4, 0.0]))
     assert_allclose(standardize(moments, np.array([[5.0, -1.0, 7.5]])), [[2, -10, 0.5]], rtol=1e-6)
-    assert_array_equal(standardize(normalizer.no_moments((3,)), np.array([[5.0, -1.0, 7.5]])), [[5, -1, 7.5]])
+    assert_array_equal(
+        standardize(normalizer.empty_moments((3,)), np.array([[5.0, -1.0, 7.5]])), [[5, -1, 7.5]]
+    )
 
 
 def test_the_count_goes_on_past_int32():

@@ -55,7 +55,9 @@ def test_an_encoder_gets_each_leaf_as_floats_by_key(file):
     config = NetworkConfig(hidden=[], encoder=f"{file}:Picks", encoder_kwargs={"row": 7})
     policy, rng = Policy(BehaviorSpec(space, Discrete(2)), config, False), np.random.default_rng(0)
     weights, obs = random_weights(policy, rng), random_obs(space, rng, 4)
-    outputs = quickly(lambda params: policy.forward(params, policy.featurize({}, obs), policy.no_memory(4)))
+    outputs = quickly(
+        lambda params: policy.forward(params, policy.featurize({}, obs), policy.initial_memory(4))
+    )
     parts = [obs["obs.eye"][:, :, 7, 0] / 255, np.eye(2)[obs["obs.hand.0"]], obs["obs.hand.1"][:, 1]]
     head = weights.params["actor_head"]
     assert_allclose(outputs(weights.params).head, np.hstack(parts) @ head["kernel"] + head["bias"], atol=1e-5)

@@ -53,7 +53,7 @@ def test_an_env_count_that_does_not_divide_names_the_nearest():
     with pytest.raises(
         pj.UsageError, match=r"num_envs=10 does not divide among 4 devices. Try 8 or 12, or devices=2"
     ):
-        resolve(small.config(env={"num_envs": 10}), EnvShape({"agent": 1}, 200, collectives=4))
+        resolve(small.config(env={"num_envs": 10}), EnvShape({"agent": 1}, 200, num_devices=4))
 
 
 @given(st.integers(1, 64), st.integers(10**3, 10**9), st.sampled_from([1, 16]), st.integers(1, 5))

@@ -10,8 +10,8 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 import ppo_jax as pj
+from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.export.lowering.template import Template
-from ppo_jax.export.model import OnnxExporter
 from ppo_jax.run import checkpoints, directory
 from ppo_jax.utils import files
 from tests.training import small
@@ -56,7 +56,7 @@ def remove(path):
     (path.rename(files.draft_of(path)) / "SHA256SUMS").unlink()
     kill()
 files.remove = remove""",
-    "export": "from ppo_jax.export import model; model.append_metadata = kill",
+    "export": "from ppo_jax.export import exporter; exporter.append_metadata = kill",
 }
 
 

@@ -31,6 +31,8 @@ _ABSENT = np.zeros(0, bool)  # in place of an array that this env does not have
 
 
 class ActingWeights(NamedTuple):
+    """ActingWeights holds what the acting kernel reads, prepared once for a whole rollout."""
+
     params: jax.Array  # flat
     obs_moments: dict[str, Moments]
 

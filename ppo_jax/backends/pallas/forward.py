@@ -18,12 +18,12 @@ _MORE_PROGRAMS = 4
 
 def forward_grid(rows: int, tuning: Tuning) -> tuple[int]:
     """Returns the grid of a kernel that makes a forward pass over so many rows."""
-    return (tuning.deal(rows, _MORE_PROGRAMS * tuning.programs)[0],)
+    return (tuning.split_rows(rows, _MORE_PROGRAMS * tuning.programs)[0],)
 
 
 def for_own_rows(rows: int, tuning: Tuning, one_pass: Callable[[Span], None]) -> None:
     """Calls `one_pass` for each block of rows that falls to this program. The last may pass the end."""
-    program, passes = pl.program_id(0), tuning.deal(rows, _MORE_PROGRAMS * tuning.programs)[1]
+    program, passes = pl.program_id(0), tuning.split_rows(rows, _MORE_PROGRAMS * tuning.programs)[1]
     repeat(passes, lambda i: one_pass(((program * passes + i) * tuning.rows, tuning.rows)))
 
 

@@ -88,7 +88,7 @@ class Gradient:
 
     @property
     def _deal(self) -> tuple[int, int]:
-        return self.tuning.deal(self._rows, self.tuning.programs // self.layout.bodies)
+        return self.tuning.split_rows(self._rows, self.tuning.programs // self.layout.bodies)
 
     def __call__(self, params: Packed, inputs: Inputs, totals: jax.Array) -> MeanGradient:
         """Returns the gradient on the minibatch whose index is `totals[0]`, as in `UpdateState`."""

@@ -48,7 +48,7 @@ def _iteration(backend: XlaBackend, workload: Workload) -> Callable[[Trial], Any
         weights, observation, noise, batch, minibatches, adam, hp = trial
         acting_weights, memory = (
             backend.acting_weights(weights),
-            backend.policy.no_memory(workload.num_agents),
+            backend.policy.initial_memory(workload.num_agents),
         )
 
         def act(inputs: Any, _: None) -> Any:

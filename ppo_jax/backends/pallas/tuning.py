@@ -58,7 +58,7 @@ class Tuning:
         has_tensor_memory = capability.partition(".")[0] in ("10", "11")
         return cls(stages=1 if has_tensor_memory else cls.stages, streamed=not fits)
 
-    def deal(self, rows: int, programs: int) -> tuple[int, int]:
+    def split_rows(self, rows: int, programs: int) -> tuple[int, int]:
         """Shares `rows` among at most `programs`: how many are used, and the passes that each makes."""
         passes = -(-rows // self.rows)
         each = 1 if self.streamed else -(-passes // max(programs, 1))

@@ -8,7 +8,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from ppo_jax.config.load import validated
+from ppo_jax.config.load import validate_config
 from ppo_jax.config.resolve import MAX_BATCH
 from ppo_jax.config.rl_zoo.env import env_section
 from ppo_jax.config.rl_zoo.network import network_section
@@ -70,7 +70,7 @@ def convert(name: str, zoo_settings: Mapping[str, Any], built_in: Collection[str
     entry.finish(_HARMLESS, _REASONS)
 
     try:
-        validated(settings | {"env": {}})  # env_section has checked the env's settings
+        validate_config(settings | {"env": {}})  # env_section has checked the env's settings
     except SettingError as error:
         key = _ZOO_KEYS.get(str(error.key[-1]) if error.key else "", format_key(error.key))
         raise SettingError(f"{key} cannot be converted: {error}", (key,)) from None

@@ -6,7 +6,7 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
-from ppo_jax.config.values import SettingError, clipped, format_value
+from ppo_jax.config.values import SettingError, format_value, shorten
 
 _MAX_EXPRESSION_LENGTH = 2_000
 
@@ -72,7 +72,7 @@ class Entry:
                 self.note(name, value, f"left out. {reason}")
 
     def _format_setting(self, name: str, value: Any) -> str:
-        return f"{self.prefix}{clipped(name)}={format_value(value)}"
+        return f"{self.prefix}{shorten(name)}={format_value(value)}"
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def _parse_expression(text: str, key: str) -> Any:
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         reason = error.msg if isinstance(error, SyntaxError) else "it is too involved"
         raise SettingError(
-            f"{key} is not a Python expression that can be read ({clipped(reason, 80)}). "
+            f"{key} is not a Python expression that can be read ({shorten(reason, 80)}). "
             "Check its brackets and commas.",
             (key,),
         ) from None

@@ -11,10 +11,10 @@ import numpy as np
 
 from ppo_jax.envs.base import Env, EnvParams
 from ppo_jax.envs.checker import purity, rollout, trace
-from ppo_jax.envs.checker.findings import EnvCheckError, Finding
+from ppo_jax.envs.checker.findings import EnvCheckError, EnvFinding
 from ppo_jax.utils import imports
 
-__all__ = ["EnvCheckError", "Finding", "check", "quick_check"]
+__all__ = ["EnvCheckError", "EnvFinding", "check", "quick_check"]
 
 
 def quick_check(env: Env, params: EnvParams) -> None:
@@ -30,21 +30,21 @@ def check(
     max_episode_steps: int | None = None,
     steps: int = 1000,
     seed: int = 0,
-) -> list[Finding]:
+) -> list[EnvFinding]:
     """Returns the findings for a JAX env, errors first.
 
     If tracing shows no mistake, it goes on to take `steps` random steps in each of a few envs.
     `max_episode_steps` replaces the env's own limit, as the setting does.
     """
     if problems := trace.find_problems(env, params):
-        return [Finding("error", problem) for problem in problems]
+        return [EnvFinding("error", problem) for problem in problems]
 
     limit = max_episode_steps or env.max_episode_steps
     try:
         impurities = list(purity.find_impurities(env, params))
         state, record = rollout.roll_out(env, params, limit, steps, seed)
     except Exception as error:
-        return [Finding("error", imports.explain("Running a compiled batch of the env", error))]
+        return [EnvFinding("error", imports.explain("Running a compiled batch of the env", error))]
     findings = [
         *rollout.value_findings(env, state, record),
         *impurities,
@@ -54,14 +54,14 @@ def check(
     return sorted(findings, key=lambda finding: finding.severity != "error")
 
 
-def _render_findings(env: Env, state: Any, params: EnvParams) -> Iterator[Finding]:
+def _render_findings(env: Env, state: Any, params: EnvParams) -> Iterator[EnvFinding]:
     """Yields a warning if the env has a `render` that fails or does not return a picture."""
     if type(env).render is Env.render:
         return
     try:
         frame = env.render(state, params)
     except Exception as error:
-        yield Finding("warning", imports.explain("render(state, params)", error))
+        yield EnvFinding("warning", imports.explain("render(state, params)", error))
         return
     if not isinstance(frame, np.ndarray):
         description = "None" if frame is None else f"a {type(frame).__name__}"
@@ -69,6 +69,6 @@ def _render_findings(env: Env, state: Any, params: EnvParams) -> Iterator[Findin
         description = f"{frame.dtype} of shape {frame.shape}"
     else:
         return
-    yield Finding(
+    yield EnvFinding(
         "warning", f"render returns {description}. Return a numpy array of uint8, [height, width, 3]."
     )

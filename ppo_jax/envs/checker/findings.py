@@ -10,8 +10,8 @@ from ppo_jax.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Finding:
-    """A Finding is a mistake in an env, and how to fix it. What an env may do on purpose is a warning."""
+class EnvFinding:
+    """An EnvFinding is a mistake in an env, and how to fix it. What an env may do on purpose is a warning."""
 
     severity: Literal["error", "warning"]
     message: str

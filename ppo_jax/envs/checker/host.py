@@ -6,7 +6,7 @@ from gymnasium.spaces import Box
 from ppo_jax import spaces
 from ppo_jax.config.schema import EnvConfig
 from ppo_jax.envs import registry
-from ppo_jax.envs.checker.findings import Finding
+from ppo_jax.envs.checker.findings import EnvFinding
 from ppo_jax.envs.host.base import episode_seed
 from ppo_jax.envs.host.buffers import StepLayouts
 from ppo_jax.envs.host.commands import RESET, STEP, SharedBuffers
@@ -15,14 +15,14 @@ from ppo_jax.envs.host.sync import EnvError, SyncEnvs
 from ppo_jax.errors import TrainingError, UsageError
 
 
-def check(settings: EnvConfig, steps: int, seed: int) -> list[Finding]:
+def check(settings: EnvConfig, steps: int, seed: int) -> list[EnvFinding]:
     """Plays the same random actions in two copies of the env, and returns what is wrong with them."""
     factory = registry.env_factory(settings)
     env = factory.make_host_env()
     try:
         layouts = StepLayouts(probe(env, factory.label, settings.timeout_seconds).spec, 1)
     except (UsageError, TrainingError) as error:
-        return [Finding("error", str(error))]
+        return [EnvFinding("error", str(error))]
 
     def play() -> np.ndarray:
         """Returns the reports of a new copy, as words `[1 + steps, size]`."""
@@ -44,20 +44,20 @@ def check(settings: EnvConfig, steps: int, seed: int) -> list[Finding]:
     try:
         first, second = play(), play()
     except EnvError as failure:
-        return [Finding("error", f"The env {str(failure).rstrip()}")]
+        return [EnvFinding("error", f"The env {str(failure).rstrip()}")]
 
     arrays, findings = layouts.report.views(first), []
     for name, leaf in (spaces.leaves(layouts.spec.observation_space, "obs") | {"reward": None}).items():
         values = arrays[name]
         if not np.isfinite(values).all():
-            findings.append(Finding("error", f"{name} has NaN or infinity. Look for a division by zero."))
+            findings.append(EnvFinding("error", f"{name} has NaN or infinity. Look for a division by zero."))
         elif isinstance(leaf, Box) and ((values < leaf.low) | (values > leaf.high)).any():
             problem = f"{name} runs from {values.min():.4g} to {values.max():.4g}, outside its space."
-            findings.append(Finding("warning", f"{problem} Widen the space, or clip the values."))
+            findings.append(EnvFinding("warning", f"{problem} Widen the space, or clip the values."))
     if (differs := (first != second).any(1)).any():
         problem = (
             f"The env is not deterministic given its seed: two copies differ at step {differs.argmax()}."
         )
         hint = "Draw from self.np_random after super().reset(seed=seed), or resuming will not be exact."
-        findings.append(Finding("warning", f"{problem} {hint}"))
+        findings.append(EnvFinding("warning", f"{problem} {hint}"))
     return findings

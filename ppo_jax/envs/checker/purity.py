@@ -9,13 +9,13 @@ import jax
 import numpy as np
 
 from ppo_jax.envs.base import Env, EnvParams
-from ppo_jax.envs.checker.findings import Finding
+from ppo_jax.envs.checker.findings import EnvFinding
 from ppo_jax.envs.checker.trace import step_arguments
 
 _DEPTH = 4  # how many levels of containers are searched within an attribute; this also ends any cycle
 
 
-def find_impurities(env: Env, params: EnvParams) -> Iterator[Finding]:
+def find_impurities(env: Env, params: EnvParams) -> Iterator[EnvFinding]:
     """Traces each method twice, and yields a warning for each kind of side effect that it had.
 
     Call it after a first trace, which may harmlessly fill caches.
@@ -36,19 +36,19 @@ def find_impurities(env: Env, params: EnvParams) -> Iterator[Finding]:
     used_rngs = [name for name, state in _global_rng_states().items() if state != rng_states[name]]
 
     if changed:
-        yield Finding(
+        yield EnvFinding(
             "warning",
             f"reset or step changes {', '.join(f'self.{name}' for name in changed)}. Under jit that "
             "happens only once. Keep all that changes in the state, and draw with jax.random.",
         )
     if used_rngs:
-        yield Finding(
+        yield EnvFinding(
             "warning",
             f"reset or step draws from {' and '.join(used_rngs)}. Under jit that happens only once, and "
             "every episode gets the same number. Use jax.random with the key.",
         )
     if unrepeatable and not (changed or used_rngs):
-        yield Finding(
+        yield EnvFinding(
             "warning",
             f"Two calls of {' or '.join(unrepeatable)} with the same arguments compute different things. "
             "Under jit, numpy generators, clocks and globals are read only once. "

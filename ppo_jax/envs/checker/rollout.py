@@ -14,7 +14,7 @@ from gymnasium.spaces import Box
 
 from ppo_jax import spaces
 from ppo_jax.envs.base import Env, EnvParams, TimeStep
-from ppo_jax.envs.checker.findings import Finding, state_leaves
+from ppo_jax.envs.checker.findings import EnvFinding, state_leaves
 from ppo_jax.envs.vector import strip_weak_type
 
 NUM_ENVS = 16
@@ -244,7 +244,7 @@ def _find_bad_values(
     return bad_values
 
 
-def value_findings(env: Env, state: Any, record: RolloutRecord) -> Iterator[Finding]:
+def value_findings(env: Env, state: Any, record: RolloutRecord) -> Iterator[EnvFinding]:
     """Yields a finding for the earliest bad value of each array."""
     leaves = spaces.leaves(env.observation_space, "obs")
     shapes = {name: array.shape for name, array in (leaves | state_leaves(state)).items()}
@@ -257,7 +257,7 @@ def value_findings(env: Env, state: Any, record: RolloutRecord) -> Iterator[Find
         episode_step = record.episode_step[step_and_env]
         when = "after reset" if method == "reset" else f"after step {episode_step} of an episode"
         if kind == "empty":
-            yield Finding(
+            yield EnvFinding(
                 "error",
                 f"action_mask allows no choice in branch {bad_value.flat_index[step_and_env]} {when}. "
                 "Always allow one, such as doing nothing, or end the episode there.",
@@ -268,34 +268,34 @@ def value_findings(env: Env, state: Any, record: RolloutRecord) -> Iterator[Find
         if kind == "outside":
             low, high = (bound[index].item() for bound in _bounds(leaves[name]))
             hint = "Widen observation_space, or clip the value."
-            yield Finding("error", f"{fact}, outside its bounds [{low:.7g}, {high:.7g}]. {hint}")
+            yield EnvFinding("error", f"{fact}, outside its bounds [{low:.7g}, {high:.7g}]. {hint}")
         else:
-            yield Finding("warning" if kind == "starts infinite" else "error", f"{fact}. {_NAN_ADVICE}")
+            yield EnvFinding("warning" if kind == "starts infinite" else "error", f"{fact}. {_NAN_ADVICE}")
 
 
-def learnability_findings(record: RolloutRecord, limit: int | None) -> Iterator[Finding]:
+def learnability_findings(record: RolloutRecord, limit: int | None) -> Iterator[EnvFinding]:
     """Yields a warning for each thing that would make the env hard or impossible to learn."""
     tried = f"in {record.episode_step.size:,} random steps"
     if not record.key_matters.any():
-        yield Finding(
+        yield EnvFinding(
             "warning",
             "reset ignores its key: every episode starts alike, so the policy may only learn that start. "
             "Draw the start with jax.random and the key.",
         )
     if limit is None and not record.ended.any():
-        yield Finding(
+        yield EnvFinding(
             "warning",
             f"No episode ended {tried}, and there is no time limit, so no return would be reported. "
             "Set max_episode_steps.",
         )
     if not record.rewarded.any():
-        yield Finding(
+        yield EnvFinding(
             "warning",
             f"The reward was always 0 {tried}, which leaves nothing to learn from. "
             "Pass reward= to the TimeStep, or reward progress if the goal is hard to reach by chance.",
         )
     if not record.action_matters.any():
-        yield Finding(
+        yield EnvFinding(
             "warning",
             f"Actions had no effect {tried}: two different ones always gave the same state, observation "
             "and reward. Check that step uses its action, and returns the new state.",

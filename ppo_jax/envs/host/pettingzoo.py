@@ -10,7 +10,7 @@ import numpy as np
 
 from ppo_jax import spaces
 from ppo_jax.envs.host import masks
-from ppo_jax.envs.multi_agent import FLAGS, BehaviorGroup, MultiAgentSpec, blank, stacked
+from ppo_jax.envs.multi_agent import FLAGS, BehaviorGroup, MultiAgentSpec, placeholder, stack_space
 from ppo_jax.errors import UsageError
 from ppo_jax.spaces import BehaviorSpec
 
@@ -73,8 +73,8 @@ class PettingZooAdapter(gymnasium.Env):
             spec = BehaviorSpec(obs_space, action_space, has_mask and bool(spaces.branches(action_space)))
             spaces.leaves(obs_space, f"{name}'s observation space")  # which refuses an unsupported one
             groups[name] = BehaviorGroup(spec, len(agents))
-            stacked_leaves = spaces.leaves(stacked(obs_space, len(agents)), "obs")
-            self._blanks[name] = {path: blank(leaf) for path, leaf in stacked_leaves.items()}
+            stacked_leaves = spaces.leaves(stack_space(obs_space, len(agents)), "obs")
+            self._blanks[name] = {path: placeholder(leaf) for path, leaf in stacked_leaves.items()}
         self.agent_spec = MultiAgentSpec(groups)
         self.observation_space = self.agent_spec.observation_space()
         self.action_space = self.agent_spec.action_space()

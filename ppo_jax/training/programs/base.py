@@ -12,7 +12,7 @@ from ppo_jax.algo.hyperparams import TracedInputs
 from ppo_jax.algo.metrics import Metrics
 from ppo_jax.algo.ppo import PPO
 from ppo_jax.config.schema import Config
-from ppo_jax.export.model import OnnxExporter
+from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.policy.policy import Weights
 from ppo_jax.run.checkpoints import Arrays
 from ppo_jax.training import memory, signals

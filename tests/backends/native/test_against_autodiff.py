@@ -164,7 +164,7 @@ def test_activations_hold_over_the_whole_range_of_floats_and_keep_nan(activation
         }[activation]
     features = policy.blank_features(len(x))._replace(vector=x[:, None].astype(np.float32))
     for isa in BUILDS:
-        head = native(policy, isa).forward(params, features, policy.no_memory(len(x))).head
+        head = native(policy, isa).forward(params, features, policy.initial_memory(len(x))).head
         np.testing.assert_allclose(head[:, 0], exact, rtol=1e-6, atol=1e-35)
 
 

@@ -162,7 +162,7 @@ def test_the_actor_does_not_read_what_only_the_critic_sees(case, trial_of):
     fused, trial = case("elu, critic only")[1], jax.tree.map(np.array, trial_of("elu, critic only"))
     before = jax.device_get(fused(trial))
     trial.observation.obs["obs.ground"] += 1
-    trial.batch.features.apart["obs.ground"] += 1
+    trial.batch.features.separate["obs.ground"] += 1
     after = jax.device_get(fused(trial))
     np.testing.assert_equal(after.sampled, before.sampled)
     np.testing.assert_equal(after.gradient["actor"], before.gradient["actor"])

@@ -23,7 +23,9 @@ def test_advantages_and_episode_sums(make_policy, steps, agents):
     rollout = Trajectory(
         Observation({}, None), None, None, None, reward, terminated, truncated, {"x": metric}, None
     )
-    state = jax.tree.map(lambda x: rng.random(x.shape, np.float32), metrics.no_episodes(agents, ["x"]))
+    state = jax.tree.map(
+        lambda x: rng.random(x.shape, np.float32), metrics.empty_episode_state(agents, ["x"])
+    )
 
     @functools.partial(jax.jit, static_argnums=0)
     def sums(scan, gamma):

@@ -38,7 +38,7 @@ def play(env, action, steps, params=None, limit=None):
     @jax.jit
     def run(key, params):
         state, _ = vector.reset(jax.random.split(key, 2), params)
-        draws = vector.draw(jax.random.split(key, 2), steps, params)
+        draws = vector.sample_randomness(jax.random.split(key, 2), steps, params)
         return jax.lax.scan(lambda state, draw: vector.step(draw, state, actions, params), state, draws)[1]
 
     return jax.device_get(run(jax.random.key(0), params)["agent"])

@@ -31,7 +31,7 @@ def play(env, steps, limit=None):
     @jax.jit
     def run(key):
         state, _ = vector.reset(jax.random.split(key, 2), {})
-        draws = vector.draw(jax.random.split(key, 2), steps, {})
+        draws = vector.sample_randomness(jax.random.split(key, 2), steps, {})
         return jax.lax.scan(lambda state, draw: vector.step(draw, state, actions, {}), state, draws)[1]
 
     return jax.device_get(run(KEY)["agent"])

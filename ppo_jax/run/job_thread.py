@@ -11,8 +11,8 @@ from ppo_jax.errors import TrainingError
 Job = TypeVar("Job")
 
 
-class Worker(Generic[Job]):
-    """A Worker runs jobs in order on its own thread. After one fails it runs no more, and `check` raises.
+class JobThread(Generic[Job]):
+    """A JobThread runs jobs in order on its own thread. After one fails it runs no more, and `check` raises.
 
     Attributes:
         longest: The seconds that the slowest job took.
