@@ -61,12 +61,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     import onnxruntime
 
-    from ppo_jax.inference.load import first_policy
+    from ppo_jax.inference.load import default_policy
     from ppo_jax.utils.console import info
     from ppo_jax.utils.json import json_safe
 
     onnxruntime.set_seed(args.seed)
-    policy = first_policy(args.source, args.step, args.behavior)
+    policy = default_policy(args.source, args.step, args.behavior)
 
     from ppo_jax.inference import scores, video
     from ppo_jax.inference.env_config import env_settings

@@ -44,7 +44,10 @@ class AuxLoss(abc.ABC):
 
     @abc.abstractmethod
     def __call__(self, weights: Weights, batch: TrainBatch, data: Any, key: jax.Array) -> jax.Array:
-        """Returns the scalar loss. `batch` is a minibatch, `[sequence length, sequences, ...]`."""
+        """Returns the scalar loss. `batch` is a minibatch, `[sequence length, sequences, ...]`.
+
+        Its `features` are normalized already, with `weights.obs_moments`.
+        """
 
     def traced_settings(self, config: Config, behavior: str) -> Any:
         """Returns `settings` for a run, as numpy scalars, from its resolved config. It runs on the host."""

@@ -77,18 +77,22 @@ class Curriculum(IterationHook):
     def env_axes(self) -> CurriculumState:
         return CurriculumState(lesson=REPLICATED, began_in_lesson=FIRST_AXIS, window=REPLICATED)
 
-    def env_params(self, extra: CurriculumState | None) -> Mapping[str, Any]:
-        return {LESSON: 0 if extra is None else extra.lesson}
+    def env_params(self, hook_state: CurriculumState | None) -> Mapping[str, Any]:
+        return {LESSON: 0 if hook_state is None else hook_state.lesson}
 
     def end_iteration(
-        self, extra: CurriculumState, state: TrainState, rollouts: Mapping[str, Rollout], traced: TracedInputs
+        self,
+        hook_state: CurriculumState,
+        state: TrainState,
+        rollouts: Mapping[str, Rollout],
+        traced: TracedInputs,
     ) -> tuple[CurriculumState, dict[str, jax.Array]]:
         """Checks the rule on the episodes since its last check, as soon as there are enough."""
-        stats = {"lesson": extra.lesson}
+        stats = {"lesson": hook_state.lesson}
         if not self.rules:
-            return extra, stats
+            return hook_state, stats
         began_in_lesson, totals = {}, {}
-        for name, began_before in extra.began_in_lesson.items():
+        for name, began_before in hook_state.began_in_lesson.items():
             trajectory = rollouts[name].trajectory
             env_done = trajectory.ended if trajectory.env_done is None else trajectory.env_done
             counted = began_before | (env_done.cumsum(0) > env_done)  # a restart came before this step
@@ -102,12 +106,12 @@ class Curriculum(IterationHook):
         # The lesson is traced, so every rule is checked, and the current one's result is picked.
         progress = traced.progress(state.iteration + 1)
         windows, passed = zip(
-            *(_check(rule, extra.window, totals, progress) for rule in self.rules), strict=True
+            *(_check(rule, hook_state.window, totals, progress) for rule in self.rules), strict=True
         )
-        advances = jnp.stack([*passed, False])[extra.lesson]
+        advances = jnp.stack([*passed, False])[hook_state.lesson]
         began_in_lesson = {name: began & ~advances for name, began in began_in_lesson.items()}
-        window = jnp.stack([*windows, jnp.zeros(2)])[extra.lesson]
-        return CurriculumState(extra.lesson + advances, began_in_lesson, window), stats
+        window = jnp.stack([*windows, jnp.zeros(2)])[hook_state.lesson]
+        return CurriculumState(hook_state.lesson + advances, began_in_lesson, window), stats
 
 
 def _check(

@@ -119,5 +119,5 @@ def run_epochs(
             return jax.lax.cond(stopped, lambda: carry, lambda: minibatch_step(state, minibatch)), None
         return (minibatch_step(state, minibatch)[0], stopped), None
 
-    (end, _), _ = jax.lax.scan(step_unless_stopped, (start, jnp.zeros((), bool)), minibatches)
-    return end
+    (final, _), _ = jax.lax.scan(step_unless_stopped, (start, jnp.zeros((), bool)), minibatches)
+    return final

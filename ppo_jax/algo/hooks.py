@@ -15,12 +15,12 @@ from ppo_jax.policy.distributions import Noise
 class IterationHook(abc.ABC):
     """An IterationHook is a feature that PPO calls at fixed points of each iteration.
 
-    Its methods are pure, and are listed in the order in which they run. `extra` is the hook's own state: any
-    pytree, which PPO keeps in `TrainState.extras[name]`, and so in checkpoints. The four methods from
+    Its methods are pure, and are listed in the order in which they run. `hook_state` is any pytree,
+    which PPO keeps in `TrainState.hook_states[name]`, and so in checkpoints. The four methods from
     `begin_rollout` to `end_rollout` run only with JAX envs.
 
     Attributes:
-        name: Its key in `TrainState.extras`.
+        name: Its key in `TrainState.hook_states`.
         metric_names: The keys of the metrics that `end_iteration` returns, for the logs.
     """
 
@@ -29,23 +29,23 @@ class IterationHook(abc.ABC):
 
     @abc.abstractmethod
     def init(self, state: TrainState) -> Any:
-        """Returns `extra` at the start of a run, for the envs of all devices."""
+        """Returns `hook_state` at the start of a run, for the envs of all devices."""
 
     @abc.abstractmethod
     def env_axes(self) -> Any:
-        """Returns, for each part of `extra`, the axis that follows the envs, or `REPLICATED`."""
+        """Returns, for each part of `hook_state`, the axis that follows the envs, or `REPLICATED`."""
 
-    def env_params(self, extra: Any | None) -> Mapping[str, Any]:
-        """Returns params to add to the env's. `extra` is None at the first reset, which precedes `init`."""
+    def env_params(self, hook_state: Any | None) -> Mapping[str, Any]:
+        """Returns params to add to the env's. `hook_state` is None at the first reset, before `init`."""
         return {}
 
-    def begin_rollout(self, extra: Any, state: TrainState, steps: int) -> tuple[Any, Any]:
-        """Returns `extra`, and arrays `[steps, ...]` of which `after_step` gets a row each step."""
-        return extra, None
+    def begin_rollout(self, hook_state: Any, state: TrainState, steps: int) -> tuple[Any, Any]:
+        """Returns `hook_state`, and arrays `[steps, ...]` of which `after_step` gets a row each step."""
+        return hook_state, None
 
     def override_actions(
         self,
-        extra: Any,
+        hook_state: Any,
         agents: Mapping[str, AgentState],
         noise: Mapping[str, Noise],
         policy_steps: dict[str, PolicyStep],
@@ -54,17 +54,17 @@ class IterationHook(abc.ABC):
         return policy_steps
 
     def after_step(
-        self, extra: Any, step: dict[str, Trajectory], step_input: Any
+        self, hook_state: Any, step: dict[str, Trajectory], step_input: Any
     ) -> tuple[Any, dict[str, Trajectory], Any]:
-        """Returns `extra`, the step as the learners are to see it, and any arrays for `end_rollout`."""
-        return extra, step, None
+        """Returns `hook_state`, the step as the learners are to see it, and any arrays for `end_rollout`."""
+        return hook_state, step, None
 
-    def end_rollout(self, extra: Any, step_outputs: Any) -> Any:
-        """Returns `extra`, given the arrays from `after_step`, stacked as `[steps, ...]`."""
-        return extra
+    def end_rollout(self, hook_state: Any, step_outputs: Any) -> Any:
+        """Returns `hook_state`, given the arrays from `after_step`, stacked as `[steps, ...]`."""
+        return hook_state
 
     def end_iteration(
-        self, extra: Any, state: TrainState, rollouts: Mapping[str, Rollout], traced: TracedInputs
+        self, hook_state: Any, state: TrainState, rollouts: Mapping[str, Rollout], traced: TracedInputs
     ) -> tuple[Any, dict[str, jax.Array]]:
-        """Returns `extra` and the hook's metrics. `state` is from before the rollouts were learned from."""
-        return extra, {}
+        """Returns `hook_state` and the hook's metrics. `state` is from before the update."""
+        return hook_state, {}

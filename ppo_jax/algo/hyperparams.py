@@ -38,7 +38,7 @@ class BehaviorSettings(NamedTuple):
     """BehaviorSettings are the traced settings of one behavior."""
 
     hyperparams: Hyperparams  # before any schedule
-    budget: Any = None  # int32, the iterations for which it learns; None if it learns throughout
+    iteration_budget: Any = None  # int32, the iterations for which it learns; None if it learns throughout
     aux: Mapping[str, Any] = {}  # the settings of each `AuxLoss`, by its name
 
 
@@ -63,15 +63,17 @@ class TracedInputs(NamedTuple):
     # By behavior, and then by `AuxLoss`. Runs that share a program share this, and differ in all the rest.
     aux_data: Mapping[str, Mapping[str, Any]] = {}
 
-    def progress(self, iterations: jax.Array, budget: Any = None) -> jax.Array:
+    def progress(self, iterations: jax.Array, iteration_budget: Any = None) -> jax.Array:
         """Returns the share of the run, or of a behavior's budget, that so many iterations are."""
-        total = self.total_iterations if budget is None else budget
+        total = self.total_iterations if iteration_budget is None else iteration_budget
         return (iterations + self.head_start) / (total + self.head_start)
 
     def at(self, behavior: str, iteration: jax.Array) -> UpdateInputs:
         """Returns the inputs of one behavior's update in one iteration."""
         settings, aux_data = self.behaviors[behavior], self.aux_data.get(behavior, {})
-        return UpdateInputs(settings, aux_data, iteration, self.progress(iteration, settings.budget))
+        return UpdateInputs(
+            settings, aux_data, iteration, self.progress(iteration, settings.iteration_budget)
+        )
 
 
 def scheduled(

@@ -68,14 +68,14 @@ class Learner:
         state: LearnerState,
         rollout: Rollout,
         agents: AgentState,
-        returns: jax.Array,
+        running_returns: jax.Array,
         inputs: UpdateInputs,
     ) -> tuple[LearnerState, Stats]:
         """Learns from a rollout, unless the behavior is frozen or has spent its budget.
 
         Args:
             agents: As the rollout left them.
-            returns: `[steps, agents]`, the discounted return up to each step.
+            running_returns: `[steps, agents]`, the discounted return up to each step.
         """
 
         def learn() -> tuple[LearnerState, Stats]:
@@ -84,7 +84,7 @@ class Learner:
             )
             # The normalizers move first, so that the new parameters are fitted to the statistics that they
             # will act and ship with. The stored log probabilities are still those that drew the actions.
-            weights = self.update_normalizers(state.weights, rollout.trajectory, returns)
+            weights = self.update_normalizers(state.weights, rollout.trajectory, running_returns)
             batch = self.compute_advantages(weights, rollout, agents, hp)
             learned, stats = self.optimize(key, state._replace(weights=weights), batch, hp, inputs)
             if self.config.learning_rate_schedule == "adaptive":
@@ -100,10 +100,16 @@ class Learner:
 
         if self.frozen:
             return skip()
-        budget = inputs.settings.budget
-        return learn() if budget is None else jax.lax.cond(inputs.iteration < budget, learn, skip)
+        iteration_budget = inputs.settings.iteration_budget
+        return (
+            learn()
+            if iteration_budget is None
+            else jax.lax.cond(inputs.iteration < iteration_budget, learn, skip)
+        )
 
-    def update_normalizers(self, weights: Weights, trajectory: Trajectory, returns: jax.Array) -> Weights:
+    def update_normalizers(
+        self, weights: Weights, trajectory: Trajectory, running_returns: jax.Array
+    ) -> Weights:
         """Adds a rollout to the running moments of the observations and of the discounted return."""
         obs, _, active = trajectory.observation
         active = None if active is None else active.ravel()
@@ -113,7 +119,9 @@ class Learner:
         }
         return_moments = weights.return_moments
         if self.config.normalize_reward:
-            return_moments = normalizer.update(return_moments, returns.ravel(), active, self.collectives)
+            return_moments = normalizer.update(
+                return_moments, running_returns.ravel(), active, self.collectives
+            )
         return weights._replace(obs_moments=obs_moments, return_moments=return_moments)
 
     def compute_advantages(
@@ -175,7 +183,10 @@ class Learner:
         flat_params, unflatten = ravel_pytree(weights.params)
 
         if not self.aux_losses:
-            end, aux_stats = self._run_epochs(tiled, weights.params, state.opt_state, shuffled, hp), Stats()
+            final, aux_stats = (
+                self._fused_or_generic_epochs(tiled, weights.params, state.opt_state, shuffled, hp),
+                Stats(),
+            )
         else:
             terms = [
                 AuxTerm(
@@ -187,16 +198,20 @@ class Learner:
                 for loss, aux_key in zip(self.aux_losses, aux_keys, strict=True)
             ]
             optimizer = epochs.on_flat_vectors(self.optimizer, weights.params)
-            end, aux_stats = AuxUpdate(terms, optimizer, self.collectives, weights, tiled).run(
-                lambda start, *rest: self._run_epochs(tiled, unflatten(start.params), start.opt_state, *rest),
-                UpdateState.start(flat_params, state.opt_state),
-                shuffled,
-                hp,
-            )
-        weights = weights._replace(params=unflatten(end.params))
-        return state._replace(weights=weights, opt_state=end.opt_state), end.mean_stats() | aux_stats
 
-    def _run_epochs(
+            def run_epochs(
+                start: UpdateState, shuffled: Minibatch, hp: Hyperparams, aux_grad: AuxGradFn | None
+            ) -> UpdateState:
+                params = unflatten(start.params)
+                return self._fused_or_generic_epochs(tiled, params, start.opt_state, shuffled, hp, aux_grad)
+
+            final, aux_stats = AuxUpdate(terms, optimizer, self.collectives, weights, tiled).run(
+                run_epochs, UpdateState.start(flat_params, state.opt_state), shuffled, hp
+            )
+        weights = weights._replace(params=unflatten(final.params))
+        return state._replace(weights=weights, opt_state=final.opt_state), final.mean_stats() | aux_stats
+
+    def _fused_or_generic_epochs(
         self,
         tiled: TrainBatch,
         params: Params,
@@ -219,8 +234,6 @@ class Learner:
                 gradient += aux_grad(state, minibatch)
             return self.collectives.pmean((gradient, stats))
 
-        optimizer, start = (
-            epochs.on_flat_vectors(self.optimizer, params),
-            UpdateState.start(flat_params, opt_state),
-        )
+        optimizer = epochs.on_flat_vectors(self.optimizer, params)
+        start = UpdateState.start(flat_params, opt_state)
         return epochs.run_epochs(optimizer, start, shuffled, grad_fn, hp, stops_early)

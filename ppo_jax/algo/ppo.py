@@ -56,17 +56,15 @@ class PPO:
     ) -> tuple[TrainState, dict[str, Rollout]]:
         """Draws all the random numbers of a rollout, and then steps the envs through it."""
         state, noise = self.sample_noise(state, traced)
-        params = self.env_params(state.extras, traced)
+        params = self.env_params(state.hook_states, traced)
         env_keys = self.collectives.keys(stream_key(state, "env"), len(state.env.steps))
-        inputs, extras = (
-            rollout.StepInputs(noise, env.sample_randomness(env_keys, self.rollout_steps, params), {}),
-            {},
-        )
+        inputs = rollout.StepInputs(noise, env.sample_randomness(env_keys, self.rollout_steps, params), {})
+        hook_states = {}
         for hook in self.hooks:
-            extras[hook.name], inputs.hooks[hook.name] = hook.begin_rollout(
-                state.extras[hook.name], state, self.rollout_steps
+            hook_states[hook.name], inputs.hooks[hook.name] = hook.begin_rollout(
+                state.hook_states[hook.name], state, self.rollout_steps
             )
-        state = state._replace(extras=extras)
+        state = state._replace(hook_states=hook_states)
         return rollout.collect(env, self.learners, self.hooks, state, inputs, params, self.unroll)
 
     def learn(
@@ -74,14 +72,12 @@ class PPO:
     ) -> tuple[TrainState, Metrics]:
         """Updates every behavior from its rollout, which ends the iteration."""
         is_logged = (state.iteration + 1) % traced.log_every == 0
-        learners, episodes, samples, rows = {}, {}, {}, {}
+        learners, episodes, samples, metric_rows = {}, {}, {}, {}
         for index, (name, learner) in enumerate(self.learners.items()):
-            trajectory, agents, settings = (
-                rollouts[name].trajectory,
-                state.agents[name],
-                traced.behaviors[name],
-            )
-            sums, returns = metrics.update_episode_stats(
+            trajectory = rollouts[name].trajectory
+            agents = state.agents[name]
+            settings = traced.behaviors[name]
+            episode_state, running_returns = metrics.update_episode_stats(
                 state.episodes[name],
                 trajectory,
                 settings.hyperparams.gamma,
@@ -91,13 +87,20 @@ class PPO:
             )
             key = stream_key(state, "shuffle", index)
             learners[name], stats = learner.update(
-                key, state.learners[name], rollouts[name], agents, returns, traced.at(name, state.iteration)
+                key,
+                state.learners[name],
+                rollouts[name],
+                agents,
+                running_returns,
+                traced.at(name, state.iteration),
             )
             nan_code = metrics.nan_check(
                 rollouts[name], agents, stats["grad_norm"], learners[name].weights, self.collectives
             )
-            rows[name] = metrics.row(nan_code, sums, [stats[stat] for stat in learner.stat_names])
-            episodes[name] = sums._replace(ended=jnp.where(is_logged, 0.0, sums.ended))
+            metric_rows[name] = metrics.row(
+                nan_code, episode_state, [stats[stat] for stat in learner.stat_names]
+            )
+            episodes[name] = episode_state._replace(ended=jnp.where(is_logged, 0.0, episode_state.ended))
             samples[name] = obs_samples.update(
                 state.obs_samples[name],
                 state.iteration,
@@ -106,9 +109,11 @@ class PPO:
                 trajectory.ended,
                 self.collectives,
             )
-        extras, hook_rows = self._end_hooks(state, rollouts, traced)
-        state = state._replace(learners=learners, episodes=episodes, obs_samples=samples, extras=extras)
-        return state._replace(iteration=state.iteration + 1), rows | hook_rows
+        hook_states, hook_rows = self._end_hooks(state, rollouts, traced)
+        state = state._replace(
+            learners=learners, episodes=episodes, obs_samples=samples, hook_states=hook_states
+        )
+        return state._replace(iteration=state.iteration + 1), metric_rows | hook_rows
 
     def advance(
         self, env: VectorEnv, state: TrainState, traced: TracedInputs, count: jax.Array
@@ -119,8 +124,8 @@ class PPO:
         """
 
         def iteration(i: jax.Array, carry: tuple[TrainState, Metrics]) -> tuple[TrainState, Metrics]:
-            state, rows = self.iterate(env, carry[0], traced)
-            return state, {name: table.at[i].set(rows[name]) for name, table in carry[1].items()}
+            state, metric_rows = self.iterate(env, carry[0], traced)
+            return state, {name: table.at[i].set(metric_rows[name]) for name, table in carry[1].items()}
 
         tables = {
             name: jnp.zeros((MAX_ITERATIONS_PER_DISPATCH, len(columns)))
@@ -143,11 +148,11 @@ class PPO:
             )
         return state._replace(agents=agents), noise
 
-    def env_params(self, extras: Mapping[str, Any], traced: TracedInputs) -> EnvParams:
+    def env_params(self, hook_states: Mapping[str, Any], traced: TracedInputs) -> EnvParams:
         """Returns the params that the envs get: the run's, and those that hooks add."""
         params = dict(traced.env_params)
         for hook in self.hooks:
-            params |= hook.env_params(extras.get(hook.name))
+            params |= hook.env_params(hook_states.get(hook.name))
         return params
 
     def init_with_envs(self, env: VectorEnv, seed: jax.Array, traced: TracedInputs) -> TrainState:
@@ -165,15 +170,13 @@ class PPO:
             policy, observation = learner.policy, observations[name]
             num_agents = len(jax.tree.leaves(observation)[0])
             weights_key, noise_key = jax.random.split(stream_key(state, "init", index))
-            memory, noise = (
-                policy.initial_memory(num_agents),
-                policy.draw_noise(noise_key, (num_agents,)).normal,
-            )
+            memory = policy.initial_memory(num_agents)
+            noise = policy.draw_noise(noise_key, (num_agents,)).normal
             state.learners[name] = learner.init(weights_key, traced.aux_data.get(name, {}))
             state.agents[name] = AgentState(observation, memory, noise)
             state.episodes[name] = metrics.empty_episode_state(num_agents, self.env_metric_names[name])
             state.obs_samples[name] = obs_samples.empty(observation, memory)
-        return state._replace(extras={hook.name: hook.init(state) for hook in self.hooks})
+        return state._replace(hook_states={hook.name: hook.init(state) for hook in self.hooks})
 
     def env_axes(self) -> Any:
         """Returns, for each part of the state, the axis that follows the envs. Devices split it there."""
@@ -186,7 +189,7 @@ class PPO:
             env=FIRST_AXIS,
             key=REPLICATED,
             iteration=REPLICATED,
-            extras={hook.name: hook.env_axes() for hook in self.hooks},
+            hook_states={hook.name: hook.env_axes() for hook in self.hooks},
         )
 
     def metric_columns(self) -> dict[str, list[str]]:
@@ -201,8 +204,10 @@ class PPO:
     def _end_hooks(
         self, state: TrainState, rollouts: Mapping[str, Rollout], traced: TracedInputs
     ) -> tuple[dict[str, Any], Metrics]:
-        extras, values = {}, []
+        hook_states, values = {}, []
         for hook in self.hooks:
-            extras[hook.name], stats = hook.end_iteration(state.extras[hook.name], state, rollouts, traced)
+            hook_states[hook.name], stats = hook.end_iteration(
+                state.hook_states[hook.name], state, rollouts, traced
+            )
             values += [stats[name] for name in hook.metric_names]
-        return extras, {RUN_METRICS: jnp.array(values, jnp.float32)} if values else {}
+        return hook_states, {RUN_METRICS: jnp.array(values, jnp.float32)} if values else {}

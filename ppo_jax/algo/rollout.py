@@ -28,7 +28,7 @@ class _Carry(NamedTuple):
 
     env: Any
     agents: dict[str, AgentState]
-    extras: dict[str, Any]
+    hook_states: dict[str, Any]
 
 
 def sample_noise(
@@ -63,20 +63,24 @@ def collect(
     params: EnvParams,
     unroll: int,
 ) -> tuple[TrainState, dict[str, Rollout]]:
-    """Steps all envs through a rollout. Returns the state after it, and each behavior's experience."""
+    """Steps all envs through a rollout. Returns the state after it, and each behavior's experience.
+
+    The steps are grouped into spans, in each of which an agent is truncated at most once. So the observation
+    to bootstrap from is stored once a span, and not at every step.
+    """
     steps = len(inputs.env.step_keys)
     span = _span_length(steps, env.truncation_gap)
     backends = {name: learner.backend for name, learner in learners.items()}
     weights = {name: backends[name].acting_weights(state.learners[name].weights) for name in learners}
 
     def env_step(carried: tuple[_Carry, dict[str, TruncationObs]], inputs: StepInputs) -> Any:
-        (env_state, agents, extras), truncation_obs = carried
+        (env_state, agents, hook_states), truncation_obs = carried
         policy_steps = {
             name: act(learner.policy, learner.backend, weights[name], agents[name], inputs.noise[name])
             for name, learner in learners.items()
         }
         for hook in hooks:
-            policy_steps = hook.override_actions(extras[hook.name], agents, inputs.noise, policy_steps)
+            policy_steps = hook.override_actions(hook_states[hook.name], agents, inputs.noise, policy_steps)
 
         actions = {name: policy_step.env_action for name, policy_step in policy_steps.items()}
         env_state, transitions = env.step(inputs.env, env_state, actions, params)
@@ -84,15 +88,15 @@ def collect(
         agents, truncation_obs, step = dict(agents), dict(truncation_obs), {}
         for name, transition in transitions.items():
             agents[name], step[name] = store_transition(agents[name], policy_steps[name], transition)
-            reached = TruncationObs(transition.final_obs, policy_steps[name].memory)
-            truncation_obs[name] = where_rows(transition.truncated, reached, truncation_obs[name])
-        extras, hook_outputs = dict(extras), {}
+            final_obs = TruncationObs(transition.final_obs, policy_steps[name].memory)
+            truncation_obs[name] = where_rows(transition.truncated, final_obs, truncation_obs[name])
+        hook_states, hook_outputs = dict(hook_states), {}
         for hook in hooks:
-            extras[hook.name], step, hook_outputs[hook.name] = hook.after_step(
-                extras[hook.name], step, inputs.hooks[hook.name]
+            hook_states[hook.name], step, hook_outputs[hook.name] = hook.after_step(
+                hook_states[hook.name], step, inputs.hooks[hook.name]
             )
         packed = {name: backends[name].pack_step(step[name]) for name in step}
-        return (_Carry(env_state, agents, extras), truncation_obs), (packed, hook_outputs)
+        return (_Carry(env_state, agents, hook_states), truncation_obs), (packed, hook_outputs)
 
     def env_span(carry: _Carry, inputs: StepInputs) -> Any:
         # The rows of agents that are not truncated in this span keep these values, which nothing reads.
@@ -101,15 +105,17 @@ def collect(
         return carry, (stacked, truncation_obs)
 
     by_span = jax.tree.map(lambda x: x.reshape(steps // span, span, *x.shape[1:]), inputs)
-    end, (stacked, truncation_obs) = jax.lax.scan(
-        env_span, _Carry(state.env, state.agents, state.extras), by_span, unroll=max(1, unroll // span)
+    final, (stacked, truncation_obs) = jax.lax.scan(
+        env_span, _Carry(state.env, state.agents, state.hook_states), by_span, unroll=max(1, unroll // span)
     )
     packed, hook_outputs = jax.tree.map(lambda x: x.reshape(steps, *x.shape[2:]), stacked)
     rollouts = {
         name: Rollout(backends[name].unpack_steps(packed[name]), truncation_obs[name]) for name in learners
     }
-    extras = {hook.name: hook.end_rollout(end.extras[hook.name], hook_outputs[hook.name]) for hook in hooks}
-    return state._replace(env=end.env, agents=end.agents, extras=extras), rollouts
+    hook_states = {
+        hook.name: hook.end_rollout(final.hook_states[hook.name], hook_outputs[hook.name]) for hook in hooks
+    }
+    return state._replace(env=final.env, agents=final.agents, hook_states=hook_states), rollouts
 
 
 def _span_length(rollout_steps: int, truncation_gap: int | None) -> int:

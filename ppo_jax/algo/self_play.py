@@ -118,22 +118,24 @@ class SelfPlay(IterationHook):
     def env_axes(self) -> OpponentPool:
         return OpponentPool(snapshots=REPLICATED, ratings=REPLICATED, rating=REPLICATED, games=FIRST_AXIS)
 
-    def begin_rollout(self, extra: OpponentPool, state: TrainState, steps: int) -> tuple[OpponentPool, Any]:
+    def begin_rollout(
+        self, hook_state: OpponentPool, state: TrainState, steps: int
+    ) -> tuple[OpponentPool, Any]:
         """Takes a snapshot if one is due, and draws `side` and `latest` for a new game at each step."""
-        keys = self.learner.collectives.keys(stream_key(state, "self_play"), len(extra.games.side))
+        keys = self.learner.collectives.keys(stream_key(state, "self_play"), len(hook_state.games.side))
         side, opponent = jax.vmap(lambda key: jax.random.uniform(key, (2, steps)), out_axes=2)(keys)
-        pool = self._with_snapshot(extra, state.learners[self.behavior].weights, state.iteration)
+        pool = self._with_snapshot(hook_state, state.learners[self.behavior].weights, state.iteration)
         return pool, (side < 0.5, opponent < self.latest_share)
 
     def override_actions(
         self,
-        extra: OpponentPool,
+        hook_state: OpponentPool,
         agents: Mapping[str, AgentState],
         noise: Mapping[str, Noise],
         policy_steps: dict[str, PolicyStep],
     ) -> dict[str, PolicyStep]:
         """Replaces the learner's actions with a snapshot's, for the agents that a snapshot plays."""
-        name, learner, size, envs = self.behavior, self.learner, self.pool_size, len(extra.games.side)
+        name, learner, size, envs = self.behavior, self.learner, self.pool_size, len(hook_state.games.side)
         envs_per_slot = -(-envs // size)
 
         def by_slot(x: jax.Array) -> jax.Array:
@@ -150,31 +152,33 @@ class SelfPlay(IterationHook):
                 learner.policy, learner.backend, learner.backend.acting_weights(weights), agents, noise
             )
 
-        snapshots = jax.tree.map(lambda x: jnp.roll(x, -learner.collectives.offset(envs), 0), extra.snapshots)
+        snapshots = jax.tree.map(
+            lambda x: jnp.roll(x, -learner.collectives.offset(envs), 0), hook_state.snapshots
+        )
         by_snapshots = jax.vmap(snapshot_step)(snapshots, *jax.tree.map(by_slot, (agents[name], noise[name])))
         mixed = where_rows(
-            self._snapshot_agents(extra.games), jax.tree.map(by_env, by_snapshots), policy_steps[name]
+            self._snapshot_agents(hook_state.games), jax.tree.map(by_env, by_snapshots), policy_steps[name]
         )
         return policy_steps | {name: mixed}
 
     def after_step(
-        self, extra: OpponentPool, step: dict[str, Trajectory], step_input: Any
+        self, hook_state: OpponentPool, step: dict[str, Trajectory], step_input: Any
     ) -> tuple[OpponentPool, dict[str, Trajectory], jax.Array]:
         """Ends and starts games, and marks the agents that snapshots play as absent from the step.
 
         Its output is `[2, envs]`: whether a rated game ended, and its result less the expected one.
         """
-        games, played = extra.games, step[self.behavior]
+        games, played = hook_state.games, step[self.behavior]
         assert played.env_done is not None and played.observation.active is not None
         gain = jnp.where(other_side(games.side, self.agents), -played.reward, played.reward)
         lead, is_over = games.lead + gain.reshape(-1, self.agents).sum(1), played.env_done[:: self.agents]
-        expected = _expected_score(extra.rating, extra.ratings[self._slots(len(lead))])
+        expected = _expected_score(hook_state.rating, hook_state.ratings[self._slots(len(lead))])
         surprise = (1 + jnp.sign(lead)) / 2 - expected
         results = jnp.where(is_over & games.rated, jnp.stack([jnp.ones_like(lead), surprise]), 0.0)
 
         side, latest = step_input
         new_games = Games(side, latest, rated=~latest, lead=jnp.zeros_like(lead))
-        pool = extra._replace(games=where_rows(is_over, new_games, games._replace(lead=lead)))
+        pool = hook_state._replace(games=where_rows(is_over, new_games, games._replace(lead=lead)))
         is_learner = ~self._snapshot_agents(games)
         played = played._replace(
             observation=played.observation._replace(active=played.observation.active & is_learner),
@@ -184,16 +188,20 @@ class SelfPlay(IterationHook):
         )
         return pool, step | {self.behavior: played}, results
 
-    def end_rollout(self, extra: OpponentPool, step_outputs: jax.Array) -> OpponentPool:
+    def end_rollout(self, hook_state: OpponentPool, step_outputs: jax.Array) -> OpponentPool:
         """Updates the learner's Elo rating. A snapshot keeps the rating that it was taken with."""
         rated_games, surprise = self.learner.collectives.psum(step_outputs.sum((0, 2)))
         k_factor = jnp.minimum(_K, _MAX_K / jnp.maximum(rated_games, 1))
-        return extra._replace(rating=extra.rating + k_factor * surprise)
+        return hook_state._replace(rating=hook_state.rating + k_factor * surprise)
 
     def end_iteration(
-        self, extra: OpponentPool, state: TrainState, rollouts: Mapping[str, Rollout], traced: TracedInputs
+        self,
+        hook_state: OpponentPool,
+        state: TrainState,
+        rollouts: Mapping[str, Rollout],
+        traced: TracedInputs,
     ) -> tuple[OpponentPool, dict[str, jax.Array]]:
-        return extra, {"elo": extra.rating}
+        return hook_state, {"elo": hook_state.rating}
 
     def _with_snapshot(self, pool: OpponentPool, weights: Weights, iteration: jax.Array) -> OpponentPool:
         """A new snapshot replaces the oldest, and fills any slots that never had one."""

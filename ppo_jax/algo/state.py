@@ -52,7 +52,7 @@ class TrainState(NamedTuple):
     env: Any  # None for host envs, which keep their own
     key: jax.Array  # never changes: see `stream_key`
     iteration: jax.Array  # int32; env steps would overflow it, so the host derives those
-    extras: dict[str, Any]  # the state of each `IterationHook`, by its name
+    hook_states: dict[str, Any]  # the state of each `IterationHook`, by its name
 
     def weights(self) -> dict[str, Weights]:
         return {name: learner.weights for name, learner in self.learners.items()}

@@ -19,7 +19,7 @@ from ppo_jax.export.runtime import OnnxPolicy
 from ppo_jax.inference.actors import OnnxActor, Players
 from ppo_jax.inference.envs import open_episode_env
 from ppo_jax.inference.episodes import iter_steps, run_episodes
-from ppo_jax.inference.scores import margin
+from ppo_jax.inference.scores import confidence_half_width
 from ppo_jax.spaces import AGENT
 
 _RECORDED_STEPS = 3000
@@ -40,7 +40,7 @@ def env_causes(
         likeliest = run_episodes(env, players, episodes, seed)[AGENT].returns
         sampled = run_episodes(env, players, episodes, seed, sample=True)[AGENT].returns
     returns = {"most_likely": float(likeliest.mean()), "sampled": float(sampled.mean())}
-    gap, noise = returns["sampled"] - returns["most_likely"], margin(sampled - likeliest)
+    gap, noise = returns["sampled"] - returns["most_likely"], confidence_half_width(sampled - likeliest)
     if not findings and noise is not None and gap > max(1.5 * noise, 0.2 * max(map(abs, returns.values()))):
         text = (
             f"The policy only works when sampled: it earns {returns['sampled']:.4g} so, and "

@@ -71,10 +71,8 @@ class ExportDirectory:
         for checkpoint, behavior in itertools.product(kept, self._behaviors):
             paths = {p: model_path(self._run, behavior, checkpoint.step, p) for p in self._profiles}
             if missing := [profile for profile, path in paths.items() if not path.exists()]:
-                exporter, arrays = (
-                    OnnxExporter.from_checkpoint(checkpoint, behavior),
-                    checkpoints.read(checkpoint),
-                )
+                exporter = OnnxExporter.from_checkpoint(checkpoint, behavior)
+                arrays = checkpoints.read(checkpoint)
                 for profile in missing:
                     self._publish(exporter, checkpoint, arrays, profile)
         self.refresh(kept)

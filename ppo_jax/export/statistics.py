@@ -143,10 +143,8 @@ class Statistics:
     def parse(cls, text: str) -> "Statistics":
         data = json.loads(text)
         columns = {key: np.array(data[key], bool if key == "whole" else float) for key in _PER_FEATURE}
-        centre, scale = (
-            columns["mean"][:MAX_SAMPLED_FEATURES],
-            _std_or_one(columns["std"][:MAX_SAMPLED_FEATURES]),
-        )
+        centre = columns["mean"][:MAX_SAMPLED_FEATURES]
+        scale = _std_or_one(columns["std"][:MAX_SAMPLED_FEATURES])
         values = np.frombuffer(base64.b64decode(data["steps"]), "<f2")
         steps = values.reshape(len(values) // max(2 * len(scale), 1), 2, len(scale)) * scale
         before = centre + steps[:, 0]

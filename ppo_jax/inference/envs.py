@@ -97,37 +97,41 @@ class JaxEpisodeEnv(EpisodeEnv):
         self._device_params = jax.device_put(self._params)
         self._reset, self._advance = jax.jit(self._reset_all), jax.jit(self._advance_all)
         self._state: Any = None
-        self._identity: Any = None  # each env's seed and episode
+        self._seeds_and_episodes: Any = None
         self._observations: dict[str, Observation] = {}
 
-    def _reset_all(self, identity: Any, params: Any) -> tuple[EnvState, dict[str, Observation]]:
-        seeds, episodes = identity
+    def _reset_all(self, seeds_and_episodes: Any, params: Any) -> tuple[EnvState, dict[str, Observation]]:
+        seeds, episodes = seeds_and_episodes
         return self._vector.reset(jax.vmap(episode_key, (0, 0, None))(seeds, episodes, 0), params)
 
-    def _advance_all(self, identity: Any, state: EnvState, actions: Any, params: Any) -> Any:
-        seeds, episodes = identity
+    def _advance_all(self, seeds_and_episodes: Any, state: EnvState, actions: Any, params: Any) -> Any:
+        seeds, episodes = seeds_and_episodes
         keys = jax.vmap(episode_key)(seeds, episodes, state.steps + 1)
         state, transitions = self._vector.advance(keys, state, actions, params)
         # With no reset, `final_obs` is only a second copy of the next observation.
         return state, {name: transition._replace(final_obs={}) for name, transition in transitions.items()}
 
     def start(self, seed: int, episodes: np.ndarray, rows: np.ndarray) -> dict[str, Observation]:
-        identity = jax.device_put(
+        seeds_and_episodes = jax.device_put(
             (np.full(self.num_envs, seed % 2**32, np.uint32), episodes.astype(np.int32))
         )
-        started = identity, *self._reset(identity, self._device_params)
+        started = seeds_and_episodes, *self._reset(seeds_and_episodes, self._device_params)
         if not rows.all():
 
             def select(new: jax.Array, old: jax.Array) -> jax.Array:
                 return jax.vmap(jnp.where)(rows.repeat(len(new) // len(rows)), new, old)
 
-            started = jax.tree.map(select, started, (self._identity, self._state, self._observations))
-        self._identity, self._state, observations = started
+            started = jax.tree.map(
+                select, started, (self._seeds_and_episodes, self._state, self._observations)
+            )
+        self._seeds_and_episodes, self._state, observations = started
         self._observations = jax.tree.map(np.asarray, observations)
         return self._observations
 
     def step(self, actions: Mapping[str, Arrays], playing: np.ndarray) -> dict[str, Transition]:
-        self._state, transitions = self._advance(self._identity, self._state, actions, self._device_params)
+        self._state, transitions = self._advance(
+            self._seeds_and_episodes, self._state, actions, self._device_params
+        )
         transitions = jax.tree.map(np.asarray, transitions)
         self._observations = {name: transition.next for name, transition in transitions.items()}
         return transitions
@@ -144,10 +148,8 @@ class GymnasiumEpisodeEnv(EpisodeEnv):
     def __init__(self, env: gymnasium.Env) -> None:
         self._env, self._action_leaves = env, spaces.leaves(env.action_space, "action")
         spec = BehaviorSpec(env.observation_space, env.action_space)
-        self.splitter, self.max_episode_steps = (
-            BehaviorSplitter(spec, (), multi_agent_spec(env)),
-            time_limit(env),
-        )
+        self.splitter = BehaviorSplitter(spec, (), multi_agent_spec(env))
+        self.max_episode_steps = time_limit(env)
         self.can_render = env.render_mode == "rgb_array"
         self.dt = 1 / fps if (fps := env.metadata.get("render_fps")) else None
         self._is_masked = False

@@ -30,14 +30,14 @@ def load_policy(source: PathLike, step: int | str | None = None, behavior: str |
         raise UsageError(f"{path} cannot be read: {error.strerror}. Give a run or an .onnx file.") from None
 
 
-def first_policy(source: PathLike, step: int | str | None, behavior: str | None) -> OnnxPolicy:
-    """Loads the policy of `behavior`, or else of `first_behavior`, for commands that play all behaviors."""
+def default_policy(source: PathLike, step: int | str | None, behavior: str | None) -> OnnxPolicy:
+    """Loads the policy of `behavior`, or else of `default_behavior`, for commands that play all behaviors."""
     if behavior is None and os.path.isdir(Path(source).expanduser()):
-        behavior = first_behavior(RunDirectory.open(source))
+        behavior = default_behavior(RunDirectory.open(source))
     return load_policy(source, step, behavior)
 
 
-def first_behavior(run: RunDirectory) -> str:
+def default_behavior(run: RunDirectory) -> str:
     """Returns the behavior that a run is scored by: the one in its settings, or the first that learns."""
     config = run.config()
     chosen = config.eval.behavior or (config.self_play and config.self_play.behavior)

@@ -34,7 +34,7 @@ def score(env: EpisodeEnv, players: Players, episodes: int, seed: int, sample: b
     return report
 
 
-def margin(returns: np.ndarray) -> float | None:
+def confidence_half_width(returns: np.ndarray) -> float | None:
     """Returns half the width of the mean's 95% confidence interval, by Student's t. None for one return."""
     from scipy.special import stdtrit
 
@@ -44,7 +44,7 @@ def margin(returns: np.ndarray) -> float | None:
 
 
 def _summarize(stats: EpisodeStats) -> dict[str, Any]:
-    summary, half_width = stats.summary(), margin(stats.returns)
+    summary, half_width = stats.summary(), confidence_half_width(stats.returns)
     mean, interval = summary["episode_return"], None
     if half_width is not None and half_width < np.inf:
         interval = [mean - half_width, mean + half_width]
@@ -52,4 +52,5 @@ def _summarize(stats: EpisodeStats) -> dict[str, Any]:
 
 
 def _label(actor: Actor) -> str:
+    """Names one of the actors that `model_players` gives."""
     return f"step {actor.policy.step:,}" if isinstance(actor, OnnxActor) else "random"

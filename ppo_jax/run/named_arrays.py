@@ -21,7 +21,11 @@ from ppo_jax.envs.joint_agent import JointAgentState
 # An array is named by its path in the pytree. These fields are stored under another name than they have in
 # the code. To rename a field of any state, add its stored name here: stored names never change.
 STORED_NAMES: dict[type, dict[str, str]] = {
-    TrainState: {"obs_samples": "witnesses", "extras.curriculum": "lesson", "extras.self_play": "league"},
+    TrainState: {
+        "obs_samples": "witnesses",
+        "hook_states.curriculum": "lesson",
+        "hook_states.self_play": "league",
+    },
     LearnerState: {"opt_state": "adam"},
     AgentState: {"observation": "seen"},
     ObsSamples: {"observation": "seen"},

@@ -134,11 +134,13 @@ def traced_inputs(
     """Returns the settings of one run that its program takes as arguments. `config` is resolved."""
     behaviors = {}
     for name, learner in ppo.learners.items():
-        budget = None
+        iteration_budget = None
         if steps := config.behavior(name).total_steps:
-            budget = np.int32(max(timeline.reaching(min(steps, config.total_steps)), 0))
+            iteration_budget = np.int32(max(timeline.reaching(min(steps, config.total_steps)), 0))
         aux = {loss.name: loss.traced_settings(config, name) for loss in learner.aux_losses}
-        behaviors[name] = BehaviorSettings(Hyperparams.of(config.for_behavior(name)[1]), budget, aux)
+        behaviors[name] = BehaviorSettings(
+            Hyperparams.of(config.for_behavior(name)[1]), iteration_budget, aux
+        )
     return TracedInputs(
         behaviors,
         env.params,

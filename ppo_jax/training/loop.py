@@ -70,10 +70,8 @@ class _Results:
     """_Results are the snapshot and the evaluation after one dispatch, each computed once for all runs."""
 
     def __init__(self, program: TrainProgram) -> None:
-        self._snapshots, self._evaluations = (
-            functools.cache(program.snapshot),
-            functools.cache(program.evaluate),
-        )
+        self._snapshots = functools.cache(program.snapshot)
+        self._evaluations = functools.cache(program.evaluate)
 
     def snapshot(self, run: int) -> Snapshot:
         return self._snapshots()[run]

@@ -10,7 +10,7 @@ import numpy as np
 
 from ppo_jax.errors import UsageError
 from ppo_jax.export.runtime import OnnxPolicy
-from ppo_jax.inference.load import behavior_of, first_behavior, load_policy
+from ppo_jax.inference.load import behavior_of, default_behavior, load_policy
 from ppo_jax.run import directory, index
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.logs import EVALUATIONS, METRICS, read_rows
@@ -18,8 +18,8 @@ from ppo_jax.run.logs import EVALUATIONS, METRICS, read_rows
 _CURVE_POINTS = 400
 
 
-class Model(NamedTuple):
-    """A Model is an .onnx file that the viewer can play, with its checkpoint's evaluation score."""
+class ModelFile(NamedTuple):
+    """A ModelFile is an .onnx file that the viewer can play, with its checkpoint's evaluation score."""
 
     path: Path
     step: int
@@ -39,13 +39,13 @@ class ModelIndex:
     def __init__(self, source: str, behavior: str | None) -> None:
         self.source, self._behavior = Path(source).expanduser(), behavior
         self._is_file = not os.path.isdir(self.source)
-        self.models: list[Model] = []
+        self.models: list[ModelFile] = []
         self.facts: dict[str, Any] = {"name": self.source.absolute().name, "status": "waiting"}
         self._listed: Any = None
         self._curve: tuple[Any, dict[str, Any]] = (None, {})
         self._log_prefix = ""
         if self._is_file:
-            self.models = [Model(self.source, load_policy(self.source, None, behavior).step)]
+            self.models = [ModelFile(self.source, load_policy(self.source, None, behavior).step)]
             self.facts["status"] = "model"
         elif directory.is_run(self.source) or any(p.name[0] != "." for p in self.source.iterdir()):
             RunDirectory.open(self.source)  # an empty directory may yet become a run, but no other
@@ -56,7 +56,7 @@ class ModelIndex:
             return
         run = RunDirectory.open(self.source)
         behaviors = run.record["behaviors"]
-        behavior = behavior_of(run, self._behavior or first_behavior(run))
+        behavior = behavior_of(run, self._behavior or default_behavior(run))
         self._log_prefix = f"{behavior}/" * (len(behaviors) > 1)
         self.facts = self.facts | {"status": run.record["status"], "total_steps": run.config().total_steps}
         self.facts |= {"behavior": behavior, "behaviors": list(behaviors)}
@@ -72,7 +72,7 @@ class ModelIndex:
             scores = {checkpoint.step: checkpoint.score for checkpoint in run.checkpoints()}
             self._listed = listed
             self.models = [
-                Model(path, step, scores.get(step), modified_ns)
+                ModelFile(path, step, scores.get(step), modified_ns)
                 for step, (path, modified_ns) in sorted(listed.items())
             ]
 
@@ -83,14 +83,14 @@ class ModelIndex:
             self._behavior = behavior
         return is_other
 
-    def find(self, choice: str | int) -> Model | None:
+    def find(self, choice: str | int) -> ModelFile | None:
         """Returns the model of a step, or `latest` or `best`. Without any score, the best is the latest."""
         if choice in ("latest", "best"):
             best = index.best(self.models) if choice == "best" else None
             return best or (self.models[-1] if self.models else None)
         return next((model for model in self.models if model.step == choice), None)
 
-    def load(self, model: Model) -> OnnxPolicy | None:
+    def load(self, model: ModelFile) -> OnnxPolicy | None:
         """Returns the model's policy, or None if it was pruned meanwhile."""
         try:
             return OnnxPolicy(model.path.read_bytes(), model.path)

@@ -15,7 +15,7 @@ from ppo_jax.inference.envs import EpisodeEnv
 from ppo_jax.inference.episodes import EpisodeRunner, Step
 from ppo_jax.inference.video import render_image
 from ppo_jax.spaces import BehaviorSpec
-from ppo_jax.watch.models import Model
+from ppo_jax.watch.models import ModelFile
 
 TRACE_STEPS = 120
 MAX_SHOWN = 16  # features in the traces, and branches or continuous actions
@@ -28,7 +28,7 @@ class Panel:
     opponent's. The page's JSON lists the panels as `seats`.
     """
 
-    def __init__(self, env: EpisodeEnv, model: Model, players: Players) -> None:
+    def __init__(self, env: EpisodeEnv, model: ModelFile, players: Players) -> None:
         self.env, self.model, self.runner = env, model, EpisodeRunner(env, players)
         self._renders, self._render_error = env.can_render, ""
         self._trace: collections.deque[np.ndarray] = collections.deque(maxlen=TRACE_STEPS)

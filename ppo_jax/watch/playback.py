@@ -17,7 +17,7 @@ from ppo_jax.export.runtime import OnnxPolicy
 from ppo_jax.inference.envs import open_episode_env
 from ppo_jax.inference.players import model_players
 from ppo_jax.inference.video import seconds_per_step
-from ppo_jax.watch.models import Model, ModelIndex
+from ppo_jax.watch.models import ModelFile, ModelIndex
 from ppo_jax.watch.panel import Panel
 from ppo_jax.watch.server import Controls
 
@@ -42,30 +42,30 @@ class PlaybackSession:
         self._controls, self._panels = Controls(), list[Panel]()
         self._posted: queue.SimpleQueue[Controls] = queue.SimpleQueue()
         self._frame, self._error, self._dt = 0, "", FRAME_SECONDS
-        self._failed_models: list[Model | None] | None = None  # not tried again until the choice changes
+        self._failed_models: list[ModelFile | None] | None = None  # not tried again until the choice changes
         self._env_id: str | None = None
-        self._asked_at = time.monotonic()
+        self._last_request_at = time.monotonic()
         self._scenes_asked_at = -_UNWATCHED_SECONDS
         self._next_step_at = self._refreshed_at = 0.0
         self._scenes: tuple[int | None, list[dict[str, Any]]] = (None, [])  # a frame, and its scenes
         self._publish()
 
     def state(self, scenes: bool) -> dict[str, Any]:
-        self._asked_at = time.monotonic()
-        self._scenes_asked_at = self._asked_at if scenes else self._scenes_asked_at
+        self._last_request_at = time.monotonic()
+        self._scenes_asked_at = self._last_request_at if scenes else self._scenes_asked_at
         return {key: value for key, value in self._state.items() if scenes or key != "scenes"}
 
     def curve(self) -> dict[str, Any]:
         return self._index.curve()
 
     def post(self, controls: Controls) -> None:
-        self._asked_at = time.monotonic()
+        self._last_request_at = time.monotonic()
         self._posted.put(controls)
 
     def run(self, is_serving: Callable[[], bool], trainer_pid: int | None) -> None:
         """Plays while the server runs. With a `trainer_pid`, it also ends once that and the page are gone."""
         needed_at = time.monotonic()
-        while is_serving() and time.monotonic() - max(needed_at, self._asked_at) < _ABANDONED_SECONDS:
+        while is_serving() and time.monotonic() - max(needed_at, self._last_request_at) < _ABANDONED_SECONDS:
             began = time.monotonic()
             if trainer_pid is None or psutil.pid_exists(trainer_pid):
                 needed_at = began
@@ -74,10 +74,10 @@ class PlaybackSession:
             except (UsageError, TrainingError) as error:
                 self._error, self._failed_models = str(error), self._chosen_models()
             self._publish()
-            pause = FRAME_SECONDS if began - self._asked_at < _UNWATCHED_SECONDS else _REFRESH_SECONDS
+            pause = FRAME_SECONDS if began - self._last_request_at < _UNWATCHED_SECONDS else _REFRESH_SECONDS
             time.sleep(max(began + pause - time.monotonic(), 0.005))
 
-    def _chosen_models(self) -> list[Model | None]:
+    def _chosen_models(self) -> list[ModelFile | None]:
         return [self._index.find(choice) for choice in self._controls.models]
 
     def _tick(self, now: float) -> None:
@@ -90,7 +90,7 @@ class PlaybackSession:
             self._error
             or self._controls.paused
             or not self._panels
-            or now - self._asked_at > _UNWATCHED_SECONDS
+            or now - self._last_request_at > _UNWATCHED_SECONDS
         ):
             self._next_step_at = now
             return
@@ -132,7 +132,7 @@ class PlaybackSession:
             self._start_episode()
             self._publish()
 
-    def _show(self, model: Model, position: int) -> bool:
+    def _show(self, model: ModelFile, position: int) -> bool:
         """Puts a model in a panel, which may be a new one. Returns whether the episode must restart."""
         panel = self._panels[position] if position < len(self._panels) else None
         if (panel and panel.model == model) or not (policy := self._index.load(model)):

@@ -15,7 +15,7 @@ from ppo_jax.demos.recorder import DemoRecorder
 from ppo_jax.inference.envs import EpisodeEnv
 from ppo_jax.inference.video import seconds_per_step
 from ppo_jax.utils.console import info
-from ppo_jax.watch.models import Model
+from ppo_jax.watch.models import ModelFile
 from ppo_jax.watch.panel import Panel
 from ppo_jax.watch.playback import FRAME_SECONDS
 from ppo_jax.watch.server import Controls
@@ -40,18 +40,18 @@ class RecordingSession:
         players = functions.function_players(
             env, behavior, lambda obs, mask: self._action, seed, two_sided=True
         )
-        self._panel, self._recorder = Panel(env, Model(output, 0), players), DemoRecorder(env, behavior)
+        self._panel, self._recorder = Panel(env, ModelFile(output, 0), players), DemoRecorder(env, behavior)
         self._output, self._dt = output, seconds_per_step(env)
         self._first_seed = self._seed = seed
         self._controls, self._posted = Controls(), queue.SimpleQueue[Controls]()
         self._pressed: list[str] = []  # since the last step, so that a short tap counts
-        self._frame, self._next_step_at, self._asked_at = 0, 0.0, 0.0
+        self._frame, self._next_step_at, self._last_request_at = 0, 0.0, 0.0
         self._scene: tuple[int, dict[str, Any]] = (-1, {})  # a frame, and its scene
         self._panel.start(seed, swap_sides=False)
         self._publish()
 
     def state(self, scenes: bool) -> dict[str, Any]:
-        self._asked_at = time.monotonic()
+        self._last_request_at = time.monotonic()
         return {key: value for key, value in self._state.items() if scenes or key != "scenes"}
 
     def post(self, controls: Controls) -> None:
@@ -67,7 +67,7 @@ class RecordingSession:
             while not self._posted.empty():
                 self._apply(self._posted.get())
             self._next_step_at = max(self._next_step_at, began - FRAME_SECONDS)
-            is_live = not self._controls.paused and began - self._asked_at < _UNWATCHED_SECONDS
+            is_live = not self._controls.paused and began - self._last_request_at < _UNWATCHED_SECONDS
             while is_live and self._next_step_at <= began and self._step():
                 self._frame += 1
             self._publish()

@@ -79,24 +79,28 @@ def listen(host: str, port: int | None) -> socket.socket:
         ) from None
 
 
-def is_allowed_host(host: str, bound: str) -> bool:
-    """Returns whether a Host header names this server, which listens on `bound`.
+def is_allowed_host(host: str, bound_host: str) -> bool:
+    """Returns whether a Host header names this server, which listens on `bound_host`.
 
     That keeps out a site whose own name was pointed at this machine. The port is ignored, since a tunnel
     may change it.
     """
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-    is_local = bound in ("localhost", "127.0.0.1", "::1")
+    is_local = bound_host in ("localhost", "127.0.0.1", "::1")
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(name).is_loopback or not is_local
-    return name.lower() in ("localhost", bound.lower(), *([] if is_local else [socket.gethostname().lower()]))
+    return name.lower() in (
+        "localhost",
+        bound_host.lower(),
+        *([] if is_local else [socket.gethostname().lower()]),
+    )
 
 
-def make_app(session: ViewerSession, bound: str) -> Starlette:
+def make_app(session: ViewerSession, bound_host: str) -> Starlette:
     def route(path: str, handler: Handler, method: str = "GET") -> Route:
         async def guarded(request: Request) -> Response:
             host = request.headers.get("host", "")
-            if not is_allowed_host(host, bound) or request.headers.get("origin") not in (
+            if not is_allowed_host(host, bound_host) or request.headers.get("origin") not in (
                 None,
                 f"http://{host}",
             ):
@@ -132,9 +136,9 @@ def make_app(session: ViewerSession, bound: str) -> Starlette:
 
 
 @contextlib.contextmanager
-def serving(session: ViewerSession, listener: socket.socket, bound: str) -> Iterator[Callable[[], bool]]:
+def serving(session: ViewerSession, listener: socket.socket, bound_host: str) -> Iterator[Callable[[], bool]]:
     """Serves on a thread, and yields a function that says whether it still does."""
-    app = make_app(session, bound)
+    app = make_app(session, bound_host)
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none"))
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()

@@ -113,21 +113,21 @@ class Bonus(IterationHook):
     def env_axes(self):
         return REPLICATED
 
-    def begin_rollout(self, extra, state, steps):
-        return extra, jnp.arange(steps, dtype=float)
+    def begin_rollout(self, hook_state, state, steps):
+        return hook_state, jnp.arange(steps, dtype=float)
 
-    def after_step(self, extra, step, step_input):
+    def after_step(self, hook_state, step, step_input):
         return (
-            extra,
+            hook_state,
             {"agent": step["agent"]._replace(reward=step["agent"].reward + step_input)},
             jnp.ones(()),
         )
 
-    def end_rollout(self, extra, step_outputs):
-        return {"steps": extra["steps"] + step_outputs.sum()}
+    def end_rollout(self, hook_state, step_outputs):
+        return {"steps": hook_state["steps"] + step_outputs.sum()}
 
-    def end_iteration(self, extra, state, rollouts, traced):
-        return extra, {"steps_seen": extra["steps"]}
+    def end_iteration(self, hook_state, state, rollouts, traced):
+        return hook_state, {"steps_seen": hook_state["steps"]}
 
 
 def test_a_hook_changes_the_rollout_and_has_its_state_saved_and_its_metric_logged():
@@ -136,7 +136,7 @@ def test_a_hook_changes_the_rollout_and_has_its_state_saved_and_its_metric_logge
     program = in_memory.started(setup)
     (metrics,), (saved,) = program.advance(3), program.snapshot()
     assert setup.ppo.metric_columns()[""] == ["steps_seen"] and metrics[""][:3, 0].tolist() == [32, 64, 96]
-    assert saved["extras.bonus.steps"] == 96
+    assert saved["hook_states.bonus.steps"] == 96
 
     init = functools.partial(setup.ppo.init_with_envs, setup.env.vector)
     state = named_arrays.from_arrays(jax.eval_shape(init, np.uint32(0), setup.traced), saved)

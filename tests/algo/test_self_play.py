@@ -40,7 +40,9 @@ def test_each_env_meets_its_snapshot_whose_transitions_are_not_trained_on_and_se
     state = jax.jit(functools.partial(setup.ppo.init_with_envs, setup.env.vector))(np.uint32(0), setup.traced)
     # The learner always picks 1. Snapshot 0 picks 1 too, and snapshot 1 picks 2.
     state.learners["duelist"].weights.params["actor_head"]["bias"] = jnp.array([0, 99.0, 0])
-    state.extras["self_play"].snapshots.params["actor_head"]["bias"] = jnp.array([[0, 99.0, 0], [0, 0, 99.0]])
+    state.hook_states["self_play"].snapshots.params["actor_head"]["bias"] = jnp.array(
+        [[0, 99.0, 0], [0, 0, 99.0]]
+    )
     after, rollouts = jax.jit(functools.partial(setup.ppo.collect, setup.env.vector))(
         state._replace(iteration=jnp.int32(1)), setup.traced
     )
@@ -54,7 +56,7 @@ def test_each_env_meets_its_snapshot_whose_transitions_are_not_trained_on_and_se
     assert set(action[:, 0::2][~ours[:, 0::2]]) == {1} and set(action[:, 1::2][~ours[:, 1::2]]) == {2}
     # Each draw is as expected, and each loss is half a point short. So many games share a K of 400.
     lost, rated = reward.sum() / -3, (~ours).sum() / 3
-    assert after.extras["self_play"].rating == pytest.approx(1200 - 400 * 0.5 * lost / rated, abs=0.01)
+    assert after.hook_states["self_play"].rating == pytest.approx(1200 - 400 * 0.5 * lost / rated, abs=0.01)
 
 
 def test_connect_four_is_won_by_any_line_of_four():

@@ -14,7 +14,7 @@ from PIL import Image
 import ppo_jax as pj
 from bench import scores
 from ppo_jax import evaluate
-from ppo_jax.inference.scores import margin
+from ppo_jax.inference.scores import confidence_half_width
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_memory_solves_what_a_feed_forward_policy_cannot(recall_run, trained, re
 
 def test_the_interval_is_students():
     # Mean 5, standard error 1, and t(0.975, 4 degrees) = 2.776 from a printed table.
-    assert margin(np.array([2.0, 4, 5, 6, 8])) == pytest.approx(2.776, abs=1e-3)
+    assert confidence_half_width(np.array([2.0, 4, 5, 6, 8])) == pytest.approx(2.776, abs=1e-3)
 
 
 def test_a_bare_model_plays_in_its_own_env_in_another_and_with_other_params(cartpole_run, report):

@@ -36,10 +36,8 @@ def _unsupported(policy: Policy, workload: Workload, device: Any) -> str | None:
 
 def _create(policy: Policy, workload: Workload, device: Any, required: bool) -> NativeBackend:
     mlp = describe(policy)
-    workload, options = (
-        dataclasses.replace(workload, ppo=_CHECK_PPO, num_agents=_CHECK_AGENTS),
-        devices.quick_compile(0),
-    )
+    workload = dataclasses.replace(workload, ppo=_CHECK_PPO, num_agents=_CHECK_AGENTS)
+    options = devices.quick_compile(0)
     reference = functools.cache(lambda: self_check.reference(policy, workload, options))
     backend = NativeBackend(policy, build.load(build.best_instruction_set(), meanwhile=reference))
     if (case := (backend.library, mlp, policy.spec.masked, workload.absent_agents)) not in _passed:

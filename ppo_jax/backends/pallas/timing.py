@@ -46,10 +46,8 @@ def _iteration(backend: XlaBackend, workload: Workload) -> Callable[[Trial], Any
 
     def iteration(trial: Trial) -> Any:
         weights, observation, noise, batch, minibatches, adam, hp = trial
-        acting_weights, memory = (
-            backend.acting_weights(weights),
-            backend.policy.initial_memory(workload.num_agents),
-        )
+        acting_weights = backend.acting_weights(weights)
+        memory = backend.policy.initial_memory(workload.num_agents)
 
         def act(inputs: Any, _: None) -> Any:
             # Without the barrier XLA would see that every step is the same, and compute only one.

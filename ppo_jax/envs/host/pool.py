@@ -93,11 +93,9 @@ class EnvPool(HostVectorEnv):
         purpose: str = "training",
     ) -> None:
         probe = config.probe
-        self.spec, self.agent_spec, self.max_episode_steps = (
-            probe.spec,
-            probe.agent_spec,
-            probe.max_episode_steps,
-        )
+        self.spec = probe.spec
+        self.agent_spec = probe.agent_spec
+        self.max_episode_steps = probe.max_episode_steps
         self.num_envs = num_envs
         self._config, self._purpose, self._workers = config, purpose, config.choose_workers(num_envs)
         self._layouts = StepLayouts(probe.spec, num_envs)

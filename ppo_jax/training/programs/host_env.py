@@ -180,7 +180,9 @@ class HostEnvProgram(TrainProgram):
 
     def _lesson(self, state: TrainState | None) -> Any:
         """Returns the lesson as host envs count it: from 1, and 0 without a curriculum."""
-        return self._ppo.env_params(state.extras if state else {}, self._setup.traced).get(LESSON, -1) + 1
+        return (
+            self._ppo.env_params(state.hook_states if state else {}, self._setup.traced).get(LESSON, -1) + 1
+        )
 
     def compile_jobs(self, needs_init: bool) -> list[CompileJob]:
         self._env.launch()
