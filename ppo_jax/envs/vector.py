@@ -26,7 +26,7 @@ class EnvState(NamedTuple):
 
 
 class StepRandomness(NamedTuple):
-    """Draws is the randomness that `VectorEnv.step` needs. It has either `reset_keys` or `resets`."""
+    """StepRandomness is what `VectorEnv.step` draws from. It has either `reset_keys` or `resets`."""
 
     step_keys: jax.Array  # [envs]
     reset_keys: jax.Array | None  # [envs]

@@ -21,7 +21,7 @@ from ppo_jax.inference.env_config import env_settings
 from ppo_jax.inference.envs import HostEpisodeEnv, open_episode_env
 from ppo_jax.inference.episodes import run_episodes
 from ppo_jax.inference.players import model_players
-from ppo_jax.watch.models import Model
+from ppo_jax.watch.models import ModelFile
 from ppo_jax.watch.panel import Panel
 from tests.envs.host.test_contract import LADDER, Ladders, pool
 from tests.training import small
@@ -161,7 +161,7 @@ def test_every_command_plays_the_same_episodes(drift, tmp_path, capsys):
 
     policy = pj.load_policy(drift)
     env = open_episode_env(env_settings(drift, policy, None))
-    panel = Panel(env, Model(drift, 0), model_players(env, drift, policy, SEED))
+    panel = Panel(env, ModelFile(drift, 0), model_players(env, drift, policy, SEED))
     for _ in range(2):  # the second time shows that its memory was cleared
         panel.start(SEED, swap_sides=False)
         while not panel.ended:
