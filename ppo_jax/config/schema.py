@@ -123,6 +123,7 @@ class CheckpointConfig(Section):
     every_seconds: Positive | None = 60.0
     keep_last: Count = 5
     keep_best: Annotated[Integer, Field(ge=0)] = 1
+    mirror: str | None = None
 
 
 class EvalConfig(Section):
