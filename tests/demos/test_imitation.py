@@ -70,7 +70,7 @@ def test_cloning_alone_learns_to_remember_from_a_recorded_function(tmp_path, cap
         f"imitation.demos={file}",
         "imitation.only=true",
         "total_steps=1e4",
-        "ppo.learning_rate=0.01",
+        "ppo.learning_rate=0.005",
         "eval.enabled=false",
     ]
     assert main(["train", "envs/recall.yaml", *words, "--run-dir", str(run)]) == 0
