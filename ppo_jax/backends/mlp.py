@@ -14,6 +14,7 @@ from ppo_jax.policy.preprocessing import Features
 # Any other network setting must be at its default, so one that is added later means XLA until it is listed.
 _UNDERSTOOD = (
     *("hidden", "activation", "layer_norm", "shared", "critic_only", "log_std_init"),
+    "obs_normalization",
     *("cnn", "channels"),  # these do nothing where no observation is an image
 )
 

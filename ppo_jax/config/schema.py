@@ -42,6 +42,20 @@ def _index_as_text(value: Any) -> Any:
     return str(value) if type(value) is int else value
 
 
+def _check_normalization(value: Any) -> Any:
+    """Refuses a bad entry of `network.obs_normalization` with one message, and not one for each type."""
+    if isinstance(value, dict):
+        raise ValueError("write a nested leaf as one dotted key, as in obs_normalization={arm.joints: false}")
+    is_axes = isinstance(value, list) and all(type(axis) is int for axis in value)
+    if not (value is None or isinstance(value, bool) or is_axes):
+        raise ValueError("write true, false, or the axes that share their statistics, as in [0]")
+    return value
+
+
+# Whether a leaf of the observation is normalized, or the axes that share its statistics. None is the default.
+Normalization = Annotated[bool | list[int] | None, BeforeValidator(_check_normalization)]
+
+
 class MemoryConfig(Section):
     """The `network.memory` section adds a recurrent layer to the networks."""
 
@@ -63,6 +77,7 @@ class NetworkConfig(Section):
     encoder_kwargs: dict[str, JsonValue] = {}
     memory: MemoryConfig | None = None
     critic_only: list[Annotated[str, BeforeValidator(_index_as_text)]] = []
+    obs_normalization: dict[str, Normalization] = {}
     log_std_init: Number = 0.0
 
 

@@ -50,7 +50,8 @@ def describe(
         obs, next_obs: By input, `[rows, ...]`.
         continued: `[rows]`, whether the two belong to the same episode.
         images: The names of the inputs that are images.
-        normalizer: The mean and the variance of each input that the model normalizes.
+        normalizer: The mean and the variance of each input that the model normalizes. They have size 1
+            along an axis that shares them.
     """
     names, features_left = [], MAX_FEATURES
     for name, x in obs.items():
@@ -68,9 +69,11 @@ def describe(
         "change": abs_changes[len(changes) * 99 // 100] if len(changes) else 0 * before[0],
         "whole": (before == np.rint(before)).all(0),
     }
-    moments = {name: normalizer.get(name, np.zeros((2, obs[name][0].size))) for name in names}
-    mean = np.concatenate([[], *(np.ravel(mean) for mean, _ in moments.values())])
-    var = np.concatenate([[], *(np.ravel(var) for _, var in moments.values())])
+    moments = [
+        [np.broadcast_to(x, obs[name].shape[1:]).ravel() for x in normalizer.get(name, (0, 0))]
+        for name in names
+    ]
+    mean, var = np.concatenate([np.zeros((2, 0)), *moments], 1)
     columns |= {"normalizer_mean": mean, "normalizer_std": np.sqrt(var)}
     rounded = {key: _round_for_json(values) for key, values in columns.items()}
 

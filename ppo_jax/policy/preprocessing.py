@@ -59,19 +59,14 @@ class Featurizer:
         self.critic_only = _find_critic_only(self.leaves, config)
         self.normalize = normalize
         self._has_user_encoder = config.encoder is not None
+        self._moment_shapes = _find_moment_shapes(self.leaves, self.images, config, normalize)
         self._uint8_images = {
-            name for name, image in self.images.items() if stays_in_bytes(self.leaves[name], image, normalize)
+            name for name in self.images if _is_bytes(self.leaves[name]) and name not in self._moment_shapes
         }
 
     def empty_moments(self) -> dict[str, Moments]:
         """Returns empty statistics for each leaf that is normalized."""
-        return {
-            name: normalizer.empty_moments(
-                self.images[name].per_channel if name in self.images else leaf.shape
-            )
-            for name, leaf in self.leaves.items()
-            if self.normalize and isinstance(leaf, Box) and name not in self._uint8_images
-        }
+        return {name: normalizer.empty_moments(shape) for name, shape in self._moment_shapes.items()}
 
     def __call__(self, moments: Mapping[str, Moments], obs: Mapping[str, jax.Array]) -> Features:
         """Returns the features of raw observations, which are given by leaf as `[batch, ...]`."""
@@ -120,6 +115,14 @@ def _check_sizes(leaves: Mapping[str, spaces.Leaf]) -> None:
             )
 
 
+def _leaves_under(key: str, leaves: Collection[str], setting: str) -> list[str]:
+    """Returns the names of the leaves at or under a key of a setting. A plain space has the one key `obs`."""
+    keys = {name: name.removeprefix("obs.") for name in leaves}
+    if matches := [name for name in leaves if f"{keys[name]}.".startswith(f"{key}.")]:
+        return matches
+    raise UsageError(f"{setting}: the observation has no {key!r}. {suggest(key, list(keys.values()))}")
+
+
 def _find_critic_only(leaves: Collection[str], config: NetworkConfig) -> tuple[str, ...]:
     """Returns the names of the leaves at or under the keys in `network.critic_only`."""
     hidden = set()
@@ -129,11 +132,7 @@ def _find_critic_only(leaves: Collection[str], config: NetworkConfig) -> tuple[s
                 "network.critic_only names parts of a Dict or Tuple observation, but this env's is a single "
                 "array. Have the env return a Dict, or leave the setting out."
             )
-        matches = {name for name in leaves if f"{name}.".startswith(f"obs.{key}.")}
-        if not matches:
-            keys = [name.removeprefix("obs.") for name in leaves]
-            raise UsageError(f"network.critic_only: the observation has no {key!r}. {suggest(key, keys)}")
-        hidden |= matches
+        hidden |= set(_leaves_under(key, leaves, "network.critic_only"))
     if len(hidden) == len(leaves):
         raise UsageError("network.critic_only names the whole observation. Leave the actor something to see.")
     if hidden and config.shared:
@@ -191,9 +190,40 @@ def find_images(leaves: dict[str, spaces.Leaf], config: NetworkConfig) -> dict[s
     return images
 
 
-def stays_in_bytes(leaf: spaces.Leaf, image: Image, normalize: bool) -> bool:
-    """Returns whether an image reaches the networks as uint8, to be divided by 255 a minibatch at a time."""
-    return _is_bytes(leaf) and (min(image.sides) > _GRID_SIDE or not normalize)
+def _find_moment_shapes(
+    leaves: Mapping[str, spaces.Leaf], images: Mapping[str, Image], config: NetworkConfig, normalize: bool
+) -> dict[str, tuple[int, ...]]:
+    """Returns the shape of the statistics of each leaf that is normalized, with 1 for a shared axis."""
+    chosen: dict[str, tuple[str, bool | list[int]]] = {}
+    for key, choice in sorted(config.obs_normalization.items()):  # so a leaf's own key follows its parent's
+        names = _leaves_under(key, leaves, "network.obs_normalization")
+        if choice is None:
+            continue
+        if choice is not False and not any(isinstance(leaves[name], Box) for name in names):
+            raise UsageError(
+                f"network.obs_normalization.{key}: only a Box can be normalized, and {names[0]} is "
+                f"{leaves[names[0]]}. Leave the key out."
+            )
+        chosen |= dict.fromkeys(names, (key, choice))
+
+    shapes = {}
+    for name, leaf in leaves.items():
+        image = images.get(name)
+        # Such an image reaches the networks as uint8, and is divided by 255 a minibatch at a time.
+        is_picture = image is not None and _is_bytes(leaf) and min(image.sides) > _GRID_SIDE
+        key, choice = chosen.get(name, ("", normalize and not is_picture))
+        if choice is False or not isinstance(leaf, Box):
+            continue
+        shape = list(image.per_channel if image else leaf.shape)
+        for axis in [] if choice is True else choice:
+            if not -len(shape) <= axis < len(shape):
+                raise UsageError(
+                    f"network.obs_normalization.{key}: {name} has shape {leaf.shape}, so it has no axis "
+                    f"{axis}. Count its axes from 0, without the batch axis."
+                )
+            shape[axis] = 1
+        shapes[name] = tuple(shape)
+    return shapes
 
 
 def _is_bytes(leaf: spaces.Leaf) -> bool:

@@ -55,6 +55,10 @@ def prepare(policy: Policy, layout: Layout, weights: Weights) -> ActingWeights:
             width = _width(policy, name)
             columns.append(jnp.tile(jnp.array([[0.0], [1.0], [math.inf]]), (1, width)))
             continue
+        shape = policy.featurize.leaves[name].shape or ()  # the kernel has a column for each element
+        moments = moments._replace(
+            mean=jnp.broadcast_to(moments.mean, shape), var=jnp.broadcast_to(moments.var, shape)
+        )
         # `standardize` is linear around the mean, so its derivative there is the scale.
         standardize, ones = functools.partial(normalizer.standardize, moments), jnp.ones_like(moments.mean)
         scale = jax.jvp(standardize, (moments.mean,), (ones,))[1]
