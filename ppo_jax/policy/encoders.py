@@ -102,7 +102,19 @@ def load_encoder(config: NetworkConfig, examples: list[Any]) -> MakeEncoder:
 
 
 def _resolve_module(address: str) -> type[nn.Module]:
-    module = imports.resolve(address, "network.encoder", _is_module)
+    try:
+        module = imports.resolve(address, "network.encoder", _is_module)
+    except UsageError:
+        place, _, name = address.partition(":")
+        if place != "__main__" or not name:
+            raise
+        raise UsageError(
+            f"network.encoder is {address}, but the program that is running defines no {name}. For a new "
+            f"run, name the encoder's file: path/script.py:{name}. For a stored run, use the models in its "
+            "exports/ folder, which need no code, or run the command in the folder of script.py as:\n"
+            f'  python -c "from script import {name.partition(".")[0]}; '
+            'from ppo_jax.__main__ import main; exit(main())" COMMAND ARGUMENTS'
+        ) from None
     if not _is_module(module):
         raise UsageError(f"network.encoder: {address} must be a subclass of flax.linen.Module.")
     return module

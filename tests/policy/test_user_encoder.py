@@ -75,6 +75,7 @@ def test_an_encoder_gets_each_leaf_as_floats_by_key(file):
         ("{file}:Picks", {"rows": 1}, "encoder_kwargs.rows is not a field of Picks. Did you mean row?"),
         ("{file}:Picks", {}, "missing 1 required positional argument: 'row'"),
         ("{file}", {}, "must be path/file.py:Name or pkg.mod:Name"),
+        ("__main__:Pooling", {}, r"(?s)path/script.py:Pooling.*from script import Pooling"),
         ("absent.py:Name", {}, "network.encoder: the file .*absent.py does not exist"),
         ("absent_package.models:Name", {}, "There is no module absent_package.models"),
     ],
