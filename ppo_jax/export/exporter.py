@@ -3,7 +3,7 @@
 import functools
 import json
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,16 @@ import numpy as np
 from ppo_jax import spaces
 from ppo_jax.algo import obs_samples
 from ppo_jax.config.schema import Config
-from ppo_jax.export import statistics, verify
+from ppo_jax.errors import UsageError
+from ppo_jax.export import rounding, statistics, verify
 from ppo_jax.export.lowering.convert import NoiseSpec, lower
 from ppo_jax.export.lowering.template import append_metadata
-from ppo_jax.export.runtime import MODEL_FORMAT, Session
+from ppo_jax.export.runtime import MODEL_FORMAT, OnnxPolicy, Session
 from ppo_jax.export.unity import UnityModel
 from ppo_jax.policy import distributions, normalizer
 from ppo_jax.policy.policy import Forward, Policy, Weights
 from ppo_jax.run import named_arrays
+from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.spaces import BehaviorSpec
 from ppo_jax.utils import files
@@ -32,6 +34,7 @@ VERIFIED_ROWS = 256  # observations that each model is run on before it is publi
 _OBSERVATION = named_arrays.STORED_NAMES[obs_samples.ObsSamples]["observation"]
 
 Arrays = Mapping[str, Any]
+RunModel = Callable[[Arrays], dict[str, np.ndarray]]
 
 
 def model_inputs(policy: Policy) -> dict[str, jax.ShapeDtypeStruct]:
@@ -112,7 +115,8 @@ class OnnxExporter:
     """An OnnxExporter makes one behavior's ONNX models from checkpoints.
 
     Creating it traces the policy, and fails for one that cannot be lowered. After `compile`, making a model
-    needs no tracing and no accelerator, so it can run beside training.
+    needs no tracing and no accelerator, so it can run beside training. Only a model that misses the plain
+    tolerance has the policy traced again, to measure its rounding.
     """
 
     def __init__(self, behavior: str, spec: BehaviorSpec, config: Config) -> None:
@@ -137,11 +141,14 @@ class OnnxExporter:
         self._lowered_reference = reference.lower(self._abstract_weights, batch)
         self._reference: Any = None
         self._compile_lock = threading.Lock()
+        self._encoder_may_differ = False  # from the code that the checkpoints were trained with
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint, behavior: str) -> "OnnxExporter":
         """Returns an exporter for the spaces and the config that a checkpoint was saved with."""
-        return cls(behavior, checkpoint.specs()[behavior], checkpoint.config())
+        exporter = cls(behavior, checkpoint.specs()[behavior], checkpoint.config())
+        exporter._encoder_may_differ = exporter.policy.config.encoder is not None
+        return exporter
 
     def _lower_for_unity(self) -> UnityModel:
         return UnityModel(self.policy, self._outputs, self._abstract_weights, self._noise)
@@ -178,6 +185,22 @@ class OnnxExporter:
         self.compile()
         return {name: np.asarray(x) for name, x in self._reference(weights, inputs).items()}
 
+    def rounded_outputs(self, weights: Weights, inputs: Arrays) -> Iterator[dict[str, np.ndarray]]:
+        """Yields the policy's outputs under other rounding errors, for `verify.parity_error`."""
+        return rounding.rounded_outputs(self._outputs, weights, inputs)
+
+    def check(self, run: RunModel, weights: Weights, inputs: Arrays) -> float:
+        """Returns a model's parity error on `VERIFIED_ROWS` inputs, or raises `verify.WrongModel`."""
+        expected, actual = self.reference(weights, inputs), run(inputs)
+        return verify.parity_error(
+            expected | actual,  # a Unity model has no value or distribution outputs
+            expected,
+            self.policy.spec.action_space,
+            inputs.get("action_mask"),
+            output_units(self.policy, weights),
+            self.rounded_outputs(weights, inputs),
+        )
+
     def publish(self, checkpoint: Checkpoint, arrays: Arrays, path: Path, profile: str = "default") -> float:
         """Writes the model, runs that very file, and renames it to `path` only if it acts as the policy does.
 
@@ -185,6 +208,8 @@ class OnnxExporter:
         """
         iteration = checkpoint.record["iteration"]
         weights, inputs = self.weights(arrays), self.verification_inputs(arrays, iteration)
+        if self._encoder_may_differ:
+            self._check_encoder_unchanged(checkpoint, weights, inputs)
         metadata = self._metadata(checkpoint) | {"profile": profile}
         unity = None
         if profile == "unity":
@@ -195,17 +220,9 @@ class OnnxExporter:
         with files.publishing(path) as draft:
             with draft.open("wb") as file:
                 (unity.template if unity else self._template).write(file, weights)
-            run, expected = Session(draft).run, self.reference(weights, inputs)
-            # A Unity model has no value or distribution outputs, so the reference's stand in for them.
-            actual = (expected | unity.run(run, inputs)) if unity else run(inputs)
+            run = Session(draft).run
             try:
-                error = verify.parity_error(
-                    actual,
-                    expected,
-                    self.policy.spec.action_space,
-                    inputs.get("action_mask"),
-                    output_units(self.policy, weights),
-                )
+                error = self.check(functools.partial(unity.run, run) if unity else run, weights, inputs)
             except verify.WrongModel as mismatch:
                 raise verify.WrongModel(
                     f"The {'Unity' if unity else 'ONNX'} model of step {checkpoint.step} was not published: "
@@ -214,6 +231,28 @@ class OnnxExporter:
             with draft.open("ab") as file:
                 append_metadata(file, _as_text(metadata | {"parity_error": f"{error:.3g}"}))
         return error
+
+    def _check_encoder_unchanged(self, checkpoint: Checkpoint, weights: Weights, inputs: Arrays) -> None:
+        """Raises `verify.WrongModel` if the policy differs from the model that the run has for this step.
+
+        A user's encoder is imported anew, and an edit to it would change a new model and its reference alike.
+        """
+        try:
+            path = RunDirectory.open(checkpoint.path.parent.parent).model(self.behavior, checkpoint.step)
+            model = path.read_bytes()
+            stored_inputs = OnnxPolicy(model, path).inputs
+        except (FileNotFoundError, UsageError):  # exporting is how a lost or damaged model is replaced
+            return
+        if stored_inputs != {name: x.shape for name, x in self._inputs.items()}:
+            return
+        try:
+            self.check(Session(model).run, weights, inputs)
+        except verify.WrongModel as mismatch:
+            raise verify.WrongModel(
+                f"The encoder {self.policy.config.encoder} has changed since step {checkpoint.step} was "
+                f"trained, so no model was published. It disagrees with {path}: {mismatch}. "
+                "Use that model, or restore the encoder's code."
+            ) from None
 
     def _describe_observations(self, arrays: Arrays, iteration: int, weights: Weights) -> dict[str, Any]:
         obs, next_obs = (

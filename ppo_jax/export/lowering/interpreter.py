@@ -17,7 +17,7 @@ MAX_SCAN_LENGTH = 128
 DTYPES = ("float32", "int32", "int64", "int16", "int8", "uint32", "uint16", "uint8", "bool")
 
 # Primitives that only wrap another jaxpr, and the parameter that holds it.
-_CALLS = {
+CALLS = {
     "closed_call": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
@@ -88,11 +88,11 @@ def _constant(g: Graph, data: Any, aval: Any) -> Result:
 def _lower_equation(g: Graph, eqn: Equation, args: list[Result]) -> Sequence[Result]:
     """Adds one equation to the graph, or raises `Unsupported`. A user's rule comes before a built-in one."""
     name, avals = eqn.primitive.name, [var.aval for var in eqn.outvars]
-    if not all(isinstance(getattr(aval, "dtype", None), np.dtype) for aval in avals) and name not in _CALLS:
+    if not all(isinstance(getattr(aval, "dtype", None), np.dtype) for aval in avals) and name not in CALLS:
         raise Unsupported("" if name not in BUILT_IN else "on random keys")
     if name not in REGISTERED:
-        if name in _CALLS:
-            return interpret(g, eqn.params[_CALLS[name]], args)
+        if name in CALLS:
+            return interpret(g, eqn.params[CALLS[name]], args)
         if name == "scan":
             return _unroll_scan(g, eqn, args)
         if name == "cond":
@@ -142,15 +142,21 @@ def _fold_constants(
     return [g.constant(x) for x in (results if eqn.primitive.multiple_results else [results])]
 
 
+def scan_counts(eqn: Equation) -> tuple[int, int]:
+    """Returns how many of a scan's operands are constants, and how many are carried."""
+    # The operands are (*consts, *carry, *xs) and the results (*carry, *ys). Versions of jax record the counts
+    # differently, but in all of them only xs and ys have one more axis outside the body than inside.
+    body = eqn.params["jaxpr"]
+    num_xs = sum(var.aval.ndim > aval.ndim for var, aval in zip(eqn.invars, body.in_avals, strict=True))
+    num_carry = sum(var.aval.ndim == aval.ndim for var, aval in zip(eqn.outvars, body.out_avals, strict=True))
+    return len(eqn.invars) - num_xs - num_carry, num_carry
+
+
 def _unroll_scan(g: Graph, eqn: Equation, args: list[Result]) -> list[Result]:
     body, length = eqn.params["jaxpr"], eqn.params["length"]
     if not is_static(length) or length > MAX_SCAN_LENGTH:
         raise Unsupported(f"over {length} steps (it is unrolled, up to {MAX_SCAN_LENGTH})")
-    # The operands are (*consts, *carry, *xs) and the results (*carry, *ys). Versions of jax record the counts
-    # differently, but in all of them only xs and ys have one more axis outside the body than inside.
-    num_xs = sum(var.aval.ndim > aval.ndim for var, aval in zip(eqn.invars, body.in_avals, strict=True))
-    num_carry = sum(var.aval.ndim == aval.ndim for var, aval in zip(eqn.outvars, body.out_avals, strict=True))
-    num_consts = len(args) - num_xs - num_carry
+    num_consts, num_carry = scan_counts(eqn)
     consts, carry = args[:num_consts], args[num_consts : num_consts + num_carry]
     xs = [unstack(g, x, 0) if isinstance(x, Value) else [x] * length for x in args[num_consts + num_carry :]]
 
