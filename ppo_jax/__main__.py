@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from ppo_jax.cli import common
+from ppo_jax.cli.pipes import ignoring_closed_pipes
 from ppo_jax.errors import suggest
 from ppo_jax.version import __version__
 
@@ -26,6 +27,7 @@ _COMMANDS = {
 _TRAINING_COMMANDS = ("train", "sweep", "bench")
 
 
+@ignoring_closed_pipes()
 def main(argv: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("-h", "--help"):

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ppo_jax.cli.pipes import ignoring_closed_pipes
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.training.signals import exit_at_once_on_signals, skip_exit_handlers
 
@@ -22,6 +23,7 @@ def command(main: Main) -> Callable[..., int]:
     """Decorates a `main(argv) -> exit status`, so that our errors print one message and no traceback."""
 
     @functools.wraps(main)
+    @ignoring_closed_pipes()
     def guarded(argv: Sequence[str] | None = None) -> int:
         try:
             return main(argv)
@@ -77,14 +79,21 @@ def number_from(low: int, high: int) -> Callable[[str], int]:
     return within
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, episodes: int | None = None) -> None:
-    """Adds the arguments of the commands that play a model. With `episodes`, also those for a report."""
+def add_model_arguments(
+    parser: argparse.ArgumentParser, episodes: int | None = None, seed: int | None = 1
+) -> None:
+    """Adds the arguments of the commands that play a model. With `episodes`, also those for a report.
+
+    Args:
+        seed: The default of `--seed`, or None if the command chooses it later.
+    """
     add = parser.add_argument
     add("source", metavar="RUN_OR_ONNX", help="a run directory or an .onnx file")
     add("overrides", nargs="*", default=[], metavar="env.key=value", help="such as env.params.gravity=5")
     add("--env", metavar="ID", help="play in this env, or a config file's, and not the one of training")
     add("--behavior", metavar="NAME", help="for a run with several")
-    add("--seed", type=number_from(0, 2**32 - 1), default=1, metavar="S", help="default: %(default)s")
+    default = "one that training's evaluations did not play" if seed is None else seed
+    add("--seed", type=number_from(0, 2**32 - 1), default=seed, metavar="S", help=f"default: {default}")
     if episodes:
         count = number_from(1, MAX_EPISODES)
         add("--episodes", type=count, default=episodes, metavar="N", help="default: %(default)s")
