@@ -1,7 +1,9 @@
 """This module turns the `imitation` settings into the cloning loss and its data, which it checks."""
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
-from gymnasium.spaces import Box
 
 from ppo_jax import spaces
 from ppo_jax.algo.imitation import CloningLoss, Demos
@@ -9,6 +11,9 @@ from ppo_jax.config.schema import Config, ImitationConfig
 from ppo_jax.demos import files
 from ppo_jax.errors import UsageError
 from ppo_jax.policy.policy import Policy
+from ppo_jax.utils.console import warn
+from ppo_jax.utils.rows import first_bad_row
+from ppo_jax.utils.space_checks import invalid_mask, invalid_value, out_of_bounds
 
 _MAX_SEQUENCE_LENGTH = 128
 _MIN_SEQUENCES = 8
@@ -22,8 +27,9 @@ def digest(config: Config) -> str | None:
 
 def load(policy: Policy, settings: ImitationConfig, behavior: str | None) -> tuple[CloningLoss, Demos]:
     """Reads one behavior's demonstrations. `behavior` is its name for messages, if the env has others."""
+    warned: set[str] = set()
     try:
-        arrays = files.concatenate([_read_checked(policy, source) for source in settings.demos])
+        arrays = files.concatenate([_read_checked(policy, source, warned) for source in settings.demos])
     except UsageError as error:
         if behavior is None:
             raise
@@ -43,8 +49,12 @@ def load(policy: Policy, settings: ImitationConfig, behavior: str | None) -> tup
     return CloningLoss(policy, length, sequences, settings.only), data
 
 
-def _read_checked(policy: Policy, source: str) -> files.Arrays:
-    """Returns the arrays of one source in the shapes and dtypes of the policy's spaces."""
+def _read_checked(policy: Policy, source: str, warned: set[str]) -> files.Arrays:
+    """Returns the arrays of one source in the shapes and dtypes of the policy's spaces.
+
+    Args:
+        warned: The leaves that were found past their bounds so far. Each gets one warning, and is added.
+    """
     stored, spec = files.read(source), policy.spec
     steps, arrays = len(stored["ended"]), {"ended": stored["ended"]}
 
@@ -66,26 +76,31 @@ def _read_checked(policy: Policy, source: str) -> files.Arrays:
             raise UsageError(
                 f"{source} has {len(array):,} of {name} for {steps:,} actions. Save one for each."
             )
-        if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
-            raise UsageError(f"{name} in {source} holds NaN, infinity or text. Drop those episodes.")
         return array.reshape(steps, *shape)
+
+    def misfit(check: Callable[[np.ndarray], str | None], array: np.ndarray) -> str | None:
+        bad = first_bad_row(check, array)
+        return f"Step {bad[0]:,} of {source} has {bad[1]}." if bad else None
 
     observed = {name: policy.featurize.leaves[name] for name in policy.actor_inputs}
     for name, leaf in (observed | spaces.leaves(spec.action_space, "action")).items():
         array = shaped(name, leaf.shape or ())
-        if not isinstance(leaf, Box):
-            counts, firsts = spaces.choices(leaf)
-            choice = array.reshape(steps, -1) - firsts
-            if (outside := (choice < 0) | (choice >= counts) | (choice % 1 != 0)).any():
-                step = outside.any(1).argmax()
-                raise UsageError(
-                    f"{name} is {array[step]} at step {step:,} of {source}, and the env's is {leaf}."
-                )
+        if message := misfit(functools.partial(invalid_value, leaf, name=name), array):
+            raise UsageError(message)
+        if name not in warned and (
+            message := misfit(functools.partial(out_of_bounds, leaf, name=name), array)
+        ):
+            warned.add(name)
+            outcome = "used as they are" if name in observed else "clipped"
+            warn(f"{message} Until then such values are {outcome}.")
         arrays[name] = array.astype(spaces.dtype_of(leaf))
     if spec.masked:
         branches = policy.actions.branches
         stored.setdefault("action_mask", np.ones((steps, sum(branches))))
-        mask = arrays["action_mask"] = shaped("action_mask", (sum(branches),)) != 0
+        mask = shaped("action_mask", (sum(branches),))
+        if message := misfit(invalid_mask, mask):
+            raise UsageError(message)
+        mask = arrays["action_mask"] = mask != 0
         columns = np.asarray(policy.actions.from_env(arrays).discrete) + np.cumsum([0, *branches[:-1]])
         if not (allowed := np.take_along_axis(mask, columns, 1).all(1)).all():
             raise UsageError(

@@ -58,6 +58,11 @@ def read(source: str) -> Arrays:
         if (flags := arrays.pop(name, None)) is not None:
             if flags.size != len(ended):
                 raise UsageError(f"{source} has {len(ended):,} actions, and {name} has shape {flags.shape}.")
+            if (other := ~np.isin(flags, (0, 1))).any():
+                raise UsageError(
+                    f"Step {other.argmax():,} of {source} has {name} = {flags[other].tolist()[0]!r:.60}. "
+                    "Give 1 or True, and 0 or False."
+                )
             flags = flags.ravel() != 0
             ended |= np.roll(flags, -1) if name == "episode_starts" else flags
     return arrays | {"ended": ended}
@@ -100,7 +105,9 @@ def _read_minari(source: str, path: Path) -> Arrays:
                 raise UsageError(f"{source} holds over the limit of 4 GiB. Make a dataset of fewer episodes.")
     except UsageError:
         raise
-    except (OSError, ValueError, KeyError, AssertionError) as error:
+    except ImportError as error:  # Minari imports what a dataset's format needs, and names the extra
+        raise UsageError(f"{source} is in a format that needs another package: {error}") from None
+    except (OSError, ValueError, TypeError, KeyError, AssertionError) as error:
         message = f"{source} cannot be read as a Minari dataset: {error}"
         if source.startswith(MINARI):
             message += f" Fetch it with `minari download {source.removeprefix(MINARI)}`."

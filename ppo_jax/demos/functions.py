@@ -1,6 +1,7 @@
 """This module lets a Python function play an env: the user's own, or the one that reads the keyboard."""
 
 import inspect
+import math
 from typing import Any
 
 import gymnasium
@@ -13,6 +14,8 @@ from ppo_jax.inference.actors import ActionFunction, FunctionActor, Players, ran
 from ppo_jax.inference.envs import EpisodeEnv
 from ppo_jax.spaces import AGENT
 from ppo_jax.utils import imports
+from ppo_jax.utils.console import warn
+from ppo_jax.utils.space_checks import invalid_value, out_of_bounds
 
 
 def recorded_behavior(env: EpisodeEnv, behavior: str | None) -> str:
@@ -45,41 +48,52 @@ def load_function(address: str, action_space: gymnasium.Space) -> ActionFunction
     if not callable(function):
         raise UsageError(f"{address} is {type(function).__name__}, which cannot be called. Name a function.")
     takes_mask = "action_mask" in inspect.signature(function).parameters
+    warned: set[str] = set()
 
     def choose_action(obs: Any, mask: np.ndarray | None) -> Any:
         try:
             action = function(obs, action_mask=mask) if takes_mask else function(obs)
         except Exception as error:
             raise UsageError(imports.explain(name, error)) from error
-        return checked_action(action_space, action, f"{name} returned")
+        return checked_action(action_space, action, f"{name} returned", warned)
 
     return choose_action
 
 
-def checked_action(space: gymnasium.Space, action: Any, origin: str) -> Any:
+def checked_action(space: gymnasium.Space, action: Any, origin: str, warned: set[str]) -> Any:
     """Returns a user's action in the space's dtypes. Continuous values are clipped, as a policy's are.
 
     Args:
-        origin: Begins the error for an action outside the space, as in "expert returned".
+        origin: Begins a message about the action, as in "expert returned".
+        warned: The leaves that were clipped so far. Each gets one warning, and is added.
     """
     try:
-        raw_leaves = spaces.flatten(space, action, "action")
-        leaves = {
-            name: _checked_leaf(leaf, raw_leaves[name])
-            for name, leaf in spaces.leaves(space, "action").items()
-        }
+        raw_leaves = {name: np.asarray(x) for name, x in spaces.flatten(space, action, "action").items()}
     except (LookupError, TypeError, ValueError):
         raise UsageError(f"{origin} {action!r:.200}, which is not in {space}.") from None
+    leaves = {}
+    for name, leaf in spaces.leaves(space, "action").items():
+        values = _checked_leaf(leaf, raw_leaves[name], name, origin)
+        if name not in warned and (problem := out_of_bounds(leaf, values, name)):
+            warned.add(name)
+            warn(f"{origin} {problem}. Until then such values are clipped.")
+        clipped = np.clip(values, leaf.low, leaf.high) if isinstance(leaf, Box) else values
+        leaves[name] = clipped.astype(leaf.dtype)
     return spaces.unflatten(space, leaves, "action")
 
 
-def _checked_leaf(leaf: spaces.Leaf, raw: Any) -> np.ndarray:
-    numbers = np.asarray(raw, float).reshape(leaf.shape or ())
-    if np.isnan(numbers).any():
-        raise ValueError
-    if isinstance(leaf, Box):
-        return np.clip(numbers, leaf.low, leaf.high).astype(leaf.dtype)
-    choices = numbers.astype(leaf.dtype)
-    if (choices != numbers).any() or not leaf.contains(choices[()]):
-        raise ValueError
-    return choices
+def _checked_leaf(leaf: spaces.Leaf, values: np.ndarray, name: str, origin: str) -> np.ndarray:
+    """Returns the values in the leaf's shape. They may come flat, or with other axes of length 1."""
+    shape = leaf.shape or ()
+    if values.squeeze().shape not in (np.empty(shape).squeeze().shape, (math.prod(shape),)):
+        raise UsageError(
+            f"{origin} {name} = {values.tolist()!r:.200}, of shape {values.shape}. Give {shape}."
+        )
+    values = values.reshape(shape)
+    if problem := invalid_value(leaf, values, name):
+        raise UsageError(f"{origin} {problem}.")
+    if np.dtype(leaf.dtype).kind != "f" and (values % 1).any():  # a Box of integers
+        raise UsageError(
+            f"{origin} {name} = {values.tolist()!r:.200}, and {leaf} holds whole numbers. Round it."
+        )
+    return values

@@ -38,7 +38,7 @@ class Keyboard:
             digits = {str(i + 1): first + i for i in range(min(count, 9))}
             bindings = {"ArrowLeft": first, "ArrowRight": first + count - 1} | digits
         self._actions = {
-            key: checked_action(space, action, f"--keys gives {key} the action")
+            key: checked_action(space, action, f"For {key}, --keys has", warned=set())
             for key, action in (bindings or {}).items()
         }
         if bindings:

@@ -7,12 +7,16 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
+from gymnasium.spaces import Box
 
 from ppo_jax import spaces
 from ppo_jax.errors import UsageError
+from ppo_jax.utils import space_checks
+from ppo_jax.utils.console import warn
 
 MODEL_FORMAT = 1  # the newest version of the metadata entry `format` that can be read
 
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 _DTYPES = {
     "tensor(float)": np.float32,
     "tensor(int64)": np.int64,
@@ -40,6 +44,45 @@ class Session:
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         feed = {name: np.asarray(inputs[name], dtype) for name, (_, dtype) in self.inputs.items()}
         return dict(zip(self.outputs, self._session.run(None, feed), strict=True))
+
+
+class _InputCheck:
+    """An _InputCheck names the values of one observation input that do not fit its leaf.
+
+    Right values cost two comparisons, and bytes for a full range of bytes cost none.
+    """
+
+    def __init__(self, leaf: spaces.Leaf, name: str) -> None:
+        self._leaf, self._name, self._has_warned = leaf, name, False
+        self._holds_floats = spaces.dtype_of(leaf).kind == "f"
+        self._low, self._high = (
+            np.clip(bound.astype(float), -_FLOAT32_MAX, _FLOAT32_MAX).astype(np.float32)
+            if self._holds_floats
+            else bound
+            for bound in space_checks.bounds(leaf)
+        )
+        self._takes_any_byte = bool((self._low <= 0).all() and (self._high >= 255).all())
+
+    def check(self, values: np.ndarray) -> None:
+        """Raises for a value that the leaf cannot hold, and warns once of one that is past its bounds."""
+        if self._takes_any_byte and values.dtype == np.uint8:
+            return
+        is_right_kind = values.dtype.kind in ("biuf" if self._holds_floats else "biu")
+        if is_right_kind and ((values >= self._low) & (values <= self._high)).all():
+            return
+        self._refuse_invalid(values)
+        if not self._has_warned and (problem := space_checks.out_of_bounds(self._leaf, values, self._name)):
+            self._has_warned = True
+            warn(f"The policy was given {problem}, or check how the value is computed.")
+
+    def check_cast(self, values: np.ndarray) -> None:
+        """Raises only for floats that the cast to an integer input would change."""
+        if values.dtype.kind == "f" and not self._holds_floats:
+            self._refuse_invalid(values)
+
+    def _refuse_invalid(self, values: np.ndarray) -> None:
+        if problem := space_checks.invalid_value(self._leaf, values, self._name):
+            raise UsageError(f"The policy was given {problem}.")
 
 
 class OnnxPolicy:
@@ -75,14 +118,36 @@ class OnnxPolicy:
             raise UsageError(f"{name} lacks ppo_jax's metadata. Give a model that it exported.") from None
         self.inputs = {name: shape for name, (shape, _) in self._session.inputs.items()}
         self._memory: np.ndarray | None = None
+        self._action_leaves = spaces.leaves(self.action_space, "action")
+        self._checks = {
+            name: _InputCheck(leaf, name)
+            for name, leaf in spaces.leaves(self.observation_space, "obs").items()
+            if name in self.inputs
+        }
+        self._has_warned_of_mask = False
 
     def __call__(self, obs: Any, action_mask: Any = None, sample: bool = False) -> Any:
         """Returns the most likely action, or with `sample` one drawn as in training."""
-        outputs = self.outputs(obs, action_mask)
-        return spaces.unflatten(self.action_space, outputs, "sampled_action" if sample else "action")
+        outputs, prefix = self.outputs(obs, action_mask), "sampled_" if sample else ""
+        leaves = {name: _in_space(leaf, outputs[prefix + name]) for name, leaf in self._action_leaves.items()}
+        return spaces.unflatten(self.action_space, leaves, "action")
 
     def outputs(self, obs: Any, action_mask: Any = None) -> dict[str, np.ndarray]:
         """Returns every output of the model, by name. A recurrent model's memory advances by one step."""
+        inputs, unbatched = self._batched_inputs(obs, action_mask)
+        for name, input_check in self._checks.items():
+            input_check.check(inputs[name])
+        if "action_mask" in inputs:
+            if problem := space_checks.invalid_mask(inputs["action_mask"]):
+                raise UsageError(f"The policy was given {problem}.")
+        elif action_mask is not None and not self._has_warned_of_mask and not np.all(action_mask):
+            self._has_warned_of_mask = True
+            warn("This model was trained without action masks, so it may choose what action_mask forbids.")
+        outputs = self._run(inputs)
+        return {name: array[0] for name, array in outputs.items()} if unbatched else outputs
+
+    def _batched_inputs(self, obs: Any, action_mask: Any) -> tuple[dict[str, np.ndarray], bool]:
+        """Returns the inputs `[batch, ...]` in their own dtypes, and whether they came without that axis."""
         shapes = self.inputs
         inputs = dict(_flatten_present(self.observation_space, obs, "obs"))
         if "action_mask" in shapes:
@@ -100,12 +165,14 @@ class OnnxPolicy:
                 raise UsageError(
                     f"{name} has shape {array.shape}. The model takes {shapes[name]}, or a batch of them."
                 )
-        inputs = {name: array[None] if unbatched else array for name, array in inputs.items()}
-        if "memory" in shapes:
-            inputs["memory"] = self._memory_for(len(inputs[required[0]]))
+        return {name: array[None] if unbatched else array for name, array in inputs.items()}, unbatched
+
+    def _run(self, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        if "memory" in self.inputs:
+            inputs["memory"] = self._memory_for(len(next(iter(inputs.values()))))
         outputs = self._session.run(inputs)
         self._memory = outputs.get("next_memory")
-        return {name: array[0] for name, array in outputs.items()} if unbatched else outputs
+        return outputs
 
     def reset(self, ended: Any = None) -> None:
         """Clears a recurrent model's memory for a new episode: all of it, or the rows where `ended`."""
@@ -137,6 +204,24 @@ class OnnxPolicy:
                 f"The model remembers {len(self._memory)} envs, not {batch}. Call reset() first."
             )
         return self._memory
+
+
+def outputs_for_envs(policy: OnnxPolicy, obs: Any, action_mask: Any) -> dict[str, np.ndarray]:
+    """Returns `policy.outputs` for a batch of envs, where a finished env's row may hold any value."""
+    inputs, _ = policy._batched_inputs(obs, action_mask)
+    for name, input_check in policy._checks.items():
+        input_check.check_cast(inputs[name])
+    return policy._run(inputs)
+
+
+def _in_space(leaf: spaces.Leaf, output: Any) -> Any:
+    """Returns a model's action, which is float32 or int64, as a value that `leaf.contains`."""
+    if not isinstance(leaf, Box):
+        return output if output.dtype == leaf.dtype else output.astype(leaf.dtype)
+    if output.dtype != leaf.dtype:  # a float64 bound may lie between two float32 values
+        rounded = output if np.dtype(leaf.dtype).kind == "f" else np.rint(output)
+        output = np.clip(rounded, leaf.low, leaf.high)
+    return np.asarray(output, leaf.dtype)
 
 
 def _flatten_present(space: Any, value: Any, name: str) -> list[tuple[str, Any]]:

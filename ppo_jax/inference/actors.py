@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ppo_jax import spaces
-from ppo_jax.export.runtime import OnnxPolicy
+from ppo_jax.export.runtime import OnnxPolicy, outputs_for_envs
 from ppo_jax.spaces import AGENT, BehaviorSpec
 
 Arrays = dict[str, np.ndarray]
@@ -51,7 +51,8 @@ class OnnxActor:
 
     def act(self, obs: Mapping[str, Any], mask: Any, first: np.ndarray, sample: bool) -> Arrays:
         self.policy.reset(None if first.all() else first)  # None also lets the batch change its size
-        outputs = self.policy.outputs(spaces.unflatten(self.policy.observation_space, obs, "obs"), mask)
+        nested_obs = spaces.unflatten(self.policy.observation_space, obs, "obs")
+        outputs = outputs_for_envs(self.policy, nested_obs, mask)
         if sample:
             outputs |= {name: outputs[f"sampled_{name}"] for name in self._action_names}
         return outputs

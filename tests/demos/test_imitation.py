@@ -12,8 +12,11 @@ from playwright.sync_api import expect
 
 import ppo_jax as pj
 from ppo_jax.__main__ import main
-from ppo_jax.demos import files
+from ppo_jax.config.schema import ImitationConfig, NetworkConfig
+from ppo_jax.demos import dataset, files, functions
 from ppo_jax.demos.keyboard import Keyboard
+from ppo_jax.policy.policy import Policy
+from ppo_jax.spaces import BehaviorSpec
 from tests.training import small
 from tests.training.features import reported, trained_twice
 from tests.watch.test_viewer import ending, page  # noqa: F401
@@ -83,8 +86,10 @@ def test_cloning_alone_learns_to_remember_from_a_recorded_function(tmp_path, cap
     [
         ({"obs": np.zeros((20, 3))}, r"shape \(3,\) in .*, and \(1,\) in the env"),
         ({"obs": np.zeros((21, 1))}, "21 of obs for 20 actions"),
-        ({"obs": np.full((20, 1), np.nan)}, "NaN"),
-        ({"action.gear": np.zeros(20)}, "is 0.0 at step 0"),
+        ({"obs": np.full((20, 1), np.nan)}, r"obs\[0\] = nan"),
+        ({"action_mask": np.full((20, 3), 0.5)}, "Step 0 of .* action mask with the value 0.5"),
+        ({"dones": np.arange(20)}, "Step 2 of .* dones = 2"),
+        ({"action.gear": np.zeros(20)}, "Step 0 of .* action.gear = 0.0, outside"),
         ({"action.gear": np.full(20, 3)}, "step 1 of .* mask forbids"),
         ({"obs": np.array([{}] * 20)}, "not arrays of numbers"),
     ],
@@ -118,6 +123,52 @@ def test_minari_datasets_are_read_by_id_and_by_directory(tmp_path, monkeypatch):
         assert (found["obs"][:, 0].tolist(), found["ended"].tolist()) == ([0, 1, 0, 1, 2], [0, 1, 0, 0, 1])
     with pytest.raises(pj.UsageError, match="minari download absent-v0"):
         files.read("minari:absent-v0")
+
+    metadata = tmp_path / "ours-v0/data/metadata.json"
+    metadata.write_text(metadata.read_text().replace('"hdf5"', '"arrow"'))
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(pj.UsageError, match=r"needs another package.*minari\[arrow\]"):
+        files.read("minari:ours-v0")
+
+
+def test_frames_in_0_to_1_are_refused_and_floats_past_their_bounds_warn_once(tmp_path, capsys):
+    policy = Policy(
+        BehaviorSpec(Box(0, 255, (2,), np.uint8), Box(-1, 1, (1,))), NetworkConfig(hidden=[4]), True
+    )
+    path, frames = str(tmp_path / "d.npz"), np.array([[0, 255], [1, 0.25]])
+    np.savez(path, obs=frames, action=[[0], [0]])
+    with pytest.raises(pj.UsageError, match=r"Step 1 of .* has obs\[1\] = 0.25.*0..255"):
+        dataset.load(policy, ImitationConfig(demos=[path]), None)
+    np.savez(path, obs=frames.round(), action=[[0], [1.5]])
+    _, demos = dataset.load(policy, ImitationConfig(demos=[path, path]), None)
+    assert demos.obs["obs"].tolist() == [[0, 255], [1, 0]] * 2
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "action[0] = 1.5" in warning and "clipped" in warning
+
+
+@pytest.mark.parametrize(
+    ("space", "action", "message"),
+    [
+        (Dial.action_space, {"knob": 15, "gear": 4}, "action.gear = 4, outside"),
+        (Dial.action_space, {"knob": np.inf, "gear": 1}, r"action.knob\[0\] = inf"),
+        (Dial.action_space, {"knob": 15}, "which is not in Dict"),
+        (Discrete(2), None, "action = None, which is not a number"),
+        (Box(0, 9, (1,), np.int32), 2.5, r"\[2.5\].*whole numbers"),
+        (Box(0, 9, (2, 3)), np.ones((3, 2)), r"of shape \(3, 2\). Give \(2, 3\)"),
+    ],
+)
+def test_a_functions_action_that_does_not_fit_is_named(space, action, message):
+    with pytest.raises(pj.UsageError, match=f"expert returned .*{message}"):
+        functions.checked_action(space, action, "expert returned", set())
+
+
+def test_a_functions_action_is_clipped_with_one_warning(capsys):
+    warned = set()
+    for knob in (21, 22):
+        action = functions.checked_action(Dial.action_space, {"knob": knob, "gear": 2.0}, "it gave", warned)
+        assert Dial.action_space.contains(action) and (action["knob"], action["gear"]) == (20, 2)
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "action.knob[0] = 21" in warning
 
 
 def test_keys_steer_wait_and_obey_masks():

@@ -67,3 +67,19 @@ def test_a_damaged_file_is_refused(tmp_path, damage):
     path.write_bytes(DAMAGES[damage](path.read_bytes()))
     with pytest.raises(UsageError, match=r"a\.npz is not arrays of numbers from numpy\.savez"):
         read_npz(path, 10_000, HINT)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_no_changed_byte_gives_other_numbers_or_another_error(tmp_path, save):
+    expected = np.zeros(2000, np.int64)  # more than zipfile reads ahead
+    save(path := tmp_path / "a.npz", obs=expected)
+    data, refusals = path.read_bytes(), 0
+    for position in {*range(190), *range(len(data) - 90, len(data))}:
+        path.write_bytes(data[:position] + bytes([data[position] ^ 12]) + data[position + 1 :])
+        try:
+            arrays = read_npz(path, 10**6, HINT)
+        except UsageError:
+            refusals += 1
+        else:
+            np.testing.assert_array_equal(arrays["obs"], expected, strict=True)
+    assert refusals > 100
