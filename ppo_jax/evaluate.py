@@ -2,8 +2,8 @@
 
 import argparse
 import contextlib
-import functools
 import json
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from ppo_jax.cli import common
 
 def _parser() -> argparse.ArgumentParser:
     parser = common.parser("evaluate", "Play episodes with the ONNX model, and print the mean return.")
-    common.add_model_arguments(parser, episodes=100)
+    common.add_model_arguments(parser, episodes=100, seed=None)
     add = parser.add_argument
     add("--sample", action="store_true", help="draw actions as in training, not the most likely ones")
     add("--against", metavar="WHO", help="the other agents: random, a step of this run, a run or a model")
@@ -38,6 +38,8 @@ def _as_text(report: dict[str, Any]) -> str:
     for name, scores in report.get("behaviors", {}).items():
         lines += _score_lines(f"{name}, played by {scores['player']}", scores)
     lines = lines or _score_lines(f"Step {report['step']:,}", report)
+    if report["episodes_cut"]:
+        lines.append("{episodes_cut:,} of the {episodes:,} episodes were cut short.".format(**report))
     if "wins" in report:
         lines.append("Against {against}: {wins} wins, {draws} draws, {losses} losses.".format(**report))
     if compared := report.get("compare"):
@@ -65,38 +67,54 @@ def main(argv: Sequence[str] | None = None) -> int:
     from ppo_jax.utils.console import info
     from ppo_jax.utils.json import json_safe
 
-    onnxruntime.set_seed(args.seed)
     policy = default_policy(args.source, args.step, args.behavior)
 
     from ppo_jax.inference import scores, video
+    from ppo_jax.inference.actors import Players
     from ppo_jax.inference.env_config import env_settings
-    from ppo_jax.inference.envs import open_episode_env
-    from ppo_jax.inference.players import model_players
+    from ppo_jax.inference.envs import EpisodeEnv, open_episode_env
+    from ppo_jax.inference.players import has_random_player, model_players
+    from ppo_jax.run.directory import RunDirectory
     from ppo_jax.utils import devices
 
     devices.use_cpu()
     if args.video:
         video.check_name(args.video)
     settings = env_settings(args.source, policy, args.env, args.overrides)
-    make_players = functools.partial(
-        model_players, source=args.source, policy=policy, seed=args.seed, against=args.against
-    )
+    is_run = os.path.isdir(os.path.expanduser(args.source))
+    in_training = RunDirectory.open(args.source).config().eval if is_run else None
+
+    def seed_for(env: EpisodeEnv) -> int:
+        return scores.default_seed(env, args.episodes, in_training) if args.seed is None else args.seed
+
+    def make_players(env: EpisodeEnv) -> Players:
+        """Returns players that draw the same random numbers each time. A model is seeded as it loads."""
+        onnxruntime.set_seed(seed_for(env))
+        step = policy.step if is_run else None
+        model = default_policy(args.source, step, args.behavior) if args.sample else policy
+        return model_players(env, args.source, model, seed_for(env), args.against)
+
     extras: dict[str, Any] = {}
+    max_envs = args.episodes
     if args.compare or args.video:
         with contextlib.closing(open_episode_env(settings, render=bool(args.video))) as env:
+            seed, players = seed_for(env), make_players(env)
+            if args.sample or has_random_player(players):
+                max_envs = 1  # side by side, the episodes would get other random actions than here
             if args.compare:
                 from ppo_jax.inference.compare import checkpoint_of, compare
 
                 checkpoint = checkpoint_of(args.source, policy)
                 extras["compare"] = compare(
-                    env, policy, lambda: make_players(env), checkpoint, args.episodes, args.seed
+                    env, policy, lambda: make_players(env), checkpoint, args.episodes, seed
                 )
             if args.video:
                 dt = video.seconds_per_step(env, policy)
-                video.record(env, make_players(env), dt, args.video.expanduser(), args.seed, args.sample)
+                video.record(env, players, dt, args.video.expanduser(), seed, args.sample)
                 extras["video"] = str(args.video)
-    with contextlib.closing(open_episode_env(settings, max_envs=args.episodes)) as env:
-        figures = scores.score(env, make_players(env), args.episodes, args.seed, args.sample)
+    with contextlib.closing(open_episode_env(settings, max_envs)) as env:
+        extras["seed"] = seed = seed_for(env)
+        figures = scores.score(env, make_players(env), args.episodes, seed, args.sample)
     if "wins" in figures:
         extras["against"] = args.against or "random"
     report = {"step": policy.step, **figures, **extras}

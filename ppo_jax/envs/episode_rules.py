@@ -7,12 +7,15 @@ For a host env, the rule for seeds is `host.base.episode_seed`. Functions take n
 
 from typing import Any
 
+import gymnasium
 import jax
 import numpy as np
 
 from ppo_jax.envs.behaviors import Transition
+from ppo_jax.envs.host.probe import time_limit
 
 MAX_EPISODE_STEPS = 10_000  # where an env has no time limit of its own
+_LIMIT_ATTRIBUTES = ("max_episode_steps", "_max_episode_steps", "max_steps")
 
 
 def episode_key(seed: Any, episode: Any, step: Any) -> jax.Array:
@@ -26,6 +29,27 @@ def episode_key(seed: Any, episode: Any, step: Any) -> jax.Array:
 def step_limit(max_episode_steps: int | None) -> int:
     """Returns the step at which an episode is cut. An env with a time limit is left to apply it."""
     return 2**31 - 1 if max_episode_steps else MAX_EPISODE_STEPS
+
+
+def cut_warning() -> str:
+    """Returns what to tell the user when an episode reaches the `step_limit` of an env with no time limit."""
+    return (
+        f"An episode was cut after {MAX_EPISODE_STEPS:,} steps, since the env has no known time limit, and "
+        "its return counts only those. To play longer episodes, set env.max_episode_steps."
+    )
+
+
+def with_declared_limit(env: gymnasium.Env) -> gymnasium.Env:
+    """Returns a host env in a `TimeLimit`, if only an attribute says that its episodes outlast the cut.
+
+    The limit then ends an episode even if the env never applies it. Training's evaluations do not use this,
+    since a run's later scores must be comparable with its earlier ones.
+    """
+    declared = (env.get_wrapper_attr(name) for name in _LIMIT_ATTRIBUTES if env.has_wrapper_attr(name))
+    limit = next((x for x in declared if isinstance(x, int | float | np.integer)), 0)
+    if time_limit(env) is None and MAX_EPISODE_STEPS < limit < 2**31:
+        return gymnasium.wrappers.TimeLimit(env, int(limit))
+    return env
 
 
 def episode_ended(transition: Transition, num_envs: int) -> Any:

@@ -15,6 +15,7 @@ from ppo_jax.envs.classic import BUILT_IN
 from ppo_jax.errors import UsageError
 from ppo_jax.export.runtime import OnnxPolicy
 from ppo_jax.run.directory import PathLike, RunDirectory
+from ppo_jax.utils.console import warn
 
 # A name in a registry. Unlike `pkg.mod:Name` and `file.py:Name`, it leads to no code of the model's choice.
 _REGISTERED = r"((gymnasium|gymnax|brax|playground):)?(ALE/)?[\w-]+"
@@ -40,7 +41,14 @@ def env_settings(
     if stray := [word for word in overrides if not word.startswith("env.")]:
         raise UsageError(f"{stray[0]} is not a setting of the env. Write env.params.name=value, for example.")
     if env_flag and env_flag.lower().endswith((".yaml", ".yml")):
-        return load_config(env_flag, overrides).env
+        config = load_config(env_flag, overrides)
+        if names := sorted({name for lesson in config.curriculum for name in lesson.params}):
+            warn(
+                f"The curriculum in {env_flag} is for training alone, so its values and samplers for "
+                f"{', '.join(names)} are not used. Every episode has env.params, or else the env's defaults. "
+                f"To play another value, add env.params.{names[0]}=VALUE."
+            )
+        return config.env
     changes = load_config(None, overrides).env.model_dump(exclude_unset=True)
     named_id = changes.pop("id", env_flag)
     if not policy or (named_id and registry.env_name(named_id) != policy.metadata.get("env_id")):
@@ -65,15 +73,13 @@ def _settings_of_model(policy: OnnxPolicy, named_id: str | None) -> dict[str, An
     """Reads a model's metadata. It may come from anyone, so it alone never makes us run the code it names."""
     try:
         stored = {
-            name: json.loads(policy.metadata[key])
+            name: with_floats(json.loads(policy.metadata[key]))
             for name, key in _METADATA_KEYS.items()
             if key in policy.metadata
         }
-        # Infinity is stored as text, and is always an env's own default.
-        params = {name: x for name, x in stored.get("params", {}).items() if 'inf"' not in json.dumps(x)}
         wrappers = [next(iter(x)) if isinstance(x, dict) else x for x in stored.get("wrappers", ())]
         untrusted = [name for name in wrappers if not re.fullmatch(_STOCK_WRAPPER, name)]
-    except (ValueError, TypeError, AttributeError, StopIteration):
+    except (ValueError, TypeError, AttributeError, StopIteration, RecursionError):
         raise UsageError("The model's description of its env is damaged. Give --env a config file.") from None
     trained_in = policy.metadata.get("env_id", "")
     is_registered = re.fullmatch(_REGISTERED, trained_in) and not stored.get("kwargs") and not wrappers
@@ -86,4 +92,16 @@ def _settings_of_model(policy: OnnxPolicy, named_id: str | None) -> dict[str, An
             f"The model expects the wrapper {untrusted[0]!r}. If you trust that code, give --env a config "
             "file that lists env.wrappers, such as the run's config.yaml."
         )
-    return stored | {"id": named_id or trained_in, "params": params}
+    return stored | {"id": named_id or trained_in}
+
+
+def with_floats(stored: Any) -> Any:
+    """Returns a JSON value from a model's metadata, with floats for the strings "inf" and "-inf".
+
+    No setting can be NaN, so "nan" was text in training too.
+    """
+    if isinstance(stored, dict):
+        return {key: with_floats(item) for key, item in stored.items()}
+    if isinstance(stored, list):
+        return [with_floats(item) for item in stored]
+    return float(stored) if stored in ("inf", "-inf") else stored

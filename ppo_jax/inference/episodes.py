@@ -4,6 +4,7 @@ Use `run_episodes` for scores, `iter_steps` to see each step, and an `EpisodeRun
 yourself. All follow `envs.episode_rules`, as the compiled evaluator does.
 """
 
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +17,9 @@ from ppo_jax.envs import episode_rules
 from ppo_jax.envs.behaviors import Observation, Transition
 from ppo_jax.inference.actors import Arrays, Players
 from ppo_jax.inference.envs import EpisodeEnv
+from ppo_jax.utils.console import warn
+
+_warned_of_cut: weakref.WeakSet[EpisodeEnv] = weakref.WeakSet()  # training evaluates in one env many times
 
 
 class Step(NamedTuple):
@@ -28,6 +32,7 @@ class Step(NamedTuple):
         outputs: What they returned, without any opponent's.
         scored: Which agents of the focus were its own actor's and not the opponent's, bool `[agents]`.
         ended: The envs whose episode ended here, or was cut, bool `[envs]`.
+        cut: Those of them that were cut at `episode_rules.step_limit`.
         totals: The sums of each env's episode, up to and including this step.
     """
 
@@ -39,6 +44,7 @@ class Step(NamedTuple):
     scored: np.ndarray
     transitions: dict[str, Transition]
     ended: np.ndarray
+    cut: np.ndarray
     totals: dict[str, EpisodeStats]
 
 
@@ -110,10 +116,23 @@ class EpisodeRunner:
         self.totals = {name: self._add_to_totals(name, transitions[name]) for name in self.totals}
         self.lengths = self.lengths + (playing & self._has_stepped(transitions))
         has_ended = episode_rules.episode_ended(transitions[self.players.focus], len(playing))
-        ended = playing & (has_ended | (self.lengths >= self._step_limit))
+        cut = playing & ~has_ended & (self.lengths >= self._step_limit)
+        if cut.any() and self.env not in _warned_of_cut:
+            _warned_of_cut.add(self.env)
+            warn(episode_rules.cut_warning())
+        ended = playing & has_ended | cut
         self.playing = playing & ~ended
         return Step(
-            self.episodes, playing, observations, first, outputs, self.scored, transitions, ended, self.totals
+            self.episodes,
+            playing,
+            observations,
+            first,
+            outputs,
+            self.scored,
+            transitions,
+            ended,
+            cut,
+            self.totals,
         )
 
     def _act(self, name: str, sample: bool) -> tuple[Arrays, Arrays]:

@@ -67,3 +67,9 @@ def model_players(
     others = None if opponent else against
     actors = {name: OnnxActor(policy) if name == focus else actor_for(name, others) for name in specs}
     return Players(actors, focus, opponent)
+
+
+def has_random_player(players: Players) -> bool:
+    """Returns whether any of the actors that `model_players` gave acts at random."""
+    actors = [*players.actors.values(), players.opponent]
+    return any(actor and not isinstance(actor, OnnxActor) for actor in actors)

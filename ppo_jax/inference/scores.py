@@ -5,9 +5,30 @@ from typing import Any
 import numpy as np
 
 from ppo_jax.algo.evaluate import EpisodeStats
+from ppo_jax.config.schema import EvalConfig
+from ppo_jax.envs.host.base import episode_seed
 from ppo_jax.inference.actors import Actor, OnnxActor, Players
-from ppo_jax.inference.envs import EpisodeEnv
+from ppo_jax.inference.envs import EpisodeEnv, JaxEpisodeEnv
 from ppo_jax.inference.episodes import Step, run_episodes
+
+_HOST_SEED = 1_000_000  # beyond the episodes of any evaluation from the default `eval.seed`
+
+
+def default_seed(env: EpisodeEnv, episodes: int, in_training: EvalConfig | None) -> int:
+    """Returns a seed that has none of the episodes by which training chose its best checkpoint.
+
+    Each seed of a JAX env has episodes of its own. A host env's are consecutive, so near seeds share them.
+
+    Args:
+        in_training: The settings of the run's evaluations, if the model has a run.
+    """
+    if isinstance(env, JaxEpisodeEnv):
+        return 2 if in_training and in_training.seed == 1 else 1
+    if in_training and in_training.episodes:
+        played = episode_seed(in_training.seed, np.arange(in_training.episodes))
+        if np.isin(episode_seed(_HOST_SEED, np.arange(episodes)), played).any():
+            return int(played[-1]) + 1
+    return _HOST_SEED
 
 
 def score(env: EpisodeEnv, players: Players, episodes: int, seed: int, sample: bool) -> dict[str, Any]:
@@ -16,13 +37,16 @@ def score(env: EpisodeEnv, players: Players, episodes: int, seed: int, sample: b
     With several agents it adds `behaviors`, and with an opponent `wins`, `draws` and `losses`.
     """
     leads = np.zeros(episodes)  # by how much the focus's own side outscored the opponent's
+    was_cut = np.zeros(episodes, bool)
 
-    def add_lead(step: Step) -> None:
-        gains = np.where(step.scored, 1, -1) * step.transitions[players.focus].reward
-        leads[step.episodes[step.playing]] += gains.reshape(env.num_envs, -1).sum(1)[step.playing]
+    def count(step: Step) -> None:
+        was_cut[step.episodes[step.cut]] = True
+        if players.opponent:
+            gains = np.where(step.scored, 1, -1) * step.transitions[players.focus].reward
+            leads[step.episodes[step.playing]] += gains.reshape(env.num_envs, -1).sum(1)[step.playing]
 
-    results = run_episodes(env, players, episodes, seed, sample, add_lead if players.opponent else None)
-    report = _summarize(results[players.focus])
+    results = run_episodes(env, players, episodes, seed, sample, count)
+    report = _summarize(results[players.focus]) | {"episodes_cut": int(was_cut.sum())}
     if env.splitter.agent_spec:
         report["behaviors"] = {
             name: {"player": _label(players.actors[name]), **_summarize(stats)}

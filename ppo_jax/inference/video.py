@@ -16,6 +16,7 @@ from ppo_jax.inference.actors import Players
 from ppo_jax.inference.envs import EpisodeEnv
 from ppo_jax.inference.episodes import EpisodeRunner
 from ppo_jax.utils import files, imports
+from ppo_jax.utils.console import warn
 
 MAX_FRAMES = 3000
 _MAX_FPS = 50  # a GIF counts hundredths of a second, and browsers slow down a frame that has just one
@@ -55,8 +56,9 @@ def record(env: EpisodeEnv, players: Players, dt: float, path: Path, seed: int, 
         raise UsageError("This env has no renderer, so there is nothing to record. Give it a render method.")
     steps_per_frame = math.ceil(round(1 / (dt * _MAX_FPS), 6))
 
+    runner = EpisodeRunner(env, players)
+
     def frames() -> Iterator[Image.Image]:
-        runner = EpisodeRunner(env, players)
         runner.start(seed)
         yield render_image(env)
         while runner.playing[0]:
@@ -73,6 +75,8 @@ def record(env: EpisodeEnv, players: Players, dt: float, path: Path, seed: int, 
         raise UsageError(
             f"Cannot write {path}: {error.strerror or error}. Give --video another file."
         ) from None
+    if runner.playing[0]:
+        warn(f"{path} ends at step {runner.lengths[0]:,}, since a video has at most {MAX_FRAMES:,} frames.")
 
 
 def _write_gif(path: Path, frames: Iterator[Image.Image], frame_seconds: float) -> None:

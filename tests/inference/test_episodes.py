@@ -14,16 +14,17 @@ from PIL import Image
 
 import ppo_jax as pj
 from ppo_jax.__main__ import main
-from ppo_jax.config.schema import EnvConfig
+from ppo_jax.config.schema import EnvConfig, EvalConfig
 from ppo_jax.envs import episode_rules
-from ppo_jax.inference.actors import Players
+from ppo_jax.inference.actors import FunctionActor, Players
 from ppo_jax.inference.env_config import env_settings
-from ppo_jax.inference.envs import HostEpisodeEnv, open_episode_env
-from ppo_jax.inference.episodes import run_episodes
+from ppo_jax.inference.envs import GymnasiumEpisodeEnv, HostEpisodeEnv, JaxEpisodeEnv, open_episode_env
+from ppo_jax.inference.episodes import EpisodeRunner, run_episodes
 from ppo_jax.inference.players import model_players
+from ppo_jax.inference.scores import default_seed, score
 from ppo_jax.watch.models import ModelFile
 from ppo_jax.watch.panel import Panel
-from tests.envs.host.test_contract import LADDER, Ladders, pool
+from tests.envs.host.test_contract import LADDER, Ladder, Ladders, pool
 from tests.training import small
 from tests.training.features import reported
 
@@ -188,15 +189,57 @@ class Counter:
     ],
     ids=["one env", "pool", "numpy"],
 )
-def test_seeds_memory_and_the_step_limit_on_the_host(make_env, monkeypatch):
+def test_seeds_memory_and_the_step_limit_on_the_host(make_env, monkeypatch, capsys):
     monkeypatch.setattr(episode_rules, "MAX_EPISODE_STEPS", 4)
     env, players = make_env(), Players({"agent": Counter()})
     # Seeds 1 to 5 start on the rungs 1, 2, 0, 1, 2. From 1 the rewards are 1, 1, 2, 3, 4.
     stats = run_episodes(env, players, 5, seed=1)["agent"]
     assert (stats.returns.tolist(), stats.lengths.tolist()) == ([11, 11, 6, 11, 11], [5, 4, 5, 5, 4])
+    assert not capsys.readouterr().err
     env.max_episode_steps = None  # so that the episodes are cut before the env truncates them
     stats = run_episodes(env, players, 5, seed=1)["agent"]
     assert (stats.returns.tolist(), stats.lengths.tolist()) == ([7, 11, 3, 7, 11], [4, 4, 4, 4, 4])
+    assert score(env, players, 5, 1, sample=False)["episodes_cut"] == 3  # the other two end at that step
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "cut after 4 steps" in warning and "env.max_episode_steps" in warning
+
+
+@pytest.mark.parametrize(("declared", "length"), [(6, 6), (2, 4), (None, 4), (np.inf, 4)])
+def test_a_limit_that_only_an_attribute_declares(monkeypatch, declared, length):
+    monkeypatch.setattr(episode_rules, "MAX_EPISODE_STEPS", 4)
+    ladder = Ladder()
+    ladder.max_episode_steps = declared
+    env = GymnasiumEpisodeEnv(episode_rules.with_declared_limit(ladder))
+    players = Players({"agent": FunctionActor(env.splitter.specs["agent"], lambda obs, mask: 0)})
+    assert run_episodes(env, players, 1, seed=0)["agent"].lengths.tolist() == [length]
+
+
+def test_the_default_seed_has_none_of_trainings_episodes():
+    host_env, jax_env = open_episode_env(EnvConfig(**LADDER)), object.__new__(JaxEpisodeEnv)
+    assert default_seed(host_env, 100, None) == 1_000_000
+    for seed, expected in [
+        (0, 1_000_000),
+        (999_990, 1_000_000),
+        (999_991, 1_000_001),
+        (1_000_099, 1_000_109),
+    ]:
+        assert default_seed(host_env, 100, EvalConfig(seed=seed, episodes=10)) == expected
+    assert [default_seed(jax_env, 100, EvalConfig(seed=seed)) for seed in (0, 1, 2)] == [1, 2, 1]
+
+
+def test_a_video_of_sampled_actions_shows_the_first_scored_episode(drift, tmp_path, capsys, monkeypatch):
+    first_episodes, step = [], EpisodeRunner.step
+
+    def watched_step(runner, sample):
+        result = step(runner, sample)
+        if result.ended[0] and result.episodes[0] == 0:
+            first_episodes.append(result.totals["agent"].returns[0])
+        return result
+
+    monkeypatch.setattr(EpisodeRunner, "step", watched_step)
+    reported(capsys, "evaluate", drift, "--episodes", "3", "--sample", "--video", tmp_path / "a.gif")
+    recorded, scored = first_episodes
+    assert recorded == scored != 0
 
 
 class EndlessDrift(Drift):
