@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ppo_jax.cli import common
+from ppo_jax.errors import UsageError
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -18,6 +19,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--observations", type=Path, metavar="FILE", help="in order of time, as .csv, .jsonl or .npz"
     )
+    parser.add_argument(
+        "--columns", metavar="LIST", help="a CSV file's features in the model's order, as in x,y,speed or 2-4"
+    )
     common.add_model_arguments(parser, episodes=20)
     return parser
 
@@ -25,6 +29,8 @@ def _parser() -> argparse.ArgumentParser:
 @common.command
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_intermixed_args(argv)
+    if args.columns is not None and not args.observations:
+        raise UsageError("--columns chooses among the columns of a recording. Give --observations too.")
 
     import onnxruntime
 
@@ -38,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     policy = load_policy(args.source, args.step, args.behavior)
     findings, returns, lines = [], None, []
     if args.observations:
-        recording = read_recording(args.observations.expanduser(), observed_inputs(policy))
+        recording = read_recording(args.observations.expanduser(), observed_inputs(policy), args.columns)
         findings += observation_causes(policy, recording)
         lines.append(f"Compared {len(next(iter(recording.values()))):,} observations with those of training.")
     if args.env or args.overrides or not args.observations:

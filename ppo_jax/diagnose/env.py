@@ -17,6 +17,7 @@ from ppo_jax.envs.params import resolve_params
 from ppo_jax.errors import UsageError
 from ppo_jax.export.runtime import OnnxPolicy
 from ppo_jax.inference.actors import OnnxActor, Players
+from ppo_jax.inference.env_config import with_floats
 from ppo_jax.inference.envs import open_episode_env
 from ppo_jax.inference.episodes import iter_steps, run_episodes
 from ppo_jax.inference.scores import confidence_half_width
@@ -73,11 +74,12 @@ def _stated_differences(policy: OnnxPolicy, settings: EnvConfig) -> Iterator[Fin
     """Yields where the env's arguments, time step and params differ from those in the model's metadata."""
 
     def stored(key: str) -> dict[str, object]:
-        return json.loads(policy.metadata.get(key, "{}"))
+        return with_floats(json.loads(policy.metadata.get(key, "{}")))
 
     if registry.env_name(str(settings.id)) == policy.metadata.get("env_id"):
         for name, value in settings.kwargs.items():
-            if (trained := stored("env_kwargs").get(name, "its default")) != value:
+            trained = stored("env_kwargs").get(name, "its default")
+            if trained != with_floats(value):
                 yield Finding(
                     "env_parameters", f"The env's argument {name} is {value}, and was {trained} in training."
                 )

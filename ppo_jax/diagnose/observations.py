@@ -1,16 +1,19 @@
 """This module diagnoses a model from recorded observations alone. It does not import jax."""
 
+import functools
 from collections.abc import Mapping
 
 import numpy as np
-from gymnasium.spaces import Box
 
 from ppo_jax import spaces
 from ppo_jax.diagnose.causes import Finding, find_causes, image_causes
 from ppo_jax.diagnose.scoring import ShiftScorer
 from ppo_jax.errors import UsageError
-from ppo_jax.export.runtime import OnnxPolicy
+from ppo_jax.export.runtime import OnnxPolicy, outputs_for_envs
 from ppo_jax.export.statistics import Statistics, as_table
+from ppo_jax.utils.rows import first_bad_row
+from ppo_jax.utils.space_checks import bounds as bounds_of
+from ppo_jax.utils.space_checks import invalid_value
 
 Recording = Mapping[str, np.ndarray]  # by input name, `[observations, ...]` in order of time
 
@@ -27,13 +30,29 @@ def observation_causes(policy: OnnxPolicy, recording: Recording) -> list[Finding
         statistics = Statistics.parse(policy.metadata["statistics"])
     except (KeyError, ValueError):
         raise UsageError("The model carries no statistics of its training. Export it again.") from None
-    if non_finite := [name for name, x in recording.items() if not np.isfinite(x).all()]:
-        first = np.argwhere(~np.isfinite(recording[non_finite[0]]))[0][0]
-        text = (
-            f"{non_finite[0]} has NaN or infinity, first in observation {first + 1:,}. "
-            "Check how it is computed."
-        )
-        return [Finding("out_of_range", text, non_finite)]
+    misfits = _misfits(policy, recording)
+    if not all(np.abs(x).max() <= np.finfo(np.float32).max for x in recording.values()):  # or NaN
+        return misfits
+    findings = _shift_causes(policy, recording, statistics)
+    # A cause such as wrong units explains its input's values better than the first of them does.
+    explained = {feature.partition("[")[0] for finding in findings for feature in finding.features}
+    findings += [misfit for misfit in misfits if misfit.features[0] not in explained]
+    if findings or not statistics.inputs:
+        return findings
+    return _stuck_causes(policy, recording, as_table(recording, statistics.inputs))
+
+
+def _misfits(policy: OnnxPolicy, recording: Recording) -> list[Finding]:
+    """Returns each input's first value that the model cannot take as it is, however rare such values are."""
+    leaves, findings = spaces.leaves(policy.observation_space, "obs"), []
+    for name, values in recording.items():
+        if bad := first_bad_row(functools.partial(invalid_value, leaves[name], name=name), values):
+            findings.append(Finding("out_of_range", f"Observation {bad[0] + 1:,} has {bad[1]}.", [name]))
+    return findings
+
+
+def _shift_causes(policy: OnnxPolicy, recording: Recording, statistics: Statistics) -> list[Finding]:
+    """Returns the faults that show in a comparison with the statistics of training."""
     findings: list[Finding] = []
     for name, summary in statistics.pooled.items():
         findings += image_causes(name, recording[name], summary)
@@ -45,18 +64,11 @@ def observation_causes(policy: OnnxPolicy, recording: Recording) -> list[Finding
         for name in statistics.inputs
         for index in np.ndindex(policy.inputs[name])
     ]
-    bounds = np.hstack([_bounds(leaves[name]) for name in statistics.inputs])
+    bounds = np.hstack(
+        [np.reshape(bounds_of(leaves[name]), (2, -1)) for name in statistics.inputs], dtype=float
+    )
     table, dt = as_table(recording, statistics.inputs), float(policy.metadata.get("dt", 0))
-    findings += find_causes(ShiftScorer(statistics, bounds), table, names, dt)
-    return findings or _stuck_causes(policy, recording, table)
-
-
-def _bounds(leaf: spaces.Leaf) -> np.ndarray:
-    """Returns the lowest and highest value of each element, `[2, features]`."""
-    if isinstance(leaf, Box):
-        return np.array([leaf.low.ravel(), leaf.high.ravel()], float)
-    counts, starts = spaces.choices(leaf)
-    return np.array([starts, starts + counts - 1], float)
+    return findings + find_causes(ShiftScorer(statistics, bounds), table, names, dt)
 
 
 def _stuck_causes(policy: OnnxPolicy, recording: Recording, table: np.ndarray) -> list[Finding]:
@@ -74,7 +86,7 @@ def _stuck_causes(policy: OnnxPolicy, recording: Recording, table: np.ndarray) -
     }
     placeholders = dict.fromkeys(spaces.leaves(policy.observation_space, "obs"))  # for critic-only parts
     obs = spaces.unflatten(policy.observation_space, placeholders | rows, "obs")
-    probs = policy.outputs(obs)["action_probs"]
+    probs = outputs_for_envs(policy, obs, None)["action_probs"]
     confidence = np.prod([branch.max(1) for branch in np.split(probs, np.cumsum(branches)[:-1], 1)], 0).mean()
     if confidence > 0.8:
         return []

@@ -3,48 +3,43 @@
 Every reader returns one array `[observations, ...]` for each input of the model.
 """
 
-import csv
-import io
+import functools
 import json
 import math
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ppo_jax.diagnose.csv_table import read_features
 from ppo_jax.errors import UsageError
 from ppo_jax.utils.npz import read_npz
 
 MAX_BYTES = 2**30
 MIN_OBSERVATIONS = 20
 
-# A CSV column with one of these headers is never a feature, however many other columns there are.
-# docs/evaluate.md lists them. An action may have several columns: action_0, action[1], action.move.
-_RESERVED_HEADER = re.compile(
-    r"step|t|time|frame|index|episode|reward|done|terminated|truncated"
-    r"|action(s|_mask)?([ _]?\d+|\[.*\]|\..+)?",
-    re.IGNORECASE,
-)
 _WHOLE_OBSERVATION_KEYS = ("obs", "observation", "observations")
-_BOOLEANS = {"true": "1", "false": "0"}
 
 Shapes = Mapping[str, tuple[int, ...]]  # of the model's inputs, without the batch axis
-Rows = dict[int, list[str]]  # the cells of a CSV file, by line number
 
 
-def read_recording(path: Path, shapes: Shapes) -> dict[str, np.ndarray]:
-    """Returns the recorded observations as one array `[observations, *shape]` for each entry of `shapes`."""
-    readers = {
-        ".csv": _read_csv,
-        ".tsv": _read_csv,
-        ".jsonl": _read_json_lines,
-        ".ndjson": _read_json_lines,
+def read_recording(path: Path, shapes: Shapes, columns: str | None = None) -> dict[str, np.ndarray]:
+    """Returns the recorded observations as one array `[observations, *shape]` for each entry of `shapes`.
+
+    Args:
+        columns: The value of `--columns`, for a CSV file.
+    """
+    read_csv = functools.partial(_read_csv, columns=columns)
+    readers: dict[str, Callable[[Path, Shapes], dict[str, np.ndarray]]] = {
+        **dict.fromkeys((".csv", ".tsv", ".txt"), read_csv),
+        **dict.fromkeys((".jsonl", ".ndjson"), _read_json_lines),
         ".npz": _read_npz,
     }
     if path.suffix.lower() not in readers:
         raise UsageError(f"{path} is not a .csv, .jsonl or .npz file. Save the observations as one of those.")
+    if columns is not None and readers[path.suffix.lower()] is not read_csv:
+        raise UsageError(f"--columns is for a CSV file, and {path} is not one. Leave it out.")
     try:
         if path.stat().st_size > MAX_BYTES:
             raise UsageError(f"{path} is over the limit of 1 GiB. A few thousand observations are enough.")
@@ -95,8 +90,13 @@ def _select_inputs(path: Path, recorded: Mapping[str, Any], shapes: Shapes) -> d
 
     def as_floats(key: str) -> np.ndarray:
         try:
-            return np.atleast_1d(np.asarray(recorded[key], float))
-        except (ValueError, TypeError):
+            values = np.atleast_1d(recorded[key])
+            if values.dtype.kind in "cmM":  # a cast would make plain numbers of complex ones and of dates
+                raise UsageError(f"{key} in {path} has the dtype {values.dtype}. Save real numbers.")
+            return values.astype(float)
+        except UsageError:
+            raise
+        except (ValueError, TypeError, OverflowError):
             raise UsageError(f"{key} in {path} is not numbers of one shape at every step.") from None
 
     keys = {name: name if name in recorded else name.removeprefix("obs.") for name in shapes}
@@ -152,114 +152,6 @@ def _read_json_lines(path: Path, shapes: Shapes) -> dict[str, np.ndarray]:
     return _select_inputs(path, recorded, shapes)
 
 
-def _read_csv(path: Path, shapes: Shapes) -> dict[str, np.ndarray]:
-    """Reads one observation a row. The features are the columns that are not skipped, in the file's order.
-
-    Whether a column is skipped depends on that column alone, and never on how many the model needs.
-    """
-    rows, decimal_comma = _parse_csv(path)
-    headers = _pop_headers(rows, decimal_comma)
-    num_columns = len(next(iter(rows.values()), []))
-
-    kept: list[int] = []
-    skipped: list[str] = []
-    for column in range(num_columns):
-        cells = [row[column] for row in rows.values() if column < len(row) and row[column].strip()]
-        names = [header[column].strip() for header in headers]
-        if not cells:
-            continue
-        if reserved := next(filter(_RESERVED_HEADER.fullmatch, names), None):
-            skipped.append(f"column {column + 1}, for its header {reserved!r}")
-        elif column == 0 and names and not any(names):
-            skipped.append("column 1, which has no header, as a row index")  # as pandas and R write it
-        elif all(_parse_number(cell, decimal_comma) is None for cell in cells):
-            skipped.append(f"column {column + 1}, since {cells[0]!r:.40} is not a plain number")
-        else:
-            kept.append(column)
-
-    table = _parse_table(path, rows, kept, decimal_comma)
-    if rows and len(kept) != _count_features(shapes):
-        message = _describe_wrong_width(path, len(kept), shapes)
-        if len(kept) > _count_features(shapes):
-            names = [f"{headers[0][column].strip()!r:.40}" for column in kept] if headers else []
-            if names:
-                message += f" Read as features: {_abridge(names, ', ')}. Delete the columns that are not."
-        elif skipped:
-            message += (
-                f" Skipped: {_abridge(skipped, '; ')}. "
-                "A feature's column needs plain numbers, and a header of its own, such as obs_0."
-            )
-        raise UsageError(message)
+def _read_csv(path: Path, shapes: Shapes, columns: str | None) -> dict[str, np.ndarray]:
+    table = read_features(path, _read_text(path), _count_features(shapes), columns)
     return _split_into_inputs(path, table, shapes)
-
-
-def _abridge(items: list[str], separator: str) -> str:
-    return separator.join(items if len(items) <= 12 else [*items[:6], "...", *items[-6:]])
-
-
-def _parse_csv(path: Path) -> tuple[Rows, bool]:
-    """Returns the rows that are not blank, and whether a comma in a cell can be a decimal mark."""
-    text = _read_text(path)
-    # The last line holds data, where the first may be a title. A file with decimal commas is separated by
-    # tabs or semicolons, so those take precedence.
-    last_line = text.strip().rpartition("\n")[2]
-    delimiter = next((mark for mark in "\t;" if mark in last_line), ",")
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    rows = {}
-    try:
-        for row in reader:
-            if "".join(row).strip() and not row[0].lower().startswith("sep="):  # a directive for Excel
-                rows[reader.line_num] = row
-    except csv.Error as error:
-        raise UsageError(f"{path}, line {reader.line_num}: {error}. Save it again as CSV.") from None
-    return rows, delimiter != ","
-
-
-def _pop_headers(rows: Rows, decimal_comma: bool) -> list[list[str]]:
-    """Removes the titles, comments and headers above the data, and returns those with a cell per column."""
-    preamble: list[list[str]] = []
-    for line, row in list(rows.items()):
-        is_text = row[0].startswith("#") or all(_parse_number(cell, decimal_comma) is None for cell in row)
-        # pandas leaves the index without a name, and numbers the columns that have none.
-        are_names = all(cell.isdigit() or _parse_number(cell, decimal_comma) is None for cell in row)
-        is_pandas_header = not preamble and not row[0].strip() and are_names
-        if not (is_text or is_pandas_header):
-            break
-        preamble.append(rows.pop(line))
-    num_columns = len(next(iter(rows.values()), []))
-    return [row for row in preamble if len(row) == num_columns]
-
-
-def _parse_table(path: Path, rows: Rows, columns: list[int], decimal_comma: bool) -> np.ndarray:
-    """Returns the numbers in these columns, `[rows, columns]`."""
-    num_columns = len(next(iter(rows.values()), []))
-    min_cells = max(columns, default=0) + 1
-    table = np.zeros((len(rows), len(columns)))
-    first_with_mark: dict[str, str] = {}
-    for values, (line, row) in zip(table, rows.items(), strict=True):
-        if len(row) < min_cells or "".join(row[num_columns:]).strip():
-            raise UsageError(f"{path}, line {line} has {len(row)} cells, and the first line {num_columns}.")
-        for index, column in enumerate(columns):
-            cell = row[column]
-            if (value := _parse_number(cell, decimal_comma)) is None:
-                raise UsageError(
-                    f"{path}, line {line}, column {column + 1}: {cell!r:.40} is not a plain number."
-                )
-            values[index] = value
-            for mark in ".,":
-                if mark in cell and mark not in first_with_mark:
-                    first_with_mark[mark] = f"{cell!r:.40} (line {line}, column {column + 1})"
-    if len(first_with_mark) > 1:
-        raise UsageError(
-            f"{path} has both {' and '.join(first_with_mark.values())}, so one of the marks may separate "
-            "thousands. Save it with one decimal mark, and no thousands separator."
-        )
-    return table
-
-
-def _parse_number(cell: str, decimal_comma: bool) -> float | None:
-    cell = _BOOLEANS.get(cell.strip().lower(), cell).replace("\N{MINUS SIGN}", "-")
-    try:
-        return float(cell.replace(",", ".") if decimal_comma else cell)
-    except ValueError:
-        return None

@@ -10,6 +10,7 @@ import pytest
 import ppo_jax as pj
 from ppo_jax.diagnose.__main__ import main
 from ppo_jax.diagnose.causes import image_causes
+from ppo_jax.diagnose.observations import observation_causes
 from ppo_jax.export import statistics
 from tests import gymnasium_envs
 
@@ -135,3 +136,11 @@ def test_images(fault, words):
         finding.text for finding in image_causes("obs", fault(recorded).astype(float), training_stats)
     ]
     assert findings == [] if words is None else len(findings) == 1 and words in findings[0]
+
+
+@pytest.mark.parametrize("value", [3.5, 500.0, np.nan])
+def test_one_value_that_a_discrete_input_cannot_hold_is_named(taxi_run, value):
+    states = np.random.default_rng(0).integers(500, size=200).astype(float)
+    states[41] = value
+    findings = observation_causes(pj.load_policy(taxi_run), {"obs": states})
+    assert any(finding.text.startswith(f"Observation 42 has obs = {value}") for finding in findings)
