@@ -91,6 +91,7 @@ def test_restarts_make_one_run_with_each_step_once(tmp_path):
     train(tmp_path, 20, [30, 40, 50], status="finished")
 
     assert {(run.run_id, run.project) for run in stored(tmp_path, "run")} == {("abc123", "tests")}
+    assert [run.resume for run in stored(tmp_path, "run")] == [True, True]  # so `wandb sync` appends
     assert curve(tmp_path, "episode_return") == [(10, 5), (20, 10), (30, 15), (40, 20), (50, 25)]
     assert curve(tmp_path, "eval/episode_return") == [(10, 20), (20, 40), (30, 60), (40, 80), (50, 100)]
     assert curve(tmp_path, "episode_length") == []
