@@ -1,12 +1,12 @@
 """This module describes the device that jax trains on, and the settings that suit it."""
 
 import contextlib
+import importlib.util
 import os
 import platform
-import shutil
 import subprocess
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,19 @@ _SAME_ON_ANY_CORES = {
 }
 
 
+class _Cuda(NamedTuple):
+    """A _Cuda is one of jax's builds for NVIDIA GPUs, with the oldest driver and GPU that it supports."""
+
+    extra: str
+    plugin: str
+    min_driver: int
+    min_capability: float
+
+
+_CUDA_13 = _Cuda("cuda", "jax_cuda13_plugin", min_driver=580, min_capability=7.5)
+_CUDA_12 = _Cuda("cuda12", "jax_cuda12_plugin", min_driver=525, min_capability=5.2)
+
+
 def prepare() -> None:
     """Sets jax up for training, wherever the user has not. It works best before jax's first use."""
     if jax.dtypes.canonicalize_dtype(float) != jnp.float32:
@@ -43,9 +56,18 @@ def prepare() -> None:
     if (platforms := settings["jax_platforms"]) and "cpu" not in platforms.split(","):
         jax.config.update("jax_platforms", f"{platforms},cpu")  # models are verified there
     wants_cache = settings["jax_compilation_cache_dir"] is None and settings["jax_enable_compilation_cache"]
-    if wants_cache and (cache := cache_folder("xla")):
+    if wants_cache and not _autotunes_with_other_processes() and (cache := cache_folder("xla")):
         jax.config.update("jax_compilation_cache_dir", str(cache))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+
+
+def _autotunes_with_other_processes() -> bool:
+    """Returns whether XLA splits its autotuning among processes, so that all must compile or none.
+
+    Only process 0 writes jax's compile cache. On a rerun it would find its program there, and the processes
+    that do not see its disk would wait for its share of the autotuning.
+    """
+    return jax.distributed.is_initialized() and jax.process_count() > 1 and is_gpu()
 
 
 def cache_folder(name: str) -> Path | None:
@@ -80,18 +102,56 @@ def unused_gpu() -> str | None:
     hidden = (
         os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or jax.config.values["jax_platforms"] == "cpu"
     )
-    if jax.default_backend() != "cpu" or hidden or not (tool := shutil.which("nvidia-smi")):
+    if jax.default_backend() != "cpu" or hidden:
         return None
-    try:
-        listed = subprocess.run([tool, "-L"], capture_output=True, text=True, timeout=10, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
+    name, _, driver = _query_gpu("name,driver_version").rpartition(", ")
+    if not name:
         return None
-    if not listed.startswith("GPU"):
-        return None
-    name = listed.split(" (UUID")[0].partition(": ")[2].strip()
     return (
-        f"This machine has a GPU ({name}), but jax cannot use it, so training runs on the CPU. "
-        "Install ppo-jax with its cuda extra and check the driver, or set JAX_PLATFORMS=cpu to silence this."
+        f"This machine has a GPU ({name}, driver {driver}), but jax cannot use it, so training runs on the "
+        f"CPU. {_cuda_advice(driver, _query_gpu('compute_cap'))} Set JAX_PLATFORMS=cpu to silence this."
+    )
+
+
+def _query_gpu(fields: str) -> str:
+    """Returns nvidia-smi's values of `fields` for the first GPU, or "" if it has no answer."""
+    command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return answer.partition("\n")[0].strip()
+
+
+def _cuda_advice(driver: str, capability: str) -> str:
+    """Returns what to install for a driver version and a compute capability, as nvidia-smi prints them."""
+    try:
+        driver_major = int(driver.partition(".")[0])
+        if driver_major < _CUDA_12.min_driver:  # such a driver may not report the capability
+            return f"jax needs a driver from {_CUDA_12.min_driver} on. Update the driver."
+        fitting = [
+            cuda
+            for cuda in (_CUDA_13, _CUDA_12)
+            if driver_major >= cuda.min_driver and float(capability) >= cuda.min_capability
+        ]
+    except ValueError:
+        return (
+            f"Install ppo-jax's cuda extra for a driver from {_CUDA_13.min_driver} on and a compute "
+            f"capability from {_CUDA_13.min_capability} on, and otherwise its cuda12 extra."
+        )
+    if not fitting:
+        return f"Its compute capability is {capability}, and jax needs at least {_CUDA_12.min_capability}."
+    installed = [cuda for cuda in (_CUDA_13, _CUDA_12) if importlib.util.find_spec(cuda.plugin)]
+    if not installed:
+        return f"Run `pip install 'ppo-jax[{fitting[0].extra}]'`."
+    if installed[0] not in fitting:
+        return (
+            f"The installed {installed[0].extra} extra does not fit this GPU and driver. "
+            f"Install ppo-jax with its {fitting[0].extra} extra in a new venv."
+        )
+    return (
+        f"The installed {installed[0].extra} extra fits it. To see why jax does not use it, run "
+        "`JAX_PLATFORMS=cuda python -c 'import jax; jax.devices()'`."
     )
 
 

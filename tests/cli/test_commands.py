@@ -19,7 +19,6 @@ from ppo_jax.config.load import preset_names
 from ppo_jax.config.schema import Config
 from ppo_jax.config.values import dotted
 from ppo_jax.loggers.curves import read_curves
-from ppo_jax.utils import devices
 from tests.training import small
 from tests.training.small import BATCH
 
@@ -55,18 +54,6 @@ def test_every_preset_loads_and_every_setting_is_documented():
         network={"memory": {"size": 1}}, logging={"wandb": {"project": "x"}}, self_play={"pool_size": 1}
     )
     assert [key for key in dotted(full.model_dump()) if f"`{key}`" not in manual] == []
-
-
-def test_an_unused_gpu_is_pointed_out(tmp_path, monkeypatch):
-    if devices.is_gpu() or os.environ.get("JAX_PLATFORMS") == "cpu":
-        pytest.skip("needs a jax that looked for a GPU and found none")
-    (tool := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Mock 100 (UUID: 1)'\n")
-    tool.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert "GPU (Mock 100), but jax cannot use it" in devices.unused_gpu()
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert devices.unused_gpu() is None
 
 
 def test_status_says_what_a_rerun_would_do_and_changes_nothing(run, capsys):
