@@ -8,6 +8,10 @@ from ppo_jax.errors import TrainingError, UsageError
 
 HEARTBEAT_SECONDS = 30  # of silence, after which a process counts as dead and the others exit
 _JOIN_SECONDS = 300
+_HOW_TO_LAUNCH = {
+    "slurm": "Put srun before the command, also inside an sbatch script",
+    "tpu": "Run the command on every worker of a TPU VM",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--coordinator", metavar="HOST:PORT", help="process 0's address, with a free port")
     add("--processes", type=common.number_from(1, 65536), metavar="N")
     add("--process-id", type=common.number_from(0, 65535), metavar="I", help="from 0 to N - 1")
-    add("--launcher", choices=["slurm", "tpu"], help="take those three from the launcher")
+    add("--launcher", choices=list(_HOW_TO_LAUNCH), help="take those three from the launcher")
 
 
 def is_asked_for(args: argparse.Namespace) -> bool:
@@ -53,8 +57,10 @@ def connect(args: argparse.Namespace) -> None:
             coordinator_bind_address=address if is_loopback else None,
         )
     except (KeyError, ValueError) as error:
+        if not args.launcher:
+            raise UsageError(f"The processes cannot connect: {error}") from None
         raise UsageError(
-            f"--launcher {args.launcher} found no launcher ({error}). Start this under one, "
+            f"--launcher {args.launcher} found no launcher ({error}). {_HOW_TO_LAUNCH[args.launcher]}, "
             "or give --coordinator, --processes and --process-id."
         ) from None
     except RuntimeError as error:
