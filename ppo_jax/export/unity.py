@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -18,8 +18,27 @@ from ppo_jax.export.lowering.template import Template
 from ppo_jax.policy.policy import Policy, Weights
 
 API_VERSION = 3
-# Unity's engine lacks these. The built-in rules emit none of them, but a user's rule may.
-_UNSUPPORTED_OPERATORS = {"GRU", "RNN", "If", "Loop", "Scan", "GroupNormalization", "LpNormalization"}
+# The operators of opset 15 that the manual of Unity's Inference Engine lists as supported.
+_OPERATORS = """Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization
+Bernoulli Cast CastLike Ceil Celu Clip Compress Concat Constant ConstantOfShape Conv ConvTranspose Cos Cosh
+CumSum DepthToSpace Div Dropout Einsum Elu Equal Erf Exp Expand Flatten Floor Gather GatherElements GatherND
+Gemm GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual HardSigmoid HardSwish Hardmax Identity
+InstanceNormalization IsInf IsNaN LRN LSTM LeakyRelu Less LessOrEqual Log LogSoftmax MatMul Max MaxPool Mean
+Min Mod Mul Multinomial Neg NonMaxSuppression NonZero Not OneHot Or PRelu Pad Pow RandomNormal
+RandomNormalLike RandomUniform RandomUniformLike Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum
+ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize
+RoiAlign Round ScatterElements ScatterND Selu Shape Shrink Sigmoid Sign Sin Sinh Size Slice Softmax Softplus
+Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Tan Tanh ThresholdedRelu Tile TopK Transpose Trilu Unsqueeze
+Where Xor"""
+# The engine ignores these attributes, so a model is right there only if they have these default values.
+_IGNORED_ATTRIBUTES: dict[str, dict[str, float | None]] = {
+    "AveragePool": {"ceil_mode": 0, "count_include_pad": 0},
+    "BatchNormalization": {"training_mode": 0},
+    "Constant": {"sparse_value": None, "value_string": None, "value_strings": None},
+    "ConvTranspose": {"output_shape": None},
+    "MaxPool": {"ceil_mode": 0, "dilations": 1, "storage_order": 0},
+    "Resize": {"cubic_coeff_a": -0.75, "exclude_outside": 0, "extrapolation_value": 0},
+}
 # For each action of the default profile, what the names of Unity's outputs start with.
 _UNITY_PREFIXES = {"action": "deterministic_", "sampled_action": ""}
 
@@ -59,7 +78,7 @@ class UnityModel:
 
         inputs = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
         self.template = lower(model, weights, inputs, noise)
-        _check_operators(self.template, weights)
+        _check_nodes(_nodes(self.template, weights))
 
     def _sensor_shape(self, name: str) -> tuple[int, ...]:
         """Returns the shape that Unity gives an input: `[channels, height, width]`, or a flat vector."""
@@ -157,12 +176,33 @@ class UnityModel:
         return outputs
 
 
-def _check_operators(template: Template, weights: Weights) -> None:
+def _nodes(template: Template, weights: Weights) -> list[onnx.NodeProto]:
     file = io.BytesIO()
     template.write(file, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), weights))
-    used = {node.op_type for node in onnx.load_from_string(file.getvalue()).graph.node}
-    if unsupported := sorted(used & _UNSUPPORTED_OPERATORS):
-        raise UsageError(
-            f"The model uses the operator {unsupported[0]}, which Unity's Inference Engine lacks. "
-            "Write the ONNX rule that adds it with other operators, or use the default profile."
-        )
+    return list(onnx.load_from_string(file.getvalue()).graph.node)
+
+
+def _check_nodes(nodes: Iterable[onnx.NodeProto]) -> None:
+    """Refuses a graph that Unity would not load, or would compute differently from onnxruntime."""
+    operators = set(_OPERATORS.split())
+    for node in nodes:
+        if node.op_type not in operators:
+            raise UsageError(
+                f"The model uses the operator {node.op_type}, which Unity's Inference Engine lacks. "
+                "Write the ONNX rule that adds it with other operators, or use the default profile."
+            )
+        attributes = {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}
+        is_padded = any(attributes.get("pads", ())) or attributes.get("auto_pad", b"").startswith(b"SAME")
+        if not is_padded:
+            attributes.pop("count_include_pad", None)  # which then has no effect
+        for name, default in _IGNORED_ATTRIBUTES.get(node.op_type, {}).items():
+            if name in attributes and any(value != default for value in np.ravel(attributes[name])):
+                way_out = (
+                    "Pad the input with jnp.pad and pool without padding"
+                    if name == "count_include_pad"
+                    else "Write the ONNX rule without it"
+                )
+                raise UsageError(
+                    f"The model uses {node.op_type} with {name}, which Unity's Inference Engine ignores, so "
+                    f"the agent would act differently there. {way_out}, or use the default profile."
+                )

@@ -11,8 +11,11 @@ from gymnasium.spaces import Box, Dict, MultiDiscrete
 
 import ppo_jax as pj
 from ppo_jax import spaces
+from ppo_jax.errors import UsageError
+from ppo_jax.export import unity
 from ppo_jax.export.__main__ import main
 from ppo_jax.export.exporter import OnnxExporter, model_outputs
+from tests.export.lowering.test_convert import PORTABLE
 from tests.policy.cases import quickly, random_mask, random_obs, random_weights
 from tests.training import small
 
@@ -98,6 +101,39 @@ def test_contract_and_parity(case):
         assert np.take_along_axis(default_inputs["action_mask"], actual["discrete_actions"] + [0, 3], 1).all()
     if memory:
         np.testing.assert_allclose(actual["recurrent_out"][:, 0], expected["next_memory"], atol=1e-5)
+
+
+def node(operator, **attributes):
+    return onnx.helper.make_node(operator, ["x"], ["y"], **attributes)
+
+
+def test_what_the_built_in_rules_emit_and_attributes_without_effect_are_allowed():
+    nodes = [node(operator) for operator in PORTABLE.split()]
+    nodes += [node("AveragePool", count_include_pad=1, pads=[0, 0]), node("AveragePool", pads=[1, 1])]
+    unity._check_nodes([*nodes, node("MaxPool", dilations=[1, 1], ceil_mode=0, pads=[1, 1, 1, 1])])
+    assert all(onnx.defs.has(operator, 15, "") for operator in unity._OPERATORS.split())
+
+
+@pytest.mark.parametrize(
+    ("operator", "attributes", "words"),
+    [
+        *[(operator, {}, f"operator {operator}") for operator in ("GRU", "Det", "EyeLike", "LpPool")],
+        ("AveragePool", {"count_include_pad": 1, "pads": [0, 1]}, "count_include_pad.*jnp.pad"),
+        ("AveragePool", {"count_include_pad": 1, "auto_pad": "SAME_UPPER"}, "count_include_pad"),
+        ("MaxPool", {"dilations": [1, 2]}, "MaxPool with dilations"),
+        ("ConvTranspose", {"output_shape": [4]}, "output_shape"),
+    ],
+)
+def test_what_unity_lacks_or_ignores_is_refused(operator, attributes, words):
+    with pytest.raises(UsageError, match=words):
+        unity._check_nodes([node("Relu"), node(operator, **attributes)])
+
+
+def test_the_graph_is_checked_when_the_exporter_is_made(monkeypatch):
+    monkeypatch.setattr(unity, "_OPERATORS", unity._OPERATORS.replace(" Tanh ", " "))
+    config = pj.Config(network={"hidden": [8]}, export={"profile": "unity"})
+    with pytest.raises(UsageError, match="operator Tanh"):
+        OnnxExporter("agent", spaces.BehaviorSpec(VECTOR, MOVE, False), config)
 
 
 def test_as_a_setting_every_checkpoint_gets_one_and_the_command_makes_the_same(tmp_path):
