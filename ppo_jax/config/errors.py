@@ -1,14 +1,16 @@
 """This module rewords pydantic's errors as one message that names the key, the value and the fix."""
 
 import difflib
+import math
 import re
 from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
 
-from ppo_jax.config.values import Key, SettingError, format_key, format_value
+from ppo_jax.config.values import Key, SettingError, format_key, format_value, shorten
 from ppo_jax.errors import suggest
 
 # The keys are pydantic's error types.
@@ -71,6 +73,9 @@ _FOREIGN_NAMES = {
     "eval.episodes": "n_eval_episodes",
     "logging.every_iterations": "summary_freq log_interval",
     "logging.tensorboard": "tensorboard_log",
+    "self_play.pool_size": "window",
+    "self_play.snapshot_every_steps": "save_steps",
+    "self_play.latest_share": "play_against_latest_model_ratio",
 }
 
 SYNONYMS = {name: setting for setting, names in _FOREIGN_NAMES.items() for name in names.split()}
@@ -83,7 +88,25 @@ _DIFFERENT_MEANING = {
     "hidden_units": "It lists each layer's width, as in [128, 128].",
     "num_layers": "It lists each layer's width, as in [128, 128].",
     "summary_freq": "It counts iterations, not steps.",
+    "time_horizon": "It also sets the batch, which is env.num_envs times as many steps.",
+    "eval_freq": "It counts the steps of all envs together.",
+    "save_freq": "It counts the steps of all envs together.",
+    "anneal_lr": "Set it to linear or constant.",
+    "normalize": "Rewards have their own setting, ppo.normalize_reward.",
+    "reward_signals": "It is the discount alone: there are no intrinsic rewards.",
 }
+
+# Other trainers have these settings and ppo_jax does not, so the nearest spelling would be a wrong guess.
+_NO_EQUIVALENT = {
+    **dict.fromkeys(("clip_range_vf", "clip_vloss", "vf_clip_param"), "The value loss is not clipped."),
+    **dict.fromkeys(("kl_coef", "kl_coeff"), "There is no KL penalty. ppo.target_kl stops an update early."),
+    "use_sde": "The nearest is ppo.noise_correlation.",
+    "device": "jax chooses the device. For the CPU, set the environment variable JAX_PLATFORMS=cpu.",
+    "policy": "The network follows from the observation. See network.cnn and network.memory.",
+}
+# These are the words that people write for no value, where YAML wants null.
+_NO_VALUE_WORDS = ("none", "nil", "auto", "inf")
+_NUMBER_TYPES = ("int_type", "float_type")
 
 
 def to_setting_error(error: ValidationError, model: type[BaseModel], prefix: Key = ()) -> SettingError:
@@ -109,9 +132,11 @@ def to_setting_error(error: ValidationError, model: type[BaseModel], prefix: Key
     else:
         rule = f"is not valid: {str(context.get('error', problem['msg'])).rstrip('.')}"
     if kind == "literal_error":
-        hint = suggest(str(value), re.findall(r"'([^']*)'", context["expected"]))
+        hint = _choice_hint(value, re.findall(r"'([^']*)'", context["expected"]))
     else:
-        hint = _value_hint(kind, value, key, _section_at(model, location))
+        hint = _null_hint(value, _field_at(model, location)) or _value_hint(
+            kind, value, key, _section_at(model, location)
+        )
     return SettingError(f"{format_key(key)}={format_value(value)} {rule}. {hint}".rstrip(), key)
 
 
@@ -128,7 +153,8 @@ def respell_number(text: str) -> str | None:
     if re.fullmatch(r"[-+]?\d*,\d+([eE][-+]?\d+)?", text):  # a decimal comma
         return text.replace(",", ".")
     scaled = re.fullmatch(r"([-+]?\d{1,18}(?:[.,]\d{1,18})?)\s?(\D+)", text)
-    if scaled and scaled[2].lower() in _SUFFIXES:
+    is_ambiguous = scaled and re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", scaled[1])  # 1,500k
+    if scaled and scaled[2].lower() in _SUFFIXES and not is_ambiguous:
         number = Decimal(scaled[1].replace(",", ".")) * _SUFFIXES[scaled[2].lower()]
         return f"{int(number):_}" if number == int(number) else str(float(number))
     return None
@@ -141,63 +167,132 @@ def missing_space_hint(text: str) -> str | None:
     return None
 
 
+def _choice_hint(value: Any, choices: list[str]) -> str:
+    """Lists the choices. It offers none for a near spelling, since `gelu` is not a mistyped `elu`."""
+    word = str(value).lower()
+    if (word := {"silu": "swish", "bf16": "bfloat16", "fp32": "float32"}.get(word, word)) in choices:
+        return f"Did you mean {word}?"
+    return f"The choices are: {', '.join(choices)}."
+
+
+def _null_hint(value: Any, field: FieldInfo | None) -> str:
+    """Returns the advice to write null, if the setting takes that and `value` seems to stand for it."""
+    word = value.lower() if isinstance(value, str) else None
+    if field and type(None) in get_args(field.annotation):
+        is_off = word in _NO_VALUE_WORDS or value in (False, math.inf)  # 0 equals False
+        if is_off and section_type(field.annotation):
+            return "To turn it off, write null."
+        if is_off and str not in get_args(field.annotation):
+            return "For no value, write null."
+    elif field and (value is None or word in ("none", "nil", "auto")):
+        return "Give it a value, or leave it out for the default."
+    return ""
+
+
 def _value_hint(kind: str, value: Any, key: Key, section: type[BaseModel] | None) -> str:
     """Returns how to fix a value that failed with pydantic's error type `kind`, or an empty string."""
     text = value if isinstance(value, str) else ""
-    if text.lower() in ("none", "nil"):
-        return "For no value, write null."
-    if kind in ("int_type", "float_type") and text:
-        if number := respell_number(text):
-            return f"Write {number}."
-        if re.fullmatch(r"[-+]?[\d_.]+([eE][-+]?\d+)?", text):
-            return "Write it without quotes."
-        return "Numbers look like 64, 0.99, 3e-4 or 1_000_000."
-    if kind == "list_type" and section:
-        return f"Start each entry with a dash, as in `- {next(iter(section.model_fields))}: ...`."
+    if "hidden" in key[-2:] and re.search(r"\b(pi|vf|actor|critic)\b", str(value)):
+        return "The actor and the critic have the same widths. Give one list for both, such as [64, 64]."
+    if kind in _NUMBER_TYPES and text:
+        return _number_hint(text, key, is_whole=kind == "int_type")
     if kind == "list_type":
-        numbers = re.findall("[0-9]{1,9}", str(value))[:8]
-        return f"Write it in brackets: [{', '.join(numbers) or '64, 64'}]."
+        return _list_hint(value, key, section)
     if kind == "string_type" and isinstance(value, int | float):
         return "Put it in quotes."
+    if kind == "bool_type" and text.lower() in ("true", "false"):
+        return "Write it without quotes."
     if kind in ("model_type", "dict_type"):
-        first = next(iter(section.model_fields)) if section else "NAME"
-        return missing_space_hint(text) or f"Set the keys inside it, such as {format_key(key)}.{first}."
-    return "Give it a value, or leave it out for the default." if value is None else ""
+        names = list(section.model_fields) if section else []
+        # In `env: gymnasium:Hopper-v5` no space is missing, since `gymnasium` is not a key of the section.
+        starts_with_key = not section or re.split(r"[:=\s]", text)[0] in names
+        hint = missing_space_hint(text) if starts_with_key else None
+        return hint or f"Set the keys inside it, such as {format_key(key)}.{names[0] if names else 'NAME'}."
+    return "Give it a value, or leave it out." if value is None else ""
+
+
+def _number_hint(text: str, key: Key, is_whole: bool) -> str:
+    """Returns how to write `text` as a number."""
+    if isinstance(key[-1], int) and re.fullmatch(r"\d+(\s+\d+)+", text):
+        return "Put commas between the items of the list."
+    if text.startswith("lin_") and key[-1] in ("learning_rate", "clip"):
+        return f"Give the number alone, and set {format_key(key)}_schedule to linear."
+    readings = (respell_number(text) or "").split(" or ")
+    if readings := [number for number in readings if number and not (is_whole and "." in number)]:
+        return f"Write {' or '.join(readings)}."
+    if re.fullmatch(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?", text):
+        return "Write it without quotes."
+    return f"Numbers look like {'64, 1e6' if is_whole else '64, 0.99, 3e-4'} or 1_000_000."
+
+
+def _list_hint(value: Any, key: Key, section: type[BaseModel] | None) -> str:
+    """Returns how to write `value` as a list. `section` is the class of the items, if they are sections."""
+    if isinstance(value, dict) and value and all(name.isdigit() for name in value):
+        return "An item cannot be set by its index. Give the whole list."
+    if section:
+        return f"Start each entry with a dash, as in `- {next(iter(section.model_fields))}: ...`."
+    if key[-1] == "hidden":
+        are_widths = re.fullmatch(r"\(?[1-9]\d*([, ]+[1-9]\d*)*,?\)?", str(value))
+        if are_widths:
+            return f"Write it in brackets: [{shorten(', '.join(re.findall('[0-9]+', str(value))))}]."
+        return "List the width of each layer, as in [64, 64]."
+    if isinstance(value, str):
+        return f"Write it in brackets: [{shorten(value)}]."
+    return "Put the items in brackets, or start each with a dash."
 
 
 def _unknown_key_hint(model: type[BaseModel], location: Key, prefix: Key) -> str:
     """Says what an unknown key probably is: another trainer's name, another section's key, or a typo."""
-    word = str(location[-1])
+    word, parent = str(location[-1]), location[:-1]
     if hint := missing_space_hint(word):
         return hint
     all_keys = list(_all_keys(model))
-    if "." in word and (*location[:-1], *word.split(".")) in all_keys:
+    if "." in word and (*parent, *word.split(".")) in all_keys:
         section, name = word.split(".", 1)
         return f"Dots are for overrides. Here, nest it: `{section}: {{{name}: ...}}`."
+    siblings = list((_section_at(model, parent) or model).model_fields)
+
+    def spell(key: Key) -> str:
+        """Formats a key. In a behavior it stays there, or the advice would change all behaviors."""
+        in_behavior = parent[:1] == ("behaviors",) and len(parent) == 2 and key[0] in siblings
+        return format_key((*prefix, *(parent if in_behavior else ()), *key))
 
     def offer(keys: list[Key]) -> str:
-        return f"Did you mean {' or '.join(format_key((*prefix, *key)) for key in keys)}?"
+        return f"Did you mean {' or '.join(map(spell, keys))}?"
 
     word = word.lower().replace("-", "_")
-    siblings = list((_section_at(model, location[:-1]) or model).model_fields)
     if word in siblings:
-        return offer([(*location[:-1], word)])
+        return offer([(*parent, word)])
+    if word in _NO_EQUIVALENT:
+        return _NO_EQUIVALENT[word]
     if elsewhere := [key for key in all_keys if key[-1] == word and word not in SYNONYMS]:
         return offer(elsewhere)
-    if (word, location[:-1]) == ("max_steps", ("env",)):
+    if (word, parent) == ("max_steps", ("env",)):
         return offer([("env", "max_episode_steps"), ("total_steps",)])
-    if setting := SYNONYMS.get(word):
+    if (setting := SYNONYMS.get(word)) and _synonym_applies(setting, (*prefix, *parent)):
         section, _, name = setting.rpartition(".")
-        if len(location) > 2 and location[0] == "behaviors" and section in siblings:
-            setting = format_key((*location[:-1], section, name))
-        elif prefix and prefix[-1] == section:
+        if not prefix:
+            setting = spell(tuple(setting.split(".")))
+        elif prefix[-1] == section:
             setting = format_key((*prefix, name))
         return f"Here it is called {setting}. {_DIFFERENT_MEANING.get(word, '')}".rstrip()
     if matches := difflib.get_close_matches(word, siblings, n=1):
-        return offer([(*location[:-1], matches[0])])
+        return offer([(*parent, matches[0])])
     if matches := difflib.get_close_matches(word, [str(key[-1]) for key in all_keys], n=1, cutoff=0.75):
         return offer([key for key in all_keys if key[-1] == matches[0]])
     return suggest(word, siblings)
+
+
+def _synonym_applies(setting: str, parent: Key) -> bool:
+    """Returns whether a synonym keeps its meaning in the section `parent`, as `steps` in `eval` does not."""
+    has_own_subject = bool(parent) and parent[-1] in (
+        "eval",
+        "checkpoint",
+        "imitation",
+        "self_play",
+        "memory",
+    )
+    return not has_own_subject or setting.startswith(f"{parent[-1]}.")
 
 
 def section_type(annotation: Any) -> type[BaseModel] | None:
@@ -218,6 +313,12 @@ def _section_at(model: type[BaseModel], location: Key) -> type[BaseModel] | None
     if isinstance(field.default, dict):  # sections by name
         return _section_at(section, location[2:]) if len(location) > 1 else None
     return _section_at(section, location[1:])
+
+
+def _field_at(model: type[BaseModel], location: Key) -> FieldInfo | None:
+    """Returns the setting at `location` within `model`, or None for an item of a list or a dict."""
+    section = _section_at(model, location[:-1]) if location else None
+    return section.model_fields.get(str(location[-1])) if section else None
 
 
 def _all_keys(model: type[BaseModel]) -> Iterator[Key]:

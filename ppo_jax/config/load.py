@@ -8,6 +8,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ppo_jax.config.errors import missing_space_hint, respell_number
+from ppo_jax.config.foreign import is_ml_agents, is_rl_zoo
 from ppo_jax.config.schema import Config, Origin
 from ppo_jax.config.values import (
     MAX_BYTES,
@@ -21,6 +22,15 @@ from ppo_jax.config.values import (
 )
 from ppo_jax.config.yaml import YamlError, read_yaml, write_yaml
 from ppo_jax.errors import UsageError, suggest
+from ppo_jax.utils import console
+
+# By suffix, what to do with a file that was given in place of a config.
+_OTHER_FILES = {
+    ".py": "If it defines an env, write env.id={path}:Name.",
+    ".toml": "Write the settings as YAML.",
+    ".onnx": "To score a model, use `ppo-jax evaluate`.",
+    ".zip": "Models of Stable-Baselines3 cannot be loaded, but docs/from-sb3.md converts their settings.",
+}
 
 
 def load_config(source: str | os.PathLike[str] | None = None, overrides: Sequence[str] = ()) -> Config:
@@ -40,6 +50,10 @@ def load_config(source: str | os.PathLike[str] | None = None, overrides: Sequenc
     if source is not None:
         path = _presets() / f"{source}.yaml" if is_preset else _find_file(source)
     from_file, lines = read_yaml_file(path) if path else ({}, {})
+    if is_rl_zoo(from_file):
+        raise UsageError(
+            f"{path} holds RL Zoo's hyperparameters. Convert an entry: ppo-jax import-config FILE ENTRY"
+        )
     parsed_overrides = [_Override.parse(text) for text in overrides]
 
     settings = from_file
@@ -49,6 +63,7 @@ def load_config(source: str | os.PathLike[str] | None = None, overrides: Sequenc
         config = validate_config(settings)
     except SettingError as error:
         raise UsageError(f"{_where_written(error.key, path, lines, parsed_overrides)}: {error}") from None
+    _warn_of_text(config.env.kwargs, config.env.params)
 
     if path:
         explicit = dotted(config.model_dump(exclude_unset=True))
@@ -98,6 +113,8 @@ def _find_file(source: str | os.PathLike[str]) -> Path:
         run_hint = " To continue the run in it, add --run-dir." if os.path.isfile(path / "run.json") else ""
         raise UsageError(f"{shown} is a directory. Give a YAML file or a preset's name.{run_hint}")
     if os.path.exists(path):
+        if advice := _OTHER_FILES.get(path.suffix.lower()):
+            raise UsageError(f"{shown} is not a YAML config. {advice.format(path=shown)}")
         return path
     for suffix in (".yaml", ".yml"):
         if os.path.isfile(similar := f"{os.path.splitext(path)[0]}{suffix}"):
@@ -130,6 +147,11 @@ def read_yaml_file(path: Path) -> tuple[dict[str, Any], dict[Key, int]]:
         hint = missing_space_hint(settings) if isinstance(settings, str) else None
         hint = hint or "Write `key: value` lines, such as `total_steps: 1e6`."
         raise UsageError(f"{path}: {format_value(settings)} is not a set of settings. {hint}")
+    if is_ml_agents(settings):
+        raise UsageError(
+            f"{path} is a config of Unity ML-Agents, which ppo_jax can neither train from nor convert. "
+            'The table under "Coming from ML-Agents" in docs/unity.md gives the setting for each of its keys.'
+        )
     return _with_absolute_paths(settings, path.parent), lines
 
 
@@ -150,7 +172,7 @@ def _with_absolute_paths(settings: Any, base: Path, key: Key = ()) -> Any:
 
 
 def _make_absolute(file: str, base: Path) -> str:
-    if PureWindowsPath(file).is_absolute() or "\0" in file:
+    if PureWindowsPath(file).is_absolute() or "\0" in file or re.match(r"[A-Za-z][\w+]+://", file):
         return file
     # realpath, since `..` after a symbolic link does not mean what it seems to.
     folder, file_name = os.path.split(base / os.path.expanduser(file))
@@ -163,7 +185,19 @@ def _check_params(value: Any, key: Key) -> None:
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
             _check_params(item, (*key, name))
     elif isinstance(value, str) and (number := respell_number(value)):
-        raise SettingError(f"{format_key(key)}={format_value(value)} must be a number. Write {number}.", key)
+        or_list = " For several numbers, write a list in brackets." * ("," in value)
+        raise SettingError(
+            f"{format_key(key)}={format_value(value)} must be a number. Write {number}.{or_list}", key
+        )
+
+
+def _warn_of_text(kwargs: Mapping[str, Any], params: Mapping[str, Any]) -> None:
+    """Warns of `9,81` and `None` among an env's values. YAML reads them as text, which an env may take."""
+    for key, value in dotted({"kwargs": kwargs, "params": params}, "env.").items():
+        if value == "None":
+            console.warn(f"{shorten(key)} is the text 'None'. For Python's None, write null.")
+        elif isinstance(value, str) and "," in value and (number := respell_number(value)):
+            console.warn(f"{shorten(key)} is the text {format_value(value)}. For a number, write {number}.")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 import contextlib
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ppo_jax.config import load
-from ppo_jax.config.errors import SYNONYMS
+from ppo_jax.config.errors import SYNONYMS, section_type
 from ppo_jax.config.load import dump_config, load_config, preset_names, validate_config
 from ppo_jax.config.schema import Config, Origin, PPOConfig
 from ppo_jax.config.values import MAX_BYTES, MAX_DEPTH, MAX_VALUES
@@ -219,6 +220,13 @@ BAD_FILES = [
     ("seed: 1\nenv: {id: 'a}\n\n", "opens on line 2"),
     ("seed: !!int 1.5", "the tag !!int is not allowed on seed"),
     ("seed: *nowhere", "undefined alias"),
+    ("behaviors: {Ball: {trainer_type: ppo}}", "config of Unity ML-Agents"),
+    ("behaviors: {Ball: {hyperparameters: {beta: 0.1}}}", "config of Unity ML-Agents"),
+    ("default_settings: {max_steps: 5}", "config of Unity ML-Agents"),
+    ("default: {trainer: ppo, beta: 0.1}", "config of Unity ML-Agents"),
+    ("A-v0: {n_timesteps: 5, policy: MlpPolicy}", "ppo-jax import-config"),
+    ("network: {hidden: {pi: [32], vf: [256, 256]}}", "Give one list for both"),
+    ("network: {hidden: [{pi: [32], vf: [64]}]}", "Give one list for both"),
     ("- seed: 1", "not a set of settings"),
     (b"env: {id: caf\xe9}", "Save it as UTF-8"),
 ]
@@ -256,11 +264,60 @@ def test_hints_do_not_depend_on_pyyamls_wording(loaded, monkeypatch):
         ("network.hidden.0=32", "the whole list"),
         ("network.hidden=[32", "not valid YAML"),
         ("logging.wandb=true", "logging.wandb.project"),
+        ("logging.wandb=false", "To turn it off, write null."),
+        ("network.hidden=dict(pi=[32],vf=[64])", "Give one list for both"),
+        ("network.hidden=2x64", "List the width of each layer"),
+        ("network.hidden=(8,16)", "in brackets: [8, 16]."),
+        ("network.hidden=[64 128]", "Put commas between"),
+        ("network.critic_only=state2", "in brackets: [state2]."),
+        ("env.wrappers=a.b:C", "in brackets: [a.b:C]."),
+        ("env.wrappers.0=a", "Give the whole list."),
+        ("env=gymnasium:Hopper-v5", "such as env.id."),
+        ("env.num_envs=auto", "write null"),
+        ("ppo.max_grad_norm=0", "write null"),
+        ("ppo.gamma=none", "leave it out for the default"),
+        ("ppo.gamma=0.9.9", "Numbers look like"),
+        ("ppo.epochs=1,5", "Numbers look like"),
+        ("seed=1,500k", "Numbers look like"),
+        ("seed=1,500", "Write 1_500."),
+        ("ppo.learning_rate=lin_3e-4", "set ppo.learning_rate_schedule to linear"),
+        ("network.activation=gelu", "The choices are: tanh, relu, elu, swish."),
+        ("network.activation=SiLU", "Did you mean swish?"),
+        ("ppo.kl_coef=1", "no KL penalty"),
+        ("device=cpu", "JAX_PLATFORMS"),
+        ("eval.steps=4", "Did you mean eval.every_steps?"),
+        ("network.memory.layers=2", "The choices are: cell"),
+        ("behaviors.a.gamma=0.9", "Did you mean behaviors.a.ppo.gamma?"),
+        ("behaviors.a.max_steps=9", "called behaviors.a.total_steps"),
     ],
 )
 def test_bad_overrides_name_the_cause(loaded, override, expected):
     message = refusal(loaded, "ppo: {gamma: 0.9}", override, "total_steps=5")
     assert expected in message and "c.yaml" not in message
+
+
+def test_the_table_that_an_ml_agents_config_is_sent_to_exists(loaded):
+    heading = refusal(loaded, "env_settings: {}").split('"')[1]
+    assert f"## {heading}\n" in (Path(__file__).parents[2] / "docs/unity.md").read_text()
+
+
+def test_an_envs_file_in_place_of_a_config_is_named(tmp_path):
+    (file := tmp_path / "maze.py").write_text("class Maze:\n    size: int = 3\n")
+    assert f"env.id={file}:Name" in refusal(load_config, file)
+
+
+def test_a_url_is_not_made_into_a_local_path(loaded):
+    assert loaded("behaviors: {a: {init_from: 's3://bucket/a'}}").behaviors["a"].init_from == "s3://bucket/a"
+
+
+def test_text_that_looks_like_another_value_is_kept_with_a_warning(loaded, monkeypatch):
+    monkeypatch.setattr(load.console, "warn", (warned := []).append)
+    config = loaded("env:\n  kwargs:\n    g: 9,81\n    goal: None\n    size: 4k\n    mode: none")
+    assert config.env.kwargs == {"g": "9,81", "goal": "None", "size": "4k", "mode": "none"}
+    assert warned == [
+        "env.kwargs.g is the text '9,81'. For a number, write 9.81.",
+        "env.kwargs.goal is the text 'None'. For Python's None, write null.",
+    ]
 
 
 def test_a_files_mistake_is_not_attributed_to_an_override(loaded):
@@ -269,10 +326,10 @@ def test_a_files_mistake_is_not_attributed_to_an_override(loaded):
 
 def test_every_synonym_points_at_a_setting():
     for key in SYNONYMS.values():
-        section = Config()
+        section = Config
         for name in key.split("."):
-            assert name in type(section).model_fields
-            section = getattr(section, name)
+            assert name in section.model_fields
+            section = section_type(section.model_fields[name].annotation)
 
 
 def bomb(first, use):

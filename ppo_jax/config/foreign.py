@@ -1,0 +1,36 @@
+"""This module recognizes the config files of other trainers, so that an error can say what the file is."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ppo_jax.config.schema import Config
+
+_ML_AGENTS_SECTIONS = {"default_settings", "env_settings", "engine_settings", "checkpoint_settings"}
+_ML_AGENTS_BEHAVIOR_KEYS = {"trainer_type", "hyperparameters", "network_settings", "reward_signals"}
+
+
+def is_ml_agents(settings: Mapping[str, Any]) -> bool:
+    """Returns whether a file's settings are a trainer config of Unity ML-Agents."""
+    behaviors = _sections(settings.get("behaviors")).values()
+    # The older format has the behaviors at the top level, and names the algorithm in `trainer`.
+    is_older_format = any(entry.get("trainer") in ("ppo", "sac") for entry in _sections(settings).values())
+    return (
+        is_older_format
+        or not _ML_AGENTS_SECTIONS.isdisjoint(settings)
+        or any(not _ML_AGENTS_BEHAVIOR_KEYS.isdisjoint(behavior) for behavior in behaviors)
+    )
+
+
+def rl_zoo_entries(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Returns the sections that could be entries of RL Zoo: all but those of a ppo_jax config."""
+    return {name: entry for name, entry in _sections(settings).items() if name not in Config.model_fields}
+
+
+def is_rl_zoo(settings: Mapping[str, Any]) -> bool:
+    """Returns whether a file's settings are hyperparameters of RL Zoo."""
+    return any({"n_timesteps", "policy"} <= entry.keys() for entry in rl_zoo_entries(settings).values())
+
+
+def _sections(settings: Any) -> dict[str, dict[str, Any]]:
+    items = settings.items() if isinstance(settings, Mapping) else ()
+    return {name: value for name, value in items if isinstance(value, dict)}
