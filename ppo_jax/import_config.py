@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -49,14 +50,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _convert(path: Path, name: str) -> tuple[dict[str, object], list[str]]:
     """Returns the settings for the entry `name` of a file, and notes on what differs."""
+    from ppo_jax.config.foreign import rl_zoo_entries
     from ppo_jax.config.load import read_yaml_file
     from ppo_jax.config.rl_zoo import convert
-    from ppo_jax.config.values import SettingError, format_value, shorten
+    from ppo_jax.config.values import SettingError, shorten
 
     if path.suffix == ".py":
         raise UsageError(f"{path} is Python, which this command never runs. Write the entry as YAML.")
     entries, lines = read_yaml_file(path)
-    names = [key for key, value in entries.items() if isinstance(value, dict)]
+    names = list(rl_zoo_entries(entries))
     if not {"n_timesteps", "policy", "total_steps"}.isdisjoint(entries) or not names:
         raise UsageError(
             f"{path} has no RL Zoo entries. Each is an env's id, with its settings indented below it."
@@ -66,20 +68,33 @@ def _convert(path: Path, name: str) -> tuple[dict[str, object], list[str]]:
         hint = f" For an env with no entry of its own, use {' or '.join(shared)}." * bool(shared)
         raise UsageError(f"{path} has no entry {shorten(name)}. {suggest(name, map(shorten, names))}{hint}")
 
-    import gymnasium
-
     from ppo_jax.envs.classic import BUILT_IN
 
     try:
-        settings, notes = convert.convert(name, entries[name], BUILT_IN)
+        return convert.convert(name, entries[name], BUILT_IN, _action_scales)
     except SettingError as error:
         raise UsageError(f"{path}, line {lines.get((name, *error.key), lines[name,])}: {error}") from None
-    if "id" in settings["env"] and name not in gymnasium.registry and ":" not in name:
-        notes.append(
-            f"{format_value(name)} is not one of Gymnasium's own envs. If a package registers it, "
-            "put that in env.id, as in gymnasium:package:ID."
-        )
-    return settings, notes
+
+
+def _action_scales(env_id: str) -> list[float] | None:
+    """Returns half the range of each continuous action, or None if the env cannot be made to find out.
+
+    It makes only Gymnasium's own envs, and with no arguments, so that the file chooses no code to run.
+    """
+    import gymnasium
+
+    from ppo_jax.policy.actions import ActionLayout
+
+    spec = gymnasium.registry.get(env_id.removeprefix("gymnasium:"))
+    if spec is None or not str(spec.entry_point).startswith("gymnasium.envs."):
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about newer versions of the env
+            env = gymnasium.make(spec)
+    except (ImportError, gymnasium.error.DependencyNotInstalled):
+        return None
+    env.close()
+    return [float(scale) for scale in ActionLayout(env.action_space).scale]
 
 
 def _write(path: Path, text: str) -> None:

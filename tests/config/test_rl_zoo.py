@@ -1,8 +1,10 @@
 """`ppo-jax import-config`, from a file's text to a loaded Config."""
 
+import math
 import textwrap
 from pathlib import Path
 
+import gymnasium
 import pytest
 import yaml
 
@@ -28,7 +30,7 @@ Base-v0: &base
   learning_rate: !!float 1e-3
   clip_range: lin_0.3
 
-Hopper-v5:
+FrozenLake-v1:
   <<: *base
   learning_rate: lin_3e-4  # replaces the anchor's
   policy_kwargs: "dict(log_std_init=-1.5,
@@ -56,7 +58,7 @@ def run(capsys):
 def convert(run):
     """The settings and the notes for an entry's lines."""
 
-    def convert(lines, name="Hopper-v5"):
+    def convert(lines, name="FrozenLake-v1"):
         status, out, err = run(f"{name}:\n  n_timesteps: 1000\n{textwrap.indent(lines, '  ')}", name)
         assert status == 0, err
         return yaml.safe_load(out), err
@@ -65,9 +67,9 @@ def convert(run):
 
 
 def test_a_tuned_entry_loads_with_every_value_carried_over(run):
-    assert run(TUNED, "Hopper-v5", "-o", "hopper.yaml") == (0, "Wrote hopper.yaml.\n", "")
-    config = load_config("hopper.yaml")
-    assert (config.total_steps, config.env.id, config.env.num_envs) == (300_000, "gymnasium:Hopper-v5", 6)
+    assert run(TUNED, "FrozenLake-v1", "-o", "lake.yaml") == (0, "Wrote lake.yaml.\n", "")
+    config = load_config("lake.yaml")
+    assert (config.total_steps, config.env.id, config.env.num_envs) == (300_000, "gymnasium:FrozenLake-v1", 6)
     network = config.network
     assert (network.hidden, network.activation, network.log_std_init) == ([48, 24], "relu", -1.5)
     assert config.ppo.model_dump(exclude_unset=True) == {
@@ -126,6 +128,12 @@ CASES = [
     ("policy_kwargs: dict(net_arch=dict(pi=[8], vf=[16]))", "network", {"hidden": [8]}, "own copy"),
     ("policy_kwargs: dict(activation_fn=nn.GELU)", "network", {"activation": "swish"}, "nn.GELU: replaced"),
     ("policy_kwargs: dict(ortho_init=False)", "network", {}, "policy_kwargs.ortho_init=false: left out"),
+    ("policy: MultiInputPolicy", "network", {"cnn": "auto"}, "a CNN of their own"),
+    ("env_wrapper: gymnasium.wrappers.FlattenObservation", "env", {}, ""),
+    ("env_wrapper: gymnasium.wrappers.transform_observation.FlattenObservation", "env", {}, ""),
+    ("env_wrapper: gymnasium.wrappers.resize_observation.ResizeObservation", "env", {}, "does not have it"),
+    ("env_wrapper: gymnasium.wrappers.FrameStack", "env", {}, "does not have it"),
+    ("env_wrapper: gym.wrappers.TimeLimit", "env", {}, "does not have it"),
     ("env_kwargs: {wind: 3}", "env", {"kwargs": {"wind": 3}}, ""),
     ("env_wrapper: a.b.C\nframe_stack: 3", "env", {"wrappers": ["a.b:C", STACK]}, ""),
     ("env_wrapper: [a.B: {skip: 2}, a.C]", "env", {"wrappers": [{"a:B": {"skip": 2}}, "a:C"]}, ""),
@@ -143,7 +151,8 @@ def test_a_recurrent_entry_gives_sizes_that_fit_together(run):
     text = (
         "A-v0: {policy: MlpLstmPolicy, n_envs: 3, batch_size: 96, policy_kwargs: dict(lstm_hidden_size=40)}"
     )
-    assert run(text, "A-v0", "-o", "a.yaml")[0] == 0
+    status, _, notes = run(text, "A-v0", "-o", "a.yaml")
+    assert status == 0 and "gradients flow back through 32 steps" in notes
     config = load_config("a.yaml")
     memory = config.network.memory
     assert (memory.cell, memory.size, memory.sequence_length) == ("lstm", 40, 32)
@@ -162,6 +171,70 @@ def test_the_atari_entry_names_no_env_and_is_not_preprocessed_twice(convert):
     settings, notes = convert(f"env_wrapper: [{wrapper}: {{noop_max: 5}}]\nframe_stack: 4", "atari")
     assert settings["env"] == {"num_envs": 1}
     assert "train with env.id=" in notes and "AtariWrapper.noop_max=5: left out" in notes
+
+
+def test_what_atari_loses_is_noted_and_its_rewards_are_scaled(convert):
+    wrapper = "stable_baselines3.common.atari_wrappers.AtariWrapper"
+    settings, notes = convert(f"env_wrapper: {wrapper}\nframe_stack: 4", "atari")
+    assert (settings["ppo"]["normalize_reward"], settings["ppo"]["normalize_obs"]) == (True, False)
+    assert settings["eval"] == {"sample": True}
+    assert all(word in notes for word in ("FIRE", "clip_reward=true: replaced", "life_loss=true: left out"))
+
+    options = "{clip_reward: false, terminal_on_life_loss: false, frame_skip: 4}"
+    settings, notes = convert(f"env_wrapper: [{wrapper}: {options}]\nframe_stack: 4", "atari")
+    assert not settings["ppo"]["normalize_reward"] and "AtariWrapper." not in notes
+
+
+@pytest.mark.parametrize(
+    ("name", "env_id"),
+    [
+        ("Reacher-v2", "gymnasium:Reacher-v4"),  # still registered, with an entry point that raises
+        ("LunarLander-v2", "gymnasium:LunarLander-v3"),  # no longer registered
+        ("Pendulum-v0", "Pendulum-v1"),
+    ],
+)
+def test_a_retired_id_becomes_the_next_version(convert, monkeypatch, name, env_id):
+    monkeypatch.setattr("ppo_jax.import_config._action_scales", lambda env_id: [])
+    settings, notes = convert("", name)
+    assert settings["env"]["id"] == env_id and f"{name} is retired" in notes
+
+
+def test_an_old_id_that_still_works_is_kept(convert):
+    settings, notes = convert("", "CartPole-v0")
+    assert settings["env"]["id"] == "gymnasium:CartPole-v0" and not notes
+
+
+@pytest.mark.parametrize(("lines", "their_std"), [("", 1), ("policy_kwargs: dict(log_std_init=-2)", 0.1353)])
+def test_the_initial_noise_is_the_same_in_the_envs_units(convert, lines, their_std):
+    settings, notes = convert(lines, "Pendulum-v1")  # whose bounds are -2 and 2
+    assert 2 * math.exp(settings["network"]["log_std_init"]) == pytest.approx(their_std, rel=1e-3)
+    assert "half the action's range" in notes
+
+
+def test_log_std_init_says_when_it_cannot_be_exact(convert, monkeypatch):
+    assert "log_std_init" not in convert("", "MountainCarContinuous-v0")[1]  # whose bounds are -1 and 1
+    assert "subtract ln(k)" in convert("env_wrapper: a.Rescale", "MountainCarContinuous-v0")[1]
+    settings, notes = convert("policy_kwargs: dict(log_std_init=-1)", "Elsewhere-v0")
+    assert settings["network"]["log_std_init"] == -1 and "subtract ln((high - low) / 2)" in notes
+
+    def uninstalled(spec):
+        raise gymnasium.error.DependencyNotInstalled
+
+    monkeypatch.setattr(gymnasium, "make", uninstalled)
+    assert "action space is not known" in convert("", "Humanoid-v5")[1]
+    monkeypatch.setattr("ppo_jax.import_config._action_scales", lambda env_id: [1.0, 4.0])
+    settings, notes = convert("", "Humanoid-v5")
+    assert settings["network"]["log_std_init"] == -0.693 and "on average" in notes
+
+
+def test_an_entry_of_another_algorithm_is_named(convert):
+    assert "tuned for another algorithm" in convert("buffer_size: 1000")[1]
+
+
+@pytest.mark.parametrize("name", ["Ball", "behaviors"])
+def test_an_ml_agents_config_is_named(run, name):
+    status, out, err = run("behaviors: {Ball: {trainer_type: ppo, max_steps: 5}}", name)
+    assert (status, out) == (2, "") and "ML-Agents" in err and "docs/unity.md" in err
 
 
 @pytest.mark.parametrize(
@@ -213,7 +286,8 @@ def test_a_bad_value_is_refused_with_its_line(run, line, words):
 
 
 def test_a_wrong_file_or_entry_is_refused(run, capsys):
-    assert "Did you mean Hopper-v5?" in run(TUNED, "Hopper-v4")[2]
+    assert "Did you mean FrozenLake-v1?" in run(TUNED, "FrozenLake-v0")[2]
+    assert "has no RL Zoo entries" in run("env: {id: A}\nppo: {gamma: 0.9}", "ppo")[2]
     assert "has no RL Zoo entries" in run("total_steps: 5\nenv: {id: A}", "env")[2]
     assert main(["zoo.py", "A"]) == main(["absent.yml", "A"]) == 2
     assert "never runs" in capsys.readouterr().err

@@ -5,7 +5,9 @@ has the mapping.
 """
 
 import math
-from collections.abc import Collection, Mapping
+import re
+import statistics
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ppo_jax.config.load import validate_config
@@ -32,6 +34,14 @@ _ZOO_KEYS = {setting: zoo_key for setting, (zoo_key, _) in (_RENAMED | _SCHEDULE
 }
 
 _MAX_CORRELATION = 0.99
+# These have discrete actions. RL Zoo evaluates them by sampling, since the most likely action can repeat
+# forever, as before FIRE or at a wall.
+_SAMPLED_GAMES = r"atari|ALE/.*|.*NoFrameskip-v\d|MiniGrid-.*"
+# PPO has none of these, which belong to A2C, ARS, DQN, SAC, TD3, TRPO and the like.
+_OTHER_ALGORITHMS_KEYS = {
+    *("buffer_size", "learning_starts", "train_freq", "gradient_steps", "tau", "noise_type"),
+    *("use_rms_prop", "n_delta", "cg_max_steps", "n_critic_updates"),
+}
 
 _HARMLESS = {"clip_range_vf": None, "callback": None, "vec_env_wrapper": None}
 _REASONS = {
@@ -50,16 +60,31 @@ class Imported(NamedTuple):
     notes: list[str]  # one line for each thing that was left out or changed
 
 
-def convert(name: str, zoo_settings: Mapping[str, Any], built_in: Collection[str] = ()) -> Imported:
-    """Converts the entry `name`. A bad value raises a SettingError that carries RL Zoo's key."""
+def convert(
+    name: str,
+    zoo_settings: Mapping[str, Any],
+    built_in: Collection[str] = (),
+    action_scales: Callable[[str], Sequence[float] | None] = lambda env_id: None,
+) -> Imported:
+    """Converts the entry `name`. A bad value raises a SettingError that carries RL Zoo's key.
+
+    Args:
+        built_in: The ids of the envs that also exist in JAX.
+        action_scales: From an `env.id`, half the range of each continuous action, or None if it is unknown.
+    """
     entry = Entry(dict(zoo_settings))
+    if other_keys := sorted(_OTHER_ALGORITHMS_KEYS.intersection(zoo_settings)):
+        entry.notes.append(
+            f"This entry has {other_keys[0]}, so it was tuned for another algorithm, and may not suit PPO."
+        )
     settings: dict[str, Any] = {}
     if (seed := entry.take("seed")) is not None:
         settings["seed"] = seed
     if "n_timesteps" not in zoo_settings:
         entry.notes.append("There is no n_timesteps, so total_steps is set to 1,000,000.")
     settings["total_steps"] = entry.take_count("n_timesteps", 1_000_000)
-    env = settings["env"] = env_section(entry, name, built_in)
+    env, clips_rewards = env_section(entry, name, built_in)
+    settings["env"] = env
     network = settings["network"] = network_section(entry)
 
     ppo = settings["ppo"] = _convert_batch(entry, env["num_envs"], network.get("memory"))
@@ -67,6 +92,7 @@ def convert(name: str, zoo_settings: Mapping[str, Any], built_in: Collection[str
         ppo[setting], ppo[f"{setting}_schedule"] = _convert_schedule(entry, key, default)
     ppo |= {setting: entry.take(key, default) for setting, (key, default) in _RENAMED.items()}
     ppo |= _convert_normalization(entry) | _convert_sde(entry, ppo["rollout_steps"])
+    ppo["normalize_reward"] |= clips_rewards  # or a game's raw score would swamp the policy's loss
     entry.finish(_HARMLESS, _REASONS)
 
     try:
@@ -74,7 +100,47 @@ def convert(name: str, zoo_settings: Mapping[str, Any], built_in: Collection[str
     except SettingError as error:
         key = _ZOO_KEYS.get(str(error.key[-1]) if error.key else "", format_key(error.key))
         raise SettingError(f"{key} cannot be converted: {error}", (key,)) from None
+
+    if re.fullmatch(_SAMPLED_GAMES, name):
+        settings["eval"] = {"sample": True}
+    else:
+        scales = action_scales(env["id"]) if "id" in env else None
+        may_differ = bool(zoo_settings.get("env_kwargs") or zoo_settings.get("env_wrapper"))
+        network["log_std_init"] = _convert_log_std(entry, network["log_std_init"], scales, may_differ)
     return Imported(settings, entry.notes)
+
+
+def _convert_log_std(entry: Entry, log_std: float, scales: Sequence[float] | None, may_differ: bool) -> float:
+    """Converts `log_std_init` from the env's units to ours, in which half an action's range is 1.
+
+    Args:
+        scales: Half the range of each continuous action, or None if that is unknown.
+        may_differ: Whether the entry has arguments or wrappers, which `scales` does not take into account.
+    """
+    units = "Its unit is half the action's range here, and the env's own in Stable-Baselines3."
+    if scales is None:
+        entry.note(
+            "log_std_init",
+            log_std,
+            f"kept, since the env's action space is not known. {units} "
+            "For continuous actions from low to high, subtract ln((high - low) / 2).",
+        )
+        return log_std
+    if not scales:
+        return log_std
+    converted = log_std
+    if any(scale != 1 for scale in scales):
+        converted = round(log_std - statistics.fmean(map(math.log, scales)), 3)
+        spread = "the same noise" if len(set(scales)) == 1 else "the same noise on average, as ranges differ"
+        entry.note("log_std_init", log_std, f"replaced by {converted}, which gives {spread}. {units}")
+    if may_differ:
+        entry.note(
+            "log_std_init",
+            log_std,
+            "converted for the env's own bounds. If env_kwargs or env_wrapper widen them k times, "
+            "subtract ln(k).",
+        )
+    return converted
 
 
 def _convert_batch(entry: Entry, num_envs: int, memory: dict[str, Any] | None) -> dict[str, Any]:
@@ -92,6 +158,13 @@ def _convert_batch(entry: Entry, num_envs: int, memory: dict[str, Any] | None) -
         )
     if memory:
         memory["sequence_length"] = math.gcd(steps, nearest)  # RL Zoo's are as long as a minibatch allows
+        if memory["sequence_length"] < min(steps, nearest):
+            entry.note(
+                "batch_size",
+                size,
+                f"gradients flow back through {memory['sequence_length']} steps, since "
+                "network.memory.sequence_length must divide both this and n_steps.",
+            )
     return {
         "rollout_steps": steps,
         "epochs": entry.take_count("n_epochs", 10),

@@ -37,6 +37,8 @@ def network_section(entry: Entry) -> dict[str, Any]:
     options = entry.take_part("policy_kwargs")
     hidden = _convert_net_arch(options, default=[] if cnn == "nature" else [64, 64])
     shares_cnn = options.take_flag("share_features_extractor", True) and cnn == "nature"
+    if policy.startswith("MultiInput") and policy in _POLICIES:
+        entry.note("policy", policy, "for any image, the actor and the critic each get a CNN of their own.")
     if shares_cnn and hidden:
         options.note("net_arch", hidden, "the actor and the critic share these layers, as well as the CNN.")
     network = {
