@@ -9,7 +9,7 @@ from ppo_jax.cli import common
 from ppo_jax.errors import UsageError
 
 if TYPE_CHECKING:
-    from ppo_jax.config.schema import EnvConfig
+    from ppo_jax.config.schema import Config, EnvConfig
     from ppo_jax.envs.checker import EnvFinding
 
 MAX_STEPS = 10_000
@@ -57,6 +57,27 @@ def _check_env(settings: "EnvConfig", steps: int, seed: int) -> "list[EnvFinding
     return checker.check(env, params, max_episode_steps=settings.max_episode_steps, steps=steps, seed=seed)
 
 
+def _check_training(config: "Config", is_config_file: bool) -> "list[EnvFinding]":
+    """Returns what `train` would refuse or warn of. A mistake in a config file is raised, as bad input."""
+    from ppo_jax.envs.checker import EnvFinding
+    from ppo_jax.envs.source import EnvSource
+    from ppo_jax.training import env_advice
+    from ppo_jax.training.build import check_training
+    from ppo_jax.training.envs import open_env
+    from ppo_jax.utils.console import muted
+
+    source, warnings = EnvSource(), list[str]()
+    try:
+        with muted(warnings.append):
+            check_training(env := open_env(source, config), config)
+    except UsageError as error:
+        if is_config_file:
+            raise
+        return [EnvFinding("error", str(error))]
+    warnings += env_advice.warnings(env, config, source.identity(config))
+    return [EnvFinding("warning", text) for text in warnings]
+
+
 @common.command
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_intermixed_args(argv)
@@ -66,19 +87,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Imported late, so that --help does not wait for jax.
     from ppo_jax.config.load import load_config
     from ppo_jax.envs import registry
+    from ppo_jax.run.changes import with_settings
+    from ppo_jax.training import env_advice
 
     args.env = args.env.removeprefix("env.id=")  # the form that `train` takes
     is_config = args.env.lower().endswith((".yaml", ".yml"))
     config = load_config(args.env if is_config else None, args.overrides)
-    settings = config.env if is_config else config.env.model_copy(update={"id": args.env})
+    config, notes = env_advice.without_normalizers(
+        config if is_config else with_settings(config, {"env": {"id": args.env}})
+    )
+    settings = config.env
+    for note in notes:
+        print(note)
     findings = _check_env(settings, args.steps, config.seed)
-
-    if is_config and not any(finding.severity == "error" for finding in findings):
-        from ppo_jax.envs.source import EnvSource
-        from ppo_jax.training.build import checked_config
-        from ppo_jax.training.envs import open_env
-
-        checked_config(open_env(EnvSource(), config), config)
+    if not any(finding.severity == "error" for finding in findings):
+        findings += _check_training(config, is_config)
     for finding in findings:
         print(finding)
     errors = sum(finding.severity == "error" for finding in findings)

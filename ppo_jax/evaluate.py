@@ -61,6 +61,13 @@ def _as_text(report: dict[str, Any]) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_intermixed_args(argv)
 
+    from ppo_jax.run.mirror.download import local_copy
+
+    with local_copy(args.source) as (args.source, _):
+        return _evaluate(args)
+
+
+def _evaluate(args: argparse.Namespace) -> int:
     import onnxruntime
 
     from ppo_jax.inference.load import default_policy

@@ -140,14 +140,23 @@ def to_json(space: Space) -> dict[str, Any]:
     if isinstance(space, Tuple):
         return {"type": "Tuple", "spaces": [to_json(child) for child in space.spaces]}
     if isinstance(space, Discrete):
-        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), **_other_dtype(space)}
     if isinstance(space, MultiDiscrete):
-        return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
+        return {
+            "type": "MultiDiscrete",
+            "nvec": space.nvec.tolist(),
+            "start": space.start.tolist(),
+            **_other_dtype(space),
+        }
     if isinstance(space, MultiBinary):
         return {"type": "MultiBinary", "shape": list(space.shape)}
     assert isinstance(space, Box)
     low, high = _bound_to_json(space.low), _bound_to_json(space.high)
     return {"type": "Box", "shape": list(space.shape), "dtype": str(space.dtype), "low": low, "high": high}
+
+
+def _other_dtype(space: Discrete | MultiDiscrete) -> dict[str, str]:
+    return {} if space.dtype == np.int64 else {"dtype": str(space.dtype)}
 
 
 def _bound_to_json(bound: np.ndarray) -> list[Any]:
@@ -158,15 +167,16 @@ def _bound_to_json(bound: np.ndarray) -> list[Any]:
 
 def from_json(data: Mapping[str, Any]) -> Space:
     """Returns the space that `to_json` described."""
+    integers: dict[str, Any] = {"dtype": np.dtype(data["dtype"])} if "dtype" in data else {}
     match data["type"]:
         case "Dict":
             return Dict([(key, from_json(child)) for key, child in data["spaces"]])
         case "Tuple":
             return Tuple([from_json(child) for child in data["spaces"]])
         case "Discrete":
-            return Discrete(data["n"], start=data["start"])
+            return Discrete(data["n"], start=data["start"], **integers)
         case "MultiDiscrete":
-            return MultiDiscrete(data["nvec"], start=data["start"])
+            return MultiDiscrete(data["nvec"], start=data["start"], **integers)
         case "MultiBinary":
             return MultiBinary(data["shape"][0] if len(data["shape"]) == 1 else data["shape"])
     dtype, shape = np.dtype(data["dtype"]), tuple(data["shape"])

@@ -11,7 +11,7 @@ from ppo_jax.cli import common
 
 def _parser() -> argparse.ArgumentParser:
     parser = common.parser("status", "Show a run's progress, its checkpoints, and what a rerun would do.")
-    parser.add_argument("run", metavar="RUN", help="a run directory")
+    parser.add_argument("run", metavar="RUN", help="a run directory, or the URL of its mirror")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
 
@@ -29,6 +29,20 @@ def _format_report(report: dict[str, Any]) -> str:
         lines.append(f"  return    {report['episode_return']:.5g} in training{mean_note}")
     if report["lesson"] is not None:
         lines.append(f"  lesson    {report['lesson']}")
+    if mirror := report["mirror"]:
+        state = (
+            "complete"
+            if mirror["complete"]
+            else "following"
+            if report["status"] == "running"
+            else "NOT complete"
+        )
+        age = (
+            f", last written {mirror['seconds_since_update']:,} s ago"
+            if "seconds_since_update" in mirror
+            else ""
+        )
+        lines.append(f"  mirror    {mirror['url']}: {state}{age}")
     if report["error"]:
         lines.append(f"  error     {report['error']}")
     if report["checkpoints"]:
@@ -45,10 +59,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
 
     from ppo_jax.run.directory import RunDirectory
+    from ppo_jax.run.mirror.download import local_copy
     from ppo_jax.run.overview import overview
     from ppo_jax.utils.console import info
 
-    report = overview(RunDirectory.open(args.run))
+    with local_copy(args.run) as (path, manifest):
+        report = overview(RunDirectory.open(path), manifest) | ({"run_dir": args.run} if manifest else {})
     info(json.dumps(report) if args.json else _format_report(report))
     return 0
 

@@ -31,12 +31,13 @@ def _resolved_settings(config: "Config", args: argparse.Namespace) -> str:
     """Returns the settings that the command would train with, as YAML. It builds the env, for its sizes."""
     from ppo_jax.config.load import dump_config
     from ppo_jax.training.build import checked_config
+    from ppo_jax.training.env_changes import locate
     from ppo_jax.training.envs import open_env
     from ppo_jax.training.request import RunRequest
     from ppo_jax.training.resume import make_plan
 
     request = RunRequest.of(None, config, args.run_dir, args.init_from, args.resume_from, args.allow_changes)
-    planned = make_plan(request).config
+    planned = make_plan(locate(request)).config
     return dump_config(checked_config(open_env(request.env, planned), planned))
 
 

@@ -75,9 +75,18 @@ class Evaluator:
         self._env, self._episodes, self._seed, self._two_sided = env, episodes, np.uint32(seed), two_sided
 
     def play(
-        self, policies: Mapping[str, Policy], sample: bool, weights: Mapping[str, Weights], params: EnvParams
-    ) -> dict[str, EpisodeStats]:
-        """Plays all episodes as one pure function. It has keys of its own, so it leaves training as it is."""
+        self,
+        policies: Mapping[str, Policy],
+        sample: bool,
+        weights: Mapping[str, Weights],
+        params: EnvParams,
+        state: EvalState,
+        steps: jax.Array,
+    ) -> tuple[EvalState, jax.Array]:
+        """Plays on from `start`'s state for at most `steps` steps, and says whether any episode is left.
+
+        It is a pure function with keys of its own, so it leaves training as it is.
+        """
         noise_key = jax.random.split(jax.random.key(self._seed))[1]
         limit = episode_rules.step_limit(self._env.max_episode_steps)
 
@@ -99,9 +108,12 @@ class Evaluator:
         def goes_on(state: EvalState) -> jax.Array:
             return state.playing.any() & (state.step < limit)
 
-        return jax.lax.while_loop(goes_on, step, self._start(policies, params)).totals
+        first = state.step
+        state = jax.lax.while_loop(lambda state: goes_on(state) & (state.step - first < steps), step, state)
+        return state, goes_on(state)
 
-    def _start(self, policies: Mapping[str, Policy], params: EnvParams) -> EvalState:
+    def start(self, policies: Mapping[str, Policy], params: EnvParams) -> EvalState:
+        """Resets all episodes."""
         splitter, zeros = self._env.splitter, jnp.zeros(self._episodes)
         env_state, observations = self._env.reset(self._keys(0), params)
         return EvalState(

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ppo_jax.algo import metrics, obs_samples, rollout
+from ppo_jax.algo import metrics, obs_samples, rollout, space_check
 from ppo_jax.algo.hooks import IterationHook
 from ppo_jax.algo.hyperparams import TracedInputs
 from ppo_jax.algo.learner import Learner
@@ -97,8 +97,10 @@ class PPO:
             nan_code = metrics.nan_check(
                 rollouts[name], agents, stats["grad_norm"], learners[name].weights, self.collectives
             )
+            space = learner.policy.spec.observation_space
+            outside = space_check.values_outside(space, trajectory.observation, self.collectives)
             metric_rows[name] = metrics.row(
-                nan_code, episode_state, [stats[stat] for stat in learner.stat_names]
+                nan_code, episode_state, [*(stats[stat] for stat in learner.stat_names), *outside]
             )
             episodes[name] = episode_state._replace(ended=jnp.where(is_logged, 0.0, episode_state.ended))
             samples[name] = obs_samples.update(
@@ -196,6 +198,7 @@ class PPO:
         """Returns the names of the columns in each array of `Metrics`."""
         columns = {
             name: metrics.columns(self.env_metric_names[name], learner.stat_names)
+            + space_check.columns(learner.policy.spec.observation_space)
             for name, learner in self.learners.items()
         }
         of_hooks = [name for hook in self.hooks for name in hook.metric_names]

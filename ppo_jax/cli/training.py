@@ -38,7 +38,7 @@ def parser(name: str, description: str) -> argparse.ArgumentParser:
         type=common.whole_number,
         help="stop there, leaving schedules as they are",
     )
-    add("--allow-changes", action="store_true", help="continue a run although its settings differ")
+    add("--allow-changes", action="store_true", help="continue a run although its settings or its env differ")
     add(
         "--seeds",
         metavar="N",

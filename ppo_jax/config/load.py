@@ -152,16 +152,16 @@ def read_yaml_file(path: Path) -> tuple[dict[str, Any], dict[Key, int]]:
             f"{path} is a config of Unity ML-Agents, which ppo_jax can neither train from nor convert. "
             'The table under "Coming from ML-Agents" in docs/unity.md gives the setting for each of its keys.'
         )
-    return _with_absolute_paths(settings, path.parent), lines
+    return with_absolute_paths(settings, path.parent), lines
 
 
-def _with_absolute_paths(settings: Any, base: Path, key: Key = ()) -> Any:
+def with_absolute_paths(settings: Any, base: Path, key: Key = ()) -> Any:
     """Returns the settings with those that name a user's file made absolute, starting from `base`."""
     if isinstance(settings, dict) and len(key) < 4:
-        return {name: _with_absolute_paths(item, base, (*key, name)) for name, item in settings.items()}
+        return {name: with_absolute_paths(item, base, (*key, name)) for name, item in settings.items()}
     setting = key[2:] if key[:1] == ("behaviors",) else key  # without `behaviors.<name>`
     if setting == ("imitation", "demos") and isinstance(settings, list):
-        return [_with_absolute_paths(item, base, key) for item in settings]
+        return [with_absolute_paths(item, base, key) for item in settings]
     if not isinstance(settings, str):
         return settings
     if setting in (("imitation", "demos"), ("init_from",)) and not settings.startswith("minari:"):
@@ -234,7 +234,7 @@ class _Override:
             value = written if is_path else read_yaml(written)[0]
             for part in reversed(key):
                 value = {part: value}
-            return cls(text, _with_absolute_paths(to_plain(value), Path()))
+            return cls(text, with_absolute_paths(to_plain(value), Path()))
         except (YamlError, SettingError) as error:
             raise UsageError(f"{where}: {error}") from None
 

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from ppo_jax.envs.behaviors import Transition
-from ppo_jax.envs.host.probe import time_limit
+from ppo_jax.envs.host.wrappers import time_limit
 
 MAX_EPISODE_STEPS = 10_000  # where an env has no time limit of its own
 _LIMIT_ATTRIBUTES = ("max_episode_steps", "_max_episode_steps", "max_steps")

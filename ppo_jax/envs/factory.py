@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
-from ppo_jax.envs.host import masks, pettingzoo, registered
+from ppo_jax.envs.host import atari, masks, pettingzoo, registered
+from ppo_jax.envs.host.checks import NEW_INTERFACE
 from ppo_jax.envs.host.registered import Registered
 from ppo_jax.envs.host.reset_options import ResetOptionsWrapper
 from ppo_jax.errors import UsageError
@@ -112,9 +113,12 @@ class EnvFactory:
         ):
             kwargs["render_mode"] = render_mode
         env = _call(f"Making {self.label}", constructor, **kwargs)
-        modes = env.metadata.get("render_modes", ()) if _is_host_env(env) else ()
+        modes = getattr(env, "metadata", {}).get("render_modes", ()) if _is_host_env(env) else ()
         if render_mode in modes and getattr(env.unwrapped, "render_mode", None) is None:
             env.unwrapped.render_mode = render_mode
+        is_atari = isinstance(constructor, Registered) and constructor.is_atari
+        if is_atari and kwargs.get("frameskip") == 1 and not kwargs.get("continuous"):
+            return atari.QuickReset(env)
         return env
 
     def _wrap_host_env(self, env: Any) -> gymnasium.Env:
@@ -136,6 +140,10 @@ class EnvFactory:
         from ppo_jax.envs.joint_agent import as_single_agent
 
         label = self.label
+        if any(base.__module__ == "gym.core" for base in type(env).__mro__):
+            raise UsageError(
+                f"{label} is an env of old Gym. Subclass gymnasium.Env instead. {NEW_INTERFACE}."
+            )
         if not isinstance(env, Env):
             raise UsageError(f"{label} gives {type(env).__name__}, which is not an env. {WHAT_TO_NAME}")
         if self.wrappers:

@@ -49,7 +49,7 @@ class JointAgentWrapper(Env):
     """
 
     def __init__(self, env: MultiAgentEnv) -> None:
-        self._env = env
+        self.inner = env
         self.max_episode_steps = env.max_episode_steps
         self.dt = env.dt
         self.default_params = env.default_params
@@ -58,7 +58,7 @@ class JointAgentWrapper(Env):
         self.action_space = self.agent_spec.action_space()
 
     def reset(self, key: jax.Array, params: EnvParams) -> tuple[JointAgentState, TimeStep]:
-        env_state, time_steps = _unpack_result(self._env.reset(key, params), self.agent_spec)
+        env_state, time_steps = _unpack_result(self.inner.reset(key, params), self.agent_spec)
         # A reset's rewards, endings and metrics are ignored, and by default all agents start active.
         time_steps = {
             name: TimeStep(
@@ -74,12 +74,12 @@ class JointAgentWrapper(Env):
     def step(
         self, key: jax.Array, state: JointAgentState, action: Any, params: EnvParams
     ) -> tuple[JointAgentState, TimeStep]:
-        result = self._env.step(key, state.env_state, action, params)
+        result = self.inner.step(key, state.env_state, action, params)
         env_state, time_steps = _unpack_result(result, self.agent_spec)
         return self._join(env_state, time_steps, acted=state.active)
 
     def render(self, state: JointAgentState, params: EnvParams) -> Any:
-        return self._env.render(state.env_state, params)
+        return self.inner.render(state.env_state, params)
 
     def _join(
         self, env_state: Any, time_steps: Mapping[str, TimeStep], acted: dict[str, jax.Array]

@@ -104,6 +104,20 @@ def _find_in_user_code(place: str, name: str) -> Callable[..., Any]:
     return constructor
 
 
+def _find_in_module(module: str, name: str) -> Callable[..., Any]:
+    try:
+        return _find_in_user_code(module, name)
+    except UsageError as error:
+        if error.__cause__ or "." in module or "Did you mean" in str(error):
+            raise
+        prefixes = ", ".join([registered.PREFIX, *(f"{suite}:" for suite in suites.PACKAGES)])
+        raise UsageError(
+            f"{error} If {module} is a library of envs, note that ids can start with {prefixes} and no other "
+            f"library. For one that registers with Gymnasium, write {registered.PREFIX}{module}:{name}. For "
+            "one in JAX, wrap its env in a ppo_jax.Env."
+        ) from None
+
+
 def _module_file(module: str) -> Path | None:
     loaded = getattr(sys.modules.get(module), "__file__", None)
     path = Path(loaded or imports.find_module(module).origin or "")
@@ -123,7 +137,7 @@ _ID_KINDS = (
     _IdKind(rf"(?P<place>){registered.PREFIX}(?P<name>.*)", lambda _, name: registered.find(name)),
     _IdKind(rf"(?P<place>{'|'.join(suites.PACKAGES)}):(?P<name>.*)", suites.find),
     _IdKind(_FILE, _find_in_user_code, lambda place: Path(place).expanduser()),
-    _IdKind(r"(?P<place>\w+(?:\.\w+)*):(?P<name>[\w.]*)", _find_in_user_code, _module_file),
+    _IdKind(r"(?P<place>\w+(?:\.\w+)*):(?P<name>[\w.]*)", _find_in_module, _module_file),
     _IdKind(r"(?P<place>)(?P<name>.*)", _find_by_name),
 )
 

@@ -8,7 +8,7 @@ import operator
 import sys
 import textwrap
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,15 @@ import gymnasium
 import numpy as np
 
 from ppo_jax.config.schema import Config
-from ppo_jax.envs import registry
+from ppo_jax.envs import registry, suites
 from ppo_jax.envs.base import Env
 from ppo_jax.envs.classic import BUILT_IN
 from ppo_jax.envs.digest import digest_tree
 from ppo_jax.envs.factory import EnvFactory
+from ppo_jax.envs.host.registered import Registered
+from ppo_jax.envs.identity import Identity, identify
 from ppo_jax.errors import UsageError
-from ppo_jax.utils import imports
+from ppo_jax.utils import devices, imports
 
 
 @dataclass(frozen=True)
@@ -33,14 +35,18 @@ class EnvSource:
         python_env: The JAX env or the constructor that was passed, unless an id was.
         settings: The keys of the `env` section that the argument stands for.
         name: The name of an env that has no id, since no other process could import it.
+        identities: What `identity` has found, by the settings that it depends on.
     """
 
     python_env: Any = None
     settings: Mapping[str, Any] | None = None
     name: str | None = None
+    identities: dict[tuple[str, str], Identity | None] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, env: Any) -> "EnvSource":
+        if isinstance(env, EnvSource):
+            return env
         if env is None or isinstance(env, str):
             return cls(settings={"id": env} if env else None)
         if isinstance(env, type) and issubclass(env, Env):
@@ -69,6 +75,39 @@ class EnvSource:
     def label(self, config: Config) -> str | None:
         """Returns the env's name in messages and in a model's metadata."""
         return self.name or (config.env.id and registry.env_name(config.env.id))
+
+    def is_stock(self, config: Config) -> bool:
+        """Returns whether the env holds no code of the user's, so that the settings say all about it."""
+        env_id = str(config.env.id)
+        if self.python_env is not None or any(
+            "gymnasium.wrappers" not in str(x) for x in config.env.wrappers
+        ):
+            return False
+        if env_id in BUILT_IN or env_id.partition(":")[0] in suites.PACKAGES:
+            return True
+        with contextlib.suppress(UsageError):
+            constructor = self.factory(config).constructor
+            entry_point = constructor.spec.entry_point if isinstance(constructor, Registered) else ""
+            return str(entry_point).startswith(("gymnasium.envs.", "ale_py."))
+        return False
+
+    def identity(self, config: Config) -> Identity | None:
+        """Returns what makes the env its task. None for a stock env, and one that fails when tried."""
+        if self.is_stock(config):
+            return None
+        settings = json.dumps(
+            config.env.model_dump(include={"id", "kwargs", "wrappers", "max_episode_steps"})
+        )
+        for (other_settings, _), identity in self.identities.items():
+            if other_settings == settings and identity and identity["in_jax"]:  # whose params are arguments
+                return identity
+        key = settings, json.dumps(config.env.params)
+        if key not in self.identities:
+            devices.prepare()
+            self.identities[key] = None
+            with contextlib.suppress(Exception):  # opening the env for training says what is wrong with it
+                self.identities[key] = identify(self.factory(config), config.env.timeout_seconds)
+        return self.identities[key]
 
     def code_digest(self, config: Config) -> str | None:
         """Returns a hash of the user's own code for the env, as far as Python can show its source."""

@@ -45,6 +45,7 @@ class VectorEnv:
         splitter: Converts between the batch of envs and each behavior's batch of agents.
         truncation_gap: The fewest steps between two truncations of one env; None if it is never truncated.
         state_bytes: The size of one env's state and observation.
+        narrowed: The leaves of the observation that the env gives in wider integers than their uint8.
         step_operations: The number of equations in the jaxpr of a step, as a measure of its cost to compile.
     """
 
@@ -54,6 +55,7 @@ class VectorEnv:
         self.env = env
         self.max_episode_steps = max_episode_steps or env.max_episode_steps
         self._obs_leaves = spaces.leaves(env.observation_space, "obs")
+        self.narrowed: set[str] = set()
         key = jax.eval_shape(jax.random.key, 0)
         state, observation = jax.eval_shape(self._reset_one, key, params)
         spec = BehaviorSpec(env.observation_space, env.action_space, observation.mask is not None)
@@ -151,6 +153,11 @@ class VectorEnv:
         flat = spaces.flatten(self.env.observation_space, time_step.obs, "obs")
         obs = {
             name: jnp.asarray(flat[name], spaces.dtype_of(leaf)) for name, leaf in self._obs_leaves.items()
+        }
+        self.narrowed |= {
+            name
+            for name, x in obs.items()
+            if x.dtype == jnp.uint8 and jnp.asarray(flat[name]).dtype not in (jnp.uint8, jnp.bool_)
         }
         mask = time_step.action_mask
         return Observation(obs, None if mask is None else jnp.asarray(mask, bool))

@@ -12,7 +12,7 @@ from ppo_jax.errors import UsageError
 def _parser() -> argparse.ArgumentParser:
     parser = common.parser("export", "Make a checkpoint's ONNX model, and verify it in onnxruntime.")
     add = parser.add_argument
-    add("run", metavar="RUN", help="a run directory, or one checkpoint's")
+    add("run", metavar="RUN", help="a run directory, one checkpoint's, or the URL of a mirror")
     add("--step", default="latest", metavar="N|latest|best", help="default: latest")
     add("--behavior", metavar="NAME", help="for a run with several")
     add("--profile", choices=["default", "unity"], default="default", help="unity: for ML-Agents")
@@ -24,10 +24,19 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
 
+    from ppo_jax.run.directory import is_url
+    from ppo_jax.run.mirror.download import local_copy
+
+    if is_url(args.run) and not args.output:
+        raise UsageError("A mirror is only read. Give -o a file for the model.")
+    with local_copy(args.run) as (path, _):
+        return _export(Path(path).expanduser(), args)
+
+
+def _export(source: Path, args: argparse.Namespace) -> int:
     from ppo_jax.inference.load import behavior_of
     from ppo_jax.run import directory
 
-    source = Path(args.run).expanduser()
     if source.parent.name == "checkpoints" and not directory.is_run(source):
         source, args.step = source.parent.parent, source.name
     run = directory.RunDirectory.open(source)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ppo_jax import spaces
 from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.export.verify import WrongModel
 from ppo_jax.run import checkpoints, index, named_arrays
@@ -13,7 +14,7 @@ from ppo_jax.run.checkpoints import Arrays
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.job_thread import JobThread
-from ppo_jax.utils import files
+from ppo_jax.utils import files, space_checks
 from ppo_jax.utils.console import warn
 
 
@@ -135,10 +136,16 @@ class ExportThread(JobThread[_ExportJob]):
 
     It gets the arrays from the checkpoint writer and not from the disk, so pruning cannot delete what it is
     reading. Its queue holds only checkpoints that are still kept, which bounds its length.
+
+    Args:
+        on_done: Called on this thread once a checkpoint's models are all in place.
     """
 
-    def __init__(self, export_dir: ExportDirectory, exporters: Mapping[str, OnnxExporter]) -> None:
-        self._export_dir, self._exporters = export_dir, exporters
+    def __init__(
+        self, export_dir: ExportDirectory, exporters: Mapping[str, OnnxExporter], on_done: Callable[[], None]
+    ) -> None:
+        self._export_dir, self._exporters, self._on_done = export_dir, exporters, on_done
+        self._has_warned_of_bounds = False
         self._kept: Sequence[Checkpoint] = ()
         super().__init__("ONNX exporter", self._export)
 
@@ -162,4 +169,17 @@ class ExportThread(JobThread[_ExportJob]):
     def _export(self, job: _ExportJob) -> None:
         for exporter in self._exporters.values():
             self._export_dir.add(exporter, job.checkpoint, job.arrays)
+            self._warn_of_bounds(exporter, job)
         self._export_dir.refresh(self._kept)
+        self._on_done()
+
+    def _warn_of_bounds(self, exporter: OnnxExporter, job: _ExportJob) -> None:
+        """Warns once if a checkpoint's sample of observations leaves its Box. It costs training nothing."""
+        if self._has_warned_of_bounds:
+            return
+        inputs = exporter.verification_inputs(job.arrays, job.checkpoint.record["iteration"])
+        for name, leaf in spaces.leaves(exporter.policy.spec.observation_space, "obs").items():
+            if name in inputs and (problem := space_checks.out_of_bounds(leaf, inputs[name], name)):
+                self._has_warned_of_bounds = True
+                warn(f"The env gave {problem}. Such values are used as they are.")
+                return

@@ -129,7 +129,7 @@ class OnnxPolicy:
     def __call__(self, obs: Any, action_mask: Any = None, sample: bool = False) -> Any:
         """Returns the most likely action, or with `sample` one drawn as in training."""
         outputs, prefix = self.outputs(obs, action_mask), "sampled_" if sample else ""
-        leaves = {name: _in_space(leaf, outputs[prefix + name]) for name, leaf in self._action_leaves.items()}
+        leaves = {name: in_space(leaf, outputs[prefix + name]) for name, leaf in self._action_leaves.items()}
         return spaces.unflatten(self.action_space, leaves, "action")
 
     def outputs(self, obs: Any, action_mask: Any = None) -> dict[str, np.ndarray]:
@@ -214,7 +214,7 @@ def outputs_for_envs(policy: OnnxPolicy, obs: Any, action_mask: Any) -> dict[str
     return policy._run(inputs)
 
 
-def _in_space(leaf: spaces.Leaf, output: Any) -> Any:
+def in_space(leaf: spaces.Leaf, output: Any) -> Any:
     """Returns a model's action, which is float32 or int64, as a value that `leaf.contains`."""
     if not isinstance(leaf, Box):
         return output if output.dtype == leaf.dtype else output.astype(leaf.dtype)

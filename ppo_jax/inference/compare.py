@@ -1,6 +1,6 @@
 """This module compares a model with the checkpoint that it was made from, over whole episodes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ class CheckpointActor:
     """
 
     def __init__(self, checkpoint: Checkpoint, behavior: str) -> None:
-        exporter = OnnxExporter.from_checkpoint(checkpoint, behavior)
+        self._exporter = exporter = OnnxExporter.from_checkpoint(checkpoint, behavior)
         policy = exporter.policy
         self._weights = jax.device_put(exporter.weights(checkpoints.read(checkpoint)))
         self._outputs = jax.jit(lambda weights, inputs: model_outputs(policy, weights, inputs))
@@ -53,9 +53,14 @@ class CheckpointActor:
         inputs["memory"] = np.where(first[:, None], np.float32(0), self.memory)
         if mask is not None:
             inputs["action_mask"] = mask
+        self._inputs = inputs
         outputs = jax.device_get(self._outputs(self._weights, inputs))
         self.memory = outputs.get("next_memory", self.memory)
         return outputs
+
+    def rounded_outputs(self) -> Iterator[Arrays]:
+        """Yields its last outputs under other rounding errors, for `verify.parity_error`."""
+        return self._exporter.rounded_outputs(self._weights, self._inputs)
 
 
 def compare(
@@ -87,7 +92,10 @@ def compare(
         expected = reference.act(obs, mask, step.first[focus], sample=False)
         reference.memory = outputs.get("next_memory", reference.memory)
         try:
-            error = verify.parity_error(outputs, expected, policy.action_space, mask, reference.units)  # type: ignore[arg-type]
+            allowed: Any = mask
+            error = verify.parity_error(
+                outputs, expected, policy.action_space, allowed, reference.units, reference.rounded_outputs()
+            )
             largest_error = max(largest_error, error)
         except verify.WrongModel as difference:
             episode = int(step.episodes[0])

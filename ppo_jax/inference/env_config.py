@@ -15,6 +15,7 @@ from ppo_jax.envs.classic import BUILT_IN
 from ppo_jax.errors import UsageError
 from ppo_jax.export.runtime import OnnxPolicy
 from ppo_jax.run.directory import PathLike, RunDirectory
+from ppo_jax.training.env_advice import without_normalizers
 from ppo_jax.utils.console import warn
 
 # A name in a registry. Unlike `pkg.mod:Name` and `file.py:Name`, it leads to no code of the model's choice.
@@ -48,6 +49,8 @@ def env_settings(
                 f"{', '.join(names)} are not used. Every episode has env.params, or else the env's defaults. "
                 f"To play another value, add env.params.{names[0]}=VALUE."
             )
+        if policy and "Normalize" not in policy.metadata.get("env_stack", ""):
+            config, _ = without_normalizers(config)  # as training did
         return config.env
     changes = load_config(None, overrides).env.model_dump(exclude_unset=True)
     named_id = changes.pop("id", env_flag)

@@ -16,19 +16,28 @@ from ppo_jax.envs import registry
 from ppo_jax.envs.base import Env
 from ppo_jax.envs.behaviors import BehaviorSplitter, Observation, Transition
 from ppo_jax.envs.checker import quick_check
-from ppo_jax.envs.episode_rules import episode_key
+from ppo_jax.envs.episode_rules import episode_key, with_declared_limit
 from ppo_jax.envs.host import masks
 from ppo_jax.envs.host.base import HostVectorEnv, episode_seed
-from ppo_jax.envs.host.probe import time_limit
+from ppo_jax.envs.host.checks import (
+    EnvApiError,
+    checked_obs,
+    checked_reset,
+    checked_reward,
+    checked_step,
+    obs_leaves,
+)
 from ppo_jax.envs.host.transitions import split_step
+from ppo_jax.envs.host.wrappers import refuse_old_interface, time_limit
 from ppo_jax.envs.multi_agent import multi_agent_spec
 from ppo_jax.envs.params import resolve_params
 from ppo_jax.envs.to_gymnasium import render_first_env
 from ppo_jax.envs.vector import EnvState, VectorEnv
 from ppo_jax.errors import TrainingError, UsageError
+from ppo_jax.export.runtime import in_space
 from ppo_jax.inference.actors import Arrays
 from ppo_jax.spaces import BehaviorSpec
-from ppo_jax.utils import imports
+from ppo_jax.utils import imports, space_checks
 
 
 class EpisodeEnv(abc.ABC):
@@ -75,11 +84,12 @@ def open_episode_env(settings: EnvConfig, max_envs: int = 1, render: bool = Fals
     env = registry.make_env(settings)
     if isinstance(env, Env):
         return JaxEpisodeEnv(env, settings, max_envs)
+    refuse_old_interface(env, registry.env_name(str(settings.id)))
     if render and "rgb_array" in env.metadata.get("render_modes", ()):
         env.close()
         env = registry.make_env(settings, "rgb_array")
         assert isinstance(env, gymnasium.Env)
-    return GymnasiumEpisodeEnv(env)
+    return GymnasiumEpisodeEnv(with_declared_limit(env))
 
 
 class JaxEpisodeEnv(EpisodeEnv):
@@ -156,29 +166,34 @@ class GymnasiumEpisodeEnv(EpisodeEnv):
 
     def start(self, seed: int, episodes: np.ndarray, rows: np.ndarray) -> dict[str, Observation]:
         with _explaining_errors():
-            obs, info = self._env.reset(seed=int(episode_seed(seed, episodes[0])))
-            mask = masks.action_mask(self._env, info)
+            obs, info = checked_reset(self._env.reset(seed=int(episode_seed(seed, episodes[0]))))
+            mask = masks.action_mask(self._env, info) if spaces.branches(self._env.action_space) else None
             self._is_masked = mask is not None
             return self.splitter.observations(self._batch_of_one(obs, mask))
 
     def step(self, actions: Mapping[str, Arrays], playing: np.ndarray) -> dict[str, Transition]:
         joint = self.splitter.actions(actions)  # type: ignore[arg-type]
-        leaves = {name: np.array(joint[name], leaf.dtype)[0] for name, leaf in self._action_leaves.items()}
+        for name, leaf in self._action_leaves.items():
+            if problem := space_checks.invalid_value(leaf, joint[name], name):
+                raise TrainingError(f"The env was not stepped, since the policy gave {problem}.")
+        leaves = {
+            name: in_space(leaf, np.array(joint[name]))[0] for name, leaf in self._action_leaves.items()
+        }
         with _explaining_errors():
             action = spaces.unflatten(self._env.action_space, leaves, "action")
-            obs, reward, terminated, truncated, info = self._env.step(action)
+            obs, reward, terminated, truncated, info = checked_step(self._env.step(action))
             goes_on = not (terminated or truncated)
             mask = masks.action_mask(self._env, info) if self._is_masked and goes_on else None
-            observation = self._batch_of_one(obs, mask)
+            observation = self._batch_of_one(obs, mask, is_used=not terminated)
             outcome: Any = (
-                np.array(reward, float).reshape(1),
+                np.array([checked_reward(reward)]),
                 np.array([bool(terminated)]),
                 np.array([bool(truncated and not terminated)]),
             )
         return self.splitter.transitions(Transition(*outcome, {}, observation.obs, observation))  # type: ignore[call-arg]
 
-    def _batch_of_one(self, obs: Any, mask: Any) -> Observation:
-        leaves = spaces.flatten(self._env.observation_space, obs, "obs")
+    def _batch_of_one(self, obs: Any, mask: Any, is_used: bool = True) -> Observation:
+        leaves = (checked_obs if is_used else obs_leaves)(self._env.observation_space, obs)
         batch: Any = {name: np.array([leaf]) for name, leaf in leaves.items()}
         return Observation(batch, None if mask is None else mask[None])
 
@@ -195,6 +210,8 @@ def _explaining_errors() -> Iterator[None]:
         yield
     except UsageError:
         raise
+    except EnvApiError as error:
+        raise TrainingError(f"The env {error}.") from None
     except Exception as error:
         raise TrainingError(imports.explain("Playing the env", error)) from error
 

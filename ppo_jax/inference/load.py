@@ -6,18 +6,22 @@ from pathlib import Path
 
 from ppo_jax.errors import UsageError, suggest
 from ppo_jax.export.runtime import OnnxPolicy
-from ppo_jax.run.directory import PathLike, RunDirectory
+from ppo_jax.run.directory import PathLike, RunDirectory, is_url
+from ppo_jax.run.mirror.download import local_copy
 
 _ATTEMPTS = 3  # a live trainer may prune the checkpoint that we have just chosen
 
 
 def load_policy(source: PathLike, step: int | str | None = None, behavior: str | None = None) -> OnnxPolicy:
-    """Returns the policy in an .onnx file or a run directory, as it would ship.
+    """Returns the policy in an .onnx file, a run directory or a mirror's URL, as it would ship.
 
     Args:
         step: For a run: a kept checkpoint's step, "latest" (the default) or "best".
         behavior: For a run with several.
     """
+    if is_url(source):
+        with local_copy(source) as (copy, _):
+            return load_policy(copy, step, behavior)
     path = Path(source).expanduser()
     if os.path.isdir(path):
         run = RunDirectory.open(path)

@@ -12,7 +12,7 @@ import numpy as np
 from ppo_jax.errors import UsageError, suggest
 from ppo_jax.run import index
 from ppo_jax.run.directory import RECORD, RunDirectory
-from ppo_jax.run.logs import EVALUATIONS, METRICS, Row, read_rows
+from ppo_jax.run.logs import EVALUATIONS, METRICS, Row, sample_rows
 from ppo_jax.utils.console import warn
 
 
@@ -57,8 +57,8 @@ class _Run:
         self.path = Path(os.path.abspath(path))
         self.settings = self.directory.config().model_dump()
         self.seed = self.settings.pop("seed")
-        self.metrics = read_rows(self.directory.path / METRICS)
-        self.evaluations = read_rows(self.directory.path / EVALUATIONS)
+        self.metrics = sample_rows(self.directory.path / METRICS)
+        self.evaluations = sample_rows(self.directory.path / EVALUATIONS)
         rows = (*self.metrics, *self.evaluations)
         self.keys = {key for row in rows for key, value in row.items() if isinstance(value, int | float)}
 

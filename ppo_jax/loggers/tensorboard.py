@@ -24,6 +24,7 @@ from ppo_jax.config.schema import Config
 from ppo_jax.config.values import dotted
 from ppo_jax.run.logs import Row
 from ppo_jax.utils.files import write_all
+from ppo_jax.utils.json import infinity_as_text
 
 _PREFIX = "events.out.tfevents.ppo_jax."
 _GROUPS = {
@@ -93,7 +94,7 @@ class TensorBoardWriter:
         """Returns the events that start a file: its version, a session start and the settings."""
         settings = {
             key: json.dumps(value) if isinstance(value, list) else value
-            for key, value in dotted(config.model_dump()).items()
+            for key, value in dotted(infinity_as_text(config.model_dump())).items()
         }
         # With no experiment summary, the HParams tab takes its columns from all the runs that it shows.
         _, session, _ = hparams(

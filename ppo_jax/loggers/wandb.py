@@ -1,6 +1,7 @@
 """This module logs to Weights & Biases, with one W&B run for a run directory across all its restarts."""
 
 import heapq
+import itertools
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 from ppo_jax.config.schema import Config, WandbConfig
 from ppo_jax.errors import UsageError
 from ppo_jax.run.callbacks import Callback, Result
-from ppo_jax.run.logs import EVALUATIONS, METRICS, read_rows
+from ppo_jax.run.logs import EVALUATIONS, METRICS, iter_rows
 from ppo_jax.utils.json import json_safe
 
 
@@ -59,7 +60,7 @@ class WandbCallback(Callback):
         self._sent = _SentSteps(
             run_dir / "wandb" / "sent.json", [self._settings.entity, self._settings.project, run_id]
         )
-        logged = ([(log, row) for row in read_rows(run_dir / log)] for log in (METRICS, EVALUATIONS))
+        logged = (zip(itertools.repeat(log), iter_rows(run_dir / log)) for log in (METRICS, EVALUATIONS))
         for log, row in heapq.merge(*logged, key=lambda entry: entry[1]["step"]):
             if row["step"] <= step:
                 self._send(log, row)

@@ -4,13 +4,15 @@ import hashlib
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from pathlib import PureWindowsPath
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from ppo_jax.config.load import validate_config, with_absolute_paths
 from ppo_jax.config.resolve import AUTOMATIC
 from ppo_jax.config.schema import Config
 from ppo_jax.config.values import dotted, merged
 from ppo_jax.errors import UsageError
+from ppo_jax.utils import imports
 
 # These do not affect what is learned.
 _FREE_TO_CHANGE = (
@@ -61,6 +63,23 @@ def explicit_settings(config: Config, with_preset: bool = False) -> dict[str, An
     }
     preset = config._origin.preset if config._origin and not with_preset else None
     return _without(settings, {*unset, *(preset or ())})
+
+
+def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
+    """Returns the config with `settings` set too, validated again, which `model_copy` is not."""
+    result = validate_config(merged(config.model_dump(exclude_unset=True, warnings=False), settings))
+    result._origin = config._origin
+    return result
+
+
+def anchored(config: Config) -> Config:
+    """Returns the config with the user's files named so that a process in another directory finds them."""
+    explicit = config.model_dump(exclude_unset=True)
+    if script := imports.script_path():
+        for section in (explicit, *explicit.get("behaviors", {}).values()):
+            if str(encoder := section.get("network", {}).get("encoder")).startswith("__main__:"):
+                section["network"]["encoder"] = f"{script}:{encoder.partition(':')[2]}"
+    return with_settings(config, with_absolute_paths(explicit, Path.cwd()))
 
 
 def preset_of(config: Config) -> str | None:

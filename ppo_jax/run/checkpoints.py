@@ -18,7 +18,7 @@ from ppo_jax.errors import UsageError
 from ppo_jax.run import index
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.utils import files
-from ppo_jax.utils.json import json_text
+from ppo_jax.utils.json import record_text
 
 Arrays = dict[str, np.ndarray]
 
@@ -58,7 +58,7 @@ def write(path: Path, record: Mapping[str, Any], arrays: Arrays) -> Checkpoint:
     with files.publishing(path) as draft:
         with _orbax_lock:
             _save(draft.absolute(), arrays)
-        (draft / index.RECORD).write_text(json_text(record), encoding="utf-8")
+        (draft / index.RECORD).write_text(record_text(record), encoding="utf-8")
         index.write_checksums(draft)
     return Checkpoint(path, record)
 

@@ -1,8 +1,9 @@
 """This module knows the layout of a run directory, its run.json and its lock. It does not import jax."""
 
 import contextlib
-import json
+import errno
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,17 +13,34 @@ import filelock
 
 from ppo_jax.config.load import dump_config
 from ppo_jax.config.schema import Config
-from ppo_jax.errors import UsageError
+from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.run import index
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.utils import files
-from ppo_jax.utils.json import json_text
+from ppo_jax.utils.console import warn
+from ppo_jax.utils.json import read_record, record_text
 
 RECORD = "run.json"
 CONFIG = "config.yaml"
 _LOCK = ".lock"
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as on Lustre without flock, or NFS without lockd
 
 PathLike = str | os.PathLike[str]
+
+
+def is_url(where: PathLike) -> bool:
+    """Returns whether a place is a URL, also if `Path` has dropped one of its slashes."""
+    return bool(re.match(r"\w[\w+.-]+:(/|:\w)", os.fspath(where))) and not os.path.exists(where)
+
+
+def refuse_url(where: PathLike) -> None:
+    """Raises UsageError if a run's directory was given as a URL."""
+    if is_url(where):
+        raise UsageError(
+            "A run's directory is on this machine, and cannot be a URL. To keep the run in a bucket, give "
+            "that URL as checkpoint.mirror. `train` then downloads the run, and `status`, `evaluate` and "
+            "`export` take the URL itself."
+        )
 
 
 def is_run(path: Path) -> bool:
@@ -39,6 +57,7 @@ class RunDirectory:
     @classmethod
     def open(cls, where: PathLike) -> "RunDirectory":
         """Reads a run, and changes nothing in it."""
+        refuse_url(where)
         path = Path(where).expanduser()
         if not is_run(path):
             runs_inside = sorted(run.parent for run in path.glob(f"*/{RECORD}"))
@@ -50,7 +69,7 @@ class RunDirectory:
                 problem, hint = "holds the runs of a sweep", f"Give one of them, such as {runs_inside[0]}."
             raise UsageError(f"{path} {problem}. {hint}")
         try:
-            record = json.loads((path / RECORD).read_bytes())
+            record = read_record((path / RECORD).read_bytes())
             index.check_format(record, path)
             if not isinstance(record["settings"], dict):
                 raise TypeError
@@ -58,7 +77,7 @@ class RunDirectory:
             raise
         except OSError as error:
             raise UsageError(f"{path / RECORD} cannot be read: {error.strerror}.") from None
-        except (ValueError, TypeError, KeyError):
+        except (ValueError, TypeError, LookupError):
             steps = index.step_folders(path / "checkpoints")
             hint = f" Continue in a new directory, with --resume-from {steps[-1]}" if steps else ""
             raise UsageError(f"{path / RECORD} is damaged, or is another program's.{hint}") from None
@@ -71,9 +90,23 @@ class RunDirectory:
     def save(self, **changes: Any) -> None:
         """Updates run.json, and config.yaml if the settings change. The caller must hold the lock."""
         self.record |= changes
-        files.write_text(self.path / RECORD, json_text(self.record))
+        files.write_text(self.path / RECORD, record_text(self.record))
         if "settings" in changes:
             files.write_text(self.path / CONFIG, dump_config(self.config()))
+
+    def check_owner(self, error: type[Exception] = TrainingError) -> None:
+        """Raises unless the directory is still where it was, and no later trainer has written to it."""
+        try:
+            start_id = read_record((self.path / RECORD).read_bytes()).get("start_id")
+        except (FileNotFoundError, NotADirectoryError):
+            raise error(
+                f"{self.path} was moved or deleted during training, which has stopped. If it was moved, "
+                "continue with --run-dir and its new place"
+            ) from None
+        except (ValueError, TypeError, LookupError):  # it is written again at the end
+            return
+        if start_id != self.record.get("start_id"):
+            raise error(f"Another trainer or run has taken the place of {self.path}, so this one has stopped")
 
     @property
     def checkpoint_folder(self) -> Path:
@@ -123,11 +156,11 @@ class RunDirectory:
         if self.record["status"] != "running":
             return False
         try:
-            with filelock.FileLock(self.path / _LOCK, timeout=0):
+            with filelock.FileLock(self.path / _LOCK, timeout=0, fallback_to_soft=False):
                 return False
         except filelock.Timeout:
             return True
-        except OSError:  # we may not write here, so the record is all that there is to go by
+        except OSError:  # we may not write or lock here, so the record is all that there is to go by
             return True
 
 
@@ -145,7 +178,8 @@ def check_vacant(path: Path) -> None:
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Keeps other trainers out. The operating system drops the lock when its holder dies."""
-    lock = filelock.FileLock(path / _LOCK, thread_local=False)
+    # A soft lock would outlive a killed job, and block its requeue on another node.
+    lock = filelock.FileLock(path / _LOCK, thread_local=False, fallback_to_soft=False)
     try:
         path.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0.5)  # `in_use` holds it for an instant
@@ -154,7 +188,12 @@ def locked(path: Path) -> Iterator[None]:
             f"Another trainer is running in {path}. Stop it, or give another --run-dir."
         ) from None
     except OSError as error:
-        raise UsageError(f"Cannot write to {path}: {error.strerror}. Give another --run-dir.") from None
+        if error.errno not in _NO_LOCKS:
+            raise UsageError(f"Cannot write to {path}: {error.strerror}. Give another --run-dir.") from None
+        warn(
+            f"The file system of {path} has no locks, so a second trainer cannot be refused. If one starts "
+            "there, the first one stops."
+        )
     try:
         yield
     finally:
@@ -163,6 +202,7 @@ def locked(path: Path) -> Iterator[None]:
 
 def find_checkpoint(where: PathLike) -> Checkpoint:
     """Opens a checkpoint's directory, a run's latest checkpoint, or `RUN/checkpoints/best` or `latest`."""
+    refuse_url(where)
     path = Path(where).expanduser()
     if os.path.isfile(path / index.RECORD):
         return Checkpoint.open(path)

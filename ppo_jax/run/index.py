@@ -1,7 +1,6 @@
 """This module lists, verifies and ranks a run's checkpoints without loading their arrays or jax."""
 
 import hashlib
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,8 @@ from typing import Any, Protocol, TypeVar
 from ppo_jax.config.schema import Config
 from ppo_jax.errors import UsageError
 from ppo_jax.spaces import BehaviorSpec
+from ppo_jax.utils import files
+from ppo_jax.utils.json import read_record, record_text
 from ppo_jax.version import __version__
 
 FORMAT = 1  # of a run directory and its checkpoints
@@ -21,7 +22,7 @@ class Damaged(UsageError):
     """This error says that a checkpoint's files are not those that were written."""
 
 
-def check_format(record: Mapping[str, Any], path: Path) -> None:
+def check_format(record: Mapping[str, Any], path: object) -> None:
     """Raises UsageError if a later version of ppo_jax wrote `record` in a newer format."""
     if record["format"] > FORMAT:
         raise UsageError(
@@ -41,11 +42,11 @@ class Checkpoint:
     def open(cls, path: Path, verify: bool = True) -> "Checkpoint":
         """Reads a checkpoint's record. Raises Damaged if it, or with `verify` any file, has changed."""
         try:
-            lines = (path / CHECKSUMS).read_text(encoding="utf-8").splitlines()
-            checksums = {line[66:]: line[:64] for line in lines}  # 64 digits, 2 spaces, the name
+            checksums = _parse_checksums((path / CHECKSUMS).read_bytes())
             # The files on disk count too, or a truncated list of checksums would pass.
-            names = sorted({*checksums, RECORD, *_list_files(path / "state", path)}) if verify else [RECORD]
-            changed = [name for name in names if _sha256(path / name) != checksums.get(name)]
+            listed = {name for _, name in checksums}
+            names = sorted({*listed, RECORD, *_list_files(path / "state", path)}) if verify else [RECORD]
+            changed = [name for name in names if (_sha256(path / name), name) not in checksums]
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
             raise Damaged(
                 f"The checkpoint {path} is damaged: {Path(error.filename).name} is missing."
@@ -54,7 +55,7 @@ class Checkpoint:
             changed = [CHECKSUMS]
         if changed:
             raise Damaged(f"The checkpoint {path} is damaged: {changed[0]} does not match its checksum.")
-        record = json.loads((path / RECORD).read_bytes())
+        record = read_record((path / RECORD).read_bytes())
         check_format(record, path)
         return cls(path, record)
 
@@ -66,6 +67,21 @@ class Checkpoint:
     def score(self) -> float | None:
         return self.record["score"]
 
+    @property
+    def evaluation_is_due(self) -> bool:
+        """Whether training stopped before the evaluation of this step was over."""
+        return self.record.get("evaluation_due", False)
+
+    def with_record(self, record: Mapping[str, Any]) -> "Checkpoint":
+        """Replaces the record on disk. In between both records have a checksum, so a kill damages nothing."""
+        text, sums = record_text(record), (self.path / CHECKSUMS).read_text(encoding="utf-8")
+        line = f"{hashlib.sha256(text.encode()).hexdigest()}  {RECORD}\n"
+        files.write_text(self.path / CHECKSUMS, line + sums)
+        files.write_text(self.path / RECORD, text)
+        others = [other for other in sums.splitlines(keepends=True) if other[66:-1] != RECORD]
+        files.write_text(self.path / CHECKSUMS, "".join([line, *others]))
+        return Checkpoint(self.path, record)
+
     def config(self) -> Config:
         """Returns the resolved settings with which it was trained."""
         return Config(**self.record["settings"])
@@ -73,6 +89,24 @@ class Checkpoint:
     def specs(self) -> dict[str, BehaviorSpec]:
         """Returns the spaces of each behavior."""
         return {name: BehaviorSpec.from_json(spec) for name, spec in self.record["behaviors"].items()}
+
+
+def read_files(path: Path) -> dict[str, bytes]:
+    """Returns the contents of a checkpoint's files by name. Raises Damaged unless they are as written."""
+    try:
+        contents = {CHECKSUMS: (path / CHECKSUMS).read_bytes()}
+        checksums = _parse_checksums(contents[CHECKSUMS])
+        contents |= {name: (path / name).read_bytes() for _, name in checksums}
+        if all((hashlib.sha256(contents[name]).hexdigest(), name) in checksums for _, name in checksums):
+            return contents
+    except (FileNotFoundError, ValueError):
+        pass
+    raise Damaged(f"The checkpoint {path} is damaged.")
+
+
+def _parse_checksums(text: bytes) -> set[tuple[str, str]]:
+    """Returns the hash and the name from each line, which has 64 digits, 2 spaces and the name."""
+    return {(line[:64], line[66:]) for line in text.decode().splitlines()}
 
 
 def _list_files(folder: Path, root: Path) -> list[str]:

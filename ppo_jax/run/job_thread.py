@@ -44,6 +44,8 @@ class JobThread(Generic[Job]):
         """Raises TrainingError if a job has failed."""
         if (error := self._error) is None:
             return
+        if type(error) is TrainingError:
+            raise error
         cause = str(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
         raise TrainingError(f"The {self._name} failed: {cause}") from error
 

@@ -1,42 +1,53 @@
 """This module summarizes a run from its directory, for `ppo-jax status`. It does not import jax."""
 
+import time
 from typing import Any
 
 from ppo_jax.errors import UsageError
 from ppo_jax.run import index, recovery
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.index import Checkpoint
-from ppo_jax.run.logs import METRICS, last_return, read_rows
+from ppo_jax.run.logs import METRICS, last_return, rows_backwards
+from ppo_jax.run.mirror.store import Manifest
+from ppo_jax.run.mirror.upload import HEARTBEAT_SECONDS
 from ppo_jax.run.timeline import why_finished
 
+_SILENT_SECONDS = 10 * HEARTBEAT_SECONDS  # after which a mirror's trainer counts as gone
 
-def overview(run: RunDirectory) -> dict[str, Any]:
-    """Returns the report that `ppo-jax status --json` prints."""
+
+def overview(run: RunDirectory, manifest: Manifest | None = None) -> dict[str, Any]:
+    """Returns the report that `ppo-jax status --json` prints. `manifest` is given for a mirror's copy."""
     is_running, refusal = run.in_use(), None
+    mirror = {"url": run.config().checkpoint.mirror, "complete": run.record.get("mirror_complete", False)}
+    if manifest:
+        age = max(round(time.time() - manifest["updated"]), 0)
+        is_running = run.record["status"] == "running" and age < _SILENT_SECONDS
+        mirror |= {"complete": run.record["status"] != "running", "seconds_since_update": age}
     try:
         kept, damaged = recovery.verify_checkpoints(run)
     except UsageError as error:
         kept, damaged, refusal = [], {}, f"be refused: {str(error).rstrip('.')}"
     # Beside a live trainer, a checkpoint that was pruned while it was being read looks damaged.
     damaged = {step: cause for step, cause in damaged.items() if (run.checkpoint_folder / str(step)).exists()}
-    rows = read_rows(run.path / METRICS)
+    last_row = next(rows_backwards(run.path / METRICS), {})
     entries = [_describe_checkpoint(run, checkpoint, kept) for checkpoint in kept]
     entries += [{"step": step, "score": None, "marks": ["damaged"], "models": []} for step in damaged]
     status = run.record["status"]
-    if is_running:
+    if is_running and not manifest:
         refusal = "be refused, since a trainer is at work here"
     return {
         "run_dir": str(run.path),
         "env": run.record["env"]["env_id"],
         "status": "killed" if status == "running" and not is_running else status,
-        "step": rows[-1]["step"] if is_running and rows else kept[-1].step if kept else 0,
+        "step": last_row["step"] if is_running and last_row else kept[-1].step if kept else 0,
         "total_steps": run.config().total_steps,
         "restarts": len(run.record["restarts"]),
         "device": f"{run.record['device']}, {run.record['kernels']} kernels",
-        "episode_return": last_return(rows),
+        "episode_return": last_return(rows_backwards(run.path / METRICS)),
         "behaviors": list(run.record["behaviors"]),
-        "lesson": rows[-1].get("lesson") if rows else None,
+        "lesson": last_row.get("lesson"),
         "error": run.record["error"],
+        "mirror": mirror if mirror["url"] else None,
         "checkpoints": sorted(entries, key=lambda entry: entry["step"]),
         "rerun": refusal or _describe_rerun(run, kept, damaged, entries),
     }
@@ -63,6 +74,8 @@ def _describe_rerun(
         for entry in entries
         if entry["step"] not in damaged and not entry["models"]
     ]
+    if kept and kept[-1].evaluation_is_due and run.config().eval.enabled:
+        actions.append(f"make up the evaluation of step {kept[-1].step:,}")
     if not kept:
         actions.append("start from the beginning")
     elif reason := why_finished(run.config(), kept[-1]):

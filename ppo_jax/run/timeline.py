@@ -76,6 +76,8 @@ class EarlyStopping(NamedTuple):
 
 def why_finished(config: Config, checkpoint: Checkpoint) -> str | None:
     """Returns a clause that says why training ends at `checkpoint` with these settings, or None."""
+    if checkpoint.evaluation_is_due and config.eval.enabled:
+        return None
     if checkpoint.step >= config.total_steps:
         return f"it has reached total_steps={config.total_steps:,}"
     return EarlyStopping.of(checkpoint.record).stop_reason(config.eval)

@@ -89,8 +89,12 @@ class CheckpointWriter(JobThread[PendingCheckpoint]):
     def _write(self, save: PendingCheckpoint) -> None:
         arrays = {name: np.asarray(array) for name, array in save.arrays.items()}
         self._sync_logs()
-        checkpoint = checkpoints.write(self._run.checkpoint_folder / str(save.step), save.record, arrays)
-        self.kept = [*self.kept, checkpoint]
+        self._run.check_owner()
+        if self.kept and self.kept[-1].step == save.step:  # its evaluation has been made up
+            checkpoint = self.kept[-1].with_record(save.record)
+        else:
+            checkpoint = checkpoints.write(self._run.checkpoint_folder / str(save.step), save.record, arrays)
+        self.kept = [*(older for older in self.kept if older.step != save.step), checkpoint]
         self.kept = prune(self.kept, self._settings)
         self._on_commit(checkpoint, arrays, self.kept)
 

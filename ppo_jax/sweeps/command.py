@@ -8,10 +8,11 @@ from pathlib import Path
 
 from ppo_jax.config.schema import Config
 from ppo_jax.run.callbacks import Result
+from ppo_jax.run.changes import with_settings
 from ppo_jax.sweeps import ranking, trials
 from ppo_jax.utils import files
 from ppo_jax.utils.console import info
-from ppo_jax.utils.json import json_text
+from ppo_jax.utils.json import infinity_as_text, json_text
 
 
 def run(
@@ -46,6 +47,11 @@ def run(
         grid = hashlib.sha256(json.dumps(varied).encode()).hexdigest()[:8]
         folder = Path(f"{folder}-sweep-{grid}" if varied else f"{folder}-seeds")
     trials.check_folder(folder)
+    if mirror := base.checkpoint.mirror:
+        configs = {
+            name: with_settings(config, {"checkpoint": {"mirror": f"{mirror.rstrip('/')}/{name}"}})
+            for name, config in configs.items()
+        }
     results = train_together(
         {folder / name: config for name, config in configs.items()},
         init_from=args.init_from,
@@ -57,7 +63,7 @@ def run(
     info(ranking.table(entries))
     if folder.is_dir():
         with files.writing_the_run():
-            files.write_text(folder / "ranking.json", json_text(entries))
+            files.write_text(folder / "ranking.json", json_text(infinity_as_text(entries)))
             with files.publishing(folder / "ranking.png") as draft:
                 draft.write_bytes(ranking.picture(entries))
         info(f"The runs, ranking.json and ranking.png are in {folder}")

@@ -13,6 +13,7 @@ from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.config.resolve import MAX_RUNS
 from ppo_jax.config.schema import Config
 from ppo_jax.config.values import dotted
+from ppo_jax.envs.source import EnvSource
 from ppo_jax.errors import Diverged, UsageError
 from ppo_jax.loggers.progress import Progress
 from ppo_jax.run.callbacks import Callback, Result
@@ -25,6 +26,7 @@ from ppo_jax.training.envs import JaxTrainingEnv, TrainingEnv, open_env
 from ppo_jax.training.outputs import CallbackList
 from ppo_jax.training.programs import multihost
 from ppo_jax.training.request import Limits, RunRequest
+from ppo_jax.training.restore import restore_from_mirror
 from ppo_jax.training.resume import make_plan
 from ppo_jax.training.runner import train_runs
 from ppo_jax.training.signals import Signals
@@ -93,12 +95,20 @@ def train_together(
         raise UsageError(f"Give a dict of 1 to {MAX_RUNS:,} configs, by run directory.")
     if len({os.path.realpath(os.path.expanduser(path)) for path in runs}) < len(runs):
         raise UsageError("Two of the runs have the same directory. Give each its own.")
+    mirrors = [
+        x.checkpoint.mirror.rstrip("/")
+        for x in runs.values()
+        if isinstance(x, Config) and x.checkpoint.mirror
+    ]
+    if len(set(mirrors)) < len(mirrors):
+        raise UsageError("Two of the runs have the same checkpoint.mirror. Give each its own.")
     if multihost.is_active():
         raise UsageError("Seeds and sweeps run in one process. Start a separate one on each host.")
     devices.prepare()
     jax_envs: dict[str, TrainingEnv] = {}
+    source = EnvSource.of(env)  # one for all runs, so that it is identified once
     sweep_runs = [
-        _plan_run(RunRequest.of(env, config, path, init_from, None, allow_changes), limits, jax_envs)
+        _plan_run(RunRequest.of(source, config, path, init_from, None, allow_changes), limits, jax_envs)
         for path, config in runs.items()
     ]
     groups = _group_by_program(sweep_runs)
@@ -123,6 +133,7 @@ def train_together(
 
 def _plan_run(request: RunRequest, limits: Limits, jax_envs: dict[str, TrainingEnv]) -> _SweepRun:
     """Checks a run before any trains. `jax_envs` keeps those that are open, so that runs share them."""
+    restore_from_mirror(request)
     plan = make_plan(request)
     env_settings = plan.config.model_dump(
         include={"env", "curriculum", "self_play"}, exclude={"env": {"params"}}

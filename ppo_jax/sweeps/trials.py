@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -61,7 +62,10 @@ def _parsed(text: str) -> tuple[str, Any]:
 
 
 def overrides(trial: Trial) -> list[str]:
-    return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in trial.items()]
+    """Returns a trial as `key=value`. JSON is YAML, apart from its word for infinity."""
+    texts = {key: json.dumps(value, ensure_ascii=False) for key, value in trial.items()}
+    strings_or_infinity = re.compile(r'("(?:[^"\\]|\\.)*")|Infinity')
+    return [f"{key}={strings_or_infinity.sub(lambda x: x[1] or '.inf', text)}" for key, text in texts.items()]
 
 
 def check_folder(folder: Path) -> None:

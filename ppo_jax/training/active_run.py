@@ -15,19 +15,22 @@ from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.export import verify
 from ppo_jax.export.directory import ExportDirectory
 from ppo_jax.export.exporter import model_outputs
-from ppo_jax.loggers.jsonl import RunLogs
+from ppo_jax.loggers.jsonl import RunLogs, drop_later_rows
 from ppo_jax.loggers.wandb import WandbCallback
 from ppo_jax.run import checkpoints, directory, recovery, writer
 from ppo_jax.run.callbacks import Result, Status
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.index import Checkpoint
-from ppo_jax.run.logs import METRICS, last_return, read_rows
+from ppo_jax.run.logs import METRICS, last_return, rows_backwards
+from ppo_jax.run.mirror.store import Store
+from ppo_jax.run.mirror.upload import MirrorThread
 from ppo_jax.run.timeline import EarlyStopping, why_finished
-from ppo_jax.training import messages, metadata
+from ppo_jax.training import env_advice, env_changes, messages, metadata
 from ppo_jax.training.loop import RunController
 from ppo_jax.training.outputs import CallbackList, RunOutputs
 from ppo_jax.training.programs.base import RunStart, TrainingSetup, TrainProgram
 from ppo_jax.training.request import Limits, RunRequest
+from ppo_jax.training.restore import restore_from_mirror
 from ppo_jax.training.resume import ResumePlan, make_plan
 from ppo_jax.training.run_setup import RunSetup, prepare_run
 from ppo_jax.utils import devices
@@ -61,20 +64,23 @@ class ActiveRun:
         self._record: dict[str, Any] = {}  # how the run is made, for run.json and for every checkpoint
         self._outputs: RunOutputs | None = None
         self._controller: RunController | None = None
+        self._mirror: MirrorThread | None = None
+        self._mirror_was_read = True
         self._prepare_seconds = 0.0
 
     def open(self) -> bool:
         """Reads what the directory holds, and returns whether there is training to do."""
         self._opened_at = time.monotonic()
         with self._recording_failure():
+            self.request = env_changes.locate(self.request)
+            self._mirror_was_read = restore_from_mirror(self.request)  # which refuses a newer format
             if directory.is_run(self.request.run_dir):
-                RunDirectory.open(self.request.run_dir)  # a newer format is refused before the lock is made
                 self._take_lock()
             self.plan = plan = make_plan(self.request)
-            stop_at_step = self.limits.stop_at_step or 2**63
-            if not (
-                plan.start and (why_finished(plan.config, plan.start) or plan.start.step >= stop_at_step)
-            ):
+            start, stop_at_step = plan.start, self.limits.stop_at_step or 2**63
+            if not start or (start.evaluation_is_due and plan.config.eval.enabled):
+                return True
+            if not why_finished(plan.config, start) and start.step < stop_at_step:
                 return True
             self._take_directory(metadata.carried_over(plan) | metadata.at_start(plan, trains=False))
         return False
@@ -96,8 +102,15 @@ class ActiveRun:
                 self.callbacks.add(WandbCallback(config.logging.wandb))
             self._record = metadata.describe(self.request, plan, *self._setups)
             drift = metadata.drift_warnings(metadata.previous_record(plan), self._record)
-            for warning in filter(None, [devices.unused_gpu(), *drift]):
+            env = self._setups[1].env
+            advice = env_advice.warnings(env, config, self._record["env_identity"])
+            if not (self._record["env_identity"] or self.request.env.is_stock(config)):
+                advice.append(
+                    "The env failed when it was tried out, so a later change to it may go unnoticed."
+                )
+            for warning in filter(None, [devices.unused_gpu(), *drift, *advice]):
                 warn(warning)
+            plan.notes += filter(None, [env_advice.model_wrappers_note(env)])
             self._take_directory(self._record | metadata.at_start(plan, trains=True))
             info(messages.opening(self.request.run_dir, config, self._record, plan))
             return True
@@ -117,6 +130,7 @@ class ActiveRun:
                 self._export_dir,
                 setup.exporters,
                 self.callbacks,
+                self._mirror,
             )
             self.callbacks.call(
                 "on_start", self._directory.path, run_setup.config, start.step if start else 0
@@ -144,6 +158,8 @@ class ActiveRun:
         with self._lock:
             if self._controller:
                 self._controller.close()
+            if self._mirror:
+                self._mirror.abandon()
             self._close_outputs(abandon=True)
 
     @contextlib.contextmanager
@@ -178,6 +194,14 @@ class ActiveRun:
             RunLogs(path, config, plan.start.step).close()
         self._kept = writer.prune(self._kept, config.checkpoint)
         self._export_dir.export_missing(self._kept)
+        if config.checkpoint.mirror:
+            # The mirror takes a log's past for fixed, so the rows after the checkpoint must go first.
+            drop_later_rows(path, config, self._newest())
+            self._mirror = MirrorThread(
+                Store(config.checkpoint.mirror), run, self._kept, self._mirror_was_read
+            )
+        for warning in plan.warnings:
+            warn(warning)
         for note in plan.notes:
             info(note)
 
@@ -192,18 +216,25 @@ class ActiveRun:
     def _conclude(self) -> None:
         callbacks, run, newest, path = self.callbacks, self._directory, self._newest(), self.request.run_dir
         finish_reason = why_finished(run.config() if run else Config(), newest) if newest else None
-        model = None
+        model, is_ours = None, True
         try:
-            model = self._write_outcome(run, bool(finish_reason)) if run else None
+            if run:
+                is_ours = False
+                run.check_owner()
+                is_ours = True
+                model = self._write_outcome(run, bool(finish_reason))
+                self._complete_mirror(run)
         except TrainingError as error:
             callbacks.fail(error)
-        mean_return = last_return(read_rows(path / METRICS)) if run else None
+        mean_return = last_return(rows_backwards(path / METRICS)) if run else None
         step, score = (newest.step, EarlyStopping.of(newest.record).last) if newest else (0, None)
         self.result = Result(self._status(bool(finish_reason)), step, path, model, mean_return, score)
         callbacks.deliver()
         callbacks.call("on_end", self.result)
         if callbacks.failure:
-            self.error = messages.with_saved_state(callbacks.failure, newest)
+            self.error = (
+                messages.with_saved_state(callbacks.failure, newest) if is_ours else callbacks.failure
+            )
         else:
             info(messages.closing(self.result, run, self._kept, finish_reason, self._controller is not None))
 
@@ -222,6 +253,24 @@ class ActiveRun:
         error = callbacks.failure and messages.cause(callbacks.failure)
         run.save(status=self._status(finished), step=newest.step if newest else 0, error=error)
         return model
+
+    @writing_the_run()
+    def _complete_mirror(self, run: RunDirectory) -> None:
+        """Waits for the mirror. If it stays behind, that is a failure, unless a rerun is expected anyway."""
+        if not self._mirror:
+            return
+        self._mirror.update(self._kept)
+        if not (cause := self._mirror.close(self.limits.deadline - 0.5)):
+            return run.save(mirror_complete=True)
+        text = (
+            f"The mirror {run.config().checkpoint.mirror} is not complete ({cause}). Rerun here to complete "
+            f"it"
+        )
+        run.save(error=run.record["error"] or f"{text}.")
+        self._mirror.check()
+        if run.record["status"] in ("finished", "stopped"):
+            raise TrainingError(text)
+        warn(f"{text}.")
 
     def _status(self, finished: bool) -> Status:
         if self.callbacks.failure:

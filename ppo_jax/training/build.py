@@ -22,7 +22,7 @@ from ppo_jax.errors import UsageError
 from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.policy.policy import Policy
 from ppo_jax.run.timeline import Timeline
-from ppo_jax.training import memory
+from ppo_jax.training import env_advice, memory
 from ppo_jax.training.envs import HostTrainingEnv, JaxTrainingEnv, TrainingEnv
 from ppo_jax.training.mesh import EnvMesh
 from ppo_jax.training.programs.base import AllGather, TrainingSetup, TrainProgram
@@ -41,6 +41,8 @@ def build_training(
     all_gather: AllGather = lambda message: [message],
 ) -> TrainingSetup:
     """Builds PPO for a run, and for any others that share its program. Nothing is compiled or written."""
+    if not plan.start:
+        env_advice.refuse_running_normalizer(env)
     mesh = EnvMesh.of(1) if vmapped_runs else env_mesh(env, plan.config)
     collectives, policies = mesh.collectives, make_policies(env, plan.config)
     config = resolve_config(env, plan.config, policies, collectives.count)
@@ -101,6 +103,16 @@ def checked_config(env: TrainingEnv, config: Config, device_count: int | None = 
     Curriculum.from_config(config, env.splitter, SINGLE_DEVICE)
     self_play_behavior(config, env.splitter.agents)
     return config
+
+
+def check_training(env: TrainingEnv, config: Config) -> None:
+    """Raises what `build_training` would for a new run, without choosing or compiling any kernels."""
+    env_advice.refuse_running_normalizer(env)
+    config, policies = checked_config(env, config), make_policies(env, config)
+    memory.check_estimate(config, env.splitter, env.state_bytes, env_mesh(env, config).collectives.count)
+    for name, spec in env.splitter.specs.items():
+        OnnxExporter(name, spec, config)
+        _aux_losses(config, name, policies)
 
 
 def env_mesh(env: TrainingEnv, config: Config) -> EnvMesh:

@@ -18,7 +18,7 @@ from ppo_jax.envs.factory import EnvFactory
 from ppo_jax.envs.host.base import HostVectorEnv
 from ppo_jax.envs.host.buffers import StepLayouts
 from ppo_jax.envs.host.pool import EnvPool, WorkerConfig
-from ppo_jax.envs.host.probe import probe
+from ppo_jax.envs.host.probe import Probe, probe
 from ppo_jax.envs.params import resolve_params
 from ppo_jax.envs.source import EnvSource
 from ppo_jax.envs.vector import VectorEnv
@@ -72,6 +72,7 @@ class HostTrainingEnv(TrainingEnv):
     """
 
     make_vector_env: Callable[[int, int, int], HostVectorEnv]
+    probe: Probe
 
 
 def open_env(source: EnvSource, config: Config) -> TrainingEnv:
@@ -143,4 +144,5 @@ def _open_host_env(
             "max_episode_steps": probed.max_episode_steps,
         },
         make_vector_env=functools.partial(EnvPool, worker_config),
+        probe=probed,
     )

@@ -8,6 +8,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+import numpy as np
+
 from ppo_jax.algo.evaluate import EpisodeStats
 from ppo_jax.algo.metrics import Metrics
 from ppo_jax.loggers.progress import Progress
@@ -20,13 +23,15 @@ from ppo_jax.training.programs.base import TrainProgram
 from ppo_jax.training.request import Limits
 from ppo_jax.training.run_setup import RunSetup
 from ppo_jax.training.scheduler import DispatchScheduler
-from ppo_jax.utils.console import info
+from ppo_jax.utils import interrupts
+from ppo_jax.utils.console import info, warn
 from ppo_jax.utils.json import json_safe
 
 _EXIT_SECONDS = 2.0  # kept in hand at a time limit, beside what saving is seen to take
 _SLOW_DISK = 2e7  # bytes a second
 
 Snapshot = Mapping[str, Any]
+Evaluation = Mapping[str, EpisodeStats]
 
 
 def train_loop(
@@ -38,9 +43,16 @@ def train_loop(
         runs: By their index in the program.
         on_done: Called with a run's index, once its last state is with its checkpoint writer.
     """
-    runs, results = dict(runs), _Results(program)
+    runs = dict(runs)
+
+    def all_must_stop() -> bool:
+        return all(run.must_stop() for run in list(runs.values()))
+
+    results = _Results(program, all_must_stop)
     for index, run in runs.items():
         run.on_start(results.snapshot(index))
+    for index, run in runs.items():
+        run.make_up_evaluation(*results.of_run(index))
     while runs:
         wanted = {index: run.iterations_wanted() for index, run in runs.items()}
         if done := [index for index in runs if not wanted[index]]:
@@ -51,16 +63,17 @@ def train_loop(
             continue
         iterations, sent_at = min(*wanted.values(), program.max_iterations), time.monotonic()
         try:
-            metrics = program.advance(iterations)
+            with interrupts.interruptible(all_must_stop):
+                metrics = program.advance(iterations)
+        except interrupts.Interrupted:  # in a host env's rollout, which a rerun plays again
+            continue
         except Exception as error:  # such as a host env's: the state before it is intact, and is saved
             for run in runs.values():
                 run.callbacks.fail(error)
             continue
-        results = _Results(program)
+        results = _Results(program, all_must_stop)
         for index, run in runs.items():
-            snapshot, evaluate = (
-                functools.partial(get, index) for get in (results.snapshot, results.evaluation)
-            )
+            snapshot, evaluate = results.of_run(index)
             run.on_dispatch(iterations, sent_at, metrics[index], snapshot, evaluate, program.asynchronous)
         for run in runs.values():
             run.read_results(program.asynchronous)
@@ -69,15 +82,24 @@ def train_loop(
 class _Results:
     """_Results are the snapshot and the evaluation after one dispatch, each computed once for all runs."""
 
-    def __init__(self, program: TrainProgram) -> None:
-        self._snapshots = functools.cache(program.snapshot)
-        self._evaluations = functools.cache(program.evaluate)
+    def __init__(self, program: TrainProgram, should_stop: interrupts.ShouldStop) -> None:
+        def evaluate() -> Sequence[Evaluation] | None:
+            with contextlib.suppress(interrupts.Interrupted), interrupts.interruptible(should_stop):
+                return program.evaluate()
+            return None
+
+        self._snapshots, self._evaluations = functools.cache(program.snapshot), functools.cache(evaluate)
 
     def snapshot(self, run: int) -> Snapshot:
         return self._snapshots()[run]
 
-    def evaluation(self, run: int) -> Mapping[str, EpisodeStats]:
-        return self._evaluations()[run]
+    def evaluation(self, run: int) -> Evaluation | None:
+        """Returns None if it was cut short."""
+        evaluations = self._evaluations()
+        return evaluations[run] if evaluations else None
+
+    def of_run(self, run: int) -> tuple[Callable[[], Snapshot], Callable[[], Evaluation | None]]:
+        return functools.partial(self.snapshot, run), functools.partial(self.evaluation, run)
 
 
 @dataclass
@@ -89,8 +111,10 @@ class _Dispatch:
     sent_at: float
     metrics: Metrics
     periodic_save: bool
-    evaluation: Mapping[str, EpisodeStats] | None = None
+    evaluation_is_due: bool
+    evaluation: Evaluation | None = None  # None also if it was due, and failed or was cut short
     snapshot: Snapshot | None = None
+    done_at: float | None = None  # if an evaluation came between that and its being read
     outcome: dict[str, Any] | None = None  # once read: what a checkpoint taken after it records
 
 
@@ -117,6 +141,7 @@ class RunController:
         self.callbacks = outputs.callbacks
         self._config, self._timeline, self._columns = setup.config, setup.timeline, metric_columns
         self._outputs, self._record, self._deadline = outputs, record, limits.deadline
+        self._start, self._interrupt_at = start, limits.deadline
         self._began = self._read_at = time.monotonic()
         self._earlier_seconds = start.record["elapsed_seconds"] if start else 0.0
         self._early_stopping = EarlyStopping.of(start.record) if start else EarlyStopping()
@@ -139,6 +164,7 @@ class RunController:
     def on_start(self, snapshot: Snapshot) -> None:
         """Notes the size of the state, which bounds how many saves may wait in memory."""
         self._scheduler.state_bytes = sum(array.nbytes for array in snapshot.values())
+        self._interrupt_at = self._deadline - self._seconds_to_save()
 
     def iterations_wanted(self) -> int:
         """Returns the most iterations that the next dispatch may run, or 0 if the run is to stop."""
@@ -152,7 +178,7 @@ class RunController:
         sent_at: float,
         metrics: Metrics,
         snapshot: Callable[[], Snapshot],
-        evaluate: Callable[[], Mapping[str, EpisodeStats]],
+        evaluate: Callable[[], Evaluation | None],
         asynchronous: bool,
     ) -> None:
         """Queues a dispatch that has just been sent, and sends any snapshot and evaluation after it."""
@@ -162,21 +188,44 @@ class RunController:
                 self._longest_gap = max(self._longest_gap, time.monotonic() - self._read_at)
             backlog = self._outputs.writer.backlog() + sum(unread.periodic_save for unread in self._unread)
             due = self._scheduler.due(self._iteration, time.monotonic(), backlog)
-            dispatch = _Dispatch(first, self._iteration, sent_at, metrics, due.checkpoint)
+            dispatch = _Dispatch(first, self._iteration, sent_at, metrics, due.checkpoint, due.evaluation)
             self._unread.append(dispatch)
             if due.evaluation or due.checkpoint:
                 dispatch.snapshot = snapshot()
-            try:
-                dispatch.evaluation = evaluate() if due.evaluation else None
-            except Exception as error:  # such as a host env's: training's own state is intact
-                self.callbacks.fail(error)
+            if due.evaluation:
+                self._read_until(1)  # so that the earlier dispatch is not timed with the evaluation
+                dispatch.metrics = jax.tree.map(np.asarray, metrics)
+                dispatch.done_at = time.monotonic()
+                dispatch.evaluation = None if self._stopped_early else self._try(evaluate)
+
+    def make_up_evaluation(
+        self, snapshot: Callable[[], Snapshot], evaluate: Callable[[], Evaluation | None]
+    ) -> None:
+        """Plays any evaluation that was due when the run stopped, and gives its checkpoint the score."""
+        if not (self._start and self._start.evaluation_is_due and self._config.eval.enabled):
+            return
+        with self._saving_nothing_on_error():
+            info(f"Making up the evaluation of step {self._start.step:,}.")
+            if evaluation := self._try(evaluate):
+                self._read_at = time.monotonic()
+                self._save(self._outcome(self._iteration, evaluation), snapshot(), only_if_best=False)
+            elif self.callbacks.stop_status == "time_limit":
+                warn("An evaluation does not fit in the time limit. Raise the limit, or lower eval.episodes.")
+
+    def must_stop(self) -> bool:
+        """Returns whether work that is under way is to be cut short. Any thread may call it."""
+        if time.monotonic() >= self._interrupt_at:
+            self.callbacks.request_stop("time_limit")
+        return self.callbacks.stop_status is not None
 
     def read_results(self, asynchronous: bool) -> None:
         """Waits for the dispatches, except that a quick one stays queued to keep the device busy."""
         with self._saving_nothing_on_error():
             self._read_until(int(asynchronous and self._scheduler.queues_ahead()))
             self._outputs.poll()
-            if time.monotonic() + self._seconds_to_stop() >= self._deadline:
+            self._interrupt_at = self._deadline - self._seconds_to_save()
+            dispatching = (1 + len(self._unread)) * self._scheduler.seconds_per_dispatch()
+            if time.monotonic() + 1.5 * dispatching >= self._interrupt_at:
                 self.callbacks.request_stop("time_limit")
 
     def on_stop(self, snapshot: Callable[[], Snapshot]) -> None:
@@ -217,33 +266,35 @@ class RunController:
                 self._read(dispatch)
 
     def _read(self, dispatch: _Dispatch) -> None:
-        config, step = self._config, self._timeline.step(dispatch.last)
         self._log_metrics(dispatch)
-        score, elapsed = None, {"elapsed_seconds": self._elapsed(self._read_at)}
-        if dispatch.evaluation:
-            row, score = rows.evaluation_row(dispatch.evaluation, config)
-            self._outputs.log_evaluation({"step": step, "iteration": dispatch.last, **row, **elapsed})
-            self._early_stopping = self._early_stopping.after(score, config.eval)
-            self._stopped_early = self._early_stopping.stop_reason(config.eval) is not None
-        dispatch.outcome = elapsed | {
-            "step": step,
-            "iteration": dispatch.last,
-            "score": score if config.checkpoint.keep_best else None,
-            "standing": self._early_stopping._asdict(),
-        }
+        dispatch.outcome = self._outcome(dispatch.last, dispatch.evaluation)
+        if dispatch.evaluation_is_due and not dispatch.evaluation:
+            dispatch.outcome["evaluation_due"] = True
         saved = dispatch.snapshot and self._save(
             dispatch.outcome, dispatch.snapshot, not dispatch.periodic_save
         )
         self._unsaved = None if saved else dispatch
+
+    def _outcome(self, iteration: int, evaluation: Evaluation | None) -> dict[str, Any]:
+        """Logs any evaluation, and returns what a checkpoint of that iteration records."""
+        config, place = self._config, {"step": self._timeline.step(iteration), "iteration": iteration}
+        score, elapsed = None, {"elapsed_seconds": self._elapsed(self._read_at)}
+        if evaluation:
+            row, score = rows.evaluation_row(evaluation, config)
+            self._outputs.log_evaluation(place | row | elapsed)
+            self._early_stopping = self._early_stopping.after(score, config.eval)
+            self._stopped_early = self._early_stopping.stop_reason(config.eval) is not None
+        score = score if config.checkpoint.keep_best else None
+        return elapsed | place | {"score": score, "standing": self._early_stopping._asdict()}
 
     def _log_metrics(self, dispatch: _Dispatch) -> None:
         """Waits for a dispatch and writes its rows. Raises at the first NaN, so that it is never saved."""
         count, log_every = dispatch.last - dispatch.first, self._config.logging.every_iterations or 1
         metrics = rows.HostMetrics(self._columns, dispatch.metrics, count)
         began, self._read_at = max(self._read_at, dispatch.sent_at), time.monotonic()
-        seconds_each = max(self._read_at - began, 1e-6) / count
+        seconds_each = max((dispatch.done_at or self._read_at) - began, 1e-6) / count
         self._scheduler.observe(count, seconds_each * count)
-        for index in range(metrics.num_finite):
+        for index in range(metrics.num_valid):
             iteration = dispatch.first + index + 1
             if iteration % log_every == 0 or iteration == self._scheduler.last:
                 row = {"step": self._timeline.step(iteration), "iteration": iteration, **metrics.row(index)}
@@ -252,8 +303,8 @@ class RunController:
                 self._outputs.log_metrics(row)
                 self._announce_lesson(row)
                 self._progress.note(json_safe(row))
-        if metrics.num_finite < count:
-            raise metrics.nan_error(self._timeline.step(dispatch.first + metrics.num_finite + 1))
+        if metrics.num_valid < count:
+            raise metrics.error(self._timeline.step(dispatch.first + metrics.num_valid + 1))
         self._progress.update(self._timeline.step(dispatch.last))
 
     def _announce_lesson(self, row: Mapping[str, Any]) -> None:
@@ -270,8 +321,14 @@ class RunController:
     def _elapsed(self, at: float) -> float:
         return round(self._earlier_seconds + at - self._began, 4)
 
-    def _seconds_to_stop(self) -> float:
-        """Estimates how long it would take to have saved and exited, if one more dispatch is sent."""
+    def _seconds_to_save(self) -> float:
+        """Estimates how long it would take to have saved and exited."""
         saving = self._outputs.seconds_to_close() or self._scheduler.state_bytes / _SLOW_DISK
-        dispatching = (1 + len(self._unread)) * self._scheduler.seconds_per_dispatch()
-        return 1.5 * dispatching + 2 * saving + _EXIT_SECONDS
+        return 2 * saving + _EXIT_SECONDS
+
+    def _try(self, evaluate: Callable[[], Evaluation | None]) -> Evaluation | None:
+        try:
+            return evaluate()
+        except Exception as error:  # such as a host env's: training's own state is intact
+            self.callbacks.fail(error)
+            return None

@@ -76,6 +76,8 @@ def closing(
         lines.append(f"  best      {best.score:.5g} in evaluation{whose}, at step {best.step:,}: {model}")
     if trained and finish_reason and (gap := run.record.get("device_gap")) is not None:
         lines.append(f"  rounding  the policy as it trained is within {gap:.1g} of the float32 model")
+    if run.record.get("mirror_complete"):
+        lines.append(f"  mirror    {run.config().checkpoint.mirror}, complete")
     if result.model:
         lines += [f"  model     {run.final_model(behavior)}" for behavior in run.record["behaviors"]]
     return "\n".join(lines)

@@ -7,14 +7,17 @@ from typing import Any
 
 import jax
 
+from ppo_jax.config.schema import Config
 from ppo_jax.config.values import dotted
 from ppo_jax.demos import dataset
+from ppo_jax.envs.source import code_digest
 from ppo_jax.run import changes, index
 from ppo_jax.training.programs.base import TrainingSetup
 from ppo_jax.training.request import RunRequest
 from ppo_jax.training.resume import ResumePlan
 from ppo_jax.training.run_setup import RunSetup
 from ppo_jax.utils import devices
+from ppo_jax.utils.json import infinity_as_text
 from ppo_jax.version import __version__
 
 _NUMERIC = ("jax", "jaxlib", "flax", "optax")  # another version of these may round differently
@@ -45,8 +48,12 @@ def describe(request: RunRequest, plan: ResumePlan, setup: TrainingSetup, run: R
         "kernel_build": next((backend.build for backend in backends if backend.build), None),
         "precision": precisions.pop() if len(precisions) == 1 else devices.compute_dtype(config).name,
         "unroll": setup.ppo.unroll,
-        "env": {"env_id": request.env.label(config), "env_kwargs": config.env.kwargs, **run.env.metadata},
+        "env": infinity_as_text(
+            {"env_id": request.env.label(config), "env_kwargs": config.env.kwargs, **run.env.metadata}
+        ),
         "env_code": request.env.code_digest(config),
+        "env_identity": request.env.identity(config),
+        "encoder_code": _encoder_code(config, list(splitter.specs)),
         "demos": dataset.digest(config),
         "agents": dict(splitter.agents),
         "behaviors": {name: spec.to_json() for name, spec in splitter.specs.items()},
@@ -56,9 +63,15 @@ def describe(request: RunRequest, plan: ResumePlan, setup: TrainingSetup, run: R
     }
 
 
+def _encoder_code(config: Config, behaviors: list[str]) -> dict[str, str | None]:
+    """Returns the hash of the file of each behavior's own encoder."""
+    encoders = {name: config.for_behavior(name)[0].encoder for name in behaviors}
+    return {name: code_digest(x) for name, x in encoders.items() if x and not x.startswith("__main__:")}
+
+
 def carried_over(plan: ResumePlan) -> dict[str, Any]:
     """Returns the entries of `describe` for a run that has nothing left to do, without building its env."""
-    of_one_checkpoint = ("step", "iteration", "score", "standing", "elapsed_seconds")
+    of_one_checkpoint = ("step", "iteration", "score", "standing", "elapsed_seconds", "evaluation_due")
     return {key: value for key, value in previous_record(plan).items() if key not in of_one_checkpoint} | {
         "settings": plan.config.model_dump()
     }
@@ -75,6 +88,8 @@ def at_start(plan: ResumePlan, trains: bool) -> dict[str, Any]:
     new_changes = [{"step": step, "key": c.key, "old": c.old, "new": c.new} for c in plan.changes]
     return {
         "run_id": plan.record.get("run_id") or uuid.uuid4().hex[:12],
+        "start_id": uuid.uuid4().hex[:12],
+        "mirror_complete": False,
         "status": "running",
         "error": None,
         "step": step,
@@ -117,8 +132,8 @@ def drift_warnings(before: dict[str, Any], current: dict[str, Any]) -> list[str]
     warnings = [f"The run was saved with {', '.join(differences)}. {_MAY_DIFFER}"] if differences else []
     if other_cores := _other_cores(before, current):
         warnings.append(other_cores)
-    if before["env_code"] != current["env_code"]:
-        warnings.append(f"The code of {current['env']['env_id']} has changed since the run was saved.")
+    if before.get("encoder_code", current["encoder_code"]) != current["encoder_code"]:
+        warnings.append("The file of network.encoder has changed since the run was saved.")
     if before.get("demos") != current["demos"]:
         warnings.append("The demonstrations have changed since the run was saved.")
     return warnings

@@ -1,6 +1,8 @@
-"""This module holds where a run's results go: logs, callbacks, and the two background threads."""
+"""This module holds where a run's results go: logs, callbacks, and the background threads."""
 
+import math
 import queue
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,9 +14,12 @@ from ppo_jax.run.callbacks import STOP, Callback, Status
 from ppo_jax.run.checkpoints import Arrays
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.index import Checkpoint
+from ppo_jax.run.mirror.upload import MirrorThread
 from ppo_jax.run.writer import CheckpointWriter
 from ppo_jax.utils.files import writing_the_run
 from ppo_jax.utils.json import json_safe
+
+_CHECK_SECONDS = 1.0  # between looks at whether the directory and its logs are still in place
 
 
 class CallbackList:
@@ -72,16 +77,24 @@ class RunOutputs:
         export_dir: ExportDirectory,
         exporters: Mapping[str, OnnxExporter],
         callbacks: CallbackList,
+        mirror: MirrorThread | None,
     ) -> None:
-        self.callbacks = callbacks
+        self.callbacks, self._run, self._mirror = callbacks, run, mirror
+        self._checked_at = time.monotonic()
+        is_due = bool(kept) and kept[-1].evaluation_is_due and config.eval.enabled
         with writing_the_run():
-            self._logs = RunLogs(run.path, config, kept[-1].step if kept else 0)
-        self.export_thread = ExportThread(export_dir, exporters)
+            self._logs = RunLogs(run.path, config, kept[-1].step if kept else 0, is_due)
+        self.export_thread = ExportThread(export_dir, exporters, self._update_mirror)
         self.writer = CheckpointWriter(run, kept, config.checkpoint, self._logs.sync, self._committed)
 
     def _committed(self, checkpoint: Checkpoint, arrays: Arrays, kept: list[Checkpoint]) -> None:
         self.callbacks.post("on_checkpoint", checkpoint.step, checkpoint.path)
         self.export_thread.enqueue(checkpoint, arrays, kept)
+        self._update_mirror(kept)
+
+    def _update_mirror(self, kept: list[Checkpoint] | None = None) -> None:
+        if self._mirror:
+            self._mirror.update(kept)
 
     def log_metrics(self, row: Mapping[str, Any]) -> None:
         with writing_the_run():
@@ -96,23 +109,34 @@ class RunOutputs:
     def poll(self) -> None:
         """Passes the background threads' events and failures to the callbacks."""
         self.callbacks.deliver()
-        for worker in (self.writer, self.export_thread):
+        checks = [thread.check for thread in (self.writer, self.export_thread, self._mirror) if thread]
+        if time.monotonic() - self._checked_at > _CHECK_SECONDS:
+            checks.insert(0, self._check_directory)
+        for check in checks:
             try:
-                worker.check()
+                check()
             except Exception as error:
                 self.callbacks.fail(error)
 
+    @writing_the_run()
+    def _check_directory(self) -> None:
+        self._checked_at = time.monotonic()
+        self._run.check_owner()
+        self._logs.repair()
+
     def seconds_to_close(self) -> float:
         """Estimates how long `close` would take, with one more checkpoint to go."""
-        return sum(
-            (1 + len(worker.unfinished())) * worker.longest for worker in (self.writer, self.export_thread)
-        )
+        threads = (self.writer, self.export_thread)
+        local = sum((1 + len(thread.unfinished())) * thread.longest for thread in threads)
+        return local + (2 * self._mirror.longest if self._mirror else 0)
 
     def close(self, abandon: bool = False) -> None:
         """Waits until all is saved and exported, or with `abandon` for just the jobs under way."""
         try:
             self.writer.close(abandon)
             self.export_thread.close(abandon)
+            self._checked_at = -math.inf
+            self.poll()
         except BaseException:  # a second signal: nothing may go on writing once the lock is gone
             self.writer.close(abandon=True)
             self.export_thread.close(abandon=True)
@@ -120,4 +144,3 @@ class RunOutputs:
         finally:
             with writing_the_run():
                 self._logs.close()
-        self.poll()

@@ -14,8 +14,9 @@ from ppo_jax.config.values import merged
 from ppo_jax.demos import dataset
 from ppo_jax.envs.source import EnvSource
 from ppo_jax.errors import UsageError
-from ppo_jax.run import changes
+from ppo_jax.run import changes, directory
 from ppo_jax.run.directory import PathLike
+from ppo_jax.run.mirror.store import check_url
 from ppo_jax.utils.units import parse_duration
 
 RUNS = Path("runs")
@@ -46,6 +47,7 @@ class RunRequest:
     Attributes:
         config: As the user gave it, with the env's id in it.
         default_name: If `run_dir` is the default one, its name without the digest.
+        notes: For the user, on how `run_dir` was chosen.
     """
 
     env: EnvSource
@@ -55,6 +57,7 @@ class RunRequest:
     init_from: str | None
     resume_from: str | None
     allow_changes: bool
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -74,6 +77,10 @@ class RunRequest:
             raise UsageError("Give --init-from for the weights alone or --resume-from for all, not both.")
         source = EnvSource.of(env)
         config = _with_env(config or Config(), source)
+        for place in filter(None, (run_dir, init_from, resume_from)):
+            directory.refuse_url(place)
+        if config.checkpoint.mirror is not None:
+            check_url(config.checkpoint.mirror)
         init, resume = (None if path is None else os.path.normpath(path) for path in (init_from, resume_from))
         default_name = None
         if run_dir is None:
@@ -87,6 +94,7 @@ class RunRequest:
             run_dir = RUNS / f"{default_name}-{digest}"
         if os.fspath(run_dir) == "":
             raise UsageError("The run directory is empty text. Give --run-dir a path, or leave it out.")
+        config = changes.anchored(config)
         return cls(source, config, Path(run_dir).expanduser(), default_name, init, resume, allow_changes)
 
 

@@ -11,8 +11,11 @@ from ppo_jax.run import changes, checkpoints, directory, recovery
 from ppo_jax.run.changes import Change
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.index import Checkpoint
+from ppo_jax.training import env_advice, env_changes
 from ppo_jax.training.request import RunRequest
 from ppo_jax.utils.units import format_count
+
+_TASK_SETTINGS = ("env.id", "env.kwargs", "env.params", "env.wrappers", "env.max_episode_steps")
 
 
 @dataclass
@@ -26,7 +29,7 @@ class ResumePlan:
         start: The checkpoint to continue from, which is another run's if `kept` is empty.
         init_checkpoint: The checkpoint whose weights a new run starts with.
         changes: The settings that differ from those of `start`.
-        notes: For the user, if training goes ahead.
+        notes, warnings: For the user, if the run is not refused.
     """
 
     config: Config
@@ -37,13 +40,15 @@ class ResumePlan:
     init_checkpoint: Checkpoint | None = None
     changes: list[Change] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     origin: dict[str, str] = field(default_factory=dict)  # init_from or resume_from, as an absolute path
 
 
 def make_plan(request: RunRequest) -> ResumePlan:
     """Returns the plan for a request, or refuses one that would continue a run with other settings."""
     checkpoints.check_path(request.run_dir)
-    plan = ResumePlan(request.config)
+    config, notes = env_advice.without_normalizers(request.config)
+    plan = ResumePlan(config, notes=notes)
     sources = {"init_from": request.init_from, "resume_from": request.resume_from}
     if directory.is_run(request.run_dir):
         run = RunDirectory.open(request.run_dir)
@@ -54,25 +59,34 @@ def make_plan(request: RunRequest) -> ResumePlan:
             _continue(plan, request, run.config(), run.record, request.run_dir)
             return plan
         # Nothing was saved, so any settings will do. Unless they differ, it starts as it did before.
-        if not any(sources.values()) and not changes.continue_config(run.config(), request.config, False)[1]:
-            plan.config = changes.continue_config(run.config(), request.config, False)[0]
+        continued, differences = changes.continue_config(run.config(), config, False)
+        if not any(sources.values()) and not differences:
+            plan.config = continued
             sources |= run.record["origin"]
     else:
         directory.check_vacant(request.run_dir)
-        plan.notes += _notes_on_unfinished_runs(request)
+        plan.notes += request.notes or _notes_on_unfinished_runs(request)
     plan.origin = {key: os.path.abspath(os.path.expanduser(path)) for key, path in sources.items() if path}
     if path := sources["resume_from"]:
         plan.start = directory.find_checkpoint(path)
-        _continue(plan, request, plan.start.config(), plan.start.record, plan.start.path)
+        parent = changes.with_settings(plan.start.config(), {"checkpoint": {"mirror": None}})
+        _continue(plan, request, parent, plan.start.record, plan.start.path)
     elif path := sources["init_from"]:
         plan.init_checkpoint = directory.find_checkpoint(path)
     return plan
 
 
+def check_continues(request: RunRequest, stored: Config, record: Any, where: object) -> None:
+    """Raises UsageError unless the request may continue a run with these settings and this record."""
+    _continue(ResumePlan(env_advice.without_normalizers(request.config)[0]), request, stored, record, where)
+
+
 def _continue(plan: ResumePlan, request: RunRequest, stored: Config, record: Any, where: object) -> None:
     """Fills in the settings and notes of a plan that continues the run or checkpoint at `where`."""
+    if stored.env.wrappers == request.config.env.wrappers:  # its policy has learned from their output
+        plan.config, plan.notes = request.config, []
     same_preset = changes.preset_of(request.config) == record["preset"]
-    plan.config, plan.changes = changes.continue_config(stored, request.config, same_preset)
+    plan.config, plan.changes = changes.continue_config(changes.anchored(stored), plan.config, same_preset)
     stored_env, requested_env = record["env"]["env_id"], request.env.label(plan.config)
     if requested_env is None:
         raise UsageError(
@@ -87,8 +101,13 @@ def _continue(plan: ResumePlan, request: RunRequest, stored: Config, record: Any
         plan.changes.append(Change("env", stored_env, requested_env))
     if not request.allow_changes:
         changes.refuse_changes(plan.changes, where)
+    if not any(change.key == "env" or change.key.startswith(_TASK_SETTINGS) for change in plan.changes):
+        differences, plan.warnings = env_changes.find_changes(request, plan.config, record, where)
+        if not request.allow_changes:
+            env_changes.refuse_changes(differences, where)
+        plan.changes += differences
     for change in plan.changes:
-        extends = change.key == "total_steps" and change.new > change.old
+        extends = change.key == "total_steps" and change.new > change.old and plan.start
         plan.notes.append(_extension_note(plan, change) if extends else f"Changing {change}")
     if kept := changes.left_out(stored, record["given"], request.config):
         plan.notes.append(f"Keeping the run's own {', '.join(kept)}.")

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from ppo_jax.algo import space_check
 from ppo_jax.algo.evaluate import EpisodeStats
 from ppo_jax.algo.metrics import NAN_COLUMN, NAN_SOURCES, RUN_METRICS, Metrics
 from ppo_jax.config.schema import Config
-from ppo_jax.errors import Diverged
+from ppo_jax.errors import Diverged, TrainingError
 
 Row = dict[str, Any]
 
@@ -33,15 +34,22 @@ class HostMetrics:
     """HostMetrics are the metrics of a dispatch, fetched from the device. Creating them waits for it.
 
     Attributes:
-        num_finite: How many of its iterations came before any NaN or infinity.
+        num_valid: How many of its iterations came before any NaN, infinity or observation outside its space.
     """
 
     def __init__(self, columns: Mapping[str, Sequence[str]], metrics: Metrics, iterations: int) -> None:
         self._columns = columns
         self._by_behavior = {name: np.asarray(metrics[name])[:iterations] for name in columns}
         self._of_run = self._by_behavior.pop(RUN_METRICS, None)
-        has_nan = np.any([table[:, 0] for table in self._by_behavior.values()], axis=0)
-        self.num_finite = int(has_nan.argmax()) if has_nan.any() else iterations
+        self._outside = {
+            (name, key.removeprefix(space_check.PREFIX)): column
+            for name, table in self._by_behavior.items()
+            for key, column in zip(columns[name], table.T, strict=True)
+            if key.startswith(space_check.PREFIX)
+        }
+        has_nan = [table[:, 0] != 0 for table in self._by_behavior.values()]
+        is_invalid = np.any([*has_nan, *map(np.isfinite, self._outside.values())], axis=0)
+        self.num_valid = int(is_invalid.argmax()) if is_invalid.any() else iterations
 
     def row(self, index: int) -> Row:
         """Returns the logged values of one of the dispatch's iterations."""
@@ -49,14 +57,26 @@ class HostMetrics:
         def values(name: str, table: np.ndarray) -> Row:
             # Through text, so that a float32 is logged with its own digits and no more.
             pairs = zip(self._columns[name], table[index], strict=True)
-            return {key: int(x) if key in _COUNTS else float(str(x)) for key, x in pairs if key != NAN_COLUMN}
+            return {
+                key: int(x) if key in _COUNTS else float(str(x))
+                for key, x in pairs
+                if not key.startswith((NAN_COLUMN, space_check.PREFIX))
+            }
 
         row = _prefixed({name: values(name, table) for name, table in self._by_behavior.items()})
         return row if self._of_run is None else row | values(RUN_METRICS, self._of_run)
 
-    def nan_error(self, step: int) -> Diverged:
-        """Returns the error for the first iteration that is not finite, which ends at `step`."""
-        codes = {name: int(table[self.num_finite, 0]) for name, table in self._by_behavior.items()}
+    def error(self, step: int) -> TrainingError:
+        """Returns the error for the first iteration that is not valid, which ends at `step`."""
+        for (name, leaf), column in self._outside.items():
+            if np.isfinite(value := column[self.num_valid]):
+                whose = f" for behavior {name}" if len(self._by_behavior) > 1 else ""
+                return TrainingError(
+                    f"The env gave {leaf} = {value:.0f}{whose}, outside its space, in the iteration that "
+                    f"ends at step {step:,}. Correct the value or the space: `ppo-jax check` shows where it "
+                    f"arises."
+                )
+        codes = {name: int(table[self.num_valid, 0]) for name, table in self._by_behavior.items()}
         name = min((name for name in codes if codes[name]), key=codes.__getitem__)
         source = str(NAN_SOURCES[codes[name]])
         whose = f" of behavior {name}" if len(codes) > 1 else ""

@@ -11,7 +11,9 @@ from ppo_jax.training.loop import train_loop
 from ppo_jax.training.programs.base import TrainProgram, run_compile_jobs
 from ppo_jax.training.programs.multihost import Leader, MultiHostProgram
 from ppo_jax.training.signals import Aborted, Signals
-from ppo_jax.utils import devices
+from ppo_jax.utils import devices, interrupts
+
+_EXIT_SECONDS = 1.5  # kept in hand at a time limit, while there is nothing new to save
 
 
 def train_runs(
@@ -40,13 +42,22 @@ def train_runs(
         run.finish()
         on_finish(run)
 
+    def must_stop() -> bool:
+        for run in runs:
+            if time.monotonic() >= run.limits.deadline - _EXIT_SECONDS:
+                run.callbacks.request_stop("time_limit")
+        return all(run.callbacks.stop_status for run in runs)
+
     with contextlib.ExitStack() as cleanup:
         for run in runs:
             cleanup.callback(run.release)
         try:
             # On several hosts a start is never cut short, since the other processes would wait for this one.
-            with contextlib.nullcontext() if leader else signals.aborting():
-                program = _prepare(runs, signals, env, vmapped, leader, cleanup)
+            with (
+                contextlib.nullcontext() if leader else signals.aborting(),
+                interrupts.interruptible(None if leader else must_stop),
+            ):
+                program = _prepare(runs, must_stop, signals, env, vmapped, leader, cleanup)
             if program:
                 controllers = {
                     index: controller for index, run in enumerate(runs) if (controller := run.begin())
@@ -54,6 +65,8 @@ def train_runs(
                 for index in unfinished.keys() - controllers.keys():
                     finish(index)
                 train_loop(program, controllers, on_done=finish)
+        except interrupts.Interrupted:
+            pass  # each run has its reason to stop
         except Aborted:
             for run in unfinished.values():
                 run.callbacks.request_stop("interrupted")
@@ -66,6 +79,7 @@ def train_runs(
 
 def _prepare(
     runs: Sequence[ActiveRun],
+    must_stop: Callable[[], bool],
     signals: Signals,
     env: TrainingEnv | None,
     vmapped: bool,
@@ -99,10 +113,7 @@ def _prepare(
 
     def give_up() -> bool:
         signals.abort_if_asked()
-        for run in starts:
-            if time.monotonic() >= run.limits.deadline - 1:
-                run.callbacks.request_stop("time_limit")
-        return not leader and all(run.callbacks.stop_status for run in starts)
+        return must_stop() and not leader
 
     if not (starts and run_compile_jobs([*jobs, *(x.compile for x in setup.exporters.values())], give_up)):
         return None

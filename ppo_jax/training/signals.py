@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 
 from ppo_jax.utils.console import warn
 
-STOPPING = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+_HANGUP = getattr(signal, "SIGHUP", None)
 _ECHO_SECONDS = 0.05  # `timeout` and some launchers send one signal to the process and again to its group
 
 # Set when Python's normal exit would hang. A command then ends its process with `os._exit`.
@@ -22,13 +22,19 @@ class Aborted(BaseException):
     """Aborted is raised for a signal that comes while there was nothing to save."""
 
 
+def stopping_signals() -> list[int]:
+    """Returns the signals that stop training. SIGHUP is not among them under `nohup`, which ignores it."""
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+    return numbers + ([_HANGUP] if _HANGUP and signal.getsignal(_HANGUP) != signal.SIG_IGN else [])
+
+
 def exit_at_once_on_signals() -> None:
     """Makes a signal end a command at once, before training starts and when it is the second one.
 
     Every file of a run is published by rename, so this harms nothing.
     """
     if threading.current_thread() is threading.main_thread():
-        for number in STOPPING:
+        for number in stopping_signals():
             signal.signal(number, lambda number, _: os._exit(128 + number))
 
 
@@ -59,7 +65,9 @@ class Signals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._old_handlers = {number: signal.signal(number, self._handle) for number in STOPPING}
+            self._old_handlers = {
+                number: signal.signal(number, self._handle) for number in stopping_signals()
+            }
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -94,6 +102,8 @@ class Signals:
             if self._aborting:
                 raise Aborted
             self._on_first(self.received)
+        elif number == _HANGUP:  # a closing terminal and its shell send one each, and neither means haste
+            return
         elif number != self.received or time.monotonic() - self._received_at > _ECHO_SECONDS:
             self.__exit__()
             signal.raise_signal(number)

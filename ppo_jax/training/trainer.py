@@ -11,6 +11,7 @@ from ppo_jax.config.schema import Config
 from ppo_jax.errors import UsageError
 from ppo_jax.run.callbacks import Callback, Result
 from ppo_jax.run.directory import PathLike
+from ppo_jax.training import env_changes
 from ppo_jax.training.active_run import ActiveRun
 from ppo_jax.training.outputs import CallbackList
 from ppo_jax.training.programs import multihost
@@ -26,11 +27,12 @@ class Trainer:
     Args:
         env: A `pj.Env`, or an env's id. By default `config.env.id`.
         config: By default, settings that learn.
-        run_dir: By default `runs/<name>-<digest of the settings and the env's code>`.
+        run_dir: By default `runs/<name>-<digest of the settings and the env's code>`, with a number
+            added if another env has a run there.
         callbacks: See `pj.Callback`.
         init_from: A run or a checkpoint whose weights and normalizer a new run starts with.
         resume_from: A run or a checkpoint that a new run continues, with its step, optimizer and curve.
-        allow_changes: Continue even if the settings differ from the run's.
+        allow_changes: Continue even if the settings or the env differ from the run's.
         time_limit: Seconds, or text such as "5h50m". `run` stops early enough to return within it.
         stop_at_step: Stop at the end of the iteration that reaches this step.
     """
@@ -59,7 +61,7 @@ class Trainer:
 
     @property
     def run_dir(self) -> Path:
-        return self._request.run_dir
+        return env_changes.locate(self._request).run_dir
 
     def run(self) -> Result:
         """Trains until the run is finished or stopped. By then every kept checkpoint has its model.
@@ -77,6 +79,7 @@ class Trainer:
                 else:
                     result = _train(ActiveRun(self._request, limits, callbacks), signals)
         finally:
+            self._request.env.identities.clear()  # the env may change before the next call
             self._callback_list = CallbackList(self._callbacks)
         signals.pass_on()
         return result

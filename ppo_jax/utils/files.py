@@ -54,7 +54,7 @@ def publishing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     """Writes a UTF-8 file atomically."""
     with publishing(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_bytes(text.encode())
 
 
 def write_all(file: io.FileIO, data: bytes) -> None:

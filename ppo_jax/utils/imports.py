@@ -48,7 +48,7 @@ def resolve(address: str, setting: str, is_candidate: Callable[[Any], bool] = ca
         place, name = address, ""
     if place.endswith(".py"):
         path = Path(place).expanduser()
-        module = _import_file(path, read_source(path, setting))
+        module = _running_script(path, name) or _import_file(path, read_source(path, setting))
     elif colon and re.fullmatch(r"\w+(\.\w+)*", place):
         module = import_module(place)
     else:
@@ -67,7 +67,21 @@ def resolve(address: str, setting: str, is_candidate: Callable[[Any], bool] = ca
             f"{place} starts training before it defines {name}. Check the name, and put the training "
             f'under `if __name__ == "__main__":`. {suggest(name, candidates)}'
         )
-    raise UsageError(f"{setting}: {place} has no {name}. {suggest(name, candidates)}")
+    raise UsageError(
+        f"{setting}: {place} has no {name}. {suggest(name, candidates) if candidates else ''}".rstrip()
+    )
+
+
+def script_path() -> Path | None:
+    """Returns the Python file that this process is running, or None in a notebook or a console."""
+    path = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
+    return path.resolve() if path.suffix == ".py" and path.is_file() else None
+
+
+def _running_script(path: Path, name: str) -> ModuleType | None:
+    """Returns `__main__` if it is the file at `path` and has `name` by now, so that it is not run twice."""
+    main = sys.modules["__main__"]
+    return main if script_path() == path.resolve() and hasattr(main, name.partition(".")[0]) else None
 
 
 def was_loaded_by_path(module_name: str) -> bool:

@@ -13,7 +13,7 @@ from ppo_jax.export.runtime import OnnxPolicy
 from ppo_jax.inference.load import behavior_of, default_behavior, load_policy
 from ppo_jax.run import directory, index
 from ppo_jax.run.directory import RunDirectory
-from ppo_jax.run.logs import EVALUATIONS, METRICS, read_rows
+from ppo_jax.run.logs import EVALUATIONS, METRICS, sample_rows
 
 _CURVE_POINTS = 400
 
@@ -37,6 +37,7 @@ class ModelIndex:
     """
 
     def __init__(self, source: str, behavior: str | None) -> None:
+        directory.refuse_url(source)
         self.source, self._behavior = Path(source).expanduser(), behavior
         self._is_file = not os.path.isdir(self.source)
         self.models: list[ModelFile] = []
@@ -112,7 +113,7 @@ class ModelIndex:
 
     def _points(self, log: Path) -> list[list[float]]:
         key = f"{self._log_prefix}episode_return"
-        rows = [] if self._is_file else read_rows(log)
+        rows = [] if self._is_file else sample_rows(log)
         points = np.array([(row["step"], row[key]) for row in rows if row.get(key) is not None], float)
         parts = np.array_split(points, min(len(points), _CURVE_POINTS)) if len(points) else []
         return [part.mean(0).tolist() for part in parts]

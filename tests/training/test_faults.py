@@ -200,3 +200,19 @@ def test_a_wrong_model_is_never_published(run, unbroken, monkeypatch):
     assert (run / "policy.onnx").read_bytes() == good
     small.train(run)
     small.assert_same(run, unbroken)
+
+
+class Overflows(Spoils):
+    observation_space = Discrete(200)
+
+    def reset(self, key, params):
+        return jnp.int32(0), pj.TimeStep(obs=jnp.int32(0))
+
+    def step(self, key, t, action, params):
+        return t + 1, pj.TimeStep(obs=jnp.minimum(t + 1, 200))
+
+
+def test_a_discrete_observation_outside_its_space_stops_a_jax_env(tmp_path):
+    with pytest.raises(pj.TrainingError, match=r"gave obs = 200, outside its space.*1,792"):
+        small.train(tmp_path, {"env": {"max_episode_steps": None}, "eval": {"enabled": False}}, Overflows())
+    assert small.steps(tmp_path) == [6 * BATCH] and "outside" not in str(small.rows(tmp_path))

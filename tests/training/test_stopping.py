@@ -1,10 +1,8 @@
 """Signals and limits, in real processes."""
 
-import re
 import signal
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
 
@@ -15,7 +13,7 @@ from tests.training import small
 HANG = "lambda *_: (print('hanging'), time.sleep(600))"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP])
 def test_a_signal_saves_exports_and_exits(tmp_path, number):
     process = small.launch(small.command(run := tmp_path / "run", **small.ENDLESS))
     while not (run / "metrics.jsonl").exists() or not (run / "metrics.jsonl").stat().st_size:
@@ -62,14 +60,6 @@ def test_a_few_random_kills(tmp_path):
     report = kill.experiment(tmp_path, kills=3, seed=0)
     assert report["differences"] == [] and report["invalid_models"] == []
     assert sum(report["signals"].values()) == 3 and report["models_checked"] > 0
-
-
-@pytest.mark.parametrize(("status", "requeued"), [(75, "requeue 7\n"), (0, ""), (1, "")])
-def test_the_documented_slurm_script_requeues_only_for_the_time_limit(tmp_path, status, requeued):
-    script = re.search(r"#!/bin/bash\n.*?(?=```)", Path("docs/runs.md").read_text(), re.DOTALL)[0]
-    stand_ins = f'srun() {{ return {status}; }}; scontrol() {{ echo "$@"; }}; SLURM_JOB_ID=7\n'
-    done = subprocess.run(["bash", "-c", stand_ins + script], capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (status, requeued)
 
 
 def test_a_signal_that_lands_in_a_finalizer_is_not_lost(capfd):

@@ -1,7 +1,6 @@
 """This module finds the usual mistakes in a Gymnasium env, by stepping it as training would."""
 
 import numpy as np
-from gymnasium.spaces import Box
 
 from ppo_jax import spaces
 from ppo_jax.config.schema import EnvConfig
@@ -13,16 +12,18 @@ from ppo_jax.envs.host.commands import RESET, STEP, SharedBuffers
 from ppo_jax.envs.host.probe import RandomActions, probe
 from ppo_jax.envs.host.sync import EnvError, SyncEnvs
 from ppo_jax.errors import TrainingError, UsageError
+from ppo_jax.utils.space_checks import out_of_bounds
 
 
 def check(settings: EnvConfig, steps: int, seed: int) -> list[EnvFinding]:
     """Plays the same random actions in two copies of the env, and returns what is wrong with them."""
     factory = registry.env_factory(settings)
     env = factory.make_host_env()
+    warnings: list[str] = []  # which opening the env for training repeats, unless it fails here
     try:
-        layouts = StepLayouts(probe(env, factory.label, settings.timeout_seconds).spec, 1)
+        layouts = StepLayouts(probe(env, factory.label, settings.timeout_seconds, warnings.append).spec, 1)
     except (UsageError, TrainingError) as error:
-        return [EnvFinding("error", str(error))]
+        return [EnvFinding("error", str(error)), *(EnvFinding("warning", text) for text in warnings)]
 
     def play() -> np.ndarray:
         """Returns the reports of a new copy, as words `[1 + steps, size]`."""
@@ -44,16 +45,17 @@ def check(settings: EnvConfig, steps: int, seed: int) -> list[EnvFinding]:
     try:
         first, second = play(), play()
     except EnvError as failure:
-        return [EnvFinding("error", f"The env {str(failure).rstrip()}")]
+        return [
+            EnvFinding("error", f"The env {str(failure).rstrip()}"),
+            *(EnvFinding("warning", text) for text in warnings),
+        ]
 
     arrays, findings = layouts.report.views(first), []
-    for name, leaf in (spaces.leaves(layouts.spec.observation_space, "obs") | {"reward": None}).items():
-        values = arrays[name]
-        if not np.isfinite(values).all():
-            findings.append(EnvFinding("error", f"{name} has NaN or infinity. Look for a division by zero."))
-        elif isinstance(leaf, Box) and ((values < leaf.low) | (values > leaf.high)).any():
-            problem = f"{name} runs from {values.min():.4g} to {values.max():.4g}, outside its space."
-            findings.append(EnvFinding("warning", f"{problem} Widen the space, or clip the values."))
+    if not np.isfinite(arrays["reward"]).all():
+        findings.append(EnvFinding("error", "reward has NaN or infinity. Look for a division by zero."))
+    for name, leaf in spaces.leaves(layouts.spec.observation_space, "obs").items():
+        if problem := out_of_bounds(leaf, arrays[name], name):
+            findings.append(EnvFinding("warning", f"The env gave {problem}, or clip the values."))
     if (differs := (first != second).any(1)).any():
         problem = (
             f"The env is not deterministic given its seed: two copies differ at step {differs.argmax()}."

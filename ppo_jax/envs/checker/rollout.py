@@ -16,6 +16,7 @@ from ppo_jax import spaces
 from ppo_jax.envs.base import Env, EnvParams, TimeStep
 from ppo_jax.envs.checker.findings import EnvFinding, state_leaves
 from ppo_jax.envs.vector import strip_weak_type
+from ppo_jax.utils.space_checks import bounds
 
 NUM_ENVS = 16
 
@@ -197,13 +198,6 @@ def _random_action(space: Space, noise: Mapping[str, jax.Array], mask: jax.Array
     return spaces.unflatten(space, action, "action")
 
 
-def _bounds(leaf: spaces.Leaf) -> tuple[np.ndarray, np.ndarray]:
-    if isinstance(leaf, Box):
-        return leaf.low, leaf.high
-    counts, first_choices = spaces.choices(leaf)
-    return first_choices.reshape(leaf.shape), (first_choices + counts - 1).reshape(leaf.shape)
-
-
 def _first_bad_value(bad: jax.Array, values: jax.Array) -> _BadValue:
     index = bad.ravel().argmax()
     return _BadValue(bad.any(), index, values.ravel()[index])
@@ -230,7 +224,7 @@ def _find_bad_values(
 
     for name, leaf in spaces.leaves(env.observation_space, "obs").items():
         value = output.obs[name]
-        low, high = (bound.astype(np.float64) for bound in _bounds(leaf))
+        low, high = (bound.astype(np.float64) for bound in bounds(leaf))
         if jnp.issubdtype(value.dtype, jnp.floating):
             low, high = low - _ROUNDING * np.abs(low), high + _ROUNDING * np.abs(high)
         with np.errstate(over="ignore"):  # a bound beyond float32 becomes infinite, which is right
@@ -266,7 +260,7 @@ def value_findings(env: Env, state: Any, record: RolloutRecord) -> Iterator[EnvF
         index = np.unravel_index(bad_value.flat_index[step_and_env], shapes.get(name) or ())
         fact = f"{name}{[int(i) for i in index] or ''} is {bad_value.value[step_and_env].item():.7g} {when}"
         if kind == "outside":
-            low, high = (bound[index].item() for bound in _bounds(leaves[name]))
+            low, high = (bound[index].item() for bound in bounds(leaves[name]))
             hint = "Widen observation_space, or clip the value."
             yield EnvFinding("error", f"{fact}, outside its bounds [{low:.7g}, {high:.7g}]. {hint}")
         else:

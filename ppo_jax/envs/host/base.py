@@ -17,7 +17,8 @@ class HostVectorEnv(abc.ABC):
 
     Data passes through `buffers`, so that a step allocates nothing: the caller writes the actions there,
     calls `step`, and reads the result. Constructing one must be cheap, since training compiles before it
-    calls `reset` or `load_state_dict`. A method raises `TrainingError` if an env fails.
+    calls `reset` or `load_state_dict`. A method raises `TrainingError` if an env fails, and one that
+    steps envs or waits for them calls `utils.interrupts.check`, so that training can stop promptly.
 
     tests/envs/host/test_contract.py holds a small implementation, and the tests that every one must pass.
 
@@ -60,6 +61,9 @@ class HostVectorEnv(abc.ABC):
 
     def launch(self) -> None:  # noqa: B027
         """Begins any slow start-up in the background, and returns at once."""
+
+    def open(self) -> None:  # noqa: B027
+        """Makes the envs now and not at their first use, so that a failure shows at once."""
 
     def set_lesson(self, lesson: int) -> None:  # noqa: B027
         """Sets the curriculum's lesson for episodes that start from here on. It counts from 1; 0 is none."""

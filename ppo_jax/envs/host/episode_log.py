@@ -19,8 +19,8 @@ _SPARE_STEPS = 256
 class EpisodeLog:
     """An EpisodeLog keeps the actions of the episodes that are running in `buffers`.
 
-    Its state has `seeds`, `steps` and (unless all are 0) `lessons`, each `[envs]`, and the leaves of the
-    actions, `[steps, envs, ...]`. Each env's episode is the last of those steps.
+    Its state has `seeds`, `steps`, the last `rewards` and (unless all are 0) `lessons`, each `[envs]`, and
+    the leaves of the actions, `[steps, envs, ...]`. Each env's episode is the last of those steps.
     """
 
     def __init__(self, buffers: SharedBuffers) -> None:
@@ -51,6 +51,7 @@ class EpisodeLog:
         buffers, actions = self._buffers, self._layout.views(self._running_actions())
         state = {name: leaf for name, leaf in actions.items() if leaf.size}  # a checkpoint takes no empty one
         state |= {"seeds": buffers.seed.copy(), "steps": buffers.episode_steps.astype(np.int64)}
+        state["rewards"] = np.where(buffers.episode_steps > 0, buffers.reward, np.float32(0))
         if buffers.episode_lesson.any():
             state["lessons"] = buffers.episode_lesson.copy()
         return state
@@ -83,6 +84,11 @@ class EpisodeLog:
         buffers.episode_steps[:] = steps
         self._start_from(actions)
         return on_track
+
+    def paid_otherwise(self, saved: StateDict, envs: slice) -> np.ndarray:
+        """Returns, after a replay, in which envs the last reward is not the saved one: bool `[envs]`."""
+        rewards = self._buffers.reward
+        return rewards != (saved["rewards"][envs] if "rewards" in saved else rewards)  # older runs lack them
 
 
 def merge(parts: Sequence[StateDict]) -> StateDict:

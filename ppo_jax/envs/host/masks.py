@@ -7,6 +7,10 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Dict, MultiBinary
 
+from ppo_jax import spaces
+from ppo_jax.envs.host.checks import EnvApiError
+from ppo_jax.utils.space_checks import invalid_mask
+
 KEY = "action_mask"
 _METHOD = "action_masks"
 
@@ -21,7 +25,7 @@ def action_mask(env: gymnasium.Env, info: Mapping[str, Any]) -> np.ndarray | Non
         info: The info of its last reset or step.
     """
     read = find_reader(env, info)
-    return None if read is None else flattened(env.action_space, read(info))
+    return None if read is None else MaskChecker(env.action_space)(read(info))
 
 
 def find_reader(env: gymnasium.Env, info: Mapping[str, Any]) -> MaskReader | None:
@@ -35,6 +39,26 @@ def find_reader(env: gymnasium.Env, info: Mapping[str, Any]) -> MaskReader | Non
     return lambda _: env.get_wrapper_attr(_METHOD)
 
 
+class MaskChecker:
+    """A MaskChecker flattens a mask of an action space, and raises `EnvApiError` unless it can be used."""
+
+    def __init__(self, space: gymnasium.Space) -> None:
+        branches = spaces.branches(space)
+        self._space, self._choices, self._branch_starts = space, sum(branches), np.cumsum([0, *branches[:-1]])
+
+    def __call__(self, raw_mask: Any) -> np.ndarray:
+        if raw_mask is None:
+            raise EnvApiError("gave an action mask at its first reset and none now. Give one at every step")
+        mask = flattened(self._space, raw_mask)
+        if mask.size != self._choices:
+            raise EnvApiError(
+                f"gave an action mask of {mask.size} values, and {self._space} has {self._choices} choices"
+            )
+        if not np.logical_or.reduceat(mask, self._branch_starts).all():
+            raise EnvApiError("gave an action mask that allows no action. Allow one, or end the episode")
+        return mask
+
+
 def flattened(space: Any, mask: Any) -> np.ndarray:
     """Returns a mask as bools `[choices]`. It may be flat already, or nested as `space.sample` takes it."""
     if isinstance(mask, Mapping):
@@ -46,8 +70,13 @@ def flattened(space: Any, mask: Any) -> np.ndarray:
     else:
         flat = np.ravel(mask)
         if isinstance(space, MultiBinary) and flat.size == np.prod(space.shape):
-            return np.stack([flat != 1, flat != 0], 1).ravel()  # 0 and 1 force a bit, and 2 leaves it free
-        return flat.astype(bool)
+            # 0 and 1 force a bit, and 2 leaves it free.
+            flat, allowed = flat[flat != 2], np.stack([flat != 1, flat != 0], 1).ravel()
+        else:
+            allowed = flat.astype(bool)
+        if problem := invalid_mask(flat):
+            raise EnvApiError(f"gave {problem}")
+        return allowed
     return np.concatenate(parts) if parts else np.zeros(0, bool)
 
 

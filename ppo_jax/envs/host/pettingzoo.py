@@ -10,6 +10,7 @@ import numpy as np
 
 from ppo_jax import spaces
 from ppo_jax.envs.host import masks
+from ppo_jax.envs.host.checks import checked_obs
 from ppo_jax.envs.multi_agent import FLAGS, BehaviorGroup, MultiAgentSpec, placeholder, stack_space
 from ppo_jax.errors import UsageError
 from ppo_jax.spaces import BehaviorSpec
@@ -64,7 +65,7 @@ class PettingZooAdapter(gymnasium.Env):
     """
 
     def __init__(self, env: Any) -> None:
-        self._env, self._agents = env, _group_by_behavior(env)
+        self.parallel_env, self._agents = env, _group_by_behavior(env)
         obs, infos = env.reset(seed=0)
         groups, self._blanks = {}, {}
         for name, agents in self._agents.items():
@@ -78,14 +79,16 @@ class PettingZooAdapter(gymnasium.Env):
         self.agent_spec = MultiAgentSpec(groups)
         self.observation_space = self.agent_spec.observation_space()
         self.action_space = self.agent_spec.action_space()
-        self.metadata, self.render_mode = dict(env.metadata), getattr(env.unwrapped, "render_mode", None)
+        self.metadata = dict(getattr(env, "metadata", {}))
+        self.render_mode = getattr(env.unwrapped, "render_mode", None)
+        self._mask_checkers = {name: masks.MaskChecker(x.spec.action_space) for name, x in groups.items()}
         self._active: set[Any] = set()
 
     def __str__(self) -> str:
-        return f"<PettingZoo {self._env}>"
+        return f"<PettingZoo {self.parallel_env}>"
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        obs, infos = self._env.reset(seed=seed, options=options)
+        obs, infos = self.parallel_env.reset(seed=seed, options=options)
         self._active = set()
         return self._observe(_ParallelStep(obs, {}, {}, {}, infos))
 
@@ -98,7 +101,7 @@ class PettingZooAdapter(gymnasium.Env):
                 if agent in self._active:
                     agent_leaves = {path: leaf[i] for path, leaf in leaves.items()}
                     actions[agent] = spaces.unflatten(space, agent_leaves, "action")
-        obs, info = self._observe(_ParallelStep(*self._env.step(actions)))
+        obs, info = self._observe(_ParallelStep(*self.parallel_env.step(actions)))
         return obs, 0.0, False, not self._active, info
 
     def _observe(self, step: _ParallelStep) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -106,7 +109,7 @@ class PettingZooAdapter(gymnasium.Env):
         acted = self._active
         self._active = {
             agent
-            for agent in self._env.agents
+            for agent in self.parallel_env.agents
             if not (step.terminations.get(agent) or step.truncations.get(agent))
         }
         joint = {name: self._behavior_part(name, step, acted) for name in self._agents}
@@ -133,15 +136,16 @@ class PettingZooAdapter(gymnasium.Env):
             part["active"][i], part["acted"][i], part["truncated"][i] = active, has_acted, truncated
             part["terminated"][i] = has_acted and not (active or truncated)
             if active or truncated:
-                for path, leaf in spaces.flatten(spec.observation_space, step.obs[agent], "obs").items():
-                    obs[path][i] = leaf
+                leaves = checked_obs(spec.observation_space, step.obs[agent], f"{agent}'s obs")
+                for stacked, leaf in zip(obs.values(), leaves.values(), strict=True):
+                    stacked[i] = leaf
             if active and spec.masked:
                 mask = _find_mask(step.obs[agent], step.infos.get(agent))
-                part["mask"][i] = masks.flattened(spec.action_space, mask)
+                part["mask"][i] = self._mask_checkers[name](mask)
         return part | {"obs": spaces.unflatten(spec.observation_space, obs, "obs")}
 
     def render(self) -> Any:
-        return self._env.render()
+        return self.parallel_env.render()
 
     def close(self) -> None:
-        self._env.close()
+        self.parallel_env.close()

@@ -17,6 +17,7 @@ from ppo_jax.envs.host.episode_log import EpisodeLog
 from ppo_jax.envs.host.probe import Probe
 from ppo_jax.envs.host.sync import EnvError, SyncEnvs
 from ppo_jax.errors import TrainingError, UsageError
+from ppo_jax.utils import interrupts
 from ppo_jax.utils.console import info, warn
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 # What a step through workers costs beside the envs' own time: once, and for each worker.
 _HANDOFF_SECONDS, _WORKER_SECONDS = 150e-6, 15e-6
+_ONE_COPY_HINT = ". If only one copy of it can exist at a time, set env.num_envs=1 and eval.enabled=false"
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ class EnvPool(HostVectorEnv):
         self._is_open, self._lesson = False, 0
 
     def reset(self, seed: int) -> None:
-        self._open()
+        self.open()
         self.buffers.seed[:] = episode_seed(seed, np.arange(self._total_envs)[self._envs])
         self._reset_rows(np.ones(self.num_envs, bool))
 
@@ -148,9 +150,15 @@ class EnvPool(HostVectorEnv):
     def load_state_dict(self, saved: StateDict, seed: int) -> np.ndarray:
         if "seeds" not in saved:
             return super().load_state_dict(saved, seed)
-        self._open()
+        self.open()
         try:
             restored = self._log.replay(saved, self._envs, self._run_commands)
+            if count := (restored & self._log.paid_otherwise(saved, self._envs)).sum():
+                warn(
+                    f"In {count:,} of the envs, replaying the episode gave another reward than before. The "
+                    "env or a wrapper keeps state that a checkpoint cannot hold, so the run now differs "
+                    "from an unbroken one."
+                )
         except TrainingError as error:  # an env that has gone another way may well refuse the old actions
             warn(f"While its episodes were replayed, {error}.")
             self.close()
@@ -174,7 +182,7 @@ class EnvPool(HostVectorEnv):
             self._layouts, self._total_envs, self._workers, config.factory, config.timeout, fingerprint
         )
 
-    def _open(self) -> None:
+    def open(self) -> None:
         if self._is_open:
             return
         self._make_envs()
@@ -196,9 +204,10 @@ class EnvPool(HostVectorEnv):
         except EnvError as failure:
             self.close()
             if config.workers or not self._workers:
+                hint = _ONE_COPY_HINT if failure.row or self._purpose == "evaluation" else ""
                 raise TrainingError(
                     f"{label} {str(failure).rstrip()}\n\nThat was while making copy {failure.row} for "
-                    f"{self._purpose}"
+                    f"{self._purpose}{hint}"
                 ) from failure.__cause__
             # The probe made it here, so it depends on this process: on an id that a script registered, say.
             lines = str(failure).strip().splitlines()
@@ -212,6 +221,7 @@ class EnvPool(HostVectorEnv):
 
     def _run_commands(self) -> None:
         assert self._runner
+        interrupts.check()
         try:
             self._runner.run()
         except EnvError as failure:

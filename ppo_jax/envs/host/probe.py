@@ -6,20 +6,23 @@ import hashlib
 import json
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import gymnasium
 import numpy as np
 
 from ppo_jax import spaces
-from ppo_jax.envs.host import masks
+from ppo_jax.envs.host import masks, wrappers
 from ppo_jax.envs.host.buffers import StepBuffers, StepLayouts
+from ppo_jax.envs.host.checks import checked_reset
 from ppo_jax.envs.host.commands import RESET, STEP, SharedBuffers
 from ppo_jax.envs.host.reset_options import ResetOptionsWrapper
-from ppo_jax.envs.host.sync import EnvError, EnvSlice, Guard, checked_reset
+from ppo_jax.envs.host.sync import EnvError, EnvSlice, Guard
 from ppo_jax.envs.multi_agent import MultiAgentSpec, multi_agent_spec
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.spaces import BehaviorSpec
+from ppo_jax.utils.console import warn
 
 _STEPS = 8
 
@@ -34,6 +37,7 @@ class Probe:
         step_seconds: The median time of a step.
         fingerprint: A hash of its spaces and of its steps. Copies agree if the env is deterministic
             given its seed.
+        normalizers, model_wrappers: From `wrappers.running_normalizers` and `wrappers.needed_by_the_model`.
     """
 
     spec: BehaviorSpec
@@ -44,13 +48,17 @@ class Probe:
     step_seconds: float
     fingerprint: str
     agent_spec: MultiAgentSpec | None
+    normalizers: list[str]
+    model_wrappers: list[str]
 
 
-def probe(env: gymnasium.Env, label: str, timeout: float | None) -> Probe:
+def probe(
+    env: gymnasium.Env, label: str, timeout: float | None, on_warning: Callable[[str], object] = warn
+) -> Probe:
     """Probes an env and closes it. Training makes its own copies, so nothing done here can reach it."""
     guard = Guard(timeout)
     try:
-        return _probe(env, label, guard)
+        return _probe(env, label, guard, on_warning)
     except EnvError as failure:
         kind = UsageError if failure.broke_api else TrainingError
         raise kind(f"{label} {str(failure).rstrip()}") from failure.__cause__
@@ -60,13 +68,21 @@ def probe(env: gymnasium.Env, label: str, timeout: float | None) -> Probe:
         guard.close()
 
 
-def _probe(env: gymnasium.Env, label: str, guard: Guard) -> Probe:
+def _probe(env: gymnasium.Env, label: str, guard: Guard, on_warning: Callable[[str], object]) -> Probe:
     for name in ("observation_space", "action_space"):
         if not isinstance(getattr(env, name, None), gymnasium.Space):
             raise UsageError(f"{label} has no {name}. Set it in __init__, to one of gymnasium.spaces.")
-    _, info = guard(lambda: checked_reset(env.reset(seed=0)))
-    masked = bool(spaces.branches(env.action_space)) and masks.find_reader(env, info) is not None
-    spec = BehaviorSpec(env.observation_space, env.action_space, masked)
+    try:
+        spaces.leaves(env.observation_space, "obs")
+    except UsageError as error:
+        raise UsageError(
+            f"{error} A wrapper in env.wrappers can leave that part out or convert it, as "
+            "{gymnasium.wrappers:FilterObservation: {filter_keys: [image]}} keeps only `image`."
+        ) from None
+    wrappers.refuse_old_interface(env, label)
+    spec = behavior_spec(env, guard)
+    if spaces.branches(env.action_space) and not spec.masked and (hidden := wrappers.hidden_mask(env, label)):
+        on_warning(hidden)
     buffers = SharedBuffers(StepLayouts(spec, 1), seed_stride=1)
     envs, actions, seconds = EnvSlice(buffers, range(1)), RandomActions(buffers, 0), []
     envs.make_envs(lambda: env)
@@ -79,29 +95,27 @@ def _probe(env: gymnasium.Env, label: str, guard: Guard) -> Probe:
         actions.draw()
     all_gymnasium = all(
         type(layer).__module__.startswith("gymnasium.") or isinstance(layer, ResetOptionsWrapper)
-        for layer in _layers(env)
+        for layer in wrappers.layers(env)
     )
     return Probe(
         spec=spec,
-        max_episode_steps=time_limit(env),
+        max_episode_steps=wrappers.time_limit(env),
         dt=_dt(env),
         stack=str(env),
         all_gymnasium=all_gymnasium,
         step_seconds=statistics.median(seconds[1:]),
         fingerprint=digest.hexdigest(),
         agent_spec=multi_agent_spec(env),
+        normalizers=wrappers.running_normalizers(env),
+        model_wrappers=wrappers.needed_by_the_model(env),
     )
 
 
-def time_limit(env: gymnasium.Env) -> int | None:
-    """Returns the shortest limit among an env's `TimeLimit` wrappers, or None if it has none."""
-    wrappers = [layer for layer in _layers(env) if isinstance(layer, gymnasium.wrappers.TimeLimit)]
-    return min((int(wrapper._max_episode_steps) for wrapper in wrappers), default=None)
-
-
-def _layers(env: gymnasium.Env) -> list[gymnasium.Env]:
-    """Returns an env's wrappers, outermost first, and then the env inside them."""
-    return [env, *_layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
+def behavior_spec(env: gymnasium.Env, guard: Guard) -> BehaviorSpec:
+    """Returns an env's spaces. It resets the env, to see whether there is an action mask."""
+    _, info = guard(lambda: checked_reset(env.reset(seed=0)))
+    masked = bool(spaces.branches(env.action_space)) and masks.find_reader(env, info) is not None
+    return BehaviorSpec(env.observation_space, env.action_space, masked)
 
 
 def _dt(env: gymnasium.Env) -> float | None:

@@ -21,6 +21,7 @@ from ppo_jax.envs.host.commands import SharedBuffers
 from ppo_jax.envs.host.sync import EnvError
 from ppo_jax.envs.host.watchdog import TICK_SECONDS, describe_timeout
 from ppo_jax.envs.host.worker import DONE, FAILED, GO, SHOW_STACK
+from ppo_jax.utils import interrupts
 
 _START_SECONDS = 60.0  # at least, whatever the timeout: a worker has Python to start and modules to import
 _CLOSE_SECONDS = 3.0
@@ -120,6 +121,7 @@ class _Worker:
         while not self._poll.poll(1000 * TICK_SECONDS):
             if self._process.poll() is not None:  # a child that it forked may hold the pipe open
                 raise self._exit_error()
+            interrupts.check()
             row = self._row()
             ticks = ticks + 1 if row == previous_row else 0
             previous_row = row

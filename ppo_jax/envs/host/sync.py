@@ -7,17 +7,27 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.spaces import Box
 
 from ppo_jax import spaces
 from ppo_jax.envs.host import masks
+from ppo_jax.envs.host.checks import (
+    EnvApiError,
+    check_leaf,
+    checked_obs,
+    checked_reset,
+    checked_reward,
+    checked_step,
+    obs_leaves,
+)
 from ppo_jax.envs.host.commands import IDLE, STEP, SharedBuffers
 from ppo_jax.envs.host.reset_options import ResetOptionsWrapper
 from ppo_jax.envs.host.watchdog import EnvTimeout, Watchdog, describe_timeout
 from ppo_jax.errors import UsageError
+from ppo_jax.utils import interrupts, space_checks
 
-
-class EnvApiError(Exception):
-    """An EnvApiError means that the env broke Gymnasium's interface. Its message is a clause on how."""
+# By the kind of a buffer's dtype, the kinds of value that can be written to it and be checked there.
+_CHECKED_AFTERWARDS = {"f": "fiub", "i": "iub", "u": "b"}
 
 
 class EnvError(Exception):
@@ -46,7 +56,23 @@ class EnvSlice:
             name: (buffers.actions[name][span], leaf.dtype)
             for name, leaf in spaces.leaves(spec.action_space, "action").items()
         }
-        self._branch_starts = np.cumsum([0, *spaces.branches(spec.action_space)[:-1]])
+        self._check_mask = masks.MaskChecker(spec.action_space)
+        self._obs_leaves = spaces.leaves(spec.observation_space, "obs")
+        self._continuous_actions = {
+            name: (leaf, buffers.actions[name][span])
+            for name, leaf in spaces.leaves(spec.action_space, "action").items()
+            if isinstance(leaf, Box)
+        }
+        # A leaf of bytes is not among these, since it can hold nothing invalid.
+        self._observations = {
+            name: (
+                leaf,
+                buffers.obs[name][span],
+                None if isinstance(leaf, Box) else space_checks.bounds(leaf),
+            )
+            for name, leaf in self._obs_leaves.items()
+            if buffers.obs[name].dtype != np.uint8
+        }
 
     def make_envs(self, make: Callable[[], gymnasium.Env]) -> None:
         for row in self._rows:
@@ -56,9 +82,12 @@ class EnvSlice:
     def run(self) -> None:
         """Carries out each env's command. It runs for every step, so it looks up as little as it can."""
         buffers, first = self._buffers, self._rows.start
-        busy_row, observations, masked = buffers.busy_row, buffers.obs, self._spec.masked
+        busy_row, masked = buffers.busy_row, self._spec.masked
         rewards, terminations, truncations = buffers.reward, buffers.terminated, buffers.truncated
         write_obs = self._write_obs
+        for name, (box, view) in self._continuous_actions.items():
+            if not np.isfinite(view).all():
+                self._raise_for_bad_row(box, view, name, "was not stepped, since the policy gave")
         for row, env, command, action in zip(
             self._rows, self._envs, self._commands.tolist(), self._nested_actions(), strict=True
         ):
@@ -70,18 +99,28 @@ class EnvSlice:
                 self._reset(row, env)
                 continue
             obs, reward, terminated, truncated, info = checked_step(env.step(action))
-            rewards[row] = reward if isinstance(reward, float) else _as_float(reward)
+            rewards[row] = reward if isinstance(reward, float) else checked_reward(reward)
             if not (terminated or truncated):
                 terminations[row] = truncations[row] = False
-                write_obs(observations, row, obs)
+                write_obs(row, obs)
                 if masked:
                     self._write_mask(row, info)
                 continue
             terminations[row], truncations[row] = bool(terminated), not terminated
             if not terminated:
-                write_obs(buffers.final_obs, row, obs)
+                for name, value in checked_obs(self._spec.observation_space, obs).items():
+                    buffers.final_obs[name][row] = value
             buffers.advance_seed(row)
             self._reset(row, env)
+        for name, (leaf, view, limits) in self._observations.items():  # all envs at once, which is faster
+            if not (np.isfinite(view) if limits is None else (limits[0] <= view) & (view <= limits[1])).all():
+                self._raise_for_bad_row(leaf, view, name, "gave")
+
+    def _raise_for_bad_row(self, leaf: spaces.Leaf, view: np.ndarray, name: str, verb: str) -> None:
+        for row, command, value in zip(self._rows, self._commands, view, strict=True):
+            if command != IDLE and (problem := space_checks.invalid_value(leaf, value, name)):
+                self._buffers.busy_row[self._rows.start] = row
+                raise EnvApiError(f"{verb} {problem}")
 
     def close(self) -> None:
         while self._envs:
@@ -106,61 +145,34 @@ class EnvSlice:
         if isinstance(env, ResetOptionsWrapper):
             env.lesson = int(buffers.lesson[row])
         obs, info = checked_reset(env.reset(seed=int(buffers.seed[row])))
-        self._write_obs(buffers.obs, row, obs)
+        self._write_obs(row, obs)
         if self._spec.masked:
             self._mask_readers[row] = masks.find_reader(env, info)
             self._write_mask(row, info)
 
-    def _write_obs(self, views: Mapping[str, np.ndarray], row: int, obs: Any) -> None:
+    def _write_obs(self, row: int, obs: Any) -> None:
+        views = self._buffers.obs
         view = views.get("obs")
-        if view is not None and getattr(obs, "shape", None) == view.shape[1:]:
+        if view is not None and type(obs) is np.ndarray and _can_write(obs, view):
             view[row] = obs
             return
-        space = self._spec.observation_space
-        try:
-            for name, value in spaces.flatten(space, obs, "obs").items():
-                if np.shape(value) != views[name].shape[1:]:  # numpy would repeat it to fit
-                    raise EnvApiError(
-                        f"gave {name} of shape {np.shape(value)}, and its observation_space says "
-                        f"{views[name].shape[1:]}"
-                    )
-                views[name][row] = value
-        except (LookupError, TypeError, ValueError):
-            raise EnvApiError(f"gave the observation {obs!r:.200}, which does not fit {space}") from None
+        for name, value in obs_leaves(self._spec.observation_space, obs).items():
+            if not _can_write(value, views[name]):
+                check_leaf(self._obs_leaves[name], value, name)
+            views[name][row] = value
 
     def _write_mask(self, row: int, info: Mapping[str, Any]) -> None:
         assert self._buffers.mask is not None
-        read_mask, destination = self._mask_readers[row], self._buffers.mask[row]
-        if (raw_mask := read_mask and read_mask(info)) is None:
-            raise EnvApiError("gave an action mask at its first reset and none now. Give one at every step")
-        mask = masks.flattened(self._spec.action_space, raw_mask)
-        if mask.shape != destination.shape:
-            raise EnvApiError(
-                f"gave an action mask of {mask.size} values, and {self._spec.action_space} has "
-                f"{destination.size} choices"
-            )
-        if not np.logical_or.reduceat(mask, self._branch_starts).all():
-            raise EnvApiError("gave an action mask that allows no action. Allow one, or end the episode")
-        destination[:] = mask
+        read_mask = self._mask_readers[row]
+        self._buffers.mask[row] = self._check_mask(read_mask and read_mask(info))
 
 
-def checked_step(result: Any) -> tuple[Any, Any, Any, Any, Any]:
-    if not isinstance(result, tuple | list) or len(result) != 5:
-        raise EnvApiError("must return (obs, reward, terminated, truncated, info) from step")
-    return result  # type: ignore[return-value]
-
-
-def checked_reset(result: Any) -> tuple[Any, Mapping[str, Any]]:
-    if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], Mapping):
-        raise EnvApiError("must return (obs, info) from reset, where info is a dict")
-    return result[0], result[1]
-
-
-def _as_float(reward: Any) -> float:
-    try:
-        return float(np.asarray(reward).item())
-    except (TypeError, ValueError):
-        raise EnvApiError(f"gave the reward {reward!r:.200}, which is not one number") from None
+def _can_write(value: np.ndarray, view: np.ndarray) -> bool:
+    """Returns whether a value fits a row of `view` without a cast that could hide a mistake."""
+    dtype = value.dtype
+    return value.shape == view.shape[1:] and (
+        dtype is view.dtype or dtype.kind in _CHECKED_AFTERWARDS[view.dtype.kind] or dtype == view.dtype
+    )
 
 
 def describe_error(error: BaseException) -> str:
@@ -191,6 +203,7 @@ class Guard:
 
     def __call__(self, work: Callable[[], Any]) -> Any:
         self._calls += 1
+        self._watchdog.should_stop = interrupts.should_stop.get()
         try:
             self._inside = True
             return work()

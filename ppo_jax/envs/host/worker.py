@@ -24,16 +24,17 @@ def main(setup: dict[str, Any]) -> None:
         os.set_inheritable(descriptor, False)  # or the env's own children would keep the pipes open
     _die_with_the_trainer(files["lifeline"])
     # A scheduler signals every process of a job. The trainer needs this one until it has saved.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)
     faulthandler.enable(files["log"], all_threads=False)
     faulthandler.register(SHOW_STACK, files["log"], all_threads=False)
 
     from ppo_jax.envs.factory import EnvFactory
     from ppo_jax.envs.host.buffers import StepLayouts
+    from ppo_jax.envs.host.checks import EnvApiError
     from ppo_jax.envs.host.commands import SharedBuffers
     from ppo_jax.envs.host.probe import probe
-    from ppo_jax.envs.host.sync import EnvApiError, EnvSlice, describe_error
+    from ppo_jax.envs.host.sync import EnvSlice, describe_error
     from ppo_jax.spaces import BehaviorSpec
 
     layouts = StepLayouts(BehaviorSpec.from_json(setup["spec"]), setup["num_envs"])
@@ -43,7 +44,7 @@ def main(setup: dict[str, Any]) -> None:
     try:
         factory = EnvFactory.from_json(setup["factory"])
         expected = setup["fingerprint"]
-        if expected and probe(factory.make_host_env(), "It", None).fingerprint != expected:
+        if expected and probe(factory.make_host_env(), "It", None, on_warning=str).fingerprint != expected:
             raise EnvApiError("does not act the same when a new process imports it")
         envs.make_envs(factory.make_host_env)
         os.write(files["answers"], DONE)

@@ -94,13 +94,13 @@ class TrainProgram(Protocol):
         """Gives the compiled program the state of each run. None stands for a run that does not train."""
 
     def advance(self, iterations: int) -> Sequence[Metrics]:
-        """Dispatches so many iterations. If it raises, it has dispatched none."""
+        """Dispatches so many iterations. If it raises, as `Interrupted` too, it has dispatched none."""
 
     def snapshot(self) -> Sequence[Mapping[str, Any]]:
         """Returns a copy of the whole state, as named arrays."""
 
     def evaluate(self) -> Sequence[dict[str, EpisodeStats]]:
-        """Plays the evaluation's episodes with the present weights."""
+        """Plays the evaluation's episodes with the present weights, calling `interrupts.check` often."""
 
     def close(self) -> None:
         """Frees whatever it holds."""

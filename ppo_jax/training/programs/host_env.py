@@ -195,7 +195,9 @@ class HostEnvProgram(TrainProgram):
         }
         if needs_init:
             init = mesh.jit(self._init, (REPLICATED, REPLICATED, 0), axes)
-            lowered["init"] = init.lower(self._seed, traced, self._blank_observation)
+            # As shapes, since several processes cannot shard a numpy array.
+            observation = jax.eval_shape(lambda blank: blank, self._blank_observation)
+            lowered["init"] = init.lower(self._seed, traced, observation)
         if mesh.collectives.count > 1:
             lowered["snapshot"] = mesh.jit(named_arrays.to_arrays, (axes,), REPLICATED).lower(state)
         return [
@@ -221,7 +223,7 @@ class HostEnvProgram(TrainProgram):
             self._restore(start.saved)
         self._env_state = self._env.state_dict()
         if self._evaluator:
-            self._evaluator.launch(self._env)
+            self._evaluator.open(self._env)
 
     def _start(self, weights: Mapping[str, Weights]) -> None:
         self._env.set_lesson(int(self._lesson(None)))

@@ -1,6 +1,7 @@
 """This module holds the program for JAX envs, in which whole iterations run on the device."""
 
 import functools
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,12 +15,17 @@ from ppo_jax.algo.metrics import Metrics
 from ppo_jax.algo.ppo import MAX_ITERATIONS_PER_DISPATCH
 from ppo_jax.algo.self_play import self_play_behavior
 from ppo_jax.algo.state import TrainState
+from ppo_jax.envs import episode_rules
 from ppo_jax.run import named_arrays
 from ppo_jax.run.checkpoints import Arrays
 from ppo_jax.training.envs import JaxTrainingEnv
 from ppo_jax.training.mesh import EnvMesh
 from ppo_jax.training.programs.base import CompileJob, RunStart, TrainingSetup, TrainProgram
+from ppo_jax.utils import interrupts
 from ppo_jax.utils.collectives import FIRST_AXIS, REPLICATED
+from ppo_jax.utils.console import warn
+
+_EVALUATION_CALL_SECONDS = 0.1
 
 
 class JaxEnvProgram(TrainProgram):
@@ -49,6 +55,8 @@ class JaxEnvProgram(TrainProgram):
         self._state: Any = None
         self._traced: Any = None  # without `aux_data`, of which all runs share one copy
         self._aux_data: Any = None
+        self._has_warned_of_cut = False
+        self._evaluation_steps = 16  # in one call; it grows while calls are quick
 
     def check(self, saved: Arrays) -> None:
         named_arrays.check(self._abstract_state, saved)
@@ -76,7 +84,10 @@ class JaxEnvProgram(TrainProgram):
             init = setup.mesh.jit(self._init, REPLICATED, state_axes) if is_split else self._init
             self.lowered["init"] = init.lower(np.uint32(0), setup.traced)
         if setup.config.eval.enabled and jax.process_index() == 0:
-            self.lowered["evaluate"] = self._evaluation().lower(state.weights(), traced.env_params)
+            start, play = self._evaluation()
+            self.lowered["start_evaluation"] = start.lower(traced.env_params)
+            episodes = jax.eval_shape(start, traced.env_params)
+            self.lowered["evaluate"] = play.lower(state.weights(), traced.env_params, episodes, np.int32(1))
         self.lowered["snapshot"] = mesh.jit(self._over_runs(_copy_by_name), (state_axes,), run_axis).lower(
             state
         )
@@ -104,24 +115,43 @@ class JaxEnvProgram(TrainProgram):
 
     def evaluate(self) -> Sequence[dict[str, EpisodeStats]]:
         # A single run is evaluated on one device, and needs no other process.
-        arguments = self._setup.mesh.local((self._state.weights(), self._traced.env_params))
-        stats = self._compiled["evaluate"](*arguments)
-        return [stats] if self._num_runs is None else self._by_run(stats)
+        weights, params = self._setup.mesh.local((self._state.weights(), self._traced.env_params))
+        episodes, goes_on = self._compiled["start_evaluation"](params), True
+        while goes_on:  # in short calls, since a call cannot be interrupted
+            interrupts.check()
+            began = time.monotonic()
+            episodes, left = self._compiled["evaluate"](
+                weights, params, episodes, np.int32(self._evaluation_steps)
+            )
+            if (
+                goes_on := bool(np.asarray(left).any())
+            ) and time.monotonic() - began < _EVALUATION_CALL_SECONDS:
+                self._evaluation_steps = min(4 * self._evaluation_steps, 2**20)
+        if not self._has_warned_of_cut and np.asarray(episodes.playing).any():
+            self._has_warned_of_cut = True
+            warn(episode_rules.cut_warning())
+        return [episodes.totals] if self._num_runs is None else self._by_run(episodes.totals)
 
     def close(self) -> None:
         self._state = None
 
-    def _evaluation(self) -> Any:
-        """Returns the jitted evaluation, a function of the weights and the env's params."""
+    def _evaluation(self) -> tuple[Any, Any]:
+        """Returns the evaluator's `start` and `play`, jitted."""
         config, settings = self._setup.config, self._setup.config.eval
         assert settings.episodes is not None
         two_sided = self_play_behavior(config, self._env.splitter.agents)
         evaluator = Evaluator(self._env.eval_vector, settings.episodes, settings.seed, two_sided)
         policies = {name: learner.policy for name, learner in self._setup.ppo.learners.items()}
+        start = functools.partial(evaluator.start, policies)
         play = functools.partial(evaluator.play, policies, settings.sample)
         if self._num_runs is None:
-            return jax.jit(play)
-        return self._mesh.shard_map(jax.vmap(play), FIRST_AXIS, FIRST_AXIS)
+            return jax.jit(start), jax.jit(play)
+        start_all = jax.vmap(start, axis_size=self._num_runs // self._mesh.collectives.count)
+        in_axes = (FIRST_AXIS, FIRST_AXIS, FIRST_AXIS, REPLICATED)
+        return (
+            self._mesh.shard_map(start_all, FIRST_AXIS, FIRST_AXIS),
+            self._mesh.shard_map(jax.vmap(play, (0, 0, 0, None)), in_axes, FIRST_AXIS),
+        )
 
     def _compile(self, name: str) -> None:
         self._compiled[name] = self._setup.compile(self.lowered.pop(name), check_memory=name == "advance")

@@ -32,7 +32,7 @@ from ppo_jax.training.programs.base import CompileJob, RunStart, TrainProgram, r
 from ppo_jax.training.resume import ResumePlan
 from ppo_jax.training.run_setup import prepare_run
 from ppo_jax.training.signals import Signals, skip_exit_handlers
-from ppo_jax.utils import devices
+from ppo_jax.utils import devices, interrupts
 from ppo_jax.utils.console import muted, warn
 
 _SHORT_MESSAGE = 256  # bytes; a message that fits takes one exchange
@@ -141,11 +141,13 @@ class MultiHostProgram(TrainProgram):
     def load(self, starts: Sequence[RunStart | None]) -> None:
         self._leader.broadcast("compare", backends=self._backend_names)
         self._leader.broadcast("load")
-        self._program.load(starts)
+        with interrupts.interruptible(None):  # the followers would wait for this process
+            self._program.load(starts)
 
     def advance(self, iterations: int) -> Sequence[Metrics]:
         self._leader.broadcast("advance", iterations=iterations)
-        return self._program.advance(iterations)
+        with interrupts.interruptible(None):
+            return self._program.advance(iterations)
 
     def snapshot(self) -> Sequence[Mapping[str, Any]]:
         self._leader.broadcast("snapshot")

@@ -75,7 +75,8 @@ def test_a_signal_to_one_stops_both_a_kill_ends_the_other_and_a_rerun_continues_
 def test_host_envs_are_shared_out_and_their_episodes_resume_in_one_process(tmp_path):
     settings = {"env": {"id": "gymnasium:CartPole-v1", "workers": 0}, "total_steps": 8 * BATCH}
     small.train(alone := tmp_path / "alone", settings)
-    small.train(run := tmp_path / "run", settings, stop_at_step=2 * BATCH)
+    finish(run := tmp_path / "run", f"--stop-at-step={BATCH}", **settings)
+    small.train(run, settings, stop_at_step=2 * BATCH)
     said = finish(run, f"--stop-at-step={5 * BATCH}", **settings)
     assert "Replaying" not in said[0][1] and small.record(run)["process_count"] == 2
     small.train(run, settings)

@@ -111,6 +111,10 @@ def _pool(
     other_axes = [axis for axis in range(x.ndim) if axis not in pooled_axes]  # as batch and channels
     x = _merge_axes(g, x, [other_axes[:1], other_axes[1:], *([axis] for axis in pooled_axes)])
     kernel = [window_dimensions[axis] for axis in pooled_axes]
+    pads = [padding[axis] for axis in pooled_axes]
+    if op == "AveragePool":  # Unity's engine ignores count_include_pad, so the zeros are added here
+        x = pad(g, x, g.constant(0, x.dtype), [(0, 0, 0), (0, 0, 0), *((low, high, 0) for low, high in pads)])
+        pads = [(0, 0)] * len(pads)
     pool = partial(
         g.op,
         op,
@@ -118,9 +122,9 @@ def _pool(
         (*x.shape[:2], *(out.shape[axis] for axis in pooled_axes)),
         kernel_shape=kernel,
         strides=[window_strides[axis] for axis in pooled_axes],
-        pads=_onnx_pads([padding[axis] for axis in pooled_axes]),
+        pads=_onnx_pads(pads),
     )
-    result = pool() if op == "MaxPool" else g.map("Mul", pool(count_include_pad=1), math.prod(kernel))
+    result = pool() if op == "MaxPool" else g.map("Mul", pool(), math.prod(kernel))
     result = g.reshape(result, tuple(out.shape[axis] for axis in other_axes + pooled_axes))
     return g.transpose(result, np.argsort(other_axes + pooled_axes).tolist())
 

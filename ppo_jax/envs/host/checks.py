@@ -1,0 +1,64 @@
+"""This module checks what a Gymnasium env returns, before anything is cast to fit."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from ppo_jax import spaces
+from ppo_jax.utils import space_checks
+
+NEW_INTERFACE = (
+    "Write reset(self, *, seed=None, options=None), which returns (obs, info), and step(self, action), "
+    "which returns (obs, reward, terminated, truncated, info)"
+)
+
+
+class EnvApiError(Exception):
+    """An EnvApiError means that the env broke Gymnasium's interface. Its message is a clause on how."""
+
+
+def checked_step(result: Any) -> tuple[Any, Any, Any, Any, Any]:
+    if not isinstance(result, tuple | list) or len(result) != 5:
+        is_old = isinstance(result, tuple) and len(result) == 4
+        hint = ". It returns four values, as in old Gym" if is_old else ""
+        raise EnvApiError(f"must return (obs, reward, terminated, truncated, info) from step{hint}")
+    return result  # type: ignore[return-value]
+
+
+def checked_reset(result: Any) -> tuple[Any, Mapping[str, Any]]:
+    if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], Mapping):
+        raise EnvApiError("must return (obs, info) from reset, where info is a dict")
+    return result[0], result[1]
+
+
+def checked_reward(reward: Any) -> float:
+    try:
+        return float(np.asarray(reward).item())
+    except (TypeError, ValueError):
+        raise EnvApiError(f"gave the reward {reward!r:.200}, which is not one number") from None
+
+
+def obs_leaves(space: Space, obs: Any, name: str = "obs") -> dict[str, np.ndarray]:
+    """Returns an observation's leaves as arrays, in the dtypes that the env gave."""
+    try:
+        return {path: np.asarray(leaf) for path, leaf in spaces.flatten(space, obs, name).items()}
+    except (LookupError, TypeError, ValueError):
+        raise EnvApiError(f"gave the observation {obs!r:.200}, which does not fit {space}") from None
+
+
+def check_leaf(leaf: spaces.Leaf, value: np.ndarray, name: str) -> None:
+    """Raises unless `value` is one value that the leaf can hold."""
+    if value.shape != leaf.shape:  # numpy would repeat it to fit
+        raise EnvApiError(f"gave {name} of shape {value.shape}, and its observation_space says {leaf.shape}")
+    if problem := space_checks.invalid_value(leaf, value, name):
+        raise EnvApiError(f"gave {problem}")
+
+
+def checked_obs(space: Space, obs: Any, name: str = "obs") -> dict[str, np.ndarray]:
+    """Returns an observation's leaves, once each has been checked."""
+    values = obs_leaves(space, obs, name)
+    for path, leaf in spaces.leaves(space, name).items():
+        check_leaf(leaf, values[path], path)
+    return values

@@ -1,0 +1,101 @@
+"""This module looks through a Gymnasium env's wrappers for what training or the model would get wrong."""
+
+import inspect
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+from gymnasium.spaces import Dict
+
+from ppo_jax.envs.host import masks
+from ppo_jax.envs.host.checks import NEW_INTERFACE
+from ppo_jax.errors import UsageError
+
+# Gymnasium's wrappers that keep running statistics, and the setting of `ppo` that does the same.
+_NORMALIZERS = {"NormalizeObservation": "normalize_obs", "NormalizeReward": "normalize_reward"}
+# These do the same to raw values as to normalized ones.
+_SCALE_FREE = {
+    *_NORMALIZERS,
+    *("FlattenObservation", "FrameStackObservation", "TimeAwareObservation", "TimeLimit"),
+    *("ClipAction", "RescaleAction", "RecordEpisodeStatistics"),
+}
+
+
+def layers(env: gymnasium.Env) -> list[gymnasium.Env]:
+    """Returns an env's wrappers, outermost first, and then the env inside them."""
+    return [env, *layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
+
+
+def time_limit(env: gymnasium.Env) -> int | None:
+    """Returns the shortest limit among an env's `TimeLimit` wrappers, or None if it has none."""
+    limits = [layer for layer in layers(env) if isinstance(layer, gymnasium.wrappers.TimeLimit)]
+    return min((int(wrapper._max_episode_steps) for wrapper in limits), default=None)
+
+
+def refuse_old_interface(env: gymnasium.Env, label: str) -> None:
+    """Raises UsageError if any layer's `reset` does not take what it will be given."""
+    for depth, layer in enumerate(layers(env)):
+        try:
+            inspect.signature(layer.reset).bind(seed=0, **{"options": None} if depth else {})
+        except TypeError:
+            raise UsageError(
+                f"{label} has old Gym's interface: {type(layer).__name__}.reset does not take seed and "
+                f"options. {NEW_INTERFACE}."
+            ) from None
+
+
+def hidden_mask(env: gymnasium.Env, label: str) -> str | None:
+    """Returns a warning if the env has an action mask in its observation that a wrapper has removed.
+
+    The caller has found no mask at the outermost layer.
+    """
+    stack = layers(env)
+    for wrapper, inner in itertools.pairwise(stack):
+        if isinstance(space := inner.observation_space, Dict) and masks.KEY in space.spaces:
+            name = type(wrapper).__name__
+            return (
+                f"{name} hides the {masks.KEY} in the observations of {label}, so masked actions will be "
+                f'taken. Leave {name} out, since the trainer takes a Dict, or give info["{masks.KEY}"] too.'
+            )
+    return None
+
+
+def running_normalizers(env: gymnasium.Env) -> list[str]:
+    """Returns the names of the env's wrappers that normalize by statistics which they go on updating."""
+    return [
+        name
+        for layer in layers(env)
+        for name in _NORMALIZERS
+        if isinstance(layer, getattr(gymnasium.wrappers, name)) and layer.update_running_mean
+    ]
+
+
+def needed_by_the_model(env: gymnasium.Env) -> list[str]:
+    """Returns the names of the wrappers that change observations or actions, innermost first."""
+    changing = (gymnasium.ObservationWrapper, gymnasium.ActionWrapper)
+    return [
+        type(layer).__name__
+        for layer in reversed(layers(env))
+        if isinstance(layer, gymnasium.Wrapper)
+        and (
+            isinstance(layer, changing)
+            or (layer.observation_space, layer.action_space)
+            != (layer.env.observation_space, layer.env.action_space)
+        )
+    ]
+
+
+def replaceable_normalizers(entries: Sequence[Any]) -> dict[int, str]:
+    """Finds the entries of `env.wrappers` whose work the trainer's own normalizers can take over.
+
+    Returns the setting that does so, by the entry's index. A normalizer is not among them if a later wrapper,
+    such as one that clips, may depend on its scale.
+    """
+    addresses = [str(next(iter(entry), "") if isinstance(entry, dict) else entry) for entry in entries]
+    names = [address.rpartition(":")[2] if address.startswith("gymnasium.") else "" for address in addresses]
+    return {
+        index: _NORMALIZERS[name]
+        for index, name in enumerate(names)
+        if name in _NORMALIZERS and _SCALE_FREE.issuperset(names[index:])
+    }

@@ -1,0 +1,172 @@
+"""This module reads and writes the files of a mirror. It is the only module that uses fsspec.
+
+A mirror holds what its manifest lists. The manifest is written last, in one piece, and the checkpoints and
+log parts that it lists are named after their contents. So an upload that is cut short changes nothing.
+"""
+
+import contextlib
+import hashlib
+import json
+import posixpath
+import re
+import urllib.parse
+import uuid
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ppo_jax.errors import UsageError
+from ppo_jax.run import index
+from ppo_jax.utils.json import read_record, record_text
+
+MANIFEST = "mirror.json"
+OWNER = "owner.json"
+_DRAFT = ".partial"
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+
+Manifest = dict[str, Any]  # docs/mirror.md lists the keys
+
+
+def check_url(url: str) -> None:
+    """Refuses a URL that is mistyped or holds a secret. The message never repeats the latter."""
+    if "?" in url or re.search(r"://[^/@]*:[^@]*@", url):
+        raise UsageError(
+            "The mirror's URL holds a password or a query, which would be stored with the run's settings. "
+            "Give credentials in the environment, or in the cloud's own configuration files."
+        )
+    if not url.strip() or re.match(r"\w{2,}:(?!//|:)", url):
+        raise UsageError(f"The mirror {url!r} is not a URL. Write one such as s3://bucket/runs/a.")
+    if urllib.parse.urlsplit(url).scheme in _EXTRAS and not re.match(r"\w+://[^/]", url):
+        raise UsageError(f"The mirror {url} names no bucket. Write one such as s3://bucket/runs/a.")
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+class Store:
+    """A Store is the place that a mirror's URL names. Names are relative to it, with forward slashes.
+
+    Its methods raise whatever the file system raises, which is not always an `OSError`.
+    """
+
+    def __init__(self, url: str) -> None:
+        import fsspec
+
+        check_url(url)
+        self.url = url
+        try:
+            self._files, root = fsspec.core.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
+        except ImportError as error:
+            extra = _EXTRAS.get(url.partition(":")[0])
+            hint = f"Run: pip install 'ppo-jax[{extra}]'" if extra else str(error)
+            raise UsageError(f"{url} needs a package that is not installed. {hint}") from None
+        except ValueError as error:
+            raise UsageError(
+                f"{url} cannot be a mirror: {error}. Give an s3://, gs:// or fsspec URL."
+            ) from None
+        self._root = root.rstrip("/")
+
+    def names(self) -> set[str]:
+        """Lists all files."""
+        return {posixpath.relpath(path, self._root) for path in self._files.find(self._root)}
+
+    def read(self, name: str) -> bytes:
+        return self._files.cat_file(self._path(name))
+
+    def write(self, contents: Mapping[str, bytes]) -> None:
+        """Uploads files, side by side where the file system can."""
+        by_path = {self._path(name): data for name, data in contents.items()}
+        if not self._files.async_impl:  # an object store has no folders, and would make a mistyped bucket
+            for folder in set(map(posixpath.dirname, by_path)):
+                self._files.makedirs(folder, exist_ok=True)
+        self._files.pipe(by_path)
+
+    def publish(self, name: str, data: bytes) -> None:
+        """Replaces a file, so that a reader gets the old one or the new one."""
+        if self._files.async_impl:  # an object appears whole or not at all
+            return self.write({name: data})
+        self.write({(draft := posixpath.join(posixpath.dirname(name), f".{uuid.uuid4().hex}{_DRAFT}")): data})
+        self._files.mv(self._path(draft), self._path(name))
+
+    def delete(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._files.rm_file(self._path(name))
+            with contextlib.suppress(OSError):  # at the first folder that is not empty
+                while not self._files.async_impl and (name := posixpath.dirname(name)):
+                    self._files.rmdir(self._path(name))
+
+    def manifest(self) -> Manifest | None:
+        """Returns the manifest, or None if nothing is mirrored here yet."""
+        try:
+            manifest = read_record(self.read(MANIFEST))
+            index.check_format(manifest, self.url)
+            if not all(map(_is_inside, listed_names(manifest))):
+                raise ValueError
+        except FileNotFoundError:
+            return None
+        except UsageError:
+            raise
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise UsageError(
+                f"{self.url}/{MANIFEST} is damaged, or is another program's. Give another checkpoint.mirror."
+            ) from None
+        return manifest
+
+    def commit(self, manifest: Manifest) -> None:
+        self.publish(MANIFEST, record_text(manifest).encode())
+
+    def owner(self) -> str | None:
+        """Returns the `start_id` of the trainer that claimed the mirror last."""
+        try:
+            return json.loads(self.read(OWNER))["start_id"]
+        except FileNotFoundError:
+            return None
+
+    def claim(self, start_id: str) -> None:
+        self.publish(OWNER, json.dumps({"start_id": start_id}).encode())
+
+    def check_vacant(self) -> None:
+        """Raises UsageError if a place without a manifest holds files that no trainer has put there."""
+        names = {name for name in self.names() if name != "." and not name.endswith(_DRAFT)}
+        if names and OWNER not in names:
+            raise UsageError(
+                f"{self.url} is not empty (it holds {min(names)}) and is not a mirror, so it was left alone. "
+                "Give checkpoint.mirror a place of its own."
+            )
+
+    def check_writable(self) -> None:
+        self.write({(draft := f".{uuid.uuid4().hex}{_DRAFT}"): b"{}"})
+        self.delete([draft])
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+
+def checkpoint_folder(step: int, checksums: bytes) -> str:
+    """Returns a checkpoint's folder in the mirror, which differs for another one of the same step."""
+    return f"checkpoints/{step}-{sha256(checksums)[:8]}"
+
+
+def listed_names(manifest: Manifest) -> set[str]:
+    """Returns the names of all files that a manifest lists."""
+    names = {f"{entry['folder']}/{name}" for entry in manifest["checkpoints"] for name in entry["files"]}
+    return names | set(manifest["models"]) | {part for parts in manifest["logs"].values() for part in parts}
+
+
+def is_ours(name: str) -> bool:
+    """Returns whether a trainer writes files of such a name, and so may delete this one."""
+    return bool(re.fullmatch(rf"(checkpoints|exports|logs)/.+|policy[^/]*\.onnx|\.\w+\{_DRAFT}", name))
+
+
+def newest_step(manifest: Manifest | None) -> int:
+    """Returns the step of a mirror's newest checkpoint, or 0 if it has none."""
+    return max((entry["step"] for entry in manifest["checkpoints"]), default=0) if manifest else 0
+
+
+def describe_failure(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200].rstrip('.')}"
+
+
+def _is_inside(name: str) -> bool:
+    """Returns whether a name stays in the run's directory when it is downloaded, whoever wrote it."""
+    return is_ours(name) and not re.search(r"(^|/)\.\.(/|$)|//|[\\:]", name)

@@ -1,0 +1,83 @@
+"""This module keeps a run with its env: a changed task gets a new directory, or a refusal that names it."""
+
+import dataclasses
+import glob
+import itertools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ppo_jax.config.schema import Config
+from ppo_jax.envs.identity.compare import compare
+from ppo_jax.errors import UsageError
+from ppo_jax.run import directory
+from ppo_jax.run.changes import Change
+from ppo_jax.run.directory import RunDirectory
+from ppo_jax.training.request import RunRequest
+
+_MAX_NAMED = 6
+_OTHERWISE = "If it is another task, give another --run-dir."
+
+
+class EnvChanges(NamedTuple):
+    """EnvChanges say how an env differs from that of a stored run, and what could not be told."""
+
+    changes: list[Change]
+    warnings: list[str]
+
+
+def find_changes(request: RunRequest, config: Config, record: Mapping[str, Any], where: object) -> EnvChanges:
+    """Compares the env that `config` builds with the one recorded by the run or checkpoint at `where`."""
+    stored, label = record.get("env_identity"), request.env.label(config)
+    if request.env.is_stock(config):
+        return EnvChanges([], [])
+    if not (current := request.env.identity(config)):
+        return EnvChanges([], [f"{label} could not be built and tried, so it was not compared with {where}."])
+    changes, doubts, is_complete = compare(stored, current) if stored else ([], [], False)
+    warnings = []
+    if not is_complete and record["env_code"] != (code := request.env.code_digest(config)):
+        changes.append((f"the code of {label}", str(record["env_code"])[:8], str(code)[:8]))
+    elif not is_complete:
+        cause = "on another version of Python" if stored else "by a version of ppo_jax that did not record it"
+        warnings.append(
+            f"Not all of {label} can be compared with {where}, which was saved {cause}. {_OTHERWISE}"
+        )
+    if doubts:
+        listed = "; ".join(str(Change(*doubt)) for doubt in doubts[:_MAX_NAMED])
+        warnings.append(
+            f"{label} differs from the env of {where} in {listed}. That may be harmless. {_OTHERWISE}"
+        )
+    return EnvChanges([Change(*change) for change in changes[:_MAX_NAMED]], warnings)
+
+
+def refuse_changes(changes: list[Change], where: object) -> None:
+    """Raises UsageError if there are any."""
+    if changes:
+        raise UsageError(
+            "\n  ".join([f"The env is not the one that {where} was trained in:", *map(str, changes)])
+            + "\nPass --allow-changes to continue in it, or give another --run-dir for a new run."
+        )
+
+
+def locate(request: RunRequest) -> RunRequest:
+    """Returns the request with the default directory of its own env.
+
+    The default name follows the settings and the env's file. Envs that differ in anything else share that
+    name, and all but the first add -2, -3 and so on.
+    """
+    if not request.default_name:
+        return request
+    first, notes = request.run_dir, []
+    numbered = sorted(first.parent.glob(f"{glob.escape(first.name)}-[0-9]*"))
+    for path in filter(directory.is_run, [first, *numbered]):
+        run = RunDirectory.open(path)
+        stored = run.config().env.model_copy(update={"id": request.config.env.id})
+        config = request.config.model_copy(update={"env": stored})
+        if not (changes := find_changes(request, config, run.record, path).changes):
+            return dataclasses.replace(request, run_dir=path)
+        notes.append(
+            f"This is a new run, since the env is not that of {path} ({changes[0]}). To continue that run, "
+            f"add --run-dir {path} --allow-changes"
+        )
+    names = (first.with_name(f"{first.name}-{number}") for number in itertools.count(2))
+    vacant = next(path for path in itertools.chain([first], names) if not directory.is_run(path))
+    return dataclasses.replace(request, run_dir=vacant, notes=tuple(notes[-1:]))

@@ -1,0 +1,106 @@
+"""This module brings a run back from its mirror before training, if the mirror is ahead of this machine."""
+
+import concurrent.futures
+import os
+import threading
+import time
+from pathlib import Path
+
+from ppo_jax.config.schema import Config
+from ppo_jax.errors import TrainingError, UsageError
+from ppo_jax.run import directory
+from ppo_jax.run.directory import RunDirectory
+from ppo_jax.run.mirror import download
+from ppo_jax.run.mirror.store import Manifest, Store, newest_step
+from ppo_jax.training import resume
+from ppo_jax.training.request import RunRequest
+from ppo_jax.utils import files, interrupts
+from ppo_jax.utils.console import info, warn
+from ppo_jax.utils.units import format_duration
+
+WAIT_SECONDS = 10.0  # for a mirror's answer, if this machine has a checkpoint to go on from
+
+
+def restore_from_mirror(request: RunRequest) -> bool:
+    """Downloads what the run's mirror is ahead by. Returns whether the mirror could be read.
+
+    Nothing is written unless the request may continue the mirror's run.
+    """
+    path = request.run_dir
+    local = RunDirectory.open(path) if directory.is_run(path) else None
+    is_given = "mirror" in request.config.checkpoint.model_fields_set
+    if (url := (request.config if is_given or not local else local.config()).checkpoint.mirror) is None:
+        return True
+    store, kept = Store(url), local.checkpoints(verify=True) if local else []
+    if Path(os.path.realpath(os.path.expanduser(url.removeprefix("file://")))).is_relative_to(path.resolve()):
+        raise UsageError(
+            f"The mirror {url} is inside the run's directory. Give it a place that outlives that."
+        )
+    try:
+        manifest = _read_manifest(store, WAIT_SECONDS if kept else None)
+    except TrainingError as error:
+        if not kept:  # a new start might replace a long run
+            raise
+        warn(f"{error} Training goes on from this machine's checkpoint.")
+        return False
+    if not manifest:
+        return True
+    record = manifest["run"]
+    if newest_step(manifest):
+        _refuse_another_run(request, url, record, local.record if local and kept else None)
+    if record["status"] == "running" and record["start_id"] != (local and local.record.get("start_id")):
+        warn(
+            f"Another trainer wrote to {url} {format_duration(max(time.time() - manifest['updated'], 0))} "
+            f"ago, and did not sign off. This one takes over, and that one stops if it is still running."
+        )
+    if newest_step(manifest) > (kept[-1].step if kept else 0):
+        if not local:
+            directory.check_vacant(path)
+        resume.check_continues(request, Config(**record["settings"]), record, f"the run in the mirror {url}")
+        with directory.locked(path), download.reaching(store):
+            info(f"Downloading {path} at step {newest_step(manifest):,} from {url}.")
+            files.remove_partial_files(path)
+            download.download(store, manifest, path)
+    return True
+
+
+def _read_manifest(store: Store, patience: float | None) -> Manifest | None:
+    """Reads on another thread, since a client may retry for minutes. An empty place is checked for use."""
+    answer: concurrent.futures.Future[Manifest | None] = concurrent.futures.Future()
+
+    def read() -> None:
+        try:
+            if not (manifest := store.manifest()):
+                store.check_vacant()
+                store.check_writable()
+            answer.set_result(manifest)
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=read, name="ppo_jax mirror", daemon=True).start()
+    began = time.monotonic()
+    with download.reaching(store):
+        while not concurrent.futures.wait([answer], 0.05).done:
+            interrupts.check()
+            if patience and time.monotonic() - began > patience:
+                raise TimeoutError(f"no answer in {patience:g} s")
+        return answer.result()
+
+
+def _refuse_another_run(
+    request: RunRequest, url: str, record: Manifest, local_record: Manifest | None
+) -> None:
+    if local_record:
+        is_same = local_record["run_id"] == record["run_id"]
+    else:  # a branch has its parent's settings, and must not be taken for it
+        sources = {"init_from": request.init_from, "resume_from": request.resume_from}
+        is_same = all(
+            Path(os.path.abspath(path)).name == Path(record["origin"].get(key, "")).name
+            for key, path in sources.items()
+            if path
+        )
+    if not is_same:
+        raise UsageError(
+            f"The mirror {url} holds another run than {request.run_dir}, and was left alone. Give this run a "
+            "checkpoint.mirror of its own, or continue the mirror's run in a new --run-dir."
+        )

@@ -1,0 +1,258 @@
+"""These tests take runs through a mirror on a real S3 server."""
+
+import contextlib
+import json
+import shutil
+import threading
+import time
+import uuid
+
+import pytest
+
+import ppo_jax as pj
+from bench import s3_server
+from ppo_jax.__main__ import main
+from ppo_jax.run import directory
+from ppo_jax.run.directory import RunDirectory
+from ppo_jax.run.mirror import download, upload
+from ppo_jax.run.mirror.store import Store, listed_names, newest_step
+from ppo_jax.run.mirror.upload import MirrorThread
+from tests.training import small
+from tests.training.small import BATCH
+
+pytestmark = pytest.mark.skipif(not s3_server.is_available(), reason="needs rclone 1.65 or later")
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    server = s3_server.S3Server(tmp_path_factory.mktemp("s3"))
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def url(server, monkeypatch):
+    for name, value in (server.environment | {"AWS_MAX_ATTEMPTS": "1"}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
+    return f"s3://{s3_server.BUCKET}/{uuid.uuid4().hex}"
+
+
+@contextlib.contextmanager
+def outage(server):
+    server.stop()
+    try:
+        yield
+    finally:
+        server.start()
+
+
+def train(run, url, settings=None, **options):
+    return small.train(run, {"checkpoint": {"mirror": url}, **(settings or {})}, **options)
+
+
+def mirror_as_it_is(run, url):
+    """Uploads a stopped run without training it."""
+    return train(run, url, stop_at_step=1)
+
+
+def objects(url):
+    store = Store(url)
+    return {name: store.read(name) for name in store.names()}
+
+
+def follow(run, url):
+    opened = RunDirectory.open(run)
+    opened.save(start_id=uuid.uuid4().hex)
+    return MirrorThread(Store(url), opened, opened.checkpoints(), was_read=True)
+
+
+def test_an_empty_machine_continues_exactly_and_the_mirror_keeps_what_the_run_keeps(
+    run, unbroken, url, tmp_path
+):
+    mirror_as_it_is(run, url)
+    train(second := tmp_path / "second", url, stop_at_step=18 * BATCH)
+    assert train(run, url).status == "finished"  # the first machine is back, and behind
+    assert [restart["step"] for restart in small.record(run)["restarts"]] == [13 * BATCH, 18 * BATCH]
+    small.assert_same(run, unbroken)
+    third = tmp_path / "third"
+    assert train(third, url).status == "finished"
+    small.assert_same(third, unbroken)
+    small.assert_tidy(third)
+
+    manifest, stored = Store(url).manifest(), objects(url)
+    assert [entry["step"] for entry in manifest["checkpoints"]] == small.steps(run)
+    assert set(stored) == listed_names(manifest) | {"mirror.json", "owner.json"}
+    assert stored["policy.onnx"] == (unbroken / "policy.onnx").read_bytes()
+    written = [*stored.values(), *small.contents(second).values()]
+    assert not any(
+        secret.encode() in data for data in written for secret in (s3_server.KEY, s3_server.SECRET)
+    )
+
+
+def test_commands_take_the_url(run, url, tmp_path, capsys):
+    mirror_as_it_is(run, url)
+    before, reports = objects(url), []
+    for source in (str(run), url):
+        for command in (["status"], ["evaluate", "--episodes", "3"]):
+            capsys.readouterr()
+            assert main([*command, source, "--json"]) == 0
+            reports.append(json.loads(capsys.readouterr().out))
+    assert (
+        reports[2]["run_dir"] == url and reports[0]["mirror"]["complete"] and reports[2]["mirror"]["complete"]
+    )
+    assert all(
+        reports[0][key] == reports[2][key] for key in ("step", "checkpoints", "episode_return", "rerun")
+    )
+    assert reports[1] == reports[3]
+    assert main(["export", url, "-o", str(tmp_path / "a.onnx")]) == 0
+    assert (tmp_path / "a.onnx").read_bytes() == (run / "policy.onnx").read_bytes()
+    assert pj.load_policy(url).step == 13 * BATCH and objects(url) == before
+    assert main(["status", f"{url}-other"]) == 2 and "holds no run" in capsys.readouterr().err
+
+
+def test_an_upload_cut_at_any_write_leaves_a_whole_checkpoint(run, unbroken, url, tmp_path, monkeypatch):
+    """The mirror goes from step 13 to 24, and after each of its changes a new machine downloads it."""
+    monkeypatch.setattr(upload, "LOG_PART_BYTES", 4096)
+    assert follow(run, url).close(time.monotonic() + 60) is None
+    later = shutil.copytree(unbroken, tmp_path / "later")
+    RunDirectory.open(later).save(run_id=small.record(run)["run_id"])
+    seen = []
+
+    def checking(method):
+        def change(store, argument):
+            for part in argument.items() if isinstance(argument, dict) else argument:
+                method(store, dict([part]) if isinstance(argument, dict) else [part])
+                manifest = store.manifest()
+                if manifest not in seen or not store.names() >= {
+                    x for x in listed_names(manifest) if "onnx" not in x
+                }:
+                    seen.append(manifest)
+                    (copy := tmp_path / f"copy-{len(seen)}").mkdir()
+                    download.download(store, manifest, copy)
+
+        return change
+
+    monkeypatch.setattr(Store, "write", checking(Store.write))
+    monkeypatch.setattr(Store, "delete", checking(Store.delete))
+    assert follow(later, url).close(time.monotonic() + 60) is None
+    assert [newest_step(manifest) for manifest in seen][:2] == [13 * BATCH, 24 * BATCH]
+    assert all(newest_step(manifest) == 24 * BATCH for manifest in seen[1:])
+    assert small.steps(tmp_path / "copy-1") == small.steps(run)
+    assert len(seen[1]["logs"]["metrics.jsonl"]) > 2
+    assert (tmp_path / "copy-2/metrics.jsonl").read_bytes() == (later / "metrics.jsonl").read_bytes()
+
+
+def test_training_goes_on_through_an_outage_and_the_mirror_catches_up(run, unbroken, url, server, capsys):
+    mirror_as_it_is(run, url)
+
+    class Outage(pj.Callback):
+        def on_start(self, *_):
+            server.stop()
+
+        def on_metrics(self, row):
+            if row["iteration"] == 24:
+                threading.Timer(2, server.start).start()
+
+    assert train(run, url, callbacks=[Outage()]).status == "finished"
+    said = capsys.readouterr()
+    assert said.err.count("cannot be written") == 1 and "has caught up" in said.out
+    assert newest_step(Store(url).manifest()) == 24 * BATCH
+
+
+def test_a_mirror_that_stays_behind_fails_the_run_and_a_rerun_completes_it(
+    run, url, server, monkeypatch, capsys, tmp_path
+):
+    monkeypatch.setattr(upload, "PATIENCE_SECONDS", 1.0)
+    with outage(server):
+        with pytest.raises(pj.TrainingError, match="is not complete"):
+            mirror_as_it_is(run, url)
+        with pytest.raises(pj.TrainingError, match="cannot be used"):  # and does not start from step 0
+            train(tmp_path / "empty", url)
+    assert main(["status", str(run)]) == 0 and "NOT complete" in capsys.readouterr().out
+    assert not (tmp_path / "empty").exists()
+    monkeypatch.setattr(upload, "PATIENCE_SECONDS", 30.0)
+    mirror_as_it_is(run, url)
+    assert small.record(run)["mirror_complete"] and newest_step(Store(url).manifest()) == 13 * BATCH
+
+
+def test_another_runs_mirror_is_left_alone(run, unbroken, url, tmp_path):
+    mirror_as_it_is(run, url)
+    before = objects(url)
+    with pytest.raises(pj.UsageError, match="holds another run"):
+        train(shutil.copytree(unbroken, tmp_path / "other"), url)
+    with pytest.raises(pj.UsageError, match=r"(?s)in the mirror.*seed: 0 -> 1"):
+        train(tmp_path / "new", url, {"seed": 1})
+    with pytest.raises(pj.UsageError, match="holds another run"):
+        train(tmp_path / "new", url, resume_from=run)
+    with pytest.raises(pj.UsageError, match="is not empty"):
+        train(tmp_path / "new", f"{url}/checkpoints")
+    assert objects(url) == before and not (tmp_path / "new").exists()
+
+
+def test_of_two_trainers_the_earlier_one_stops(run, url, tmp_path):
+    earlier = follow(run, url)
+    while not Store(url).manifest():
+        time.sleep(0.02)
+    assert follow(shutil.copytree(run, tmp_path / "copy"), url).close(time.monotonic() + 60) is None
+    before = objects(url)
+    assert earlier.close(time.monotonic() + 60)
+    with pytest.raises(pj.TrainingError, match="Another trainer has taken over"):
+        earlier.check()
+    assert objects(url) == before
+
+
+def test_a_damaged_checkpoint_in_the_mirror_is_passed_over(run, url, tmp_path, capsys):
+    mirror_as_it_is(run, url)
+    store = Store(url)
+    entries = store.manifest()["checkpoints"]
+    store.write({f"{entries[-1]['folder']}/checkpoint.json": b"{}"})
+    assert pj.load_policy(url).step == entries[-2]["step"] and "is damaged" in capsys.readouterr().err
+    store.delete(f"{entry['folder']}/SHA256SUMS" for entry in entries)
+    for _ in range(2):
+        with pytest.raises(pj.UsageError, match=r"No checkpoint in the mirror .* is intact"):
+            train(tmp_path / "new", url)
+
+
+def test_a_manifest_cannot_name_a_file_outside_the_run(run, url):
+    mirror_as_it_is(run, url)
+    manifest = Store(url).manifest()
+    manifest["checkpoints"][0]["files"].append("../../../escaped")
+    Store(url).commit(manifest)
+    with pytest.raises(pj.UsageError, match="is damaged, or is another program's"):
+        pj.load_policy(url)
+
+
+def test_a_folder_can_be_a_mirror_and_a_branch_does_not_inherit_it(run, tmp_path):
+    train(run, folder := str(tmp_path / "shared/a"), stop_at_step=14 * BATCH)
+    assert pj.load_policy(f"file://{folder}").step == 14 * BATCH
+    small.train(tmp_path / "branch", resume_from=run, stop_at_step=1)
+    assert small.record(tmp_path / "branch")["settings"]["checkpoint"]["mirror"] is None
+
+
+@pytest.mark.parametrize(
+    ("mirror", "message"),
+    [
+        ("s3://mistyped-bucket/a", "cannot be used"),
+        ("s3:/runs/a", "is not a URL"),
+        ("s4://runs/a", "cannot be a mirror"),
+        ("sftp://me:hunter2@127.0.0.1/a", "holds a password"),
+    ],
+)
+def test_a_bad_url_is_refused_before_anything_is_written(url, server, tmp_path, mirror, message):
+    with pytest.raises(pj.UsageError, match=message) as refusal:
+        train(tmp_path / "run", mirror)
+    assert "hunter2" not in str(refusal.value) and not (tmp_path / "run").exists()
+    assert not (server.folder / "mistyped-bucket").exists()
+
+
+def test_a_url_is_no_run_directory(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for words in (
+        ["train", "--run-dir"],
+        ["train", "--seeds", "2", "--run-dir"],
+        ["train", "--init-from"],
+        ["plot"],
+    ):
+        assert main([*words, "gs://bucket/a"]) == 2 and "checkpoint.mirror" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir()) and not directory.is_url("C:/runs/a")
