@@ -1,13 +1,16 @@
 """This module keeps a run with its env: a changed task gets a new directory, or a refusal that names it."""
 
+import contextlib
 import dataclasses
 import glob
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ppo_jax.config.schema import Config
+from ppo_jax.demos import dataset
 from ppo_jax.envs.identity.compare import compare
+from ppo_jax.envs.source import code_digest
 from ppo_jax.errors import UsageError
 from ppo_jax.run import directory
 from ppo_jax.run.changes import Change
@@ -47,6 +50,23 @@ def find_changes(request: RunRequest, config: Config, record: Mapping[str, Any],
             f"{label} differs from the env of {where} in {listed}. That may be harmless. {_OTHERWISE}"
         )
     return EnvChanges([Change(*change) for change in changes[:_MAX_NAMED]], warnings)
+
+
+def encoder_code(config: Config, behaviors: Iterable[str]) -> dict[str, str | None]:
+    """Returns the hash of the file of each behavior's own encoder."""
+    encoders = {name: config.for_behavior(name)[0].encoder for name in behaviors}
+    return {name: code_digest(x) for name, x in encoders.items() if x and not x.startswith("__main__:")}
+
+
+def other_file_warnings(config: Config, record: Mapping[str, Any]) -> list[str]:
+    """Returns warnings about the user's files beside the env that differ from those of a stored run."""
+    warnings = []
+    with contextlib.suppress(UsageError):  # a file that is missing is reported if it is needed
+        if "encoder_code" in record and record["encoder_code"] != encoder_code(config, record["behaviors"]):
+            warnings.append("The file of network.encoder has changed since the run was saved.")
+        if record.get("demos") != dataset.digest(config):
+            warnings.append("The demonstrations have changed since the run was saved.")
+    return warnings
 
 
 def refuse_changes(changes: list[Change], where: object) -> None:

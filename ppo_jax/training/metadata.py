@@ -7,11 +7,10 @@ from typing import Any
 
 import jax
 
-from ppo_jax.config.schema import Config
 from ppo_jax.config.values import dotted
 from ppo_jax.demos import dataset
-from ppo_jax.envs.source import code_digest
 from ppo_jax.run import changes, index
+from ppo_jax.training import env_changes
 from ppo_jax.training.programs.base import TrainingSetup
 from ppo_jax.training.request import RunRequest
 from ppo_jax.training.resume import ResumePlan
@@ -53,7 +52,7 @@ def describe(request: RunRequest, plan: ResumePlan, setup: TrainingSetup, run: R
         ),
         "env_code": request.env.code_digest(config),
         "env_identity": request.env.identity(config),
-        "encoder_code": _encoder_code(config, list(splitter.specs)),
+        "encoder_code": env_changes.encoder_code(config, splitter.specs),
         "demos": dataset.digest(config),
         "agents": dict(splitter.agents),
         "behaviors": {name: spec.to_json() for name, spec in splitter.specs.items()},
@@ -61,12 +60,6 @@ def describe(request: RunRequest, plan: ResumePlan, setup: TrainingSetup, run: R
         "given": sorted({*before.get("given", ()), *dotted(changes.explicit_settings(request.config))}),
         "settings": config.model_dump(),
     }
-
-
-def _encoder_code(config: Config, behaviors: list[str]) -> dict[str, str | None]:
-    """Returns the hash of the file of each behavior's own encoder."""
-    encoders = {name: config.for_behavior(name)[0].encoder for name in behaviors}
-    return {name: code_digest(x) for name, x in encoders.items() if x and not x.startswith("__main__:")}
 
 
 def carried_over(plan: ResumePlan) -> dict[str, Any]:
@@ -132,8 +125,4 @@ def drift_warnings(before: dict[str, Any], current: dict[str, Any]) -> list[str]
     warnings = [f"The run was saved with {', '.join(differences)}. {_MAY_DIFFER}"] if differences else []
     if other_cores := _other_cores(before, current):
         warnings.append(other_cores)
-    if before.get("encoder_code", current["encoder_code"]) != current["encoder_code"]:
-        warnings.append("The file of network.encoder has changed since the run was saved.")
-    if before.get("demos") != current["demos"]:
-        warnings.append("The demonstrations have changed since the run was saved.")
     return warnings

@@ -106,6 +106,7 @@ def _continue(plan: ResumePlan, request: RunRequest, stored: Config, record: Any
         if not request.allow_changes:
             env_changes.refuse_changes(differences, where)
         plan.changes += differences
+    plan.warnings += env_changes.other_file_warnings(plan.config, record)
     for change in plan.changes:
         extends = change.key == "total_steps" and change.new > change.old and plan.start
         plan.notes.append(_extension_note(plan, change) if extends else f"Changing {change}")

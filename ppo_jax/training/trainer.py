@@ -72,6 +72,7 @@ class Trainer:
             KeyboardInterrupt: After saving, for Ctrl-C. Other signals raise SystemExit(128 + signal).
         """
         callbacks, limits = self._callback_list, self._limits()
+        self._request.env.identities.clear()  # the env may have changed since it was last looked at
         try:
             with Signals.stopping([callbacks.request_stop]) as signals:
                 if multihost.is_active() and jax.process_index():
@@ -79,7 +80,6 @@ class Trainer:
                 else:
                     result = _train(ActiveRun(self._request, limits, callbacks), signals)
         finally:
-            self._request.env.identities.clear()  # the env may change before the next call
             self._callback_list = CallbackList(self._callbacks)
         signals.pass_on()
         return result
