@@ -22,6 +22,14 @@ from ppo_jax.config.section import (
 )
 
 Schedule = Literal["constant", "linear", "cosine"]
+Reduction = Literal["sum", "mean", "last", "max"]  # of a metric over an episode
+
+
+def _sums_by_default(value: Any) -> Any:
+    """Converts a list of metrics to a dict, in which each is summed."""
+    names = [value] if isinstance(value, str) else value
+    is_list = isinstance(names, list) and all(isinstance(name, str) for name in names)
+    return dict.fromkeys(names, "sum") if is_list else value
 
 
 class EnvConfig(Section):
@@ -33,6 +41,8 @@ class EnvConfig(Section):
     kwargs: dict[str, JsonValue] = {}
     params: dict[str, JsonValue] = {}
     wrappers: list[JsonValue] = []  # each `pkg.mod:Name` or `{pkg.mod:Name: {argument: value}}`
+    frame_stack: Annotated[Count, Field(le=64)] = 1
+    metrics: Annotated[dict[str, Reduction], BeforeValidator(_sums_by_default)] = {}
     workers: Annotated[Integer, Field(ge=0)] | None = None
     timeout_seconds: Positive | None = 120.0
 
@@ -68,6 +78,7 @@ class NetworkConfig(Section):
     """The `network` section describes the actor and the critic."""
 
     hidden: list[Count] = [64, 64]
+    critic_hidden: list[Count] | None = None
     activation: Literal["tanh", "relu", "elu", "swish"] = "tanh"
     layer_norm: Flag = False
     shared: Flag = False
@@ -75,10 +86,14 @@ class NetworkConfig(Section):
     channels: Literal["auto", "first", "last"] = "auto"
     encoder: str | None = None
     encoder_kwargs: dict[str, JsonValue] = {}
+    module: str | None = None
+    module_kwargs: dict[str, JsonValue] = {}
     memory: MemoryConfig | None = None
     critic_only: list[Annotated[str, BeforeValidator(_index_as_text)]] = []
     obs_normalization: dict[str, Normalization] = {}
     log_std_init: Number = 0.0
+    state_dependent_std: Flag = False
+    squash: Flag = False
 
 
 class PPOConfig(Section):
@@ -88,6 +103,8 @@ class PPOConfig(Section):
     epochs: Count = 4
     minibatches: Count | None = None
     shuffle_block: Count | None = None
+    optimizer: str = "adam"
+    optimizer_kwargs: dict[str, JsonValue] = {}
     learning_rate: NonNegative = 1e-3
     learning_rate_schedule: Literal["constant", "linear", "cosine", "adaptive"] = "linear"
     gamma: Fraction = 0.99
@@ -97,6 +114,7 @@ class PPOConfig(Section):
     entropy_coef: NonNegative = 0.005
     entropy_schedule: Schedule = "constant"
     value_coef: NonNegative = 0.5
+    value_clip: Positive | None = None
     max_grad_norm: Positive | None = 0.5
     target_kl: Positive | None = None
     noise_correlation: Annotated[Number, Field(ge=0, lt=1)] = 0.0
@@ -150,6 +168,8 @@ class EvalConfig(Section):
     seed: Seed = 0
     sample: Flag = False
     behavior: str | None = None
+    metric: str = "episode_return"
+    minimize: Flag = False
     stop_at_return: Number | None = None
     patience: Count | None = None
     min_delta: NonNegative = 0.0

@@ -11,7 +11,8 @@ from ppo_jax import spaces
 from ppo_jax.envs.host.base import episode_seed
 from ppo_jax.errors import UsageError
 from ppo_jax.export import verify
-from ppo_jax.export.exporter import OnnxExporter, model_outputs, output_units
+from ppo_jax.export.exporter import OnnxExporter
+from ppo_jax.export.interface import model_outputs, output_units
 from ppo_jax.export.runtime import OnnxPolicy
 from ppo_jax.inference.actors import Arrays, Players
 from ppo_jax.inference.envs import EpisodeEnv, JaxEpisodeEnv

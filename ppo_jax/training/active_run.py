@@ -14,7 +14,7 @@ from ppo_jax.config.schema import Config
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.export import verify
 from ppo_jax.export.directory import ExportDirectory
-from ppo_jax.export.exporter import model_outputs
+from ppo_jax.export.interface import model_outputs
 from ppo_jax.loggers.jsonl import RunLogs, drop_later_rows
 from ppo_jax.loggers.wandb import WandbCallback
 from ppo_jax.run import checkpoints, directory, recovery, writer

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 
 import ppo_jax as pj
 from ppo_jax.config.values import merged
-from ppo_jax.export.exporter import model_outputs
+from ppo_jax.export.interface import model_outputs
 from tests.training import in_memory
 
 ITERATIONS = 150

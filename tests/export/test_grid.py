@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 from ppo_jax import spaces
 from ppo_jax.config.schema import NetworkConfig
-from ppo_jax.export.exporter import model_inputs, model_outputs
+from ppo_jax.export.interface import model_inputs, model_outputs
 from ppo_jax.export.lowering.convert import NoiseSpec, lower
 from ppo_jax.export.runtime import Session
 from ppo_jax.policy.policy import Policy

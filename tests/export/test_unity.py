@@ -14,7 +14,8 @@ from ppo_jax import spaces
 from ppo_jax.errors import UsageError
 from ppo_jax.export import unity
 from ppo_jax.export.__main__ import main
-from ppo_jax.export.exporter import OnnxExporter, model_outputs
+from ppo_jax.export.exporter import OnnxExporter
+from ppo_jax.export.interface import model_outputs
 from tests.export.lowering.test_convert import PORTABLE
 from tests.policy.cases import quickly, random_mask, random_obs, random_weights
 from tests.training import small

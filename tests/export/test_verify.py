@@ -14,7 +14,8 @@ import ppo_jax as pj
 from ppo_jax import spaces
 from ppo_jax.config.values import merged
 from ppo_jax.export import rounding, verify
-from ppo_jax.export.exporter import VERIFIED_ROWS, OnnxExporter, output_units
+from ppo_jax.export.exporter import VERIFIED_ROWS, OnnxExporter
+from ppo_jax.export.interface import output_units
 from ppo_jax.export.runtime import Session
 from ppo_jax.policy.normalizer import Moments
 from ppo_jax.run import checkpoints
