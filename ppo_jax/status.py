@@ -27,6 +27,10 @@ def _format_report(report: dict[str, Any]) -> str:
     mean_note = ", as the mean of the behaviors'" * (len(report["behaviors"]) > 1)
     if report["episode_return"] is not None:
         lines.append(f"  return    {report['episode_return']:.5g} in training{mean_note}")
+    if (objective := report["score"]) != {"metric": "episode_return", "minimize": False}:
+        lines.append(
+            f"  score     {objective['metric']}, {'lower' if objective['minimize'] else 'higher'} is better"
+        )
     if report["lesson"] is not None:
         lines.append(f"  lesson    {report['lesson']}")
     if mirror := report["mirror"]:

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from ppo_jax.algo import metrics
 from ppo_jax.algo.hooks import IterationHook
 from ppo_jax.algo.hyperparams import TracedInputs
-from ppo_jax.algo.state import TrainState
-from ppo_jax.algo.trajectory import Rollout
+from ppo_jax.algo.state import EpisodeState, TrainState
+from ppo_jax.algo.trajectory import Rollout, Trajectory
 from ppo_jax.config.curriculum import PROGRESS, check_lessons
 from ppo_jax.config.schema import Config
 from ppo_jax.envs.behaviors import BehaviorSplitter
 from ppo_jax.envs.curriculum import LESSON
+from ppo_jax.envs.metrics import PREFIX, SUCCESS, Reductions
 from ppo_jax.utils.collectives import FIRST_AXIS, REPLICATED, Collectives
 
 
@@ -32,7 +33,7 @@ class LessonRule(NamedTuple):
     """A LessonRule ends a lesson once `sign` times its measure reaches `sign` times the threshold."""
 
     behavior: str | None  # None to measure the run's progress
-    sum_index: int  # of the measure, among `metrics.sum_names`
+    measure: str  # its key in the logs
     sign: float
     threshold: float
     min_episodes: int
@@ -47,6 +48,7 @@ class Curriculum(IterationHook):
 
     rules: Sequence[LessonRule]  # for each lesson but the last
     collectives: Collectives
+    reductions: Mapping[str, Reductions]  # by behavior, of the env's metrics in `EpisodeState`
 
     @classmethod
     def from_config(
@@ -54,20 +56,24 @@ class Curriculum(IterationHook):
     ) -> "Curriculum":
         """Reads the `curriculum` section of a resolved config, and checks it against the env."""
         measures = {name: metrics.sum_names(names) for name, names in splitter.metric_names.items()}
+        if splitter.on_host:  # whose metrics are not known until they appear
+            wanted = [lesson.until.measure for lesson in config.curriculum if lesson.until]
+            possible = [PREFIX + name for name in (SUCCESS, *config.env.metrics)]
+            possible += [measure for measure in wanted if measure.startswith(PREFIX)]
+            measures = {name: [*names, *possible] for name, names in measures.items()}
         check_lessons(config.curriculum, measures)
         rules = []
         for until in (lesson.until for lesson in config.curriculum if lesson.until):
             sign, threshold = (1, until.at_least) if until.at_most is None else (-1, until.at_most)
             assert threshold is not None and config.env.num_envs
             if until.measure == PROGRESS:
-                rules.append(LessonRule(None, 0, sign, threshold, 0))
+                rules.append(LessonRule(None, PROGRESS, sign, threshold, 0))
                 continue
             name = until.behavior or next(iter(measures))
             # Short episodes end first, so a few would be no fair sample of what all the envs are playing.
             episodes = until.min_episodes or max(100, 2 * config.env.num_envs * splitter.agents[name])
-            sum_index = measures[name].index(until.measure)
-            rules.append(LessonRule(name, sum_index, sign, threshold, min(episodes, 2**24)))
-        return cls(rules, collectives)
+            rules.append(LessonRule(name, until.measure, sign, threshold, min(episodes, 2**24)))
+        return cls(rules, collectives, splitter.metric_names)
 
     def init(self, state: TrainState) -> CurriculumState:
         measured = {rule.behavior for rule in self.rules if rule.behavior}
@@ -97,11 +103,7 @@ class Curriculum(IterationHook):
             env_done = trajectory.ended if trajectory.env_done is None else trajectory.env_done
             counted = began_before | (env_done.cumsum(0) > env_done)  # a restart came before this step
             began_in_lesson[name] = began_before | env_done.any(0)
-            sums = state.episodes[name]._replace(ended=jnp.zeros_like(state.episodes[name].ended))
-            sums, _ = metrics.update_episode_stats(
-                sums, trajectory, jnp.zeros(()), self.collectives, counted=counted
-            )
-            totals[name] = sums.ended
+            totals[name] = self._totals(state.episodes[name], trajectory, counted, self.reductions[name])
 
         # The lesson is traced, so every rule is checked, and the current one's result is picked.
         progress = traced.progress(state.iteration + 1)
@@ -113,13 +115,37 @@ class Curriculum(IterationHook):
         window = jnp.stack([*windows, jnp.zeros(2)])[hook_state.lesson]
         return CurriculumState(hook_state.lesson + advances, began_in_lesson, window), stats
 
+    def _totals(
+        self, sums: EpisodeState, trajectory: Trajectory, counted: jax.Array, reductions: Reductions
+    ) -> dict[str, jax.Array]:
+        """Returns for each measure `[2]`: the counted episodes that a rollout ended, and their sum."""
+        sums, _ = metrics.update_episode_stats(
+            sums._replace(ended=jnp.zeros_like(sums.ended)),
+            trajectory,
+            jnp.zeros(()),
+            self.collectives,
+            counted=counted,
+            reductions=reductions,
+        )
+        totals = {
+            measure: sums.ended[jnp.array([0, index])]
+            for index, measure in enumerate(metrics.sum_names(reductions), start=1)
+        }
+        # A host env's metric comes reduced, at its episode's last step. It is NaN if the episode has none.
+        for name in sorted(trajectory.metrics.keys() - reductions.keys()):
+            values = trajectory.metrics[name]
+            has_value = counted & trajectory.ended & ~jnp.isnan(values)
+            total = jnp.stack([has_value.sum(dtype=jnp.float32), jnp.where(has_value, values, 0.0).sum()])
+            totals[PREFIX + name] = self.collectives.psum(total)
+        return totals
+
 
 def _check(
-    rule: LessonRule, window: jax.Array, totals: Mapping[str, jax.Array], progress: jax.Array
+    rule: LessonRule, window: jax.Array, totals: Mapping[str, Mapping[str, jax.Array]], progress: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Adds a rollout's episodes to the window. Returns the new window, and whether the rule is met."""
     if rule.behavior is None:
         return jnp.zeros(2), progress >= rule.threshold
-    episodes, total = window = window + totals[rule.behavior][jnp.array([0, 1 + rule.sum_index])]
+    episodes, total = window = window + totals[rule.behavior][rule.measure]
     is_full = episodes >= rule.min_episodes
     return jnp.where(is_full, 0.0, window), is_full & (rule.sign * (total / episodes - rule.threshold) >= 0)

@@ -13,20 +13,21 @@ import numpy as np
 from ppo_jax.algo.trajectory import where_rows
 from ppo_jax.envs import episode_rules
 from ppo_jax.envs.behaviors import Observation, Transition
+from ppo_jax.envs.metrics import PREFIX, Reductions, accumulate, reduced
 from ppo_jax.envs.vector import EnvParams, EnvState, VectorEnv
 from ppo_jax.policy.distributions import Action, Distribution, Noise
 from ppo_jax.policy.policy import Policy, Weights
 
 
 class EpisodeStats(NamedTuple):
-    """EpisodeStats holds one behavior's sums over each episode, `[episodes]`.
+    """EpisodeStats holds one behavior's figures for each episode, `[episodes]`.
 
     With several agents in an env, each figure is the mean over them.
     """
 
     returns: Any
     lengths: Any
-    metrics: Mapping[str, Any]  # sums of what the env reports
+    metrics: Mapping[str, Any]  # what the env reports, reduced; a host env's skip episodes without a value
 
     def summary(self) -> dict[str, float]:
         """Returns the means over the episodes, by their keys in the logs."""
@@ -36,7 +37,7 @@ class EpisodeStats(NamedTuple):
             "episode_return_std": float(returns.std()),
             "episode_length": float(np.asarray(self.lengths).mean()),
             "episodes": len(returns),
-            **{f"env/{name}": float(np.asarray(sums).mean()) for name, sums in self.metrics.items()},
+            **{PREFIX + name: float(np.asarray(values).mean()) for name, values in self.metrics.items()},
         }
 
 
@@ -53,6 +54,46 @@ def step_stats(transition: Transition, num_envs: int, scored: Any = None) -> Epi
     return jax.tree.map(lambda x: (x * weight).reshape(num_envs, -1).mean(1), by_agent)
 
 
+class AgentMetrics(NamedTuple):
+    """AgentMetrics follow the metrics that are not sums, for each agent of a behavior, `[agents]`.
+
+    Sums are left to `step_stats`. The methods take numpy's arrays or jax's, and `xp` is that module.
+    """
+
+    totals: dict[str, Any]  # as `accumulate` keeps them
+    steps: Any  # in which the agent has acted
+
+    @classmethod
+    def empty(cls, reductions: Reductions, zeros: Any) -> "AgentMetrics":
+        return cls({name: zeros for name, reduction in reductions.items() if reduction != "sum"}, zeros)
+
+    def after(self, transition: Transition, playing: Any, reductions: Reductions, xp: Any) -> "AgentMetrics":
+        """Adds a step of the envs where `playing`."""
+        if not self.totals:
+            return self
+        acted = playing.repeat(len(self.steps) // len(playing))
+        acted = acted if transition.acted is None else acted & transition.acted
+        totals = {
+            name: xp.where(
+                acted,
+                accumulate(reductions[name], total, transition.metrics[name], self.steps == 0, xp),
+                total,
+            )
+            for name, total in self.totals.items()
+        }
+        return AgentMetrics(totals, self.steps + acted)
+
+    def by_env(self, num_envs: int, scored: Any, reductions: Reductions, xp: Any) -> dict[str, Any]:
+        """Returns each metric's mean over the agents that have acted, `[envs]`. See `step_stats`."""
+        means = {}
+        for name, total in self.totals.items():
+            counts = self.steps > 0 if scored is None else (self.steps > 0) & scored
+            values = xp.where(counts, reduced(reductions[name], total, self.steps, xp), 0.0)
+            num_agents = counts.reshape(num_envs, -1).sum(1, dtype=values.dtype)
+            means[name] = values.reshape(num_envs, -1).sum(1) / xp.maximum(num_agents, 1)
+        return means
+
+
 class EvalState(NamedTuple):
     """An EvalState holds episodes under way, side by side. Its dicts are by behavior."""
 
@@ -60,6 +101,7 @@ class EvalState(NamedTuple):
     observations: dict[str, Observation]
     memories: dict[str, jax.Array]
     totals: dict[str, EpisodeStats]
+    agent_metrics: dict[str, AgentMetrics]
     playing: jax.Array  # bool [envs]
     step: jax.Array
 
@@ -127,6 +169,10 @@ class Evaluator:
                 name: EpisodeStats(zeros, zeros, dict.fromkeys(metrics, zeros))
                 for name, metrics in splitter.metric_names.items()
             },
+            agent_metrics={
+                name: AgentMetrics.empty(reductions, jnp.zeros(self._episodes * splitter.agents[name]))
+                for name, reductions in splitter.metric_names.items()
+            },
             playing=jnp.ones(self._episodes, bool),
             step=jnp.zeros((), jnp.int32),
         )
@@ -138,18 +184,20 @@ class Evaluator:
             return total + jnp.where(state.playing, gain, 0.0)
 
         env_state, transitions = self._env.advance(self._keys(state.step + 1), state.env, actions, params)
-        observations, memories, totals = {}, {}, {}
+        observations, memories, totals, agent_metrics = {}, {}, {}, {}
         for name, transition in transitions.items():
             observations[name] = transition.next
             memories[name] = jnp.where(
                 episode_rules.clears_memory(transition)[:, None], 0.0, state.memories[name]
             )
             scored = ~self._opponent_agents(name) if name == self._two_sided else None
-            totals[name] = jax.tree.map(
-                add, state.totals[name], step_stats(transition, self._episodes, scored)
-            )
+            sums = jax.tree.map(add, state.totals[name], step_stats(transition, self._episodes, scored))
+            reductions = self._env.splitter.metric_names[name]
+            agent_metrics[name] = state.agent_metrics[name].after(transition, state.playing, reductions, jnp)
+            others = agent_metrics[name].by_env(self._episodes, scored, reductions, jnp)
+            totals[name] = sums._replace(metrics=sums.metrics | others)
         playing = state.playing & ~episode_rules.episode_ended(transition, self._episodes)
-        return EvalState(env_state, observations, memories, totals, playing, state.step + 1)
+        return EvalState(env_state, observations, memories, totals, agent_metrics, playing, state.step + 1)
 
     def _keys(self, step: jax.Array | int) -> jax.Array:
         episodes = jnp.arange(self._episodes)

@@ -1,6 +1,7 @@
 """This module computes an iteration's metrics on the device: sums over episodes, and the check for NaN."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -8,10 +9,12 @@ import jax.numpy as jnp
 
 from ppo_jax.algo.state import AgentState, EpisodeState
 from ppo_jax.algo.trajectory import Rollout, Trajectory
+from ppo_jax.envs.metrics import PREFIX, Reductions, accumulate, reduced
 from ppo_jax.policy.policy import Weights
 from ppo_jax.utils.collectives import Collectives
 
 # An array for each behavior and one under `RUN_METRICS`, each `[columns]` or `[iterations, columns]`.
+# A host env's program adds each of the env's metrics under `<behavior>/env/<name>`, as `[iterations]`.
 Metrics = dict[str, jax.Array]
 RUN_METRICS = ""  # the key of the metrics that belong to no behavior
 
@@ -20,12 +23,12 @@ NAN_COLUMN = "nan_code"  # the first column of a behavior's row, which is not lo
 NAN_SOURCES = (None, "observations", "actions", "rewards", "normalizer statistics", "gradients", "parameters")
 
 
-def sum_names(env_metric_names: Sequence[str]) -> list[str]:
+def sum_names(env_metric_names: Iterable[str]) -> list[str]:
     """Returns the names of what is summed over an episode."""
-    return ["episode_return", "episode_length", *(f"env/{name}" for name in sorted(env_metric_names))]
+    return ["episode_return", "episode_length", *(PREFIX + name for name in sorted(env_metric_names))]
 
 
-def columns(env_metric_names: Sequence[str], stat_names: Sequence[str]) -> list[str]:
+def columns(env_metric_names: Iterable[str], stat_names: Sequence[str]) -> list[str]:
     """Returns the names of the numbers in a behavior's `row`."""
     return [NAN_COLUMN, "episodes", *sum_names(env_metric_names), *stat_names]
 
@@ -36,7 +39,7 @@ def row(nan_code: jax.Array, episodes: EpisodeState, stats: Sequence[jax.Array])
     return jnp.hstack([nan_code, count, episodes.ended[1:] / count, *stats])
 
 
-def empty_episode_state(agents: int, env_metric_names: Sequence[str]) -> EpisodeState:
+def empty_episode_state(agents: int, env_metric_names: Iterable[str]) -> EpisodeState:
     """Returns the sums at the start of a run."""
     sums = len(sum_names(env_metric_names))
     return EpisodeState(jnp.zeros(agents), jnp.zeros((sums, agents)), jnp.zeros(1 + sums))
@@ -50,14 +53,17 @@ def update_episode_stats(
     unroll: int = 1,
     counted: jax.Array | None = None,
     scan: Callable[..., Any] = jax.lax.scan,
+    reductions: Reductions | None = None,
 ) -> tuple[EpisodeState, jax.Array]:
     """Adds a rollout to the sums. Also returns the discounted return up to each step, `[steps, agents]`.
 
     Args:
         counted: `[steps, agents]`, whether an episode that ends there enters the totals. By default all do.
         scan: See `Backend.scan_steps`.
+        reductions: The env's metrics that `state` holds. By default it holds the sums of the trajectory's.
     """
     ended = trajectory.ended
+    reductions = dict.fromkeys(trajectory.metrics, "sum") if reductions is None else reductions
     counted = ended if counted is None else ended & counted
 
     def step(carry: Any, inputs: tuple[jax.Array, ...]) -> tuple[Any, jax.Array]:
@@ -67,11 +73,27 @@ def update_episode_stats(
         return (jnp.where(ended, 0.0, discounted), jnp.where(ended, 0.0, running), finished), discounted
 
     start = (state.discounted_return, state.running, jnp.zeros_like(state.running))
-    increments = _increments(trajectory)
+    increments = _increments(trajectory, sorted(reductions))
     inputs = (increments[:, 0], increments, ended, counted)
     (discounted, running, finished), returns = scan(step, start, inputs, unroll=unroll)
+    for index, name in enumerate(sorted(reductions), start=2):
+        if reductions[name] != "sum":
+            metric_start = (state.running[index], state.running[1], jnp.zeros_like(discounted))
+            metric_inputs = (increments[:, index], increments[:, 1], ended, counted)
+            step_metric = functools.partial(_step_metric, reductions[name])
+            (total, _, of_finished), _ = scan(step_metric, metric_start, metric_inputs, unroll=unroll)
+            running, finished = running.at[index].set(total), finished.at[index].set(of_finished)
     totals = jnp.concatenate([counted.sum(dtype=jnp.float32)[None], finished.sum(1)])
     return EpisodeState(discounted, running, state.ended + collectives.psum(totals)), returns
+
+
+def _step_metric(reduction: str, carry: Any, inputs: tuple[jax.Array, ...]) -> tuple[Any, None]:
+    """Adds a step to a metric that is not a sum. Every array is `[agents]`."""
+    (total, length, finished), (value, acted, ended, counted) = carry, inputs
+    total = jnp.where(acted > 0, accumulate(reduction, total, value, length == 0, jnp), total)
+    length += acted
+    finished += jnp.where(counted, reduced(reduction, total, length, jnp), 0.0)
+    return (jnp.where(ended, 0.0, total), jnp.where(ended, 0.0, length), finished), None
 
 
 def nan_check(
@@ -93,10 +115,10 @@ def nan_check(
     return -collectives.pmax(-jnp.select(list(flags), list(codes), no_nan)) % no_nan
 
 
-def _increments(trajectory: Trajectory) -> jax.Array:
+def _increments(trajectory: Trajectory, names: Sequence[str]) -> jax.Array:
     """Returns what each step adds to its episode, `[steps, sums, agents]` in the order of `sum_names`."""
     reward, env_metrics, active = trajectory.reward, trajectory.metrics, trajectory.observation.active
-    increments = jnp.stack([reward, jnp.ones_like(reward), *(env_metrics[n] for n in sorted(env_metrics))], 1)
+    increments = jnp.stack([reward, jnp.ones_like(reward), *(env_metrics[n] for n in names)], 1)
     return increments if active is None else jnp.where(active[:, None], increments, 0.0)
 
 

@@ -39,7 +39,7 @@ class Lesson(Section):
 def check_lessons(lessons: Sequence[Lesson], measures: Mapping[str, Collection[str]]) -> None:
     """Raises UsageError unless every lesson but the last has a condition that the env can meet.
 
-    `measures` lists, for each behavior, the names of the per-episode sums that a condition may use.
+    `measures` lists, for each behavior, the keys of the per-episode figures that a condition may use.
     """
     if len(lessons) > MAX_LESSONS:
         raise UsageError(f"The curriculum has {len(lessons):,} lessons, and the limit is {MAX_LESSONS}.")

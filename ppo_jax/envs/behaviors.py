@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from ppo_jax import spaces
+from ppo_jax.envs.metrics import Reductions, reduction_of
 from ppo_jax.envs.multi_agent import BehaviorGroup, MultiAgentSpec
 from ppo_jax.spaces import AGENT, BehaviorSpec
 
@@ -46,20 +47,31 @@ class BehaviorSplitter:
 
     Args:
         spec, metric_names: Those of a single-agent env. They are ignored if `agent_spec` is given.
+        declared_metrics: The setting `env.metrics`.
+        on_host: The env is a host env. Its transitions hold no metrics: see `host.metrics`.
 
     Attributes:
-        specs, metric_names: Those of each behavior.
+        specs: Those of each behavior.
+        metric_names: For each behavior, the names of its transitions' metrics, each with its reduction.
         agents: Each behavior's number of agents in one env.
     """
 
     def __init__(
-        self, spec: BehaviorSpec, metric_names: Sequence[str] = (), agent_spec: MultiAgentSpec | None = None
+        self,
+        spec: BehaviorSpec,
+        metric_names: Sequence[str] = (),
+        agent_spec: MultiAgentSpec | None = None,
+        declared_metrics: Reductions | None = None,
+        on_host: bool = False,
     ) -> None:
-        self.agent_spec = agent_spec
+        self.agent_spec, self.on_host = agent_spec, on_host
         groups = agent_spec or {AGENT: BehaviorGroup(spec, 1, tuple(metric_names))}
         self.specs = {name: group.spec for name, group in groups.items()}
         self.agents = {name: group.size for name, group in groups.items()}
-        self.metric_names = {name: group.metrics for name, group in groups.items()}
+        self.metric_names = {
+            name: {key: reduction_of(key, declared_metrics or {}) for key in group.metrics}
+            for name, group in groups.items()
+        }
 
     def observations(self, joint: Observation) -> dict[str, Observation]:
         """Returns each behavior's part of a joint observation."""

@@ -10,7 +10,9 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 from ppo_jax import spaces
 from ppo_jax.envs.base import Env, EnvParams, TimeStep, abstract_action
 from ppo_jax.envs.behaviors import BehaviorSplitter, Leaves, Observation, Transition
+from ppo_jax.envs.metrics import Reductions
 from ppo_jax.envs.multi_agent import multi_agent_spec
+from ppo_jax.errors import UsageError, suggest
 from ppo_jax.spaces import BehaviorSpec
 
 # If an env's state and observation take no more than this, a reset for every step of a rollout is computed
@@ -40,6 +42,7 @@ class VectorEnv:
         params: Only their shapes and dtypes are used here. The methods take the values.
         max_episode_steps: Replaces the env's time limit.
         as_joint_agent: Treats a multi-agent env as its one joint agent, and does not split it by behavior.
+        metrics: The setting `env.metrics`.
 
     Attributes:
         splitter: Converts between the batch of envs and each behavior's batch of agents.
@@ -50,7 +53,12 @@ class VectorEnv:
     """
 
     def __init__(
-        self, env: Env, params: EnvParams, max_episode_steps: int | None = None, as_joint_agent: bool = False
+        self,
+        env: Env,
+        params: EnvParams,
+        max_episode_steps: int | None = None,
+        as_joint_agent: bool = False,
+        metrics: Reductions | None = None,
     ) -> None:
         self.env = env
         self.max_episode_steps = max_episode_steps or env.max_episode_steps
@@ -66,11 +74,18 @@ class VectorEnv:
             state, time_step = env.step(key, state, action, params)
             self.truncation_gap = self.max_episode_steps if time_step.truncated is False else 1
             agent_spec = None if as_joint_agent else multi_agent_spec(env)
-            self.splitter = BehaviorSplitter(spec, sorted(time_step.metrics), agent_spec)
+            self.splitter = BehaviorSplitter(spec, sorted(time_step.metrics), agent_spec, metrics)
             return state, time_step
 
         traced_step = jax.make_jaxpr(inspect_step)(key, state, abstract_action(env.action_space), params)
         self.step_operations = _count_equations(traced_step.jaxpr)
+        given = sorted({name for names in self.splitter.metric_names.values() for name in names})
+        for name in metrics or ():
+            if name not in given:
+                raise UsageError(
+                    f"env.metrics has {name}, which is not among the metrics of the env's step. "
+                    f"{suggest(name, given)}"
+                )
 
     def reset(self, keys: jax.Array, params: EnvParams) -> tuple[EnvState, dict[str, Observation]]:
         """Starts one env for each of `keys`."""

@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -27,8 +27,10 @@ from ppo_jax.envs.host.checks import (
     checked_step,
     obs_leaves,
 )
+from ppo_jax.envs.host.metrics import EpisodeMetrics, MetricRecorder
 from ppo_jax.envs.host.transitions import split_step
 from ppo_jax.envs.host.wrappers import refuse_old_interface, time_limit
+from ppo_jax.envs.metrics import Reductions
 from ppo_jax.envs.multi_agent import multi_agent_spec
 from ppo_jax.envs.params import resolve_params
 from ppo_jax.envs.to_gymnasium import render_first_env
@@ -38,6 +40,7 @@ from ppo_jax.export.runtime import in_space
 from ppo_jax.inference.actors import Arrays
 from ppo_jax.spaces import BehaviorSpec
 from ppo_jax.utils import imports, space_checks
+from ppo_jax.utils.console import warn
 
 
 class EpisodeEnv(abc.ABC):
@@ -50,6 +53,7 @@ class EpisodeEnv(abc.ABC):
         sum_dtype: The dtype in which an episode's rewards are added up.
         can_render: `render` gives pictures.
         dt: The seconds per step, if the env says.
+        declared_metrics: For a host env, the setting `env.metrics`.
     """
 
     splitter: BehaviorSplitter
@@ -58,6 +62,7 @@ class EpisodeEnv(abc.ABC):
     sum_dtype: type[np.floating] = np.float64
     can_render = False
     dt: float | None = None
+    declared_metrics: Reductions = {}
 
     @abc.abstractmethod
     def start(self, seed: int, episodes: np.ndarray, rows: np.ndarray) -> dict[str, Observation]:
@@ -66,6 +71,13 @@ class EpisodeEnv(abc.ABC):
     @abc.abstractmethod
     def step(self, actions: Mapping[str, Arrays], playing: np.ndarray) -> dict[str, Transition]:
         """Steps the envs where `playing`. What it returns for the others means nothing."""
+
+    def episode_metrics(self, cut: np.ndarray) -> Sequence[EpisodeMetrics]:
+        """Returns a host env's metrics of the episodes that the last step ended, or that are `cut` after it.
+
+        It is called once after each step. A JAX env's metrics are in its transitions.
+        """
+        return ()
 
     def render(self) -> Any:
         """Returns a picture of the first env, uint8 `[height, width, 3]`."""
@@ -89,7 +101,7 @@ def open_episode_env(settings: EnvConfig, max_envs: int = 1, render: bool = Fals
         env.close()
         env = registry.make_env(settings, "rgb_array")
         assert isinstance(env, gymnasium.Env)
-    return GymnasiumEpisodeEnv(with_declared_limit(env))
+    return GymnasiumEpisodeEnv(with_declared_limit(env), settings.metrics)
 
 
 class JaxEpisodeEnv(EpisodeEnv):
@@ -100,7 +112,7 @@ class JaxEpisodeEnv(EpisodeEnv):
     def __init__(self, env: Env, settings: EnvConfig, num_envs: int) -> None:
         self._env, self._params = env, resolve_params(env, settings.params)
         quick_check(env, self._params)
-        self._vector = VectorEnv(env, self._params, settings.max_episode_steps)
+        self._vector = VectorEnv(env, self._params, settings.max_episode_steps, metrics=settings.metrics)
         self.splitter, self.num_envs = self._vector.splitter, num_envs
         self.max_episode_steps, self.dt = self._vector.max_episode_steps, env.dt
         self.can_render = type(env).render is not Env.render
@@ -155,7 +167,9 @@ class GymnasiumEpisodeEnv(EpisodeEnv):
 
     num_envs = 1
 
-    def __init__(self, env: gymnasium.Env) -> None:
+    def __init__(self, env: gymnasium.Env, metrics: Reductions | None = None) -> None:
+        self.declared_metrics = metrics or {}
+        self._recorder = MetricRecorder(self.declared_metrics)
         self._env, self._action_leaves = env, spaces.leaves(env.action_space, "action")
         spec = BehaviorSpec(env.observation_space, env.action_space)
         self.splitter = BehaviorSplitter(spec, (), multi_agent_spec(env))
@@ -165,6 +179,7 @@ class GymnasiumEpisodeEnv(EpisodeEnv):
         self._is_masked = False
 
     def start(self, seed: int, episodes: np.ndarray, rows: np.ndarray) -> dict[str, Observation]:
+        self._recorder.discard(0)
         with _explaining_errors():
             obs, info = checked_reset(self._env.reset(seed=int(episode_seed(seed, episodes[0]))))
             mask = masks.action_mask(self._env, info) if spaces.branches(self._env.action_space) else None
@@ -183,6 +198,9 @@ class GymnasiumEpisodeEnv(EpisodeEnv):
             action = spaces.unflatten(self._env.action_space, leaves, "action")
             obs, reward, terminated, truncated, info = checked_step(self._env.step(action))
             goes_on = not (terminated or truncated)
+            self._recorder.add(0, info)
+            if not goes_on:
+                self._recorder.end(0)
             mask = masks.action_mask(self._env, info) if self._is_masked and goes_on else None
             observation = self._batch_of_one(obs, mask, is_used=not terminated)
             outcome: Any = (
@@ -191,6 +209,14 @@ class GymnasiumEpisodeEnv(EpisodeEnv):
                 np.array([bool(truncated and not terminated)]),
             )
         return self.splitter.transitions(Transition(*outcome, {}, observation.obs, observation))  # type: ignore[call-arg]
+
+    def episode_metrics(self, cut: np.ndarray) -> Sequence[EpisodeMetrics]:
+        if cut[0]:
+            self._recorder.end(0)
+        report = self._recorder.take_report()
+        for warning in report.warnings:
+            warn(warning)
+        return report.episodes
 
     def _batch_of_one(self, obs: Any, mask: Any, is_used: bool = True) -> Observation:
         leaves = (checked_obs if is_used else obs_leaves)(self._env.observation_space, obs)
@@ -227,6 +253,8 @@ class HostEpisodeEnv(EpisodeEnv):
         self._env, self.num_envs, self.max_episode_steps = env, env.num_envs, env.max_episode_steps
         self.splitter = BehaviorSplitter(env.spec, (), env.agent_spec)
         self._needs_restart = np.zeros(env.num_envs, bool)
+        self.declared_metrics = env.declared_metrics
+        self._ended: Sequence[EpisodeMetrics] = ()
 
     def start(self, seed: int, episodes: np.ndarray, rows: np.ndarray) -> dict[str, Observation]:
         if episodes[0] == 0 and rows[0]:
@@ -242,6 +270,7 @@ class HostEpisodeEnv(EpisodeEnv):
             env.buffers.actions[name][...] = leaf
         env.pause(~playing | restarting)
         env.step()
+        self._ended = env.episode_metrics
         if not restarting.any():
             return self._read()
         env.restart(restarting)
@@ -251,6 +280,12 @@ class HostEpisodeEnv(EpisodeEnv):
             name: transition._replace(acted=acted) if transition.acted is None else transition
             for name, transition in self._read().items()
         }
+
+    def episode_metrics(self, cut: np.ndarray) -> Sequence[EpisodeMetrics]:
+        if not cut.any():
+            return self._ended
+        self._env.cut(cut)
+        return [*self._ended, *self._env.episode_metrics]
 
     def _read(self) -> dict[str, Transition]:
         buffers = self._env.buffers

@@ -5,16 +5,18 @@ yourself. All follow `envs.episode_rules`, as the compiled evaluator does.
 """
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from ppo_jax import spaces
-from ppo_jax.algo.evaluate import EpisodeStats, step_stats
+from ppo_jax.algo.evaluate import AgentMetrics, EpisodeStats, step_stats
 from ppo_jax.envs import episode_rules
 from ppo_jax.envs.behaviors import Observation, Transition
+from ppo_jax.envs.host.metrics import EpisodeMetrics, total_and_count
+from ppo_jax.envs.metrics import Reductions
 from ppo_jax.inference.actors import Arrays, Players
 from ppo_jax.inference.envs import EpisodeEnv
 from ppo_jax.utils.console import warn
@@ -33,7 +35,8 @@ class Step(NamedTuple):
         scored: Which agents of the focus were its own actor's and not the opponent's, bool `[agents]`.
         ended: The envs whose episode ended here, or was cut, bool `[envs]`.
         cut: Those of them that were cut at `episode_rules.step_limit`.
-        totals: The sums of each env's episode, up to and including this step.
+        totals: The figures of each env's episode, up to and including this step.
+        host_metrics: A host env's metrics, of the agents whose episode ended here.
     """
 
     episodes: np.ndarray
@@ -46,6 +49,7 @@ class Step(NamedTuple):
     ended: np.ndarray
     cut: np.ndarray
     totals: dict[str, EpisodeStats]
+    host_metrics: Sequence[EpisodeMetrics]
 
 
 class EpisodeRunner:
@@ -68,6 +72,10 @@ class EpisodeRunner:
         self.totals = {
             name: EpisodeStats(zeros, zeros, dict.fromkeys(metrics, zeros))
             for name, metrics in splitter.metric_names.items()
+        }
+        self._agent_metrics = {
+            name: AgentMetrics.empty(reductions, zeros.repeat(splitter.agents[name]))
+            for name, reductions in splitter.metric_names.items()
         }
         self._first = {name: np.ones(num_envs * agents, bool) for name, agents in splitter.agents.items()}
         self._step_limit = episode_rules.step_limit(env.max_episode_steps)
@@ -97,6 +105,9 @@ class EpisodeRunner:
         self.observations = self.env.start(seed, self.episodes, rows)
         self.playing = self.playing | rows
         self.totals = jax.tree.map(lambda total: np.where(rows, 0, total), self.totals)
+        self._agent_metrics = jax.tree.map(
+            lambda x: np.where(rows.repeat(len(x) // len(rows)), 0, x), self._agent_metrics
+        )
         self._first = {name: first | rows.repeat(agents[name]) for name, first in self._first.items()}
         opposing = episode_rules.opponent_agents(self.episodes + swap_sides, agents[self.players.focus])
         self.scored = ~opposing if self.players.opponent else np.ones_like(opposing)
@@ -133,6 +144,7 @@ class EpisodeRunner:
             ended,
             cut,
             self.totals,
+            self.env.episode_metrics(cut),
         )
 
     def _act(self, name: str, sample: bool) -> tuple[Arrays, Arrays]:
@@ -159,6 +171,9 @@ class EpisodeRunner:
             return np.add(total, gain, out=total.copy(), where=self.playing)
 
         metrics = {key: add(total, gains.metrics[key]) for key, total in totals.metrics.items()}
+        reductions = self.env.splitter.metric_names[name]
+        self._agent_metrics[name] = self._agent_metrics[name].after(transition, self.playing, reductions, np)
+        metrics |= self._agent_metrics[name].by_env(self.env.num_envs, scored, reductions, np)
         return EpisodeStats(add(totals.returns, gains.returns), add(totals.lengths, gains.lengths), metrics)
 
     def _has_stepped(self, transitions: dict[str, Transition]) -> Any:
@@ -191,14 +206,34 @@ def run_episodes(
     sample: bool = False,
     on_step: Callable[[Step], None] | None = None,
 ) -> dict[str, EpisodeStats]:
-    """Plays the first `episodes` episodes of `seed`, and returns each behavior's sums, `[episodes]`."""
+    """Plays the first `episodes` episodes of `seed`, and returns each behavior's figures, `[episodes]`."""
     results = None
+    # A host env's metrics, by behavior and episode: those of each agent that is scored.
+    reported: dict[str, dict[int, list[dict[str, float]]]] = {name: {} for name in env.splitter.agents}
     for step in iter_steps(env, players, episodes, seed, sample):
         if on_step:
             on_step(step)
+        for row, name, agent, values in step.host_metrics:
+            if name != players.focus or step.scored[row * env.splitter.agents[name] + agent]:
+                reported[name].setdefault(int(step.episodes[row]), []).append(values)
         if step.ended.any():
             results = results or jax.tree.map(lambda total: np.zeros(episodes, total.dtype), step.totals)
             for result, total in zip(jax.tree.leaves(results), jax.tree.leaves(step.totals), strict=True):
                 result[step.episodes[step.ended]] = total[step.ended]
     assert results
+    for name, by_episode in reported.items():
+        if by_episode:
+            in_order = [by_episode.get(episode, [{}]) for episode in range(episodes)]
+            results[name] = results[name]._replace(metrics=_mean_over_agents(in_order, env.declared_metrics))
     return {name: results[name] for name in players.actors}
+
+
+def _mean_over_agents(
+    episodes: Sequence[Sequence[Mapping[str, float]]], declared: Reductions
+) -> dict[str, np.ndarray]:
+    """Returns each metric's value in every episode that has one, from the values of the episode's agents."""
+    metrics = {}
+    for name in sorted({name for agents in episodes for values in agents for name in values}):
+        totals = (total_and_count(name, agents, len(agents), declared) for agents in episodes)
+        metrics[name] = np.array([total / count for total, count in totals if count])
+    return metrics

@@ -7,9 +7,11 @@ import numpy as np
 from ppo_jax.algo.evaluate import EpisodeStats
 from ppo_jax.config.schema import EvalConfig
 from ppo_jax.envs.host.base import episode_seed
+from ppo_jax.envs.metrics import never_given
 from ppo_jax.inference.actors import Actor, OnnxActor, Players
 from ppo_jax.inference.envs import EpisodeEnv, JaxEpisodeEnv
 from ppo_jax.inference.episodes import Step, run_episodes
+from ppo_jax.utils.console import warn
 
 _HOST_SEED = 1_000_000  # beyond the episodes of any evaluation from the default `eval.seed`
 
@@ -46,6 +48,10 @@ def score(env: EpisodeEnv, players: Players, episodes: int, seed: int, sample: b
             leads[step.episodes[step.playing]] += gains.reshape(env.num_envs, -1).sum(1)[step.playing]
 
     results = run_episodes(env, players, episodes, seed, sample, count)
+    given = {name for stats in results.values() for name in stats.metrics}
+    for name in env.declared_metrics:
+        if name not in given:
+            warn(never_given(name, given))
     report = _summarize(results[players.focus]) | {"episodes_cut": int(was_cut.sum())}
     if env.splitter.agent_spec:
         report["behaviors"] = {

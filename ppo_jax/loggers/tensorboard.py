@@ -22,6 +22,7 @@ from tensorboardX.summary import hparams
 
 from ppo_jax.config.schema import Config
 from ppo_jax.config.values import dotted
+from ppo_jax.run.callbacks import CALLBACK_PREFIX
 from ppo_jax.run.logs import Row
 from ppo_jax.utils.files import write_all
 from ppo_jax.utils.json import infinity_as_text
@@ -124,7 +125,7 @@ def _training_scalars(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _tag(key: str) -> str:
-    if key.startswith("env/"):
+    if key.startswith(("env/", CALLBACK_PREFIX)):
         return key
     if "/env/" in key:
         return f"env/{key.replace('/env/', '/', 1)}"

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from ppo_jax.config.schema import Config
 
 Status = Literal["finished", "stopped", "time_limit", "interrupted", "failed"]
+CALLBACK_PREFIX = "callback/"  # of the key in the logs of a metric that a callback adds
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Result:
         model: The newest ONNX model, or None if training never began.
         episode_return: The last mean return logged in training, if an episode has ended. With several
             behaviors, the mean of theirs.
-        score: The score of the last evaluation, if there was one.
+        score: The score of the last evaluation, if there was one: its `eval.metric`.
     """
 
     status: Status
@@ -53,6 +54,14 @@ class Callback:
 
     def on_start(self, run_dir: Path, config: Config, step: int) -> CallbackAction | None:
         """Is called when training starts, or resumes at `step`, with the resolved settings."""
+        return None
+
+    def add_metrics(self, row: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        """Returns numbers to add to a row of metrics.jsonl before it is logged, each as `callback/<name>`."""
+        return None
+
+    def add_evaluation_metrics(self, row: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        """Returns numbers to add to a row of eval.jsonl in the same way. `eval.metric` may name one."""
         return None
 
     def on_metrics(self, row: Mapping[str, Any]) -> CallbackAction | None:

@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from ppo_jax.config.schema import Config
+from ppo_jax.config.schema import Config, EvalConfig
 from ppo_jax.errors import UsageError
 from ppo_jax.spaces import BehaviorSpec
 from ppo_jax.utils import files
@@ -29,6 +29,30 @@ def check_format(record: Mapping[str, Any], path: object) -> None:
             f"{path} has format {record['format']}, and ppo_jax {__version__} reads up to format {FORMAT}. "
             "Nothing was changed. Upgrade ppo-jax to open it."
         )
+
+
+class Objective(NamedTuple):
+    """An Objective says what a score measures, and which way is better. Only scores of one compare."""
+
+    metric: str = "episode_return"
+    minimize: bool = False
+
+    @classmethod
+    def of(cls, settings: EvalConfig) -> "Objective":
+        return cls(settings.metric, settings.minimize)
+
+    @classmethod
+    def of_record(cls, record: Mapping[str, Any]) -> "Objective":
+        """Returns that of a checkpoint's record. An older one has neither setting."""
+        settings = record["settings"]["eval"]
+        return cls(**{name: settings[name] for name in cls._fields if name in settings})
+
+    def merit(self, score: float) -> float:
+        """Returns the score with the sign that makes higher better."""
+        return -score if self.minimize else score
+
+    def __str__(self) -> str:
+        return "return" if self.metric == "episode_return" else self.metric
 
 
 @dataclass(frozen=True)
@@ -66,6 +90,10 @@ class Checkpoint:
     @property
     def score(self) -> float | None:
         return self.record["score"]
+
+    @property
+    def objective(self) -> Objective:
+        return Objective.of_record(self.record)
 
     @property
     def evaluation_is_due(self) -> bool:
@@ -133,7 +161,10 @@ def step_folders(folder: Path) -> list[Path]:
 
 
 class Scored(Protocol):
-    """A Scored is anything with a step and an evaluation score, such as a checkpoint or a model."""
+    """A Scored is anything with a step and an evaluation score, such as a checkpoint or a model.
+
+    It may also have an `objective`. Without one, its score is a return.
+    """
 
     @property
     def step(self) -> int: ...
@@ -145,9 +176,18 @@ Entry = TypeVar("Entry", bound=Scored)
 
 
 def ranked(entries: Iterable[Entry]) -> list[Entry]:
-    """Returns the entries that have a score, best first. In a tie, the one trained for longer wins."""
-    scored = [entry for entry in entries if entry.score is not None]
-    return sorted(scored, key=lambda entry: (entry.score, entry.step), reverse=True)
+    """Returns the entries that have a score, best first. In a tie, the one trained for longer wins.
+
+    If the run has changed its objective, only the entries with that of the newest take part.
+    """
+
+    def objective_of(entry: Entry | None) -> Objective:
+        return getattr(entry, "objective", Objective())
+
+    entries = list(entries)
+    objective = objective_of(max(entries, key=lambda entry: entry.step, default=None))
+    scored = [entry for entry in entries if entry.score is not None and objective_of(entry) == objective]
+    return sorted(scored, key=lambda entry: (objective.merit(entry.score or 0), entry.step), reverse=True)
 
 
 def best(entries: Iterable[Entry]) -> Entry | None:

@@ -6,7 +6,7 @@ from typing import Any
 from ppo_jax.errors import UsageError
 from ppo_jax.run import index, recovery
 from ppo_jax.run.directory import RunDirectory
-from ppo_jax.run.index import Checkpoint
+from ppo_jax.run.index import Checkpoint, Objective
 from ppo_jax.run.logs import METRICS, last_return, rows_backwards
 from ppo_jax.run.mirror.store import Manifest
 from ppo_jax.run.mirror.upload import HEARTBEAT_SECONDS
@@ -45,6 +45,7 @@ def overview(run: RunDirectory, manifest: Manifest | None = None) -> dict[str, A
         "device": f"{run.record['device']}, {run.record['kernels']} kernels",
         "episode_return": last_return(rows_backwards(run.path / METRICS)),
         "behaviors": list(run.record["behaviors"]),
+        "score": (kept[-1].objective if kept else Objective.of(run.config().eval))._asdict(),
         "lesson": last_row.get("lesson"),
         "error": run.record["error"],
         "mirror": mirror if mirror["url"] else None,

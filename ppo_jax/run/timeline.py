@@ -3,13 +3,12 @@
 It does not import jax.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ppo_jax.config.schema import Config, EvalConfig
-from ppo_jax.run.index import Checkpoint
+from ppo_jax.run.index import Checkpoint, Objective
 
 
 @dataclass(frozen=True)
@@ -53,24 +52,31 @@ class EarlyStopping(NamedTuple):
     stale: int = 0  # evaluations since then
 
     @classmethod
-    def of(cls, record: Mapping[str, Any]) -> "EarlyStopping":
-        """Returns the state that a checkpoint's record holds."""
-        return cls(**record["standing"])
+    def of(cls, record: Mapping[str, Any], settings: EvalConfig) -> "EarlyStopping":
+        """Returns the state that a checkpoint's record holds, or a new one if the objective has changed."""
+        return cls(**record["standing"]) if Objective.of_record(record) == Objective.of(settings) else cls()
 
     def after(self, score: float | None, settings: EvalConfig) -> "EarlyStopping":
         """Returns the state after one more evaluation."""
-        high = -math.inf if self.high is None else self.high
-        if score is not None and score > high + settings.min_delta:
+        merit = Objective.of(settings).merit
+        if score is not None and (self.high is None or merit(score) > merit(self.high) + settings.min_delta):
             return EarlyStopping(score, score, 0)
         return EarlyStopping(score, self.high, self.stale + 1)
 
     def stop_reason(self, settings: EvalConfig) -> str | None:
         """Returns a clause that says why training should stop, or None if it should go on."""
-        target = settings.stop_at_return
-        if target is not None and self.last is not None and self.last >= target:
-            return f"its evaluation return of {self.last:.4g} reached eval.stop_at_return={target:g}"
+        target, objective = settings.stop_at_return, Objective.of(settings)
+        if (
+            target is not None
+            and self.last is not None
+            and objective.merit(self.last) >= objective.merit(target)
+        ):
+            return f"its evaluation {objective} of {self.last:.4g} reached eval.stop_at_return={target:g}"
         if settings.patience is not None and self.stale >= settings.patience:
-            return f"its evaluation return has not improved for eval.patience={settings.patience} evaluations"
+            return (
+                f"its evaluation {objective} has not improved for eval.patience={settings.patience} "
+                f"evaluations"
+            )
         return None
 
 
@@ -80,4 +86,4 @@ def why_finished(config: Config, checkpoint: Checkpoint) -> str | None:
         return None
     if checkpoint.step >= config.total_steps:
         return f"it has reached total_steps={config.total_steps:,}"
-    return EarlyStopping.of(checkpoint.record).stop_reason(config.eval)
+    return EarlyStopping.of(checkpoint.record, config.eval).stop_reason(config.eval)

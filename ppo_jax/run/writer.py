@@ -10,7 +10,7 @@ from ppo_jax.config.schema import CheckpointConfig
 from ppo_jax.run import checkpoints, index
 from ppo_jax.run.checkpoints import Arrays
 from ppo_jax.run.directory import RunDirectory
-from ppo_jax.run.index import Checkpoint
+from ppo_jax.run.index import Checkpoint, Objective
 from ppo_jax.run.job_thread import JobThread
 from ppo_jax.utils import files
 
@@ -59,12 +59,12 @@ class CheckpointWriter(JobThread[PendingCheckpoint]):
     ) -> None:
         self.kept = list(kept)
         self._run, self._settings, self._sync_logs, self._on_commit = run, settings, sync_logs, on_commit
-        self._best = [_Score(c.step, c.score) for c in index.ranked(kept)[: settings.keep_best]]
+        self._best = [_Score(c.step, c.score, c.objective) for c in index.ranked(kept)[: settings.keep_best]]
         super().__init__("checkpoint writer", self._write)
 
     def offer(self, save: PendingCheckpoint) -> bool:
         """Queues a save without waiting. Returns False if it is `only_if_best` and not among the best."""
-        entries = [*self._best, _Score(save.step, save.score)]
+        entries = [*self._best, _Score(save.step, save.score, Objective.of_record(save.record))]
         self._best = index.ranked(entries)[: self._settings.keep_best]
         best_steps = {entry.step for entry in self._best}
         if save.only_if_best and save.step not in best_steps:
@@ -105,3 +105,4 @@ class _Score:
 
     step: int
     score: float | None
+    objective: Objective

@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ppo_jax.config.schema import Config
+from ppo_jax.errors import UsageError
 from ppo_jax.run.callbacks import Result
 from ppo_jax.run.changes import with_settings
+from ppo_jax.run.index import Objective
 from ppo_jax.sweeps import ranking, trials
 from ppo_jax.utils import files
 from ppo_jax.utils.console import info
@@ -38,6 +40,11 @@ def run(
         for number, trial in enumerate(tried)
         for seed in seeds
     }
+    objective, *others = {Objective.of(config.eval) for config in configs.values()}
+    if others:
+        raise UsageError(
+            "A sweep ranks its trials by one score. Give eval.metric and eval.minimize one value."
+        )
 
     from ppo_jax.sweeps.together import train_together
     from ppo_jax.training.request import RunRequest
@@ -59,7 +66,9 @@ def run(
         time_limit=seconds(),
         stop_at_step=args.stop_at_step,
     )
-    entries = ranking.rank(tried, [results[i : i + len(seeds)] for i in range(0, len(results), len(seeds))])
+    entries = ranking.rank(
+        tried, [results[i : i + len(seeds)] for i in range(0, len(results), len(seeds))], objective
+    )
     info(ranking.table(entries))
     if folder.is_dir():
         with files.writing_the_run():

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from ppo_jax.config.values import shorten
 from ppo_jax.run.callbacks import Result
+from ppo_jax.run.index import Objective
 from ppo_jax.sweeps.trials import Trial, overrides
 
 _RESAMPLES = 5000
@@ -31,14 +32,20 @@ def interval(scores: np.ndarray) -> list[float] | None:
     return np.quantile(interquartile_mean(resampled), [0.025, 0.975]).tolist()
 
 
-def rank(trials: Sequence[Trial], results: Sequence[Sequence[Result]]) -> list[Entry]:
+def rank(trials: Sequence[Trial], results: Sequence[Sequence[Result]], objective: Objective) -> list[Entry]:
     """Returns the entries of ranking.json, best first.
 
     A trial with failed seeds comes after all without, since its mean is only that of the lucky ones.
     """
+
+    def score_of(result: Result) -> float | None:
+        """Returns the last evaluation's score. Only for a return can that of training stand in."""
+        is_return = objective.metric == "episode_return"
+        return result.episode_return if result.score is None and is_return else result.score
+
     entries = []
     for number, (trial, seed_results) in enumerate(zip(trials, results, strict=True)):
-        by_run = {r.run_dir.name: r.episode_return if r.score is None else r.score for r in seed_results}
+        by_run = {r.run_dir.name: score_of(r) for r in seed_results}
         failed = [r.run_dir.name for r in seed_results if r.status == "failed"]
         scores = np.array([x for name, x in by_run.items() if x is not None and name not in failed])
         iqm = float(interquartile_mean(scores)) if len(scores) else None
@@ -53,7 +60,8 @@ def rank(trials: Sequence[Trial], results: Sequence[Sequence[Result]]) -> list[E
             }
         )
     return sorted(
-        entries, key=lambda entry: (entry["iqm"] is None, bool(entry["failed"]), -(entry["iqm"] or 0))
+        entries,
+        key=lambda entry: (entry["iqm"] is None, bool(entry["failed"]), -objective.merit(entry["iqm"] or 0)),
     )
 
 

@@ -215,7 +215,8 @@ class ActiveRun:
 
     def _conclude(self) -> None:
         callbacks, run, newest, path = self.callbacks, self._directory, self._newest(), self.request.run_dir
-        finish_reason = why_finished(run.config() if run else Config(), newest) if newest else None
+        config = run.config() if run else Config()
+        finish_reason = why_finished(config, newest) if newest else None
         model, is_ours = None, True
         try:
             if run:
@@ -227,7 +228,9 @@ class ActiveRun:
         except TrainingError as error:
             callbacks.fail(error)
         mean_return = last_return(rows_backwards(path / METRICS)) if run else None
-        step, score = (newest.step, EarlyStopping.of(newest.record).last) if newest else (0, None)
+        step, score = (
+            (newest.step, EarlyStopping.of(newest.record, config.eval).last) if newest else (0, None)
+        )
         self.result = Result(self._status(bool(finish_reason)), step, path, model, mean_return, score)
         callbacks.deliver()
         callbacks.call("on_end", self.result)

@@ -19,10 +19,13 @@ from ppo_jax.envs.host.base import HostVectorEnv
 from ppo_jax.envs.host.buffers import StepLayouts
 from ppo_jax.envs.host.pool import EnvPool, WorkerConfig
 from ppo_jax.envs.host.probe import Probe, probe
+from ppo_jax.envs.metrics import PREFIX, SUCCESS
 from ppo_jax.envs.params import resolve_params
 from ppo_jax.envs.source import EnvSource
 from ppo_jax.envs.vector import VectorEnv
-from ppo_jax.errors import UsageError
+from ppo_jax.errors import UsageError, suggest
+from ppo_jax.run.callbacks import CALLBACK_PREFIX
+from ppo_jax.training.rows import scored_behaviors
 from ppo_jax.utils.json import array_to_json
 
 MAX_HOST_ENVS = 4096  # each is a Python object that steps by itself
@@ -59,6 +62,7 @@ class JaxTrainingEnv(TrainingEnv):
     eval_vector: VectorEnv
 
     def for_run(self, config: Config) -> "JaxTrainingEnv":
+        _check_eval_metric(config, self.splitter)
         params = resolve_params(self.eval_vector.env, config.env.params)
         return dataclasses.replace(self, params=params, metadata=_jax_metadata(self.eval_vector, params))
 
@@ -92,10 +96,14 @@ def open_env(source: EnvSource, config: Config) -> TrainingEnv:
 def _open_jax_env(env: Env, config: Config) -> JaxTrainingEnv:
     params, limit = resolve_params(env, config.env.params), config.env.max_episode_steps
     quick_check(env, params)
-    vector = plain = VectorEnv(env, params, limit)
+    vector = plain = VectorEnv(env, params, limit, metrics=config.env.metrics)
+    _check_eval_metric(config, plain.splitter)
     if config.curriculum:
         vector = VectorEnv(
-            CurriculumWrapper(env, config.curriculum, params), {**params, LESSON: np.int32(0)}, limit
+            CurriculumWrapper(env, config.curriculum, params),
+            {**params, LESSON: np.int32(0)},
+            limit,
+            metrics=config.env.metrics,
         )
     return JaxTrainingEnv(
         splitter=plain.splitter,
@@ -107,6 +115,21 @@ def _open_jax_env(env: Env, config: Config) -> JaxTrainingEnv:
         vector=vector,
         eval_vector=plain,
     )
+
+
+def _check_eval_metric(config: Config, splitter: BehaviorSplitter) -> None:
+    """Raises UsageError if `eval.metric` cannot be a key of the evaluations. Some show only as they run."""
+    metric = config.eval.metric
+    if metric.startswith(CALLBACK_PREFIX) or (splitter.on_host and metric.startswith(PREFIX)):
+        return
+    behaviors = scored_behaviors(config, splitter.agents)
+    if not behaviors or not set(behaviors) <= set(splitter.agents):  # which resolving the config refuses
+        return
+    names = [name for behavior in behaviors for name in splitter.metric_names[behavior]]
+    names += [SUCCESS, *config.env.metrics] if splitter.on_host else []
+    keys = ["episode_return", "episode_return_std", "episode_length", *(PREFIX + name for name in names)]
+    if metric not in keys:
+        raise UsageError(f"eval.metric={metric} is not measured in an evaluation. {suggest(metric, keys)}")
 
 
 def _jax_metadata(vector: VectorEnv, params: Mapping[str, np.ndarray]) -> dict[str, Any]:
@@ -122,15 +145,19 @@ def _open_host_env(
     env: gymnasium.Env, factory: EnvFactory, config: Config, in_python: bool
 ) -> HostTrainingEnv:
     settings = config.env
-    probed = probe(env, factory.label, settings.timeout_seconds)
+    probed = probe(env, factory.label, settings.timeout_seconds, metrics=settings.metrics)
     if (settings.num_envs or 0) > MAX_HOST_ENVS:
         raise UsageError(
             f"env.num_envs={settings.num_envs:,} is past the limit of {MAX_HOST_ENVS:,} for a Gymnasium env. "
             "Lower it: 8 to 64 is usual."
         )
-    worker_config = WorkerConfig(factory, probed, settings.workers, settings.timeout_seconds, in_python)
+    worker_config = WorkerConfig(
+        factory, probed, settings.workers, settings.timeout_seconds, in_python, settings.metrics
+    )
+    splitter = BehaviorSplitter(probed.spec, (), probed.agent_spec, on_host=True)
+    _check_eval_metric(config, splitter)
     return HostTrainingEnv(
-        splitter=BehaviorSplitter(probed.spec, (), probed.agent_spec),
+        splitter=splitter,
         max_episode_steps=probed.max_episode_steps,
         state_bytes=4 * StepLayouts(probed.spec, 1).size,
         step_operations=0,

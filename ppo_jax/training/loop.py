@@ -13,6 +13,7 @@ import numpy as np
 
 from ppo_jax.algo.evaluate import EpisodeStats
 from ppo_jax.algo.metrics import Metrics
+from ppo_jax.errors import suggest
 from ppo_jax.loggers.progress import Progress
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.timeline import EarlyStopping
@@ -144,7 +145,7 @@ class RunController:
         self._start, self._interrupt_at = start, limits.deadline
         self._began = self._read_at = time.monotonic()
         self._earlier_seconds = start.record["elapsed_seconds"] if start else 0.0
-        self._early_stopping = EarlyStopping.of(start.record) if start else EarlyStopping()
+        self._early_stopping = EarlyStopping.of(start.record, setup.config.eval) if start else EarlyStopping()
         self._first_iteration = self._iteration = start.record["iteration"] if start else 0
         self._scheduler = DispatchScheduler(
             setup.config, setup.timeline, self._iteration, limits.stop_at_step, self._began
@@ -157,6 +158,7 @@ class RunController:
         self._stopped_early = False  # by an evaluation, so that any later dispatch is dropped
         self._state_is_lost = False  # by a NaN or a failure to log, so that nothing more may be saved
         self._lesson: int | None = None
+        self._has_warned_of_score = False
         # The most seconds from a result's arrival to the next dispatch. The device is idle for that long
         # only if it exceeds the dispatch that is queued meanwhile.
         self._longest_gap = 0.0
@@ -280,12 +282,21 @@ class RunController:
         config, place = self._config, {"step": self._timeline.step(iteration), "iteration": iteration}
         score, elapsed = None, {"elapsed_seconds": self._elapsed(self._read_at)}
         if evaluation:
-            row, score = rows.evaluation_row(evaluation, config)
-            self._outputs.log_evaluation(place | row | elapsed)
+            row = self._outputs.log_evaluation(place | rows.evaluation_row(evaluation) | elapsed)
+            score = self._score(row, rows.score_keys(config, evaluation))
             self._early_stopping = self._early_stopping.after(score, config.eval)
             self._stopped_early = self._early_stopping.stop_reason(config.eval) is not None
         score = score if config.checkpoint.keep_best else None
         return elapsed | place | {"score": score, "standing": self._early_stopping._asdict()}
+
+    def _score(self, row: rows.Row, keys: Sequence[str]) -> float | None:
+        if not (self._has_warned_of_score or any(key in row for key in keys)):
+            self._has_warned_of_score = True
+            warn(
+                f"The evaluation of step {row['step']:,} has no {keys[0]}, so eval.metric gives it no score. "
+                f"{suggest(keys[0], row)} A key of a host env's info needs an entry in env.metrics."
+            )
+        return rows.score(row, keys)
 
     def _log_metrics(self, dispatch: _Dispatch) -> None:
         """Waits for a dispatch and writes its rows. Raises at the first NaN, so that it is never saved."""

@@ -73,7 +73,10 @@ def closing(
     if best := index.best(kept):
         whose = f" for {scored}" if (scored := run.config().eval.behavior) else mean
         model = run.model_folder("*" if mean else behaviors[0]) / "best.onnx"
-        lines.append(f"  best      {best.score:.5g} in evaluation{whose}, at step {best.step:,}: {model}")
+        metric = f" {best.objective}" * (best.objective.metric != "episode_return")
+        lines.append(
+            f"  best      {best.score:.5g}{metric} in evaluation{whose}, at step {best.step:,}: {model}"
+        )
     if trained and finish_reason and (gap := run.record.get("device_gap")) is not None:
         lines.append(f"  rounding  the policy as it trained is within {gap:.1g} of the float32 model")
     if run.record.get("mirror_complete"):

@@ -7,10 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ppo_jax.config.schema import Config
+from ppo_jax.envs.host.metrics import as_number
+from ppo_jax.errors import UsageError
 from ppo_jax.export.directory import ExportDirectory, ExportThread
 from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.loggers.jsonl import RunLogs
-from ppo_jax.run.callbacks import STOP, Callback, Status
+from ppo_jax.run.callbacks import CALLBACK_PREFIX, STOP, Callback, Status
 from ppo_jax.run.checkpoints import Arrays
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.index import Checkpoint
@@ -55,6 +57,19 @@ class CallbackList:
             except Exception as error:
                 self.fail(error)
 
+    def extend(self, method: str, row: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns a row with the metrics that the method `method` of each callback adds to it."""
+        extended = dict(row)
+        for callback in list(self._callbacks):
+            if getattr(getattr(callback, method), "__func__", None) is getattr(Callback, method):
+                continue  # it adds none, and copying the row for it takes time
+            try:
+                added = getattr(callback, method)(json_safe(extended))
+                extended |= _checked_metrics(added, f"{type(callback).__name__}.{method}")
+            except Exception as error:
+                self.fail(error)
+        return extended
+
     def post(self, event: str, *args: Any) -> None:
         """Queues an event for `deliver`. Any thread may call it."""
         self._posted.put((event, args))
@@ -64,6 +79,23 @@ class CallbackList:
         while not self._posted.empty():
             event, args = self._posted.get()
             self.call(event, *args)
+
+
+def _checked_metrics(added: Any, source: str) -> dict[str, float]:
+    """Returns a callback's metrics by their keys in the logs."""
+    if added is None:
+        return {}
+    if not isinstance(added, Mapping):
+        raise UsageError(f"{source} returned {added!r:.200}. Return a dict of numbers by name, or None.")
+    metrics = {}
+    for name, value in added.items():
+        # `callback/episode_return` would be read as the return of a behavior.
+        if not isinstance(name, str) or name in ("", "episode_return"):
+            raise UsageError(f"{source} cannot call a metric {name!r}. Give it another name, as a string.")
+        if (number := math.nan if value is None else as_number(value)) is None:
+            raise UsageError(f"{source} gave {value!r:.200} for {name}. Give one number, a bool or None.")
+        metrics[CALLBACK_PREFIX + name] = number
+    return metrics
 
 
 class RunOutputs:
@@ -97,14 +129,18 @@ class RunOutputs:
             self._mirror.update(kept)
 
     def log_metrics(self, row: Mapping[str, Any]) -> None:
+        row = self.callbacks.extend("add_metrics", row)
         with writing_the_run():
             self._logs.metrics(row)
         self.callbacks.call("on_metrics", json_safe(row))
 
-    def log_evaluation(self, row: Mapping[str, Any]) -> None:
+    def log_evaluation(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """Logs a row with the callbacks' metrics, and returns that."""
+        row = self.callbacks.extend("add_evaluation_metrics", row)
         with writing_the_run():
             self._logs.evaluation(row)
         self.callbacks.call("on_evaluation", json_safe(row))
+        return row
 
     def poll(self) -> None:
         """Passes the background threads' events and failures to the callbacks."""

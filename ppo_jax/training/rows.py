@@ -1,7 +1,7 @@
 """This module turns the device's metrics and evaluations into rows of the logs."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from ppo_jax.algo.evaluate import EpisodeStats
 from ppo_jax.algo.metrics import NAN_COLUMN, NAN_SOURCES, RUN_METRICS, Metrics
 from ppo_jax.config.schema import Config
 from ppo_jax.errors import Diverged, TrainingError
+from ppo_jax.run.callbacks import CALLBACK_PREFIX
 
 Row = dict[str, Any]
 
@@ -40,6 +41,7 @@ class HostMetrics:
     def __init__(self, columns: Mapping[str, Sequence[str]], metrics: Metrics, iterations: int) -> None:
         self._columns = columns
         self._by_behavior = {name: np.asarray(metrics[name])[:iterations] for name in columns}
+        self._of_host_env = {key: np.asarray(x) for key, x in metrics.items() if key not in columns}
         self._of_run = self._by_behavior.pop(RUN_METRICS, None)
         self._outside = {
             (name, key.removeprefix(space_check.PREFIX)): column
@@ -63,7 +65,11 @@ class HostMetrics:
                 if not key.startswith((NAN_COLUMN, space_check.PREFIX))
             }
 
-        row = _prefixed({name: values(name, table) for name, table in self._by_behavior.items()})
+        by_behavior = {name: values(name, table) for name, table in self._by_behavior.items()}
+        for path, column in self._of_host_env.items():
+            name, _, key = path.partition("/")
+            by_behavior[name][key] = float(column[index])
+        row = _prefixed(by_behavior)
         return row if self._of_run is None else row | values(RUN_METRICS, self._of_run)
 
     def error(self, step: int) -> TrainingError:
@@ -86,16 +92,28 @@ class HostMetrics:
         )
 
 
-def evaluation_row(played: Mapping[str, EpisodeStats], config: Config) -> tuple[Row, float | None]:
-    """Returns an evaluation's row and its score, which is None in place of NaN.
+def evaluation_row(played: Mapping[str, EpisodeStats]) -> Row:
+    """Returns an evaluation's figures, by their keys in the logs."""
+    return _prefixed({name: episodes.summary() for name, episodes in played.items()})
 
-    The score is the mean return of `eval.behavior`, or else of all behaviors that learn.
-    """
-    summaries = {name: episodes.summary() for name, episodes in played.items()}
-    scored = (
-        [config.eval.behavior]
-        if config.eval.behavior
-        else [n for n in played if not config.behavior(n).frozen]
-    )
-    score = sum(summaries[name]["episode_return"] for name in scored) / len(scored)
-    return _prefixed(summaries), score if math.isfinite(score) else None
+
+def scored_behaviors(config: Config, behaviors: Collection[str]) -> list[str]:
+    """Returns the behaviors that an evaluation's score is about: `eval.behavior`, or all that learn."""
+    if config.eval.behavior:
+        return [config.eval.behavior]
+    return [name for name in behaviors if not config.behavior(name).frozen]
+
+
+def score_keys(config: Config, behaviors: Collection[str]) -> list[str]:
+    """Returns the keys of an evaluation's row whose mean is the score."""
+    metric = config.eval.metric
+    if len(behaviors) == 1 or metric.startswith(CALLBACK_PREFIX):
+        return [metric]
+    return [f"{name}/{metric}" for name in scored_behaviors(config, behaviors)]
+
+
+def score(row: Row, keys: Sequence[str]) -> float | None:
+    """Returns the mean of those `keys` that a row has. It is None if there are none, and in place of NaN."""
+    values = [row[key] for key in keys if key in row]
+    mean = sum(values) / len(values) if values else math.nan
+    return mean if math.isfinite(mean) else None

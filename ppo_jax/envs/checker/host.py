@@ -8,9 +8,11 @@ from ppo_jax.envs import registry
 from ppo_jax.envs.checker.findings import EnvFinding
 from ppo_jax.envs.host.base import episode_seed
 from ppo_jax.envs.host.buffers import StepLayouts
-from ppo_jax.envs.host.commands import RESET, STEP, SharedBuffers
+from ppo_jax.envs.host.commands import CUT, RESET, STEP, SharedBuffers
+from ppo_jax.envs.host.metrics import MetricReport
 from ppo_jax.envs.host.probe import RandomActions, probe
 from ppo_jax.envs.host.sync import EnvError, SyncEnvs
+from ppo_jax.envs.metrics import never_given
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.utils.space_checks import out_of_bounds
 
@@ -21,23 +23,28 @@ def check(settings: EnvConfig, steps: int, seed: int) -> list[EnvFinding]:
     env = factory.make_host_env()
     warnings: list[str] = []  # which opening the env for training repeats, unless it fails here
     try:
-        layouts = StepLayouts(probe(env, factory.label, settings.timeout_seconds, warnings.append).spec, 1)
+        probed = probe(env, factory.label, settings.timeout_seconds, warnings.append, settings.metrics)
     except (UsageError, TrainingError) as error:
         return [EnvFinding("error", str(error)), *(EnvFinding("warning", text) for text in warnings)]
+
+    layouts = StepLayouts(probed.spec, 1)
+    metric_reports: list[MetricReport | None] = []
 
     def play() -> np.ndarray:
         """Returns the reports of a new copy, as words `[1 + steps, size]`."""
         buffers, reports = SharedBuffers(layouts, seed_stride=1), []
-        runner = SyncEnvs(buffers, factory.make_host_env, settings.timeout_seconds)
+        runner = SyncEnvs(buffers, factory.make_host_env, settings.timeout_seconds, settings.metrics)
         actions = RandomActions(buffers, seed)
         buffers.seed[:] = episode_seed(seed, 0)
         try:
             runner.open()
             for command in [RESET, *[STEP] * steps]:
                 buffers.command[:] = command
-                runner.run()
+                metric_reports.append(runner.run())
                 reports.append(buffers.report_words.copy())
                 actions.draw()
+            buffers.command[:] = CUT
+            metric_reports.append(runner.run())
         finally:
             runner.close()
         return np.array(reports)
@@ -62,4 +69,12 @@ def check(settings: EnvConfig, steps: int, seed: int) -> list[EnvFinding]:
         )
         hint = "Draw from self.np_random after super().reset(seed=seed), or resuming will not be exact."
         findings.append(EnvFinding("warning", f"{problem} {hint}"))
-    return findings
+    return findings + _metric_findings(list(filter(None, metric_reports)), settings)
+
+
+def _metric_findings(reports: list[MetricReport], settings: EnvConfig) -> list[EnvFinding]:
+    """Returns a warning for each metric that is not a number, and each of `env.metrics` that is absent."""
+    given = {name for report in reports for episode in report.episodes for name in episode.values}
+    warnings = sorted({warning for report in reports for warning in report.warnings})
+    warnings += [never_given(name, given) for name in settings.metrics if name not in given]
+    return [EnvFinding("warning", warning) for warning in warnings]

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ppo_jax.envs.host.buffers import StepBuffers
+from ppo_jax.envs.host.metrics import EpisodeMetrics
+from ppo_jax.envs.metrics import Reductions
 from ppo_jax.envs.multi_agent import MultiAgentSpec
 from ppo_jax.spaces import BehaviorSpec
 
@@ -29,6 +31,9 @@ class HostVectorEnv(abc.ABC):
         max_episode_steps: The env's own time limit, if it has one.
         num_envs: The size of the batch.
         buffers: Exists after `reset` or `load_state_dict`, either of which may replace it.
+        declared_metrics: The setting `env.metrics`.
+        episode_metrics: Those of the agents' episodes that the last `step` or `cut` ended. With several
+            agents every such episode is listed, and otherwise only those that gave a metric.
     """
 
     spec: BehaviorSpec
@@ -36,6 +41,8 @@ class HostVectorEnv(abc.ABC):
     max_episode_steps: int | None = None
     num_envs: int
     buffers: StepBuffers
+    declared_metrics: Reductions = {}
+    episode_metrics: Sequence[EpisodeMetrics] = ()
 
     @abc.abstractmethod
     def reset(self, seed: int) -> None:
@@ -70,6 +77,10 @@ class HostVectorEnv(abc.ABC):
 
     def pause(self, rows: np.ndarray) -> None:  # noqa: B027
         """Allows `step` to skip the envs where `rows`, which nobody reads until a reset or restart."""
+
+    def cut(self, rows: np.ndarray) -> None:
+        """Sets `episode_metrics` to those of the running episodes where `rows`, which are not played on."""
+        self.episode_metrics = ()
 
     def state_dict(self) -> StateDict:
         """Returns what a checkpoint needs to restore the running episodes, or nothing if they cannot be.

@@ -7,7 +7,7 @@ import numpy as np
 from ppo_jax.envs.host.base import episode_seed
 from ppo_jax.envs.host.buffers import StepBuffers, StepLayouts
 
-IDLE, RESET, STEP = range(3)
+IDLE, RESET, STEP, CUT = range(4)
 
 _CONTROL_ARRAYS = 6
 
@@ -20,7 +20,8 @@ class SharedBuffers(StepBuffers):
         memory: `num_bytes` of shared memory, if the envs step in other processes.
 
     Attributes:
-        command: What each env does when its `EnvSlice` next runs: IDLE, RESET or STEP.
+        command: What each env does when its `EnvSlice` next runs: IDLE, RESET or STEP, or CUT to
+            report the metrics of its running episode.
         seed: The seed for a reset, and from then on that of the running episode.
         lesson: The lesson for the next reset, as in `ResetOptionsWrapper`.
         episode_lesson: The lesson in which the running episode began.

@@ -11,6 +11,7 @@ import numpy as np
 from ppo_jax import spaces
 from ppo_jax.envs.host import masks
 from ppo_jax.envs.host.checks import checked_obs
+from ppo_jax.envs.host.metrics import AGENT_INFOS
 from ppo_jax.envs.multi_agent import FLAGS, BehaviorGroup, MultiAgentSpec, placeholder, stack_space
 from ppo_jax.errors import UsageError
 from ppo_jax.spaces import BehaviorSpec
@@ -113,7 +114,13 @@ class PettingZooAdapter(gymnasium.Env):
             if not (step.terminations.get(agent) or step.truncations.get(agent))
         }
         joint = {name: self._behavior_part(name, step, acted) for name in self._agents}
-        return joint, {masks.KEY: self.agent_spec.joint_mask(joint)}
+        agent_infos = [
+            (name, i, step.infos.get(agent), agent not in self._active)
+            for name, agents in self._agents.items()
+            for i, agent in enumerate(agents)
+            if agent in acted
+        ]
+        return joint, {masks.KEY: self.agent_spec.joint_mask(joint), AGENT_INFOS: agent_infos}
 
     def _behavior_part(self, name: str, step: _ParallelStep, acted: set[Any]) -> dict[str, Any]:
         """Returns one behavior's part of the joint observation."""

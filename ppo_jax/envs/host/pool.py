@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,10 +12,11 @@ from ppo_jax.envs.factory import EnvFactory
 from ppo_jax.envs.host import episode_log
 from ppo_jax.envs.host.base import HostVectorEnv, StateDict, episode_seed
 from ppo_jax.envs.host.buffers import StepLayouts
-from ppo_jax.envs.host.commands import IDLE, RESET, STEP, SharedBuffers
+from ppo_jax.envs.host.commands import CUT, IDLE, RESET, STEP, SharedBuffers
 from ppo_jax.envs.host.episode_log import EpisodeLog
 from ppo_jax.envs.host.probe import Probe
 from ppo_jax.envs.host.sync import EnvError, SyncEnvs
+from ppo_jax.envs.metrics import Reductions
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.utils import interrupts
 from ppo_jax.utils.console import info, warn
@@ -33,7 +34,7 @@ class WorkerConfig:
     """A WorkerConfig says how a pool makes its envs and where they step, which never changes what they do.
 
     Attributes:
-        workers, timeout: The settings `env.workers` and `env.timeout_seconds`.
+        workers, timeout, metrics: The settings `env.workers`, `env.timeout_seconds` and `env.metrics`.
         in_python: The env was passed as an object, so a new process may get another one by its address.
     """
 
@@ -42,6 +43,7 @@ class WorkerConfig:
     workers: int | None
     timeout: float | None
     in_python: bool
+    metrics: Reductions = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.workers and self.obstacle:
@@ -99,6 +101,8 @@ class EnvPool(HostVectorEnv):
         self.agent_spec = probe.agent_spec
         self.max_episode_steps = probe.max_episode_steps
         self.num_envs = num_envs
+        self.declared_metrics = config.metrics
+        self._warnings: set[str] = set()  # about metrics: each worker finds the same ones
         self._config, self._purpose, self._workers = config, purpose, config.choose_workers(num_envs)
         self._layouts = StepLayouts(probe.spec, num_envs)
         self._envs, self._total_envs = slice(host * num_envs, (host + 1) * num_envs), num_hosts * num_envs
@@ -133,8 +137,16 @@ class EnvPool(HostVectorEnv):
     def pause(self, rows: np.ndarray) -> None:
         self.buffers.command[rows] = IDLE
 
+    def cut(self, rows: np.ndarray) -> None:
+        command = self.buffers.command
+        afterwards = command.copy()
+        command[:] = np.where(rows, CUT, IDLE)
+        self._run_commands()
+        command[:] = afterwards
+
     def make_evaluation_env(self, num_envs: int) -> "EnvPool":
         pool = EnvPool(self._config, num_envs, purpose="evaluation")
+        pool._warnings = self._warnings
         if not self._workers:
             pool._workers = 0
         return pool
@@ -179,7 +191,13 @@ class EnvPool(HostVectorEnv):
         config = self._config
         fingerprint = config.probe.fingerprint if config.in_python and config.workers is None else None
         self._runner = SubprocessEnvs(
-            self._layouts, self._total_envs, self._workers, config.factory, config.timeout, fingerprint
+            self._layouts,
+            self._total_envs,
+            self._workers,
+            config.factory,
+            config.timeout,
+            fingerprint,
+            config.metrics,
         )
 
     def open(self) -> None:
@@ -198,7 +216,7 @@ class EnvPool(HostVectorEnv):
         self.launch()
         if self._runner is None:
             buffers = SharedBuffers(self._layouts, self._total_envs)
-            self._runner = SyncEnvs(buffers, config.factory.make_host_env, config.timeout)
+            self._runner = SyncEnvs(buffers, config.factory.make_host_env, config.timeout, config.metrics)
         try:
             self._runner.open()
         except EnvError as failure:
@@ -223,12 +241,17 @@ class EnvPool(HostVectorEnv):
         assert self._runner
         interrupts.check()
         try:
-            self._runner.run()
+            report = self._runner.run()
         except EnvError as failure:
             raise TrainingError(
                 f"{self._config.factory.label} {str(failure).rstrip()}\n\nThat was copy {failure.row} for "
                 f"{self._purpose}, in the episode of reset(seed={self.buffers.seed[failure.row]})"
             ) from failure.__cause__
+        self.episode_metrics = report.episodes if report else ()
+        for warning in report.warnings if report else ():
+            if warning not in self._warnings:
+                self._warnings.add(warning)
+                warn(warning)
 
     def close(self) -> None:
         runner, self._runner, self._is_open = self._runner, None, False

@@ -19,6 +19,7 @@ from ppo_jax.envs.host.checks import checked_reset
 from ppo_jax.envs.host.commands import RESET, STEP, SharedBuffers
 from ppo_jax.envs.host.reset_options import ResetOptionsWrapper
 from ppo_jax.envs.host.sync import EnvError, EnvSlice, Guard
+from ppo_jax.envs.metrics import Reductions
 from ppo_jax.envs.multi_agent import MultiAgentSpec, multi_agent_spec
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.spaces import BehaviorSpec
@@ -53,12 +54,20 @@ class Probe:
 
 
 def probe(
-    env: gymnasium.Env, label: str, timeout: float | None, on_warning: Callable[[str], object] = warn
+    env: gymnasium.Env,
+    label: str,
+    timeout: float | None,
+    on_warning: Callable[[str], object] = warn,
+    metrics: Reductions | None = None,
 ) -> Probe:
-    """Probes an env and closes it. Training makes its own copies, so nothing done here can reach it."""
+    """Probes an env and closes it. Training makes its own copies, so nothing done here can reach it.
+
+    Args:
+        metrics: The setting `env.metrics`, so that a key that holds no number is refused at once.
+    """
     guard = Guard(timeout)
     try:
-        return _probe(env, label, guard, on_warning)
+        return _probe(env, label, guard, on_warning, metrics)
     except EnvError as failure:
         kind = UsageError if failure.broke_api else TrainingError
         raise kind(f"{label} {str(failure).rstrip()}") from failure.__cause__
@@ -68,7 +77,13 @@ def probe(
         guard.close()
 
 
-def _probe(env: gymnasium.Env, label: str, guard: Guard, on_warning: Callable[[str], object]) -> Probe:
+def _probe(
+    env: gymnasium.Env,
+    label: str,
+    guard: Guard,
+    on_warning: Callable[[str], object],
+    metrics: Reductions | None,
+) -> Probe:
     for name in ("observation_space", "action_space"):
         if not isinstance(getattr(env, name, None), gymnasium.Space):
             raise UsageError(f"{label} has no {name}. Set it in __init__, to one of gymnasium.spaces.")
@@ -84,7 +99,7 @@ def _probe(env: gymnasium.Env, label: str, guard: Guard, on_warning: Callable[[s
     if spaces.branches(env.action_space) and not spec.masked and (hidden := wrappers.hidden_mask(env, label)):
         on_warning(hidden)
     buffers = SharedBuffers(StepLayouts(spec, 1), seed_stride=1)
-    envs, actions, seconds = EnvSlice(buffers, range(1)), RandomActions(buffers, 0), []
+    envs, actions, seconds = EnvSlice(buffers, range(1), metrics), RandomActions(buffers, 0), []
     envs.make_envs(lambda: env)
     digest = hashlib.sha256(json.dumps(spec.to_json()).encode())
     for command in [RESET, *[STEP] * _STEPS]:

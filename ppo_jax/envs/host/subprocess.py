@@ -18,9 +18,11 @@ from typing import IO, Any
 from ppo_jax.envs.factory import EnvFactory
 from ppo_jax.envs.host.buffers import StepLayouts
 from ppo_jax.envs.host.commands import SharedBuffers
+from ppo_jax.envs.host.metrics import EpisodeMetrics, MetricReport
 from ppo_jax.envs.host.sync import EnvError
 from ppo_jax.envs.host.watchdog import TICK_SECONDS, describe_timeout
-from ppo_jax.envs.host.worker import DONE, FAILED, GO, SHOW_STACK
+from ppo_jax.envs.host.worker import DONE, FAILED, GO, REPORT, SHOW_STACK
+from ppo_jax.envs.metrics import Reductions
 from ppo_jax.utils import interrupts
 
 _START_SECONDS = 60.0  # at least, whatever the timeout: a worker has Python to start and modules to import
@@ -35,6 +37,7 @@ class SubprocessEnvs:
     Args:
         seed_stride: See `SharedBuffers`.
         fingerprint: The `Probe`'s, if the first worker is to check that it gets the same env.
+        metrics: The setting `env.metrics`.
     """
 
     def __init__(
@@ -45,6 +48,7 @@ class SubprocessEnvs:
         factory: EnvFactory,
         timeout: float | None,
         fingerprint: str | None,
+        metrics: Reductions,
     ) -> None:
         self._timeout = timeout
         self._workers: list[_Worker] = []
@@ -54,6 +58,7 @@ class SubprocessEnvs:
             "spec": layouts.spec.to_json(),
             "num_envs": layouts.num_envs,
             "seed_stride": seed_stride,
+            "metrics": dict(metrics),
             "argv": sys.argv,
         }
         with _anonymous_file() as memory:
@@ -68,11 +73,16 @@ class SubprocessEnvs:
         for worker in self._workers:
             worker.wait(self._timeout and max(self._timeout, _START_SECONDS))
 
-    def run(self) -> None:
+    def run(self) -> MetricReport | None:
         for worker in self._workers:
             worker.send_go()
-        for worker in self._workers:
-            worker.wait(self._timeout)
+        reports = [report for worker in self._workers if (report := worker.wait(self._timeout))]
+        if not reports:
+            return None
+        return MetricReport(
+            [episode for report in reports for episode in report.episodes],
+            [warning for report in reports for warning in report.warnings],
+        )
 
 
 def _anonymous_file() -> IO[bytes]:
@@ -115,7 +125,7 @@ class _Worker:
         except BrokenPipeError:
             pass  # `wait` says what became of it
 
-    def wait(self, timeout: float | None) -> None:
+    def wait(self, timeout: float | None) -> MetricReport | None:
         """Waits for the worker's answer. `timeout` applies to each of its envs."""
         previous_row, ticks = None, 0
         while not self._poll.poll(1000 * TICK_SECONDS):
@@ -128,8 +138,20 @@ class _Worker:
             if timeout and ticks * TICK_SECONDS >= timeout:
                 raise self._timeout_error(timeout)
         answer = os.read(self._answers, 1)
-        if answer != DONE:
-            raise EnvError(self._row(), self._read_log()) if answer == FAILED else self._exit_error()
+        if answer == DONE:
+            return None
+        if answer == REPORT:
+            return self._read_report()
+        raise EnvError(self._row(), self._read_log()) if answer == FAILED else self._exit_error()
+
+    def _read_report(self) -> MetricReport:
+        line = b""
+        while not line.endswith(b"\n"):
+            if not (part := os.read(self._answers, 2**16)):
+                raise self._exit_error()
+            line += part
+        episodes, warnings = json.loads(line)
+        return MetricReport([EpisodeMetrics(*episode) for episode in episodes], warnings)
 
     def _row(self) -> int:
         return int(self._buffers.busy_row[self._first])

@@ -20,9 +20,11 @@ from ppo_jax.envs.host.checks import (
     checked_step,
     obs_leaves,
 )
-from ppo_jax.envs.host.commands import IDLE, STEP, SharedBuffers
+from ppo_jax.envs.host.commands import CUT, IDLE, STEP, SharedBuffers
+from ppo_jax.envs.host.metrics import AGENT_INFOS, NESTED, MetricRecorder, MetricReport
 from ppo_jax.envs.host.reset_options import ResetOptionsWrapper
 from ppo_jax.envs.host.watchdog import EnvTimeout, Watchdog, describe_timeout
+from ppo_jax.envs.metrics import SUCCESS, Reductions
 from ppo_jax.errors import UsageError
 from ppo_jax.utils import interrupts, space_checks
 
@@ -43,10 +45,15 @@ class EnvError(Exception):
 
 
 class EnvSlice:
-    """An EnvSlice holds the envs of some consecutive rows of `buffers`, and carries out their commands."""
+    """An EnvSlice holds the envs of some consecutive rows of `buffers`, and carries out their commands.
 
-    def __init__(self, buffers: SharedBuffers, rows: range) -> None:
+    Args:
+        metrics: The setting `env.metrics`.
+    """
+
+    def __init__(self, buffers: SharedBuffers, rows: range, metrics: Reductions | None = None) -> None:
         self._buffers, self._rows = buffers, rows
+        self._recorder = MetricRecorder(metrics or {})
         self._envs: list[gymnasium.Env] = []
         self._mask_readers: dict[int, masks.MaskReader | None] = {}
         spec, span = buffers.layouts.spec, slice(rows.start, rows.stop)
@@ -79,12 +86,12 @@ class EnvSlice:
             self._buffers.busy_row[self._rows.start] = row
             self._envs.append(make())
 
-    def run(self) -> None:
+    def run(self) -> MetricReport | None:
         """Carries out each env's command. It runs for every step, so it looks up as little as it can."""
         buffers, first = self._buffers, self._rows.start
         busy_row, masked = buffers.busy_row, self._spec.masked
         rewards, terminations, truncations = buffers.reward, buffers.terminated, buffers.truncated
-        write_obs = self._write_obs
+        write_obs, recorder, declares_metrics = self._write_obs, self._recorder, bool(self._recorder.declared)
         for name, (box, view) in self._continuous_actions.items():
             if not np.isfinite(view).all():
                 self._raise_for_bad_row(box, view, name, "was not stepped, since the policy gave")
@@ -95,11 +102,16 @@ class EnvSlice:
                 continue
             busy_row[first] = row
             if command != STEP:
+                if command == CUT:
+                    recorder.end(row)
+                    continue
                 rewards[row] = terminations[row] = truncations[row] = 0
                 self._reset(row, env)
                 continue
             obs, reward, terminated, truncated, info = checked_step(env.step(action))
             rewards[row] = reward if isinstance(reward, float) else checked_reward(reward)
+            if info and (declares_metrics or SUCCESS in info or NESTED in info or AGENT_INFOS in info):
+                recorder.add(row, info)
             if not (terminated or truncated):
                 terminations[row] = truncations[row] = False
                 write_obs(row, obs)
@@ -110,11 +122,13 @@ class EnvSlice:
             if not terminated:
                 for name, value in checked_obs(self._spec.observation_space, obs).items():
                     buffers.final_obs[name][row] = value
+            recorder.end(row)
             buffers.advance_seed(row)
             self._reset(row, env)
         for name, (leaf, view, limits) in self._observations.items():  # all envs at once, which is faster
             if not (np.isfinite(view) if limits is None else (limits[0] <= view) & (view <= limits[1])).all():
                 self._raise_for_bad_row(leaf, view, name, "gave")
+        return recorder.take_report() if recorder.has_report else None
 
     def _raise_for_bad_row(self, leaf: spaces.Leaf, view: np.ndarray, name: str, verb: str) -> None:
         for row, command, value in zip(self._rows, self._commands, view, strict=True):
@@ -142,6 +156,7 @@ class EnvSlice:
     def _reset(self, row: int, env: gymnasium.Env) -> None:
         buffers = self._buffers
         buffers.episode_lesson[row], buffers.episode_steps[row] = buffers.lesson[row], 0
+        self._recorder.discard(row)
         if isinstance(env, ResetOptionsWrapper):
             env.lesson = int(buffers.lesson[row])
         obs, info = checked_reset(env.reset(seed=int(buffers.seed[row])))
@@ -222,17 +237,21 @@ class SyncEnvs:
     """SyncEnvs runs all envs of a pool in this process. `SubprocessEnvs` has the same methods."""
 
     def __init__(
-        self, buffers: SharedBuffers, make: Callable[[], gymnasium.Env], timeout: float | None
+        self,
+        buffers: SharedBuffers,
+        make: Callable[[], gymnasium.Env],
+        timeout: float | None,
+        metrics: Reductions,
     ) -> None:
         self.buffers = buffers
-        self._envs, self._make = EnvSlice(buffers, range(buffers.layouts.num_envs)), make
+        self._envs, self._make = EnvSlice(buffers, range(buffers.layouts.num_envs), metrics), make
         self._guard = Guard(timeout, lambda: int(buffers.busy_row[0]))
 
     def open(self) -> None:
         self._guard(lambda: self._envs.make_envs(self._make))
 
-    def run(self) -> None:
-        self._guard(self._envs.run)
+    def run(self) -> MetricReport | None:
+        return self._guard(self._envs.run)
 
     def close(self) -> None:
         with contextlib.suppress(EnvError):

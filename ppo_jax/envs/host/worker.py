@@ -2,6 +2,7 @@
 
 import faulthandler
 import fcntl
+import io
 import json
 import mmap
 import os
@@ -11,6 +12,7 @@ import threading
 from typing import Any
 
 GO, DONE, FAILED = b"g", b"d", b"f"
+REPORT = b"r"  # in place of DONE: a `MetricReport` follows, as one line of JSON
 SHOW_STACK = signal.SIGUSR2
 
 
@@ -36,11 +38,13 @@ def main(setup: dict[str, Any]) -> None:
     from ppo_jax.envs.host.probe import probe
     from ppo_jax.envs.host.sync import EnvSlice, describe_error
     from ppo_jax.spaces import BehaviorSpec
+    from ppo_jax.utils.files import write_all
 
     layouts = StepLayouts(BehaviorSpec.from_json(setup["spec"]), setup["num_envs"])
     memory = mmap.mmap(files["memory"], SharedBuffers.num_bytes(layouts))
     buffers = SharedBuffers(layouts, setup["seed_stride"], memory)
-    envs = EnvSlice(buffers, range(*setup["rows"]))
+    envs = EnvSlice(buffers, range(*setup["rows"]), setup["metrics"])
+    answers = io.FileIO(files["answers"], "w", closefd=False)
     try:
         factory = EnvFactory.from_json(setup["factory"])
         expected = setup["fingerprint"]
@@ -49,8 +53,10 @@ def main(setup: dict[str, Any]) -> None:
         envs.make_envs(factory.make_host_env)
         os.write(files["answers"], DONE)
         while os.read(files["commands"], 1):
-            envs.run()
-            os.write(files["answers"], DONE)
+            if report := envs.run():
+                write_all(answers, REPORT + json.dumps(report).encode() + b"\n")
+            else:
+                os.write(files["answers"], DONE)
     except BaseException as error:
         os.write(files["log"], describe_error(error).encode(errors="backslashreplace"))
         os.write(files["answers"], FAILED)

@@ -18,6 +18,7 @@ from ppo_jax.envs.behaviors import Observation
 from ppo_jax.envs.curriculum import LESSON
 from ppo_jax.envs.host.base import StateDict
 from ppo_jax.envs.host.buffers import StepBuffers, StepLayouts
+from ppo_jax.envs.host.metrics import EpisodeMetrics
 from ppo_jax.envs.host.transitions import split_step
 from ppo_jax.errors import TrainingError
 from ppo_jax.policy.policy import Weights
@@ -27,6 +28,7 @@ from ppo_jax.training.envs import HostTrainingEnv
 from ppo_jax.training.programs.base import CompileJob, RunStart, TrainingSetup, TrainProgram
 from ppo_jax.training.programs.host_actor import ActFunction, HostActor, acting_device, unpack
 from ppo_jax.training.programs.host_evaluation import HostEvaluator
+from ppo_jax.training.programs.host_metrics import STATE_PREFIX, EndedEpisodes, HostEnvMetrics
 from ppo_jax.utils.collectives import REPLICATED
 from ppo_jax.utils.console import warn
 
@@ -39,6 +41,7 @@ class RolloutWords(NamedTuple):
     inputs: Any  # of the actor. Row t holds the outcome of step t - 1, so there is one more than steps.
     outputs: Any  # of the actor
     final_obs: Any
+    measures: Any  # not words: see `HostEnvMetrics.measures`
 
 
 class HostEnvProgram(TrainProgram):
@@ -74,12 +77,17 @@ class HostEnvProgram(TrainProgram):
             self._evaluator = HostEvaluator(config.eval, ppo.learners, weight_shapes, actor)
 
         steps = ppo.rollout_steps
+        self._env_metrics = HostEnvMetrics(config, env.splitter, layouts.num_envs, setup.all_gather)
         self._words = RolloutWords(
-            actor.inputs.zeros(steps + 1), actor.outputs.zeros(steps), layouts.final.zeros(steps)
+            actor.inputs.zeros(steps + 1),
+            actor.outputs.zeros(steps),
+            layouts.final.zeros(steps),
+            self._env_metrics.measures,
         )
         self._inputs = actor.inputs.views(self._words.inputs)
         self._compiled: dict[str, Any] = {}
         self._state: Any = None
+        self._iteration = 0  # that of `_state`, to be read without waiting for the device
         self._env_state: StateDict = {}  # as of `_state`, whatever has happened to the envs since
 
     # Training.
@@ -94,16 +102,21 @@ class HostEnvProgram(TrainProgram):
             self._inputs[f"{name}/gumbel"][:-1], self._inputs[f"{name}/normal"][:-1] = noise[name]
             self._inputs[f"{name}/memory"][0] = memory
         with self._failing_together():
-            self._collect(act)
+            episodes = self._collect(act)
+        env_ended = self._inputs["terminated"][1:] | self._inputs["truncated"][1:]
+        totals = self._env_metrics.add_rollout(episodes, env_ended)
         words = self._mesh.from_local(self._words, 1)
         self._state, metrics = self._compiled["learn"](self._state, self._traced, words)
         self._env_state = self._env.state_dict()
-        return [self._mesh.local(metrics)]
+        self._iteration += 1
+        is_logged = self._iteration % int(self._setup.traced.log_every) == 0
+        return [self._mesh.local(metrics) | self._env_metrics.end_iteration(totals, is_logged)]
 
-    def _collect(self, act: ActFunction) -> None:
+    def _collect(self, act: ActFunction) -> EndedEpisodes:
         """Plays a rollout into `_words`. This loop sets the speed of training, so it only copies words."""
-        buffers, step_envs, actor = self._env.buffers, self._env.step, self._actor
-        inputs, outputs, final_obs = self._words
+        env, buffers, step_envs, actor = self._env, self._env.buffers, self._env.step, self._actor
+        inputs, outputs, final_obs, _ = self._words
+        episodes: list[tuple[int, EpisodeMetrics]] = []
         reports, memories = inputs[:, : len(buffers.report_words)], inputs[:, actor.memory_in]
         actions, next_memories = outputs[:, : len(buffers.action_words)], outputs[:, actor.memory_out]
         reports[0] = buffers.report_words
@@ -113,6 +126,9 @@ class HostEnvProgram(TrainProgram):
             step_envs()
             reports[t + 1], final_obs[t] = buffers.report_words, buffers.final_words
             memories[t + 1] = next_memories[t]
+            if env.episode_metrics:
+                episodes += [(t, episode) for episode in env.episode_metrics]
+        return episodes
 
     def snapshot(self) -> Sequence[Mapping[str, Any]]:
         env_state: StateDict = {name: array.copy() for name, array in self._env_state.items()}
@@ -121,11 +137,13 @@ class HostEnvProgram(TrainProgram):
         else:
             env_state = self._env.merge_state_dicts(self._setup.all_gather(env_state))
             arrays = self._mesh.local(self._compiled["snapshot"](self._state))
+        env_state = {**env_state, **self._env_metrics.state_dict()}
         return [arrays | {_ENV_PREFIX + name: array for name, array in env_state.items()}]
 
     def evaluate(self) -> Sequence[dict[str, EpisodeStats]]:
         assert self._evaluator
-        return [self._evaluator.evaluate(self._mesh.local(self._state.weights()))]
+        played = self._evaluator.evaluate(self._mesh.local(self._state.weights()))
+        return [self._env_metrics.with_zeros(played)]
 
     def close(self) -> None:
         self._state = None
@@ -166,6 +184,7 @@ class HostEnvProgram(TrainProgram):
             agents, policy_steps, rollouts = dict(agents), actor.policy_steps(step.outputs), {}
             for name, transition in split_step(self._splitter, report, final_obs).items():
                 agents[name], trajectory = store_transition(agents[name], policy_steps[name], transition)
+                trajectory = trajectory._replace(metrics=step.measures[name])
                 # Any step may truncate an episode, so each is a span of its own.
                 rollouts[name] = Rollout(
                     trajectory, TruncationObs(transition.final_obs, policy_steps[name].memory)
@@ -237,6 +256,9 @@ class HostEnvProgram(TrainProgram):
         arrays, env_state = _split_checkpoint(saved)
         writable = {name: array.copy() for name, array in arrays.items()}
         state: TrainState = named_arrays.from_arrays(self._abstract_state, writable)
+        self._iteration = int(state.iteration)
+        self._env_metrics.load_state_dict(env_state)
+        env_state = {name: array for name, array in env_state.items() if not name.startswith(STATE_PREFIX)}
         self._env.set_lesson(int(self._lesson(state)))
         with self._failing_together():
             restored = self._env.load_state_dict(env_state, self._env_seed)

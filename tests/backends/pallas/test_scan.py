@@ -13,6 +13,8 @@ from ppo_jax.backends.pallas.backend import FusedBackend
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.utils.collectives import SINGLE_DEVICE
 
+REDUCTIONS = {"x": "sum", "y": "mean", "z": "max"}
+
 
 @pytest.mark.parametrize(("steps", "agents"), [(1, 1), (7, 128), (12, 150)])
 def test_advantages_and_episode_sums(make_policy, steps, agents):
@@ -21,16 +23,26 @@ def test_advantages_and_episode_sums(make_policy, steps, agents):
     terminated, truncated = rng.random((2, steps, agents)) < 0.15
     reward[-1, -1] = np.nan
     rollout = Trajectory(
-        Observation({}, None), None, None, None, reward, terminated, truncated, {"x": metric}, None
+        Observation({}, None),
+        None,
+        None,
+        None,
+        reward,
+        terminated,
+        truncated,
+        dict.fromkeys(REDUCTIONS, metric),
+        None,
     )
     state = jax.tree.map(
-        lambda x: rng.random(x.shape, np.float32), metrics.empty_episode_state(agents, ["x"])
+        lambda x: rng.random(x.shape, np.float32), metrics.empty_episode_state(agents, REDUCTIONS)
     )
 
     @functools.partial(jax.jit, static_argnums=0)
     def sums(scan, gamma):
         advantage = gae(reward, value, next_value, terminated, truncated, gamma, 0.9, scan=scan)
-        return advantage, metrics.update_episode_stats(state, rollout, gamma, SINGLE_DEVICE, scan=scan)
+        return advantage, metrics.update_episode_stats(
+            state, rollout, gamma, SINGLE_DEVICE, scan=scan, reductions=REDUCTIONS
+        )
 
     found = sums(FusedBackend(make_policy(), interpret=True).scan_steps, 0.97)
     jax.tree.map(
