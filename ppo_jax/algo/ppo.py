@@ -33,13 +33,13 @@ class PPO:
     `sample_noise` and `learn`.
 
     Attributes:
-        learners, env_metric_names: By behavior.
+        learners, env_metric_names: By behavior. Each name of a metric maps to its reduction.
         num_envs: On all devices together.
         unroll: The steps in one trip of each loop over the rollout.
     """
 
     learners: Mapping[str, Learner]
-    env_metric_names: Mapping[str, Sequence[str]]
+    env_metric_names: Mapping[str, Mapping[str, str]]
     num_envs: int
     rollout_steps: int
     unroll: int = 1
@@ -84,6 +84,7 @@ class PPO:
                 self.collectives,
                 self.unroll,
                 scan=learner.backend.scan_steps,
+                reductions=self.env_metric_names[name],
             )
             key = stream_key(state, "shuffle", index)
             learners[name], stats = learner.update(
