@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ppo_jax.cli import common
 from ppo_jax.errors import UsageError
+from ppo_jax.export.variant import Variant
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -37,11 +38,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     from ppo_jax.diagnose.observations import observation_causes, observed_inputs
     from ppo_jax.diagnose.readers import read_recording
     from ppo_jax.inference.load import load_policy
-    from ppo_jax.utils.console import info
+    from ppo_jax.utils.console import info, warn
     from ppo_jax.utils.json import json_safe
 
     onnxruntime.set_seed(args.seed)
     policy = load_policy(args.source, args.step, args.behavior)
+    variant = Variant.from_metadata(policy.metadata)
+    if variant.lean and args.observations:
+        raise UsageError(
+            f"{args.source} is lean, so it has no statistics of training to compare the observations with. "
+            "Give its run, or a model exported without --lean."
+        )
+    if variant.is_rounded:
+        warn(
+            f"This model has {variant.weights} weights, and diagnose cannot tell whether they are a cause. "
+            "`export --weights` reports what they cost."
+        )
     findings, returns, lines = [], None, []
     if args.observations:
         recording = read_recording(args.observations.expanduser(), observed_inputs(policy), args.columns)

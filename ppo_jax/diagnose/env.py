@@ -16,12 +16,14 @@ from ppo_jax.envs.base import Env
 from ppo_jax.envs.params import resolve_params
 from ppo_jax.errors import UsageError
 from ppo_jax.export.runtime import OnnxPolicy
+from ppo_jax.export.variant import Variant
 from ppo_jax.inference.actors import OnnxActor, Players
 from ppo_jax.inference.env_config import with_floats
 from ppo_jax.inference.envs import open_episode_env
 from ppo_jax.inference.episodes import iter_steps, run_episodes
 from ppo_jax.inference.scores import confidence_half_width
 from ppo_jax.spaces import AGENT
+from ppo_jax.utils.console import warn
 
 _RECORDED_STEPS = 3000
 _RECORDED_NUMBERS = 2**24  # so that fewer steps of images are kept
@@ -33,9 +35,16 @@ def env_causes(
     """Returns the causes that the env shows, and the mean returns of most likely and of sampled actions."""
     players = Players({AGENT: OnnxActor(policy)})
     recording = _record_observations(policy, players, settings, seed)
-    findings = list(_stated_differences(policy, settings)) or [
-        finding for finding in observation_causes(policy, recording) if finding.cause != "needs_sampling"
-    ]
+    findings = list(_stated_differences(policy, settings))
+    if Variant.from_metadata(policy.metadata).lean:
+        warn(
+            "This model is lean and has no statistics, so the env's observations were not compared with "
+            "those of training. For that, give its run, or a model exported without --lean."
+        )
+    elif not findings:
+        findings = [
+            finding for finding in observation_causes(policy, recording) if finding.cause != "needs_sampling"
+        ]
 
     with contextlib.closing(open_episode_env(settings, max_envs=episodes)) as env:
         likeliest = run_episodes(env, players, episodes, seed)[AGENT].returns

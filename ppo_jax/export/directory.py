@@ -2,6 +2,7 @@
 
 import filecmp
 import itertools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.export.verify import WrongModel
 from ppo_jax.run import checkpoints, index, named_arrays
 from ppo_jax.run.checkpoints import Arrays
-from ppo_jax.run.directory import RunDirectory
+from ppo_jax.run.directory import RunDirectory, is_run
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.job_thread import JobThread
 from ppo_jax.utils import files, space_checks
@@ -25,6 +26,17 @@ def _profile_folder(run: RunDirectory, behavior: str, profile: str) -> Path:
 def model_path(run: RunDirectory, behavior: str, step: int, profile: str) -> Path:
     """Returns where a run keeps the model of one step."""
     return _profile_folder(run, behavior, profile) / run.model(behavior, step).name
+
+
+def is_kept_by_a_run(path: Path) -> bool:
+    """Returns whether this is the place of a model that some run writes and reads itself."""
+    folder, name = path.parent.resolve(), path.name.lower()  # some file systems ignore case
+    if is_run(folder):
+        run = RunDirectory.open(folder)
+        stems = [run.final_model(behavior).stem.lower() for behavior in run.record["behaviors"]]
+        return name.removesuffix(".onnx").removesuffix(".unity") in stems
+    is_in_exports = any(above.name == "exports" and is_run(above.parent) for above in folder.parents)
+    return is_in_exports and bool(re.fullmatch(r"(step-\d+|latest|best)\.onnx", name))
 
 
 class ExportDirectory:

@@ -14,12 +14,14 @@ from ppo_jax import spaces
 from ppo_jax.algo import obs_samples
 from ppo_jax.config.schema import Config
 from ppo_jax.errors import UsageError
-from ppo_jax.export import rounding, statistics, verify
+from ppo_jax.export import quantization, rounding, statistics, verify
 from ppo_jax.export.interface import Arrays, model_inputs, model_outputs, output_units
+from ppo_jax.export.lean import lean_outputs
 from ppo_jax.export.lowering.convert import NoiseSpec, lower
-from ppo_jax.export.lowering.template import append_metadata
+from ppo_jax.export.lowering.template import Template, append_metadata
 from ppo_jax.export.runtime import MODEL_FORMAT, OnnxPolicy, Session
 from ppo_jax.export.unity import UnityModel
+from ppo_jax.export.variant import FULL, Variant
 from ppo_jax.policy.policy import Policy, Weights
 from ppo_jax.run import named_arrays
 from ppo_jax.run.directory import RunDirectory
@@ -41,11 +43,17 @@ class OnnxExporter:
     Creating it traces the policy, and fails for one that cannot be lowered. After `compile`, making a model
     needs no tracing and no accelerator, so it can run beside training. Only a model that misses the plain
     tolerance has the policy traced again, to measure its rounding.
+
+    Args:
+        variant: The form of its models. Rounded weights are for the default profile only.
+
+    Attributes:
+        outputs: What its models compute, as a jax function of float32 weights, the inputs and any noise.
     """
 
-    def __init__(self, behavior: str, spec: BehaviorSpec, config: Config) -> None:
+    def __init__(self, behavior: str, spec: BehaviorSpec, config: Config, variant: Variant = FULL) -> None:
         network, ppo = config.for_behavior(behavior)
-        self.behavior = behavior
+        self.behavior, self._variant = behavior, variant
         self.policy = policy = Policy(spec, network, ppo.normalize_obs)
         self._abstract_weights = jax.eval_shape(lambda: policy.init(jax.random.key(0)))
         self._inputs = model_inputs(policy)
@@ -53,29 +61,51 @@ class OnnxExporter:
             "uniform": NoiseSpec("uniform", sum(policy.actions.branches)),
             "normal": NoiseSpec("normal", policy.actions.size),
         }
-        self._outputs = functools.partial(model_outputs, policy)
-        self._template = lower(self._outputs, self._abstract_weights, self._inputs, self._noise)
+        self.outputs = functools.partial(lean_outputs if variant.lean else model_outputs, policy)
+        self._template = self._lower()
         self._unity = self._lower_for_unity() if config.export.profile == "unity" else None
         # The reference runs on the CPU, since a GPU multiplies float32 matrices at lower precision (TF32).
         cpu = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
         batch = {
             name: jax.ShapeDtypeStruct((VERIFIED_ROWS, *x.shape), x.dtype) for name, x in self._inputs.items()
         }
-        reference = jax.jit(lambda *args: model_outputs(policy, *args), in_shardings=cpu, out_shardings=cpu)
+        reference = jax.jit(lambda *args: self.outputs(*args), in_shardings=cpu, out_shardings=cpu)
         self._lowered_reference = reference.lower(self._abstract_weights, batch)
         self._reference: Any = None
         self._compile_lock = threading.Lock()
-        self._encoder_may_differ = False  # from the code that the checkpoints were trained with
+        self._code_may_differ = False  # from the code that the checkpoints were trained with
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint, behavior: str) -> "OnnxExporter":
+    def from_checkpoint(
+        cls, checkpoint: Checkpoint, behavior: str, variant: Variant = FULL
+    ) -> "OnnxExporter":
         """Returns an exporter for the spaces and the config that a checkpoint was saved with."""
-        exporter = cls(behavior, checkpoint.specs()[behavior], checkpoint.config())
-        exporter._encoder_may_differ = exporter.policy.config.encoder is not None
+        exporter = cls(behavior, checkpoint.specs()[behavior], checkpoint.config(), variant)
+        exporter._code_may_differ = bool(exporter.policy.config.encoder or exporter.policy.config.module)
         return exporter
 
+    def _lower(self) -> Template:
+        if not self._variant.is_rounded:
+            return lower(self.outputs, self._abstract_weights, self._inputs, self._noise)
+        return lower(
+            lambda stored, *args: self.outputs(quantization.dequantize(stored), *args),
+            jax.eval_shape(self._quantize, self._abstract_weights),
+            self._inputs,
+            self._noise,
+        )
+
+    def _quantize(self, weights: Weights) -> Weights:
+        return quantization.quantize(weights, self._variant.weights)
+
+    def stored_weights(self, weights: Weights) -> Weights:
+        """Returns the weights as a model of the default profile holds them."""
+        if not self._variant.is_rounded:
+            return weights
+        quantization.check_range(weights, self._variant.weights)
+        return jax.device_get(jax.jit(self._quantize)(weights))
+
     def _lower_for_unity(self) -> UnityModel:
-        return UnityModel(self.policy, self._outputs, self._abstract_weights, self._noise)
+        return UnityModel(self.policy, self.outputs, self._abstract_weights, self._noise)
 
     def compile(self) -> None:
         """Compiles the reference policy that models are verified against, unless that is done already."""
@@ -111,7 +141,7 @@ class OnnxExporter:
 
     def rounded_outputs(self, weights: Weights, inputs: Arrays) -> Iterator[dict[str, np.ndarray]]:
         """Yields the policy's outputs under other rounding errors, for `verify.parity_error`."""
-        return rounding.rounded_outputs(self._outputs, weights, inputs)
+        return rounding.rounded_outputs(self.outputs, weights, inputs)
 
     def check(self, run: RunModel, weights: Weights, inputs: Arrays) -> float:
         """Returns a model's parity error on `VERIFIED_ROWS` inputs, or raises `verify.WrongModel`."""
@@ -125,42 +155,67 @@ class OnnxExporter:
             self.rounded_outputs(weights, inputs),
         )
 
+    def check_rounded(
+        self, run: RunModel, weights: Weights, stored: Weights, inputs: Arrays
+    ) -> dict[str, float]:
+        """Returns the errors of a model with rounded weights, as its metadata names them.
+
+        Raises `verify.WrongModel` unless the model passes `check` with the weights that it stores, and its
+        outputs are near those of the policy with the checkpoint's `weights`.
+        """
+        self.check(run, quantization.dequantize(stored), inputs)
+        mean, largest = quantization.output_errors(
+            run(inputs),
+            self.reference(weights, inputs),
+            output_units(self.policy, weights),
+            self._variant.weights,
+        )
+        return {"parity_error": largest, "mean_error": mean}
+
     def publish(self, checkpoint: Checkpoint, arrays: Arrays, path: Path, profile: str = "default") -> float:
         """Writes the model, runs that very file, and renames it to `path` only if it acts as the policy does.
 
         Returns the parity error, or raises `verify.WrongModel`.
         """
+        assert profile == "default" or not self._variant.is_rounded
         iteration = checkpoint.record["iteration"]
         weights, inputs = self.weights(arrays), self.verification_inputs(arrays, iteration)
-        if self._encoder_may_differ:
-            self._check_encoder_unchanged(checkpoint, weights, inputs)
-        metadata = self._metadata(checkpoint) | {"profile": profile}
+        self.check_code_unchanged(checkpoint, arrays)
+        stored = self.stored_weights(weights)
+        metadata = self._metadata(checkpoint) | {"profile": profile} | self._variant.metadata
         unity = None
         if profile == "unity":
             unity = self._unity = self._unity or self._lower_for_unity()
             metadata["sensors"] = unity.sensors
-        else:
+        elif not self._variant.lean:
             metadata["statistics"] = self._describe_observations(arrays, iteration, weights)
         with files.publishing(path) as draft:
             with draft.open("wb") as file:
-                (unity.template if unity else self._template).write(file, weights)
-            run = Session(draft).run
+                (unity.template if unity else self._template).write(file, stored)
+            run: RunModel = Session(draft).run
+            run = functools.partial(unity.run, run) if unity else run
             try:
-                error = self.check(functools.partial(unity.run, run) if unity else run, weights, inputs)
+                if self._variant.is_rounded:
+                    errors = self.check_rounded(run, weights, stored, inputs)
+                else:
+                    errors = {"parity_error": self.check(run, weights, inputs)}
             except verify.WrongModel as mismatch:
                 raise verify.WrongModel(
                     f"The {'Unity' if unity else 'ONNX'} model of step {checkpoint.step} was not published: "
                     f"{mismatch}."
                 ) from None
             with draft.open("ab") as file:
-                append_metadata(file, _as_text(metadata | {"parity_error": f"{error:.3g}"}))
-        return error
+                append_metadata(file, _as_text(metadata | {key: f"{x:.3g}" for key, x in errors.items()}))
+        return errors["parity_error"]
 
-    def _check_encoder_unchanged(self, checkpoint: Checkpoint, weights: Weights, inputs: Arrays) -> None:
+    def check_code_unchanged(self, checkpoint: Checkpoint, arrays: Arrays) -> None:
         """Raises `verify.WrongModel` if the policy differs from the model that the run has for this step.
 
-        A user's encoder is imported anew, and an edit to it would change a new model and its reference alike.
+        A user's encoder or network is imported anew, and an edit to it would change a new model and its
+        reference alike.
         """
+        if not self._code_may_differ:
+            return
         try:
             path = RunDirectory.open(checkpoint.path.parent.parent).model(self.behavior, checkpoint.step)
             model = path.read_bytes()
@@ -169,13 +224,17 @@ class OnnxExporter:
             return
         if stored_inputs != {name: x.shape for name, x in self._inputs.items()}:
             return
+        inputs = self.verification_inputs(arrays, checkpoint.record["iteration"])
+        outputs, config = Session(model).run(inputs), self.policy.config
+        if self._variant.lean:  # the run's model also advances the critic's memory
+            outputs.pop("next_memory", None)
         try:
-            self.check(Session(model).run, weights, inputs)
+            self.check(lambda _: outputs, self.weights(arrays), inputs)
         except verify.WrongModel as mismatch:
+            code = f"network {config.module}" if config.module else f"encoder {config.encoder}"
             raise verify.WrongModel(
-                f"The encoder {self.policy.config.encoder} has changed since step {checkpoint.step} was "
-                f"trained, so no model was published. It disagrees with {path}: {mismatch}. "
-                "Use that model, or restore the encoder's code."
+                f"The {code} has changed since step {checkpoint.step} was trained, so it is not that step's "
+                f"policy. It disagrees with {path}: {mismatch}. Use that model, or restore the code."
             ) from None
 
     def _describe_observations(self, arrays: Arrays, iteration: int, weights: Weights) -> dict[str, Any]:

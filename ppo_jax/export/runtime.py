@@ -149,7 +149,7 @@ class OnnxPolicy:
     def _batched_inputs(self, obs: Any, action_mask: Any) -> tuple[dict[str, np.ndarray], bool]:
         """Returns the inputs `[batch, ...]` in their own dtypes, and whether they came without that axis."""
         shapes = self.inputs
-        inputs = dict(_flatten_present(self.observation_space, obs, "obs"))
+        inputs = dict(flatten_present(self.observation_space, obs, "obs"))
         if "action_mask" in shapes:
             if action_mask is None:
                 raise UsageError("This model was trained with action masks. Pass action_mask.")
@@ -224,7 +224,7 @@ def in_space(leaf: spaces.Leaf, output: Any) -> Any:
     return np.asarray(output, leaf.dtype)
 
 
-def _flatten_present(space: Any, value: Any, name: str) -> list[tuple[str, Any]]:
+def flatten_present(space: Any, value: Any, name: str) -> list[tuple[str, Any]]:
     """Returns the named leaves of `value` as `spaces.flatten` does, but critic-only parts may be absent."""
     if isinstance(space, spaces.Leaf):
         return [(name, value)]
@@ -234,5 +234,5 @@ def _flatten_present(space: Any, value: Any, name: str) -> list[tuple[str, Any]]
         leaf
         for key in keys
         if key in parts
-        for leaf in _flatten_present(space[key], parts[key], f"{name}.{key}")
+        for leaf in flatten_present(space[key], parts[key], f"{name}.{key}")
     ]

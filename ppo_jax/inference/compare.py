@@ -12,18 +12,26 @@ from ppo_jax.envs.host.base import episode_seed
 from ppo_jax.errors import UsageError
 from ppo_jax.export import verify
 from ppo_jax.export.exporter import OnnxExporter
-from ppo_jax.export.interface import model_outputs, output_units
+from ppo_jax.export.interface import output_units
 from ppo_jax.export.runtime import OnnxPolicy
+from ppo_jax.export.variant import FULL, Variant
 from ppo_jax.inference.actors import Arrays, Players
 from ppo_jax.inference.envs import EpisodeEnv, JaxEpisodeEnv
 from ppo_jax.inference.episodes import Step, run_episodes
 from ppo_jax.run import checkpoints
 from ppo_jax.run.directory import RunDirectory, is_run
 from ppo_jax.run.index import Checkpoint
+from ppo_jax.utils.console import warn
 
 
 def checkpoint_of(source: str, policy: OnnxPolicy) -> Checkpoint:
     """Returns the checkpoint that `policy` came from. `source` is a run, or a model that lies in one."""
+    if (variant := Variant.from_metadata(policy.metadata)).is_rounded:
+        raise UsageError(
+            f"--compare cannot check {source}, whose {variant.weights} weights differ from the checkpoint's "
+            f"on purpose. `export --weights` reports what that costs. Give --compare the run, or a float32 "
+            f"model."
+        )
     path = Path(source).expanduser().absolute()
     if not (run := next(filter(is_run, [path, *path.parents[:3]]), None)):
         raise UsageError(f"--compare needs the checkpoint of {source}. Give its run directory.")
@@ -33,16 +41,19 @@ def checkpoint_of(source: str, policy: OnnxPolicy) -> Checkpoint:
 class CheckpointActor:
     """A CheckpointActor plays a checkpoint's float32 policy in jax, with a model's outputs. It never samples.
 
+    Args:
+        variant: That of the model, which may lack the critic's outputs.
+
     Attributes:
         units: The natural sizes of its outputs, for `verify.parity_error`.
         memory: What it acts with next, `[agents, size]`.
     """
 
-    def __init__(self, checkpoint: Checkpoint, behavior: str) -> None:
-        self._exporter = exporter = OnnxExporter.from_checkpoint(checkpoint, behavior)
+    def __init__(self, checkpoint: Checkpoint, behavior: str, variant: Variant = FULL) -> None:
+        self._exporter = exporter = OnnxExporter.from_checkpoint(checkpoint, behavior, variant)
         policy = exporter.policy
         self._weights = jax.device_put(exporter.weights(checkpoints.read(checkpoint)))
-        self._outputs = jax.jit(lambda weights, inputs: model_outputs(policy, weights, inputs))
+        self._outputs = jax.jit(exporter.outputs)
         self._obs_leaves = spaces.leaves(policy.spec.observation_space, "obs")
         self.units = output_units(policy, self._weights)
         self.memory = np.zeros((1, policy.memory_size), np.float32)
@@ -81,7 +92,10 @@ def compare(
         env: A batch of one.
         make_players: Returns new players around `policy`, so that random ones act the same both times.
     """
-    reference, players = CheckpointActor(checkpoint, policy.metadata["behavior"]), make_players()
+    variant = Variant.from_metadata(policy.metadata)
+    if variant.lean:
+        warn("This model is lean, so --compare checks its actor alone: it has no value to compare.")
+    reference, players = CheckpointActor(checkpoint, policy.metadata["behavior"], variant), make_players()
     focus = players.focus
     first_difference, largest_error, steps_taken = None, 0.0, 0
 

@@ -111,7 +111,8 @@ def _lower_equation(g: Graph, eqn: Equation, args: list[Result]) -> Sequence[Res
     if name not in BUILT_IN:
         raise Unsupported("")
     for x in (*expected, *(x for x in inputs if x.array is None)):
-        if x.dtype.name not in DTYPES:
+        is_stored_float16 = x.dtype == np.float16 and x in inputs and x.node is None
+        if x.dtype.name not in DTYPES and not (is_stored_float16 and name == "convert_element_type"):
             raise Unsupported(f"on {x.dtype}")
 
     returned = BUILT_IN[name](g, expected[0], *inputs, **eqn.params)
