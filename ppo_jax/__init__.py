@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ppo_jax.envs.base import Behavior, Env, MultiAgentEnv, TimeStep
     from ppo_jax.envs.to_gymnasium import to_gymnasium
     from ppo_jax.export.lowering.rules import register_onnx_rule
+    from ppo_jax.inference.jax_policy import load_jax_policy
     from ppo_jax.inference.load import load_policy
     from ppo_jax.run.callbacks import STOP, Callback, Result
     from ppo_jax.sweeps.together import train_together
@@ -33,6 +34,7 @@ _MODULES = {
     "TimeStep": "envs.base",
     "Trainer": "training.trainer",
     "load_config": "config.load",
+    "load_jax_policy": "inference.jax_policy",
     "load_policy": "inference.load",
     "register_onnx_rule": "export.lowering.rules",
     "to_gymnasium": "envs.to_gymnasium",
@@ -53,6 +55,7 @@ __all__ = [
     "UsageError",
     "__version__",
     "load_config",
+    "load_jax_policy",
     "load_policy",
     "register_onnx_rule",
     "to_gymnasium",

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from ppo_jax.errors import UsageError, suggest
@@ -9,7 +10,7 @@ from ppo_jax.export.runtime import OnnxPolicy
 from ppo_jax.run.directory import PathLike, RunDirectory, is_url
 from ppo_jax.run.mirror.download import local_copy
 
-_ATTEMPTS = 3  # a live trainer may prune the checkpoint that we have just chosen
+ATTEMPTS = 3  # a live trainer may prune the checkpoint that we have just chosen
 
 
 def load_policy(source: PathLike, step: int | str | None = None, behavior: str | None = None) -> OnnxPolicy:
@@ -50,18 +51,23 @@ def default_behavior(run: RunDirectory) -> str:
 
 def behavior_of(run: RunDirectory, behavior: str | None) -> str:
     """Returns `behavior` if the run has it, or for None the run's only one."""
-    known = list(run.record["behaviors"])
+    return choose_behavior(run.record["behaviors"], behavior, run.path)
+
+
+def choose_behavior(behaviors: Iterable[str], behavior: str | None, source: Path) -> str:
+    """Returns `behavior` if it is among those of a run or a checkpoint, or for None the only one."""
+    known = list(behaviors)
     if behavior is None and len(known) > 1:
-        raise UsageError(f"{run.path} has several behaviors. Name one of: {', '.join(known)}.")
+        raise UsageError(f"{source} has several behaviors. Name one of: {', '.join(known)}.")
     if behavior not in (None, *known):
-        raise UsageError(f"{run.path} has no behavior {behavior}. {suggest(str(behavior), known)}")
+        raise UsageError(f"{source} has no behavior {behavior}. {suggest(str(behavior), known)}")
     return behavior or known[0]
 
 
 def _read_model(run: RunDirectory, step: int | str, behavior: str | None) -> bytes:
     """Returns a checkpoint's published model, or else exports and verifies one. The run is left as it is."""
     name = behavior_of(run, behavior)
-    for _ in range(_ATTEMPTS):
+    for _ in range(ATTEMPTS):
         checkpoint = run.checkpoint(step)
         try:
             return run.model(name, checkpoint.step).read_bytes()
