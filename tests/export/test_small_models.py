@@ -18,7 +18,7 @@ import ppo_jax as pj
 from export.python import play
 from ppo_jax import evaluate, spaces
 from ppo_jax.diagnose.__main__ import main as diagnose
-from ppo_jax.export import quantization, verify
+from ppo_jax.export import quantization, rounding, verify
 from ppo_jax.export.__main__ import main as export
 from ppo_jax.export.exporter import VERIFIED_ROWS, OnnxExporter
 from ppo_jax.export.runtime import Session
@@ -108,7 +108,8 @@ def test_rounded_weights_are_stored_small_and_pass(case, variant, bytes_each, er
     assert errors[0] < measured["mean_error"] < measured["parity_error"] < errors[1]
 
 
-def test_a_model_that_is_one_step_off_its_stored_weights_fails(case):
+def test_a_model_that_is_one_step_off_its_stored_weights_fails(case, monkeypatch):
+    monkeypatch.setattr(rounding, "SAMPLES", 4)  # a failure draws them all, which takes seconds
     (weights, inputs), exporter = case, exporter_of(LEAN_INT8)
     stored = exporter.stored_weights(weights)
     kernel = stored.params["actor_head"]["kernel"]
