@@ -38,9 +38,11 @@ class AuxLoss(abc.ABC):
 
     Attributes:
         name: It is logged as `<name>_loss`, and its weight as `<name>_coef`.
+        reads_obs: Whether its `data` are the minibatch's raw observations instead.
     """
 
     name: str
+    reads_obs = False
 
     @abc.abstractmethod
     def __call__(self, weights: Weights, batch: TrainBatch, data: Any, key: jax.Array) -> jax.Array:
@@ -115,7 +117,8 @@ class AuxUpdate:
     def _loss(self, params: jax.Array, term: AuxTerm, state: UpdateState, minibatch: Minibatch) -> jax.Array:
         weights = self.weights._replace(params=ravel_pytree(self.weights.params)[1](params))
         key = jax.random.fold_in(term.key, state.gradient_steps())
-        return term.loss(weights, gather(self.batch, minibatch.tiles), term.data, key)
+        data = gather(term.data, minibatch.tiles) if term.loss.reads_obs else term.data
+        return term.loss(weights, gather(self.batch, minibatch.tiles), data, key)
 
     def _grad(self, term: AuxTerm, state: UpdateState, minibatch: Minibatch) -> jax.Array:
         return jax.grad(self._loss)(state.params, term, state, minibatch)

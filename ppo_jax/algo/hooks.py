@@ -63,6 +63,12 @@ class IterationHook(abc.ABC):
         """Returns `hook_state`, given the arrays from `after_step`, stacked as `[steps, ...]`."""
         return hook_state
 
+    def shape_rewards(
+        self, hook_state: Any, state: TrainState, rollouts: dict[str, Rollout], traced: TracedInputs
+    ) -> tuple[Any, dict[str, Rollout]]:
+        """Returns `hook_state`, and the rollouts with the rewards to learn from. The logs keep the env's."""
+        return hook_state, rollouts
+
     def end_iteration(
         self, hook_state: Any, state: TrainState, rollouts: Mapping[str, Rollout], traced: TracedInputs
     ) -> tuple[Any, dict[str, jax.Array]]:

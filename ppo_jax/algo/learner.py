@@ -37,6 +37,9 @@ class Learner:
             `Hyperparams`.
         optimizer: Any optax optimizer with a learning rate of 1, such as `optax.adamw(1.0)`. It gets the
             clipped gradient, and its updates are multiplied by the scheduled learning rate.
+        has_own_rate: Whether the optimizer brings its own learning rate instead.
+        rate_schedule: Gives each iteration's learning rate from the gradient steps so far, in place of
+            `config`.
         frozen: Whether the behavior only acts, and never learns.
     """
 
@@ -44,6 +47,8 @@ class Learner:
     backend: Backend
     config: PPOConfig
     optimizer: optax.GradientTransformation = epochs.ADAM
+    has_own_rate: bool = False
+    rate_schedule: optax.Schedule | None = None
     aux_losses: Sequence[AuxLoss] = ()
     frozen: bool = False
     unroll: int = 1
@@ -75,24 +80,27 @@ class Learner:
 
         Args:
             agents: As the rollout left them.
-            running_returns: `[steps, agents]`, the discounted return up to each step.
+            running_returns: `[steps, agents]`, the discounted return up to each step, unless the rollout
+                has its own.
         """
 
         def learn() -> tuple[LearnerState, Stats]:
-            hp = hyperparams.scheduled(
-                inputs.settings.hyperparams, self.config, inputs.progress, state.rate_factor
-            )
+            hp = self._hyperparams(state, inputs)
+            returns = running_returns if rollout.running_returns is None else rollout.running_returns
             # The normalizers move first, so that the new parameters are fitted to the statistics that they
             # will act and ship with. The stored log probabilities are still those that drew the actions.
-            weights = self.update_normalizers(state.weights, rollout.trajectory, running_returns)
+            weights = self.update_normalizers(state.weights, rollout.trajectory, returns)
             batch = self.compute_advantages(weights, rollout, agents, hp)
-            learned, stats = self.optimize(key, state._replace(weights=weights), batch, hp, inputs)
+            learned, stats = self.optimize(
+                key, state._replace(weights=weights), batch, hp, inputs, rollout.trajectory.observation.obs
+            )
             if self.config.learning_rate_schedule == "adaptive":
                 rate_factor = hyperparams.adapt(state.rate_factor, stats["approx_kl"], hp.target_kl)
                 learned = learned._replace(rate_factor=rate_factor)
             value = batch.target - batch.advantage
             explained = explained_variance(value, batch.target, batch.active, self.collectives)
-            return learned, stats | {"learning_rate": hp.learning_rate, "explained_variance": explained}
+            rate = jnp.float32(jnp.nan) if self.has_own_rate else hp.learning_rate
+            return learned, stats | {"learning_rate": rate, "explained_variance": explained}
 
         def skip() -> tuple[LearnerState, Stats]:
             stats = dict.fromkeys(self.stat_names, jnp.float32(jnp.nan))
@@ -106,6 +114,15 @@ class Learner:
             if iteration_budget is None
             else jax.lax.cond(inputs.iteration < iteration_budget, learn, skip)
         )
+
+    def _hyperparams(self, state: LearnerState, inputs: UpdateInputs) -> Hyperparams:
+        hp = hyperparams.scheduled(
+            inputs.settings.hyperparams, self.config, inputs.progress, state.rate_factor
+        )
+        if self.has_own_rate:
+            return hp._replace(learning_rate=jnp.float32(1))
+        opt_state: Any = state.opt_state
+        return hp._replace(learning_rate=self.rate_schedule(opt_state.count)) if self.rate_schedule else hp
 
     def update_normalizers(
         self, weights: Weights, trajectory: Trajectory, running_returns: jax.Array
@@ -170,9 +187,19 @@ class Learner:
         )
 
     def optimize(
-        self, key: jax.Array, state: LearnerState, batch: TrainBatch, hp: Hyperparams, inputs: UpdateInputs
+        self,
+        key: jax.Array,
+        state: LearnerState,
+        batch: TrainBatch,
+        hp: Hyperparams,
+        inputs: UpdateInputs,
+        obs: Any = None,
     ) -> tuple[LearnerState, Stats]:
-        """Shuffles the batch, and takes an optimizer step on each minibatch of each epoch."""
+        """Shuffles the batch, and takes an optimizer step on each minibatch of each epoch.
+
+        Args:
+            obs: The batch's raw observations, for any auxiliary loss that reads them.
+        """
         config, weights, length = self.config, state.weights, self.policy.sequence_length
         assert config.shuffle_block is not None
         shuffle_key, *aux_keys = jax.random.split(key, 1 + max(len(self.aux_losses), 1))
@@ -192,7 +219,9 @@ class Learner:
                 AuxTerm(
                     loss,
                     loss.schedule(inputs.settings.aux.get(loss.name), inputs.iteration),
-                    inputs.aux_data.get(loss.name),
+                    minibatches.tile(obs, length, config.shuffle_block)
+                    if loss.reads_obs
+                    else inputs.aux_data.get(loss.name),
                     aux_key,
                 )
                 for loss, aux_key in zip(self.aux_losses, aux_keys, strict=True)

@@ -72,6 +72,7 @@ class PPO:
     ) -> tuple[TrainState, Metrics]:
         """Updates every behavior from its rollout, which ends the iteration."""
         is_logged = (state.iteration + 1) % traced.log_every == 0
+        state, shaped = self._shape_rewards(state, rollouts, traced)
         learners, episodes, samples, metric_rows = {}, {}, {}, {}
         for index, (name, learner) in enumerate(self.learners.items()):
             trajectory = rollouts[name].trajectory
@@ -90,13 +91,13 @@ class PPO:
             learners[name], stats = learner.update(
                 key,
                 state.learners[name],
-                rollouts[name],
+                shaped[name],
                 agents,
                 running_returns,
                 traced.at(name, state.iteration),
             )
             nan_code = metrics.nan_check(
-                rollouts[name], agents, stats["grad_norm"], learners[name].weights, self.collectives
+                shaped[name], agents, stats["grad_norm"], learners[name].weights, self.collectives
             )
             space = learner.policy.spec.observation_space
             outside = space_check.values_outside(space, trajectory.observation, self.collectives)
@@ -204,6 +205,16 @@ class PPO:
         }
         of_hooks = [name for hook in self.hooks for name in hook.metric_names]
         return columns | ({RUN_METRICS: of_hooks} if of_hooks else {})
+
+    def _shape_rewards(
+        self, state: TrainState, rollouts: Mapping[str, Rollout], traced: TracedInputs
+    ) -> tuple[TrainState, dict[str, Rollout]]:
+        hook_states, shaped = {}, dict(rollouts)
+        for hook in self.hooks:
+            hook_states[hook.name], shaped = hook.shape_rewards(
+                state.hook_states[hook.name], state, shaped, traced
+            )
+        return state._replace(hook_states=hook_states), shaped
 
     def _end_hooks(
         self, state: TrainState, rollouts: Mapping[str, Rollout], traced: TracedInputs

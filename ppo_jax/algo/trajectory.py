@@ -58,6 +58,7 @@ class Rollout(NamedTuple):
 
     trajectory: Trajectory
     truncation_obs: TruncationObs
+    running_returns: jax.Array | None = None  # set by a hook that changes the rewards: see `Learner.update`
 
 
 def act(

@@ -57,13 +57,15 @@ _FOREIGN_NAMES = {
     "ppo.minibatches": "batch_size minibatch_size num_minibatches",
     "ppo.learning_rate": "lr",
     "ppo.learning_rate_schedule": "anneal_lr lr_schedule",
-    "ppo.gamma": "discount discounting reward_signals",
+    "ppo.gamma": "discount discounting",
     "ppo.gae_lambda": "lambd lambda lam",
     "ppo.clip": "clip_range clip_coef clip_eps epsilon",
     "ppo.clip_schedule": "epsilon_schedule",
     "ppo.entropy_coef": "ent_coef beta entropy_cost",
     "ppo.entropy_schedule": "beta_schedule",
     "ppo.value_coef": "vf_coef",
+    "ppo.value_clip": "clip_range_vf clip_vloss vf_clip_param",
+    "rewards": "reward_signals",
     "ppo.normalize_advantage": "norm_adv",
     "ppo.normalize_obs": "normalize norm_obs normalize_observations",
     "ppo.normalize_reward": "norm_reward normalize_rewards",
@@ -93,12 +95,11 @@ _DIFFERENT_MEANING = {
     "save_freq": "It counts the steps of all envs together.",
     "anneal_lr": "Set it to linear or constant.",
     "normalize": "Rewards have their own setting, ppo.normalize_reward.",
-    "reward_signals": "It is the discount alone: there are no intrinsic rewards.",
+    "reward_signals": "All signals share the discount ppo.gamma.",
 }
 
 # Other trainers have these settings and ppo_jax does not, so the nearest spelling would be a wrong guess.
 _NO_EQUIVALENT = {
-    **dict.fromkeys(("clip_range_vf", "clip_vloss", "vf_clip_param"), "The value loss is not clipped."),
     **dict.fromkeys(("kl_coef", "kl_coeff"), "There is no KL penalty. ppo.target_kl stops an update early."),
     "use_sde": "The nearest is ppo.noise_correlation.",
     "device": "jax chooses the device. For the CPU, set the environment variable JAX_PLATFORMS=cpu.",

@@ -8,6 +8,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ppo_jax.config.errors import missing_space_hint, respell_number
+from ppo_jax.config.extensions import by_name
 from ppo_jax.config.foreign import is_ml_agents, is_rl_zoo
 from ppo_jax.config.schema import Config, Origin
 from ppo_jax.config.values import (
@@ -31,6 +32,18 @@ _OTHER_FILES = {
     ".onnx": "To score a model, use `ppo-jax evaluate`.",
     ".zip": "Models of Stable-Baselines3 cannot be loaded, but docs/from-sb3.md converts their settings.",
 }
+
+
+# The ends of the keys whose value may be `file.py:Name`.
+CODE_SETTINGS = (
+    "env.id",
+    "network.encoder",
+    "network.module",
+    "ppo.optimizer",
+    "ppo.learning_rate_schedule",
+    ".source",
+)
+_DATA_SETTINGS = (("imitation", "demos"), ("rewards", "gail", "demos"), ("init_from",))
 
 
 def load_config(source: str | os.PathLike[str] | None = None, overrides: Sequence[str] = ()) -> Config:
@@ -157,18 +170,20 @@ def read_yaml_file(path: Path) -> tuple[dict[str, Any], dict[Key, int]]:
 
 def with_absolute_paths(settings: Any, base: Path, key: Key = ()) -> Any:
     """Returns the settings with those that name a user's file made absolute, starting from `base`."""
+    if key in (("losses",), ("rewards",)):
+        settings = by_name(settings)
     if isinstance(settings, dict) and len(key) < 4:
         return {name: with_absolute_paths(item, base, (*key, name)) for name, item in settings.items()}
     setting = key[2:] if key[:1] == ("behaviors",) else key  # without `behaviors.<name>`
-    if setting == ("imitation", "demos") and isinstance(settings, list):
+    if setting in _DATA_SETTINGS and isinstance(settings, list):
         return [with_absolute_paths(item, base, key) for item in settings]
     if not isinstance(settings, str):
         return settings
-    if setting in (("imitation", "demos"), ("init_from",)) and not settings.startswith("minari:"):
+    if setting in _DATA_SETTINGS and not settings.startswith("minari:"):
         return _make_absolute(settings, base)
     file, _, name = settings.rpartition(":")
-    names_code = setting in (("env", "id"), ("network", "encoder")) and file.endswith(".py")
-    return f"{_make_absolute(file, base)}:{name}" if names_code else settings
+    names_code = ".".join(map(str, key)).endswith(CODE_SETTINGS) and not {"kwargs", "params"} & set(key)
+    return f"{_make_absolute(file, base)}:{name}" if names_code and file.endswith(".py") else settings
 
 
 def _make_absolute(file: str, base: Path) -> str:
@@ -226,11 +241,7 @@ class _Override:
             raise UsageError(f"{where}: give the whole list, as in network.hidden=[64,64].")
         try:
             # A path may hold anything, also what YAML would take for a comment or a bracket.
-            is_path = (
-                (name == "env.id" or key[-2:] == ["network", "encoder"])
-                and ".py:" in written
-                and written[0] not in "'\""
-            )
+            is_path = name.endswith(CODE_SETTINGS) and ".py:" in written and written[0] not in "'\""
             value = written if is_path else read_yaml(written)[0]
             for part in reversed(key):
                 value = {part: value}

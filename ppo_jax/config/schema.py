@@ -3,12 +3,23 @@
 A size that is None here is chosen by `config.resolve`, from the env and the step budget.
 """
 
+import re
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, JsonValue, PrivateAttr
+from pydantic import (
+    BeforeValidator,
+    Field,
+    JsonValue,
+    PlainSerializer,
+    PrivateAttr,
+    ValidationError,
+    WrapValidator,
+)
 
+from ppo_jax.config import extensions, objects
 from ppo_jax.config.curriculum import Lesson
+from ppo_jax.config.errors import to_setting_error
 from ppo_jax.config.section import (
     Count,
     Flag,
@@ -19,7 +30,10 @@ from ppo_jax.config.section import (
     Positive,
     Section,
     Seed,
+    as_list,
 )
+from ppo_jax.config.values import SettingError, to_plain
+from ppo_jax.errors import suggest
 
 Schedule = Literal["constant", "linear", "cosine"]
 Reduction = Literal["sum", "mean", "last", "max"]  # of a metric over an episode
@@ -96,6 +110,14 @@ class NetworkConfig(Section):
     squash: Flag = False
 
 
+# A named schedule, or the address of an optax schedule.
+RateSchedule = Annotated[
+    Literal["constant", "linear", "cosine", "adaptive"],
+    WrapValidator(lambda value, check: value if isinstance(value, str) and ":" in value else check(value)),
+    PlainSerializer(str),
+]
+
+
 class PPOConfig(Section):
     """The `ppo` section holds the batch sizes and the hyperparameters of PPO."""
 
@@ -106,7 +128,7 @@ class PPOConfig(Section):
     optimizer: str = "adam"
     optimizer_kwargs: dict[str, JsonValue] = {}
     learning_rate: NonNegative = 1e-3
-    learning_rate_schedule: Literal["constant", "linear", "cosine", "adaptive"] = "linear"
+    learning_rate_schedule: RateSchedule = "linear"
     gamma: Fraction = 0.99
     gae_lambda: Fraction = 0.95
     clip: Positive = 0.2
@@ -123,16 +145,10 @@ class PPOConfig(Section):
     normalize_reward: Flag = True
 
 
-def _as_list(value: Any) -> Any:
-    if isinstance(value, str):
-        return [value]
-    return [] if value is None else value
-
-
 class ImitationConfig(Section):
     """The `imitation` section sets up behavioral cloning from demonstrations."""
 
-    demos: Annotated[list[str], BeforeValidator(_as_list)] = []
+    demos: Annotated[list[str], BeforeValidator(as_list)] = []
     only: Flag = False
     warm_start: Annotated[Integer, Field(ge=0, lt=2**31)] = 1000
     coef: NonNegative = 0.1
@@ -221,6 +237,28 @@ class Origin:
     preset: dict[str, Any] | None = field(default=None)
 
 
+def _completed(section: str, name: Any, entry: Any) -> dict[str, Any]:
+    """Checks an entry of `losses` or `rewards`, and fills in its defaults."""
+    built_in = extensions.BUILT_IN_REWARDS if section == "rewards" else {}
+    has_source = isinstance(entry, dict) and "source" in entry
+    if not re.fullmatch(r"\w{1,64}", str(name)) or (has_source and name in built_in):
+        raise SettingError(
+            f"{section} has an entry that would be called {name}, which is taken or is not one word. "
+            f"Name it yourself: {section}: {{my_name: {{source: file.py:Name}}}}.",
+            (section,),
+        )
+    if name not in built_in and not has_source and isinstance(entry, dict):
+        hint = f"{suggest(name, built_in)} " if built_in else ""
+        raise SettingError(
+            f"{section}.{name} is not built in. {hint}Your own is file.py:Name.", (section, name)
+        )
+    model = built_in.get(name) or (extensions.CustomSignalConfig if built_in else extensions.LossConfig)
+    try:
+        return model.model_validate(to_plain(entry, (section, name))).model_dump()
+    except ValidationError as error:
+        raise to_setting_error(error, model, (section, name)) from None
+
+
 class Config(Section):
     """A Config holds all settings of a run. Give sections as dicts: `Config(ppo={"gamma": 0.999})`."""
 
@@ -229,6 +267,8 @@ class Config(Section):
     env: EnvConfig = EnvConfig()
     network: NetworkConfig = NetworkConfig()
     ppo: PPOConfig = PPOConfig()
+    losses: dict[str, dict[str, JsonValue]] = {}  # each a complete `LossConfig`
+    rewards: dict[str, dict[str, JsonValue]] = {}
     imitation: ImitationConfig = ImitationConfig()
     self_play: SelfPlayConfig | None = None
     curriculum: Annotated[list[Lesson], BeforeValidator(lambda value: [] if value is None else value)] = []
@@ -245,9 +285,16 @@ class Config(Section):
 
     _origin: Origin | None = PrivateAttr(default=None)
 
-    if TYPE_CHECKING:  # or type checkers would refuse a dict for a section
+    def __init__(self, /, **settings: Any) -> None:
+        settings = objects.with_names(settings)
+        for section in ("losses", "rewards"):
+            if isinstance(entries := extensions.by_name(settings.get(section)), dict):
+                settings[section] = {
+                    name: _completed(section, name, entry) for name, entry in entries.items()
+                }
+        super().__init__(**settings)
 
-        def __init__(self, /, **settings: Any) -> None: ...
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
     def behavior(self, name: str) -> BehaviorConfig:
         """Returns the entry of `behaviors` for a behavior, or the defaults if it has none."""

@@ -13,6 +13,13 @@ def _whole_float_to_int(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def as_list(value: Any) -> Any:
+    """Converts one path, or none, to a list of them."""
+    if isinstance(value, str):
+        return [value]
+    return [] if value is None else value
+
+
 Integer = Annotated[int, Field(strict=True, lt=2**63), BeforeValidator(_whole_float_to_int)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Flag = Annotated[bool, Field(strict=True)]

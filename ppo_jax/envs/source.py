@@ -4,12 +4,9 @@ import ast
 import contextlib
 import inspect
 import json
-import operator
-import sys
 import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -168,15 +165,4 @@ def _id_of(constructor: Any) -> str | None:
     for env_id, built_in in BUILT_IN.items():
         if constructor is built_in:
             return env_id
-    module = sys.modules.get(getattr(constructor, "__module__", ""))
-    path = Path(getattr(module, "__file__", None) or "")
-    try:
-        if not path.is_file() or operator.attrgetter(constructor.__qualname__)(module) is not constructor:
-            return None
-    except AttributeError:  # it was defined in a function
-        return None
-    # A file that we loaded by path has a made-up module name, wherever it lies.
-    by_path = constructor.__module__ == "__main__" or imports.was_loaded_by_path(constructor.__module__)
-    if imports.is_installed(path) and not by_path:
-        return f"{constructor.__module__}:{constructor.__qualname__}"
-    return f"{path.resolve()}:{constructor.__qualname__}" if path.suffix == ".py" else None
+    return imports.address_of(constructor)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from ppo_jax.config.load import validate_config, with_absolute_paths
+from ppo_jax.config.load import CODE_SETTINGS, validate_config, with_absolute_paths
 from ppo_jax.config.resolve import AUTOMATIC
 from ppo_jax.config.schema import Config
 from ppo_jax.config.values import dotted, merged
@@ -24,7 +24,6 @@ _FREE_TO_CHANGE = (
     "env.workers",
     "env.timeout_seconds",
 )
-_CODE_SETTINGS = ("env.id", "network.encoder")  # these may be `file.py:Name`
 
 
 def _is_free_to_change(key: str) -> bool:
@@ -33,9 +32,14 @@ def _is_free_to_change(key: str) -> bool:
 
 def _comparable(key: str, value: Any) -> Any:
     """Returns the value to compare. A user's file may move with its project, so only its name counts."""
-    if key.endswith(_CODE_SETTINGS) and isinstance(value, str) and ".py:" in value:
+    if (
+        key.endswith(CODE_SETTINGS)
+        and not key.startswith(("env.kwargs", "env.params"))
+        and isinstance(value, str)
+        and ".py:" in value
+    ):
         return PureWindowsPath(value).name  # which splits at either slash
-    if key.endswith("imitation.demos") and value:
+    if key.endswith(("imitation.demos", "rewards.gail.demos")) and value:
         return [PureWindowsPath(path).name for path in ([value] if isinstance(value, str) else value)]
     if key.endswith(".init_from") and isinstance(value, str):
         parts = PureWindowsPath(value).parts
@@ -77,8 +81,11 @@ def anchored(config: Config) -> Config:
     explicit = config.model_dump(exclude_unset=True)
     if script := imports.script_path():
         for section in (explicit, *explicit.get("behaviors", {}).values()):
-            if str(encoder := section.get("network", {}).get("encoder")).startswith("__main__:"):
-                section["network"]["encoder"] = f"{script}:{encoder.partition(':')[2]}"
+            network = section.get("network", {})
+            for key in (
+                key for key in ("encoder", "module") if str(network.get(key)).startswith("__main__:")
+            ):
+                network[key] = f"{script}:{network[key].partition(':')[2]}"
     return with_settings(config, with_absolute_paths(explicit, Path.cwd()))
 
 

@@ -24,6 +24,8 @@ from ppo_jax.policy.policy import Policy
 from ppo_jax.run.timeline import Timeline
 from ppo_jax.training import env_advice, memory
 from ppo_jax.training.envs import HostTrainingEnv, JaxTrainingEnv, TrainingEnv
+from ppo_jax.training.extensions import optimizers, rewards
+from ppo_jax.training.extensions.losses import custom_losses
 from ppo_jax.training.mesh import EnvMesh
 from ppo_jax.training.programs.base import AllGather, TrainingSetup, TrainProgram
 from ppo_jax.training.programs.host_env import HostEnvProgram
@@ -53,19 +55,22 @@ def build_training(
     backends = _select_backends(env, config, plan, policies, collectives.count, bool(vmapped_runs))
     outside_xla = all(backend.outside_xla for backend in backends.values())
     unroll = devices.unroll(config, env.step_operations, outside_xla and isinstance(env, JaxTrainingEnv))
-    learners, aux_data = {}, {}
+    learners, aux_data, hooks = {}, {}, list[IterationHook]()
     for name, policy in policies.items():
         aux_losses, aux_data[name] = _aux_losses(config, name, policies)
+        mixer, reward_data = rewards.reward_mixer(config, name, policies, collectives)
+        hooks += [mixer] if mixer else []
+        aux_data[name] |= reward_data
         learners[name] = Learner(
             policy,
             backends[name],
             config.for_behavior(name)[1],
+            **optimizers.learner_arguments(config.for_behavior(name)[1], policy),
             aux_losses=aux_losses,
             frozen=config.behavior(name).frozen,
             unroll=unroll,
             collectives=collectives,
         )
-    hooks: list[IterationHook] = []
     if config.curriculum:
         hooks.append(Curriculum.from_config(config, env.splitter, collectives))
     if config.self_play:
@@ -113,6 +118,8 @@ def check_training(env: TrainingEnv, config: Config) -> None:
     for name, spec in env.splitter.specs.items():
         OnnxExporter(name, spec, config)
         _aux_losses(config, name, policies)
+        optimizers.learner_arguments(config.for_behavior(name)[1], policies[name])
+        rewards.reward_mixer(config, name, policies, SINGLE_DEVICE)
 
 
 def env_mesh(env: TrainingEnv, config: Config) -> EnvMesh:
@@ -178,7 +185,7 @@ def _aux_losses(
         data[cloning.name] = demos
     elif imitation.only:
         raise UsageError("imitation.only is set, but there is nothing to clone. Set imitation.demos.")
-    return losses, data
+    return losses + custom_losses(config, behavior, policies), data
 
 
 def _select_backends(

@@ -55,7 +55,11 @@ def find_changes(request: RunRequest, config: Config, record: Mapping[str, Any],
 def encoder_code(config: Config, behaviors: Iterable[str]) -> dict[str, str | None]:
     """Returns the hash of the file of each behavior's own encoder."""
     encoders = {name: config.for_behavior(name)[0].encoder for name in behaviors}
-    return {name: code_digest(x) for name, x in encoders.items() if x and not x.startswith("__main__:")}
+    return {
+        name: code_digest(x)
+        for name, x in encoders.items()
+        if x and not x.startswith(("__main__:", "python:"))
+    }
 
 
 def other_file_warnings(config: Config, record: Mapping[str, Any]) -> list[str]:

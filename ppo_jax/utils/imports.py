@@ -23,7 +23,10 @@ _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _STOPPED = "__ppo_jax_stopped__"
 _BY_PATH = "_ppo_jax_env_"
 
+_OBJECT = "python:"
+
 _this_thread = threading.local()
+_objects: dict[str, Any] = {}
 
 
 class _StopImport(BaseException):
@@ -43,6 +46,14 @@ def resolve(address: str, setting: str, is_candidate: Callable[[Any], bool] = ca
         setting: The setting or argument that holds the address, for error messages.
         is_candidate: Picks the module's members that an error suggests, if the name is not found.
     """
+    if address.startswith(_OBJECT):
+        if address not in _objects:
+            raise UsageError(
+                f"{setting} was given as an object in Python ({address}), which this process does not have. "
+                f"Use the Python that made it, or put it at the top level of a file and name it: "
+                f"file.py:Name."
+            )
+        return _objects[address]
     place, colon, name = address.rpartition(":")
     if address.endswith(".py"):
         place, name = address, ""
@@ -70,6 +81,28 @@ def resolve(address: str, setting: str, is_candidate: Callable[[Any], bool] = ca
     raise UsageError(
         f"{setting}: {place} has no {name}. {suggest(name, candidates) if candidates else ''}".rstrip()
     )
+
+
+def register(name: str, value: Any) -> str:
+    """Returns an address under which `resolve` finds an object, in this process alone."""
+    _objects[_OBJECT + name] = value
+    return _OBJECT + name
+
+
+def address_of(constructor: Any) -> str | None:
+    """Returns the address of a class or a function, or None if another process could not import it."""
+    module = sys.modules.get(getattr(constructor, "__module__", ""))
+    path = Path(getattr(module, "__file__", None) or "")
+    try:
+        if not path.is_file() or operator.attrgetter(constructor.__qualname__)(module) is not constructor:
+            return None
+    except AttributeError:  # it was defined in a function
+        return None
+    # A file that we loaded by path has a made-up module name, wherever it lies.
+    by_path = constructor.__module__ == "__main__" or was_loaded_by_path(constructor.__module__)
+    if is_installed(path) and not by_path:
+        return f"{constructor.__module__}:{constructor.__qualname__}"
+    return f"{path.resolve()}:{constructor.__qualname__}" if path.suffix == ".py" else None
 
 
 def script_path() -> Path | None:
