@@ -56,7 +56,11 @@ class Inspector(threading.Thread):
 
     def run(self) -> None:
         while not self.done.wait(0.01):
-            for path in [*self.folder.glob("*.onnx"), *self.folder.glob("exports/*/*.onnx")]:
+            try:
+                paths = [*self.folder.glob("*.onnx"), *self.folder.glob("exports/*/*.onnx")]
+            except FileNotFoundError:  # wiped
+                continue
+            for path in paths:
                 try:
                     self._inspect(path, path.read_bytes())
                 except FileNotFoundError:  # pruned
@@ -154,6 +158,7 @@ def experiment(
     _finish(killed, words, 1)  # which downloads the run, if it was wiped
     last = max((row["step"] for row in read_rows(killed / METRICS)), default=0) + 10 * BATCH
     _finish(killed, words, last)
+    assert inspector.is_alive(), "The models were not checked to the end."
     inspector.done.set()
     inspector.join()
     _finish(unbroken, plain, last)

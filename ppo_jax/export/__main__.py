@@ -24,10 +24,9 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
 
-    from ppo_jax.run.directory import is_url
-    from ppo_jax.run.mirror.download import local_copy
+    from ppo_jax.run.mirror.download import is_mirror, local_copy
 
-    if is_url(args.run) and not args.output:
+    if is_mirror(args.run) and not args.output:
         raise UsageError("A mirror is only read. Give -o a file for the model.")
     with local_copy(args.run) as (path, _):
         return _export(Path(path).expanduser(), args)

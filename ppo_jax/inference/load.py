@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ppo_jax.errors import UsageError, suggest
 from ppo_jax.export.runtime import OnnxPolicy
-from ppo_jax.run.directory import PathLike, RunDirectory, is_url
-from ppo_jax.run.mirror.download import local_copy
+from ppo_jax.run.directory import PathLike, RunDirectory
+from ppo_jax.run.mirror.download import is_mirror, local_copy
 
 _ATTEMPTS = 3  # a live trainer may prune the checkpoint that we have just chosen
 
@@ -19,7 +19,7 @@ def load_policy(source: PathLike, step: int | str | None = None, behavior: str |
         step: For a run: a kept checkpoint's step, "latest" (the default) or "best".
         behavior: For a run with several.
     """
-    if is_url(source):
+    if is_mirror(source):
         with local_copy(source) as (copy, _):
             return load_policy(copy, step, behavior)
     path = Path(source).expanduser()

@@ -56,7 +56,12 @@ def restore_from_mirror(request: RunRequest) -> bool:
     if newest_step(manifest) > (kept[-1].step if kept else 0):
         if not local:
             directory.check_vacant(path)
-        resume.check_continues(request, Config(**record["settings"]), record, f"the run in the mirror {url}")
+        try:
+            resume.check_continues(
+                request, Config(**record["settings"]), record, f"the run in the mirror {url}"
+            )
+        except UsageError as refusal:  # another directory would meet the same mirror
+            raise UsageError(str(refusal).replace("another --run-dir", "another checkpoint.mirror")) from None
         with directory.locked(path), download.reaching(store):
             info(f"Downloading {path} at step {newest_step(manifest):,} from {url}.")
             files.remove_partial_files(path)

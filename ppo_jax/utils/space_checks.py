@@ -39,10 +39,12 @@ def invalid_value(leaf: spaces.Leaf, values: Any, name: str) -> str | None:
 
 
 def out_of_bounds(leaf: spaces.Leaf, values: Any, name: str) -> str | None:
-    """Describes the first value past the bounds of a Box. Such a value can be used as it is."""
+    """Describes the first value past the bounds of a Box, or between its integers. It can still be used."""
     if not isinstance(leaf, Box):
         return None
     values = np.asarray(values)
+    if leaf.low.dtype.kind in "iu" and values.dtype.kind == "f" and (fraction := values % 1 > 0).any():
+        return f"{_first(fraction, leaf, values, name)}, outside its space, {_brief(leaf)}. Make that float32"
     with np.errstate(over="ignore"):  # in float32, where a value that is at a float64 bound is not past it
         low, high, rounded = (x.astype(np.float32) for x in (leaf.low, leaf.high, values))
     if not (outside := (rounded < low) | (rounded > high)).any():

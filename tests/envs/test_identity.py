@@ -48,7 +48,29 @@ class Game(gym.Env):
 def unrelated():
     return 1
 '''
-RULES = "BONUS = 10\ndef pay(x):\n    return BONUS if x > 500 else 0.0\n"
+RULES = """
+import os, sys, numpy as np
+BONUS, JACKPOT, KIND = 10, 2000, "chosen"
+def chosen(x):
+    return x * 11
+@np.vectorize
+def vectorized(x):
+    return x * 12
+def pay(x):
+    if x > 500:
+        from late import late
+        import rules
+        extra = getattr(rules, KIND)(x) + vectorized(x) + float(os.environ.get("GAME_EXTRA", 0))
+        return BONUS + JACKPOT + extra + late(x) + len(open("late.json").read())
+    return 0.0
+"""
+FILES = {
+    "game.py": GAME,
+    "rules.py": RULES,
+    "level.txt": "1.5",
+    "late.json": "[77]",
+    "late.py": "late = lambda x: x * 13",
+}
 
 
 def identity(env):
@@ -68,12 +90,13 @@ def checkout(tmp_path, monkeypatch):
     def identity_after(folder, old="", new=""):
         (tmp_path / folder).mkdir()
         monkeypatch.chdir(tmp_path / folder)
-        for name, text in {"game.py": GAME, "rules.py": RULES, "level.txt": "1.5"}.items():
+        for name, text in FILES.items():
             Path(name).write_text(text.replace(old, new) if old else text)
         try:
             return identity("game.py:Game")
         finally:
-            del sys.modules["rules"]
+            del sys.modules["rules"], sys.modules["late"]
+            sys.path[:] = [entry for entry in sys.path if str(tmp_path) not in entry]
 
     return identity_after
 
@@ -81,7 +104,11 @@ def checkout(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("old", "new", "named"),
     [
-        ("BONUS = 10", "BONUS = 100", "BONUS"),
+        ("= 10,", "= 100,", "BONUS"),
+        ("2000", "5000", "JACKPOT"),
+        ("* 11", "* 21", "the code of chosen"),
+        ("* 12", "* 22", "the code of vectorized"),
+        ("* 13", "* 23", "the code of <lambda>"),
         ("x > 500", "x > 400", "the code of pay"),
         ("1.5", "2.5", "Game.level"),
         ("self.x += action", "self.x += 2 * action", "the code of Game.step"),
@@ -109,6 +136,14 @@ def test_what_leaves_the_task_alone_is_no_change(checkout, old, new):
     assert comparison.changes == [] and ("PORT" in [doubt[0] for doubt in comparison.doubts]) == (
         old == "5005"
     )
+
+
+def test_an_environment_variable_counts_and_a_file_that_is_read_late_raises_a_doubt(checkout, monkeypatch):
+    before = checkout("a")
+    monkeypatch.setenv("GAME_EXTRA", "0.5")
+    comparison = compare(before, checkout("b", "77", "78"))
+    assert comparison.changes == [("$GAME_EXTRA", None, 0.5)]
+    assert [doubt[0] for doubt in comparison.doubts] == ["the file late.json"]
 
 
 @dataclass
@@ -170,11 +205,13 @@ def test_a_class_with_no_file_counts():
 def test_what_the_code_does_not_show_the_steps_or_the_program_do(monkeypatch):
     class Outside(GymBandit):
         def step(self, action):
-            return self.reset()[0], float(sys.modules["os"].getenv("PAY")), True, False, {}
+            return self.reset()[0], float(sys.modules["os"].getenv("pay".upper())), True, False, {}
 
     class JaxOutside(JaxBandit):
         def step(self, key, state, action, params):
-            table = np.arange(5000.0) + (np.arange(5000) == 77) * float(sys.modules["os"].getenv("PAY"))
+            table = np.arange(5000.0) + (np.arange(5000) == 77) * float(
+                sys.modules["os"].getenv("pay".upper())
+            )
             return state, pj.TimeStep(
                 obs=state, reward=jax.jit(lambda i: jnp.asarray(table * (table < 99))[i])(action)
             )

@@ -181,7 +181,7 @@ def test_another_runs_mirror_is_left_alone(run, unbroken, url, tmp_path):
     before = objects(url)
     with pytest.raises(pj.UsageError, match="holds another run"):
         train(shutil.copytree(unbroken, tmp_path / "other"), url)
-    with pytest.raises(pj.UsageError, match=r"(?s)in the mirror.*seed: 0 -> 1"):
+    with pytest.raises(pj.UsageError, match=r"(?s)in the mirror.*seed: 0 -> 1.*another checkpoint.mirror"):
         train(tmp_path / "new", url, {"seed": 1})
     with pytest.raises(pj.UsageError, match="holds another run"):
         train(tmp_path / "new", url, resume_from=run)
@@ -225,7 +225,7 @@ def test_a_manifest_cannot_name_a_file_outside_the_run(run, url):
 
 def test_a_folder_can_be_a_mirror_and_a_branch_does_not_inherit_it(run, tmp_path):
     train(run, folder := str(tmp_path / "shared/a"), stop_at_step=14 * BATCH)
-    assert pj.load_policy(f"file://{folder}").step == 14 * BATCH
+    assert pj.load_policy(f"file://{folder}").step == pj.load_policy(folder).step == 14 * BATCH
     small.train(tmp_path / "branch", resume_from=run, stop_at_step=1)
     assert small.record(tmp_path / "branch")["settings"]["checkpoint"]["mirror"] is None
 

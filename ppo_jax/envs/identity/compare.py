@@ -32,7 +32,7 @@ def compare(old: Mapping[str, Any], new: Mapping[str, Any]) -> Comparison:
         for name, value in old["values"].items()
         if not _agree(value, new["values"].get(name, value))
     ]
-    incidental = set(old["incidental"]) & set(new["incidental"])
+    incidental = {*old["incidental"], *new["incidental"]}
     changes = [difference for difference in values if difference[0] not in incidental]
     doubts = [difference for difference in values if difference[0] in incidental]
     if is_comparable("python"):
@@ -57,8 +57,8 @@ def _jax_changes(
     for before, after in zip(old["constants"], new["constants"], strict=False):
         if not _agree(before, after):
             return suspects or [("an array that reset or step reads", before, after)]
-    outside_the_program = ("the ", "default_params")
-    return [x for x in suspects if x[0].startswith(outside_the_program) and not x[0].startswith("the code")]
+    outside_the_program = ("the time limit", "the observation space", "the action space", "default_params")
+    return [suspect for suspect in suspects if suspect[0].startswith(outside_the_program)]
 
 
 def _agree(old: Any, new: Any) -> bool:

@@ -7,9 +7,11 @@ import dis
 import enum
 import functools
 import hashlib
+import importlib.util
 import inspect
 import itertools
 import os
+import re
 import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,6 +27,7 @@ from ppo_jax.utils import imports
 Value = Any
 
 _NOT_THE_TASK = {"render", "close", "metadata", "render_mode"}
+_SETTINGS_FILES, _MAX_FILE_BYTES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".xml"), 2**22
 _MAX_DEPTH, _MAX_LISTED, _MAX_ITEMS, _MAX_VALUES = 6, 16, 10_000, 400
 
 
@@ -52,7 +55,7 @@ class Definition:
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self._used_names: set[str] = set()
-        for _ in range(2):  # attributes count only if the code names them, which the first pass finds out
+        for _ in range(3):  # attributes count only if code or text names them, which earlier passes find out
             self.code: dict[str, str] = {}
             self.values: dict[str, Value] = {}
             self.incidental: set[str] = set()
@@ -86,13 +89,30 @@ class Definition:
         if isinstance(value, enum.Enum):
             value = value.name
         if isinstance(value, str | bytes | PurePath):
-            text = os.fsdecode(value)
+            self._note_text(text := os.fsdecode(value))
             text = os.path.basename(text) if os.path.isabs(text) else text  # the checkout may move
             self._add(name, f"text {short_hash(text)}", any(map(str.isdigit, text)))
         elif isinstance(value, float):
             self._add(name, value if np.isfinite(value) else str(value), 1e9 < value < 1e10)
         else:
-            self._add(name, value, value is not None and value >= 1024)
+            self._add(
+                name,
+                value,
+                value is not None and value >= 1024 and (value % 100 > 0 or "port" in name.lower()),
+            )
+
+    def _note_text(self, text: str) -> None:
+        """Follows what text may name: an attribute, as for `getattr`, or a file of settings."""
+        self._used_names.add(text)
+        if (
+            text.endswith(_SETTINGS_FILES)
+            and os.path.isfile(text)
+            and os.path.getsize(text) < _MAX_FILE_BYTES
+        ):
+            contents = Path(text).read_bytes()  # only a doubt, since the env may write it
+            self._add(
+                f"the file {os.path.basename(text)}", f"contents {short_hash(contents)}", incidental=True
+            )
 
     def _add(self, name: str, value: Value, incidental: bool = False) -> None:
         while self.values.get(name, value) != value:  # two modules or closures may use one name
@@ -139,7 +159,11 @@ class Definition:
         self.code[name] = (
             digest if self.code.get(name, digest) == digest else short_hash([self.code[name], digest])
         )
-        self._used_names |= {argument for _, argument in instructions if isinstance(argument, str)}
+        words = [argument for _, argument in instructions if isinstance(argument, str)]
+        for word in words:
+            self._note_text(word)
+            if {"environ", "getenv"} & set(words) and re.fullmatch(r"[A-Z][A-Z0-9_]+", word):
+                self._add_variable(word)
         inputs = {
             f"{name}'s defaults": [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         }
@@ -148,12 +172,23 @@ class Definition:
             with contextlib.suppress(ValueError):  # it has no value yet
                 inputs[variable] = cell.cell_contents
         assigned = {argument for operation, argument in instructions if operation == "STORE_GLOBAL"}
-        for operation, argument in instructions:
-            scope = {"LOAD_GLOBAL": function.__globals__, "IMPORT_NAME": sys.modules}.get(operation, {})
-            if scope and argument in scope and argument not in assigned and not argument.startswith("__"):
-                inputs[argument] = scope[argument]
+        for index, (operation, argument) in enumerate(instructions):
+            if operation == "IMPORT_NAME":
+                (_, level), (_, members) = instructions[index - 2 : index]
+                inputs[argument] = _users_module(function, argument, members, level)
+            elif operation == "LOAD_GLOBAL" and argument not in assigned and not argument.startswith("__"):
+                inputs |= (
+                    {argument: function.__globals__[argument]} if argument in function.__globals__ else {}
+                )
         for variable, value in inputs.items():
             self._visit(variable, value, 0)
+
+    def _add_variable(self, name: str) -> None:
+        """Adds an environment variable, as a number if it is one."""
+        value: Any = os.environ.get(name)
+        with contextlib.suppress(TypeError, ValueError):
+            value = int(value) if str(value).isdigit() else float(value)
+        self._add_scalar(f"${name}", value)
 
     def _parts(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
         """Yields what an object wraps, and those of its attributes that the user's code names."""
@@ -170,6 +205,8 @@ class Definition:
             return
         if wrapped := attributes.get("__wrapped__"):  # as by jax.jit
             yield name, wrapped
+        if not isinstance(value, types.ModuleType):  # such as np.vectorize or Gymnasium's TransformReward
+            yield from ((name, x) for x in list(attributes.values()) if isinstance(x, types.FunctionType))
         if isinstance(value, types.ModuleType):
             is_followed = bool(file := attributes.get("__file__")) and _is_users(str(file))
         else:
@@ -182,10 +219,19 @@ class Definition:
                 yield f"{name}.{key}", child
 
 
+def _users_module(function: types.FunctionType, name: str, members: Any, level: int) -> Any:
+    """Returns what an import inside a function gives, if that is the user's own code. It may not have run."""
+    with contextlib.suppress(Exception):  # which the env will meet itself, if it ever gets there
+        top: Any = None if level else importlib.util.find_spec(name.partition(".")[0])
+        if level or _is_users(top.origin or top.submodule_search_locations[0]):
+            return __import__(name, function.__globals__, None, members, level)
+    return None
+
+
 @functools.cache
 def _is_users(file: str) -> bool:
     """Returns whether code from a file is the user's own. A notebook's and a console's is."""
-    return not (file.startswith("<frozen") or imports.is_installed(Path(file)))
+    return not (file.startswith(("<frozen", "built-in", "frozen")) or imports.is_installed(Path(file)))
 
 
 def _is_users_class(cls: type) -> bool:

@@ -1,6 +1,7 @@
 """This module copies a run from its mirror, for a trainer to continue or for a command to read."""
 
 import contextlib
+import os
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,15 @@ from ppo_jax.run import index
 from ppo_jax.run.directory import PathLike, RunDirectory, is_url
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.logs import EVALUATIONS, METRICS
-from ppo_jax.run.mirror.store import Manifest, Store, checkpoint_folder, describe_failure, newest_step, sha256
+from ppo_jax.run.mirror.store import (
+    MANIFEST,
+    Manifest,
+    Store,
+    checkpoint_folder,
+    describe_failure,
+    newest_step,
+    sha256,
+)
 from ppo_jax.utils import files
 from ppo_jax.utils.console import warn
 
@@ -103,20 +112,31 @@ def _download_checkpoint(store: Store, entry: Mapping[str, Any], path: Path) -> 
             files.remove(path)
 
 
+def is_mirror(source: PathLike) -> bool:
+    """Returns whether a source is a mirror's URL or folder, and not a run or a model."""
+    return is_url(source) or os.path.isfile(Path(source).expanduser() / MANIFEST)
+
+
 @contextlib.contextmanager
 def local_copy(source: PathLike) -> Iterator[tuple[PathLike, Manifest | None]]:
     """Yields a path as it is. For a mirror's URL it yields a temporary copy of the run, and the manifest.
 
     The copy has only the end of the logs.
     """
-    if not is_url(source):
+    if not is_mirror(source):
         yield source, None
         return
     store = Store(url := str(source))
     with tempfile.TemporaryDirectory() as folder:
         with reaching(store):
             if not (manifest := store.manifest()):
-                raise UsageError(f"{url} holds no run. Give the URL that was the run's checkpoint.mirror.")
+                inside = sorted(name for name in store.names() if name.endswith(f"/{MANIFEST}"))
+                hint = (
+                    f"Did you mean {url.rstrip('/')}/{inside[0].rpartition('/')[0]}?"
+                    if inside
+                    else "Give its checkpoint.mirror."
+                )
+                raise UsageError(f"{url} holds no run. {hint}")
             manifest = download(store, manifest, Path(folder), whole_logs=False)
         try:
             yield folder, manifest
