@@ -39,11 +39,11 @@ Schedule = Literal["constant", "linear", "cosine"]
 Reduction = Literal["sum", "mean", "last", "max"]  # of a metric over an episode
 
 
-def _sums_by_default(value: Any) -> Any:
-    """Converts a list of metrics to a dict, in which each is summed."""
+def _with_reductions(value: Any) -> Any:
+    """Converts a list of metrics to a dict, in which each has its usual reduction."""
     names = [value] if isinstance(value, str) else value
     is_list = isinstance(names, list) and all(isinstance(name, str) for name in names)
-    return dict.fromkeys(names, "sum") if is_list else value
+    return {name: "last" if name == "is_success" else "sum" for name in names} if is_list else value
 
 
 class EnvConfig(Section):
@@ -56,7 +56,7 @@ class EnvConfig(Section):
     params: dict[str, JsonValue] = {}
     wrappers: list[JsonValue] = []  # each `pkg.mod:Name` or `{pkg.mod:Name: {argument: value}}`
     frame_stack: Annotated[Count, Field(le=64)] = 1
-    metrics: Annotated[dict[str, Reduction], BeforeValidator(_sums_by_default)] = {}
+    metrics: Annotated[dict[str, Reduction], BeforeValidator(_with_reductions)] = {}
     workers: Annotated[Integer, Field(ge=0)] | None = None
     timeout_seconds: Positive | None = 120.0
 

@@ -28,8 +28,8 @@ class TimeStep:
         action_mask: bool `[sum of branches]`, true for each choice that the next action may take. A branch
             is one discrete action, and the branches' masks are concatenated. If `step` gives a mask, `reset`
             must too.
-        metrics: Named scalars. Each is summed over an episode, and the mean over episodes is logged
-            as `env/<name>`. Those of `reset` are ignored.
+        metrics: Named scalars. Each is summed over an episode, unless `env.metrics` says otherwise, and
+            the mean over episodes is logged as `env/<name>`. Those of `reset` are ignored.
         active: In a `MultiAgentEnv`, which agents act in the next step.
     """
 

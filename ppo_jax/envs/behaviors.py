@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from ppo_jax import spaces
-from ppo_jax.envs.metrics import Reductions, reduction_of
+from ppo_jax.envs.metrics import Reductions
 from ppo_jax.envs.multi_agent import BehaviorGroup, MultiAgentSpec
 from ppo_jax.spaces import AGENT, BehaviorSpec
 
@@ -69,7 +69,7 @@ class BehaviorSplitter:
         self.specs = {name: group.spec for name, group in groups.items()}
         self.agents = {name: group.size for name, group in groups.items()}
         self.metric_names = {
-            name: {key: reduction_of(key, declared_metrics or {}) for key in group.metrics}
+            name: {key: (declared_metrics or {}).get(key, "sum") for key in group.metrics}
             for name, group in groups.items()
         }
 

@@ -15,7 +15,7 @@ Reductions = Mapping[str, str]  # by the name of a metric: "sum", "mean", "last"
 
 
 def reduction_of(name: str, declared: Reductions) -> str:
-    """Returns how a metric is reduced over an episode, given the setting `env.metrics`."""
+    """Returns how a host env's metric is reduced over an episode, given the setting `env.metrics`."""
     return declared.get(name, "last" if name == SUCCESS else "sum")
 
 

@@ -161,15 +161,14 @@ def step_folders(folder: Path) -> list[Path]:
 
 
 class Scored(Protocol):
-    """A Scored is anything with a step and an evaluation score, such as a checkpoint or a model.
-
-    It may also have an `objective`. Without one, its score is a return.
-    """
+    """A Scored is anything with a step and an evaluation score, such as a checkpoint or a model."""
 
     @property
     def step(self) -> int: ...
     @property
     def score(self) -> float | None: ...
+    @property
+    def objective(self) -> Objective: ...
 
 
 Entry = TypeVar("Entry", bound=Scored)
@@ -180,13 +179,9 @@ def ranked(entries: Iterable[Entry]) -> list[Entry]:
 
     If the run has changed its objective, only the entries with that of the newest take part.
     """
-
-    def objective_of(entry: Entry | None) -> Objective:
-        return getattr(entry, "objective", Objective())
-
     entries = list(entries)
-    objective = objective_of(max(entries, key=lambda entry: entry.step, default=None))
-    scored = [entry for entry in entries if entry.score is not None and objective_of(entry) == objective]
+    objective = max(entries, key=lambda entry: entry.step).objective if entries else Objective()
+    scored = [entry for entry in entries if entry.score is not None and entry.objective == objective]
     return sorted(scored, key=lambda entry: (objective.merit(entry.score or 0), entry.step), reverse=True)
 
 

@@ -25,6 +25,7 @@ class ModelFile(NamedTuple):
     step: int
     score: float | None = None
     modified_ns: int = 0  # a resumed run may write a step's model again
+    objective: index.Objective = index.Objective()
 
 
 class ModelIndex:
@@ -70,10 +71,14 @@ class ModelIndex:
                 if re.fullmatch(r"step-[0-9]+", path.stem) and all_behaviors_have_it:
                     listed[int(path.stem[5:])] = path, path.stat().st_mtime_ns
         if listed != self._listed:
-            scores = {checkpoint.step: checkpoint.score for checkpoint in run.checkpoints()}
+            kept = run.checkpoints()
+            scores, objective = (
+                {c.step: c.score for c in index.ranked(kept)},
+                kept[-1].objective if kept else index.Objective(),
+            )
             self._listed = listed
             self.models = [
-                ModelFile(path, step, scores.get(step), modified_ns)
+                ModelFile(path, step, scores.get(step), modified_ns, objective)
                 for step, (path, modified_ns) in sorted(listed.items())
             ]
 

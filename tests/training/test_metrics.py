@@ -170,7 +170,7 @@ def test_a_jax_env_has_the_same_reductions_in_training_and_both_evaluators():
     logged = rows.HostMetrics(setup.ppo.metric_columns(), program.advance(2)[0], 2).row(1)  # spans both
     players = Players({"agent": Idle()}, focus="agent")
     played = run_episodes(JaxEpisodeEnv(Wave(), EnvConfig(metrics=WAVE), 2), players, 3, 0)
-    expected = {"env/total": -15, "env/average": -5, "env/peak": -2, "env/is_success": -8}
+    expected = {"env/total": -15, "env/average": -5, "env/peak": -2, "env/is_success": -15}
     for row in (logged, rows.evaluation_row(program.evaluate()[0]), rows.evaluation_row(played)):
         assert {key: row[key] for key in expected} == expected
 

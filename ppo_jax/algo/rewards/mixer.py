@@ -127,7 +127,9 @@ class RewardMixer(IterationHook):
         if signal.is_bonus:
             reward -= mean
             # The scale is that of the whole run, so that the bonus fades as the errors do.
-            bonus_moments = normalizer.update(bonus_moments, reward.ravel(), counted.ravel(), self._collectives)
+            bonus_moments = normalizer.update(
+                bonus_moments, reward.ravel(), counted.ravel(), self._collectives
+            )
             reward /= normalizer.reward_scale(bonus_moments)
         return jnp.where(counted, reward, 0.0), mean, bonus_moments
 

@@ -45,7 +45,7 @@ _OTHER_ALGORITHMS_KEYS = {
 
 _HARMLESS = {"clip_range_vf": None, "callback": None, "vec_env_wrapper": None}
 _REASONS = {
-    "clip_range_vf": "The value loss is not clipped.",
+    "clip_range_vf": "Set ppo.value_clip, which is in units of the reward scale.",
     "callback": "Callbacks are passed to ppo_jax.Trainer, in Python.",
     "vec_env_wrapper": "Wrappers apply to single envs: see env.wrappers.",
     "device": "jax chooses the device.",

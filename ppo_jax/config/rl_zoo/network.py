@@ -14,12 +14,12 @@ _NEAREST_ACTIVATIONS = {"GELU": "swish", "Mish": "swish", "LeakyReLU": "relu", "
 _HARMLESS = {"ortho_init": True, "normalize_images": True, "squash_output": False, "n_lstm_layers": 1}
 _REASONS = {
     "ortho_init": "Layers always start orthogonal.",
-    "squash_output": "Actions are clipped to their bounds.",
+    "squash_output": "Actions are clipped to their bounds, unless you set network.squash.",
     "n_lstm_layers": "The memory has one layer.",
     "features_extractor_class": "Write it in flax, and name it in network.encoder.",
     "features_extractor_kwargs": "An encoder of your own takes network.encoder_kwargs.",
-    "optimizer_class": "The optimizer is Adam.",
-    "optimizer_kwargs": "The optimizer is Adam, with eps=1e-5.",
+    "optimizer_class": "The optimizer is Adam. For another, set ppo.optimizer.",
+    "optimizer_kwargs": "The optimizer is Adam, with eps=1e-5. Set ppo.optimizer_kwargs, in optax's names.",
 }
 
 
