@@ -29,7 +29,7 @@ MOVES = np.array([[-1, 0], [0, 1], [1, 0], [0, -1]])  # up, right, down, left
 class Maze(pj.Env):
     """A Maze shows the agent its row and column. The shortest path has 38 steps."""
 
-    observation_space = gym.spaces.MultiDiscrete(CELLS.shape)
+    observation_space = gym.spaces.MultiDiscrete(list(CELLS.shape))
     action_space = gym.spaces.Discrete(len(MOVES))
     max_episode_steps = 70
 

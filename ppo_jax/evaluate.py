@@ -52,6 +52,8 @@ def _as_text(report: dict[str, Any]) -> str:
             lines.append(f"The model first differs at {where}: {first['cause']}.")
         else:
             lines.append(f"They agree at every step, to within {compared['largest_error']:.1g}.")
+    if "eval_params" in report:
+        lines.append(f"The episodes had eval.params: {json.dumps(report['eval_params'])}.")
     if "video" in report:
         lines.append(f"Wrote {report['video']}")
     return "\n".join(lines)
@@ -78,7 +80,7 @@ def _evaluate(args: argparse.Namespace) -> int:
 
     from ppo_jax.inference import scores, video
     from ppo_jax.inference.actors import Players
-    from ppo_jax.inference.env_config import env_settings
+    from ppo_jax.inference.env_config import env_settings, eval_params
     from ppo_jax.inference.envs import EpisodeEnv, open_episode_env
     from ppo_jax.inference.players import has_random_player, model_players
     from ppo_jax.run.directory import RunDirectory
@@ -87,9 +89,12 @@ def _evaluate(args: argparse.Namespace) -> int:
     devices.use_cpu()
     if args.video:
         video.check_name(args.video)
-    settings = env_settings(args.source, policy, args.env, args.overrides)
+    settings = env_settings(
+        args.source, policy, args.env, [x for x in args.overrides if not x.startswith("eval.params")]
+    )
     is_run = os.path.isdir(os.path.expanduser(args.source))
     in_training = RunDirectory.open(args.source).config().eval if is_run else None
+    sampled = eval_params(in_training, args.env, args.overrides)
 
     def seed_for(env: EpisodeEnv) -> int:
         return scores.default_seed(env, args.episodes, in_training) if args.seed is None else args.seed
@@ -101,10 +106,12 @@ def _evaluate(args: argparse.Namespace) -> int:
         model = default_policy(args.source, step, args.behavior) if args.sample else policy
         return model_players(env, args.source, model, seed_for(env), args.against)
 
-    extras: dict[str, Any] = {}
+    extras: dict[str, Any] = {"eval_params": sampled} if sampled else {}
     max_envs = args.episodes
     if args.compare or args.video:
-        with contextlib.closing(open_episode_env(settings, render=bool(args.video))) as env:
+        with contextlib.closing(
+            open_episode_env(settings, render=bool(args.video), eval_params=sampled)
+        ) as env:
             seed, players = seed_for(env), make_players(env)
             if args.sample or has_random_player(players):
                 max_envs = 1  # side by side, the episodes would get other random actions than here
@@ -119,7 +126,7 @@ def _evaluate(args: argparse.Namespace) -> int:
                 dt = video.seconds_per_step(env, policy)
                 video.record(env, players, dt, args.video.expanduser(), seed, args.sample)
                 extras["video"] = str(args.video)
-    with contextlib.closing(open_episode_env(settings, max_envs)) as env:
+    with contextlib.closing(open_episode_env(settings, max_envs, eval_params=sampled)) as env:
         extras["seed"] = seed = seed_for(env)
         figures = scores.score(env, make_players(env), args.episodes, seed, args.sample)
     if "wins" in figures:

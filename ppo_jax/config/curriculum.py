@@ -18,6 +18,9 @@ def _check_sampler(value: Any) -> Any:
     return value
 
 
+SampledParams = dict[str, Annotated[JsonValue, AfterValidator(_check_sampler)]]  # constants or samplers
+
+
 class Until(Section):
     """An Until is the condition on which a lesson ends and the next one starts."""
 
@@ -32,7 +35,7 @@ class Lesson(Section):
     """A Lesson is one step of a curriculum: values or samplers for env parameters, and when it ends."""
 
     name: str | None = None
-    params: dict[str, Annotated[JsonValue, AfterValidator(_check_sampler)]] = {}
+    params: SampledParams = {}
     until: Until | None = None
 
 

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from ppo_jax.config import extensions, objects
-from ppo_jax.config.curriculum import Lesson
+from ppo_jax.config.curriculum import Lesson, SampledParams
 from ppo_jax.config.errors import to_setting_error
 from ppo_jax.config.section import (
     Count,
@@ -184,6 +184,7 @@ class EvalConfig(Section):
     seed: Seed = 0
     sample: Flag = False
     behavior: str | None = None
+    params: SampledParams = {}
     metric: str = "episode_return"
     minimize: Flag = False
     stop_at_return: Number | None = None

@@ -22,7 +22,7 @@ _MIN_SEQUENCES = 8
 def digest(config: Config) -> str | None:
     """Returns a hash of all the files of demonstrations that a config names, or None if it names none."""
     sections = [config.imitation, *map(config.imitation_for, config.behaviors)]
-    sections.append(ImitationConfig(demos=config.rewards.get("gail", {}).get("demos")))
+    sections.append(ImitationConfig.model_validate({"demos": config.rewards.get("gail", {}).get("demos")}))
     return files.digest(sorted({source for section in sections for source in section.demos}))
 
 

@@ -32,15 +32,22 @@ class CurriculumWrapper(Env):
 
     Args:
         params: The env's resolved params, which give each lesson's values their dtype and shape.
+        setting: Where a lesson's params are written, for messages.
     """
 
-    def __init__(self, env: Env, lessons: Sequence[Lesson], params: Mapping[str, np.ndarray]) -> None:
+    def __init__(
+        self,
+        env: Env,
+        lessons: Sequence[Lesson],
+        params: Mapping[str, np.ndarray],
+        setting: str = "curriculum[{}].params",
+    ) -> None:
         self._env, self.agent_spec = env, multi_agent_spec(env)
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self.max_episode_steps = env.max_episode_steps
         self._lesson_samplers = [
             {
-                name: _make_sampler(env, params, f"curriculum[{index}].params.{name}", name, value)
+                name: _make_sampler(env, params, f"{setting.format(index)}.{name}", name, value)
                 for name, value in lesson.params.items()
             }
             for index, lesson in enumerate(lessons)
@@ -50,7 +57,7 @@ class CurriculumWrapper(Env):
     def reset(self, key: jax.Array, params: EnvParams) -> tuple[CurriculumEnvState, TimeStep]:
         reset_key, sample_key = jax.random.split(key)
         by_lesson = [functools.partial(self._sample_params, samplers) for samplers in self._lesson_samplers]
-        episode_params = jax.lax.switch(params[LESSON], by_lesson, sample_key, params)
+        episode_params = jax.lax.switch(params.get(LESSON, 0), by_lesson, sample_key, params)
         env_state, time_step = self._env.reset(reset_key, _override(params, episode_params))
         return CurriculumEnvState(env_state, episode_params), time_step
 
@@ -59,6 +66,9 @@ class CurriculumWrapper(Env):
     ) -> tuple[CurriculumEnvState, TimeStep]:
         env_state, time_step = self._env.step(key, state.env_state, action, _override(params, state.params))
         return state._replace(env_state=env_state), time_step
+
+    def render(self, state: CurriculumEnvState, params: EnvParams) -> np.ndarray | None:
+        return self._env.render(state.env_state, _override(params, state.params))
 
     def _sample_params(
         self, samplers: Mapping[str, Sampler], key: jax.Array, params: EnvParams
@@ -70,6 +80,15 @@ class CurriculumWrapper(Env):
             else params[name]
             for index, name in enumerate(self._sampled_names)
         }
+
+
+def with_eval_params(env: Env, eval_params: Mapping[str, Any], params: Mapping[str, np.ndarray]) -> Env:
+    """Returns an env that draws each episode's params from the setting `eval.params`, if that has any."""
+    return (
+        CurriculumWrapper(env, [Lesson(params=dict(eval_params))], params, "eval.params")
+        if eval_params
+        else env
+    )
 
 
 def _override(params: EnvParams, episode_params: EnvParams) -> EnvParams:

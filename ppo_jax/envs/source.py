@@ -67,6 +67,7 @@ class EnvSource:
 
     def factory(self, config: Config) -> EnvFactory:
         lessons = [lesson.params for lesson in config.curriculum]
+        lessons += [config.eval.params] if config.eval.params else []  # for evaluations, after the real ones
         return registry.env_factory(config.env, lessons, self.python_env, self.name)
 
     def label(self, config: Config) -> str | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ppo_jax.config.load import load_config, validate_config
-from ppo_jax.config.schema import EnvConfig
+from ppo_jax.config.schema import EnvConfig, EvalConfig
 from ppo_jax.config.values import merged
 from ppo_jax.envs import registry
 from ppo_jax.envs.classic import BUILT_IN
@@ -46,8 +46,9 @@ def env_settings(
         if names := sorted({name for lesson in config.curriculum for name in lesson.params}):
             warn(
                 f"The curriculum in {env_flag} is for training alone, so its values and samplers for "
-                f"{', '.join(names)} are not used. Every episode has env.params, or else the env's defaults. "
-                f"To play another value, add env.params.{names[0]}=VALUE."
+                f"{', '.join(names)} are not used. "
+                f"To play another value, add env.params.{names[0]}=VALUE. `evaluate` takes samplers in "
+                f"eval.params."
             )
         if policy and "Normalize" not in policy.metadata.get("env_stack", ""):
             config, _ = without_normalizers(config)  # as training did
@@ -61,6 +62,23 @@ def env_settings(
     else:
         settings = _settings_of_model(policy, named_id)
     return validate_config({"env": merged(settings, changes)}).env
+
+
+def eval_params(
+    in_training: EvalConfig | None, env_flag: str | None, overrides: Sequence[str]
+) -> dict[str, Any]:
+    """Returns the `eval.params` to play with: the run's or those of the config that `--env` names.
+
+    An override of `eval.params.x` replaces the entry x, one of `env.params.x` removes it, and
+    `eval.params=null` removes all.
+    """
+    stored = in_training.params if in_training and not env_flag else {}
+    if env_flag and env_flag.lower().endswith((".yaml", ".yml")):
+        stored = load_config(env_flag).eval.params
+    requested = load_config(None, overrides)
+    if any(word.replace(" ", "") in ("eval.params=null", "eval.params={}") for word in overrides):
+        stored = {}
+    return {name: x for name, x in stored.items() if name not in requested.env.params} | requested.eval.params
 
 
 def _settings_of_run(run: RunDirectory, policy: OnnxPolicy, named_id: str | None) -> dict[str, Any]:

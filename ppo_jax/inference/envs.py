@@ -16,6 +16,7 @@ from ppo_jax.envs import registry
 from ppo_jax.envs.base import Env
 from ppo_jax.envs.behaviors import BehaviorSplitter, Observation, Transition
 from ppo_jax.envs.checker import quick_check
+from ppo_jax.envs.curriculum import with_eval_params
 from ppo_jax.envs.episode_rules import episode_key, with_declared_limit
 from ppo_jax.envs.host import masks
 from ppo_jax.envs.host.base import HostVectorEnv, episode_seed
@@ -87,20 +88,26 @@ class EpisodeEnv(abc.ABC):
         """Frees what the env holds."""
 
 
-def open_episode_env(settings: EnvConfig, max_envs: int = 1, render: bool = False) -> EpisodeEnv:
+def open_episode_env(
+    settings: EnvConfig, max_envs: int = 1, render: bool = False, eval_params: Mapping[str, Any] | None = None
+) -> EpisodeEnv:
     """Builds an env of either kind. A JAX env plays `max_envs` episodes side by side, and a host env one.
 
     Args:
         render: Pictures will be asked for, if the env has a renderer.
+        eval_params: Constants or samplers for each episode, on top of `settings.params`.
     """
-    env = registry.make_env(settings)
+    factory = registry.env_factory(settings, [eval_params] if eval_params else [])
+    env = factory.make()
     if isinstance(env, Env):
-        return JaxEpisodeEnv(env, settings, max_envs)
-    refuse_old_interface(env, registry.env_name(str(settings.id)))
+        return JaxEpisodeEnv(env, settings, max_envs, eval_params)
+    refuse_old_interface(env, factory.label)
     if render and "rgb_array" in env.metadata.get("render_modes", ()):
         env.close()
-        env = registry.make_env(settings, "rgb_array")
+        env = factory.make("rgb_array")
         assert isinstance(env, gymnasium.Env)
+    if eval_params:
+        env.set_wrapper_attr("lesson", 1)
     return GymnasiumEpisodeEnv(with_declared_limit(env), settings.metrics)
 
 
@@ -109,10 +116,15 @@ class JaxEpisodeEnv(EpisodeEnv):
 
     sum_dtype = np.float32  # as in the compiled evaluator
 
-    def __init__(self, env: Env, settings: EnvConfig, num_envs: int) -> None:
-        self._env, self._params = env, resolve_params(env, settings.params)
+    def __init__(
+        self, env: Env, settings: EnvConfig, num_envs: int, eval_params: Mapping[str, Any] | None = None
+    ) -> None:
+        self._params = resolve_params(env, settings.params)
         quick_check(env, self._params)
-        self._vector = VectorEnv(env, self._params, settings.max_episode_steps, metrics=settings.metrics)
+        self._env = with_eval_params(env, eval_params or {}, self._params)
+        self._vector = VectorEnv(
+            self._env, self._params, settings.max_episode_steps, metrics=settings.metrics
+        )
         self.splitter, self.num_envs = self._vector.splitter, num_envs
         self.max_episode_steps, self.dt = self._vector.max_episode_steps, env.dt
         self.can_render = type(env).render is not Env.render

@@ -136,7 +136,8 @@ def _plan_run(request: RunRequest, limits: Limits, jax_envs: dict[str, TrainingE
     restore_from_mirror(request)
     plan = make_plan(request)
     env_settings = plan.config.model_dump(
-        include={"env", "curriculum", "self_play"}, exclude={"env": {"params"}}
+        include={"env": True, "curriculum": True, "self_play": True, "eval": {"params"}},
+        exclude={"env": {"params"}},
     )
     env = jax_envs.get(env_key := json.dumps(env_settings)) or open_env(request.env, plan.config)
     if isinstance(env, JaxTrainingEnv):

@@ -13,7 +13,7 @@ from ppo_jax.config.schema import Config
 from ppo_jax.envs.base import Env
 from ppo_jax.envs.behaviors import BehaviorSplitter
 from ppo_jax.envs.checker import quick_check
-from ppo_jax.envs.curriculum import LESSON, CurriculumWrapper
+from ppo_jax.envs.curriculum import LESSON, CurriculumWrapper, with_eval_params
 from ppo_jax.envs.factory import EnvFactory
 from ppo_jax.envs.host.base import HostVectorEnv
 from ppo_jax.envs.host.buffers import StepLayouts
@@ -56,15 +56,21 @@ class TrainingEnv:
 
 @dataclass(frozen=True)
 class JaxTrainingEnv(TrainingEnv):
-    """A JaxTrainingEnv steps inside the compiled program. `eval_vector` is `vector` without a curriculum."""
+    """A JaxTrainingEnv steps inside the compiled program.
 
+    Attributes:
+        plain: The env with `env.params` alone.
+        vector, eval_vector: The env with the curriculum, and with `eval.params`.
+    """
+
+    plain: VectorEnv
     vector: VectorEnv
     eval_vector: VectorEnv
 
     def for_run(self, config: Config) -> "JaxTrainingEnv":
         _check_eval_metric(config, self.splitter)
-        params = resolve_params(self.eval_vector.env, config.env.params)
-        return dataclasses.replace(self, params=params, metadata=_jax_metadata(self.eval_vector, params))
+        params = resolve_params(self.plain.env, config.env.params)
+        return dataclasses.replace(self, params=params, metadata=_jax_metadata(self.plain, params))
 
 
 @dataclass(frozen=True)
@@ -96,7 +102,7 @@ def open_env(source: EnvSource, config: Config) -> TrainingEnv:
 def _open_jax_env(env: Env, config: Config) -> JaxTrainingEnv:
     params, limit = resolve_params(env, config.env.params), config.env.max_episode_steps
     quick_check(env, params)
-    vector = plain = VectorEnv(env, params, limit, metrics=config.env.metrics)
+    vector = eval_vector = plain = VectorEnv(env, params, limit, metrics=config.env.metrics)
     _check_eval_metric(config, plain.splitter)
     if config.curriculum:
         vector = VectorEnv(
@@ -105,6 +111,9 @@ def _open_jax_env(env: Env, config: Config) -> JaxTrainingEnv:
             limit,
             metrics=config.env.metrics,
         )
+    if config.eval.params:
+        sampling = with_eval_params(env, config.eval.params, params)
+        eval_vector = VectorEnv(sampling, params, limit, metrics=config.env.metrics)
     return JaxTrainingEnv(
         splitter=plain.splitter,
         max_episode_steps=plain.max_episode_steps,
@@ -113,7 +122,8 @@ def _open_jax_env(env: Env, config: Config) -> JaxTrainingEnv:
         params=params,
         metadata=_jax_metadata(plain, params),
         vector=vector,
-        eval_vector=plain,
+        plain=plain,
+        eval_vector=eval_vector,
     )
 
 

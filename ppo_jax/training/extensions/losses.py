@@ -46,26 +46,18 @@ class CustomLoss(AuxLoss):
     def __call__(self, weights: Weights, batch: TrainBatch, data: Any, key: jax.Array) -> jax.Array:
         rows = jax.tree.map(as_rows, (data, batch.action, batch.mask, batch.memory, batch.advantage))
         if batch.active is None:
-            return self._loss(weights, *rows, key)
+            return self._loss(weights, rows, key)
         # The rows of absent agents are replaced by others, so that the user's loss need not know of them.
         active, (rows_key, key) = batch.active.ravel(), jax.random.split(key)
         others = jax.random.choice(rows_key, len(active), active.shape, p=active.astype(jnp.float32))
         chosen = jnp.where(active, jnp.arange(len(active)), others)
-        return active.any() * self._loss(weights, *jax.tree.map(lambda x: x[chosen], rows), key)
+        return active.any() * self._loss(weights, jax.tree.map(lambda x: x[chosen], rows), key)
 
     def traced_settings(self, config: Config, behavior: str) -> Any:
         return np.float32(config.losses[self.name]["weight"])  # type: ignore[arg-type]
 
-    def _loss(
-        self,
-        weights: Weights,
-        obs: Any,
-        action: Action,
-        mask: Any,
-        memory: Any,
-        advantage: Any,
-        key: jax.Array,
-    ) -> jax.Array:
+    def _loss(self, weights: Weights, rows: Any, key: jax.Array) -> jax.Array:
+        obs, action, mask, memory, advantage = rows
         spec = self._policy.spec
 
         def policy(obs: Any, action_mask: Any = mask, memory: Any = memory) -> dict[str, jax.Array]:
@@ -83,8 +75,10 @@ class CustomLoss(AuxLoss):
         layout, weights = policy.actions, policy.init(key)
         action = Action(jnp.zeros((rows, len(layout.branches)), jnp.int32), jnp.zeros((rows, layout.size)))
         mask = jnp.ones((rows, sum(layout.branches)), bool) if policy.spec.masked else None
-        batch = user_code.example_obs(policy), action, mask, policy.initial_memory(rows), jnp.zeros(rows), key
-        return jax.grad(lambda params: self._loss(weights._replace(params=params), *batch))(weights.params)
+        batch = user_code.example_obs(policy), action, mask, policy.initial_memory(rows), jnp.zeros(rows)
+        return jax.grad(lambda params: self._loss(weights._replace(params=params), batch, key))(
+            weights.params
+        )
 
 
 def custom_losses(config: Config, behavior: str, policies: Mapping[str, Policy]) -> list[AuxLoss]:
@@ -94,7 +88,7 @@ def custom_losses(config: Config, behavior: str, policies: Mapping[str, Policy])
             raise UsageError(
                 f"{name}_loss is in the logs already. Write losses.NAME.source with another name."
             )
-        settings = LossConfig(**entry)
+        settings = LossConfig.model_validate(entry)
         if user_code.applies_to(behavior, settings.behavior, policies, f"losses.{name}"):
             losses.append(CustomLoss(name, settings, policies[behavior]))
     return losses

@@ -242,7 +242,7 @@ class HostEnvProgram(TrainProgram):
             self._restore(start.saved)
         self._env_state = self._env.state_dict()
         if self._evaluator:
-            self._evaluator.open(self._env)
+            self._evaluator.open(self._env, len(self._setup.config.curriculum))
 
     def _start(self, weights: Mapping[str, Weights]) -> None:
         self._env.set_lesson(int(self._lesson(None)))

@@ -65,10 +65,11 @@ class HostEvaluator:
         new_actors = [actor for actor in self._actors.values() if actor is not self._training_actor]
         return [compile_bundle, *(actor.compile_job(compile_lowered) for actor in new_actors)]
 
-    def open(self, training_env: HostVectorEnv) -> None:
-        """Makes its envs, which are of the same kind as training's."""
+    def open(self, training_env: HostVectorEnv, num_lessons: int) -> None:
+        """Makes its envs, of the same kind as training's. They know `eval.params` as one more lesson."""
         env = training_env.make_evaluation_env(min(self._episodes, training_env.num_envs, _MAX_ENVS))
         self._env = HostEpisodeEnv(env)
+        env.set_lesson(num_lessons + 1 if self._settings.params else 0)
         env.open()
 
     def evaluate(self, weights: dict[str, Weights]) -> dict[str, EpisodeStats]:
