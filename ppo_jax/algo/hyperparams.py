@@ -27,11 +27,13 @@ class Hyperparams(NamedTuple):
     max_grad_norm: Any
     target_kl: Any
     noise_correlation: Any
+    value_clip: Any = None  # this one is None when it is off, so that the program leaves it out
 
     @classmethod
     def of(cls, config: PPOConfig) -> "Hyperparams":
         values = (getattr(config, name) for name in cls._fields)
-        return cls(*(np.float32(math.inf if value is None else value) for value in values))
+        scalars = cls(*(np.float32(math.inf if value is None else value) for value in values))
+        return scalars._replace(value_clip=None) if config.value_clip is None else scalars
 
 
 class BehaviorSettings(NamedTuple):

@@ -67,10 +67,20 @@ class CloningLoss(AuxLoss):
         )
         for name, leaf in policy.featurize.leaves.items():  # demonstrations may lack those of the critic
             obs.setdefault(name, jnp.zeros((len(rows), *(leaf.shape or ())), spaces.dtype_of(leaf)))
-        features, memory = policy.featurize(weights.obs_moments, obs), policy.initial_memory(self.sequences)
+        if policy.stack:
+            stacked_rows = _latest_rows(rows, data.ended, policy.stack.count)
+            frames = {name: x[stacked_rows] for name, x in data.obs.items()}
+            features = policy.stack.features(weights.obs_moments, obs, frames)
+        else:
+            features = policy.featurize(weights.obs_moments, obs)
+        memory = policy.initial_memory(self.sequences)
         outputs = policy.forward(weights.params, features, memory, ended.reshape(self.sequence_length, -1))
-        outputs = outputs._replace(log_std=jnp.maximum(outputs.log_std, _MIN_LOG_STD))
-        return -policy.distribution(outputs, mask).log_prob(action).mean()
+        floored = outputs._replace(log_std=jnp.maximum(outputs.log_std, _MIN_LOG_STD))
+        loss = -policy.distribution(floored, mask).log_prob(action).mean()
+        if policy.config.state_dependent_std:
+            # Below the floor the likelihood has no gradient, and other states would drag this one lower.
+            loss += jnp.square(floored.log_std - outputs.log_std).sum(1).mean()
+        return loss
 
     def traced_settings(self, config: Config, behavior: str) -> BCSchedule:
         assert config.env.num_envs and config.ppo.rollout_steps
@@ -99,3 +109,12 @@ class CloningLoss(AuxLoss):
             if name in data.obs
         }
         return weights._replace(obs_moments=weights.obs_moments | fitted)
+
+
+def _latest_rows(rows: jax.Array, ended: jax.Array, count: int) -> jax.Array:
+    """Returns the `count` steps up to each of `rows`, `[rows, count]`. An episode's first is repeated."""
+    columns = [rows]
+    for _ in range(count - 1):
+        previous = (columns[0] - 1) % len(ended)
+        columns.insert(0, jnp.where(ended[previous], columns[0], previous))
+    return jnp.stack(columns, 1)

@@ -18,6 +18,20 @@ class LossStats(NamedTuple):
     clip_fraction: jax.Array
 
 
+def clip_value_error(error: jax.Array, advantage: jax.Array, limit: jax.Array) -> jax.Array:
+    """Returns the critic's error, or that of its value clipped to the rollout's, whichever is larger.
+
+    So a value that has moved towards its target by more than `limit` gets no gradient. Arrays are `[rows]`.
+
+    Args:
+        error: The critic's value, less its target.
+        advantage: The target, less the value in the rollout. It is not normalized.
+    """
+    moved = error + advantage
+    clipped = error - (moved - jnp.clip(moved, -limit, limit))
+    return jnp.where(jnp.abs(clipped) > jnp.abs(error), clipped, error)
+
+
 def ppo_loss(
     log_ratio: jax.Array,
     advantage: jax.Array,

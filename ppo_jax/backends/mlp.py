@@ -1,6 +1,7 @@
 """This module describes a policy as a multilayer perceptron (MLP), which is all that kernels compute."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +9,14 @@ import jax
 import jax.numpy as jnp
 
 from ppo_jax.backends.base import Unusable
+from ppo_jax.policy.networks import critic_hidden
 from ppo_jax.policy.policy import Policy
 from ppo_jax.policy.preprocessing import Features
 
 # Any other network setting must be at its default, so one that is added later means XLA until it is listed.
 _UNDERSTOOD = (
     *("hidden", "activation", "layer_norm", "shared", "critic_only", "log_std_init"),
-    "obs_normalization",
+    *("critic_hidden", "obs_normalization"),
     *("cnn", "channels"),  # these do nothing where no observation is an image
 )
 
@@ -33,6 +35,7 @@ class Mlp:
     features: int
     critic_only: tuple[tuple[str, int], ...]
     hidden: tuple[int, ...]
+    critic_hidden: tuple[int, ...]
     activation: str
     layer_norm: bool
     shared: bool
@@ -67,7 +70,13 @@ class Mlp:
 
     def widths(self, body: str) -> tuple[int, ...]:
         """The width of a body's input, and then that of each hidden layer."""
-        return (self.critic_features if body == "critic" else self.features, *self.hidden)
+        if body == "critic":
+            return (self.critic_features, *self.critic_hidden)
+        return (self.features, *self.hidden)
+
+    def widest(self, bodies: Sequence[str]) -> tuple[int, ...]:
+        """The largest of each of the `widths` among bodies of equal depth."""
+        return tuple(max(widths) for widths in zip(*map(self.widths, bodies), strict=True))
 
     def param_shapes(self) -> dict[str, Any]:
         """The policy's parameter tree, with a shape in place of each array."""
@@ -115,6 +124,7 @@ def describe(policy: Policy) -> Mlp:
         features=features.vector.shape[1],
         critic_only=tuple((name, x.shape[1]) for name, x in sorted(features.separate.items())),
         hidden=tuple(config.hidden),
+        critic_hidden=tuple(critic_hidden(config)),
         activation=config.activation,
         layer_norm=config.layer_norm,
         shared=config.shared,

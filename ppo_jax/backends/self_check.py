@@ -14,7 +14,7 @@ from ppo_jax.algo.epochs import UpdateState
 from ppo_jax.algo.losses import LossStats
 from ppo_jax.algo.minibatches import as_rows
 from ppo_jax.backends.base import Unusable, Workload
-from ppo_jax.backends.trial import Trial, draft_trial, in_float32
+from ppo_jax.backends.trial import Trial, draft_trial
 from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.policy.policy import Params, Policy
 
@@ -98,7 +98,7 @@ def answers_of(backend: XlaBackend, stops_early: bool = False) -> Callable[[Tria
 
 def exact_answers_of(policy: Policy, stops_early: bool = False) -> Callable[[Trial], Answers]:
     """Returns the same from XLA in full float32, whatever precision `policy` has."""
-    return jax.default_matmul_precision("highest")(answers_of(XlaBackend(in_float32(policy)), stops_early))
+    return jax.default_matmul_precision("highest")(answers_of(XlaBackend(policy.in_float32()), stops_early))
 
 
 def errors(actual: Answers, expected: Answers) -> dict[str, float]:

@@ -29,6 +29,7 @@ _LOG_RATIOS = np.array([-0.5, -0.05, 0.05, 0.5], np.float32)
 _DISTINCT_ROWS = 1021  # a prime, so that tiles differ
 _LEAD = 0.25  # added to the noise of each winning choice, so that rounding cannot change the winner
 _UPDATES = 2
+_VALUE_CLIP = 0.5
 
 
 class Trial(NamedTuple):
@@ -41,10 +42,6 @@ class Trial(NamedTuple):
     minibatches: Minibatch  # stacked
     adam: optax.ScaleByAdamState
     hp: Hyperparams
-
-
-def in_float32(policy: Policy) -> Policy:
-    return Policy(policy.spec, policy.config, policy.featurize.normalize)
 
 
 def make_trial(policy: Policy, workload: Workload, obs_scale: float = 1.0, seed: int = 0) -> Trial:
@@ -63,7 +60,7 @@ def draft_trial(
     """
     ppo, agents = workload.ppo, workload.num_agents
     assert ppo.rollout_steps and ppo.minibatches and ppo.shuffle_block
-    mlp, rng, policy = describe(policy), np.random.default_rng(seed), in_float32(policy)
+    mlp, rng, policy = describe(policy), np.random.default_rng(seed), policy.in_float32()
     shape, block = (ppo.rollout_steps, agents), ppo.shuffle_block
     rows = min(math.prod(shape), _DISTINCT_ROWS)
 
@@ -110,7 +107,7 @@ def draft_trial(
             {name: obs_scale * normal(rows, width) for name, width in mlp.critic_only},
         ),
         mask=mask,
-        memory=normal(rows, 0),
+        memory=np.zeros((rows, policy.memory_size), np.float32),
         ended=np.zeros(rows, bool),  # type: ignore[arg-type]
         action=Action(choices, normal(rows, mlp.continuous)),
         log_prob=rng.choice(_LOG_RATIOS, rows),  # type: ignore[arg-type]
@@ -130,6 +127,11 @@ def draft_trial(
     adam = optax.ScaleByAdamState(np.int32(9), scale * normal(size) / 5, scale**2 * uniform(0.1, 0.2, size))
     # The entropy bonus is large, or a mistake in it would hide behind the objective.
     hp = Hyperparams.of(PPOConfig(entropy_coef=0.5, learning_rate=5e-4, max_grad_norm=0.25))
+    if ppo.value_clip is not None:
+        # A value has moved within the clip, or so far past it that the clipped error is the larger, or is 0.
+        error, hp = batch.target, hp._replace(value_clip=np.float32(_VALUE_CLIP))
+        moves = [0 * error, -np.sign(error) * (_VALUE_CLIP + 1), np.sign(error) * _VALUE_CLIP + error]
+        batch = batch._replace(advantage=np.choose(rng.integers(0, 3, rows), moves) - error)
     draft = Trial(weights, Observation(obs, allowed_choices(agents)[1]), noise, batch, stacked, adam, hp)
 
     @jax.default_matmul_precision("highest")

@@ -12,7 +12,7 @@ from ppo_jax.algo import epochs
 from ppo_jax.algo.backend import Backend, GradFn, Sampled
 from ppo_jax.algo.epochs import UpdateState
 from ppo_jax.algo.hyperparams import Hyperparams
-from ppo_jax.algo.losses import LossStats, ppo_loss
+from ppo_jax.algo.losses import LossStats, clip_value_error, ppo_loss
 from ppo_jax.algo.minibatches import Minibatch, TrainBatch, as_rows, gather
 from ppo_jax.backends.convolutions import with_channels_last
 from ppo_jax.envs.behaviors import Observation
@@ -80,6 +80,8 @@ class XlaBackend(Backend):
             advantage = (rows.advantage - minibatch.advantage_mean) * minibatch.advantage_factor
             weight = None if rows.active is None else rows.active * minibatch.active_factor
             value_error = outputs.value - rows.target
+            if hp.value_clip is not None:
+                value_error = clip_value_error(value_error, rows.advantage, hp.value_clip)
             return ppo_loss(log_ratio, advantage, distribution.entropy(), value_error, hp, weight)
 
         grad = jax.grad(loss, has_aux=True)

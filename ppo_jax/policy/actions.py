@@ -16,6 +16,7 @@ from ppo_jax.errors import UsageError
 from ppo_jax.policy.distributions import Action
 
 _NO_BOUND = 1e30  # envs write the largest float where they mean infinity
+_MAX_SQUASHED = 0.99  # tanh never reaches a bound, so `from_env` takes an action there to be this far out
 
 
 def _round_down(bounds: ArrayLike) -> np.ndarray:
@@ -31,6 +32,9 @@ class ActionLayout:
 
     A branch is one discrete choice: a Discrete, or one element of a MultiDiscrete or MultiBinary.
 
+    Args:
+        squash: Whether continuous actions pass through tanh on their way to the env.
+
     Attributes:
         branches: The number of choices in each branch.
         size: The number of continuous elements.
@@ -38,7 +42,8 @@ class ActionLayout:
             not rescaled, and is only shifted as far as it takes to start inside the other bound.
     """
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, squash: bool = False) -> None:
+        self._squash = squash
         self._leaves = spaces.leaves(space, "action")
         boxes = {name: leaf for name, leaf in self._leaves.items() if isinstance(leaf, Box)}
         for name, box in boxes.items():
@@ -51,6 +56,12 @@ class ActionLayout:
         if not self.head_size:
             raise UsageError("The action space is empty. For an env with nothing to choose, use Discrete(1).")
         bounded = (self._low > -_NO_BOUND) & (self._high < _NO_BOUND)
+        if squash and not bounded.all():
+            name = [name for name, box in boxes.items() for _ in box.low.flat][bounded.argmin()]
+            raise UsageError(
+                f"network.squash maps actions onto their bounds, but {name} has an element without both. "
+                "Give its Box finite bounds, or leave network.squash out."
+            )
         low, high = np.where(bounded, self._low, -1), np.where(bounded, self._high, 1)
         unbounded_centre = np.minimum(np.maximum(0, self._low + 1), self._high - 1)
         self.centre, self.scale = np.where(bounded, (high + low) / 2, unbounded_centre), (high - low) / 2
@@ -61,12 +72,13 @@ class ActionLayout:
         return sum(self.branches) + self.size
 
     def in_env_units(self, continuous: jax.Array) -> jax.Array:
-        """Returns continuous actions `[batch, size]` scaled to their bounds, but not clipped."""
+        """Returns continuous actions `[batch, size]` scaled to their bounds, but not clipped or squashed."""
         return self.centre + self.scale * continuous
 
     def to_env(self, action: Action) -> dict[str, jax.Array]:
         """Returns a batch of actions as the env takes them: by leaf, and clipped to the space."""
-        continuous = jnp.clip(self.in_env_units(action.continuous), self._low, self._high)
+        continuous = jnp.tanh(action.continuous) if self._squash else action.continuous
+        continuous = jnp.clip(self.in_env_units(continuous), self._low, self._high)
         leaves, next_continuous, next_discrete = {}, 0, 0
         for name, leaf in self._leaves.items():
             assert leaf.shape is not None
@@ -92,4 +104,6 @@ class ActionLayout:
                 discrete.append(flat - spaces.choices(leaf)[1])
         clipped = np.clip(np.hstack(continuous), self._low, self._high)
         scaled: Any = ((clipped - self.centre) / np.where(self.scale > 0, self.scale, 1)).astype(np.float32)
+        if self._squash:
+            scaled = np.arctanh(np.clip(scaled, -_MAX_SQUASHED, _MAX_SQUASHED))
         return Action(np.hstack(discrete).astype(np.int32), scaled)  # type: ignore[arg-type]

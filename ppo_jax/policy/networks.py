@@ -13,27 +13,40 @@ from ppo_jax.policy.recurrent import Memory, state_size
 
 ACTIVATIONS = {"tanh": jnp.tanh, "relu": nn.relu, "elu": nn.elu, "swish": nn.swish}
 
+_MAX_LOG_STD_SHIFT = 5.0  # so that no observation, however unusual, overflows a log probability
+
 
 class Outputs(NamedTuple):
     """Outputs are the results of one forward pass of both networks."""
 
     head: jax.Array  # [rows, head size]: logits, then means
-    log_std: jax.Array  # [continuous size]
+    log_std: jax.Array  # [continuous size], or [rows, continuous size] if it depends on the state
     value: jax.Array  # [rows], in units of the reward scale
     memory: jax.Array  # [batch, memory size], after the last step
+
+
+def critic_hidden(config: NetworkConfig) -> list[int]:
+    """Returns the widths of the critic's dense layers."""
+    return config.hidden if config.critic_hidden is None else config.critic_hidden
+
+
+def state_dependent_log_std(log_std: jax.Array, shift: jax.Array) -> jax.Array:
+    """Returns the learned `log_std` `[size]` plus the actor's `shift` `[rows, size]`, smoothly bounded."""
+    return log_std + _MAX_LOG_STD_SHIFT * jnp.tanh(shift * (1 / _MAX_LOG_STD_SHIFT))
 
 
 class Body(nn.Module):
     """A Body is the part of a network below its head: the encoders, and then the dense layers."""
 
     config: NetworkConfig
+    hidden: tuple[int, ...]
     encoder: MakeEncoder | None
     dtype: Any
 
     @nn.compact
     def __call__(self, features: Features) -> jax.Array:
         x = encode(features, self.config.cnn, self.encoder, self.dtype)
-        for i, width in enumerate(self.config.hidden):
+        for i, width in enumerate(self.hidden):
             x = nn.Dense(width, dtype=self.dtype, kernel_init=RELU_INIT, name=f"dense_{i}")(x)
             if self.config.layer_norm:
                 x = nn.LayerNorm(dtype=self.dtype, use_fast_variance=False, name=f"norm_{i}")(x)
@@ -87,7 +100,8 @@ class ActorCritic(nn.Module):
         config, next_states = self.config, list[jax.Array]()
 
         def body(name: str, features: Features) -> jax.Array:
-            return Body(config, self.encoder, self.dtype, name=name)(features)
+            hidden = critic_hidden(config) if name == "critic" else config.hidden
+            return Body(config, tuple(hidden), self.encoder, self.dtype, name=name)(features)
 
         def with_memory(name: str, features: Features) -> jax.Array:
             x = body(name, features)
@@ -113,9 +127,13 @@ class ActorCritic(nn.Module):
                 features = features._replace(vector=jnp.concatenate([features.vector, memory_output], 1))
             critic = body("critic", features)
         init = nn.initializers.constant(self.config.log_std_init)
+        log_std = self.param("log_std", init, (self.continuous_size,), jnp.float32)
+        if config.state_dependent_std:
+            shift = Head(self.continuous_size, gain=0.01, name="log_std_head")(actor)
+            log_std = state_dependent_log_std(log_std, shift)
         return Outputs(
             head=Head(self.head_size, gain=0.01, name="actor_head")(actor),
-            log_std=self.param("log_std", init, (self.continuous_size,), jnp.float32),
+            log_std=log_std,
             value=Head(1, gain=1.0, name="critic_head")(critic)[:, 0],
             memory=jnp.concatenate(next_states, 1) if next_states else memory,
         )

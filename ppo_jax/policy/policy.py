@@ -13,9 +13,11 @@ from ppo_jax.policy import normalizer
 from ppo_jax.policy.actions import ActionLayout
 from ppo_jax.policy.distributions import Distribution, Noise, gumbel_from_uniform
 from ppo_jax.policy.encoders import MakeEncoder, load_encoder, user_encoder_input
+from ppo_jax.policy.frame_stack import FrameStack
 from ppo_jax.policy.networks import ActorCritic, Outputs
 from ppo_jax.policy.normalizer import Moments
 from ppo_jax.policy.preprocessing import Features, Featurizer
+from ppo_jax.policy.user_network import UserNetwork
 
 Params = dict[str, Any]
 Forward = Callable[[Params, Features, jax.Array], Outputs]  # the last argument is the memory
@@ -42,14 +44,24 @@ class Policy:
 
     It holds only the structure. Its methods are pure, and take the `Weights`.
 
+    Args:
+        frame_stack: How many of the latest observations the networks see.
+
     Attributes:
+        stack: What stacks them, if that is more than one.
+        memory_size: The width of the recurrent state, and after it the history of `stack`.
         actor_inputs: The names of the observation's leaves that the action and the memory depend on.
         privileged: Whether there are other leaves, which only the value depends on.
         sequence_length: The number of steps that a gradient flows back through.
     """
 
     def __init__(
-        self, spec: spaces.BehaviorSpec, config: NetworkConfig, normalize_obs: bool, dtype: Any = jnp.float32
+        self,
+        spec: spaces.BehaviorSpec,
+        config: NetworkConfig,
+        normalize_obs: bool,
+        dtype: Any = jnp.float32,
+        frame_stack: int = 1,
     ) -> None:
         self.spec = spec
         self.config = config
@@ -57,17 +69,26 @@ class Policy:
         critic_only = self.featurize.critic_only
         self.actor_inputs = tuple(name for name in self.featurize.leaves if name not in critic_only)
         self.privileged = bool(critic_only)
-        self.actions = ActionLayout(spec.action_space)
-        self.network = ActorCritic(
-            config, self.actions.head_size, self.actions.size, dtype, critic_only, self._user_encoder()
-        )
-        self.memory_size = self.network.memory_size
+        self.frame_stack = frame_stack
+        self.stack = FrameStack(self.featurize, frame_stack) if frame_stack > 1 else None
+        self.actions = ActionLayout(spec.action_space, config.squash)
+        _check_settings(config, self.actions)
+        sizes = self.actions.head_size, self.actions.size
+        self.network: ActorCritic | UserNetwork
+        if config.module is None:
+            self.network = ActorCritic(config, *sizes, dtype, critic_only, self._user_encoder())
+        else:
+            example = jax.eval_shape(lambda: self.blank_features(3))
+            self.network = UserNetwork(config, *sizes, critic_only, example)
+        self.memory_size = self.network.memory_size + (self.stack.size if self.stack else 0)
         self.sequence_length = config.memory.sequence_length if config.memory else 1
+
+    def in_float32(self) -> "Policy":
+        """Returns the same policy, computing in float32."""
+        return Policy(self.spec, self.config, self.featurize.normalize, frame_stack=self.frame_stack)
 
     def _user_encoder(self) -> MakeEncoder | None:
         if self.config.encoder is None:
-            if self.config.encoder_kwargs:
-                raise UsageError("network.encoder_kwargs is set, but there is no network.encoder to take it.")
             return None
 
         def examples() -> list[Any]:
@@ -85,7 +106,23 @@ class Policy:
             name: jnp.zeros((batch, *(leaf.shape or ())), spaces.dtype_of(leaf))
             for name, leaf in self.featurize.leaves.items()
         }
-        return self.featurize(self.featurize.empty_moments(), obs)
+        history = jnp.zeros((batch, self.stack.size if self.stack else 0))
+        return self.features(self.featurize.empty_moments(), obs, history)
+
+    def features(
+        self, moments: Mapping[str, Moments], obs: Mapping[str, jax.Array], memory: jax.Array
+    ) -> Features:
+        """Returns the networks' input for raw observations `[batch, ...]`, and the memory before them."""
+        if self.stack is None:
+            return self.featurize(moments, obs)
+        return self.stack.features(moments, obs, self.stack.frames(obs, memory))
+
+    def next_memory(self, obs: Mapping[str, jax.Array], memory: jax.Array, recurrent: jax.Array) -> jax.Array:
+        """Returns the memory after a step, from that before it and the networks' `Outputs.memory`."""
+        if self.stack is None:
+            return recurrent
+        history, size = self.stack.next_history(obs, memory), self.network.memory_size
+        return jnp.concatenate([recurrent[:, :size], history], 1) if size else history
 
     def init(self, key: jax.Array) -> Weights:
         variables = self.network.init(key, self.blank_features(1), self.initial_memory(1))
@@ -105,7 +142,7 @@ class Policy:
         return outputs
 
     def distribution(self, outputs: Outputs, mask: jax.Array | None) -> Distribution:
-        return Distribution(self.actions.branches, outputs.head, outputs.log_std, mask)
+        return Distribution(self.actions.branches, outputs.head, outputs.log_std, mask, self.config.squash)
 
     def infer(
         self,
@@ -116,9 +153,12 @@ class Policy:
         forward: Forward | None = None,
     ) -> Inference:
         """Runs one step on raw observations `[batch, ...]`. `forward` replaces the networks with a kernel."""
-        outputs = (forward or self.forward)(weights.params, self.featurize(weights.obs_moments, obs), memory)
+        features = self.features(weights.obs_moments, obs, memory)
+        outputs = (forward or self.forward)(weights.params, features, memory)
         value = outputs.value * normalizer.reward_scale(weights.return_moments)
-        return Inference(self.distribution(outputs, mask), value, outputs.memory)
+        return Inference(
+            self.distribution(outputs, mask), value, self.next_memory(obs, memory, outputs.memory)
+        )
 
     def draw_noise(self, key: jax.Array, shape: tuple[int, ...]) -> Noise:
         """Returns the noise for sampling actions, as arrays `[*shape, ...]`."""
@@ -127,3 +167,18 @@ class Policy:
             gumbel_from_uniform(jax.random.uniform(discrete, (*shape, sum(self.actions.branches)))),
             jax.random.normal(continuous, (*shape, self.actions.size)),
         )
+
+
+def _check_settings(config: NetworkConfig, actions: ActionLayout) -> None:
+    """Refuses settings that could have no effect."""
+    for name in ("encoder", "module"):
+        if getattr(config, f"{name}_kwargs") and getattr(config, name) is None:
+            raise UsageError(f"network.{name}_kwargs is set, but there is no network.{name} to take it.")
+    if config.shared and config.critic_hidden is not None:
+        raise UsageError("network.critic_hidden needs a critic of its own. Set network.shared=false.")
+    for name in ("squash", "state_dependent_std"):
+        if getattr(config, name) and not actions.size:
+            raise UsageError(
+                f"network.{name} is for continuous actions, and these are all discrete. Leave it out, or set "
+                f"behaviors.NAME.network.{name} for a behavior that has continuous ones."
+            )

@@ -33,7 +33,7 @@ class Features(NamedTuple):
 
     vector: jax.Array  # [batch, width]: the leaves that are not in `separate`, concatenated
     # The other leaves, by name. An image is `[batch, height, width, channels]`, and may be uint8.
-    # What only the critic sees is `[batch, width]`. For a user's encoder, all leaves keep their axes.
+    # What only the critic sees is `[batch, width]`. For a user's flax code, all leaves keep their axes.
     separate: dict[str, jax.Array] = {}
 
     def without(self, names: Collection[str]) -> "Features":
@@ -49,6 +49,7 @@ class Featurizer:
     Attributes:
         leaves: All leaves of the observation space, by name.
         images: Those that are read as images.
+        uint8_images: The names of the images that reach the networks as bytes.
         critic_only: The names of those that the actor does not read.
     """
 
@@ -58,9 +59,9 @@ class Featurizer:
         self.images = find_images(self.leaves, config)
         self.critic_only = _find_critic_only(self.leaves, config)
         self.normalize = normalize
-        self._has_user_encoder = config.encoder is not None
+        self._keeps_axes = config.encoder is not None or config.module is not None
         self._moment_shapes = _find_moment_shapes(self.leaves, self.images, config, normalize)
-        self._uint8_images = {
+        self.uint8_images = {
             name for name in self.images if _is_bytes(self.leaves[name]) and name not in self._moment_shapes
         }
 
@@ -72,11 +73,11 @@ class Featurizer:
         """Returns the features of raw observations, which are given by leaf as `[batch, ...]`."""
         vector_parts, separate = [], {}
         for name, leaf in self.leaves.items():
-            x = obs[name] if name in self._uint8_images else _as_floats(leaf, moments.get(name), obs[name])
+            x = obs[name] if name in self.uint8_images else _as_floats(leaf, moments.get(name), obs[name])
             batch = x.shape[0]
             if name in self.images:
                 separate[name] = self.images[name].channels_last(x)
-            elif self._has_user_encoder:
+            elif self._keeps_axes:
                 separate[name] = x
             elif name in self.critic_only:
                 separate[name] = flattened(x)
@@ -88,6 +89,11 @@ class Featurizer:
 def flattened(x: jax.Array) -> jax.Array:
     """Reshapes `[batch, ...]` to `[batch, width]`."""
     return x.reshape(x.shape[0], math.prod(x.shape[1:]))
+
+
+def scale_bytes(x: jax.Array) -> jax.Array:
+    """Returns uint8 as floats from 0 to 1, and any other array as it is."""
+    return x.astype(jnp.float32) * (1 / 255) if x.dtype == jnp.uint8 else x
 
 
 def _as_floats(leaf: spaces.Leaf, moments: Moments | None, x: jax.Array) -> jax.Array:

@@ -7,6 +7,9 @@ from ppo_jax import spaces
 from ppo_jax.config.schema import Config
 from ppo_jax.envs.behaviors import BehaviorSplitter
 from ppo_jax.errors import UsageError
+from ppo_jax.policy.frame_stack import FrameStack
+from ppo_jax.policy.networks import critic_hidden
+from ppo_jax.policy.preprocessing import Featurizer
 from ppo_jax.utils import devices
 
 _STEP_BYTES = 32  # action, log probability, reward, value, advantage, target, noise and flags
@@ -19,9 +22,13 @@ def check_estimate(config: Config, splitter: BehaviorSplitter, env_bytes: int, d
     for name, spec in splitter.specs.items():
         batch = config.env.num_envs * splitter.agents[name] * config.ppo.rollout_steps
         network, ppo = config.for_behavior(name)
-        leaves = spaces.leaves(spec.observation_space, "obs").values()
+        featurize = Featurizer(spec.observation_space, network, ppo.normalize_obs)
+        leaves = featurize.leaves.values()
         observation = sum(math.prod(leaf.shape or ()) * spaces.dtype_of(leaf).itemsize for leaf in leaves)
-        activations = 2 * sum(network.hidden) if config.kernels == "xla" else 0  # kernels store none
+        if config.env.frame_stack > 1:
+            observation += 4 * FrameStack(featurize, config.env.frame_stack).size  # the history is float32
+        stores_layers = config.kernels == "xla" and network.module is None  # kernels store none
+        activations = sum(network.hidden) + sum(critic_hidden(network)) if stores_layers else 0
         needed += batch * (observation + _STEP_BYTES) + batch // (ppo.minibatches or 1) * activations
     _check(needed // device_count, "at least ", config)
 
@@ -34,8 +41,9 @@ def check_compiled(compiled: Any, config: Config) -> None:
 
 def _check(needed: int, qualifier: str, config: Config) -> None:
     if needed > (limit := devices.memory_limit()):
+        stacking = " The earlier frames of env.frame_stack count too." if config.env.frame_stack > 1 else ""
         raise UsageError(
             f"A rollout of {config.env.num_envs:,} envs x {config.ppo.rollout_steps:,} steps needs "
             f"{qualifier}{needed / 2**30:,.1f} GiB of memory, and the device has {limit / 2**30:,.1f} GiB. "
-            "Lower env.num_envs or ppo.rollout_steps, or raise ppo.minibatches."
+            f"Lower env.num_envs or ppo.rollout_steps, or raise ppo.minibatches.{stacking}"
         )

@@ -1,5 +1,7 @@
 """The update sees the steps just as the policy saw them when it acted, however the loops are unrolled."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -66,7 +68,7 @@ class HostRelay(ParallelEnv):
         return obs, rewards, left, dict.fromkeys(obs, self.t == EPISODE), infos
 
 
-def rows(run, env, **changes):
+def rows(run, env, /, **changes):
     settings = {
         "total_steps": 3 * 64,
         "env": {"id": f"{__file__}:{env}", "num_envs": 4, "max_episode_steps": None, "workers": 0},
@@ -86,6 +88,25 @@ def test_at_learning_rate_0_the_update_reproduces_the_acting_log_probabilities(t
     logged = rows(tmp_path, env, ppo=ppo, network={"memory": memory})
     assert [row["clip_fraction"] for row in logged] == [0, 0, 0]
     assert all(row["entropy"] == pytest.approx(np.log(2), abs=0.01) for row in logged)  # one choice is masked
+
+
+RESIDUAL = {"module": f"{Path(__file__).parents[2]}/examples/residual.py:Residual", "hidden": [64, 64]}
+SQUASHED = {"squash": True, "state_dependent_std": True, "memory": {"size": 4, "sequence_length": 8}}
+
+
+@pytest.mark.parametrize(
+    ("env", "network"),
+    [
+        ({"id": f"{__file__}:Relay"}, {"critic_hidden": [4, 4]}),
+        ({"id": f"{__file__}:HostRelay"}, RESIDUAL),
+        ({"id": "Pendulum-v1", "max_episode_steps": EPISODE}, SQUASHED),
+    ],
+    ids=["critic_hidden", "module", "squash"],
+)
+def test_so_it_does_with_stacked_frames_and_the_other_options(tmp_path, env, network):
+    ppo = {"learning_rate": 0, "clip": 1e-5, "normalize_obs": False, "value_clip": 0.2}
+    settings = {"env": env | {"frame_stack": 3}, "ppo": ppo, "network": network}
+    assert [row["clip_fraction"] for row in rows(tmp_path, "Relay", **settings)] == [0, 0, 0]
 
 
 @pytest.mark.parametrize("env", ["Relay", "HostRelay"])

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 from ppo_jax.algo import hyperparams, minibatches, rollout
 from ppo_jax.algo.advantages import explained_variance, gae
 from ppo_jax.algo.hyperparams import Hyperparams
-from ppo_jax.algo.losses import ppo_loss
+from ppo_jax.algo.losses import clip_value_error, ppo_loss
 from ppo_jax.config.schema import PPOConfig
 
 
@@ -108,3 +108,15 @@ def test_correlated_noise_stays_standard_normal():
     noise = np.asarray(rollout.correlate(normal[0], normal[1:], 0.9))[..., 0]
     assert_allclose(noise.std(1), 1, atol=0.02)
     assert np.corrcoef(noise[5], noise[7])[0, 1] == pytest.approx(0.81, abs=0.01)
+
+
+def test_a_value_that_has_moved_past_the_clip_towards_its_target_gets_no_gradient():
+    old, target = 1.0, 2.0
+
+    def loss(value):
+        return clip_value_error(value - target, target - old, 0.2) ** 2
+
+    # Within the clip; past it towards the target; past it the other way; and far beyond the target.
+    losses, slopes = jax.vmap(jax.value_and_grad(loss))(jnp.array([1.1, 1.5, 0.5, 3.0]))
+    np.testing.assert_allclose(losses, [0.81, 0.64, 2.25, 1.0], rtol=1e-6)
+    np.testing.assert_allclose(slopes, [-1.8, 0.0, -3.0, 2.0], rtol=1e-6)

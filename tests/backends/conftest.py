@@ -16,10 +16,11 @@ ACTIONS = {
 
 @pytest.fixture(scope="session")
 def make_policy():
-    def make(obs=4, actions="discrete", masked=False, **network):
+    def make(obs=4, actions="discrete", masked=False, frame_stack=1, **network):
         obs = Box(-1.0, 1.0, (obs,)) if isinstance(obs, int) else obs
         actions = ACTIONS[actions] if isinstance(actions, str) else actions
-        return Policy(BehaviorSpec(obs, actions, masked), NetworkConfig(**network), normalize_obs=True)
+        spec = BehaviorSpec(obs, actions, masked)
+        return Policy(spec, NetworkConfig(**network), normalize_obs=True, frame_stack=frame_stack)
 
     return make
 

@@ -62,14 +62,15 @@ class NativeBackend(XlaBackend):
     def act(
         self, acting_weights: ActingWeights, observation: Observation, memory: jax.Array, noise: Noise
     ) -> Sampled:
-        features = self.policy.featurize(acting_weights.obs_moments, observation.obs).vector
+        features = self.policy.features(acting_weights.obs_moments, observation.obs, memory).vector
         rows, mask = len(features), _ABSENT if observation.mask is None else observation.mask
         choices = jax.ShapeDtypeStruct((rows, len(self.mlp.branches)), np.int32)
         results = choices, _floats(rows, self.mlp.continuous), _floats(rows)
         discrete, continuous, log_prob = self._call(
             "act", results, acting_weights.params, features, mask, *noise
         )
-        return Sampled(Action(discrete, continuous), log_prob, memory)
+        next_memory = self.policy.next_memory(observation.obs, memory, memory)
+        return Sampled(Action(discrete, continuous), log_prob, next_memory)
 
     def forward(self, params: Params, features: Features, memory: jax.Array) -> Outputs:
         head = self._call("actor", _floats(len(memory), self.mlp.head), _flat(params), features.vector)
@@ -130,7 +131,8 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
 def _hyperparams(hp: Hyperparams, stops_early: bool) -> jax.Array:
     """Returns the `Hyperparams` of src/update.h."""
     kl_limit = epochs.KL_MARGIN * hp.target_kl if stops_early else np.inf
-    traced = hp.clip, hp.entropy_coef, hp.value_coef, hp.learning_rate, hp.max_grad_norm, kl_limit
+    value_clip = 0.0 if hp.value_clip is None else hp.value_clip
+    traced = hp.clip, hp.entropy_coef, hp.value_coef, value_clip, hp.learning_rate, hp.max_grad_norm, kl_limit
     adam = epochs.ADAM_B1, 1 - epochs.ADAM_B1, epochs.ADAM_B2, 1 - epochs.ADAM_B2, epochs.ADAM_EPS
     return jnp.hstack([*traced, np.array(adam, np.float32)], dtype=np.float32)
 

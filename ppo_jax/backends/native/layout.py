@@ -1,5 +1,6 @@
 """This module describes an MLP to the native kernels, as the `Network` of src/network.h."""
 
+import itertools
 import math
 
 import jax
@@ -22,7 +23,7 @@ def network_array(mlp: Mlp) -> np.ndarray:
 
     def hidden_layers(body: str) -> list[int]:
         fields = []
-        for i, (inputs, outputs) in enumerate(zip(mlp.widths(body), mlp.hidden, strict=False)):
+        for i, (inputs, outputs) in enumerate(itertools.pairwise(mlp.widths(body))):
             norm_at = starts.get(f"{body}.norm_{i}.bias", -1)
             fields += [inputs, outputs, starts[f"{body}.dense_{i}.bias"], norm_at]
         return fields
@@ -30,7 +31,8 @@ def network_array(mlp: Mlp) -> np.ndarray:
     actor, critic = mlp.bodies[0], mlp.bodies[-1]
     return np.array(
         [
-            *(size, len(mlp.hidden), max((mlp.head, *mlp.hidden)), _ACTIVATIONS.index(mlp.activation)),
+            *(size, len(mlp.hidden), len(mlp.critic_hidden)),
+            *(max((mlp.head, *mlp.hidden, *mlp.critic_hidden)), _ACTIVATIONS.index(mlp.activation)),
             *(mlp.shared, len(mlp.branches), mlp.continuous, starts["log_std"]),
             *(mlp.widths(actor)[-1], mlp.head, starts["actor_head.bias"], -1),
             *(mlp.widths(critic)[-1], 1, starts["critic_head.bias"], -1),

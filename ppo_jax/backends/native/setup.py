@@ -36,15 +36,21 @@ def _unsupported(policy: Policy, workload: Workload, device: Any) -> str | None:
 
 def _create(policy: Policy, workload: Workload, device: Any, required: bool) -> NativeBackend:
     mlp = describe(policy)
-    workload = dataclasses.replace(workload, ppo=_CHECK_PPO, num_agents=_CHECK_AGENTS)
+    ppo = _CHECK_PPO.model_copy(update={"value_clip": workload.ppo.value_clip})
+    workload = dataclasses.replace(workload, ppo=ppo, num_agents=_CHECK_AGENTS)
     options = devices.quick_compile(0)
     reference = functools.cache(lambda: self_check.reference(policy, workload, options))
     backend = NativeBackend(policy, build.load(build.best_instruction_set(), meanwhile=reference))
-    if (case := (backend.library, mlp, policy.spec.masked, workload.absent_agents)) not in _passed:
+    case = backend.library, mlp, policy.spec.masked, workload.absent_agents, ppo.value_clip is None
+    if case not in _passed:
         self_check.require_answers(backend, *reference(), TOLERANCE, options)
         _passed.add(case)
     return backend
 
 
-# Another kind of network is the user's choice, and leaves nothing to fix, so it gets no remark.
-NATIVE = BackendOption("native", "cpu", _unsupported, _create, is_expected=lambda x: not why_not_an_mlp(x))
+def _is_expected(policy: Policy) -> bool:
+    """Returns False for images, memory and encoders, which a task needs, so that nothing is left to fix."""
+    return not (policy.featurize.images or policy.config.memory or policy.config.encoder)
+
+
+NATIVE = BackendOption("native", "cpu", _unsupported, _create, is_expected=_is_expected)

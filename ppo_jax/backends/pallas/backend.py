@@ -18,7 +18,7 @@ from ppo_jax.backends.mlp import describe
 from ppo_jax.backends.pallas import acting, scan, step_buffer, update
 from ppo_jax.backends.pallas.eligibility import exceeded_limit
 from ppo_jax.backends.pallas.forward import forward
-from ppo_jax.backends.pallas.gradient import Gradient, Inputs, tabulate
+from ppo_jax.backends.pallas.gradient import Gradient, Inputs, stack_coefficients, tabulate
 from ppo_jax.backends.pallas.layers import Packed
 from ppo_jax.backends.pallas.layout import Layout
 from ppo_jax.backends.pallas.ops import Span
@@ -59,11 +59,11 @@ class FusedBackend(XlaBackend):
     def act(
         self, acting_weights: acting.ActingWeights, observation: Observation, memory: jax.Array, noise: Noise
     ) -> Sampled:
-        raw = self.policy.featurize({}, observation.obs).vector  # given no moments, it normalizes nothing
+        raw = self.policy.features({}, observation.obs, memory).vector  # no moments, so nothing is normalized
         action, log_prob = acting.act(
             self._actor, self.tuning, self.interpret, acting_weights, raw, observation.mask, noise
         )
-        return Sampled(action, log_prob, memory)
+        return Sampled(action, log_prob, self.policy.next_memory(observation.obs, memory, memory))
 
     def pack_step(self, step: Any) -> step_buffer.StepBuffer:
         return step_buffer.pack(step)
@@ -87,7 +87,7 @@ class FusedBackend(XlaBackend):
         return scan.scan_steps(step, start, inputs, reverse, self.interpret)
 
     def grad_fn(self, batch: TrainBatch, hp: Hyperparams) -> GradFn:
-        table, coefficients = tabulate(self._both, batch), jnp.stack(hp)
+        table, coefficients = tabulate(self._both, batch), stack_coefficients(hp)
 
         def grad(params: Params, minibatch: Minibatch) -> tuple[Params, LossStats]:
             flat, unflatten = ravel_pytree(params)
@@ -107,7 +107,7 @@ class FusedBackend(XlaBackend):
         hp: Hyperparams,
         stops_early: bool,
     ) -> UpdateState:
-        inputs = Inputs(tabulate(self._both, batch), minibatches, jnp.stack(hp))
+        inputs = Inputs(tabulate(self._both, batch), minibatches, stack_coefficients(hp))
         gradient = self._gradient(batch, minibatches)
         return update.run_epochs(gradient, ravel_pytree(params)[0], adam, inputs, stops_early)
 

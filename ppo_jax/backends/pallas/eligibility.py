@@ -22,9 +22,15 @@ def exceeded_limit(mlp: Mlp) -> str | None:
         return f"network.activation is {mlp.activation}, and they have only {', '.join(_ACTIVATIONS)}"
     if not 1 <= len(mlp.hidden) <= MAX_LAYERS:
         return f"network.hidden has {len(mlp.hidden)} layers, and they take 1 to {MAX_LAYERS}"
-    weights = sum(a * b for a, b in itertools.pairwise((mlp.critic_features, *mlp.hidden)))
+    if len(mlp.critic_hidden) != len(mlp.hidden):
+        return (
+            f"network.critic_hidden has {len(mlp.critic_hidden)} layers and network.hidden has "
+            f"{len(mlp.hidden)}, and they take an actor and a critic of equal depth"
+        )
+    weights = sum(a * b for a, b in itertools.pairwise(mlp.widest(mlp.bodies)))
     for what, count, limit in (
         ("units in a layer of network.hidden", max(mlp.hidden), MAX_WIDTH),
+        ("units in a layer of network.critic_hidden", max(mlp.critic_hidden), MAX_WIDTH),
         ("observation features", mlp.critic_features, MAX_FEATURES),
         ("outputs of the network", mlp.outputs, MAX_OUTPUTS),
         ("discrete action branches", len(mlp.branches), MAX_BRANCHES),

@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from ppo_jax.algo.hyperparams import Hyperparams
-from ppo_jax.algo.losses import LossStats
+from ppo_jax.algo.losses import LossStats, clip_value_error
 from ppo_jax.algo.minibatches import Minibatch, TrainBatch
 from ppo_jax.backends.pallas import triton
 from ppo_jax.backends.pallas.layers import Chunk, Network, Packed, block_offsets, for_backward
@@ -67,9 +67,14 @@ def tabulate(layout: Layout, batch: TrainBatch) -> Table:
     return Table(*(x.astype(jnp.float32) for x in table))
 
 
+def stack_coefficients(hp: Hyperparams) -> jax.Array:
+    """Returns `Inputs.coefficients`. The last, `value_clip`, is left out if it is off."""
+    return jnp.stack(jax.tree.leaves(hp))
+
+
 def read_coefficients(ref: Ref) -> Hyperparams:
     """Returns the scalars in `Inputs.coefficients`, inside a kernel."""
-    return Hyperparams(*(ref[i] for i in range(len(Hyperparams._fields))))
+    return Hyperparams(*(ref[i] for i in range(ref.shape[0])))
 
 
 @dataclass(frozen=True)
@@ -175,8 +180,11 @@ class Gradient:
         grad, log_std_grad, stats = actor_loss(mlp, outputs, log_std, taken, log_prob, advantage, hp)
         is_value = iota(outputs.shape, 1) == mlp.value_column
         error = jnp.where(is_value, outputs - table.target[rows][:, None], 0.0)
-        # Separate bodies run the same code, and what one computes of the other's loss goes unread.
         value_grad = 2 * hp.value_coef * error
+        if hp.value_clip is not None:
+            larger = clip_value_error(error, table.advantage[rows][:, None], hp.value_clip)
+            value_grad, error = jnp.where(larger == error, value_grad, 0.0), jnp.where(is_value, larger, 0.0)
+        # Separate bodies run the same code, and what one computes of the other's loss goes unread.
         grad = grad + value_grad if mlp.shared else jnp.where(body == 0, grad, value_grad)
         stats = stats._replace(value_loss=(error * error).sum(1))
         if real is not None:

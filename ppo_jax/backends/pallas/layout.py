@@ -27,7 +27,8 @@ class Layout:
     """A Layout says where each parameter of some bodies, and of their heads, lies in `[bodies, size]`.
 
     Layer `i` maps `widths[i]` to `widths[i + 1]`, and the last layer is the head. All bodies are padded to
-    the same widths, so that one kernel serves them: the actor's weights for critic-only features are zeros.
+    the same widths, so that one kernel serves them: the weights of the features and units that a body lacks
+    are zeros, and get no gradient.
 
     Attributes:
         spans: For the input and each layer's output, the start and size of its chunks.
@@ -38,8 +39,7 @@ class Layout:
 
     def __init__(self, mlp: Mlp, bodies: Sequence[str], chunk: int) -> None:
         self.mlp, self.bodies = mlp, len(bodies)
-        features = max(mlp.widths(body)[0] for body in bodies)
-        self.spans = [spans(width, chunk) for width in (features, *mlp.hidden)]
+        self.spans = [spans(width, chunk) for width in mlp.widest(bodies)]
         self.spans.append([(0, side(mlp.outputs))])  # in one piece, since the loss reduces across it
         self.widths = [sum(size for _, size in chunks) for chunks in self.spans]
         self.shapes = list(itertools.pairwise(self.widths))

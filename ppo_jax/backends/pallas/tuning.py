@@ -46,7 +46,7 @@ class Tuning:
     @classmethod
     def of(cls, mlp: Mlp, capability: str = "") -> "Tuning":
         """Returns a tuning for a GPU of this compute capability, or by default for any from Ampere on."""
-        widths = [sum(size for _, size in spans(width, cls.chunk)) for width in mlp.widths(mlp.bodies[-1])]
+        widths = [sum(size for _, size in spans(width, cls.chunk)) for width in mlp.widest(mlp.bodies)]
         features, *hidden, outputs = (*widths, side(mlp.outputs))
         first, *later = (a * b for a, b in itertools.pairwise((features, *hidden, outputs)))
         # Fitted from above to what XLA's compiler allots: the weights' 16-bit copies, and a pass's rows.

@@ -46,6 +46,9 @@ class Case(NamedTuple):
     block: int = 1
     blocks: int = 4
     steps: int = 4
+    critic_hidden: list | None = None
+    value_clip: float | None = None
+    frame_stack: int = 1
 
     def policy(self):
         obs = {"seen": Box(-1.0, 1.0, (self.features,)), "secret": Box(-1.0, 1.0, (self.critic_only,))}
@@ -59,15 +62,18 @@ class Case(NamedTuple):
         )
         network = NetworkConfig(
             hidden=list(self.hidden),
+            critic_hidden=self.critic_hidden,
             activation=self.activation,
             layer_norm=self.layer_norm,
             shared=self.shared,
             critic_only=["secret"] if self.critic_only else [],
         )
-        return Policy(spec, network, normalize_obs=True)
+        return Policy(spec, network, normalize_obs=True, frame_stack=self.frame_stack)
 
     def workload(self):
-        ppo = PPOConfig(rollout_steps=self.steps, minibatches=2, shuffle_block=self.block)
+        ppo = PPOConfig(
+            rollout_steps=self.steps, minibatches=2, shuffle_block=self.block, value_clip=self.value_clip
+        )
         return Workload(ppo, self.block * self.blocks, self.absent_agents)
 
 
@@ -91,6 +97,8 @@ def cases(draw):
         block=draw(st.sampled_from([1, 3, 16, 70])),
         blocks=draw(st.integers(1, 9)),
         steps=2 * draw(st.integers(1, 5)),
+        critic_hidden=None if shared else draw(st.none() | st.lists(widths, max_size=4)),
+        value_clip=draw(st.sampled_from([None, 0.2])),
     )
 
 
@@ -112,6 +120,7 @@ def assert_agree(actual, expected):
 @example(Case(301, 7, (333, 17), "elu", branches=(), continuous=18, block=33))  # wider than a cached piece
 @example(Case(17, 0, (24, 9), "swish", True, True, (3, 1, 5), 2, True, True, block=70, blocks=9))
 @example(Case(3, 2, (), "relu", branches=(4,), continuous=1, masked=True, block=3, blocks=1))
+@example(Case(hidden=(9,), critic_hidden=[40, 3, 17], value_clip=0.2, frame_stack=3, block=16))
 @settings(max_examples=EXAMPLES, phases=[Phase.explicit, Phase.generate])
 def test_every_answer_is_autodiffs(case):
     policy = case.policy()

@@ -32,6 +32,16 @@ CASES = {
         (4, 1, 1),
         None,
     ),
+    "own widths, stacked, value clip": (
+        {
+            "obs": Dict(gait=Discrete(3), joints=Box(-1.0, 1.0, (2,))),
+            "hidden": [20, 5],
+            "critic_hidden": [7, 40],
+            "frame_stack": 2,
+        },
+        (4, 40, 8),
+        None,
+    ),
     "streamed": ({"obs": 130, "hidden": [256, 40]}, (2, 128, 128), None),
     "elu, critic only": (
         {"obs": ROBOT, "critic_only": ["ground"], "actions": "box", "hidden": [24, 16], "activation": "elu"},
@@ -57,10 +67,8 @@ def case(make_policy):
     @functools.cache
     def build(name):
         network, (steps, agents, block), tuning = CASES[name]
-        policy, ppo = (
-            make_policy(**network),
-            PPOConfig(rollout_steps=steps, minibatches=2, shuffle_block=block),
-        )
+        policy, value_clip = make_policy(**network), 0.2 if "value clip" in name else None
+        ppo = PPOConfig(rollout_steps=steps, minibatches=2, shuffle_block=block, value_clip=value_clip)
         backend = FusedBackend(policy, tuning, interpret=True)
         assert backend.tuning.streamed == ("streamed" in name)
         fused = jax.jit(self_check.answers_of(backend))

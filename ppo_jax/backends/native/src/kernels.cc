@@ -29,15 +29,15 @@ void each_run(Call& call, Visit visit) {
 }
 
 // Sets `scratch.head` from the call's first two arguments: the parameters, and features [rows, width].
-void infer(const Call& call, Index run, const Chunk& chunk, const Layer* body, const Layer& head,
+void infer(const Call& call, Index run, const Chunk& chunk, Body body, const Layer& head,
            const Scratch& scratch) {
   chunk.gather_features(call.argument(1, run), call.length(1, -1), scratch.features);
-  const Pass pass(call.network(), call.argument(0, run), scratch, chunk);
-  pass.forward_body(body);
+  const Pass pass(call.network(), body, call.argument(0, run), scratch, chunk);
+  pass.forward_body();
   pass.forward_head(head);
 }
 
-void head_outputs(Call& call, const Layer* body, const Layer& head) {
+void head_outputs(Call& call, Body body, const Layer& head) {
   each_chunk(call, call.length(1, -2), [&](Index run, const Chunk& chunk) {
     const Scratch scratch(call.network());
     infer(call, run, chunk, body, head, scratch);

@@ -6,38 +6,43 @@
 
 constexpr float kNormEpsilon = 1e-6f;  // flax's
 
-// A Pass runs layers on a chunk. The backward methods read what the forward ones have left in the scratch.
+// A Pass runs a body on a chunk. The backward methods read what the forward ones have left in the scratch.
 class Pass {
  public:
-  Pass(const Network& net, const float* params, const Scratch& scratch, const Chunk& chunk)
-      : net_(net), params_(params), scratch_(scratch), rows_(chunk.size), vectors_(chunk.vectors()) {}
+  Pass(const Network& net, Body body, const float* params, const Scratch& scratch, const Chunk& chunk)
+      : net_(net),
+        body_(body),
+        params_(params),
+        scratch_(scratch),
+        rows_(chunk.size),
+        vectors_(chunk.vectors()) {}
 
-  // Computes a body's last hidden layer from `scratch.features`.
-  void forward_body(const Layer* body) const {
-    for (Index i = 0; i < net_.depth; ++i) {
-      dense(body[i], scratch_.input(i), scratch_.output(i));
-      if (body[i].has_norm()) normalize(body[i], scratch_.output(i), scratch_.standardized(i));
-      activate(body[i].outputs, scratch_.output(i), scratch_.derivative(i));
+  // Computes the body's last hidden layer from `scratch.features`.
+  void forward_body() const {
+    for (Index i = 0; i < body_.depth; ++i) {
+      dense(body_[i], scratch_.input(i), scratch_.output(i));
+      if (body_[i].has_norm()) normalize(body_[i], scratch_.output(i), scratch_.standardized(i));
+      activate(body_[i].outputs, scratch_.output(i), scratch_.derivative(i));
     }
   }
 
   // Computes `scratch.head` from the last hidden layer.
-  void forward_head(const Layer& head) const { dense(head, scratch_.input(net_.depth), scratch_.head); }
+  void forward_head(const Layer& head) const { dense(head, scratch_.input(body_.depth), scratch_.head); }
 
   // Takes `scratch.head_grad` back to the head's parameters and its input. A second head on a body `adds`.
   void backward_head(const Layer& head, bool adds, float* gradient) const {
-    add_dense_gradient(head, scratch_.input(net_.depth), scratch_.head_grad, gradient);
-    if (net_.depth) input_gradient(head, scratch_.head_grad, output_grad(net_.depth - 1), adds);
+    add_dense_gradient(head, scratch_.input(body_.depth), scratch_.head_grad, gradient);
+    if (body_.depth) input_gradient(head, scratch_.head_grad, output_grad(body_.depth - 1), adds);
   }
 
   // Takes the gradient that the heads have left back to the body's parameters.
-  void backward_body(const Layer* body, float* gradient) const {
-    for (Index i = net_.depth - 1; i >= 0; --i) {
+  void backward_body(float* gradient) const {
+    for (Index i = body_.depth - 1; i >= 0; --i) {
       const Panel grad = output_grad(i);
-      activate_backward(body[i].outputs, scratch_.output(i), scratch_.derivative(i), grad);
-      if (body[i].has_norm()) normalize_backward(body[i], scratch_.standardized(i), grad, gradient);
-      add_dense_gradient(body[i], scratch_.input(i), grad, gradient);
-      if (i) input_gradient(body[i], grad, output_grad(i - 1), false);
+      activate_backward(body_[i].outputs, scratch_.output(i), scratch_.derivative(i), grad);
+      if (body_[i].has_norm()) normalize_backward(body_[i], scratch_.standardized(i), grad, gradient);
+      add_dense_gradient(body_[i], scratch_.input(i), grad, gradient);
+      if (i) input_gradient(body_[i], grad, output_grad(i - 1), false);
     }
   }
 
@@ -45,6 +50,7 @@ class Pass {
   static constexpr Index kFewOutputs = 4;  // up to here, dot products beat a product with mostly empty lanes
 
   const Network& net_;
+  const Body body_;
   const float* params_;
   const Scratch& scratch_;
   const Index rows_, vectors_;

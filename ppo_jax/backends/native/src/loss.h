@@ -19,6 +19,7 @@ struct TrainBatch {
 // LossScalars are the numbers that weigh the terms of the loss on one minibatch.
 struct LossScalars {
   float clip, entropy_coef, value_coef;
+  float value_clip;  // 0 where it is off
   float advantage_mean, advantage_factor;
   float weight;  // of an active sample in the minibatch's means
 };
@@ -35,10 +36,10 @@ class ChunkLoss {
 
   // `terms` is kAllTerms if the body is shared, and one of the others if it is not.
   void add_to(Terms terms, float* gradient, float* stats) const {
-    const Layer* body = terms == kActorTerms ? net_.actor_body() : net_.critic_body();
-    const Pass pass(net_, params_, s_, chunk_);
+    const Body body = terms == kActorTerms ? net_.actor_body() : net_.critic_body();
+    const Pass pass(net_, body, params_, s_, chunk_);
     gather_inputs();
-    pass.forward_body(body);
+    pass.forward_body();
     if (terms & kActorTerms) {
       pass.forward_head(net_.actor_head);
       policy_loss(gradient, stats);
@@ -49,7 +50,7 @@ class ChunkLoss {
       value_loss(stats);
       pass.backward_head(net_.critic_head, terms == kAllTerms, gradient);
     }
-    pass.backward_body(body, gradient);
+    pass.backward_body(gradient);
   }
 
  private:
@@ -96,11 +97,20 @@ class ChunkLoss {
   // The critic's squared error.
   void value_loss(float* stats) const {
     chunk_.gather(samples_.target, 1, s_.per_sample.from(kTarget));
+    if (c_.value_clip > 0) chunk_.gather(samples_.advantage, 1, s_.per_sample.from(kAdvantage));
     Vec sum{};
     for (Index row = 0; row < chunk_.size; row += kLanes) {
       const Vec weight = s_.per_sample.get(kActive, row) * c_.weight;
-      const Vec error = s_.head.get(0, row) - s_.per_sample.get(kTarget, row);
-      s_.head_grad.set(0, row, 2.0f * c_.value_coef * weight * error);
+      Vec error = s_.head.get(0, row) - s_.per_sample.get(kTarget, row);
+      Vec grad = 2.0f * c_.value_coef * weight * error;
+      if (c_.value_clip > 0) {
+        const Vec moved = error + s_.per_sample.get(kAdvantage, row);
+        const Vec clipped = error - (moved - clamp(moved, -c_.value_clip, c_.value_clip));
+        const auto is_larger = clipped * clipped > error * error;
+        grad = is_larger ? Vec{} : grad;
+        error = is_larger ? clipped : error;
+      }
+      s_.head_grad.set(0, row, grad);
       sum += weight * error * error;
     }
     stats[kValueLoss] += sum_lanes(sum);

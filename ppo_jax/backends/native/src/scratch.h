@@ -44,8 +44,8 @@ class Scratch {
 
   explicit Scratch(const Network& net) : lines_(net.widest + 1) {
     transposed_stride = round_up(net.widest, 32) + 16;
-    const Index outputs = net.actor_head.outputs;
-    const Index lines = 1 + net.critic_features() + 7 * outputs + kPerSample + (2 + 3 * net.depth) * lines_;
+    const Index outputs = net.actor_head.outputs, depth = net.deepest();
+    const Index lines = 1 + net.critic_features() + 7 * outputs + kPerSample + (2 + 3 * depth) * lines_;
     static thread_local Floats memory;
     memory.reserve(lines * Panel::kStride + kChunkRows * transposed_stride);
     Panel next{memory.data()};
@@ -56,7 +56,7 @@ class Scratch {
     }
     per_sample = take(kPerSample);
     for (Panel& panel : grads) panel = take(lines_);
-    layers_ = take(3 * net.depth * lines_);
+    layers_ = take(3 * depth * lines_);
     transposed = next.data;
   }
 

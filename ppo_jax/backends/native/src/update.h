@@ -10,6 +10,7 @@
 // Hyperparams are the traced scalars of an update, in the order in which `backend.py` stacks them.
 struct Hyperparams {
   float clip, entropy_coef, value_coef;
+  float value_clip;  // 0 where it is off
   float learning_rate, max_grad_norm;
   float kl_limit;  // infinite where an update never stops early
   float beta1, one_less_beta1, beta2, one_less_beta2, epsilon;
@@ -58,6 +59,7 @@ class Gradient {
     const LossScalars scalars{c.clip,
                               c.entropy_coef,
                               c.value_coef,
+                              c.value_clip,
                               minibatch.advantage_mean,
                               minibatch.advantage_factor,
                               minibatch.active_factor / static_cast<float>(rows_)};

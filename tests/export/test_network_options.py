@@ -1,0 +1,52 @@
+"""These tests verify the default and Unity models of stacked frames, squashing and a user's module."""
+
+import functools
+import io
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box
+
+import ppo_jax as pj
+from ppo_jax.export.exporter import VERIFIED_ROWS, OnnxExporter
+from ppo_jax.export.runtime import Session
+from ppo_jax.spaces import BehaviorSpec
+from tests.policy.cases import ACTIONS, OBSERVATIONS, random_obs, random_weights
+
+RESIDUAL = f"{Path(__file__).parents[2]}/examples/residual.py:Residual"
+CASES = {
+    "built in": (
+        OBSERVATIONS["nested"],
+        {"hidden": [4], "critic_hidden": [], "memory": {"size": 3}, "critic_only": ["secret"]},
+    ),
+    "module": (Box(-3, 3, (2, 3)), {"module": RESIDUAL, "module_kwargs": {"width": 8}}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_both_models_are_the_policy(case):
+    space, network = CASES[case]
+    network = network | {"squash": True, "state_dependent_std": True}
+    config = pj.Config(env={"frame_stack": 3}, network=network, export={"profile": "unity"})
+    exporter = OnnxExporter("agent", BehaviorSpec(space, ACTIONS["hybrid"], False), config)
+    rng, policy = np.random.default_rng(0), exporter.policy
+    weights = random_weights(policy, rng)
+
+    def session(template):
+        template.write(file := io.BytesIO(), weights)
+        return Session(file.getvalue()).run
+
+    def observations():
+        return {
+            name: x
+            for name, x in random_obs(space, rng, VERIFIED_ROWS).items()
+            if name in policy.actor_inputs
+        }
+
+    first = observations() | {"memory": np.zeros((VERIFIED_ROWS, policy.memory_size), np.float32)}
+    memory = np.array(exporter.reference(weights, first)["next_memory"])
+    memory[::2] = 0  # these rows start an episode
+    unity = functools.partial(exporter._unity.run, session(exporter._unity.template))
+    for run in (session(exporter._template), unity):
+        assert exporter.check(run, weights, observations() | {"memory": memory}) < 1e-5
