@@ -151,7 +151,7 @@ class Learner:
         minibatch_rows = steps * num_agents // self.config.minibatches
 
         def critic(obs: dict[str, jax.Array], memory: jax.Array) -> tuple[jax.Array, Features]:
-            features = self.policy.featurize(weights.obs_moments, jax.tree.map(as_rows, obs))
+            features = self.policy.features(weights.obs_moments, jax.tree.map(as_rows, obs), as_rows(memory))
             values = self.backend.values(weights.params, features, as_rows(memory), minibatch_rows)
             return values.reshape(-1, num_agents), features
 

@@ -39,7 +39,7 @@ def load(policy: Policy, settings: ImitationConfig, behavior: str | None) -> tup
     ends = np.flatnonzero(arrays["ended"]) + 1
     firsts = np.r_[0, ends[:-1]]
     length, starts = 1, np.arange(ends[-1])
-    if policy.memory_size:  # whole episodes if they are short enough, since only there is the memory known
+    if policy.config.memory:  # whole episodes if they are short enough, since only there is the memory known
         length = int(min((ends - firsts).max(), _MAX_SEQUENCE_LENGTH))
         starts = np.concatenate(
             [np.arange(first, end, length) for first, end in zip(firsts, ends, strict=True)]

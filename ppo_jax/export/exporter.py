@@ -54,7 +54,7 @@ class OnnxExporter:
     def __init__(self, behavior: str, spec: BehaviorSpec, config: Config, variant: Variant = FULL) -> None:
         network, ppo = config.for_behavior(behavior)
         self.behavior, self._variant = behavior, variant
-        self.policy = policy = Policy(spec, network, ppo.normalize_obs)
+        self.policy = policy = Policy(spec, network, ppo.normalize_obs, frame_stack=config.env.frame_stack)
         self._abstract_weights = jax.eval_shape(lambda: policy.init(jax.random.key(0)))
         self._inputs = model_inputs(policy)
         self._noise = {

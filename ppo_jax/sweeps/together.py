@@ -37,7 +37,8 @@ MAX_RUNS_IN_A_PROGRAM = 64  # each has two background threads and a few open fil
 
 # Runs may differ in these settings, and in `Hyperparams`, and still share a program.
 _PER_RUN_SETTINGS = ("seed", "total_steps", "env.params.", "checkpoint.", "logging.", "eval.every_steps")
-_SWITCHES = ("target_kl", "noise_correlation")  # `Hyperparams` that change the program when they are off
+# These `Hyperparams` change the program when they are off.
+_SWITCHES = ("target_kl", "noise_correlation", "value_clip")
 
 
 @dataclass

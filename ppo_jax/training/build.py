@@ -132,7 +132,8 @@ def make_policies(env: TrainingEnv, config: Config) -> dict[str, Policy]:
     policies = {}
     for name, spec in env.splitter.specs.items():
         network, ppo = config.for_behavior(name)
-        policies[name] = Policy(spec, network, ppo.normalize_obs, devices.compute_dtype(config))
+        dtype = devices.compute_dtype(config)
+        policies[name] = Policy(spec, network, ppo.normalize_obs, dtype, config.env.frame_stack)
     return policies
 
 

@@ -58,10 +58,7 @@ class HostActor:
         self._backends = {name: learner.backend for name, learner in learners.items()}
         self._acts_elsewhere = device != jax.local_devices()[0]
         if self._acts_elsewhere:  # where neither the learner's kernels nor its precision apply
-            self._policies = {
-                name: Policy(policy.spec, policy.config, learners[name].config.normalize_obs)
-                for name, policy in self._policies.items()
-            }
+            self._policies = {name: policy.in_float32() for name, policy in self._policies.items()}
             self._backends = {name: XlaBackend(policy) for name, policy in self._policies.items()}
         self._acting_shapes = jax.eval_shape(self._acting_weights, weight_shapes)
         self._compiled_act: Any = None
