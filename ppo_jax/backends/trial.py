@@ -107,7 +107,7 @@ def draft_trial(
             {name: obs_scale * normal(rows, width) for name, width in mlp.critic_only},
         ),
         mask=mask,
-        memory=np.zeros((rows, policy.memory_size), np.float32),
+        memory=np.zeros((rows, policy.memory_size), np.float32),  # type: ignore[arg-type]
         ended=np.zeros(rows, bool),  # type: ignore[arg-type]
         action=Action(choices, normal(rows, mlp.continuous)),
         log_prob=rng.choice(_LOG_RATIOS, rows),  # type: ignore[arg-type]

@@ -224,7 +224,7 @@ def test_observations_that_saturate_tanh(case):
 def test_a_nan_observation_is_not_hidden(case, trial_of, name):
     trial = jax.tree.map(np.array, trial_of(name))
     trial.batch.features.vector[trial.minibatches.tiles[0, 0], 0, 0, 0] = np.nan
-    trial.observation.obs["obs.joints" if "critic only" in name else "obs"].flat[0] = np.nan
+    trial.observation.obs["obs" if "obs" in trial.observation.obs else "obs.joints"].flat[0] = np.nan
     found = case(name)[1](trial)
     assert np.isnan(found.values).sum() == 1
     assert np.isnan(found.gradient["critic_head"]["kernel"]).all()
