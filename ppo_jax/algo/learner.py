@@ -210,10 +210,8 @@ class Learner:
         flat_params, unflatten = ravel_pytree(weights.params)
 
         if not self.aux_losses:
-            final, aux_stats = (
-                self._fused_or_generic_epochs(tiled, weights.params, state.opt_state, shuffled, hp),
-                Stats(),
-            )
+            final = self._fused_or_generic_epochs(tiled, weights.params, state.opt_state, shuffled, hp)
+            aux_stats = Stats()
         else:
             terms = [
                 AuxTerm(

@@ -217,12 +217,11 @@ class ActiveRun:
         callbacks, run, newest, path = self.callbacks, self._directory, self._newest(), self.request.run_dir
         config = run.config() if run else Config()
         finish_reason = why_finished(config, newest) if newest else None
-        model, is_ours = None, True
+        model, is_in_place = None, run is None
         try:
             if run:
-                is_ours = False
                 run.check_owner()
-                is_ours = True
+                is_in_place = True
                 model = self._write_outcome(run, bool(finish_reason))
                 self._complete_mirror(run)
         except TrainingError as error:
@@ -236,7 +235,7 @@ class ActiveRun:
         callbacks.call("on_end", self.result)
         if callbacks.failure:
             self.error = (
-                messages.with_saved_state(callbacks.failure, newest) if is_ours else callbacks.failure
+                messages.with_saved_state(callbacks.failure, newest) if is_in_place else callbacks.failure
             )
         else:
             info(messages.closing(self.result, run, self._kept, finish_reason, self._controller is not None))
@@ -265,10 +264,8 @@ class ActiveRun:
         self._mirror.update(self._kept)
         if not (cause := self._mirror.close(self.limits.deadline - 0.5)):
             return run.save(mirror_complete=True)
-        text = (
-            f"The mirror {run.config().checkpoint.mirror} is not complete ({cause}). Rerun here to complete "
-            f"it"
-        )
+        url = run.config().checkpoint.mirror
+        text = f"The mirror {url} is not complete ({cause}). Rerun here to complete it"
         run.save(error=run.record["error"] or f"{text}.")
         self._mirror.check()
         if run.record["status"] in ("finished", "stopped"):

@@ -8,9 +8,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-import numpy as np
-
 from ppo_jax.algo.evaluate import EpisodeStats
 from ppo_jax.algo.metrics import Metrics
 from ppo_jax.errors import suggest
@@ -196,9 +193,9 @@ class RunController:
                 dispatch.snapshot = snapshot()
             if due.evaluation:
                 self._read_until(1)  # so that the earlier dispatch is not timed with the evaluation
-                dispatch.metrics = jax.tree.map(np.asarray, metrics)
+                is_valid = rows.HostMetrics(self._columns, metrics, iterations).num_valid == iterations
                 dispatch.done_at = time.monotonic()
-                dispatch.evaluation = None if self._stopped_early else self._try(evaluate)
+                dispatch.evaluation = self._try(evaluate) if is_valid and not self._stopped_early else None
 
     def make_up_evaluation(
         self, snapshot: Callable[[], Snapshot], evaluate: Callable[[], Evaluation | None]

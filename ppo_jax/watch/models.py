@@ -72,10 +72,8 @@ class ModelIndex:
                     listed[int(path.stem[5:])] = path, path.stat().st_mtime_ns
         if listed != self._listed:
             kept = run.checkpoints()
-            scores, objective = (
-                {c.step: c.score for c in index.ranked(kept)},
-                kept[-1].objective if kept else index.Objective(),
-            )
+            scores = {c.step: c.score for c in index.ranked(kept)}
+            objective = kept[-1].objective if kept else index.Objective()
             self._listed = listed
             self.models = [
                 ModelFile(path, step, scores.get(step), modified_ns, objective)

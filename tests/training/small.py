@@ -42,10 +42,10 @@ def launch(words):
     return subprocess.Popen(words, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 
 
-def patched(run, code):
+def patched(run, code, *words, **settings):
     """The command, in a process that runs `code` first."""
     script = f"import os, sys, time\n{code}\nimport ppo_jax.train as t\nsys.exit(t.common.as_process(t.main))"
-    return launch([sys.executable, "-uc", script, *command(run)[3:]])
+    return launch([sys.executable, "-uc", script, *command(run, *words, **settings)[3:]])
 
 
 def steps(run):

@@ -142,3 +142,35 @@ def test_the_manuals_script_trains_with_each_of_its_parts(tmp_path, monkeypatch)
     assert [row["learning_rate"] for row in rows] == pytest.approx(expected, rel=1e-4)
     assert rows[-1]["smoothness_loss"] > 0 > rows[-1]["effort_reward"] and rows[-1]["smoothness_coef"] == 0.5
     assert rows[-1]["surprise_loss"] < rows[0]["surprise_loss"] and result.model.exists()
+
+
+def test_a_run_with_every_option_is_killed_and_resumes_exactly(tmp_path):
+    np.savez(
+        demos := tmp_path / "demos.npz", obs=np.eye(3, dtype=np.float32), action=np.float32([[1], [0], [-1]])
+    )
+    tiny = {"hidden": [4], "updates": 2, "batch_size": 16}
+    settings = {
+        "total_steps": 8 * small.BATCH,
+        "env": {"id": "Pendulum-v1", "frame_stack": 2, "max_episode_steps": 20},
+        "network": {
+            "critic_hidden": [5],
+            "squash": True,
+            "state_dependent_std": True,
+            "obs_normalization": {"obs": [0]},
+        },
+        "ppo": {"optimizer": "adamw", "value_clip": 0.2},
+        "losses": pj.load_config("examples/symmetry.yaml").losses,
+        "rewards": {"curiosity": tiny, "rnd": tiny, "gail": tiny | {"demos": str(demos)}},
+        "eval": {"params": {"gravity": {"uniform": [5, 15]}}},
+        "checkpoint": {"every_steps": 2 * small.BATCH},
+    }
+    small.train(whole := tmp_path / "whole", settings)
+    kill = (
+        "from ppo_jax.export import exporter; exporter.append_metadata = lambda *_: os.kill(os.getpid(), 9)"
+    )
+    process = small.patched(killed := tmp_path / "killed", kill, "--stop-at-step", "1280", **settings)
+    assert process.wait() == -9, process.stdout.read()
+    assert small.steps(killed)[-1] < 8 * small.BATCH
+    small.train(killed, settings)
+    small.assert_same(killed, whole)
+    assert {"symmetry_loss", "curiosity_reward", "rnd_reward", "gail_loss"} <= small.rows(killed)[-1].keys()

@@ -49,10 +49,8 @@ class MirrorThread:
         self._start_step = math.inf if was_read else kept[-1].step if kept else 0
         self._is_claimed = self._is_closing = self._is_abandoned = False
         self._changed = threading.Condition()
-        self._requested, self._completed = (
-            1,
-            0,
-        )  # counts of requests, so that none made during an upload is lost
+        # These count requests, so that none that is made during an upload is lost.
+        self._requested, self._completed = 1, 0
         self._expected_by = time.monotonic()  # when the transfer under way should be over
         self._outage: str | None = None
         self._failed_at = 0.0
@@ -122,10 +120,8 @@ class MirrorThread:
                         f"The mirror {self._store.url} cannot be written ({stores.describe_failure(error)}). "
                         "Training goes on, and the upload is tried again."
                     )
-                self._outage, self._completed = (
-                    stores.describe_failure(error),
-                    min(self._completed, request - 1),
-                )
+                self._outage = stores.describe_failure(error)
+                self._completed = min(self._completed, request - 1)
                 self._failed_at = time.monotonic()
                 with self._changed:
                     self._changed.wait_for(lambda: self._is_closing, retry_seconds)
@@ -223,10 +219,8 @@ class MirrorThread:
         self, checkpoint: Checkpoint, folder: str, contents: dict[str, bytes] | None
     ) -> dict[str, Any]:
         contents = contents or self._read(checkpoint)
-        if folder != stores.checkpoint_folder(
-            checkpoint.step, contents[index.CHECKSUMS]
-        ):  # it was just scored
-            raise _Outdated
+        if folder != stores.checkpoint_folder(checkpoint.step, contents[index.CHECKSUMS]):
+            raise _Outdated  # it has just been given its score
         self._begin_transfer(sum(map(len, contents.values())))
         self._store.write({f"{folder}/{name}": data for name, data in contents.items()})
         self._entries[folder] = {"step": checkpoint.step, "folder": folder, "files": sorted(contents)}
