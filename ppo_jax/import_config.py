@@ -1,4 +1,4 @@
-"""`ppo-jax import-config` converts an RL Zoo PPO entry to a config, and lists what differs."""
+"""`ppo-jax import-config` converts another trainer's PPO settings to a config, and lists what differs."""
 
 import argparse
 import sys
@@ -7,18 +7,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ppo_jax.cli import common
+from ppo_jax.config.imported import Imported
 from ppo_jax.errors import UsageError, suggest
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="ppo-jax import-config",
-        description="Turns an entry of an RL Zoo PPO hyperparameter file into a config, "
-        "and lists what differs.",
+        description="Turns an entry of an RL Zoo PPO hyperparameter file, or MuJoCo Playground's PPO "
+        "settings for a task, into a config, and lists what differs.",
         epilog="Nothing in FILE is run.",
     )
-    parser.add_argument("file", metavar="FILE", type=Path, help="a YAML file, such as RL Zoo's ppo.yml")
-    parser.add_argument("entry", metavar="ENTRY", help="the entry's name, such as LunarLander-v3")
+    parser.add_argument(
+        "file", metavar="FILE", help="a YAML file, such as RL Zoo's ppo.yml; or playground:TASK"
+    )
+    parser.add_argument("entry", metavar="ENTRY", nargs="?", help="the entry's name, such as LunarLander-v3")
     parser.add_argument(
         "-o", "--output", metavar="FILE", type=Path, help="a new file to write (default: standard output)"
     )
@@ -31,11 +34,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from ppo_jax.config.yaml import write_yaml
 
-    settings, notes = _convert(args.file, args.entry)
-    comments = [
-        "Converted from an RL Zoo entry." + " What differs:" * bool(notes),
-        *(f"- {n}" for n in notes),
-    ]
+    if args.file.startswith("playground:"):
+        origin, (settings, notes) = "Playground's PPO settings", _convert_playground(args.file, args.entry)
+    else:
+        origin, (settings, notes) = "an RL Zoo entry", _convert_rl_zoo(Path(args.file), args.entry)
+    comments = [f"Converted from {origin}." + " What differs:" * bool(notes), *(f"- {n}" for n in notes)]
     text = "".join(f"# {line}\n" for line in comments) + write_yaml(settings)
     if args.output is None:
         sys.stdout.write(text)
@@ -48,7 +51,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _convert(path: Path, name: str) -> tuple[dict[str, object], list[str]]:
+def _convert_playground(env_id: str, entry: str | None) -> Imported:
+    """Returns the settings for a task of the installed Playground, and notes on what differs."""
+    from ppo_jax.config import playground
+    from ppo_jax.envs import suites
+
+    if entry is not None:
+        raise UsageError(f"{env_id} has no entries. Leave out {entry}.")
+    task = env_id.removeprefix("playground:")
+    return playground.convert(task, *suites.adapter_for("playground", task).ppo_settings(task))
+
+
+def _convert_rl_zoo(path: Path, name: str | None) -> Imported:
     """Returns the settings for the entry `name` of a file, and notes on what differs."""
     from ppo_jax.config.foreign import rl_zoo_entries
     from ppo_jax.config.load import read_yaml_file
@@ -63,6 +77,8 @@ def _convert(path: Path, name: str) -> tuple[dict[str, object], list[str]]:
         raise UsageError(
             f"{path} has no RL Zoo entries. Each is an env's id, with its settings indented below it."
         )
+    if name is None:
+        raise UsageError(f"Name the entry of {path} to convert. {suggest('', map(shorten, names))}")
     if name not in names:
         shared = [key for key in ("default", "atari") if key in names]
         hint = f" For an env with no entry of its own, use {' or '.join(shared)}." * bool(shared)

@@ -4,6 +4,7 @@ A size that is None here is chosen by `config.resolve`, from the env and the ste
 """
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -32,7 +33,7 @@ from ppo_jax.config.section import (
     Seed,
     as_list,
 )
-from ppo_jax.config.values import SettingError, to_plain
+from ppo_jax.config.values import SettingError, merged, to_plain
 from ppo_jax.errors import suggest
 
 Schedule = Literal["constant", "linear", "cosine"]
@@ -55,6 +56,7 @@ class EnvConfig(Section):
     kwargs: dict[str, JsonValue] = {}
     params: dict[str, JsonValue] = {}
     wrappers: list[JsonValue] = []  # each `pkg.mod:Name` or `{pkg.mod:Name: {argument: value}}`
+    randomize: Flag = True
     frame_stack: Annotated[Count, Field(le=64)] = 1
     metrics: Annotated[dict[str, Reduction], BeforeValidator(_with_reductions)] = {}
     workers: Annotated[Integer, Field(ge=0)] | None = None
@@ -312,3 +314,8 @@ class Config(Section):
         network: dict[str, Any] = self.network.model_dump() | overrides.network
         ppo: dict[str, Any] = self.ppo.model_dump() | overrides.ppo
         return NetworkConfig(**network), PPOConfig(**ppo)
+
+
+def stored_config(settings: Mapping[str, Any]) -> Config:
+    """Returns the Config of a run's or a checkpoint's settings, which may lack the newer keys."""
+    return Config(**merged({"env": {"randomize": False}}, settings))

@@ -62,6 +62,9 @@ class Env(abc.ABC):
     default_params: Mapping[str, Any] = {}
 
     _constructed_with: tuple[tuple[Any, ...], dict[str, Any]]
+    # A suite's adapter sets these: the default of `network.critic_only`, and whether `env.randomize` applies.
+    _critic_only: tuple[str, ...] = ()
+    _is_randomized: bool = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # A run started from Python records these, so that other commands can build the same env.

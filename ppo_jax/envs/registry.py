@@ -1,6 +1,7 @@
 """This module turns the `env` settings into an `EnvFactory`, for each kind of env id."""
 
 import dataclasses
+import functools
 import inspect
 import re
 import sys
@@ -52,6 +53,8 @@ def env_factory(
             raise UsageError(f"env.id is not set. {suggest('', BUILT_IN)} {_OWN_ENV}")
         kind, place, name = _parse(address)
         constructor = kind.find(place, name)
+        if address.startswith("playground:"):
+            constructor = functools.partial(constructor, settings.randomize)
     if isinstance(constructor, Registered):
         address = registered.PREFIX + constructor.name
     factory = EnvFactory.of(constructor, address, label or env_name(str(settings.id)), settings, lessons)

@@ -26,6 +26,7 @@ _METADATA_KEYS = {
     "kwargs": "env_kwargs",
     "params": "env_params",
     "wrappers": "env_wrappers",
+    "randomize": "env_randomize",
     "max_episode_steps": "max_episode_steps",
 }
 
@@ -113,7 +114,7 @@ def _settings_of_model(policy: OnnxPolicy, named_id: str | None) -> dict[str, An
             f"The model expects the wrapper {untrusted[0]!r}. If you trust that code, give --env a config "
             "file that lists env.wrappers, such as the run's config.yaml."
         )
-    return stored | {"id": named_id or trained_in}
+    return {"randomize": False} | stored | {"id": named_id or trained_in}
 
 
 def with_floats(stored: Any) -> Any:

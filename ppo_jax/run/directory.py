@@ -12,7 +12,7 @@ from typing import Any
 import filelock
 
 from ppo_jax.config.load import dump_config
-from ppo_jax.config.schema import Config
+from ppo_jax.config.schema import Config, stored_config
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.run import index
 from ppo_jax.run.index import Checkpoint
@@ -85,7 +85,7 @@ class RunDirectory:
 
     def config(self) -> Config:
         """Returns the run's resolved settings."""
-        return Config(**self.record["settings"])
+        return stored_config(self.record["settings"])
 
     def save(self, **changes: Any) -> None:
         """Updates run.json, and config.yaml if the settings change. The caller must hold the lock."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from ppo_jax.config.schema import Config, EvalConfig
+from ppo_jax.config.schema import Config, EvalConfig, stored_config
 from ppo_jax.errors import UsageError
 from ppo_jax.spaces import BehaviorSpec
 from ppo_jax.utils import files
@@ -112,7 +112,7 @@ class Checkpoint:
 
     def config(self) -> Config:
         """Returns the resolved settings with which it was trained."""
-        return Config(**self.record["settings"])
+        return stored_config(self.record["settings"])
 
     def specs(self) -> dict[str, BehaviorSpec]:
         """Returns the spaces of each behavior."""

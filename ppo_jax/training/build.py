@@ -15,6 +15,7 @@ from ppo_jax.algo.ppo import PPO
 from ppo_jax.algo.self_play import SelfPlay, self_play_behavior
 from ppo_jax.backends.base import Workload
 from ppo_jax.backends.select import previous_choice, select_backend
+from ppo_jax.config.defaults import with_env_defaults
 from ppo_jax.config.resolve import EnvShape, resolve
 from ppo_jax.config.schema import Config
 from ppo_jax.demos import dataset
@@ -129,7 +130,7 @@ def env_mesh(env: TrainingEnv, config: Config) -> EnvMesh:
 
 def make_policies(env: TrainingEnv, config: Config) -> dict[str, Policy]:
     """Returns each behavior's policy."""
-    policies = {}
+    policies, config = {}, with_env_defaults(config, env.traits())
     for name, spec in env.splitter.specs.items():
         network, ppo = config.for_behavior(name)
         dtype = devices.compute_dtype(config)
@@ -142,10 +143,9 @@ def resolve_config(
 ) -> Config:
     """Returns the config with a value for every setting that follows the env or the budget."""
     lengths = {name: policy.sequence_length for name, policy in policies.items()}
-    on_host = isinstance(env, HostTrainingEnv)
-    return resolve(
-        config, EnvShape(lengths, env.max_episode_steps, on_host, env.splitter.agents, device_count)
-    )
+    traits = env.traits()
+    shape = EnvShape(lengths, env.max_episode_steps, traits.on_host, env.splitter.agents, device_count)
+    return resolve(with_env_defaults(config, traits), shape)
 
 
 def traced_inputs(

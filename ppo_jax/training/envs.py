@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from ppo_jax.config.defaults import EnvTraits
 from ppo_jax.config.schema import Config
 from ppo_jax.envs.base import Env
 from ppo_jax.envs.behaviors import BehaviorSplitter
@@ -24,6 +25,7 @@ from ppo_jax.envs.params import resolve_params
 from ppo_jax.envs.source import EnvSource
 from ppo_jax.envs.vector import VectorEnv
 from ppo_jax.errors import UsageError, suggest
+from ppo_jax.policy.actions import ActionLayout
 from ppo_jax.run.callbacks import CALLBACK_PREFIX
 from ppo_jax.training.rows import scored_behaviors
 from ppo_jax.utils.json import array_to_json
@@ -53,6 +55,13 @@ class TrainingEnv:
         """Returns the env for another run of the same program, whose `env.params` may differ."""
         return self
 
+    def traits(self) -> EnvTraits:
+        """Returns what the defaults of a run in this env depend on."""
+        layouts = [ActionLayout(spec.action_space) for spec in self.splitter.specs.values()]
+        is_continuous = not any(layout.branches for layout in layouts)
+        size = max(layout.size for layout in layouts) if is_continuous else 0
+        return EnvTraits(self.splitter.on_host, size, self.max_episode_steps)
+
 
 @dataclass(frozen=True)
 class JaxTrainingEnv(TrainingEnv):
@@ -71,6 +80,9 @@ class JaxTrainingEnv(TrainingEnv):
         _check_eval_metric(config, self.splitter)
         params = resolve_params(self.plain.env, config.env.params)
         return dataclasses.replace(self, params=params, metadata=_jax_metadata(self.plain, params))
+
+    def traits(self) -> EnvTraits:
+        return dataclasses.replace(super().traits(), critic_only=self.plain.env._critic_only)
 
 
 @dataclass(frozen=True)
@@ -146,6 +158,7 @@ def _jax_metadata(vector: VectorEnv, params: Mapping[str, np.ndarray]) -> dict[s
     dt, limit = vector.env.dt, vector.max_episode_steps
     return {
         "env_params": {name: array_to_json(value) for name, value in params.items()},
+        **({"env_randomize": True} if vector.env._is_randomized else {}),
         "dt": None if dt is None else float(dt),
         "max_episode_steps": None if limit is None else int(limit),
     }

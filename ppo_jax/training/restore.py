@@ -6,7 +6,7 @@ import threading
 import time
 from pathlib import Path
 
-from ppo_jax.config.schema import Config
+from ppo_jax.config.schema import stored_config
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.run import directory
 from ppo_jax.run.directory import RunDirectory
@@ -58,7 +58,7 @@ def restore_from_mirror(request: RunRequest) -> bool:
             directory.check_vacant(path)
         try:
             resume.check_continues(
-                request, Config(**record["settings"]), record, f"the run in the mirror {url}"
+                request, stored_config(record["settings"]), record, f"the run in the mirror {url}"
             )
         except UsageError as refusal:  # another directory would meet the same mirror
             raise UsageError(str(refusal).replace("another --run-dir", "another checkpoint.mirror")) from None

@@ -15,7 +15,14 @@ from ppo_jax.training import env_advice, env_changes
 from ppo_jax.training.request import RunRequest
 from ppo_jax.utils.units import format_count
 
-_TASK_SETTINGS = ("env.id", "env.kwargs", "env.params", "env.wrappers", "env.max_episode_steps")
+_TASK_SETTINGS = (
+    "env.id",
+    "env.randomize",
+    "env.kwargs",
+    "env.params",
+    "env.wrappers",
+    "env.max_episode_steps",
+)
 
 
 @dataclass
@@ -73,6 +80,13 @@ def make_plan(request: RunRequest) -> ResumePlan:
         _continue(plan, request, parent, plan.start.record, plan.start.path)
     elif path := sources["init_from"]:
         plan.init_checkpoint = directory.find_checkpoint(path)
+        network = plan.config.network
+        if (
+            "critic_only" not in network.model_fields_set
+            and not plan.init_checkpoint.config().network.critic_only
+        ):
+            # The env's default would give the actor fewer inputs than the checkpoint has weights for.
+            plan.config = changes.with_settings(plan.config, {"network": {"critic_only": []}})
     return plan
 
 

@@ -8,8 +8,9 @@ import math
 import re
 import statistics
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+from ppo_jax.config.imported import Imported
 from ppo_jax.config.load import validate_config
 from ppo_jax.config.resolve import MAX_BATCH
 from ppo_jax.config.rl_zoo.env import env_section
@@ -31,6 +32,7 @@ _SCHEDULED = {"learning_rate": ("learning_rate", 3e-4), "clip": ("clip_range", 0
 _ZOO_KEYS = {setting: zoo_key for setting, (zoo_key, _) in (_RENAMED | _SCHEDULED).items()} | {
     "log_std_init": "policy_kwargs",
     "seed": "seed",
+    "value_clip": "clip_range_vf",
 }
 
 _MAX_CORRELATION = 0.99
@@ -43,21 +45,13 @@ _OTHER_ALGORITHMS_KEYS = {
     *("use_rms_prop", "n_delta", "cg_max_steps", "n_critic_updates"),
 }
 
-_HARMLESS = {"clip_range_vf": None, "callback": None, "vec_env_wrapper": None}
+_HARMLESS = {"callback": None, "vec_env_wrapper": None}
 _REASONS = {
-    "clip_range_vf": "Set ppo.value_clip, which is in units of the reward scale.",
     "callback": "Callbacks are passed to ppo_jax.Trainer, in Python.",
     "vec_env_wrapper": "Wrappers apply to single envs: see env.wrappers.",
     "device": "jax chooses the device.",
     "tensorboard_log": "TensorBoard's logs go in the run's directory.",
 }
-
-
-class Imported(NamedTuple):
-    """An Imported is the result of converting one entry."""
-
-    settings: dict[str, Any]
-    notes: list[str]  # one line for each thing that was left out or changed
 
 
 def convert(
@@ -91,7 +85,9 @@ def convert(
     for setting, (key, default) in _SCHEDULED.items():
         ppo[setting], ppo[f"{setting}_schedule"] = _convert_schedule(entry, key, default)
     ppo |= {setting: entry.take(key, default) for setting, (key, default) in _RENAMED.items()}
-    ppo |= _convert_normalization(entry) | _convert_sde(entry, ppo["rollout_steps"])
+    ppo |= (
+        _convert_value_clip(entry) | _convert_normalization(entry) | _convert_sde(entry, ppo["rollout_steps"])
+    )
     ppo["normalize_reward"] |= clips_rewards  # or a game's raw score would swamp the policy's loss
     entry.finish(_HARMLESS, _REASONS)
 
@@ -172,7 +168,7 @@ def _convert_batch(entry: Entry, num_envs: int, memory: dict[str, Any] | None) -
     }
 
 
-def _convert_schedule(entry: Entry, key: str, default: float) -> tuple[Any, str]:
+def _convert_schedule(entry: Entry, key: str, default: float | None) -> tuple[Any, str]:
     """Returns the initial value and the schedule, from a number or from text such as `lin_3e-4`."""
     value = entry.take(key, default)
     if not isinstance(value, str):
@@ -181,6 +177,19 @@ def _convert_schedule(entry: Entry, key: str, default: float) -> tuple[Any, str]
         return float(value.removeprefix("lin_")), "linear" if value.startswith("lin_") else "constant"
     except ValueError:
         raise entry.error(key, value, "Give a number, or lin_3e-4 for one that falls to zero.") from None
+
+
+def _convert_value_clip(entry: Entry) -> dict[str, Any]:
+    value, schedule = _convert_schedule(entry, "clip_range_vf", None)
+    if value is None or (isinstance(value, int | float) and value < 0):  # RL Zoo's other way to turn it off
+        return {}
+    entry.note(
+        "clip_range_vf",
+        value,
+        "the loss is the larger of the clipped and the unclipped error, and not the clipped one alone."
+        + " The range stays constant." * (schedule != "constant"),
+    )
+    return {"value_clip": value}
 
 
 def _convert_normalization(entry: Entry) -> dict[str, bool]:

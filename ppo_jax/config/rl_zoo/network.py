@@ -11,10 +11,9 @@ _POLICIES = {f"{kind}{cell}Policy": (cnn, bool(cell)) for kind, cnn in _CNN.item
 _ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "ELU": "elu", "SiLU": "swish"}
 _NEAREST_ACTIVATIONS = {"GELU": "swish", "Mish": "swish", "LeakyReLU": "relu", "ReLU6": "relu", "SELU": "elu"}
 
-_HARMLESS = {"ortho_init": True, "normalize_images": True, "squash_output": False, "n_lstm_layers": 1}
+_HARMLESS = {"ortho_init": True, "normalize_images": True, "n_lstm_layers": 1}
 _REASONS = {
     "ortho_init": "Layers always start orthogonal.",
-    "squash_output": "Actions are clipped to their bounds, unless you set network.squash.",
     "n_lstm_layers": "The memory has one layer.",
     "features_extractor_class": "Write it in flax, and name it in network.encoder.",
     "features_extractor_kwargs": "An encoder of your own takes network.encoder_kwargs.",
@@ -35,12 +34,12 @@ def network_section(entry: Entry) -> dict[str, Any]:
     cnn, recurrent = _POLICIES.get(policy, _POLICIES["MultiInputPolicy"])
 
     options = entry.take_part("policy_kwargs")
-    hidden = _convert_net_arch(options, default=[] if cnn == "nature" else [64, 64])
+    hidden, critic_hidden = _convert_net_arch(options, default=[] if cnn == "nature" else [64, 64])
     shares_cnn = options.take_flag("share_features_extractor", True) and cnn == "nature"
     if policy.startswith("MultiInput") and policy in _POLICIES:
         entry.note("policy", policy, "for any image, the actor and the critic each get a CNN of their own.")
-    if shares_cnn and hidden:
-        options.note("net_arch", hidden, "the actor and the critic share these layers, as well as the CNN.")
+    if shares_cnn and (hidden or critic_hidden):
+        options.note("net_arch", hidden, "the critic shares the actor's layers, as well as the CNN.")
     network = {
         "hidden": hidden,
         "activation": _convert_activation(options),
@@ -48,6 +47,10 @@ def network_section(entry: Entry) -> dict[str, Any]:
         "cnn": cnn,
         "log_std_init": options.take("log_std_init", 0.0),
     }
+    if critic_hidden != hidden and not shares_cnn:
+        network["critic_hidden"] = critic_hidden
+    if options.take_flag("squash_output", False):
+        network["squash"] = True
     if recurrent:
         network["memory"] = {"cell": "lstm", "size": options.take_count("lstm_hidden_size", 256)}
         entry.note("policy", policy, "the LSTM comes after the hidden layers, not before them.")
@@ -57,12 +60,13 @@ def network_section(entry: Entry) -> dict[str, Any]:
     return network
 
 
-def _convert_net_arch(options: Entry, default: list[int]) -> list[int]:
+def _convert_net_arch(options: Entry, default: list[int]) -> tuple[list[int], list[int]]:
+    """Returns the widths of the actor's layers, and of the critic's."""
     net_arch = options.take("net_arch")
     shared: list[Any]
     match net_arch:
         case None:
-            return default
+            return default, default
         case dict():
             shared, separate = [], net_arch
         case [*shared, dict() as separate]:  # the form of Stable-Baselines3 before 1.8
@@ -76,11 +80,11 @@ def _convert_net_arch(options: Entry, default: list[int]) -> list[int]:
     )
     if not are_widths or not set(separate) <= {"pi", "vf"}:
         raise options.error("net_arch", net_arch, "Write it as [64, 64] or dict(pi=[64, 64], vf=[64, 64]).")
-    if shared or actor != critic:
+    if shared:
         options.note(
-            "net_arch", net_arch, "the actor and the critic each get their own copy of the actor's layers."
+            "net_arch", net_arch, "the actor and the critic each get their own copy of the shared layers."
         )
-    return shared + actor
+    return shared + actor, shared + critic
 
 
 def _convert_activation(options: Entry) -> str:

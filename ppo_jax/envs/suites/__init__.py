@@ -10,6 +10,7 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable, Collection, Iterable
+from types import ModuleType
 
 from ppo_jax.envs.base import Env
 from ppo_jax.errors import UsageError, suggest
@@ -21,6 +22,11 @@ PACKAGES = {"gymnax": "gymnax", "brax": "brax", "playground": "mujoco_playground
 
 def find(suite: str, task: str) -> Callable[..., Env]:
     """Returns the constructor of the env `suite:task`, which takes `env.kwargs`."""
+    return functools.partial(adapter_for(suite, task).make, task)
+
+
+def adapter_for(suite: str, task: str) -> ModuleType:
+    """Returns a suite's adapter. Raises UsageError unless the suite is installed and has the task."""
     install = f"pip install 'ppo-jax[{suite}]'"
     try:
         adapter = importlib.import_module(f"{__name__}.{suite}")
@@ -33,7 +39,7 @@ def find(suite: str, task: str) -> Callable[..., Env]:
         raise UsageError(f"{failure}\nTo get versions that work together, run: {install}") from error
     if task not in adapter.tasks():
         raise UsageError(f"{suite} has no env {task or 'without a name'}. {suggest(task, adapter.tasks())}")
-    return functools.partial(adapter.make, task)
+    return adapter
 
 
 def constructor_arguments(cls: type) -> list[str]:

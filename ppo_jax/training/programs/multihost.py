@@ -110,7 +110,7 @@ class Leader(_Process):
         """Has the followers build and compile the same program."""
         sources = {"start": plan.start, "init_checkpoint": plan.init_checkpoint}
         paths = {key: str(checkpoint.path.absolute()) for key, checkpoint in sources.items() if checkpoint}
-        self.broadcast("prepare", settings=plan.config.model_dump(), paths=paths)
+        self.broadcast("prepare", settings=plan.config.model_dump(exclude_unset=True), paths=paths)
 
     def end(self, outcome: Result | BaseException) -> None:
         """Has the followers return the same result, or raise the same error."""

@@ -3,14 +3,18 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnxruntime
 import pytest
 
-from ppo_jax import UsageError
+import ppo_jax as pj
+from ppo_jax import UsageError, import_config
 from ppo_jax.config.schema import EnvConfig
 from ppo_jax.envs.checker import quick_check
 from ppo_jax.envs.registry import make_env
 from ppo_jax.envs.suites import PACKAGES
 from ppo_jax.envs.vector import VectorEnv
+from ppo_jax.inference.env_config import env_settings
+from ppo_jax.run.directory import RunDirectory
 
 pytestmark = pytest.mark.filterwarnings("ignore:Brax System")
 
@@ -123,3 +127,77 @@ def test_the_picture_follows_the_state(id):
 def test_bad_settings_are_named(id, kwargs, words):
     with pytest.raises(UsageError, match=words):
         make(id, **kwargs)
+
+
+def heavier_pole(model, keys):
+    """A domain randomizer in Playground's form, which scales the pole's mass by 1 to 50."""
+    scales = jax.vmap(lambda key: jax.random.uniform(key, minval=1, maxval=50))(keys)
+    masses = jax.vmap(lambda scale: model.body_mass.at[-1].multiply(scale))(scales)
+    axes = jax.tree.map(lambda leaf: None, model).tree_replace({"body_mass": 0})
+    return model.tree_replace({"body_mass": masses}), axes
+
+
+@pytest.fixture
+def robot(monkeypatch):
+    """The id of a task that needs no download: a cartpole with a randomizer and a privileged state."""
+    pytest.importorskip("mujoco_playground", reason="needs the extra: pip install 'ppo-jax[playground]'")
+    from mujoco_playground import locomotion
+    from mujoco_playground._src import mjx_env
+    from mujoco_playground._src.dm_control_suite import cartpole
+
+    class Robot(cartpole.Balance):
+        def __init__(self, config, config_overrides):
+            super().__init__(False, False, config, config_overrides)
+
+        def _get_obs(self, data, info):
+            return {"state": super()._get_obs(data, info), "privileged_state": self.mjx_model.body_mass[-1:]}
+
+    monkeypatch.setattr(mjx_env, "ensure_menagerie_exists", lambda: None)
+    monkeypatch.setitem(locomotion._envs, "Robot", Robot)
+    monkeypatch.setitem(locomotion._cfgs, "Robot", cartpole.default_config)
+    monkeypatch.setitem(locomotion._randomizer, "Robot", heavier_pole)
+    return "playground:Robot"
+
+
+def test_each_episode_steps_in_its_own_model_as_under_playgrounds_wrapper(robot):
+    from mujoco_playground import registry
+    from mujoco_playground._src.wrapper import BraxDomainRandomizationVmapWrapper
+
+    env, keys, actions = make(robot), jax.random.split(KEY, 3), jnp.ones((3, 1))
+    states, _ = jax.vmap(env.reset, (0, None))(keys, {})
+    _, time_steps = jax.vmap(env.step, (0, 0, 0, None))(keys, states, actions, {})
+
+    model_keys, reset_keys = jax.vmap(jax.random.split, out_axes=1)(jax.random.key_data(keys))
+    task = registry.load("Robot", config_overrides={"impl": "jax"})
+    reference = BraxDomainRandomizationVmapWrapper(task, lambda model: heavier_pole(model, model_keys))
+    expected = jax.jit(lambda: reference.step(reference.reset(reset_keys), actions))().obs
+    np.testing.assert_allclose(time_steps.obs["state"], expected["state"], atol=1e-5)
+    np.testing.assert_allclose(time_steps.obs["privileged_state"], expected["privileged_state"], rtol=1e-6)
+    assert len(np.unique(expected["privileged_state"])) == 3
+    assert np.ptp(expected["state"][:, -2]) > 0.01  # the cart's velocity depends on the pole's mass
+
+    nominal = make_env(EnvConfig(id=robot, randomize=False))
+    assert nominal.reset(KEY, {})[1].obs["privileged_state"] == pytest.approx(0.1)
+
+
+def test_the_id_alone_gives_a_privileged_critic_and_a_model_that_needs_no_privilege(robot, tmp_path):
+    config = pj.Config(total_steps=512, env={"id": robot, "max_episode_steps": 8}, eval={"episodes": 2})
+    pj.Trainer(config, run_dir=tmp_path, stop_at_step=256).run()
+    assert pj.Trainer(config, run_dir=tmp_path).run().status == "finished"
+    assert RunDirectory.open(tmp_path).config().network.critic_only == ["privileged_state"]
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    assert not any("privileged" in x.name for x in session.get_inputs())
+    model = tmp_path / "policy.onnx"
+    assert env_settings(model, pj.load_policy(model), None).randomize
+
+
+def test_import_config_converts_playgrounds_settings_for_every_task(tmp_path):
+    pytest.importorskip("mujoco_playground", reason="needs the extra: pip install 'ppo-jax[playground]'")
+    from ppo_jax.envs.suites.playground import tasks
+
+    for task in tasks():
+        assert import_config.main([f"playground:{task}", "-o", str(tmp_path / f"{task}.yaml")]) == 0
+        assert "left out" not in (tmp_path / f"{task}.yaml").read_text()
+    config = pj.load_config(tmp_path / "Go1JoystickFlatTerrain.yaml")
+    assert (config.total_steps, config.env.num_envs, config.ppo.rollout_steps) == (200_000_000, 8192, 20)
+    assert (config.network.hidden, config.network.critic_only) == ([512, 256, 128], ["privileged_state"])
