@@ -34,7 +34,7 @@ def tasks() -> list[str]:
     return [task for category, _ in _PPO_SETTINGS for task in category.ALL_ENVS]
 
 
-def make(task: str, randomize: bool, /, **kwargs: Any) -> Env:
+def make(task: str, randomize: bool = True, /, **kwargs: Any) -> Env:
     return PlaygroundEnv(task, kwargs, randomize)
 
 
