@@ -1,14 +1,19 @@
 """This module gives the settings that a user left out the defaults that suit the env.
 
-The rule reads the env's spaces and time limit, and never its name. A stored run has a value for every
-setting, so none of this applies to it. `bench.defaults` measures the rule, which docs/settings.md states.
+The rule reads the env's spaces, its time limit and the budget, and never its name. A stored run has a value
+for every setting, so none of this applies to it. `bench.defaults` measures the rule, which docs/settings.md
+states.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from ppo_jax.config.schema import Config
 from ppo_jax.config.values import merged
+
+_ENTROPY_COEF = Config().ppo.entropy_coef
+_LONG_HORIZON = {"gamma": 0.999, "gae_lambda": 0.995}  # they go together: giving one leaves both alone
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,22 @@ class EnvTraits:
 
 def with_env_defaults(config: Config, env: EnvTraits) -> Config:
     """Returns the config with the env's defaults for the settings that it does not give."""
-    defaults: dict[str, Any] = {}
+    settings = config.model_dump(exclude_unset=True)
+    network: dict[str, Any] = {}
+    ppo: dict[str, Any] = {}
     if env.critic_only and not config.network.shared:
-        defaults["network"] = {"critic_only": list(env.critic_only)}
-    return Config(**merged(defaults, config.model_dump(exclude_unset=True)))
+        network["critic_only"] = list(env.critic_only)
+    if env.on_host and env.continuous_actions > 1:
+        # The noise's variance and its entropy are sums over the actions. These keep both sums as for one.
+        network["log_std_init"] = round(-math.log(env.continuous_actions) / 2, 3)
+        ppo["entropy_coef"] = _ENTROPY_COEF / env.continuous_actions
+    if _affords_long_horizon(config, env) and not _LONG_HORIZON.keys() & settings.get("ppo", {}).keys():
+        ppo |= _LONG_HORIZON
+    return Config(**merged({"network": network, "ppo": ppo}, settings))
+
+
+def _affords_long_horizon(config: Config, env: EnvTraits) -> bool:
+    """Returns whether episodes are long, and few actions and many steps offset a long horizon's variance."""
+    has_few_actions = 1 <= env.continuous_actions <= 2
+    has_long_episodes = (env.max_episode_steps or 0) >= 1000
+    return env.on_host and has_few_actions and has_long_episodes and config.total_steps >= 1_000_000
