@@ -1,6 +1,7 @@
 """Finds the usual mistakes in a custom env, and says how to fix each."""
 
 import argparse
+import contextlib
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -43,11 +44,14 @@ def _check_env(settings: "EnvConfig", steps: int, seed: int) -> "list[EnvFinding
     """Builds the env, and runs the checker for its kind: JAX or host."""
     from ppo_jax.envs import checker, registry
     from ppo_jax.envs.base import Env
+    from ppo_jax.envs.batched.vector import NotSingle
     from ppo_jax.envs.checker import host as host_checker
     from ppo_jax.envs.params import resolve_params
 
     try:
         env = registry.make_env(settings)
+    except NotSingle:
+        return host_checker.check_batched(settings, steps, seed)
     except checker.EnvCheckError as error:  # building a multi-agent env already traces it
         return [checker.EnvFinding("error", problem) for problem in error.problems]
     if not isinstance(env, Env):
@@ -68,13 +72,15 @@ def _check_training(config: "Config", is_config_file: bool) -> "list[EnvFinding]
 
     source, warnings = EnvSource(), list[str]()
     try:
-        with muted(warnings.append):
-            check_training(env := open_env(source, config), config)
+        with muted(warnings.append), contextlib.closing(open_env(source, config)) as env:
+            check_training(env, config)
     except UsageError as error:
         if is_config_file:
             raise
         return [EnvFinding("error", str(error))]
-    warnings += env_advice.warnings(env, config, source.identity(config))
+    warnings += env_advice.warnings(
+        env, config, None if "env_batched" in env.metadata else source.identity(config)
+    )
     return [EnvFinding("warning", text) for text in warnings]
 
 

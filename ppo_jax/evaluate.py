@@ -7,9 +7,14 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ppo_jax.cli import common
+from ppo_jax.errors import UsageError
+
+if TYPE_CHECKING:
+    from ppo_jax.config.schema import EnvConfig
+    from ppo_jax.export.runtime import OnnxPolicy
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -20,6 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--against", metavar="WHO", help="the other agents: random, a step of this run, a run or a model")
     add("--video", type=Path, metavar="FILE", help="also record one episode, as .gif or .mp4")
     add("--compare", action="store_true", help="also play the checkpoint; exit status 1 if the two differ")
+    add("--time-scale", type=float, metavar="X", help="for a game; default: 1, which is real time")
     return parser
 
 
@@ -54,6 +60,8 @@ def _as_text(report: dict[str, Any]) -> str:
             lines.append(f"They agree at every step, to within {compared['largest_error']:.1g}.")
     if "eval_params" in report:
         lines.append(f"The episodes had eval.params: {json.dumps(report['eval_params'])}.")
+    if "time_scale" in report:
+        lines.append(f"The game ran at time scale {report['time_scale']:g}.")
     if "video" in report:
         lines.append(f"Wrote {report['video']}")
     return "\n".join(lines)
@@ -70,20 +78,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _evaluate(args: argparse.Namespace) -> int:
-    import onnxruntime
-
     from ppo_jax.inference.load import default_policy
     from ppo_jax.utils.console import info
     from ppo_jax.utils.json import json_safe
 
     policy = default_policy(args.source, args.step, args.behavior)
 
-    from ppo_jax.inference import scores, video
-    from ppo_jax.inference.actors import Players
-    from ppo_jax.inference.env_config import env_settings, eval_params
-    from ppo_jax.inference.envs import EpisodeEnv, open_episode_env
-    from ppo_jax.inference.players import has_random_player, model_players
-    from ppo_jax.run.directory import RunDirectory
+    from ppo_jax.envs.batched.vector import NotSingle
+    from ppo_jax.inference import batched, video
+    from ppo_jax.inference.env_config import env_settings
     from ppo_jax.utils import devices
 
     devices.use_cpu()
@@ -92,6 +95,56 @@ def _evaluate(args: argparse.Namespace) -> int:
     settings = env_settings(
         args.source, policy, args.env, [x for x in args.overrides if not x.startswith("eval.params")]
     )
+    is_overridden = any(word.startswith("env.kwargs.time_scale=") for word in args.overrides)
+    if args.time_scale is not None or (batched.has_time_scale(settings) and not is_overridden):
+        settings = batched.at_time_scale(settings, 1.0 if args.time_scale is None else args.time_scale)
+    try:
+        figures = _play_episode_env(args, policy, settings)
+    except NotSingle:
+        figures = _play_batched_env(args, policy, settings)
+    report = {"step": policy.step, **figures}
+    info(json.dumps(json_safe(report)) if args.json else _as_text(report))
+    return 1 if args.compare and report["compare"]["first_difference"] else 0
+
+
+def _play_batched_env(
+    args: argparse.Namespace, policy: "OnnxPolicy", settings: "EnvConfig"
+) -> dict[str, Any]:
+    import onnxruntime
+
+    from ppo_jax.inference import batched, scores
+    from ppo_jax.inference.load import default_policy
+    from ppo_jax.inference.players import policies_by_behavior
+
+    flags = {"--video": args.video, "--compare": args.compare, "--against": args.against}
+    flags["eval.params"] = any(word.startswith("eval.params") for word in args.overrides)
+    if unusable := [flag for flag, value in flags.items() if value]:
+        raise UsageError(
+            f"{unusable[0]} needs a single env, and this one is batched. Leave it out, or give --env."
+        )
+    seed = 1 if args.seed is None else args.seed
+    onnxruntime.set_seed(seed)  # a model is seeded as it loads
+    step = policy.step if os.path.isdir(os.path.expanduser(args.source)) else None
+    policies = policies_by_behavior(args.source, default_policy(args.source, step, args.behavior))
+    with contextlib.closing(batched.open_batched_env(settings, seed)) as env:
+        player = batched.BatchedPlayer(env, policies, seed)
+        figures = scores.score_batched(player, policy.metadata["behavior"], args.episodes, args.sample)
+    return figures | {"seed": seed} | ({"time_scale": env.time_scale} if env.time_scale else {})
+
+
+def _play_episode_env(
+    args: argparse.Namespace, policy: "OnnxPolicy", settings: "EnvConfig"
+) -> dict[str, Any]:
+    import onnxruntime
+
+    from ppo_jax.inference import scores, video
+    from ppo_jax.inference.actors import Players
+    from ppo_jax.inference.env_config import eval_params
+    from ppo_jax.inference.envs import EpisodeEnv, open_episode_env
+    from ppo_jax.inference.load import default_policy
+    from ppo_jax.inference.players import has_random_player, model_players
+    from ppo_jax.run.directory import RunDirectory
+
     is_run = os.path.isdir(os.path.expanduser(args.source))
     in_training = RunDirectory.open(args.source).config().eval if is_run else None
     sampled = eval_params(in_training, args.env, args.overrides)
@@ -131,9 +184,7 @@ def _evaluate(args: argparse.Namespace) -> int:
         figures = scores.score(env, make_players(env), args.episodes, seed, args.sample)
     if "wins" in figures:
         extras["against"] = args.against or "random"
-    report = {"step": policy.step, **figures, **extras}
-    info(json.dumps(json_safe(report)) if args.json else _as_text(report))
-    return 1 if args.compare and report["compare"]["first_difference"] else 0
+    return figures | extras
 
 
 if __name__ == "__main__":

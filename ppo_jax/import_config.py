@@ -3,25 +3,25 @@
 import argparse
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from ppo_jax.cli import common
 from ppo_jax.config.imported import Imported
+from ppo_jax.config.values import Key, SettingError, shorten
 from ppo_jax.errors import UsageError, suggest
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="ppo-jax import-config",
-        description="Turns an entry of an RL Zoo PPO hyperparameter file, or MuJoCo Playground's PPO "
-        "settings for a task, into a config, and lists what differs.",
+        description="Turns a config of Unity ML-Agents, an entry of an RL Zoo PPO hyperparameter file, or "
+        "MuJoCo Playground's PPO settings for a task, into a config, and lists what differs.",
         epilog="Nothing in FILE is run.",
     )
-    parser.add_argument(
-        "file", metavar="FILE", help="a YAML file, such as RL Zoo's ppo.yml; or playground:TASK"
-    )
-    parser.add_argument("entry", metavar="ENTRY", nargs="?", help="the entry's name, such as LunarLander-v3")
+    parser.add_argument("file", metavar="FILE", help="a YAML file of ML-Agents or RL Zoo; or playground:TASK")
+    parser.add_argument("entry", metavar="ENTRY", nargs="?", help="RL Zoo's entry, such as LunarLander-v3")
     parser.add_argument(
         "-o", "--output", metavar="FILE", type=Path, help="a new file to write (default: standard output)"
     )
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.file.startswith("playground:"):
         origin, (settings, notes) = "Playground's PPO settings", _convert_playground(args.file, args.entry)
     else:
-        origin, (settings, notes) = "an RL Zoo entry", _convert_rl_zoo(Path(args.file), args.entry)
+        origin, (settings, notes) = _convert_file(Path(args.file), args.entry)
     comments = [f"Converted from {origin}." + " What differs:" * bool(notes), *(f"- {n}" for n in notes)]
     text = "".join(f"# {line}\n" for line in comments) + write_yaml(settings)
     if args.output is None:
@@ -62,16 +62,48 @@ def _convert_playground(env_id: str, entry: str | None) -> Imported:
     return playground.convert(task, *suites.adapter_for("playground", task).ppo_settings(task))
 
 
-def _convert_rl_zoo(path: Path, name: str | None) -> Imported:
-    """Returns the settings for the entry `name` of a file, and notes on what differs."""
-    from ppo_jax.config.foreign import rl_zoo_entries
+def _convert_file(path: Path, entry: str | None) -> tuple[str, Imported]:
+    """Returns what kind of file it is, and its conversion."""
+    from ppo_jax.config.foreign import is_ml_agents
     from ppo_jax.config.load import read_yaml_file
-    from ppo_jax.config.rl_zoo import convert
-    from ppo_jax.config.values import SettingError, shorten
 
     if path.suffix == ".py":
         raise UsageError(f"{path} is Python, which this command never runs. Write the entry as YAML.")
-    entries, lines = read_yaml_file(path)
+    written, lines = read_yaml_file(path)
+    if is_ml_agents(written):
+        return "a config of ML-Agents", _convert_ml_agents(path, written, lines, entry)
+    return "an RL Zoo entry", _convert_rl_zoo(path, written, lines, entry)
+
+
+def _convert_ml_agents(
+    path: Path, written: dict[str, Any], lines: Mapping[Key, int], entry: str | None
+) -> Imported:
+    from ppo_jax.config.foreign import is_older_ml_agents
+    from ppo_jax.config.ml_agents.convert import convert
+
+    if entry is not None:
+        raise UsageError(f"A config of ML-Agents is converted whole. Leave out {entry}.")
+    if is_older_ml_agents(written):
+        raise UsageError(
+            f"{path} is in the format of ML-Agents before Release 3. Upgrade it first, with ML-Agents' "
+            "mlagents.trainers.upgrade_config."
+        )
+    try:
+        return convert(written)
+    except SettingError as error:
+        line = next(
+            (lines[error.key[:n]] for n in range(len(error.key), 0, -1) if error.key[:n] in lines), None
+        )
+        raise UsageError(f"{path}{f', line {line}' if line else ''}: {error}") from None
+
+
+def _convert_rl_zoo(
+    path: Path, entries: dict[str, Any], lines: Mapping[Key, int], name: str | None
+) -> Imported:
+    """Returns the settings for the entry `name` of a file, and notes on what differs."""
+    from ppo_jax.config.foreign import rl_zoo_entries
+    from ppo_jax.config.rl_zoo import convert
+
     names = list(rl_zoo_entries(entries))
     if not {"n_timesteps", "policy", "total_steps"}.isdisjoint(entries) or not names:
         raise UsageError(

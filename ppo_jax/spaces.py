@@ -100,6 +100,16 @@ def dtype_of(leaf: Leaf) -> np.dtype:
     return np.dtype(np.uint8 if leaf.dtype == np.uint8 else np.float32)
 
 
+def in_space(leaf: Leaf, output: Any) -> Any:
+    """Returns a model's action, which is float32 or int64, as a value that `leaf.contains`."""
+    if not isinstance(leaf, Box):
+        return output if output.dtype == leaf.dtype else output.astype(leaf.dtype)
+    if output.dtype != leaf.dtype:  # a float64 bound may lie between two float32 values
+        rounded = output if np.dtype(leaf.dtype).kind == "f" else np.rint(output)
+        output = np.clip(rounded, leaf.low, leaf.high)
+    return np.asarray(output, leaf.dtype)
+
+
 def choices(leaf: Discrete | MultiDiscrete | MultiBinary) -> tuple[np.ndarray, np.ndarray]:
     """Returns the number of choices and the first choice for each element of a leaf, both `[size]`."""
     if isinstance(leaf, MultiBinary):

@@ -1,6 +1,7 @@
 """`python -m ppo_jax.train` trains with PPO. Rerun the command, and it continues."""
 
 import argparse
+import contextlib
 import functools
 import sys
 from collections.abc import Sequence
@@ -37,8 +38,9 @@ def _resolved_settings(config: "Config", args: argparse.Namespace) -> str:
     from ppo_jax.training.resume import make_plan
 
     request = RunRequest.of(None, config, args.run_dir, args.init_from, args.resume_from, args.allow_changes)
-    planned = make_plan(locate(request)).config
-    return dump_config(checked_config(open_env(request.env, planned), planned))
+    plan = make_plan(locate(request))
+    with contextlib.closing(open_env(request.env, plan.config, plan.start)) as env:
+        return dump_config(checked_config(env, plan.config))
 
 
 @common.command

@@ -102,6 +102,7 @@ class Curriculum(IterationHook):
             trajectory = rollouts[name].trajectory
             env_done = trajectory.ended if trajectory.env_done is None else trajectory.env_done
             counted = began_before | (env_done.cumsum(0) > env_done)  # a restart came before this step
+            counted = trajectory.episodes.began_in_lesson if trajectory.episodes else counted
             began_in_lesson[name] = began_before | env_done.any(0)
             totals[name] = self._totals(state.episodes[name], trajectory, counted, self.reductions[name])
 

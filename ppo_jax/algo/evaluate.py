@@ -32,12 +32,16 @@ class EpisodeStats(NamedTuple):
     def summary(self) -> dict[str, float]:
         """Returns the means over the episodes, by their keys in the logs."""
         returns = np.asarray(self.returns, np.float64)
+
+        def mean(values: Any) -> float:  # no episode of a batched env may have ended yet
+            return float(np.asarray(values).mean()) if len(values) else np.nan
+
         return {
-            "episode_return": float(returns.mean()),
-            "episode_return_std": float(returns.std()),
-            "episode_length": float(np.asarray(self.lengths).mean()),
+            "episode_return": mean(returns),
+            "episode_return_std": float(returns.std()) if len(returns) else np.nan,
+            "episode_length": mean(self.lengths),
             "episodes": len(returns),
-            **{PREFIX + name: float(np.asarray(values).mean()) for name, values in self.metrics.items()},
+            **{PREFIX + name: mean(values) for name, values in self.metrics.items()},
         }
 
 

@@ -1,7 +1,7 @@
 """This module holds the seam at which a feature with a state of its own enters an iteration."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,8 +16,8 @@ class IterationHook(abc.ABC):
     """An IterationHook is a feature that PPO calls at fixed points of each iteration.
 
     Its methods are pure, and are listed in the order in which they run. `hook_state` is any pytree,
-    which PPO keeps in `TrainState.hook_states[name]`, and so in checkpoints. The four methods from
-    `begin_rollout` to `end_rollout` run only with JAX envs.
+    which PPO keeps in `TrainState.hook_states[name]`, and so in checkpoints. Host envs act outside
+    the compiled rollout, so their programs need to know of a hook that overrides actions.
 
     Attributes:
         name: Its key in `TrainState.hook_states`.
@@ -74,3 +74,25 @@ class IterationHook(abc.ABC):
     ) -> tuple[Any, dict[str, jax.Array]]:
         """Returns `hook_state` and the hook's metrics. `state` is from before the update."""
         return hook_state, {}
+
+
+def after_step(
+    hooks: Sequence[IterationHook],
+    states: Mapping[str, Any],
+    step: dict[str, Trajectory],
+    inputs: Mapping[str, Any],
+) -> tuple[dict[str, Any], dict[str, Trajectory], dict[str, Any]]:
+    """Calls each hook's `after_step` in turn. States, inputs and outputs are by the hook's name."""
+    states, outputs = dict(states), {}
+    for hook in hooks:
+        states[hook.name], step, outputs[hook.name] = hook.after_step(
+            states[hook.name], step, inputs[hook.name]
+        )
+    return states, step, outputs
+
+
+def end_rollout(
+    hooks: Sequence[IterationHook], states: Mapping[str, Any], outputs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Calls each hook's `end_rollout`, and returns their states."""
+    return {hook.name: hook.end_rollout(states[hook.name], outputs[hook.name]) for hook in hooks}

@@ -75,6 +75,9 @@ def update_episode_stats(
     start = (state.discounted_return, state.running, jnp.zeros_like(state.running))
     increments = _increments(trajectory, sorted(reductions))
     inputs = (increments[:, 0], increments, ended, counted)
+    if episodes := trajectory.episodes:
+        counted &= episodes.lengths > 0
+        inputs = (increments[:, 0], jnp.stack([episodes.returns, episodes.lengths], 1), ended, counted)
     (discounted, running, finished), returns = scan(step, start, inputs, unroll=unroll)
     for index, name in enumerate(sorted(reductions), start=2):
         if reductions[name] != "sum":

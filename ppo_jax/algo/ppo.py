@@ -58,13 +58,9 @@ class PPO:
         state, noise = self.sample_noise(state, traced)
         params = self.env_params(state.hook_states, traced)
         env_keys = self.collectives.keys(stream_key(state, "env"), len(state.env.steps))
-        inputs = rollout.StepInputs(noise, env.sample_randomness(env_keys, self.rollout_steps, params), {})
-        hook_states = {}
-        for hook in self.hooks:
-            hook_states[hook.name], inputs.hooks[hook.name] = hook.begin_rollout(
-                state.hook_states[hook.name], state, self.rollout_steps
-            )
-        state = state._replace(hook_states=hook_states)
+        randomness = env.sample_randomness(env_keys, self.rollout_steps, params)
+        state, hook_inputs = self.begin_rollout(state)
+        inputs = rollout.StepInputs(noise, randomness, hook_inputs)
         return rollout.collect(env, self.learners, self.hooks, state, inputs, params, self.unroll)
 
     def learn(
@@ -151,6 +147,15 @@ class PPO:
                 correlation if learner.config.noise_correlation else None,
             )
         return state._replace(agents=agents), noise
+
+    def begin_rollout(self, state: TrainState) -> tuple[TrainState, dict[str, Any]]:
+        """Calls each hook's `begin_rollout`. Returns the state, and each hook's inputs for the steps."""
+        hook_states, inputs = {}, {}
+        for hook in self.hooks:
+            hook_states[hook.name], inputs[hook.name] = hook.begin_rollout(
+                state.hook_states[hook.name], state, self.rollout_steps
+            )
+        return state._replace(hook_states=hook_states), inputs
 
     def env_params(self, hook_states: Mapping[str, Any], traced: TracedInputs) -> EnvParams:
         """Returns the params that the envs get: the run's, and those that hooks add."""

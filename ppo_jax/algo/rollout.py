@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ppo_jax.algo.hooks import IterationHook
+from ppo_jax.algo.hooks import IterationHook, after_step, end_rollout
 from ppo_jax.algo.learner import Learner
 from ppo_jax.algo.state import AgentState, TrainState
 from ppo_jax.algo.trajectory import Rollout, TruncationObs, act, store_transition, where_rows
@@ -90,11 +90,7 @@ def collect(
             agents[name], step[name] = store_transition(agents[name], policy_steps[name], transition)
             final_obs = TruncationObs(transition.final_obs, policy_steps[name].memory)
             truncation_obs[name] = where_rows(transition.truncated, final_obs, truncation_obs[name])
-        hook_states, hook_outputs = dict(hook_states), {}
-        for hook in hooks:
-            hook_states[hook.name], step, hook_outputs[hook.name] = hook.after_step(
-                hook_states[hook.name], step, inputs.hooks[hook.name]
-            )
+        hook_states, step, hook_outputs = after_step(hooks, hook_states, step, inputs.hooks)
         packed = {name: backends[name].pack_step(step[name]) for name in step}
         return (_Carry(env_state, agents, hook_states), truncation_obs), (packed, hook_outputs)
 
@@ -112,9 +108,7 @@ def collect(
     rollouts = {
         name: Rollout(backends[name].unpack_steps(packed[name]), truncation_obs[name]) for name in learners
     }
-    hook_states = {
-        hook.name: hook.end_rollout(final.hook_states[hook.name], hook_outputs[hook.name]) for hook in hooks
-    }
+    hook_states = end_rollout(hooks, final.hook_states, hook_outputs)
     return state._replace(env=final.env, agents=final.agents, hook_states=hook_states), rollouts
 
 

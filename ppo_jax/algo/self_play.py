@@ -45,8 +45,13 @@ class OpponentPool(NamedTuple):
     games: Games
 
 
-def self_play_behavior(config: Config, agents: Mapping[str, int]) -> str | None:
-    """Returns the behavior that plays against itself, if any. `agents` counts each behavior's in one env."""
+def self_play_behavior(config: Config, agents: Mapping[str, int], has_teams: bool = False) -> str | None:
+    """Returns the behavior that plays against itself, if any.
+
+    Args:
+        agents: Each behavior's number of agents in one env.
+        has_teams: Whether the env says which side each agent is on.
+    """
     if not config.self_play:
         return None
     name = config.self_play.behavior or (next(iter(agents)) if len(agents) == 1 else "")
@@ -54,10 +59,10 @@ def self_play_behavior(config: Config, agents: Mapping[str, int]) -> str | None:
         raise UsageError(
             f"self_play.behavior must name the behavior that has both sides. {suggest(name, agents)}"
         )
-    if agents[name] % 2:
+    if agents[name] % 2 and not has_teams:
         raise UsageError(
             f"self_play needs an even number of agents, half for each side, and {name} has {agents[name]}. "
-            "Make both sides agents of one behavior of a pj.MultiAgentEnv."
+            "Make both sides agents of one behavior of a pj.MultiAgentEnv, a PettingZoo env or a Unity game."
         )
     return name
 
@@ -89,10 +94,14 @@ class SelfPlay(IterationHook):
 
     @classmethod
     def from_config(
-        cls, config: Config, agents: Mapping[str, int], learners: Mapping[str, Learner]
+        cls,
+        config: Config,
+        agents: Mapping[str, int],
+        learners: Mapping[str, Learner],
+        has_teams: bool = False,
     ) -> "SelfPlay":
         """Reads the `self_play` section of a resolved config, and checks it against the env."""
-        settings, name = config.self_play, self_play_behavior(config, agents)
+        settings, name = config.self_play, self_play_behavior(config, agents, has_teams)
         assert settings and name and settings.snapshot_every_steps
         assert config.env.num_envs and config.ppo.rollout_steps
         every = -(-settings.snapshot_every_steps // (config.env.num_envs * config.ppo.rollout_steps))
@@ -172,7 +181,7 @@ class SelfPlay(IterationHook):
         assert played.env_done is not None and played.observation.active is not None
         gain = jnp.where(other_side(games.side, self.agents), -played.reward, played.reward)
         lead, is_over = games.lead + gain.reshape(-1, self.agents).sum(1), played.env_done[:: self.agents]
-        expected = _expected_score(hook_state.rating, hook_state.ratings[self._slots(len(lead))])
+        expected = expected_score(hook_state.rating, hook_state.ratings[self._slots(len(lead))])
         surprise = (1 + jnp.sign(lead)) / 2 - expected
         results = jnp.where(is_over & games.rated, jnp.stack([jnp.ones_like(lead), surprise]), 0.0)
 
@@ -224,5 +233,6 @@ class SelfPlay(IterationHook):
         return other_side(games.side, self.agents) & ~games.latest.repeat(self.agents)
 
 
-def _expected_score(rating: jax.Array, opponent_rating: jax.Array) -> jax.Array:
+def expected_score(rating: Any, opponent_rating: Any) -> Any:
+    """Returns the share of the points that Elo expects a player to win."""
     return 1 / (1 + 10 ** ((opponent_rating - rating) / 400))

@@ -23,6 +23,14 @@ class PolicyStep(NamedTuple):
     env_action: dict[str, jax.Array]  # the action's leaves, scaled and clipped to the env's space
 
 
+class EpisodeTotals(NamedTuple):
+    """EpisodeTotals are the figures of each episode, at its last step. They are 0 at all other steps."""
+
+    returns: jax.Array
+    lengths: jax.Array
+    began_in_lesson: jax.Array  # bool: in the curriculum's present one
+
+
 class Trajectory(NamedTuple):
     """A Trajectory holds a behavior's transitions, `[steps, agents, ...]`, or one step of them."""
 
@@ -35,6 +43,8 @@ class Trajectory(NamedTuple):
     truncated: jax.Array
     metrics: dict[str, jax.Array]
     env_done: jax.Array | None  # see `Transition`
+    # For a batched env, where a column holds pieces of several agents' episodes, each of them truncated.
+    episodes: EpisodeTotals | None = None
 
     @property
     def ended(self) -> jax.Array:

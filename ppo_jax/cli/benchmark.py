@@ -10,11 +10,12 @@ from typing import Any
 
 from ppo_jax.config.schema import Config
 from ppo_jax.config.values import merged
+from ppo_jax.envs.batched.factory import is_game
 from ppo_jax.envs.source import EnvSource
 from ppo_jax.errors import UsageError
 from ppo_jax.run.callbacks import STOP, Callback, CallbackAction
 from ppo_jax.training.build import checked_config
-from ppo_jax.training.envs import HostTrainingEnv, open_env
+from ppo_jax.training.envs import open_env
 from ppo_jax.training.trainer import Trainer
 
 ENOUGH_ITERATIONS = 100
@@ -62,8 +63,10 @@ def time_training(config: Config, seconds: float, env: Any = None) -> tuple[Stop
 
 def time_env_counts(config: Config, counts: Sequence[int] | None, seconds: float) -> Iterator[dict[str, Any]]:
     """Yields a timing for each number of envs, all with the config's own rollout length."""
-    env = open_env(EnvSource(), config)
-    on_host, steps = isinstance(env, HostTrainingEnv), checked_config(env, config, 1).ppo.rollout_steps
+    with contextlib.closing(open_env(EnvSource(), config)) as env:
+        on_host, steps = env.splitter.on_host, checked_config(env, config, 1).ppo.rollout_steps
+    if is_game(config.env.id):
+        counts = counts or [config.env.num_envs or 1]  # each copy is a process
     assert steps is not None
     speeds = [0.0]
     for count in counts or [4**n for n in (range(4) if on_host else range(2, 10))]:

@@ -6,7 +6,8 @@ states.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from ppo_jax.config.schema import Config
@@ -24,12 +25,18 @@ class EnvTraits:
         on_host: Whether the envs step in Python, so that a step costs more than learning from it.
         continuous_actions: The size of the largest behavior's action, or 0 if any action is discrete.
         critic_only: The keys of the observation that the env means for the critic.
+        settings: Those that the kind of env asks for, such as its model's profile.
+        num_envs: The size of a batched env, which is made before the settings are resolved.
+        agents_per_game: In a game, the most agents of one behavior that were seen in one copy.
     """
 
     on_host: bool
     continuous_actions: int
     max_episode_steps: int | None
     critic_only: tuple[str, ...] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    num_envs: int | None = None
+    agents_per_game: int | None = None
 
 
 def with_env_defaults(config: Config, env: EnvTraits) -> Config:
@@ -45,7 +52,7 @@ def with_env_defaults(config: Config, env: EnvTraits) -> Config:
         ppo["entropy_coef"] = _ENTROPY_COEF / env.continuous_actions
     if _affords_long_horizon(config, env) and not _LONG_HORIZON.keys() & settings.get("ppo", {}).keys():
         ppo |= _LONG_HORIZON
-    return Config(**merged({"network": network, "ppo": ppo}, settings))
+    return Config(**merged(merged({"network": network, "ppo": ppo}, env.settings), settings))
 
 
 def _affords_long_horizon(config: Config, env: EnvTraits) -> bool:

@@ -43,6 +43,7 @@ CODE_SETTINGS = (
     "ppo.learning_rate_schedule",
     ".source",
 )
+GAME_PATH = r"(unity|godot):(?!editor$)(.+)"  # an `env.id` that names a build
 _DATA_SETTINGS = (("imitation", "demos"), ("rewards", "gail", "demos"), ("init_from",))
 
 
@@ -63,6 +64,8 @@ def load_config(source: str | os.PathLike[str] | None = None, overrides: Sequenc
     if source is not None:
         path = _presets() / f"{source}.yaml" if is_preset else _find_file(source)
     from_file, lines = read_yaml_file(path) if path else ({}, {})
+    if is_ml_agents(from_file):
+        raise UsageError(f"{path} is a config of Unity ML-Agents. Convert it with `ppo-jax import-config`.")
     if is_rl_zoo(from_file):
         raise UsageError(
             f"{path} holds RL Zoo's hyperparameters. Convert an entry: ppo-jax import-config FILE ENTRY"
@@ -160,11 +163,6 @@ def read_yaml_file(path: Path) -> tuple[dict[str, Any], dict[Key, int]]:
         hint = missing_space_hint(settings) if isinstance(settings, str) else None
         hint = hint or "Write `key: value` lines, such as `total_steps: 1e6`."
         raise UsageError(f"{path}: {format_value(settings)} is not a set of settings. {hint}")
-    if is_ml_agents(settings):
-        raise UsageError(
-            f"{path} is a config of Unity ML-Agents, which ppo_jax can neither train from nor convert. "
-            'The table under "Coming from ML-Agents" in docs/unity.md gives the setting for each of its keys.'
-        )
     return with_absolute_paths(settings, path.parent), lines
 
 
@@ -181,6 +179,8 @@ def with_absolute_paths(settings: Any, base: Path, key: Key = ()) -> Any:
         return settings
     if setting in _DATA_SETTINGS and not settings.startswith("minari:"):
         return _make_absolute(settings, base)
+    if key == ("env", "id") and (game := re.fullmatch(GAME_PATH, settings)):
+        return f"{game[1]}:{_make_absolute(game[2], base)}"
     file, _, name = settings.rpartition(":")
     names_code = ".".join(map(str, key)).endswith(CODE_SETTINGS) and not {"kwargs", "params"} & set(key)
     return f"{_make_absolute(file, base)}:{name}" if names_code and file.endswith(".py") else settings
@@ -241,7 +241,11 @@ class _Override:
             raise UsageError(f"{where}: give the whole list, as in network.hidden=[64,64].")
         try:
             # A path may hold anything, also what YAML would take for a comment or a bracket.
-            is_path = name.endswith(CODE_SETTINGS) and ".py:" in written and written[0] not in "'\""
+            is_path = (
+                name.endswith(CODE_SETTINGS)
+                and (".py:" in written or re.fullmatch(GAME_PATH, written))
+                and written[0] not in "'\""
+            )
             value = written if is_path else read_yaml(written)[0]
             for part in reversed(key):
                 value = {part: value}

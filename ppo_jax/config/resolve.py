@@ -48,6 +48,7 @@ class EnvShape:
         on_host: Whether the envs step in Python, so that each one costs time.
         agents: By behavior, the number of agents in one env; 1 if absent.
         num_devices: The number of devices that share the envs.
+        num_envs, agents_per_game: As in `defaults.EnvTraits`.
     """
 
     sequence_lengths: Mapping[str, int]
@@ -55,6 +56,8 @@ class EnvShape:
     on_host: bool = False
     agents: Mapping[str, int] = field(default_factory=dict)
     num_devices: int = 1
+    num_envs: int | None = None
+    agents_per_game: int | None = None
 
 
 def resolve(config: Config, env: EnvShape) -> Config:
@@ -76,6 +79,7 @@ def resolve(config: Config, env: EnvShape) -> Config:
     episodes = config.eval.episodes or (10 if env.on_host else 64)
     # Playing a step costs about a tenth of learning from it, except on the host, where the env is the cost.
     eval_cost = episodes * (env.max_episode_steps or 1000) * (10 if env.on_host else 2)
+    eval_cost = 0 if env.num_envs else eval_cost  # a batched env is scored by its training episodes
     iterations_per_eval = max(_ceil_div(iterations, _EVALUATIONS), _ceil_div(eval_cost, batch))
     settings = merged(
         config.model_dump(),
@@ -107,7 +111,7 @@ def resolve(config: Config, env: EnvShape) -> Config:
 
 def _check_sections(config: Config, env: EnvShape) -> None:
     for name, overrides in config.behaviors.items():
-        if name not in env.sequence_lengths:
+        if name not in env.sequence_lengths and not env.agents_per_game:  # a game's may appear later
             raise UsageError(
                 f"behaviors.{name} is not a behavior of this env. {suggest(name, env.sequence_lengths)}"
             )
@@ -131,7 +135,7 @@ def _choose_rollout_size(config: Config, env: EnvShape) -> tuple[int, int]:
     """Returns `env.num_envs` and `ppo.rollout_steps`, choosing those that are unset."""
     low, high = _HOST_BATCH_RANGE if env.on_host else _BATCH_RANGE
     batch = min(max(_power_of_two_below(config.total_steps / _MIN_ITERATIONS), low), high)
-    num_envs, steps = config.env.num_envs, config.ppo.rollout_steps
+    num_envs, steps = env.num_envs or config.env.num_envs, config.ppo.rollout_steps
     if num_envs is None:
         num_envs = _power_of_two_below(batch / (steps or 64))
         num_envs = min(max(num_envs, 1 if steps else 8), 16) if env.on_host else num_envs
@@ -140,6 +144,8 @@ def _choose_rollout_size(config: Config, env: EnvShape) -> tuple[int, int]:
         length = math.lcm(*env.sequence_lengths.values())
         longest = 2048 if env.on_host else 256
         steps = min(max(_power_of_two_below(batch / num_envs), 32), longest)
+        if env.agents_per_game:  # a game's step is one agent's decision, and each agent needs a run of them
+            steps = max(steps, _power_of_two_below(max(32, length) * 2 * env.agents_per_game - 1))
         steps = _ceil_div(steps, length) * length
     return num_envs, steps
 

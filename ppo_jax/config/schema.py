@@ -59,6 +59,7 @@ class EnvConfig(Section):
     randomize: Flag = True
     frame_stack: Annotated[Count, Field(le=64)] = 1
     metrics: Annotated[dict[str, Reduction], BeforeValidator(_with_reductions)] = {}
+    exclusive: Flag = False
     workers: Annotated[Integer, Field(ge=0)] | None = None
     timeout_seconds: Positive | None = 120.0
 
@@ -197,7 +198,7 @@ class EvalConfig(Section):
 class ExportConfig(Section):
     """The `export` section says which kinds of ONNX model to publish."""
 
-    profile: Literal["default", "unity"] = "default"  # the default models are published either way
+    profile: Literal["default", "unity", "godot"] = "default"  # the default models are published either way
 
 
 class WandbConfig(Section):

@@ -37,12 +37,14 @@ _END_FLAGS = (
 
 
 def read(source: str) -> Arrays:
-    """Returns the demonstrations of an `.npz` file, a Minari directory or `minari:ID`.
+    """Returns the demonstrations of an `.npz` file, `.demo` files, a Minari directory or `minari:ID`.
 
     The result has `ended`, which is true at each episode's last step, and whichever of `obs...`, `action...`,
     `action_mask` and `reward` the source has.
     """
     path = Path(source).expanduser()
+    if demo_files := _demo_files(path):
+        return _read_demo_files(demo_files)
     stored = _read_minari(source, path) if source.startswith(MINARI) or path.is_dir() else _read_npz(path)
     arrays = {}
     for name, array in stored.items():
@@ -68,13 +70,35 @@ def read(source: str) -> Arrays:
     return arrays | {"ended": ended}
 
 
+def _demo_files(path: Path) -> list[Path]:
+    """Returns the files of ML-Agents that a source stands for: itself, or those in it."""
+    return [
+        file
+        for file in (sorted(path.iterdir()) if path.is_dir() else [path])
+        if file.suffix.lower() == ".demo"
+    ]
+
+
+def _read_demo_files(paths: Sequence[Path]) -> Arrays:
+    from ppo_jax.demos.ml_agents import read_demo
+
+    parts = [read_demo(path, MAX_BYTES // len(paths)) for path in paths]
+    shapes = [{name: array.shape[1:] for name, array in part.items()} for part in parts]
+    for path, shape in zip(paths, shapes, strict=True):
+        if shape != shapes[0]:
+            raise UsageError(
+                f"{paths[0]} and {path} are of different behaviors. Keep each in its own folder."
+            )
+    return concatenate(parts)
+
+
 def _read_npz(path: Path) -> Arrays:
     try:
         return read_npz(path, MAX_BYTES, "Keep fewer episodes.")
     except OSError as error:
         raise UsageError(
-            f"{path} cannot be read: {error.strerror}. Give imitation.demos an .npz file, the directory of a "
-            f"Minari dataset, or {MINARI}ID."
+            f"{path} cannot be read: {error.strerror}. Give imitation.demos an .npz or .demo file, the "
+            f"directory of a Minari dataset, or {MINARI}ID."
         ) from None
 
 
@@ -136,7 +160,8 @@ def digest(sources: Sequence[str]) -> str | None:
     With it, other demonstrations under the same file name count as a different run.
     """
     digests = []
-    for path in (Path(source).expanduser() for source in sources):
+    paths = [Path(source).expanduser() for source in sources]
+    for path in (file for source in paths for file in _demo_files(source) or [source]):
         if path.is_file() and path.stat().st_size <= MAX_BYTES:
             with path.open("rb") as file:
                 digests.append(hashlib.file_digest(file, "sha256").hexdigest()[:16])

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -50,15 +50,19 @@ def env_causes(
         likeliest = run_episodes(env, players, episodes, seed)[AGENT].returns
         sampled = run_episodes(env, players, episodes, seed, sample=True)[AGENT].returns
     returns = {"most_likely": float(likeliest.mean()), "sampled": float(sampled.mean())}
-    gap, noise = returns["sampled"] - returns["most_likely"], confidence_half_width(sampled - likeliest)
-    if not findings and noise is not None and gap > max(1.5 * noise, 0.2 * max(map(abs, returns.values()))):
-        text = (
-            f"The policy only works when sampled: it earns {returns['sampled']:.4g} so, and "
-            f"{returns['most_likely']:.4g} with its most likely actions. Use the output sampled_action, or "
-            "train on with ppo.entropy_schedule=linear."
-        )
-        findings.append(Finding("needs_sampling", text))
-    return findings, returns
+    return findings or sampling_causes(returns, confidence_half_width(sampled - likeliest)), returns
+
+
+def sampling_causes(returns: Mapping[str, float], noise: float | None) -> list[Finding]:
+    """Returns a finding if sampled actions earn clearly more. `noise` is half the gap's 95% interval."""
+    sampled, likeliest = returns["sampled"], returns["most_likely"]
+    if noise is None or sampled - likeliest <= max(1.5 * noise, 0.2 * max(abs(sampled), abs(likeliest))):
+        return []
+    text = (
+        f"The policy only works when sampled: it earns {sampled:.4g} so, and {likeliest:.4g} with its most "
+        "likely actions. Use the output sampled_action, or train on with ppo.entropy_schedule=linear."
+    )
+    return [Finding("needs_sampling", text)]
 
 
 def _record_observations(

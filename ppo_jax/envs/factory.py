@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
+from ppo_jax.envs.batched import vector
 from ppo_jax.envs.host import atari, masks, pettingzoo, registered
 from ppo_jax.envs.host.checks import NEW_INTERFACE
 from ppo_jax.envs.host.registered import Registered
@@ -89,7 +90,16 @@ class EnvFactory:
         A host env comes in its wrappers, with its time limit and its params. A JAX env takes those from
         `VectorEnv`, and has no `render_mode`.
         """
-        env = self._construct(render_mode)
+        if vector.needs_num_envs(self.constructor):
+            raise vector.NotSingle(self.label)
+        env = self.construct(render_mode)
+        if vector.adapter_for(env):
+            env.close()
+            raise vector.NotSingle(self.label)
+        return self.wrap(env)
+
+    def wrap(self, env: Any) -> "Env | gymnasium.Env":
+        """Does the rest of `make` for what `construct` returned."""
         return self._wrap_host_env(env) if _is_host_env(env) else self._wrap_jax_env(env)
 
     def make_host_env(self) -> gymnasium.Env:
@@ -104,7 +114,8 @@ class EnvFactory:
         """Atari's registered limit stays, since it counts frames, where the setting counts steps."""
         return isinstance(self.constructor, Registered) and not self.constructor.is_atari
 
-    def _construct(self, render_mode: str | None) -> Any:
+    def construct(self, render_mode: str | None = None) -> Any:
+        """Calls the constructor, and returns whatever it gives."""
         constructor, kwargs = self.constructor, copy.deepcopy(dict(self.kwargs))  # an env may change them
         if self.max_episode_steps and self._replaces_registered_limit:
             kwargs["max_episode_steps"] = self.max_episode_steps
@@ -112,7 +123,7 @@ class EnvFactory:
             isinstance(constructor, Registered) or "render_mode" in inspect.signature(constructor).parameters
         ):
             kwargs["render_mode"] = render_mode
-        env = _call(f"Making {self.label}", constructor, **kwargs)
+        env = call_user_code(f"Making {self.label}", constructor, **kwargs)
         modes = getattr(env, "metadata", {}).get("render_modes", ()) if _is_host_env(env) else ()
         if render_mode in modes and getattr(env.unwrapped, "render_mode", None) is None:
             env.unwrapped.render_mode = render_mode
@@ -121,14 +132,19 @@ class EnvFactory:
             return atari.QuickReset(env)
         return env
 
-    def _wrap_host_env(self, env: Any) -> gymnasium.Env:
+    def with_wrappers(self, env: Any, is_valid: Callable[[Any], bool]) -> Any:
+        """Returns a host env in `wrappers`. `is_valid` says whether what a wrapper gave is of its kind."""
         for name, kwargs in map(_parse_wrapper, self.wrappers):
             wrapper = imports.resolve(name, "env.wrappers")
-            env = _call(f"The wrapper {name}", wrapper, env, **copy.deepcopy(kwargs))
-            if not _is_host_env(env):
+            env = call_user_code(f"The wrapper {name}", wrapper, env, **copy.deepcopy(kwargs))
+            if not is_valid(env):
                 raise UsageError(f"The wrapper {name} gives {type(env).__name__}, not a Gymnasium env.")
+        return env
+
+    def _wrap_host_env(self, env: Any) -> gymnasium.Env:
+        env = self.with_wrappers(env, _is_host_env)
         if pettingzoo.is_parallel(env):
-            env = _call(f"Resetting {self.label}", pettingzoo.PettingZooAdapter, env)
+            env = call_user_code(f"Resetting {self.label}", pettingzoo.PettingZooAdapter, env)
         if self.max_episode_steps and not self._replaces_registered_limit:
             env = gymnasium.wrappers.TimeLimit(env, self.max_episode_steps)
         env = masks.with_mask_in_info(env)
@@ -171,7 +187,7 @@ def _parse_wrapper(entry: Any) -> tuple[str, dict[str, Any]]:
     return name, kwargs or {}
 
 
-def _call(doing: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_user_code(doing: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls the user's code, and turns its failure into a `UsageError` that points at the line."""
     try:
         return function(*args, **kwargs)

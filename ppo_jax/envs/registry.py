@@ -14,6 +14,7 @@ import gymnasium
 from ppo_jax.config.schema import EnvConfig
 from ppo_jax.envs import suites
 from ppo_jax.envs.base import Env
+from ppo_jax.envs.batched import factory as batched
 from ppo_jax.envs.classic import BUILT_IN
 from ppo_jax.envs.factory import WHAT_TO_NAME, EnvFactory
 from ppo_jax.envs.host import registered
@@ -70,6 +71,9 @@ def env_factory(
 
 def env_name(env_id: str) -> str:
     """Returns an id without its file's directory, for messages and for models that others get."""
+    if batched.is_game(env_id):
+        prefix, _, path = env_id.partition(":")
+        return f"{prefix}:{PureWindowsPath(path).name}"
     match = re.fullmatch(_FILE, env_id)
     # A Windows path splits at / too.
     return PureWindowsPath(match["place"]).name + env_id[match.end("place") :] if match else env_id
@@ -98,7 +102,8 @@ def _find_by_name(place: str, name: str) -> Callable[..., Any]:
 def _find_in_user_code(place: str, name: str) -> Callable[..., Any]:
     def is_candidate(value: Any) -> bool:
         if isinstance(value, type):
-            return issubclass(value, Env | gymnasium.Env) and value not in (Env, gymnasium.Env)
+            bases = (Env, gymnasium.Env, gymnasium.vector.VectorEnv)
+            return issubclass(value, bases) and value not in bases
         return inspect.isfunction(value)
 
     constructor = imports.resolve(f"{place}:{name}", "env.id", is_candidate)
@@ -113,7 +118,9 @@ def _find_in_module(module: str, name: str) -> Callable[..., Any]:
     except UsageError as error:
         if error.__cause__ or "." in module or "Did you mean" in str(error):
             raise
-        prefixes = ", ".join([registered.PREFIX, *(f"{suite}:" for suite in suites.PACKAGES)])
+        prefixes = ", ".join(
+            [registered.PREFIX, *(f"{suite}:" for suite in (*suites.PACKAGES, *batched.PREFIXES))]
+        )
         raise UsageError(
             f"{error} If {module} is a library of envs, note that ids can start with {prefixes} and no other "
             f"library. For one that registers with Gymnasium, write {registered.PREFIX}{module}:{name}. For "
@@ -137,6 +144,7 @@ class _IdKind(NamedTuple):
 
 # The first match wins, so prefixes go at the top.
 _ID_KINDS = (
+    _IdKind(rf"(?P<place>{'|'.join(batched.PREFIXES)}):(?P<name>.*)", batched.BatchedId),
     _IdKind(rf"(?P<place>){registered.PREFIX}(?P<name>.*)", lambda _, name: registered.find(name)),
     _IdKind(rf"(?P<place>{'|'.join(suites.PACKAGES)}):(?P<name>.*)", suites.find),
     _IdKind(_FILE, _find_in_user_code, lambda place: Path(place).expanduser()),
@@ -162,5 +170,5 @@ def _check_kwargs(constructor: Callable[..., Any], label: str, kwargs: Mapping[s
     if not takes_any:
         suites.check_kwargs(label, kwargs, named, params if isinstance(params, Mapping) else ())
     for name, parameter in named.items():
-        if parameter.default is parameter.empty and name not in kwargs:
+        if parameter.default is parameter.empty and name not in (*kwargs, "num_envs"):  # a vector env's
             raise UsageError(f"{label} needs the argument {name}. Set env.kwargs.{name}.")

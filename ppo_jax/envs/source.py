@@ -15,6 +15,8 @@ import numpy as np
 from ppo_jax.config.schema import Config
 from ppo_jax.envs import registry, suites
 from ppo_jax.envs.base import Env
+from ppo_jax.envs.batched import vector
+from ppo_jax.envs.batched.factory import Instance
 from ppo_jax.envs.classic import BUILT_IN
 from ppo_jax.envs.digest import digest_tree
 from ppo_jax.envs.factory import EnvFactory
@@ -48,10 +50,15 @@ class EnvSource:
             return cls(settings={"id": env} if env else None)
         if isinstance(env, type) and issubclass(env, Env):
             raise UsageError(f"The env is the class {env.__name__}. Pass an instance: {env.__name__}().")
-        if isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
+        if vector.adapter_for(env):
+            return cls(
+                Instance(env), {"id": None}, getattr(getattr(env, "spec", None), "id", type(env).__name__)
+            )
+        if isinstance(env, gymnasium.Env):
             raise UsageError(
                 f"The env is {env}, and training makes its own copies. "
-                "Pass its id, or a function that makes one env: lambda: gymnasium.make(...)."
+                "Pass its id, or a function that makes one env: lambda: gymnasium.make(...). "
+                "If only one copy can exist, pass a function that returns it, and set env.exclusive."
             )
         if isinstance(env, Env):
             env_id, kwargs = describe_env(env)

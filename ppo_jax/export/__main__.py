@@ -22,7 +22,12 @@ def _parser() -> argparse.ArgumentParser:
     add("run", metavar="RUN", help="a run directory, one checkpoint's, or the URL of a mirror")
     add("--step", default="latest", metavar="N|latest|best", help="default: latest")
     add("--behavior", metavar="NAME", help="for a run with several")
-    add("--profile", choices=["default", "unity"], default="default", help="unity: for ML-Agents")
+    add(
+        "--profile",
+        choices=["default", "unity", "godot"],
+        default="default",
+        help="for ML-Agents, or Godot RL Agents",
+    )
     add("--lean", action="store_true", help="leave out the critic and the statistics")
     add("--weights", choices=list(MEAN_TOLERANCES), help="store the matrices in fewer bits than float32")
     add(
@@ -36,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
         "-o",
         "--output",
         metavar="FILE",
-        help="default: RUN/exports/<behavior>/[unity/]step-<step>[.lean][.<weights>].onnx",
+        help="default: RUN/exports/<behavior>/[<profile>/]step-<step>[.lean][.<weights>].onnx",
     )
     return parser
 
@@ -44,10 +49,10 @@ def _parser() -> argparse.ArgumentParser:
 @common.command
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
-    if args.weights and args.profile == "unity":
+    if args.weights and args.profile != "default":
         raise UsageError(
-            f"--weights {args.weights} is for the default profile, since it is not known that Unity reads "
-            f"such weights. Leave out --weights or --profile."
+            f"--weights {args.weights} is for the default profile, since it is not known that "
+            f"{args.profile.title()} reads such weights. Leave out --weights or --profile."
         )
     if not args.weights and (args.episodes is not None or args.env):
         raise UsageError("--episodes and --env measure what --weights costs. Give it too, or leave them out.")

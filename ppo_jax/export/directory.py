@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ppo_jax import spaces
-from ppo_jax.export.exporter import OnnxExporter
+from ppo_jax.export.exporter import ENGINE_PROFILES, OnnxExporter
 from ppo_jax.export.verify import WrongModel
 from ppo_jax.run import checkpoints, index, named_arrays
 from ppo_jax.run.checkpoints import Arrays
@@ -34,7 +34,7 @@ def is_kept_by_a_run(path: Path) -> bool:
     if is_run(folder):
         run = RunDirectory.open(folder)
         stems = [run.final_model(behavior).stem.lower() for behavior in run.record["behaviors"]]
-        return name.removesuffix(".onnx").removesuffix(".unity") in stems
+        return name.removesuffix(".onnx").removesuffix(".unity").removesuffix(".godot") in stems
     is_in_exports = any(above.name == "exports" and is_run(above.parent) for above in folder.parents)
     return is_in_exports and bool(re.fullmatch(r"(step-\d+|latest|best)\.onnx", name))
 
@@ -79,9 +79,11 @@ class ExportDirectory:
 
     def export_missing(self, kept: Sequence[Checkpoint]) -> None:
         """Exports the checkpoints that a killed run left without a model, each with its own saved config."""
-        for behavior in self._behaviors:
-            files.remove_partial_files(_profile_folder(self._run, behavior, "unity"))
+        for behavior, profile in itertools.product(self._behaviors, ENGINE_PROFILES):
+            files.remove_partial_files(_profile_folder(self._run, behavior, profile))
         for checkpoint, behavior in itertools.product(kept, self._behaviors):
+            if behavior not in checkpoint.record["behaviors"]:  # it appeared later in the game
+                continue
             paths = {p: model_path(self._run, behavior, checkpoint.step, p) for p in self._profiles}
             if missing := [profile for profile, path in paths.items() if not path.exists()]:
                 exporter = OnnxExporter.from_checkpoint(checkpoint, behavior)

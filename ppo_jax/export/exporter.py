@@ -15,6 +15,7 @@ from ppo_jax.algo import obs_samples
 from ppo_jax.config.schema import Config
 from ppo_jax.errors import UsageError
 from ppo_jax.export import quantization, rounding, statistics, verify
+from ppo_jax.export.godot import GodotModel
 from ppo_jax.export.interface import Arrays, model_inputs, model_outputs, output_units
 from ppo_jax.export.lean import lean_outputs
 from ppo_jax.export.lowering.convert import NoiseSpec, lower
@@ -31,6 +32,7 @@ from ppo_jax.utils import files
 from ppo_jax.version import __version__
 
 VERIFIED_ROWS = 256  # observations that each model is run on before it is published
+ENGINE_PROFILES = ("unity", "godot")
 
 _OBSERVATION = named_arrays.STORED_NAMES[obs_samples.ObsSamples]["observation"]
 
@@ -63,7 +65,9 @@ class OnnxExporter:
         }
         self.outputs = functools.partial(lean_outputs if variant.lean else model_outputs, policy)
         self._template = self._lower()
-        self._unity = self._lower_for_unity() if config.export.profile == "unity" else None
+        self._has_unity_sensors = str(config.env.id).startswith("unity:")
+        self._engine_models: dict[str, UnityModel | GodotModel] = {}
+        self._engine_model(config.export.profile)
         # The reference runs on the CPU, since a GPU multiplies float32 matrices at lower precision (TF32).
         cpu = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
         batch = {
@@ -104,8 +108,14 @@ class OnnxExporter:
         quantization.check_range(weights, self._variant.weights)
         return jax.device_get(jax.jit(self._quantize)(weights))
 
-    def _lower_for_unity(self) -> UnityModel:
-        return UnityModel(self.policy, self.outputs, self._abstract_weights, self._noise)
+    def _engine_model(self, profile: str) -> UnityModel | GodotModel | None:
+        """Returns the model of one of `ENGINE_PROFILES`, which is traced once, or None for the default."""
+        arguments = self.policy, self.outputs, self._abstract_weights
+        if profile == "unity" and profile not in self._engine_models:
+            self._engine_models[profile] = UnityModel(*arguments, self._noise, self._has_unity_sensors)
+        elif profile == "godot" and profile not in self._engine_models:
+            self._engine_models[profile] = GodotModel(*arguments)
+        return self._engine_models.get(profile)
 
     def compile(self) -> None:
         """Compiles the reference policy that models are verified against, unless that is done already."""
@@ -147,7 +157,7 @@ class OnnxExporter:
         """Returns a model's parity error on `VERIFIED_ROWS` inputs, or raises `verify.WrongModel`."""
         expected, actual = self.reference(weights, inputs), run(inputs)
         return verify.parity_error(
-            expected | actual,  # a Unity model has no value or distribution outputs
+            expected | actual,  # an engine's model has no value or distribution outputs
             expected,
             self.policy.spec.action_space,
             inputs.get("action_mask"),
@@ -183,17 +193,15 @@ class OnnxExporter:
         self.check_code_unchanged(checkpoint, arrays)
         stored = self.stored_weights(weights)
         metadata = self._metadata(checkpoint) | {"profile": profile} | self._variant.metadata
-        unity = None
-        if profile == "unity":
-            unity = self._unity = self._unity or self._lower_for_unity()
-            metadata["sensors"] = unity.sensors
+        if engine := self._engine_model(profile):
+            metadata["sensors"] = engine.sensors
         elif not self._variant.lean:
             metadata["statistics"] = self._describe_observations(arrays, iteration, weights)
         with files.publishing(path) as draft:
             with draft.open("wb") as file:
-                (unity.template if unity else self._template).write(file, stored)
+                (engine.template if engine else self._template).write(file, stored)
             run: RunModel = Session(draft).run
-            run = functools.partial(unity.run, run) if unity else run
+            run = functools.partial(engine.run, run) if engine else run
             try:
                 if self._variant.is_rounded:
                     errors = self.check_rounded(run, weights, stored, inputs)
@@ -201,8 +209,8 @@ class OnnxExporter:
                     errors = {"parity_error": self.check(run, weights, inputs)}
             except verify.WrongModel as mismatch:
                 raise verify.WrongModel(
-                    f"The {'Unity' if unity else 'ONNX'} model of step {checkpoint.step} was not published: "
-                    f"{mismatch}."
+                    f"The {profile.title() if engine else 'ONNX'} model of step {checkpoint.step} was not "
+                    f"published: {mismatch}."
                 ) from None
             with draft.open("ab") as file:
                 append_metadata(file, _as_text(metadata | {key: f"{x:.3g}" for key, x in errors.items()}))

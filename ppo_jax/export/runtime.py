@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-from gymnasium.spaces import Box
 
 from ppo_jax import spaces
 from ppo_jax.errors import UsageError
+from ppo_jax.spaces import in_space
 from ppo_jax.utils import space_checks
 from ppo_jax.utils.console import warn
 
@@ -104,8 +104,10 @@ class OnnxPolicy:
         except Exception as error:  # onnxruntime's errors share no base class
             raise UsageError(f"{name} is not an ONNX model, or is damaged: {error}") from None
         self.metadata = dict(self._session.metadata)
-        if self.metadata.get("profile") == "unity":
-            raise UsageError(f"{name} is a model for Unity. Give its run, or a model of the default profile.")
+        if (profile := self.metadata.get("profile")) in ("unity", "godot"):
+            raise UsageError(
+                f"{name} is a model for {profile.title()}. Give its run, or a model of the default profile."
+            )
         try:
             if int(self.metadata["format"]) > MODEL_FORMAT:
                 raise UsageError(f"{name} has a newer format than this ppo_jax reads. Upgrade ppo-jax.")
@@ -214,14 +216,12 @@ def outputs_for_envs(policy: OnnxPolicy, obs: Any, action_mask: Any) -> dict[str
     return policy._run(inputs)
 
 
-def in_space(leaf: spaces.Leaf, output: Any) -> Any:
-    """Returns a model's action, which is float32 or int64, as a value that `leaf.contains`."""
-    if not isinstance(leaf, Box):
-        return output if output.dtype == leaf.dtype else output.astype(leaf.dtype)
-    if output.dtype != leaf.dtype:  # a float64 bound may lie between two float32 values
-        rounded = output if np.dtype(leaf.dtype).kind == "f" else np.rint(output)
-        output = np.clip(rounded, leaf.low, leaf.high)
-    return np.asarray(output, leaf.dtype)
+def outputs_with_memory(
+    policy: OnnxPolicy, obs: Any, action_mask: Any, memory: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Returns `outputs_for_envs` for agents whose memory the caller keeps."""
+    policy._memory = memory
+    return outputs_for_envs(policy, obs, action_mask)
 
 
 def flatten_present(space: Any, value: Any, name: str) -> list[tuple[str, Any]]:

@@ -52,6 +52,8 @@ class UnityModel:
 
     Args:
         outputs: The default profile's outputs, as a function of the weights, the inputs and the noise.
+        from_game: Whether the leaves of the observation are a Unity game's own sensors. The model then takes
+            each of them in its own shape, also those that the actor does not read.
 
     Attributes:
         sensors: For each of `obs_0`, `obs_1`, ..., the input of the default model that it stands for.
@@ -64,9 +66,11 @@ class UnityModel:
         outputs: Callable[[Weights, Arrays, Arrays], Arrays],
         weights: Weights,
         noise: Mapping[str, NoiseSpec],
+        from_game: bool = False,
     ) -> None:
-        self._policy = policy
-        self.sensors = {f"obs_{i}": name for i, name in enumerate(policy.actor_inputs)}
+        self._policy, self._from_game = policy, from_game
+        names = policy.featurize.leaves if from_game else policy.actor_inputs
+        self.sensors = {f"obs_{i}": name for i, name in enumerate(names)}
         shapes = {sensor: self._sensor_shape(name) for sensor, name in self.sensors.items()}
         if policy.actions.branches:
             shapes["action_masks"] = (sum(policy.actions.branches),)
@@ -74,7 +78,7 @@ class UnityModel:
             shapes["recurrent_in"] = (1, policy.memory_size)
 
         def model(weights: Weights, inputs: Arrays, noise: Arrays) -> Arrays:
-            return self._outputs_for_unity(outputs(weights, self._inputs_from_unity(weights, inputs), noise))
+            return self._outputs_for_unity(outputs(weights, self._inputs_from_unity(inputs), noise))
 
         inputs = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
         self.template = lower(model, weights, inputs, noise)
@@ -82,6 +86,8 @@ class UnityModel:
 
     def _sensor_shape(self, name: str) -> tuple[int, ...]:
         """Returns the shape that Unity gives an input: `[channels, height, width]`, or a flat vector."""
+        if self._from_game:
+            return self._policy.featurize.leaves[name].shape or ()
         if image := self._policy.featurize.images.get(name):
             return (math.prod(image.per_channel), *image.sides)
         return (math.prod(self._policy.featurize.leaves[name].shape or ()),)
@@ -90,9 +96,9 @@ class UnityModel:
         """Returns whether Unity gives this input's bytes as floats from 0 to 1."""
         leaf = self._policy.featurize.leaves[name]
         is_bytes = isinstance(leaf, Box) and leaf.dtype == np.uint8 and bool((leaf.high == 255).all())
-        return is_bytes and name in self._policy.featurize.images
+        return is_bytes and (self._from_game or name in self._policy.featurize.images)
 
-    def _inputs_from_unity(self, weights: Weights, unity_inputs: Arrays) -> Arrays:
+    def _inputs_from_unity(self, unity_inputs: Arrays) -> Arrays:
         """Converts Unity's inputs to the default profile's, inside the graph.
 
         Nothing becomes uint8, since Unity's engine has no such tensors.
@@ -100,13 +106,13 @@ class UnityModel:
         featurize, inputs = self._policy.featurize, {}
         for sensor, name in self.sensors.items():
             x, leaf = unity_inputs[sensor], featurize.leaves[name]
-            if image := featurize.images.get(name):
+            if (image := featurize.images.get(name)) and not self._from_game:
                 channels = (*image.shape[: image.height_axis], *image.shape[image.height_axis + 2 :])
                 x = x.reshape(x.shape[0], *channels, *image.sides)
                 x = jnp.moveaxis(x, (-2, -1), (image.height_axis + 1, image.height_axis + 2))
             x = x.reshape(x.shape[0], *(leaf.shape or ()))
-            # Without a normalizer the networks divide bytes by 255 themselves, and take floats as they are.
-            if self._is_camera(name) and name in weights.obs_moments:
+            # The networks divide those images by 255 themselves, and take floats as they are.
+            if self._is_camera(name) and name not in featurize.uint8_images:
                 x = x * 255
             inputs[name] = x if isinstance(leaf, Box) else jnp.round(x).astype(jnp.int32)
         if "action_masks" in unity_inputs:
@@ -150,8 +156,9 @@ class UnityModel:
         policy, unity_inputs = self._policy, {}
         rows = len(next(iter(inputs.values())))
         for sensor, name in self.sensors.items():
-            x = inputs[name].astype(np.float32) / (255 if self._is_camera(name) else 1)
-            if image := policy.featurize.images.get(name):
+            x = inputs.get(name, np.zeros((rows, *self._sensor_shape(name))))  # absent if for the critic
+            x = x.astype(np.float32) / (255 if self._is_camera(name) else 1)
+            if (image := policy.featurize.images.get(name)) and not self._from_game:
                 x = np.moveaxis(x, (image.height_axis + 1, image.height_axis + 2), (-2, -1))
             unity_inputs[sensor] = x.reshape(rows, *self._sensor_shape(name))
         unity_inputs["action_masks"] = inputs.get(

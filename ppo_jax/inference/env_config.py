@@ -11,6 +11,7 @@ from ppo_jax.config.load import load_config, validate_config
 from ppo_jax.config.schema import EnvConfig, EvalConfig
 from ppo_jax.config.values import merged
 from ppo_jax.envs import registry
+from ppo_jax.envs.batched.factory import is_editor, is_game
 from ppo_jax.envs.classic import BUILT_IN
 from ppo_jax.errors import UsageError
 from ppo_jax.export.runtime import OnnxPolicy
@@ -19,7 +20,7 @@ from ppo_jax.training.env_advice import without_normalizers
 from ppo_jax.utils.console import warn
 
 # A name in a registry. Unlike `pkg.mod:Name` and `file.py:Name`, it leads to no code of the model's choice.
-_REGISTERED = r"((gymnasium|gymnax|brax|playground):)?(ALE/)?[\w-]+"
+_REGISTERED = r"((gymnasium|gymnasium-vector|ale-vector|envpool|gymnax|brax|playground):)?(ALE/)?[\w-]+"
 _STOCK_WRAPPER = r"gymnasium\.wrappers:(?!Record|Human|Render)\w+"
 # By setting, the key under which a model's metadata holds it.
 _METADATA_KEYS = {
@@ -62,7 +63,21 @@ def env_settings(
         settings = _settings_of_run(RunDirectory.open(source), policy, named_id)
     else:
         settings = _settings_of_model(policy, named_id)
-    return validate_config({"env": merged(settings, changes)}).env
+    if is_game(settings["id"]):  # one copy, which leaves a running trainer its ports
+        kwargs = {
+            key: x
+            for key, x in settings.get("kwargs", {}).items()
+            if key != "port" or is_editor(settings["id"])
+        }
+        settings = settings | {"num_envs": 1, "kwargs": kwargs}
+    return _as_single_env(validate_config({"env": merged(settings, changes)}).env)
+
+
+def _as_single_env(settings: EnvConfig) -> EnvConfig:
+    """Returns the single env of a plain `gymnasium-vector:` id, which can be seeded by episode and drawn."""
+    prefix, _, name = str(settings.id).partition(":")
+    is_plain = prefix == "gymnasium-vector" and not (settings.kwargs or settings.wrappers)
+    return settings.model_copy(update={"id": f"gymnasium:{name}"}) if is_plain else settings
 
 
 def eval_params(
@@ -104,6 +119,14 @@ def _settings_of_model(policy: OnnxPolicy, named_id: str | None) -> dict[str, An
     except (ValueError, TypeError, AttributeError, StopIteration, RecursionError):
         raise UsageError("The model's description of its env is damaged. Give --env a config file.") from None
     trained_in = policy.metadata.get("env_id", "")
+    if (
+        is_game(trained_in)
+        and isinstance(stored.get("kwargs"), dict)
+        and stored["kwargs"].pop("arguments", None)
+    ):
+        warn(
+            "The game was trained with env.kwargs.arguments, which a model does not pass on. Give them again."
+        )
     is_registered = re.fullmatch(_REGISTERED, trained_in) and not stored.get("kwargs") and not wrappers
     if not (named_id or trained_in in BUILT_IN or is_registered):
         raise UsageError(

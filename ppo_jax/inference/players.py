@@ -73,3 +73,12 @@ def has_random_player(players: Players) -> bool:
     """Returns whether any of the actors that `model_players` gave acts at random."""
     actors = [*players.actors.values(), players.opponent]
     return any(actor and not isinstance(actor, OnnxActor) for actor in actors)
+
+
+def policies_by_behavior(source: PathLike, policy: OnnxPolicy) -> dict[str, OnnxPolicy]:
+    """Returns `policy`, and if `source` is a run, the other behaviors' models of the same checkpoint."""
+    focus, run = policy.metadata["behavior"], Path(source).expanduser()
+    behaviors = RunDirectory.open(run).checkpoint(policy.step).specs() if os.path.isdir(run) else ()
+    return {focus: policy} | {
+        name: load_policy(run, policy.step, name) for name in behaviors if name != focus
+    }

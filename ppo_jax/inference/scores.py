@@ -6,9 +6,11 @@ import numpy as np
 
 from ppo_jax.algo.evaluate import EpisodeStats
 from ppo_jax.config.schema import EvalConfig
+from ppo_jax.envs.batched.episodes import Statistics
 from ppo_jax.envs.host.base import episode_seed
-from ppo_jax.envs.metrics import never_given
+from ppo_jax.envs.metrics import PREFIX, never_given
 from ppo_jax.inference.actors import Actor, OnnxActor, Players
+from ppo_jax.inference.batched import BatchedPlayer, play_episodes
 from ppo_jax.inference.envs import EpisodeEnv, JaxEpisodeEnv
 from ppo_jax.inference.episodes import Step, run_episodes
 from ppo_jax.utils.console import warn
@@ -61,6 +63,23 @@ def score(env: EpisodeEnv, players: Players, episodes: int, seed: int, sample: b
     if players.opponent:
         outcomes = {"wins": leads > 0, "draws": leads == 0, "losses": leads < 0}
         report |= {outcome: int(happened.sum()) for outcome, happened in outcomes.items()}
+    return report
+
+
+def score_batched(player: BatchedPlayer, focus: str, episodes: int, sample: bool) -> dict[str, Any]:
+    """Does what `score` does, in a batched env."""
+    statistics = Statistics()
+    played = play_episodes(
+        player, focus, episodes, sample, lambda turn: statistics.add(turn.exchange.statistics)
+    )
+    report = _summarize(played.stats[focus]) | {"episodes_cut": played.cut}
+    report |= {PREFIX + name: value for name, value in statistics.values().items()}
+    if len(played.stats) > 1:
+        steps = {name: f"step {policy.step:,}" for name, policy in player.policies.items()}
+        report["behaviors"] = {
+            name: {"player": steps.get(name, "random"), **_summarize(stats)}
+            for name, stats in played.stats.items()
+        }
     return report
 
 

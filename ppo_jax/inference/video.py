@@ -38,6 +38,11 @@ def render_image(env: EpisodeEnv) -> Image.Image:
         image = Image.fromarray(np.asarray(env.render(), np.uint8)).convert("RGB")
     except Exception as error:
         raise UsageError(imports.explain("Rendering the env", error)) from error
+    return enlarged(image)
+
+
+def enlarged(image: Image.Image) -> Image.Image:
+    """Returns a small image at a whole multiple of its size, and any other as it is."""
     zoom = math.ceil(_MIN_SIDE / max(image.size))
     return image.resize((zoom * image.width, zoom * image.height), Image.Resampling.NEAREST)
 

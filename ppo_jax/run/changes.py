@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from ppo_jax.config.load import CODE_SETTINGS, validate_config, with_absolute_paths
+from ppo_jax.config.load import CODE_SETTINGS, GAME_PATH, validate_config, with_absolute_paths
 from ppo_jax.config.resolve import AUTOMATIC
 from ppo_jax.config.schema import Config
 from ppo_jax.config.values import dotted, merged
@@ -39,6 +40,8 @@ def _comparable(key: str, value: Any) -> Any:
         and ".py:" in value
     ):
         return PureWindowsPath(value).name  # which splits at either slash
+    if key == "env.id" and (game := re.fullmatch(GAME_PATH, str(value))):
+        return f"{game[1]}:{PureWindowsPath(game[2]).name}"
     if key.endswith(("imitation.demos", "rewards.gail.demos")) and value:
         return [PureWindowsPath(path).name for path in ([value] if isinstance(value, str) else value)]
     if key.endswith(".init_from") and isinstance(value, str):

@@ -1,5 +1,6 @@
 """This module trains many runs at once. Those with the same shapes share one vmapped program."""
 
+import contextlib
 import contextvars
 import json
 import os
@@ -21,8 +22,10 @@ from ppo_jax.run.directory import PathLike
 from ppo_jax.run.logs import last_return
 from ppo_jax.run.timeline import Timeline, why_finished
 from ppo_jax.training.active_run import ActiveRun
+from ppo_jax.training.batched import BatchedTrainingEnv
 from ppo_jax.training.build import checked_config
-from ppo_jax.training.envs import JaxTrainingEnv, TrainingEnv, open_env
+from ppo_jax.training.env_base import TrainingEnv
+from ppo_jax.training.envs import JaxTrainingEnv, open_env
 from ppo_jax.training.outputs import CallbackList
 from ppo_jax.training.programs import multihost
 from ppo_jax.training.request import Limits, RunRequest
@@ -140,11 +143,12 @@ def _plan_run(request: RunRequest, limits: Limits, jax_envs: dict[str, TrainingE
         include={"env": True, "curriculum": True, "self_play": True, "eval": {"params"}},
         exclude={"env": {"params"}},
     )
-    env = jax_envs.get(env_key := json.dumps(env_settings)) or open_env(request.env, plan.config)
+    env = jax_envs.get(env_key := json.dumps(env_settings)) or open_env(request.env, plan.config, plan.start)
     if isinstance(env, JaxTrainingEnv):
         jax_envs[env_key] = env
     env = env.for_run(plan.config)
-    config = checked_config(env, plan.config, device_count=1)
+    with contextlib.closing(env):  # a batched env is made again when its run's turn comes
+        config = checked_config(env, plan.config, device_count=1)
     timeline = Timeline.of(config, plan.start)
     return _SweepRun(
         ActiveRun(request, limits, CallbackList([])),
@@ -201,4 +205,10 @@ def _train_group(group: Sequence[_SweepRun], signals: Signals, warned: set[str])
         Progress(sum(x.total_steps for x in group), sum(x.step for x in group)) as progress,
         muted(warn_once),
     ):
-        train_runs(runs, signals, env=env, vmapped=isinstance(env, JaxTrainingEnv), on_finish=report_failure)
+        train_runs(
+            runs,
+            signals,
+            env=None if isinstance(env, BatchedTrainingEnv) else env,
+            vmapped=isinstance(env, JaxTrainingEnv),
+            on_finish=report_failure,
+        )

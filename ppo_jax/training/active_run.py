@@ -56,6 +56,7 @@ class ActiveRun:
         self.request, self.limits, self.callbacks = request, limits, callbacks
         self.result: Result | None = None
         self.error: BaseException | None = None
+        self._is_restart = False
         self._opened_at = 0.0
         self._lock, self._is_locked = contextlib.ExitStack(), False
         self._directory: RunDirectory | None = None
@@ -98,13 +99,14 @@ class ActiveRun:
         assert self._setups
         with self._recording_failure():
             plan, config = self.plan, self._setups[1].config
-            if config.logging.wandb:
+            if config.logging.wandb and not self._is_restart:
                 self.callbacks.add(WandbCallback(config.logging.wandb))
             self._record = metadata.describe(self.request, plan, *self._setups)
             drift = metadata.drift_warnings(metadata.previous_record(plan), self._record)
             env = self._setups[1].env
             advice = env_advice.warnings(env, config, self._record["env_identity"])
-            if not (self._record["env_identity"] or self.request.env.is_stock(config)):
+            is_batched = "env_batched" in env.metadata
+            if not (self._record["env_identity"] or is_batched or self.request.env.is_stock(config)):
                 advice.append(
                     "The env failed when it was tried out, so a later change to it may go unnoticed."
                 )
@@ -132,13 +134,25 @@ class ActiveRun:
                 self.callbacks,
                 self._mirror,
             )
-            self.callbacks.call(
-                "on_start", self._directory.path, run_setup.config, start.step if start else 0
-            )
+            if not self._is_restart:
+                self.callbacks.call(
+                    "on_start", self._directory.path, run_setup.config, start.step if start else 0
+                )
             self._controller = RunController(
                 run_setup, setup.ppo.metric_columns(), self._outputs, self._record, start, self.limits
             )
         return self._controller
+
+    def restart(self) -> bool:
+        """Saves, and returns whether the run is ready to be opened again, as if its command were rerun."""
+        self.callbacks.forget_failure()
+        with self._recording_failure():
+            self._close_outputs(abandon=False)
+        if self.callbacks.stop_status:
+            return False
+        self.release()
+        self._is_restart, self._is_locked, self._controller, self._mirror = True, False, None, None
+        return True
 
     def finish(self) -> None:
         """Waits for the background threads, publishes the final model, and sets `result` and `error`."""

@@ -24,11 +24,14 @@ from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.policy.policy import Policy
 from ppo_jax.run.timeline import Timeline
 from ppo_jax.training import env_advice, memory
-from ppo_jax.training.envs import HostTrainingEnv, JaxTrainingEnv, TrainingEnv
+from ppo_jax.training.batched import BatchedTrainingEnv
+from ppo_jax.training.env_base import TrainingEnv
+from ppo_jax.training.envs import HostTrainingEnv, JaxTrainingEnv
 from ppo_jax.training.extensions import optimizers, rewards
 from ppo_jax.training.extensions.losses import custom_losses
 from ppo_jax.training.mesh import EnvMesh
 from ppo_jax.training.programs.base import AllGather, TrainingSetup, TrainProgram
+from ppo_jax.training.programs.batched_env import BatchedEnvProgram
 from ppo_jax.training.programs.host_env import HostEnvProgram
 from ppo_jax.training.programs.jax_env import JaxEnvProgram
 from ppo_jax.training.resume import ResumePlan
@@ -75,7 +78,7 @@ def build_training(
     if config.curriculum:
         hooks.append(Curriculum.from_config(config, env.splitter, collectives))
     if config.self_play:
-        hooks.append(SelfPlay.from_config(config, env.splitter.agents, learners))
+        hooks.append(SelfPlay.from_config(config, env.splitter.agents, learners, env.has_teams))
     ppo = PPO(
         learners,
         env.splitter.metric_names,
@@ -94,6 +97,8 @@ def make_program(setup: TrainingSetup) -> TrainProgram:
     """Returns the program for the setup's kind of env."""
     if isinstance(setup.env, JaxTrainingEnv):
         return JaxEnvProgram(setup, setup.env)
+    if isinstance(setup.env, BatchedTrainingEnv):
+        return BatchedEnvProgram(setup, setup.env)
     assert isinstance(setup.env, HostTrainingEnv)
     return HostEnvProgram(setup, setup.env)
 
@@ -107,7 +112,7 @@ def checked_config(env: TrainingEnv, config: Config, device_count: int | None = 
     device_count = device_count or env_mesh(env, config).collectives.count
     config = resolve_config(env, config, make_policies(env, config), device_count)
     Curriculum.from_config(config, env.splitter, SINGLE_DEVICE)
-    self_play_behavior(config, env.splitter.agents)
+    self_play_behavior(config, env.splitter.agents, env.has_teams)
     return config
 
 
@@ -125,12 +130,12 @@ def check_training(env: TrainingEnv, config: Config) -> None:
 
 def env_mesh(env: TrainingEnv, config: Config) -> EnvMesh:
     """Returns the devices that share a single run's envs."""
-    return EnvMesh.of(config.devices, one_per_process=isinstance(env, HostTrainingEnv))
+    return EnvMesh.of(config.devices, one_per_process=env.splitter.on_host)
 
 
 def make_policies(env: TrainingEnv, config: Config) -> dict[str, Policy]:
     """Returns each behavior's policy."""
-    policies, config = {}, with_env_defaults(config, env.traits())
+    policies, config = {}, with_env_defaults(config, env.traits(config))
     for name, spec in env.splitter.specs.items():
         network, ppo = config.for_behavior(name)
         dtype = devices.compute_dtype(config)
@@ -143,8 +148,16 @@ def resolve_config(
 ) -> Config:
     """Returns the config with a value for every setting that follows the env or the budget."""
     lengths = {name: policy.sequence_length for name, policy in policies.items()}
-    traits = env.traits()
-    shape = EnvShape(lengths, env.max_episode_steps, traits.on_host, env.splitter.agents, device_count)
+    traits = env.traits(config)
+    shape = EnvShape(
+        lengths,
+        env.max_episode_steps,
+        traits.on_host,
+        env.splitter.agents,
+        device_count,
+        traits.num_envs,
+        traits.agents_per_game,
+    )
     return resolve(with_env_defaults(config, traits), shape)
 
 

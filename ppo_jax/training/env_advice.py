@@ -11,7 +11,8 @@ from ppo_jax.envs.identity import Identity
 from ppo_jax.errors import UsageError
 from ppo_jax.policy.actions import ActionLayout
 from ppo_jax.run.changes import with_settings
-from ppo_jax.training.envs import HostTrainingEnv, JaxTrainingEnv, TrainingEnv
+from ppo_jax.training.env_base import TrainingEnv
+from ppo_jax.training.envs import HostTrainingEnv, JaxTrainingEnv
 
 _WIDE_SPREAD = 50.0
 

@@ -33,6 +33,10 @@ def find_changes(request: RunRequest, config: Config, record: Mapping[str, Any],
     stored, label = record.get("env_identity"), request.env.label(config)
     if request.env.is_stock(config):
         return EnvChanges([], [])
+    if record["env"].get("env_batched"):  # which is never made only to be looked at
+        codes = record["env_code"], request.env.code_digest(config)
+        change = Change(f"the code of {label}", *(str(code)[:8] for code in codes))
+        return EnvChanges([change] if codes[0] != codes[1] else [], [])
     if not (current := request.env.identity(config)):
         return EnvChanges([], [f"{label} could not be built and tried, so it was not compared with {where}."])
     changes, doubts, is_complete = compare(stored, current) if stored else ([], [], False)

@@ -1,4 +1,4 @@
-"""This module builds and checks the env of a run, and describes it in the same terms for either kind."""
+"""This module builds and checks the env of a run."""
 
 import dataclasses
 import functools
@@ -12,6 +12,8 @@ import numpy as np
 from ppo_jax.config.defaults import EnvTraits
 from ppo_jax.config.schema import Config
 from ppo_jax.envs.base import Env
+from ppo_jax.envs.batched.base import BatchedEnv
+from ppo_jax.envs.batched.factory import make_any
 from ppo_jax.envs.behaviors import BehaviorSplitter
 from ppo_jax.envs.checker import quick_check
 from ppo_jax.envs.curriculum import LESSON, CurriculumWrapper, with_eval_params
@@ -20,47 +22,16 @@ from ppo_jax.envs.host.base import HostVectorEnv
 from ppo_jax.envs.host.buffers import StepLayouts
 from ppo_jax.envs.host.pool import EnvPool, WorkerConfig
 from ppo_jax.envs.host.probe import Probe, probe
-from ppo_jax.envs.metrics import PREFIX, SUCCESS
 from ppo_jax.envs.params import resolve_params
 from ppo_jax.envs.source import EnvSource
 from ppo_jax.envs.vector import VectorEnv
-from ppo_jax.errors import UsageError, suggest
-from ppo_jax.policy.actions import ActionLayout
-from ppo_jax.run.callbacks import CALLBACK_PREFIX
-from ppo_jax.training.rows import scored_behaviors
+from ppo_jax.errors import UsageError
+from ppo_jax.run.index import Checkpoint
+from ppo_jax.training.batched import open_batched_env
+from ppo_jax.training.env_base import TrainingEnv, check_eval_metric
 from ppo_jax.utils.json import array_to_json
 
 MAX_HOST_ENVS = 4096  # each is a Python object that steps by itself
-
-
-@dataclass(frozen=True)
-class TrainingEnv:
-    """A TrainingEnv is what the trainer knows of an env, whatever its kind.
-
-    Attributes:
-        state_bytes: The device memory that one env takes.
-        step_operations: The traced operations in a step; 0 for a host env.
-        params: The traced params that the env's functions get; none for a host env.
-        metadata: What runs and models record of the env beside its id, as strict JSON.
-    """
-
-    splitter: BehaviorSplitter
-    max_episode_steps: int | None
-    state_bytes: int
-    step_operations: int
-    params: Mapping[str, Any]
-    metadata: dict[str, Any]
-
-    def for_run(self, config: Config) -> "TrainingEnv":
-        """Returns the env for another run of the same program, whose `env.params` may differ."""
-        return self
-
-    def traits(self) -> EnvTraits:
-        """Returns what the defaults of a run in this env depend on."""
-        layouts = [ActionLayout(spec.action_space) for spec in self.splitter.specs.values()]
-        is_continuous = not any(layout.branches for layout in layouts)
-        size = max(layout.size for layout in layouts) if is_continuous else 0
-        return EnvTraits(self.splitter.on_host, size, self.max_episode_steps)
 
 
 @dataclass(frozen=True)
@@ -77,12 +48,12 @@ class JaxTrainingEnv(TrainingEnv):
     eval_vector: VectorEnv
 
     def for_run(self, config: Config) -> "JaxTrainingEnv":
-        _check_eval_metric(config, self.splitter)
+        check_eval_metric(config, self.splitter)
         params = resolve_params(self.plain.env, config.env.params)
         return dataclasses.replace(self, params=params, metadata=_jax_metadata(self.plain, params))
 
-    def traits(self) -> EnvTraits:
-        return dataclasses.replace(super().traits(), critic_only=self.plain.env._critic_only)
+    def traits(self, config: Config) -> EnvTraits:
+        return dataclasses.replace(super().traits(config), critic_only=self.plain.env._critic_only)
 
 
 @dataclass(frozen=True)
@@ -97,17 +68,19 @@ class HostTrainingEnv(TrainingEnv):
     probe: Probe
 
 
-def open_env(source: EnvSource, config: Config) -> TrainingEnv:
-    """Builds one copy of the env and checks it."""
+def open_env(source: EnvSource, config: Config, start: Checkpoint | None = None) -> TrainingEnv:
+    """Builds one copy of the env and checks it. The caller closes what this returns.
+
+    Args:
+        start: The checkpoint that the run continues from.
+    """
     factory = source.factory(config)
-    env = factory.make()
+    seed = np.random.SeedSequence([config.seed, start.step if start else 0]).generate_state(1)[0]
+    env = make_any(factory, config.env, int(seed))
     if isinstance(env, Env):
         return _open_jax_env(env, config)
-    if config.self_play:
-        env.close()
-        raise UsageError(
-            f"self_play needs a JAX env, and {factory.label} steps on the host. Leave self_play out."
-        )
+    if isinstance(env, BatchedEnv):
+        return open_batched_env(env, config, start.specs() if start else {})
     return _open_host_env(env, factory, config, in_python=source.python_env is not None)
 
 
@@ -115,7 +88,7 @@ def _open_jax_env(env: Env, config: Config) -> JaxTrainingEnv:
     params, limit = resolve_params(env, config.env.params), config.env.max_episode_steps
     quick_check(env, params)
     vector = eval_vector = plain = VectorEnv(env, params, limit, metrics=config.env.metrics)
-    _check_eval_metric(config, plain.splitter)
+    check_eval_metric(config, plain.splitter)
     if config.curriculum:
         vector = VectorEnv(
             CurriculumWrapper(env, config.curriculum, params),
@@ -137,21 +110,6 @@ def _open_jax_env(env: Env, config: Config) -> JaxTrainingEnv:
         plain=plain,
         eval_vector=eval_vector,
     )
-
-
-def _check_eval_metric(config: Config, splitter: BehaviorSplitter) -> None:
-    """Raises UsageError if `eval.metric` cannot be a key of the evaluations. Some show only as they run."""
-    metric = config.eval.metric
-    if metric.startswith(CALLBACK_PREFIX) or (splitter.on_host and metric.startswith(PREFIX)):
-        return
-    behaviors = scored_behaviors(config, splitter.agents)
-    if not behaviors or not set(behaviors) <= set(splitter.agents):  # which resolving the config refuses
-        return
-    names = [name for behavior in behaviors for name in splitter.metric_names[behavior]]
-    names += [SUCCESS, *config.env.metrics] if splitter.on_host else []
-    keys = ["episode_return", "episode_return_std", "episode_length", *(PREFIX + name for name in names)]
-    if metric not in keys:
-        raise UsageError(f"eval.metric={metric} is not measured in an evaluation. {suggest(metric, keys)}")
 
 
 def _jax_metadata(vector: VectorEnv, params: Mapping[str, np.ndarray]) -> dict[str, Any]:
@@ -178,7 +136,7 @@ def _open_host_env(
         factory, probed, settings.workers, settings.timeout_seconds, in_python, settings.metrics
     )
     splitter = BehaviorSplitter(probed.spec, (), probed.agent_spec, on_host=True)
-    _check_eval_metric(config, splitter)
+    check_eval_metric(config, splitter)
     return HostTrainingEnv(
         splitter=splitter,
         max_episode_steps=probed.max_episode_steps,

@@ -100,6 +100,9 @@ def with_saved_state(error: BaseException, newest: Checkpoint | None) -> BaseExc
         if saved:
             error.add_note(saved)
         return error
-    failure = type(error)(f"{str(error).rstrip('.')}. {saved or 'No checkpoint was saved yet.'}")
+    text = (
+        f"{error}\n" if str(error).endswith("\n") else f"{str(error).rstrip('.')}. "
+    )  # after a game's output
+    failure = type(error)(f"{text}{saved or 'No checkpoint was saved yet.'}")
     failure.__cause__ = error.__cause__
     return failure

@@ -51,7 +51,7 @@ def describe(request: RunRequest, plan: ResumePlan, setup: TrainingSetup, run: R
             {"env_id": request.env.label(config), "env_kwargs": config.env.kwargs, **run.env.metadata}
         ),
         "env_code": request.env.code_digest(config),
-        "env_identity": request.env.identity(config),
+        "env_identity": None if "env_batched" in run.env.metadata else request.env.identity(config),
         "encoder_code": env_changes.encoder_code(config, splitter.specs),
         "demos": dataset.digest(config),
         "agents": dict(splitter.agents),

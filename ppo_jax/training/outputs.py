@@ -48,6 +48,10 @@ class CallbackList:
         self.failure = self.failure or error
         self.request_stop("failed")
 
+    def forget_failure(self) -> None:
+        """Lets training go on after a failure that has been dealt with. Any other reason to stop stays."""
+        self.failure, self.stop_status = None, None if self.stop_status == "failed" else self.stop_status
+
     def call(self, event: str, *args: Any) -> None:
         """Calls the method `event` of each callback."""
         for callback in list(self._callbacks):

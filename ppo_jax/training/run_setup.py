@@ -14,7 +14,7 @@ from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.named_arrays import Mismatch
 from ppo_jax.run.timeline import Timeline
 from ppo_jax.training.build import resolve_config, traced_inputs
-from ppo_jax.training.envs import TrainingEnv
+from ppo_jax.training.env_base import TrainingEnv
 from ppo_jax.training.programs.base import RunStart, TrainingSetup, TrainProgram
 from ppo_jax.training.resume import ResumePlan
 from ppo_jax.utils.console import warn

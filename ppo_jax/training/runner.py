@@ -5,13 +5,17 @@ import time
 from collections.abc import Callable, Sequence
 
 from ppo_jax.training.active_run import ActiveRun
+from ppo_jax.training.batched import BatchedTrainingEnv, BehaviorAppeared, open_batched_env
 from ppo_jax.training.build import build_training, make_program
-from ppo_jax.training.envs import TrainingEnv, open_env
+from ppo_jax.training.env_base import TrainingEnv
+from ppo_jax.training.envs import open_env
 from ppo_jax.training.loop import train_loop
 from ppo_jax.training.programs.base import TrainProgram, run_compile_jobs
 from ppo_jax.training.programs.multihost import Leader, MultiHostProgram
+from ppo_jax.training.resume import ResumePlan
 from ppo_jax.training.signals import Aborted, Signals
 from ppo_jax.utils import devices, interrupts
+from ppo_jax.utils.console import info
 
 _EXIT_SECONDS = 1.5  # kept in hand at a time limit, while there is nothing new to save
 
@@ -48,23 +52,39 @@ def train_runs(
                 run.callbacks.request_stop("time_limit")
         return all(run.callbacks.stop_status for run in runs)
 
+    def on_done(index: int) -> None:
+        if not isinstance(runs[index].callbacks.failure, BehaviorAppeared):
+            finish(index)
+
+    def start_env(plan: ResumePlan) -> TrainingEnv:
+        nonlocal env
+        if isinstance(env, BatchedTrainingEnv):  # a restart: the game runs on, and has more behaviors
+            env = open_batched_env(env.env, plan.config, plan.start.specs() if plan.start else {})
+        env = env or open_env(runs[0].request.env, plan.config, plan.start)
+        cleanup.callback(env.close)
+        return env
+
+    def train() -> None:
+        # On several hosts a start is never cut short, since the other processes would wait for this one.
+        with (
+            contextlib.nullcontext() if leader else signals.aborting(),
+            interrupts.interruptible(None if leader else must_stop),
+        ):
+            program = _prepare(runs, must_stop, signals, start_env, vmapped, leader, cleanup)
+        if program:
+            controllers = {index: controller for index, run in enumerate(runs) if (controller := run.begin())}
+            for index in unfinished.keys() - controllers.keys():
+                finish(index)
+            train_loop(program, controllers, on_done)
+
     with contextlib.ExitStack() as cleanup:
         for run in runs:
             cleanup.callback(run.release)
         try:
-            # On several hosts a start is never cut short, since the other processes would wait for this one.
-            with (
-                contextlib.nullcontext() if leader else signals.aborting(),
-                interrupts.interruptible(None if leader else must_stop),
-            ):
-                program = _prepare(runs, must_stop, signals, env, vmapped, leader, cleanup)
-            if program:
-                controllers = {
-                    index: controller for index, run in enumerate(runs) if (controller := run.begin())
-                }
-                for index in unfinished.keys() - controllers.keys():
-                    finish(index)
-                train_loop(program, controllers, on_done=finish)
+            train()
+            while isinstance(appeared := runs[0].callbacks.failure, BehaviorAppeared) and runs[0].restart():
+                info(f"{appeared}, so training is compiled again.")
+                train()
         except interrupts.Interrupted:
             pass  # each run has its reason to stop
         except Aborted:
@@ -81,7 +101,7 @@ def _prepare(
     runs: Sequence[ActiveRun],
     must_stop: Callable[[], bool],
     signals: Signals,
-    env: TrainingEnv | None,
+    start_env: Callable[[ResumePlan], TrainingEnv],
     vmapped: bool,
     leader: Leader | None,
     cleanup: contextlib.ExitStack,
@@ -93,10 +113,10 @@ def _prepare(
     if not (training := [run for run in runs if run.open()]):
         return None
     devices.prepare()
-    request, plan = training[0].request, training[0].plan
+    plan = training[0].plan
     if leader:
         leader.send_plan(plan)
-    env = env or open_env(request.env, plan.config)
+    env = start_env(plan)
     if leader:
         setup = build_training(env, plan, all_gather=leader.all_gather)
         program: TrainProgram = MultiHostProgram(make_program(setup), leader, setup.backend_names())

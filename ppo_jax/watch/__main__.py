@@ -1,11 +1,17 @@
 """`python -m ppo_jax.watch` serves a page that plays a run's newest model while it trains."""
 
 import argparse
+import contextlib
 import os
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from ppo_jax.cli import common
+
+if TYPE_CHECKING:
+    from ppo_jax.config.schema import EnvConfig
+    from ppo_jax.export.runtime import OnnxPolicy
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -35,16 +41,18 @@ def main(argv: Sequence[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
     from ppo_jax.inference.env_config import env_settings
+    from ppo_jax.watch.batched_panel import settings_to_watch
     from ppo_jax.watch.playback import PlaybackSession
 
-    session = PlaybackSession(
-        model_index, lambda policy: env_settings(args.source, policy, args.env, args.overrides), args.seed
-    )
-    if not args.trainer:
-        session.refresh()  # so that a model or an env that cannot be played is refused at once
-        print(address, flush=True)
-    with server.serving(session, listener, args.host) as is_serving:
-        session.run(is_serving, args.trainer)
+    def settings(policy: "OnnxPolicy") -> "EnvConfig":
+        return settings_to_watch(env_settings(args.source, policy, args.env, args.overrides), args.overrides)
+
+    with contextlib.closing(PlaybackSession(model_index, settings, args.seed)) as session:
+        if not args.trainer:
+            session.refresh()  # so that a model or an env that cannot be played is refused at once
+            print(address, flush=True)
+        with server.serving(session, listener, args.host) as is_serving:
+            session.run(is_serving, args.trainer)
     return 0
 
 

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from ppo_jax.config.schema import Config
+from ppo_jax.envs.batched.factory import is_editor
 from ppo_jax.run.callbacks import Callback, Result
 from ppo_jax.utils.console import info, warn
 
@@ -15,12 +16,20 @@ class Launcher(Callback):
 
     def __init__(self) -> None:
         self._viewer: subprocess.Popen[str] | None = None
+        self._has_second_env = True
 
     def on_start(self, run_dir: Path, config: Config, step: int) -> None:
-        self._launch(run_dir)
+        if config.env.exclusive or is_editor(config.env.id):
+            self._has_second_env = False
+            warn(
+                "The viewer needs a second copy of the env, and this one exists only once. Watch the env "
+                "itself."
+            )
+        else:
+            self._launch(run_dir)
 
     def on_end(self, result: Result) -> None:
-        if self._viewer is None and result.status == "finished":
+        if self._viewer is None and self._has_second_env and result.status == "finished":
             self._launch(result.run_dir)
 
     def _launch(self, run_dir: Path) -> None:

@@ -4,6 +4,7 @@ It has the main thread, since some renderers work on no other. The server's thre
 posts `Controls`.
 """
 
+import contextlib
 import queue
 import time
 from collections.abc import Callable
@@ -12,11 +13,13 @@ from typing import Any
 import psutil
 
 from ppo_jax.config.schema import EnvConfig
+from ppo_jax.envs.batched.vector import NotSingle
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.export.runtime import OnnxPolicy
 from ppo_jax.inference.envs import open_episode_env
-from ppo_jax.inference.players import model_players
+from ppo_jax.inference.players import model_players, policies_by_behavior
 from ppo_jax.inference.video import seconds_per_step
+from ppo_jax.watch.batched_panel import BatchedPanel
 from ppo_jax.watch.models import ModelFile, ModelIndex
 from ppo_jax.watch.panel import Panel
 from ppo_jax.watch.server import Controls
@@ -39,7 +42,7 @@ class PlaybackSession:
     def __init__(self, index: ModelIndex, settings: Callable[[OnnxPolicy], EnvConfig], seed: int) -> None:
         self._index, self._settings = index, settings
         self._first_seed = self._seed = seed
-        self._controls, self._panels = Controls(), list[Panel]()
+        self._controls, self._panels = Controls(), list[Panel | BatchedPanel]()
         self._posted: queue.SimpleQueue[Controls] = queue.SimpleQueue()
         self._frame, self._error, self._dt = 0, "", FRAME_SECONDS
         self._failed_models: list[ModelFile | None] | None = None  # not tried again until the choice changes
@@ -74,8 +77,18 @@ class PlaybackSession:
             except (UsageError, TrainingError) as error:
                 self._error, self._failed_models = str(error), self._chosen_models()
             self._publish()
-            pause = FRAME_SECONDS if began - self._last_request_at < _UNWATCHED_SECONDS else _REFRESH_SECONDS
+            pause = FRAME_SECONDS if self._is_watched(began) else _REFRESH_SECONDS
             time.sleep(max(began + pause - time.monotonic(), 0.005))
+
+    def close(self) -> None:
+        while self._panels:
+            self._panels.pop().env.close()
+
+    def _is_watched(self, now: float) -> bool:
+        """Returns whether the page is open, or a game's own window may be."""
+        return now - self._last_request_at < _UNWATCHED_SECONDS or any(
+            panel.is_game for panel in self._panels
+        )
 
     def _chosen_models(self) -> list[ModelFile | None]:
         return [self._index.find(choice) for choice in self._controls.models]
@@ -86,12 +99,7 @@ class PlaybackSession:
         if now - self._refreshed_at >= _REFRESH_SECONDS:
             self._refreshed_at = now
             self.refresh()
-        if (
-            self._error
-            or self._controls.paused
-            or not self._panels
-            or now - self._last_request_at > _UNWATCHED_SECONDS
-        ):
+        if self._error or self._controls.paused or not self._panels or not self._is_watched(now):
             self._next_step_at = now
             return
         # A machine that cannot keep up plays more slowly, and does not race to make up for it later.
@@ -137,7 +145,19 @@ class PlaybackSession:
         panel = self._panels[position] if position < len(self._panels) else None
         if (panel and panel.model == model) or not (policy := self._index.load(model)):
             return False
-        env = panel.env if panel else open_episode_env(self._settings(policy), render=True)
+        if isinstance(panel, BatchedPanel):
+            with contextlib.suppress(
+                UsageError
+            ):  # it was pruned before the other behaviors' models were read
+                panel.play(model, policies_by_behavior(self._index.source, policy))
+            return False
+        try:
+            env = panel.env if panel else open_episode_env(self._settings(policy), render=True)
+        except NotSingle:
+            policies = policies_by_behavior(self._index.source, policy)
+            self._panels.append(added := BatchedPanel(self._settings(policy), model, policies, self._seed))
+            self._dt, self._env_id = 0 if added.is_game else FRAME_SECONDS, policy.metadata.get("env_id")
+            return True
         try:
             players = model_players(env, self._index.source, policy, self._seed)
         except UsageError:

@@ -1,10 +1,15 @@
 """This module finds the usual mistakes in a Gymnasium env, by stepping it as training would."""
 
+import contextlib
+
 import numpy as np
 
 from ppo_jax import spaces
 from ppo_jax.config.schema import EnvConfig
 from ppo_jax.envs import registry
+from ppo_jax.envs.batched.base import BatchedEnv
+from ppo_jax.envs.batched.factory import make_any
+from ppo_jax.envs.batched.random import random_answer
 from ppo_jax.envs.checker.findings import EnvFinding
 from ppo_jax.envs.host.base import episode_seed
 from ppo_jax.envs.host.buffers import StepLayouts
@@ -78,3 +83,23 @@ def _metric_findings(reports: list[MetricReport], settings: EnvConfig) -> list[E
     warnings = sorted({warning for report in reports for warning in report.warnings})
     warnings += [never_given(name, given) for name in settings.metrics if name not in given]
     return [EnvFinding("warning", warning) for warning in warnings]
+
+
+def check_batched(settings: EnvConfig, steps: int, seed: int) -> list[EnvFinding]:
+    """Plays a batched env at random, with the checks that training makes of every exchange."""
+    random, ended = np.random.default_rng(seed), 0
+    try:
+        env = make_any(registry.env_factory(settings), settings, seed)
+        assert isinstance(env, BatchedEnv)
+        with contextlib.closing(env):
+            exchange = env.reset()
+            for _ in range(steps):
+                exchange = env.step(random_answer(env, exchange, random))
+                ended += len(exchange.endings)
+    except TrainingError as error:
+        return [EnvFinding("error", str(error))]
+    return (
+        []
+        if ended
+        else [EnvFinding("warning", f"No episode ended in {steps:,} exchanges, so no return is logged.")]
+    )

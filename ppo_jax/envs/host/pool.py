@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 # What a step through workers costs beside the envs' own time: once, and for each worker.
 _HANDOFF_SECONDS, _WORKER_SECONDS = 150e-6, 15e-6
-_ONE_COPY_HINT = ". If only one copy of it can exist at a time, set env.num_envs=1 and eval.enabled=false"
+_ONE_COPY_HINT = ". If only one copy of it can exist at a time, set env.exclusive=true"
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.policy.policy import Weights
 from ppo_jax.run.checkpoints import Arrays
 from ppo_jax.training import memory, signals
-from ppo_jax.training.envs import TrainingEnv
+from ppo_jax.training.env_base import TrainingEnv
 from ppo_jax.training.mesh import EnvMesh
 
 CompileJob = Callable[[], None]

@@ -69,13 +69,14 @@ class HostActor:
                 for name, policy in self._policies.items()
             }
 
-        memories = fields("memory", lambda policy: (policy.memory_size,))
+        memories = {**fields("memory", lambda policy: (policy.memory_size,)), **self._more_memories()}
         self.inputs = Layout(
             {
                 **layouts.report.shapes,
                 **memories,
                 **fields("gumbel", lambda policy: (sum(policy.actions.branches),)),
                 **fields("normal", lambda policy: (policy.actions.size,)),
+                **self._more_noise(),
             }
         )
         self.outputs = Layout(
@@ -90,6 +91,14 @@ class HostActor:
         memory_words = Layout(memories).size
         self.memory_in = slice(layouts.report.size, layouts.report.size + memory_words)
         self.memory_out = slice(layouts.action.size, layouts.action.size + memory_words)
+
+    def _more_memories(self) -> Shapes:
+        """Returns what else a subclass carries from one step's outputs to the next one's inputs."""
+        return {}
+
+    def _more_noise(self) -> Shapes:
+        """Returns what other random numbers a subclass takes at each step."""
+        return {}
 
     def compile_job(self, compile_lowered: Callable[[Any], Any]) -> Callable[[], None]:
         """Traces `act`, and returns the job that compiles it."""
@@ -132,18 +141,31 @@ class HostActor:
         """Takes the words of `inputs`, and returns those of `outputs`."""
         inputs, weights = unpack(self.inputs, words), self._unbundle(*bundle)
         obs = {name: inputs[name] for name in self.layouts.final.fields}
-        actions: dict[str, Any] = {}
-        outputs: dict[str, jax.Array] = {}
         # `obs` stands in for `final_obs`. They differ only after a reset, which clears memory either way.
-        for name, transition in split_step(self.splitter, inputs, obs).items():
+        transitions, agents, noise = split_step(self.splitter, inputs, obs), {}, {}
+        for name, transition in transitions.items():
             memory = jnp.where(clears_memory(transition)[:, None], 0.0, inputs[f"{name}/memory"])
-            agents = AgentState(transition.next, memory, None)  # type: ignore[arg-type]
-            noise = Noise(inputs[f"{name}/gumbel"], inputs[f"{name}/normal"])
-            step = act(self._policies[name], self._backends[name], weights[name], agents, noise)
-            actions[name] = step.env_action
+            agents[name] = AgentState(transition.next, memory, None)  # type: ignore[arg-type]
+            noise[name] = Noise(inputs[f"{name}/gumbel"], inputs[f"{name}/normal"])
+        steps, outputs = self._choose(weights, agents, noise, inputs)
+        for name, step in steps.items():
             arrays = {"memory": step.memory, "log_prob": step.log_prob, **step.action._asdict()}
             outputs |= {f"{name}/{key}": array for key, array in arrays.items()}
-        return _pack(self.outputs, self.splitter.actions(actions) | outputs)
+        actions = self.splitter.actions({name: step.env_action for name, step in steps.items()})
+        return _pack(self.outputs, actions | outputs)
+
+    def _choose(
+        self,
+        weights: Mapping[str, Any],
+        agents: Mapping[str, AgentState],
+        noise: Mapping[str, Noise],
+        inputs: Mapping[str, jax.Array],
+    ) -> tuple[dict[str, PolicyStep], dict[str, jax.Array]]:
+        """Returns what each behavior does, and the values of `_more_memories`."""
+        return {
+            name: act(policy, self._backends[name], weights[name], agents[name], noise[name])
+            for name, policy in self._policies.items()
+        }, {}
 
     def policy_steps(self, words: jax.Array) -> dict[str, PolicyStep]:
         """Reads what `act` returned, without the actions as the env took them."""

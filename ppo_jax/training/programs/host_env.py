@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppo_jax.algo import hooks
 from ppo_jax.algo.evaluate import EpisodeStats
 from ppo_jax.algo.hyperparams import TracedInputs
 from ppo_jax.algo.metrics import Metrics
-from ppo_jax.algo.state import AgentState, TrainState
+from ppo_jax.algo.self_play import SelfPlay
+from ppo_jax.algo.state import TrainState
 from ppo_jax.algo.trajectory import Rollout, TruncationObs, store_transition
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.envs.curriculum import LESSON
@@ -29,6 +31,7 @@ from ppo_jax.training.programs.base import CompileJob, RunStart, TrainingSetup, 
 from ppo_jax.training.programs.host_actor import ActFunction, HostActor, acting_device, unpack
 from ppo_jax.training.programs.host_evaluation import HostEvaluator
 from ppo_jax.training.programs.host_metrics import STATE_PREFIX, EndedEpisodes, HostEnvMetrics
+from ppo_jax.training.programs.host_self_play import SelfPlayActor
 from ppo_jax.utils.collectives import REPLICATED
 from ppo_jax.utils.console import warn
 
@@ -70,11 +73,24 @@ class HostEnvProgram(TrainProgram):
         self._axes, weight_shapes = ppo.env_axes(), self._abstract_state.weights()
         layouts = StepLayouts(self._env.spec, self._env.num_envs)
         agents = {name: layouts.num_envs * count for name, count in env.splitter.agents.items()}
-        device = acting_device(ppo.learners, weight_shapes, agents)
-        self._actor = actor = HostActor(ppo.learners, weight_shapes, layouts, env.splitter, device)
+        self._self_play = next((hook for hook in ppo.hooks if isinstance(hook, SelfPlay)), None)
+        if self._self_play:
+            actor: HostActor = SelfPlayActor(
+                self._self_play, ppo.learners, self._abstract_state, layouts, env.splitter
+            )
+        else:
+            device = acting_device(ppo.learners, weight_shapes, agents)
+            actor = HostActor(ppo.learners, weight_shapes, layouts, env.splitter, device)
+        self._actor = actor
         self._evaluator = None
         if config.eval.enabled and jax.process_index() == 0:
-            self._evaluator = HostEvaluator(config.eval, ppo.learners, weight_shapes, actor)
+            self._evaluator = HostEvaluator(
+                config.eval,
+                ppo.learners,
+                weight_shapes,
+                actor,
+                self._self_play.behavior if self._self_play else None,
+            )
 
         steps = ppo.rollout_steps
         self._env_metrics = HostEnvMetrics(config, env.splitter, layouts.num_envs, setup.all_gather)
@@ -96,11 +112,13 @@ class HostEnvProgram(TrainProgram):
         bundle, *prepared = self._mesh.local(self._compiled["prepare"](self._state, self._traced))
         act = self._actor.bind(bundle)
         # This waits for the last update, which may be reading the words until then.
-        lesson, noise, memories = jax.device_get(prepared)
+        lesson, noise, memories, more_inputs = jax.device_get(prepared)
         self._env.set_lesson(int(lesson))
         for name, memory in memories.items():
             self._inputs[f"{name}/gumbel"][:-1], self._inputs[f"{name}/normal"][:-1] = noise[name]
             self._inputs[f"{name}/memory"][0] = memory
+        for name, rows in more_inputs.items():
+            self._inputs[name][: len(rows)] = rows
         with self._failing_together():
             episodes = self._collect(act)
         env_ended = self._inputs["terminated"][1:] | self._inputs["truncated"][1:]
@@ -169,32 +187,53 @@ class HostEnvProgram(TrainProgram):
         return self._ppo.init(jax.random.key(seed), None, self._splitter.observations(observation), traced)
 
     def _prepare(self, state: TrainState, traced: TracedInputs) -> Any:
-        """Returns the weights that a rollout acts with, its lesson, its noise and its first memories."""
+        """Returns a rollout's acting weights, lesson, noise, first memories and any other inputs."""
         _, noise = self._ppo.sample_noise(state, traced)
         memories = {name: agents.memory for name, agents in state.agents.items()}
-        return self._actor.bundle(state.weights()), jnp.int32(self._lesson(state)), noise, memories
+        weights, more_inputs = state.weights(), {}
+        if isinstance(self._actor, SelfPlayActor):
+            state, draws = self._ppo.begin_rollout(state)
+            weights = self._actor.weights_of(state)
+            more_inputs = self._actor.rollout_inputs(state.hook_states[SelfPlay.name], draws[SelfPlay.name])
+        return self._actor.bundle(weights), jnp.int32(self._lesson(state)), noise, memories, more_inputs
 
     def _learn(
         self, state: TrainState, traced: TracedInputs, words: RolloutWords
     ) -> tuple[TrainState, Metrics]:
         actor = self._actor
 
-        def store_step(agents: dict[str, AgentState], step: RolloutWords) -> Any:
-            report, final_obs = unpack(actor.inputs, step.inputs), unpack(actor.layouts.final, step.final_obs)
-            agents, policy_steps, rollouts = dict(agents), actor.policy_steps(step.outputs), {}
+        def store_step(carry: Any, scanned: tuple[RolloutWords, dict[str, Any]]) -> Any:
+            (agents, hook_states), (words, hook_inputs) = carry, scanned
+            report, final_obs = (
+                unpack(actor.inputs, words.inputs),
+                unpack(actor.layouts.final, words.final_obs),
+            )
+            agents, policy_steps, step, final = dict(agents), actor.policy_steps(words.outputs), {}, {}
             for name, transition in split_step(self._splitter, report, final_obs).items():
                 agents[name], trajectory = store_transition(agents[name], policy_steps[name], transition)
-                trajectory = trajectory._replace(metrics=step.measures[name])
+                step[name] = trajectory._replace(metrics=words.measures[name])
                 # Any step may truncate an episode, so each is a span of its own.
-                rollouts[name] = Rollout(
-                    trajectory, TruncationObs(transition.final_obs, policy_steps[name].memory)
-                )
-            return agents, rollouts
+                final[name] = TruncationObs(transition.final_obs, policy_steps[name].memory)
+            hook_states, step, hook_outputs = hooks.after_step(
+                self._ppo.hooks, hook_states, step, hook_inputs
+            )
+            return (agents, hook_states), (
+                {name: Rollout(step[name], final[name]) for name in step},
+                hook_outputs,
+            )
 
-        state, _ = self._ppo.sample_noise(state, traced)  # `_prepare` drew the same, and kept no state
-        steps = words._replace(inputs=words.inputs[1:])
-        agents, rollouts = jax.lax.scan(store_step, state.agents, steps, unroll=self._ppo.unroll)
-        state, metrics = self._ppo.learn(state._replace(agents=agents), rollouts, traced)
+        # `_prepare` drew the same, and kept no state.
+        state, hook_inputs = self._ppo.begin_rollout(self._ppo.sample_noise(state, traced)[0])
+        (agents, hook_states), (rollouts, hook_outputs) = jax.lax.scan(
+            store_step,
+            (state.agents, state.hook_states),
+            (words._replace(inputs=words.inputs[1:]), hook_inputs),
+            unroll=self._ppo.unroll,
+        )
+        hook_states = hooks.end_rollout(self._ppo.hooks, hook_states, hook_outputs)
+        state, metrics = self._ppo.learn(
+            state._replace(agents=agents, hook_states=hook_states), rollouts, traced
+        )
         return state, {name: row[None] for name, row in metrics.items()}
 
     def _lesson(self, state: TrainState | None) -> Any:
@@ -207,7 +246,7 @@ class HostEnvProgram(TrainProgram):
         self._env.launch()
         state, traced, mesh, axes = self._abstract_state, self._traced, self._mesh, self._axes
         learn = mesh.shard_map(self._learn, (axes, REPLICATED, 1), (axes, REPLICATED))
-        prepare = mesh.shard_map(self._prepare, (axes, REPLICATED), (REPLICATED, REPLICATED, 1, 0))
+        prepare = mesh.shard_map(self._prepare, (axes, REPLICATED), (REPLICATED, REPLICATED, 1, 0, 1))
         lowered = {
             "learn": learn.lower(state, traced, mesh.from_local(self._words, 1)),
             "prepare": prepare.lower(state, traced),

@@ -12,7 +12,7 @@ from ppo_jax.config.schema import EvalConfig
 from ppo_jax.envs.behaviors import BehaviorSplitter
 from ppo_jax.envs.host.base import HostVectorEnv
 from ppo_jax.envs.host.buffers import StepLayouts
-from ppo_jax.inference.actors import Arrays, Players
+from ppo_jax.inference.actors import Arrays, Players, random_actor
 from ppo_jax.inference.envs import HostEpisodeEnv
 from ppo_jax.inference.episodes import run_episodes
 from ppo_jax.policy.policy import Weights
@@ -27,6 +27,9 @@ class HostEvaluator:
 
     Each behavior acts through a `HostActor` as if its agents were so many envs. With a single agent that is
     the `training_actor` itself, so nothing more is compiled for it.
+
+    Args:
+        two_sided: A behavior that plays against a random opponent, and is scored on its own side.
     """
 
     def __init__(
@@ -35,7 +38,9 @@ class HostEvaluator:
         learners: Mapping[str, Learner],
         weight_shapes: dict[str, Weights],
         training_actor: HostActor,
+        two_sided: str | None = None,
     ) -> None:
+        self._two_sided = two_sided
         assert settings.episodes is not None
         self._settings, self._episodes, self._weight_shapes = settings, settings.episodes, weight_shapes
         self._training_actor, splitter = training_actor, training_actor.splitter
@@ -80,7 +85,9 @@ class HostEvaluator:
             name: _BoundActor(actor, actor.bind(bundles[name]), random)
             for name, actor in self._actors.items()
         }
-        players = Players(actors, focus=next(iter(actors)))
+        focus = self._two_sided or next(iter(actors))
+        opponent = random_actor(self._env.splitter.specs[focus], settings.seed) if self._two_sided else None
+        players = Players(actors, focus, opponent)
         return run_episodes(self._env, players, self._episodes, settings.seed, settings.sample)
 
     def close(self) -> None:

@@ -1,0 +1,1 @@
+"""This package speaks the protocol of Godot RL Agents."""

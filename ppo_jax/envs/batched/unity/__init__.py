@@ -1,0 +1,1 @@
+"""This package speaks the protocol of Unity ML-Agents. Only `link` needs the `unity` extra."""

@@ -1,0 +1,101 @@
+"""This module makes the `godot` profile: the policy, with the inputs and outputs of Godot RL Agents."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium.spaces import Box
+
+from ppo_jax import spaces
+from ppo_jax.errors import UsageError
+from ppo_jax.export.lowering.convert import lower
+from ppo_jax.policy.policy import Policy, Weights
+
+_LEAST_PROBABILITY = 1e-30  # so that a logit is finite
+
+Arrays = Mapping[str, Any]
+
+
+class GodotModel:
+    """A GodotModel translates between the default profile's inputs and outputs and Godot's.
+
+    Godot's one `output` holds a block for each action key: logits, or continuous actions. Unless all are
+    continuous, each block of those is followed by as many values, which Godot skips. Creating it traces the
+    policy.
+
+    Args:
+        outputs: The default profile's outputs, as a function of the weights and the inputs.
+
+    Attributes:
+        sensors: For each of Godot's observation keys, the input of the default model that it stands for.
+        template: The Godot model, ready to be written with any weights.
+    """
+
+    def __init__(
+        self, policy: Policy, outputs: Callable[[Weights, Arrays], Arrays], weights: Weights
+    ) -> None:
+        _check_policy(policy)
+        self._actions = spaces.leaves(policy.spec.action_space, "action")
+        self._is_padded = bool(policy.actions.branches)
+        self.sensors = {name.removeprefix("obs."): name for name in policy.actor_inputs}
+        shapes = {key: policy.featurize.leaves[name].shape or () for key, name in self.sensors.items()}
+
+        def model(weights: Weights, inputs: Arrays, noise: Arrays) -> Arrays:
+            obs = {name: inputs[key].reshape(-1, *shapes[key]) for key, name in self.sensors.items()}
+            return {"output": self._output(outputs(weights, obs)), "state_outs": inputs["state_ins"]}
+
+        inputs = {
+            key: jax.ShapeDtypeStruct((math.prod(shape),), jnp.float32) for key, shape in shapes.items()
+        }
+        self.template = lower(
+            model, weights, inputs | {"state_ins": jax.ShapeDtypeStruct((), jnp.float32)}, {}
+        )
+
+    def _output(self, outputs: Arrays) -> jax.Array:
+        blocks, first = [], 0
+        for name, leaf in self._actions.items():
+            if isinstance(leaf, Box):
+                values = outputs[name].reshape(outputs[name].shape[0], math.prod(leaf.shape))
+                blocks += [values, 0 * values] if self._is_padded else [values]
+            else:
+                probs = outputs["action_probs"][:, first : first + int(spaces.choices(leaf)[0].sum())]
+                blocks.append(jnp.log(jnp.maximum(probs, _LEAST_PROBABILITY)))
+                first += probs.shape[1]
+        return jnp.concatenate(blocks, 1)
+
+    def run(self, session: Callable[[Arrays], Arrays], inputs: Arrays) -> dict[str, np.ndarray]:
+        """Runs a Godot model on the default profile's inputs, and reads its output as Godot does."""
+        rows = len(next(iter(inputs.values())))
+        feed = {key: inputs[name].reshape(rows, -1) for key, name in self.sensors.items()}
+        rest, outputs, probs = session(feed | {"state_ins": np.ones(rows)})["output"], {}, []
+        for name, leaf in self._actions.items():
+            if isinstance(leaf, Box):
+                size = math.prod(leaf.shape)
+                chosen, rest = rest[:, :size].clip(-1, 1), rest[:, size * (1 + self._is_padded) :]
+            else:
+                counts, starts = spaces.choices(leaf)
+                *branches, rest = np.split(rest, counts.cumsum(), 1)
+                chosen = np.stack([logits.argmax(1) for logits in branches], 1) + starts
+                probs += [np.exp(logits) for logits in branches]
+            outputs[name] = outputs[f"sampled_{name}"] = chosen.reshape(rows, *(leaf.shape or ()))
+        return outputs | ({"action_probs": np.concatenate(probs, 1)} if probs else {})
+
+
+def _check_policy(policy: Policy) -> None:
+    """Refuses a policy that Godot would run differently."""
+    observed = [policy.featurize.leaves[name] for name in policy.actor_inputs]
+    boxes = [x for x in spaces.leaves(policy.spec.action_space, "action").values() if isinstance(x, Box)]
+    lacks = {
+        "memory, which network.memory and env.frame_stack need": policy.memory_size,
+        "action masks": policy.spec.masked,
+        "images": policy.featurize.images,
+        "observations other than floats": any(spaces.dtype_of(leaf) != np.float32 for leaf in observed),
+        "continuous actions beyond -1 to 1": any(
+            (box.low < -1).any() or (box.high > 1).any() for box in boxes
+        ),
+    }
+    if lacking := [feature for feature, is_needed in lacks.items() if is_needed]:
+        raise UsageError(f"The models of Godot RL Agents have no {lacking[0]}. Use the default profile.")
