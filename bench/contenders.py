@@ -155,8 +155,8 @@ def rejax(work: Workload, seconds: float, patience: float, cache: str) -> Figure
     return figures
 
 
-def sb3(work: Workload, seconds: float, patience: float, cache: str) -> Figures:
-    """On Gymnasium's envs, in one process, which is its fastest way for envs this cheap."""
+def sb3(work: Workload, seconds: float, patience: float, cache: str, vec_env: Any = None) -> Figures:
+    """On `vec_env`, or else on Gymnasium's envs in one process, its fastest way for envs this cheap."""
     import gymnasium
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
@@ -173,7 +173,7 @@ def sb3(work: Workload, seconds: float, patience: float, cache: str) -> Figures:
     def make_model() -> Any:
         return PPO(
             "MlpPolicy",
-            make_vec_env(make_env, work.envs),
+            vec_env or make_vec_env(make_env, work.envs),
             learning_rate=workloads.LEARNING_RATE,
             n_steps=work.rollout,
             batch_size=work.batch // work.minibatches,

@@ -6,9 +6,7 @@ Brax's PPO needs a jax before 0.10, so it runs in a venv of its own. They take t
 """
 
 import argparse
-import itertools
 import json
-import statistics
 import subprocess
 import tempfile
 import time
@@ -86,8 +84,7 @@ def main() -> None:
             "Brax": time_brax(args.brax_python, args.task, settings, args.iterations),
         }
         for name, seconds in timings.items():
-            # The median, since a trainer may compile again at its second iteration.
-            iteration = statistics.median(b - a for a, b in itertools.pairwise(seconds))
+            iteration = (seconds[-1] - seconds[0]) / (args.iterations - 1)
             rows.append([name, f"{batch_size(settings) / iteration:,.0f}", f"{seconds[0]:.0f}"])
     print(common.machine()["device"])
     print(common.table(["trainer", "steps a second", "seconds to the end of the first iteration"], rows))

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 import ppo_jax.train
+from bench import unity_game
 from tests.training import small
 
 # The tests compile hundreds of small programs and hardly run them. Unoptimized, that takes half the time.
@@ -98,3 +99,17 @@ def halfway(shared_folder):
 def run(halfway, tmp_path):
     """Stopped at iteration 13 of 24, and then moved."""
     return shutil.copytree(halfway, tmp_path / "d\u00e9j\u00e0 vu [1]")
+
+
+@pytest.fixture(scope="session")
+def unity_run(trained, shared_folder):
+    """Trained in the stand-in game, which here depends on its time scale."""
+    with filelock.FileLock(shared_folder / "build.lock"):
+        build = shared_folder / "Seek.x86_64"
+        build = build if build.exists() else unity_game.write_build(shared_folder)
+    words = [
+        "total_steps=16384",
+        "ppo.learning_rate=0.01",
+        "env.kwargs.arguments=[--frame-dependent, --agents, 24]",
+    ]
+    return trained("unity", f"env.id=unity:{build}", *words, "ppo.rollout_steps=512", "network.hidden=[16]")

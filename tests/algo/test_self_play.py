@@ -5,6 +5,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium.spaces import Discrete
+from pettingzoo import ParallelEnv
 
 from tests.known_envs import Duel
 from tests.training import in_memory, small
@@ -70,3 +72,37 @@ def test_connect_four_is_won_by_any_line_of_four():
             rewards.append(found["player"].reward.tolist())
         assert rewards == [[0, 0]] * (len(columns) - 1) + [[1, -1]] and found["player"].terminated
     assert env.render(jax.device_get(state), {}).shape == (400, 600, 3)
+
+
+class HigherCard(ParallelEnv):
+    """Two players each show one of three cards, and the higher one wins."""
+
+    possible_agents, metadata = ["player_0", "player_1"], {}
+
+    def observation_space(self, agent):
+        return Discrete(1)
+
+    def action_space(self, agent):
+        return Discrete(3)
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        return dict.fromkeys(self.agents, 0), {name: {} for name in self.agents}
+
+    def step(self, actions):
+        names, self.agents = self.agents, []
+        lead = float(np.sign(actions["player_0"] - actions["player_1"]))
+        over = dict.fromkeys(names, True), dict.fromkeys(names, False), {name: {} for name in names}
+        return dict.fromkeys(names, 0), {"player_0": lead, "player_1": -lead}, *over
+
+
+def test_in_a_pettingzoo_env_snapshots_act_for_the_side_that_is_not_trained(tmp_path):
+    settings = SETTINGS | {
+        "env": {"id": "tests/algo/test_self_play.py:HigherCard", "max_episode_steps": None, "workers": 0}
+    }
+    settings["self_play"] = {"pool_size": 2, "snapshot_every_steps": 1e6, "latest_share": 0}
+    rows = small.rows(run := trained_twice(tmp_path, settings, stop=3))
+    # Against the first snapshot's uniform cards, the highest wins two games of three and draws the third.
+    # Were the learner on both sides, or credited with the other's rewards, it would earn 0.
+    assert 0.5 < rows[-1]["episode_return"] < 0.8 and rows[-1]["elo"] > 1300
+    assert rows[-1]["episodes"] == BATCH and small.rows(run, "eval.jsonl")[-1]["episode_return"] >= 0

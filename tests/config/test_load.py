@@ -1,7 +1,6 @@
 import contextlib
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -296,9 +295,8 @@ def test_bad_overrides_name_the_cause(loaded, override, expected):
     assert expected in message and "c.yaml" not in message
 
 
-def test_the_table_that_an_ml_agents_config_is_sent_to_exists(loaded):
-    heading = refusal(loaded, "env_settings: {}").split('"')[1]
-    assert f"## {heading}\n" in (Path(__file__).parents[2] / "docs/unity.md").read_text()
+def test_an_ml_agents_config_is_sent_to_the_converter(loaded):
+    assert "ppo-jax import-config" in refusal(loaded, "env_settings: {}")
 
 
 def test_an_envs_file_in_place_of_a_config_is_named(tmp_path):

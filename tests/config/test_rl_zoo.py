@@ -241,7 +241,7 @@ def test_an_entry_of_another_algorithm_is_named(convert):
 @pytest.mark.parametrize("name", ["Ball", "behaviors"])
 def test_an_ml_agents_config_is_named(run, name):
     status, out, err = run("behaviors: {Ball: {trainer_type: ppo, max_steps: 5}}", name)
-    assert (status, out) == (2, "") and "ML-Agents" in err and "docs/unity.md" in err
+    assert (status, out) == (2, "") and "ML-Agents" in err and "converted whole" in err
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,50 @@
+"""These tests read Godot's model as its plugin does, and compare with the default model."""
+
+import gymnasium
+import numpy as np
+import onnxruntime
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete
+
+import ppo_jax as pj
+from ppo_jax.export.exporter import OnnxExporter
+from ppo_jax.spaces import BehaviorSpec
+from tests.training import small
+
+MOVE, SEEN = Box(-1, 1, (2,)), Box(-9, 9, (3,))
+
+
+class Hybrid(gymnasium.Env):
+    observation_space, action_space = SEEN, Dict([("move", MOVE), ("jump", Discrete(3))])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.random(3, np.float32), {}
+
+    def step(self, action):
+        return self.np_random.random(3, np.float32), float(action["jump"]), False, False, {}
+
+
+def test_the_output_holds_each_key_in_order_with_room_after_the_means(tmp_path):
+    settings = {"env": {"id": None}, "export": {"profile": "godot"}, "eval": {"enabled": False}}
+    small.train(tmp_path, settings | {"total_steps": small.BATCH}, env=Hybrid)
+    obs = np.random.default_rng(0).random((5, 3), np.float32)
+    session = onnxruntime.InferenceSession(tmp_path / "policy.godot.onnx")
+    output, state = session.run(["output", "state_outs"], {"obs": obs, "state_ins": np.ones(5, np.float32)})
+    expected = pj.load_policy(tmp_path).outputs(obs)
+    assert session.get_outputs()[0].shape[1] == 2 + 2 + 3 and state.shape == (5,)
+    np.testing.assert_allclose(output[:, :2], expected["action.move"], atol=1e-6)
+    np.testing.assert_allclose(np.exp(output[:, 4:]), expected["action_probs"], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("spec", "network", "message"),
+    [
+        (BehaviorSpec(SEEN, MOVE), {"memory": {"size": 4}}, "no memory"),
+        (BehaviorSpec(SEEN, Box(-2, 2, (1,))), {}, "beyond -1 to 1"),
+        (BehaviorSpec(SEEN, Discrete(2), masked=True), {}, "no action masks"),
+    ],
+)
+def test_what_godot_would_run_differently_is_refused(spec, network, message):
+    with pytest.raises(pj.UsageError, match=message):
+        OnnxExporter("agent", spec, pj.Config(network=network, export={"profile": "godot"}))
