@@ -24,6 +24,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--sample", action="store_true", help="draw actions as in training, not the most likely ones")
     add("--against", metavar="WHO", help="the other agents: random, a step of this run, a run or a model")
     add("--video", type=Path, metavar="FILE", help="also record one episode, as .gif or .mp4")
+    add("--side-by-side", action="store_true", help="the video shows an early, a middle and the best model")
     add("--compare", action="store_true", help="also play the checkpoint; exit status 1 if the two differ")
     add("--time-scale", type=float, metavar="X", help="for a game; default: 1, which is real time")
     return parser
@@ -92,6 +93,10 @@ def _evaluate(args: argparse.Namespace) -> int:
     devices.use_cpu()
     if args.video:
         video.check_name(args.video)
+    if args.side_by_side and not (args.video and os.path.isdir(os.path.expanduser(args.source))):
+        raise UsageError(
+            "--side-by-side records three models of a run. Give a run's directory, and --video FILE."
+        )
     settings = env_settings(
         args.source, policy, args.env, [x for x in args.overrides if not x.startswith("eval.params")]
     )
@@ -159,12 +164,25 @@ def _play_episode_env(
         model = default_policy(args.source, step, args.behavior) if args.sample else policy
         return model_players(env, args.source, model, seed_for(env), args.against)
 
+    video_envs = contextlib.ExitStack()
+
+    def open_one_env() -> EpisodeEnv:
+        env = open_episode_env(settings, render=bool(args.video), eval_params=sampled)
+        return video_envs.enter_context(contextlib.closing(env))
+
+    def side_by_side(seed: int) -> list[video.Take]:
+        takes, behavior = [], policy.metadata["behavior"]
+        for stage, step in video.early_middle_best(RunDirectory.open(args.source), behavior).items():
+            env, model = open_one_env(), default_policy(args.source, step, behavior)
+            players = model_players(env, args.source, model, seed, args.against)
+            takes.append(video.Take(env, players, f"{stage}: step {step:,}"))
+        return takes
+
     extras: dict[str, Any] = {"eval_params": sampled} if sampled else {}
     max_envs = args.episodes
     if args.compare or args.video:
-        with contextlib.closing(
-            open_episode_env(settings, render=bool(args.video), eval_params=sampled)
-        ) as env:
+        with video_envs:
+            env = open_one_env()
             seed, players = seed_for(env), make_players(env)
             if args.sample or has_random_player(players):
                 max_envs = 1  # side by side, the episodes would get other random actions than here
@@ -176,8 +194,9 @@ def _play_episode_env(
                     env, policy, lambda: make_players(env), checkpoint, args.episodes, seed
                 )
             if args.video:
+                takes = side_by_side(seed) if args.side_by_side else [video.Take(env, players)]
                 dt = video.seconds_per_step(env, policy)
-                video.record(env, players, dt, args.video.expanduser(), seed, args.sample)
+                video.record(takes, dt, args.video.expanduser(), seed, args.sample)
                 extras["video"] = str(args.video)
     with contextlib.closing(open_episode_env(settings, max_envs, eval_params=sampled)) as env:
         extras["seed"] = seed = seed_for(env)

@@ -199,6 +199,7 @@ class ExportConfig(Section):
     """The `export` section says which kinds of ONNX model to publish."""
 
     profile: Literal["default", "unity", "godot"] = "default"  # the default models are published either way
+    history: Annotated[Integer, Field(ge=0, le=1000)] = 20
 
 
 class WandbConfig(Section):

@@ -16,7 +16,6 @@ from ppo_jax.envs.base import Env
 from ppo_jax.envs.params import resolve_params
 from ppo_jax.errors import UsageError
 from ppo_jax.export.runtime import OnnxPolicy
-from ppo_jax.export.variant import Variant
 from ppo_jax.inference.actors import OnnxActor, Players
 from ppo_jax.inference.env_config import with_floats
 from ppo_jax.inference.envs import open_episode_env
@@ -36,10 +35,11 @@ def env_causes(
     players = Players({AGENT: OnnxActor(policy)})
     recording = _record_observations(policy, players, settings, seed)
     findings = list(_stated_differences(policy, settings))
-    if Variant.from_metadata(policy.metadata).lean:
+    if "statistics" not in policy.metadata:
         warn(
-            "This model is lean and has no statistics, so the env's observations were not compared with "
-            "those of training. For that, give its run, or a model exported without --lean."
+            "This model is lean or from a history, and has no statistics, so the env's observations were "
+            "not compared with those of training. For that, give its run, or a model exported without "
+            "--lean."
         )
     elif not findings:
         findings = [

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ppo_jax import spaces
-from ppo_jax.export.exporter import ENGINE_PROFILES, OnnxExporter
+from ppo_jax.export.exporter import ENGINE_PROFILES, OnnxExporter, arrays_for_export
 from ppo_jax.export.verify import WrongModel
-from ppo_jax.run import checkpoints, index, named_arrays
+from ppo_jax.run import checkpoints, index
 from ppo_jax.run.checkpoints import Arrays
 from ppo_jax.run.directory import RunDirectory, is_run
 from ppo_jax.run.index import Checkpoint
@@ -173,12 +173,7 @@ class ExportThread(JobThread[_ExportJob]):
                     warn(f"The exporter is behind, and step {job.checkpoint.step} was pruned before export.")
             return [job for job in waiting if job.checkpoint in kept]
 
-        prefixes = (
-            *map(named_arrays.weights_prefix, self._exporters),
-            *map(named_arrays.obs_samples_prefix, self._exporters),
-        )
-        needed = {name: x for name, x in arrays.items() if name.startswith(prefixes)}
-        self.submit(_ExportJob(checkpoint, needed), drop_pruned)
+        self.submit(_ExportJob(checkpoint, arrays_for_export(arrays, self._exporters)), drop_pruned)
 
     def _export(self, job: _ExportJob) -> None:
         for exporter in self._exporters.values():

@@ -3,7 +3,7 @@
 import functools
 import json
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -128,6 +128,10 @@ class OnnxExporter:
             self._abstract_weights, arrays, named_arrays.weights_prefix(behavior or self.behavior)
         )
 
+    def weight_bytes(self) -> int:
+        """Returns the size of the weights, which is nearly that of a large model."""
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self._abstract_weights))
+
     def _sample_rows(self, arrays: Arrays, iteration: int, field: str) -> np.ndarray:
         """Returns one array of the checkpoint's `ObsSamples` as `[rows, ...]`, without the unfilled slots."""
         slots = np.asarray(arrays[named_arrays.obs_samples_prefix(self.behavior) + field])
@@ -182,7 +186,14 @@ class OnnxExporter:
         )
         return {"parity_error": largest, "mean_error": mean}
 
-    def publish(self, checkpoint: Checkpoint, arrays: Arrays, path: Path, profile: str = "default") -> float:
+    def publish(
+        self,
+        checkpoint: Checkpoint,
+        arrays: Arrays,
+        path: Path,
+        profile: str = "default",
+        with_statistics: bool = True,
+    ) -> float:
         """Writes the model, runs that very file, and renames it to `path` only if it acts as the policy does.
 
         Returns the parity error, or raises `verify.WrongModel`.
@@ -195,7 +206,7 @@ class OnnxExporter:
         metadata = self._metadata(checkpoint) | {"profile": profile} | self._variant.metadata
         if engine := self._engine_model(profile):
             metadata["sensors"] = engine.sensors
-        elif not self._variant.lean:
+        elif with_statistics and not self._variant.lean:
             metadata["statistics"] = self._describe_observations(arrays, iteration, weights)
         with files.publishing(path) as draft:
             with draft.open("wb") as file:
@@ -268,6 +279,15 @@ class OnnxExporter:
             "action_space": spaces.to_json(spec.action_space),
             **checkpoint.record["env"],
         }
+
+
+def arrays_for_export(arrays: Mapping[str, Any], behaviors: Collection[str]) -> dict[str, Any]:
+    """Returns those arrays of a state from which the behaviors' models are made."""
+    prefixes = (
+        *map(named_arrays.weights_prefix, behaviors),
+        *map(named_arrays.obs_samples_prefix, behaviors),
+    )
+    return {name: array for name, array in arrays.items() if name.startswith(prefixes)}
 
 
 def _as_text(metadata: Mapping[str, Any]) -> dict[str, str]:

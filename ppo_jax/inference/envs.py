@@ -54,6 +54,7 @@ class EpisodeEnv(abc.ABC):
         sum_dtype: The dtype in which an episode's rewards are added up.
         can_render: `render` gives pictures.
         dt: The seconds per step, if the env says.
+        action_names: Whatever the env has under that name, unchecked.
         declared_metrics: For a host env, the setting `env.metrics`.
     """
 
@@ -63,6 +64,7 @@ class EpisodeEnv(abc.ABC):
     sum_dtype: type[np.floating] = np.float64
     can_render = False
     dt: float | None = None
+    action_names: Any = None
     declared_metrics: Reductions = {}
 
     @abc.abstractmethod
@@ -127,7 +129,7 @@ class JaxEpisodeEnv(EpisodeEnv):
         )
         self.splitter, self.num_envs = self._vector.splitter, num_envs
         self.max_episode_steps, self.dt = self._vector.max_episode_steps, env.dt
-        self.can_render = type(env).render is not Env.render
+        self.can_render, self.action_names = type(env).render is not Env.render, env.action_names
         self._device_params = jax.device_put(self._params)
         self._reset, self._advance = jax.jit(self._reset_all), jax.jit(self._advance_all)
         self._state: Any = None
@@ -189,6 +191,10 @@ class GymnasiumEpisodeEnv(EpisodeEnv):
         self.can_render = env.render_mode == "rgb_array"
         self.dt = 1 / fps if (fps := env.metadata.get("render_fps")) else None
         self._is_masked = False
+        if env.has_wrapper_attr("action_names"):
+            self.action_names = env.get_wrapper_attr("action_names")
+        elif env.has_wrapper_attr("get_action_meanings"):  # Atari's
+            self.action_names = env.get_wrapper_attr("get_action_meanings")()
 
     def start(self, seed: int, episodes: np.ndarray, rows: np.ndarray) -> dict[str, Observation]:
         self._recorder.discard(0)

@@ -52,6 +52,13 @@ class Step(NamedTuple):
     host_metrics: Sequence[EpisodeMetrics]
 
 
+class Choice(NamedTuple):
+    """A Choice holds, by behavior, what its actor returned and the actions that its agents are to take."""
+
+    outputs: dict[str, Arrays]
+    actions: dict[str, Arrays]
+
+
 class EpisodeRunner:
     """An EpisodeRunner plays one episode in each env of a batch, a step at a time.
 
@@ -112,12 +119,17 @@ class EpisodeRunner:
         opposing = episode_rules.opponent_agents(self.episodes + swap_sides, agents[self.players.focus])
         self.scored = ~opposing if self.players.opponent else np.ones_like(opposing)
 
-    def step(self, sample: bool = False) -> Step:
-        """Takes one step in the envs that are playing. `sample` is passed to the actors."""
-        playing, observations, first = self.playing, self.observations, self._first
-        outputs, actions = {}, {}
+    def choose(self, sample: bool = False) -> Choice:
+        """Asks the actors about the present observations. Their memory advances, so ask once a step."""
+        choice = Choice({}, {})
         for name in self.players.actors:
-            outputs[name], actions[name] = self._act(name, sample)
+            choice.outputs[name], choice.actions[name] = self._act(name, sample)
+        return choice
+
+    def step(self, sample: bool = False, choice: Choice | None = None) -> Step:
+        """Takes one step in the envs that are playing, by `choice` or else by `choose(sample)`."""
+        playing, observations, first = self.playing, self.observations, self._first
+        outputs, actions = choice or self.choose(sample)
         transitions = self.env.step(actions, playing)
 
         self.observations = {name: transition.next for name, transition in transitions.items()}

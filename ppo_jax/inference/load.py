@@ -1,5 +1,6 @@
 """This module opens a model from a file or a run. It imports jax only if a checkpoint has no model yet."""
 
+import contextlib
 import os
 import tempfile
 from collections.abc import Iterable
@@ -17,7 +18,7 @@ def load_policy(source: PathLike, step: int | str | None = None, behavior: str |
     """Returns the policy in an .onnx file, a run directory or a mirror's URL, as it would ship.
 
     Args:
-        step: For a run: a kept checkpoint's step, "latest" (the default) or "best".
+        step: For a run: the step of a checkpoint or of a history's model, "latest" (the default) or "best".
         behavior: For a run with several.
     """
     if is_mirror(source):
@@ -67,6 +68,10 @@ def choose_behavior(behaviors: Iterable[str], behavior: str | None, source: Path
 def _read_model(run: RunDirectory, step: int | str, behavior: str | None) -> bytes:
     """Returns a checkpoint's published model, or else exports and verifies one. The run is left as it is."""
     name = behavior_of(run, behavior)
+    if str(step).isdecimal() and (in_history := run.history(name).get(int(step))):
+        for path in (run.model(name, int(step)), in_history):  # a checkpoint's also has statistics
+            with contextlib.suppress(FileNotFoundError):
+                return path.read_bytes()
     for _ in range(ATTEMPTS):
         checkpoint = run.checkpoint(step)
         try:

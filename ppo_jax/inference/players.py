@@ -78,7 +78,14 @@ def has_random_player(players: Players) -> bool:
 def policies_by_behavior(source: PathLike, policy: OnnxPolicy) -> dict[str, OnnxPolicy]:
     """Returns `policy`, and if `source` is a run, the other behaviors' models of the same checkpoint."""
     focus, run = policy.metadata["behavior"], Path(source).expanduser()
-    behaviors = RunDirectory.open(run).checkpoint(policy.step).specs() if os.path.isdir(run) else ()
+    behaviors = []
+    if os.path.isdir(run):  # one that appeared later in a game has no model of this step
+        opened = RunDirectory.open(run)
+        behaviors = [
+            x
+            for x in opened.record["behaviors"]
+            if opened.model(x, policy.step).exists() or policy.step in opened.history(x)
+        ]
     return {focus: policy} | {
         name: load_policy(run, policy.step, name) for name in behaviors if name != focus
     }

@@ -14,7 +14,7 @@ import filelock
 from ppo_jax.config.load import dump_config
 from ppo_jax.config.schema import Config, stored_config
 from ppo_jax.errors import TrainingError, UsageError
-from ppo_jax.run import index
+from ppo_jax.run import history, index
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.utils import files
 from ppo_jax.utils.console import warn
@@ -145,6 +145,13 @@ class RunDirectory:
     def model(self, behavior: str, step: int) -> Path:
         """Returns the path of the ONNX model that is exported from the checkpoint at `step`."""
         return self.model_folder(behavior) / f"step-{step}.onnx"
+
+    def history_folder(self, behavior: str) -> Path:
+        return self.model_folder(behavior) / history.FOLDER
+
+    def history(self, behavior: str) -> dict[int, Path]:
+        """Returns the models of `export.history` by step, oldest first."""
+        return history.models_in(self.history_folder(behavior))
 
     def final_model(self, behavior: str) -> Path:
         """Returns the path of a behavior's model at the top of the run directory."""

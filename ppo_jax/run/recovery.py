@@ -50,10 +50,19 @@ def clean_up(run: RunDirectory, damaged: dict[int, str]) -> None:
         warn(f"{cause} It was moved to {destination}.")
 
 
+def clean_up_history(run: RunDirectory, step: int) -> None:
+    """Deletes what a killed trainer left in the history after the `step` of its last checkpoint."""
+    for behavior in run.record["behaviors"]:
+        files.remove_partial_files(run.history_folder(behavior))
+        for later, path in run.history(behavior).items():
+            if later > step:
+                path.unlink()
+
+
 def branch(source: Checkpoint, run: RunDirectory, keep_best: int) -> list[Checkpoint]:
     """Starts a new run from `source`, and returns the new run's checkpoints.
 
-    It copies that checkpoint, the logs of its run, and the best `keep_best` checkpoints before it.
+    It copies that checkpoint, its run's logs and history, and the best `keep_best` checkpoints before it.
     """
     parent, earlier = source.path.absolute().parent.parent, []
     for log in (METRICS, EVALUATIONS):
@@ -62,6 +71,11 @@ def branch(source: Checkpoint, run: RunDirectory, keep_best: int) -> list[Checkp
     if is_run(parent):
         older = [c for c in RunDirectory(parent, {}).checkpoints(verify=True) if c.step < source.step]
         earlier = index.ranked(older)[:keep_best]
+    for behavior in run.record["behaviors"]:
+        for step, model in RunDirectory(parent, {}).history(behavior).items():
+            if step <= source.step:
+                run.history_folder(behavior).mkdir(exist_ok=True)
+                files.copy(model, run.history_folder(behavior) / model.name)
     # The source goes first: once there is any checkpoint, a rerun continues from the newest.
     for checkpoint in (source, *earlier):
         files.copy(checkpoint.path, run.checkpoint_folder / str(checkpoint.step))

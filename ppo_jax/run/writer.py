@@ -41,8 +41,13 @@ def prune(kept: Sequence[Checkpoint], settings: CheckpointConfig) -> list[Checkp
     return retained_checkpoints
 
 
-class CheckpointWriter(JobThread[PendingCheckpoint]):
+Job = PendingCheckpoint | Callable[[], None]
+
+
+class CheckpointWriter(JobThread[Job]):
     """A CheckpointWriter saves checkpoints on a thread, in order of steps, and prunes only after a commit.
+
+    A function that is submitted runs in the same order, so no later checkpoint exists without its result.
 
     Args:
         sync_logs: Called before each commit, so that a checkpoint is never ahead of the logs.
@@ -70,13 +75,11 @@ class CheckpointWriter(JobThread[PendingCheckpoint]):
         if save.only_if_best and save.step not in best_steps:
             return False
 
-        def drop_beaten_saves(waiting: list[PendingCheckpoint]) -> list[PendingCheckpoint]:
+        def drop_beaten_saves(waiting: list[Job]) -> list[Job]:
             # Saves up to the last periodic one stay: a run that resumes from it must find the best before it.
-            num_protected = max(
-                (i + 1 for i, other in enumerate(waiting) if not other.only_if_best), default=0
-            )
+            num_protected = max((i + 1 for i, job in enumerate(waiting) if _is_periodic(job)), default=0)
             return waiting[:num_protected] + [
-                other for other in waiting[num_protected:] if other.step in best_steps
+                job for job in waiting[num_protected:] if callable(job) or job.step in best_steps
             ]
 
         self.submit(save, drop_beaten_saves)
@@ -84,9 +87,12 @@ class CheckpointWriter(JobThread[PendingCheckpoint]):
 
     def backlog(self) -> int:
         """Returns the number of periodic saves that are not committed yet."""
-        return sum(not save.only_if_best for save in self.unfinished())
+        return sum(map(_is_periodic, self.unfinished()))
 
-    def _write(self, save: PendingCheckpoint) -> None:
+    def _write(self, save: Job) -> None:
+        if callable(save):
+            self._run.check_owner()
+            return save()
         arrays = {name: np.asarray(array) for name, array in save.arrays.items()}
         self._sync_logs()
         self._run.check_owner()
@@ -97,6 +103,10 @@ class CheckpointWriter(JobThread[PendingCheckpoint]):
         self.kept = [*(older for older in self.kept if older.step != save.step), checkpoint]
         self.kept = prune(self.kept, self._settings)
         self._on_commit(checkpoint, arrays, self.kept)
+
+
+def _is_periodic(job: Job) -> bool:
+    return isinstance(job, PendingCheckpoint) and not job.only_if_best
 
 
 @dataclass(frozen=True)

@@ -207,6 +207,7 @@ class ActiveRun:
             self._kept = recovery.branch(plan.start, run, config.checkpoint.keep_best)
             RunLogs(path, config, plan.start.step).close()
         self._kept = writer.prune(self._kept, config.checkpoint)
+        recovery.clean_up_history(run, self._kept[-1].step if self._kept else 0)
         self._export_dir.export_missing(self._kept)
         if config.checkpoint.mirror:
             # The mirror takes a log's past for fixed, so the rows after the checkpoint must go first.

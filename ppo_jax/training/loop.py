@@ -110,6 +110,7 @@ class _Dispatch:
     metrics: Metrics
     periodic_save: bool
     evaluation_is_due: bool
+    in_history: bool
     evaluation: Evaluation | None = None  # None also if it was due, and failed or was cut short
     snapshot: Snapshot | None = None
     done_at: float | None = None  # if an evaluation came between that and its being read
@@ -145,7 +146,12 @@ class RunController:
         self._early_stopping = EarlyStopping.of(start.record, setup.config.eval) if start else EarlyStopping()
         self._first_iteration = self._iteration = start.record["iteration"] if start else 0
         self._scheduler = DispatchScheduler(
-            setup.config, setup.timeline, self._iteration, limits.stop_at_step, self._began
+            setup.config,
+            setup.timeline,
+            self._iteration,
+            limits.stop_at_step,
+            self._began,
+            outputs.history.count,
         )
         steps = setup.timeline.step(self._scheduler.last), setup.timeline.step(self._iteration)
         self._display = contextlib.ExitStack()
@@ -187,9 +193,11 @@ class RunController:
                 self._longest_gap = max(self._longest_gap, time.monotonic() - self._read_at)
             backlog = self._outputs.writer.backlog() + sum(unread.periodic_save for unread in self._unread)
             due = self._scheduler.due(self._iteration, time.monotonic(), backlog)
-            dispatch = _Dispatch(first, self._iteration, sent_at, metrics, due.checkpoint, due.evaluation)
+            dispatch = _Dispatch(
+                first, self._iteration, sent_at, metrics, due.checkpoint, due.evaluation, due.history
+            )
             self._unread.append(dispatch)
-            if due.evaluation or due.checkpoint:
+            if any(due):
                 dispatch.snapshot = snapshot()
             if due.evaluation:
                 self._read_until(1)  # so that the earlier dispatch is not timed with the evaluation
@@ -269,8 +277,15 @@ class RunController:
         dispatch.outcome = self._outcome(dispatch.last, dispatch.evaluation)
         if dispatch.evaluation_is_due and not dispatch.evaluation:
             dispatch.outcome["evaluation_due"] = True
-        saved = dispatch.snapshot and self._save(
-            dispatch.outcome, dispatch.snapshot, not dispatch.periodic_save
+        if dispatch.snapshot and dispatch.in_history:
+            self._outputs.writer.submit(
+                self._outputs.history.job({**dispatch.outcome, **self._record}, dispatch.snapshot)
+            )
+        may_save = dispatch.periodic_save or dispatch.evaluation_is_due
+        saved = (
+            may_save
+            and dispatch.snapshot
+            and self._save(dispatch.outcome, dispatch.snapshot, not dispatch.periodic_save)
         )
         self._unsaved = None if saved else dispatch
 

@@ -24,8 +24,9 @@ def opening(run_dir: Path, config: Config, record: Mapping[str, Any], plan: Resu
         how += f" with the weights of {plan.init_checkpoint.path}"
     return (
         f"{how}: {record['env']['env_id']}, {format_count(config.total_steps)} steps, "
-        f"{config.env.num_envs:,} envs x {config.ppo.rollout_steps} an iteration.\n"
-        f"Device: {count}{record['device']}, {record['kernels']} kernels, {record['precision']}. Compiling..."
+        f"{config.env.num_envs:,} env{'s' * (config.env.num_envs != 1)} x {config.ppo.rollout_steps} an "
+        f"iteration.\nDevice: {count}{record['device']}, {record['kernels']} kernels, "
+        f"{record['precision']}. Compiling..."
     )
 
 
@@ -70,6 +71,8 @@ def closing(
     mean = ", as the mean of the behaviors'" * (len(behaviors) > 1)
     if result.episode_return is not None:
         lines.append(f"  return    {result.episode_return:.5g} in training{mean}")
+    elif trained:
+        lines.append("  return    none, since no episode has ended")
     if best := index.best(kept):
         whose = f" for {scored}" if (scored := run.config().eval.behavior) else mean
         model = run.model_folder("*" if mean else behaviors[0]) / "best.onnx"
@@ -83,6 +86,9 @@ def closing(
         lines.append(f"  mirror    {run.config().checkpoint.mirror}, complete")
     if result.model:
         lines += [f"  model     {run.final_model(behavior)}" for behavior in run.record["behaviors"]]
+        if (profile := run.config().export.profile) != "default":
+            models = [run.final_model(name).with_suffix(f".{profile}.onnx") for name in behaviors]
+            lines += [f"  {profile.title():<10}{path}, for the game" for path in models if path.exists()]
     return "\n".join(lines)
 
 

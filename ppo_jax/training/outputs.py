@@ -11,6 +11,7 @@ from ppo_jax.envs.host.metrics import as_number
 from ppo_jax.errors import UsageError
 from ppo_jax.export.directory import ExportDirectory, ExportThread
 from ppo_jax.export.exporter import OnnxExporter
+from ppo_jax.export.history import HistoryExporter
 from ppo_jax.loggers.jsonl import RunLogs
 from ppo_jax.run.callbacks import CALLBACK_PREFIX, STOP, Callback, Status
 from ppo_jax.run.checkpoints import Arrays
@@ -120,6 +121,7 @@ class RunOutputs:
         is_due = bool(kept) and kept[-1].evaluation_is_due and config.eval.enabled
         with writing_the_run():
             self._logs = RunLogs(run.path, config, kept[-1].step if kept else 0, is_due)
+        self.history = HistoryExporter(run, exporters, config.export.history)
         self.export_thread = ExportThread(export_dir, exporters, self._update_mirror)
         self.writer = CheckpointWriter(run, kept, config.checkpoint, self._logs.sync, self._committed)
 

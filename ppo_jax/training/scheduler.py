@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ppo_jax.algo.ppo import MAX_ITERATIONS_PER_DISPATCH
 from ppo_jax.config.schema import Config
+from ppo_jax.run import history
 from ppo_jax.run.timeline import Timeline
 
 DISPATCH_SECONDS = 0.25  # long enough to hide the host's work, short enough to stop on
@@ -17,12 +18,17 @@ class Due(NamedTuple):
 
     evaluation: bool
     checkpoint: bool
+    history: bool
 
 
 class DispatchScheduler:
     """A DispatchScheduler sizes one run's dispatches, and places its evaluations and checkpoints.
 
-    Evaluations fall on fixed iterations. Nothing else that is decided here can change a result.
+    Evaluations and the history's models fall on fixed iterations. Nothing else that is decided here can
+    change a result.
+
+    Args:
+        history_count: How many models the run's history is to have.
 
     Attributes:
         last: The run's last iteration.
@@ -32,7 +38,13 @@ class DispatchScheduler:
     """
 
     def __init__(
-        self, config: Config, timeline: Timeline, iteration: int, stop_at_step: int | None, now: float
+        self,
+        config: Config,
+        timeline: Timeline,
+        iteration: int,
+        stop_at_step: int | None,
+        now: float,
+        history_count: int,
     ) -> None:
         self._config, self._timeline = config, timeline
         self.last = timeline.reaching(config.total_steps)
@@ -42,6 +54,7 @@ class DispatchScheduler:
         self.state_bytes = _BACKLOG_BYTES
         self._count = 1
         self._saved_at, self._owed = now, False
+        self._history = history.iterations(self.last, history_count)
         self._plan_from(iteration)
 
     def _plan_from(self, iteration: int) -> None:
@@ -53,13 +66,12 @@ class DispatchScheduler:
             min(next_one(settings.every_steps), self.last) if settings.enabled else math.inf
         )
         self._next_checkpoint = next_one(self._config.checkpoint.every_steps)
+        self._next_in_history = next((x for x in self._history if x > iteration), math.inf)
 
     def next_count(self, iteration: int) -> int:
         """Returns the iterations of the next dispatch, which ends no later than the next thing due."""
-        return (
-            int(min(iteration + self._count, self.end, self._next_evaluation, self._next_checkpoint))
-            - iteration
-        )
+        next_due = min(self._next_evaluation, self._next_checkpoint, self._next_in_history)
+        return int(min(iteration + self._count, self.end, next_due)) - iteration
 
     def observe(self, count: int, seconds: float) -> None:
         """Adapts the size of dispatches to how long one of `count` iterations took."""
@@ -81,7 +93,7 @@ class DispatchScheduler:
     def due(self, iteration: int, now: float, backlog: int) -> Due:
         """Returns what is due at `iteration`, while `backlog` periodic saves wait for the writer."""
         every_seconds = self._config.checkpoint.every_seconds or math.inf
-        evaluation = iteration >= self._next_evaluation
+        evaluation, in_history = iteration >= self._next_evaluation, iteration >= self._next_in_history
         fell_due = iteration >= self._next_checkpoint or now - self._saved_at >= every_seconds
         self._plan_from(iteration)
         if fell_due:
@@ -90,4 +102,4 @@ class DispatchScheduler:
         wanted = fell_due or self._owed
         self._owed = wanted and not has_room
         self.put_off += fell_due and not has_room
-        return Due(evaluation, wanted and has_room)
+        return Due(evaluation, wanted and has_room, in_history)

@@ -19,6 +19,7 @@ SETTINGS = {
     "ppo": {"rollout_steps": 32, "minibatches": 2, "epochs": 2, "learning_rate": 0.01},
     "checkpoint": {"every_steps": 6 * BATCH, "every_seconds": None, "keep_last": 2},
     "eval": {"every_steps": 4 * BATCH, "episodes": 4, "sample": True},
+    "export": {"history": 0},
     "logging": {"every_iterations": 1},
 }
 ENDLESS = {"total_steps": 10**11, "checkpoint": {"every_steps": None}, "eval": {"every_steps": 10**10}}
@@ -79,7 +80,11 @@ def assert_same(run, unbroken):
 
 def assert_tidy(run):
     """Each kept checkpoint has its model, and nothing else is there."""
-    models = {path.name for path in (run / "exports/agent").iterdir()} - {"best.onnx", "latest.onnx"}
+    models = {path.name for path in (run / "exports/agent").iterdir()} - {
+        "best.onnx",
+        "latest.onnx",
+        "history",
+    }
     assert models == {f"step-{step}.onnx" for step in steps(run)}
     assert sorted(int(path.name) for path in (run / "checkpoints").iterdir()) == steps(run)
     assert not list(run.rglob("*.partial*"))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ppo_jax.errors import TrainingError, UsageError
-from ppo_jax.run import index
+from ppo_jax.run import history, index
 from ppo_jax.run.directory import PathLike, RunDirectory, is_url
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.logs import EVALUATIONS, METRICS
@@ -74,6 +74,10 @@ def _download(store: Store, manifest: Manifest, path: Path, whole_logs: bool) ->
                 if (data := _read(store, part, part.rpartition("-")[2])) is None:
                     problems.append(part)
                 file.write(b"\n" if data is None else data)
+    for name, digest in manifest["models"].items():  # no rerun could make these again
+        is_history = re.fullmatch(rf"exports/[\w-]+/{history.FOLDER}/step-\d+\.onnx", name)
+        if is_history and not _download_model(store, name, digest, path):
+            problems.append(name)
     run.checkpoint_folder.mkdir(exist_ok=True)
     for entry in manifest["checkpoints"]:
         try:
@@ -84,11 +88,18 @@ def _download(store: Store, manifest: Manifest, path: Path, whole_logs: bool) ->
     for name, digest in manifest["models"].items():
         # A rerun makes the aliases again, and any model that is missing.
         step = re.fullmatch(r"exports/.+/step-(\d+)\.onnx", name)
-        if step and int(step[1]) in steps and (data := _read(store, name, digest)) is not None:
-            (path / name).parent.mkdir(parents=True, exist_ok=True)
-            with files.publishing(path / name) as draft:
-                draft.write_bytes(data)
+        if step and int(step[1]) in steps:
+            _download_model(store, name, digest, path)
     return problems
+
+
+def _download_model(store: Store, name: str, digest: str, run: Path) -> bool:
+    """Returns whether the model could be had."""
+    if (data := _read(store, name, digest)) is not None:
+        (run / name).parent.mkdir(parents=True, exist_ok=True)
+        with files.publishing(run / name) as draft:
+            draft.write_bytes(data)
+    return data is not None
 
 
 def _read(store: Store, name: str, digest: str) -> bytes | None:
