@@ -14,13 +14,13 @@ from pathlib import Path
 from playwright.sync_api import expect, sync_playwright
 
 from bench.viewer import address_of, running
-from ppo_jax.run.index import step_folders
+from ppo_jax.run.directory import RunDirectory
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
 def photograph(run: Path, output: Path, dark: bool, width: int) -> None:
-    """The newest model beside the oldest, some way into an episode."""
+    """An early model beside the best, some way into an episode."""
     with running("watch", run, "--port", 0) as viewer, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
         page = browser.new_page(
@@ -28,7 +28,12 @@ def photograph(run: Path, output: Path, dark: bool, width: int) -> None:
         )
         expect.set_options(timeout=60_000)
         page.goto(address_of(viewer))
-        page.select_option("#beside", step_folders(run / "checkpoints")[0].name)
+        page.select_option("#model", str(list(RunDirectory.open(run).history("agent"))[5]))
+        expect(page.locator(".which")).to_be_hidden()
+        page.select_option("#beside", "best")
+        page.select_option("#speed", "16")
+        expect(page.locator(".tally").first).to_contain_text("of 2 episodes")
+        page.select_option("#speed", "1")
         expect(page.locator(".seat")).to_have_count(2)
         page.wait_for_timeout(6000)
         page.screenshot(path=output, full_page=True)
@@ -45,8 +50,6 @@ def main() -> None:
         settings = [
             "envs/forager.yaml",
             "total_steps=1e6",
-            "checkpoint.every_steps=5e4",
-            "checkpoint.keep_last=99",
         ]
         subprocess.run(
             [sys.executable, "-m", "ppo_jax.train", *settings, "--run-dir", os.fspath(run)], check=True

@@ -40,6 +40,19 @@ class Forager(pj.Env):
         high=np.array([1, 1, FAR, 1, 1, FAR, 1, 1], np.float32),
     )
     action_space = gym.spaces.MultiDiscrete([len(THROTTLES), len(TURNS)])
+    # For the viewer: the throttles, and then the turns.
+    action_names = (
+        "back",
+        "stop",
+        "slow",
+        "medium",
+        "fast",
+        "hard right",
+        "right",
+        "straight",
+        "left",
+        "hard left",
+    )
     max_episode_steps = 400
     dt = 0.1  # recorded in exported models, so that a game knows how often to ask for an action
     default_params = {

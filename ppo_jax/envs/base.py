@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -51,6 +51,8 @@ class Env(abc.ABC):
     Attributes:
         max_episode_steps: Episodes are truncated after this many steps; None for no limit.
         dt: Seconds per step, if that has a meaning. Exported models record it.
+        action_names: For the viewer: a name for each choice of each discrete branch, and then for each
+            continuous action. With several behaviors, such a list for each by its name.
         default_params: Numbers that `reset` and `step` receive as traced `params`, so that the
             setting `env.params` changes them without a recompile.
     """
@@ -59,6 +61,7 @@ class Env(abc.ABC):
     action_space: Space
     max_episode_steps: int | None = None
     dt: float | None = None
+    action_names: Sequence[str] | Mapping[str, Sequence[str]] | None = None
     default_params: Mapping[str, Any] = {}
 
     _constructed_with: tuple[tuple[Any, ...], dict[str, Any]]

@@ -51,7 +51,7 @@ class JointAgentWrapper(Env):
     def __init__(self, env: MultiAgentEnv) -> None:
         self.inner = env
         self.max_episode_steps = env.max_episode_steps
-        self.dt = env.dt
+        self.dt, self.action_names = env.dt, getattr(env, "action_names", None)
         self.default_params = env.default_params
         self.agent_spec = _add_masks_and_metrics(env, _read_behaviors(env))
         self.observation_space = self.agent_spec.observation_space()

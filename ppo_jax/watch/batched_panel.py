@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from ppo_jax.config.schema import EnvConfig
-from ppo_jax.envs.batched.factory import is_editor
+from ppo_jax.envs.batched.factory import PREFIXES, is_editor
 from ppo_jax.export.runtime import OnnxPolicy
 from ppo_jax.inference import batched
 from ppo_jax.inference.video import enlarged
@@ -18,7 +18,11 @@ from ppo_jax.watch.readout import Readout, picture, rounded
 
 
 def settings_to_watch(settings: EnvConfig, overrides: list[str]) -> EnvConfig:
-    """Returns a game's settings for real time, in a window if there is a display. Overrides stay as given."""
+    """Returns the settings with one env of a vector, or a game in real time. Overrides stay as given."""
+    if str(settings.id).partition(":")[0] in PREFIXES and not any(
+        x.startswith("env.num_envs=") for x in overrides
+    ):
+        settings = settings.model_copy(update={"num_envs": 1})
     if not batched.has_time_scale(settings):
         return settings
     has_display = sys.platform != "linux" or any(os.environ.get(x) for x in ("DISPLAY", "WAYLAND_DISPLAY"))
@@ -36,7 +40,7 @@ class BatchedPanel:
     The env starts its own episodes, so the panel never ends.
     """
 
-    ended = False
+    ended, can_switch_in_episode = False, True
 
     def __init__(
         self, settings: EnvConfig, model: ModelFile, policies: Mapping[str, OnnxPolicy], seed: int
@@ -46,33 +50,34 @@ class BatchedPanel:
         self._readout: Readout | None = None
         self._slot: int | None = None
         self._image: np.ndarray | None = None
-        self._last_return: float | None = None
+        self.last_episode: tuple[int, float] | None = None
         self._totals = 0.0, 0
         self.model, self._focus = model, next(iter(policies))
 
-    def play(self, model: ModelFile, policies: Mapping[str, OnnxPolicy]) -> None:
+    def switch(self, model: ModelFile, policies: Mapping[str, OnnxPolicy]) -> None:
         """Has other models play on. The first is the focus."""
-        if next(iter(policies)) != self._focus:
-            self._slot = self._readout = self._image = self._last_return = None
         self.model, self._focus = model, next(iter(policies))
         self._player.replace_policies(policies)
 
-    def start(self, seed: int, swap_sides: bool) -> None:
+    def start(self, seed: int, swap_sides: bool, sample: bool) -> None:
         self._player.restart()
-        self._slot, self._readout, self._totals = None, None, (0.0, 0)
+        self._slot, self._readout, self._image, self._totals = None, None, None, (0.0, 0)
+        self.step(sample)
 
     def step(self, sample: bool) -> None:
         turn, focus = self._player.turn(sample), self._focus
         if (ended := turn.episodes.get(focus)) and self._slot in ended.slots:
-            self._last_return, self._slot = float(ended.returns[ended.slots == self._slot][0]), None
+            self.last_episode = self.model.step, float(ended.returns[ended.slots == self._slot][0])
+            self._slot = None
         if not (decisions := turn.exchange.decisions.get(focus)):
             return
         if self._slot is None or not self._readout:
             beginning = turn.beginning[focus]
             self._slot = int((beginning if len(beginning) else decisions.slots)[0])
-            self._readout = Readout(self.env.specs[focus])
+            self._readout = Readout(self.env.specs[focus], focus, self.env.action_names)
         for row in np.flatnonzero(decisions.slots == self._slot).tolist():
-            self._readout.add(decisions.obs, turn.outputs[focus], row)
+            self._readout.observe(decisions.obs, row)
+            self._readout.set_outputs(turn.outputs[focus], row)
             tracker = self._player.trackers[focus]
             self._totals = float(tracker.returns[self._slot]), int(tracker.lengths[self._slot])
             images = (x[row].copy() for x in decisions.obs.values() if x.dtype == np.uint8 and x.ndim == 4)
@@ -80,11 +85,8 @@ class BatchedPanel:
 
     def numbers(self) -> dict[str, Any]:
         return {
-            "step": self.model.step,
             "episode_step": self._totals[1],
             "episode_return": rounded(self._totals[0]),
-            "last_return": rounded(self._last_return),
-            "ended": False,
             **(
                 self._readout.numbers()
                 if self._readout

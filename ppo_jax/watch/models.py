@@ -1,84 +1,108 @@
-"""This module lists the models and reads the curve of a run that may still be changing. It needs no jax."""
+"""This module lists the models and the status of a run that may change at any moment. It needs no jax."""
 
-import contextlib
 import os
-import re
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from ppo_jax.errors import UsageError
 from ppo_jax.export.runtime import OnnxPolicy
 from ppo_jax.inference.load import behavior_of, default_behavior, load_policy
-from ppo_jax.run import directory, index
+from ppo_jax.run import directory, history, index
 from ppo_jax.run.directory import RunDirectory
-from ppo_jax.run.logs import EVALUATIONS, METRICS, sample_rows
-
-_CURVE_POINTS = 400
+from ppo_jax.run.logs import EVALUATIONS, sample_rows
+from ppo_jax.watch.curve import modified_ns
 
 
 class ModelFile(NamedTuple):
-    """A ModelFile is an .onnx file that the viewer can play, with its checkpoint's evaluation score."""
+    """A ModelFile is an .onnx file that the viewer can play."""
 
     path: Path
     step: int
-    score: float | None = None
     modified_ns: int = 0  # a resumed run may write a step's model again
-    objective: index.Objective = index.Objective()
 
 
 class ModelIndex:
-    """A ModelIndex lists one behavior's models in a run, or stands for a single .onnx file.
+    """A ModelIndex lists one behavior's models in a run, with its history, or stands for a single file.
 
     Attributes:
         source: The run's directory, or the file.
         models: Oldest first.
-        facts: The run's name, status and behaviors, for the page.
+        scores: By step, the behavior's own score in the evaluation of that step.
+        facts: What the page shows of the run. It is replaced as a whole, so another thread may read it.
     """
+
+    models: list[ModelFile]
 
     def __init__(self, source: str, behavior: str | None) -> None:
         directory.refuse_url(source)
         self.source, self._behavior = Path(source).expanduser(), behavior
         self._is_file = not os.path.isdir(self.source)
-        self.models: list[ModelFile] = []
-        self.facts: dict[str, Any] = {"name": self.source.absolute().name, "status": "waiting"}
-        self._listed: Any = None
-        self._curve: tuple[Any, dict[str, Any]] = (None, {})
-        self._log_prefix = ""
+        self._forget("waiting")
         if self._is_file:
             self.models = [ModelFile(self.source, load_policy(self.source, None, behavior).step)]
             self.facts["status"] = "model"
         elif directory.is_run(self.source) or any(p.name[0] != "." for p in self.source.iterdir()):
-            RunDirectory.open(self.source)  # an empty directory may yet become a run, but no other
+            # An empty directory may yet become a run, but no other.
+            run = RunDirectory.open(self.source)
+            behavior_of(run, behavior or default_behavior(run))
         self.refresh()
 
+    def _forget(self, status: str, failure: str | None = None) -> None:
+        self.models = []
+        self.scores: dict[int, float] = {}
+        self.facts: dict[str, Any] = {
+            "name": self.source.absolute().name,
+            "status": status,
+            "failure": failure,
+        }
+        self._best_step: int | None = None
+        self._version: Any = None
+
     def refresh(self) -> None:
-        if self._is_file or not directory.is_run(self.source):
+        if self._is_file:
             return
-        run = RunDirectory.open(self.source)
-        behaviors = run.record["behaviors"]
-        behavior = behavior_of(run, self._behavior or default_behavior(run))
-        self._log_prefix = f"{behavior}/" * (len(behaviors) > 1)
-        self.facts = self.facts | {"status": run.record["status"], "total_steps": run.config().total_steps}
-        self.facts |= {"behavior": behavior, "behaviors": list(behaviors)}
-        listed = {}
-        for path in run.model_folder(behavior).glob("step-*.onnx"):
-            with contextlib.suppress(FileNotFoundError):
-                all_behaviors_have_it = all(
-                    (run.model_folder(name) / path.name).exists() for name in behaviors
-                )
-                if re.fullmatch(r"step-[0-9]+", path.stem) and all_behaviors_have_it:
-                    listed[int(path.stem[5:])] = path, path.stat().st_mtime_ns
-        if listed != self._listed:
-            kept = run.checkpoints()
-            scores = {c.step: c.score for c in index.ranked(kept)}
-            objective = kept[-1].objective if kept else index.Objective()
-            self._listed = listed
-            self.models = [
-                ModelFile(path, step, scores.get(step), modified_ns, objective)
-                for step, (path, modified_ns) in sorted(listed.items())
-            ]
+        try:
+            self._read(RunDirectory.open(self.source))
+        except (UsageError, OSError) as error:
+            if directory.is_run(self.source):
+                self._forget("unreadable", str(error))
+            elif self.facts["status"] != "waiting":
+                self._forget("deleted")
+
+    def _read(self, run: RunDirectory) -> None:
+        behaviors, status = list(run.record["behaviors"]), run.record["status"]
+        behavior = self._behavior if self._behavior in behaviors else default_behavior(run)
+        if status == "running" and not run.in_use():  # unless it has ended since its record was read
+            status = RunDirectory.open(self.source).record["status"].replace("running", "killed")
+        settings, config = run.record["settings"], run.config()
+        self.facts = {
+            "name": self.facts["name"],
+            "run_id": run.record["run_id"],
+            "status": status,
+            "failure": run.record["error"],
+            "total_steps": settings["total_steps"],
+            "behavior": behavior,
+            "behaviors": behaviors,
+            "score": str(index.Objective.of(config.eval)),
+        }
+        paths = {name: run.history(name) | history.models_in(run.model_folder(name)) for name in behaviors}
+        # The newest step waits until all behaviors have it. An older one may be from before one appeared.
+        newest = min((max(by_step) for by_step in paths.values() if by_step), default=0)
+        models = [
+            ModelFile(path, step, modified)
+            for step, path in sorted(paths[behavior].items())
+            if step <= newest and (modified := modified_ns(path))
+        ]
+        if (version := (models, modified_ns(self.source / EVALUATIONS))) != self._version:
+            self._version, self.models = version, models
+            key = f"{behavior}/" * (len(behaviors) > 1) + config.eval.metric
+            rows = sample_rows(self.source / EVALUATIONS)
+            self.scores = {
+                row["step"]: x for row in rows if (x := row.get(key, row.get(config.eval.metric))) is not None
+            }
+            steps = {model.step for model in models}
+            best = index.best(checkpoint for checkpoint in run.checkpoints() if checkpoint.step in steps)
+            self._best_step = best.step if best else None
 
     def select_behavior(self, behavior: str | None) -> bool:
         """Has the next `refresh` list another behavior of the run. Returns whether `behavior` names one."""
@@ -89,10 +113,17 @@ class ModelIndex:
 
     def find(self, choice: str | int) -> ModelFile | None:
         """Returns the model of a step, or `latest` or `best`. Without any score, the best is the latest."""
-        if choice in ("latest", "best"):
-            best = index.best(self.models) if choice == "best" else None
-            return best or (self.models[-1] if self.models else None)
-        return next((model for model in self.models if model.step == choice), None)
+        step = self._best_step if choice == "best" else None if choice == "latest" else choice
+        return next((model for model in reversed(self.models) if step in (None, model.step)), None)
+
+    def describe(self, step: int) -> dict[str, Any]:
+        """Returns what the page says of the model of a step."""
+        return {
+            "step": step,
+            "score": self.scores.get(step),
+            "best": step == self._best_step,
+            "latest": not self._is_file and bool(self.models) and step == self.models[-1].step,
+        }
 
     def load(self, model: ModelFile) -> OnnxPolicy | None:
         """Returns the model's policy, or None if it was pruned meanwhile."""
@@ -102,21 +133,3 @@ class ModelIndex:
             return None
         except OSError as error:
             raise UsageError(f"{model.path} cannot be read: {error.strerror}.") from None
-
-    def curve(self) -> dict[str, Any]:
-        """Returns points `[step, return]` of training, averaged down to a few hundred, and of evaluations."""
-        logs = {"training": self.source / METRICS, "evaluation": self.source / EVALUATIONS}
-        version = [path.exists() and path.stat().st_mtime_ns for path in logs.values() if not self._is_file]
-        if (self._log_prefix, version) != self._curve[0]:
-            self._curve = (
-                (self._log_prefix, version),
-                {name: self._points(path) for name, path in logs.items()},
-            )
-        return self._curve[1]
-
-    def _points(self, log: Path) -> list[list[float]]:
-        key = f"{self._log_prefix}episode_return"
-        rows = [] if self._is_file else sample_rows(log)
-        points = np.array([(row["step"], row[key]) for row in rows if row.get(key) is not None], float)
-        parts = np.array_split(points, min(len(points), _CURVE_POINTS)) if len(points) else []
-        return [part.mean(0).tolist() for part in parts]

@@ -18,18 +18,55 @@ MAX_SHOWN = 16  # features in the traces, and branches or continuous actions
 
 
 class Readout:
-    """A Readout holds an agent's latest outputs, and its observations of the last `TRACE_STEPS` steps."""
+    """A Readout holds an agent's present outputs, and its observations of the last `TRACE_STEPS` steps.
 
-    def __init__(self, spec: BehaviorSpec) -> None:
-        self._spec, self._obs_leaves = spec, spaces.leaves(spec.observation_space, "obs")
+    Args:
+        names: The env's `action_names`, or None.
+
+    Attributes:
+        note: Why the names are not used, if they do not fit.
+    """
+
+    def __init__(self, spec: BehaviorSpec, behavior: str, names: Any = None) -> None:
+        self._obs_leaves = spaces.leaves(spec.observation_space, "obs")
+        leaves = spaces.leaves(spec.action_space, "action")
+        self._boxes = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Box)}
+        self._discrete = {name: leaf for name, leaf in leaves.items() if not isinstance(leaf, Box)}
+        self._branch_sizes = spaces.branches(spec.action_space)
         self._trace: collections.deque[np.ndarray] = collections.deque(maxlen=TRACE_STEPS)
         self._outputs: dict[str, Any] = {}
+        self._names, self.note = self._default_names(), ""
+        if (names := names.get(behavior) if isinstance(names, Mapping) else names) is None:
+            return
+        if isinstance(names, list | tuple) and len(names) == len(self._names):
+            self._names = list(map(str, names))
+        else:
+            self.note = (
+                f"The env's action_names are not used. Give a list of {len(self._names):,}: one for each "
+                "discrete choice, and then one for each continuous action."
+            )
 
-    def add(self, obs: Mapping[str, Any], outputs: Mapping[str, Any], agent: int) -> None:
-        """Takes one agent's row of a batch of observations, and of the outputs for them."""
-        self._outputs = {name: output[agent] for name, output in outputs.items()}
+    def _default_names(self) -> list[str]:
+        """Returns each choice's own value, and then a name for each continuous action."""
+        branches = [
+            pair for leaf in self._discrete.values() for pair in zip(*spaces.choices(leaf), strict=True)
+        ]
+        choices = [str(value) for count, start in branches for value in range(start, start + count)]
+        return choices + [
+            name.removeprefix("action.") + (f" {i}" if box.low.size > 1 else "")
+            for name, box in self._boxes.items()
+            for i in range(box.low.size)
+        ]
+
+    def observe(self, obs: Mapping[str, Any], agent: int) -> None:
+        """Takes one agent's row of a batch of observations. The outputs for the last one no longer hold."""
         features = [np.ravel(obs[name][agent])[:MAX_SHOWN] for name in self._obs_leaves]
         self._trace.append(np.concatenate(features, dtype=float)[:MAX_SHOWN])
+        self._outputs = {}
+
+    def set_outputs(self, outputs: Mapping[str, Any], agent: int) -> None:
+        """Takes one agent's row of a model's outputs for the present observations."""
+        self._outputs = {name: output[agent] for name, output in outputs.items()}
 
     def numbers(self) -> dict[str, Any]:
         return {
@@ -39,30 +76,32 @@ class Readout:
         }
 
     def _branches(self) -> list[dict[str, Any]]:
-        """Returns each discrete branch's probabilities, and the index of its choice."""
-        space = self._spec.action_space
+        """Returns each discrete branch's probabilities and names, and the index of its choice."""
         choices = [
-            np.ravel(self._outputs[name]) - spaces.choices(leaf)[1]
-            for name, leaf in spaces.leaves(space, "action").items()
-            if not isinstance(leaf, Box)
+            np.ravel(self._outputs[name]) - spaces.choices(leaf)[1] for name, leaf in self._discrete.items()
         ]
-        branch_probs = np.split(self._outputs["action_probs"], np.cumsum(spaces.branches(space))[:-1])
-        pairs = zip(branch_probs[:MAX_SHOWN], np.concatenate(choices).tolist(), strict=False)
-        return [{"probs": rounded(probs), "chosen": choice} for probs, choice in pairs]
+        ends, probs = np.cumsum(self._branch_sizes).tolist(), self._outputs["action_probs"]
+        return [
+            {"probs": rounded(probs[first:end]), "names": self._names[first:end], "chosen": choice}
+            for first, end, choice in zip(
+                [0, *ends], ends[:MAX_SHOWN], np.concatenate(choices).tolist(), strict=False
+            )
+        ]
 
     def _continuous(self) -> list[dict[str, Any]]:
-        """Returns each continuous action's value, bounds and distribution."""
-        leaves = spaces.leaves(self._spec.action_space, "action")
-        boxes = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Box)}
+        """Returns each continuous action's name, value, bounds and distribution."""
         columns = {
-            "taken": np.concatenate([np.ravel(self._outputs[name]) for name in boxes]),
-            "low": np.concatenate([box.low.ravel() for box in boxes.values()]),
-            "high": np.concatenate([box.high.ravel() for box in boxes.values()]),
+            "taken": np.concatenate([np.ravel(self._outputs[name]) for name in self._boxes]),
+            "low": np.concatenate([box.low.ravel() for box in self._boxes.values()]),
+            "high": np.concatenate([box.high.ravel() for box in self._boxes.values()]),
             "mean": self._outputs["action_mean"],
             "std": self._outputs["action_std"],
         }
-        shown = range(min(len(columns["taken"]), MAX_SHOWN))
-        return [{key: rounded(column[i]) for key, column in columns.items()} for i in shown]
+        names = self._names[sum(self._branch_sizes) :][:MAX_SHOWN]
+        return [
+            {"name": name} | {key: rounded(x[i]) for key, x in columns.items()}
+            for i, name in enumerate(names)
+        ]
 
     def traces(self) -> dict[str, Any]:
         """Returns the scene of an env that has no picture."""

@@ -16,7 +16,7 @@ from ppo_jax.inference.envs import EpisodeEnv
 from ppo_jax.inference.video import seconds_per_step
 from ppo_jax.utils.console import info
 from ppo_jax.watch.models import ModelFile
-from ppo_jax.watch.panel import Panel
+from ppo_jax.watch.panel import Panel, describe
 from ppo_jax.watch.playback import FRAME_SECONDS
 from ppo_jax.watch.server import Controls
 
@@ -58,7 +58,7 @@ class RecordingSession:
         self._posted.put(controls)
 
     def curve(self) -> dict[str, Any]:
-        return {"training": [], "evaluation": []}
+        return {"training": [], "evaluation": [], "metrics": []}
 
     def run(self, is_serving: Callable[[], bool], episodes: int | None) -> None:
         """Records while the server runs, or until `episodes` are saved."""
@@ -122,6 +122,6 @@ class RecordingSession:
                 "help": self._keyboard.help,
                 "saved": self._recorder.summary(),
             },
-            "seats": [self._panel.numbers()],
+            "seats": [describe(self._panel)],
             "scenes": [self._scene[1]],
         }

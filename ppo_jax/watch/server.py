@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import signal
 import socket
 import threading
 from collections.abc import Awaitable, Callable, Iterator
@@ -27,6 +28,8 @@ _FILES = {
     "/": ("index.html", "text/html"),
     "/app.js": ("app.js", "text/javascript"),
     "/charts.js": ("charts.js", "text/javascript"),
+    "/cards.js": ("cards.js", "text/javascript"),
+    "/controls.js": ("controls.js", "text/javascript"),
     "/style.css": ("style.css", "text/css"),
 }
 _HEADERS = {
@@ -50,6 +53,7 @@ class Controls(BaseModel):
     advance: bool = False
     restart: bool = False
     behavior: str | None = None  # whose numbers and curve are shown
+    metric: Annotated[str, Field(max_length=256)] = "episode_return"  # that of the curve
     keys: Annotated[list[str], Field(max_length=16)] = []  # those that are down, while recording
 
 
@@ -142,6 +146,9 @@ def serving(session: ViewerSession, listener: socket.socket, bound_host: str) ->
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none"))
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()
+    if threading.current_thread() is threading.main_thread():
+        # As Ctrl-C does, this closes the envs. Without a handler, pygame would take the signal and ignore it.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield thread.is_alive
         if not thread.is_alive():

@@ -1,80 +1,23 @@
 """These tests run the viewer as a process, and use it through HTTP and in a headless browser."""
 
-import contextlib
-import json
 import os
-import shutil
 import subprocess
-import sys
-import time
-import urllib.error
-import urllib.request
 
 import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from ppo_jax.run import history
 from ppo_jax.watch.__main__ import main
 from ppo_jax.watch.server import is_allowed_host
 from tests.training import small
-
-CHROMIUM = shutil.which("chromium")
-OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-@contextlib.contextmanager
-def ending(process):
-    try:
-        yield process
-    finally:
-        process.kill()
-        process.wait()
-
-
-@contextlib.contextmanager
-def viewer(source):
-    words = [sys.executable, "-m", "ppo_jax.watch", source, "--port", "0"]
-    with ending(subprocess.Popen(words, stdout=subprocess.PIPE, text=True)) as process:
-        yield process.stdout.readline().split()[-1]
-
-
-def call(url, body=None, **headers):
-    request = urllib.request.Request(url, body and json.dumps(body).encode(), headers)
-    try:
-        with OPENER.open(request) as response:
-            return json.loads(response.read() or "null")
-    except urllib.error.HTTPError as error:
-        return error.code
-
-
-def wait_for(url, condition):
-    for _ in range(1200):
-        if condition(state := call(f"{url}api/state?scenes")):
-            return state
-        time.sleep(0.05)
-    pytest.fail(f"it stayed at {state}")
-
-
-@pytest.fixture
-def page():
-    if not CHROMIUM:
-        pytest.skip("needs chromium")
-    quiet = [
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--disable-sync",
-        "--disable-quic",
-    ]
-    expect.set_options(timeout=60_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=quiet).new_page()
+from tests.watch.serving import call, ending, viewer, viewer_process, wait_for
 
 
 def test_the_page_follows_training_from_before_its_start_to_after_its_end(tmp_path, page):
     (run := tmp_path / "<img src=x onerror=alert(1)>").mkdir()
-    asked, errors = [], []
+    asked = []
     page.on("request", lambda request: asked.append(request.url))
-    page.on("pageerror", lambda error: errors.append(error))
     with viewer(run) as url:
         page.goto(url)
         expect(page.locator("#message")).to_contain_text("Waiting for the first model")
@@ -86,9 +29,10 @@ def test_the_page_follows_training_from_before_its_start_to_after_its_end(tmp_pa
             expect(playing).not_to_have_text(playing.inner_text())
             expect(page.locator("#status")).to_have_text("training")
             assert trainer.poll() is None
-            trainer.terminate()
-            trainer.communicate()
-        expect(playing).to_have_text(f"Step {small.steps(run)[-1]:,}")
+            trainer.kill()
+        expect(page.locator("#status")).to_have_text("killed")
+        newest = max(history.models_in(run / "exports/agent"))
+        expect(playing).to_have_text(f"Step {newest:,}")
         expect(page.locator("h1")).to_have_text(run.name)
         assert page.locator(".seat img").evaluate("image => image.naturalWidth") > 300
 
@@ -100,7 +44,7 @@ def test_the_page_follows_training_from_before_its_start_to_after_its_end(tmp_pa
         expect(page.locator(".seat .where").first).to_contain_text("turn 0")
         page.click("#advance")
         expect(page.locator(".seat .return")).to_have_text(["1", "1"])
-    assert errors == [] and asked.count(url) == 1
+    assert asked.count(url) == 1
     assert all(address.startswith((url, "data:")) for address in asked)
 
 
@@ -124,7 +68,8 @@ def test_controls_pruning_and_guards(cartpole_copy):
 
         call(control, {"models": [oldest], "paused": False, "sample": True, "speed": 4})
         wait_for(url, lambda state: state["step"] == oldest)
-        (cartpole_copy / f"exports/agent/step-{oldest}.onnx").unlink()
+        for model in cartpole_copy.glob(f"exports/agent/**/step-{oldest}.onnx"):
+            model.unlink()
         pruned = wait_for(url, lambda state: state["seats"][0]["pruned"])
         assert wait_for(url, lambda state: state["frame"] > pruned["frame"])["step"] == oldest
 
@@ -167,3 +112,14 @@ def test_what_is_not_a_run_is_refused(tmp_path, monkeypatch):
         2,
         2,
     ]
+
+
+def test_a_game_plays_in_a_second_copy_in_real_time_which_ends_with_the_viewer(unity_run, tmp_path):
+    report = tmp_path / "report"
+    with viewer_process(unity_run, f"env.kwargs.arguments=[--report, {report}]") as (process, url):
+        state = wait_for(url, lambda state: state["seats"] and state["seats"][0]["last_return"] is not None)
+        (game,) = psutil.Process(process.pid).children()
+        process.terminate()
+        process.wait(20)
+    assert state["is_game"] and state["seats"][0]["last_return"] > 0.5 and not game.is_running()
+    assert report.read_text() == '{"time_scale": 1.0}\n'

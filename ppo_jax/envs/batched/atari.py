@@ -36,7 +36,7 @@ class AtariAdapter(GymnasiumVectorAdapter):
         self._ends_at_lost_life = kwargs.pop("episodic_life", True)
         env = ale_py.AtariVectorEnv(rom, num_envs, reward_clipping=False, episodic_life=False, **kwargs)
         super().__init__(env, label, settings, seed)
-        names = [action.name for action in env.ale.get_action_set()]
+        self.action_names = names = [action.name for action in env.ale.get_action_set()]
         self._fire = names.index("FIRE") if "FIRE" in names and kwargs.get("use_fire_reset", True) else 0
         self._lives = np.zeros(num_envs, np.int32)
         self._is_firing = np.zeros(num_envs, bool)

@@ -98,6 +98,7 @@ class BatchedEnv(abc.ABC):
     max_episode_steps: int | None = None
     dt: float | None = None
     time_scale: float | None = None
+    action_names: Sequence[str] | None = None
     declared_metrics: Reductions = {}
 
     @abc.abstractmethod

@@ -30,6 +30,7 @@ class CartPole(Env):
 
     observation_space = Box(-_HIGH, _HIGH)
     action_space = Discrete(2)
+    action_names = ("left", "right")
     max_episode_steps = 500
     dt = 0.02
     default_params = {

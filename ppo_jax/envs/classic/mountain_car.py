@@ -78,6 +78,7 @@ class MountainCar(_MountainCarBase):
     """The task is to rock a weak car out of a valley, in as few steps as possible."""
 
     action_space = Discrete(3)
+    action_names = ("left", "coast", "right")
     max_episode_steps = 200
     default_params = {"gravity": 0.0025, "force": 0.001, "goal_position": 0.5, "goal_velocity": 0.0}
 
@@ -92,6 +93,7 @@ class MountainCarContinuous(_MountainCarBase):
     """The task is to rock a weak car out of a valley, on as little fuel as possible."""
 
     action_space = Box(-1.0, 1.0, (1,))
+    action_names = ("throttle",)
     max_episode_steps = 999
     default_params = {"gravity": 0.0025, "force": 0.0015, "goal_position": 0.45, "goal_velocity": 0.0}
 

@@ -37,6 +37,7 @@ class Pendulum(Env):
 
     observation_space = Box(-_HIGH, _HIGH)
     action_space = Box(-MAX_TORQUE, MAX_TORQUE, (1,))
+    action_names = ("torque",)
     max_episode_steps = 200
     dt = 0.05
     default_params = {"gravity": 10.0, "mass": 1.0, "length": 1.0, "dt": dt}

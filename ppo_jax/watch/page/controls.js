@@ -1,0 +1,114 @@
+// The buttons, menus and keys. A menu shows the viewer's state, except while it is open or its change is on its way.
+
+import { $, count, setText, shown } from "./charts.js";
+
+const TIMEOUT_MS = 3000;
+const changedAt = new Map(); // by menu: when the user last changed it
+
+export const request = (path, options) => fetch(path, { ...options, signal: AbortSignal.timeout(TIMEOUT_MS) });
+
+// Wishes are sent one after another, or a key's release could overtake its press. The page's loop reports a failure.
+let sending = Promise.resolve();
+function send(controls) {
+  sending = sending.then(() => request("api/control", { method: "POST", body: JSON.stringify(controls) }));
+  sending = sending.catch(() => changedAt.clear());
+}
+
+const isOpen = (menu) => (CSS.supports("selector(:open)") ? menu.matches(":open") : menu === document.activeElement);
+
+// Options are pairs of a label and a value. A menu with one real choice is hidden.
+function showMenu(menu, value, options, hasChoice = options.length > 1) {
+  if (menu.value === `${value}`) changedAt.delete(menu);
+  if (isOpen(menu) || performance.now() - (changedAt.get(menu) ?? -Infinity) < TIMEOUT_MS) return;
+  menu.closest("label").hidden = !hasChoice;
+  const all = options.some(([, x]) => `${x}` === `${value}`) ? options : [...options, [`${value}`, value]];
+  const signature = JSON.stringify(all);
+  if (menu.dataset.signature !== signature) menu.replaceChildren(...all.map((option) => new Option(...option)));
+  menu.dataset.signature = signature;
+  menu.value = value;
+}
+
+function modelOptions({ kept, score, behavior, behaviors }, choice) {
+  const whose = behaviors?.length > 1 ? `${behavior}'s ` : "";
+  const options = kept.toReversed().map((model) => {
+    const facts = [model.score !== null && `${whose}${score} ${shown(model.score)}`, model.best && "best"].filter(Boolean);
+    return [count(model.step) + (facts.length ? ` (${facts.join(", ")})` : ""), model.step];
+  });
+  if (typeof choice === "number" && !kept.some(({ step }) => step === choice)) options.push([`${count(choice)} (pruned)`, choice]);
+  return [["latest", "latest"], ...(kept.some((model) => model.best) ? [["best", "best"]] : []), ...options];
+}
+
+export function showControls(state, curve) {
+  const plain = (values) => values.map((value) => [value, value]);
+  const [first, second = ""] = state.models;
+  const hasModels = state.kept.length > 1 || state.models.length > 1;
+  setText($("#pause"), state.paused ? "Play" : "Pause");
+  $("#advance").hidden = Boolean(state.keyboard);
+  showMenu($("#speed"), state.speed, [0.1, 0.25, 0.5, 1, 2, 4, 16].map((x) => [`${x}×`, x]), !state.is_game);
+  showMenu($("#sample"), state.sample, [["most likely", false], ["sampled", true]], !state.keyboard);
+  showMenu($("#model"), first, modelOptions(state, first), hasModels);
+  showMenu($("#beside"), second, [["nothing", ""], ...modelOptions(state, second)], hasModels);
+  showMenu($("#behavior"), state.behavior ?? "", plain(state.behaviors ?? []));
+  showMenu($("#metric"), state.metric, plain(curve.metrics), true);
+}
+
+export function connectControls(currentState, stepAt) {
+  function chooseModel(position, choice) {
+    const models = [...(currentState()?.models ?? ["latest"])];
+    models[position] = /^\d+$/.test(choice) ? Number(choice) : choice;
+    return { models: models.filter((model) => model !== "") };
+  }
+  const menus = {
+    speed: (value) => ({ speed: Number(value) }),
+    sample: (value) => ({ sample: value === "true" }),
+    model: (value) => chooseModel(0, value),
+    beside: (value) => chooseModel(1, value),
+    behavior: (behavior) => ({ behavior }),
+    metric: (metric) => ({ metric }),
+  };
+  for (const [id, wish] of Object.entries(menus)) {
+    $(`#${id}`).onchange = ({ target }) => {
+      changedAt.set(target, performance.now());
+      send(wish(target.value));
+      if (!isTabbing) target.blur();
+    };
+  }
+  const shortcuts = {
+    " ": () => send({ paused: !currentState()?.paused }),
+    ArrowRight: () => send({ paused: true, advance: true }),
+  };
+  $("#pause").onclick = shortcuts[" "];
+  $("#advance").onclick = shortcuts.ArrowRight;
+  $("#restart").onclick = () => send({ restart: true });
+  $("#curve").onclick = ({ offsetX, shiftKey }) => {
+    const distance = ({ step }) => Math.abs(step - stepAt(offsetX));
+    const [nearest] = (currentState()?.kept ?? []).toSorted((a, b) => distance(a) - distance(b));
+    if (nearest) send(chooseModel(shiftKey ? 1 : 0, nearest.step));
+  };
+
+  // While recording, the game's keys come first.
+  const down = new Set();
+  function played(event) {
+    const key = event.key.length === 1 ? event.key.toLowerCase() : event.key;
+    if (!currentState()?.keyboard?.keys.includes(key)) return false;
+    event.preventDefault();
+    if (event.type === "keydown") down.add(key);
+    else down.delete(key);
+    if (!event.repeat) send({ keys: [...down] });
+    return true;
+  }
+  addEventListener("keyup", played);
+  addEventListener("blur", () => down.size && (down.clear(), send({ keys: [] })));
+
+  // A control that was reached by Tab keeps its own keys. One that was clicked does not.
+  let isTabbing = false;
+  addEventListener("pointerdown", () => (isTabbing = false));
+  addEventListener("keydown", (event) => {
+    isTabbing ||= event.key === "Tab";
+    const isForControl = isTabbing && event.target !== document.body;
+    if (played(event) || !shortcuts[event.key] || isForControl || event.altKey || event.metaKey || event.ctrlKey) return;
+    event.preventDefault();
+    document.activeElement?.blur();
+    shortcuts[event.key]();
+  });
+}

@@ -1,0 +1,283 @@
+"""These tests use the page as a person would, and check that all on it is true."""
+
+import json
+import re
+import shutil
+import signal
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete
+from playwright.sync_api import expect
+
+import ppo_jax as pj
+from ppo_jax.run import history
+from tests.conftest import made_once
+from tests.training import small
+from tests.training.small import BATCH
+from tests.watch.serving import call, viewer, viewer_process, wait_for
+
+KEEP_ALL = {"checkpoint": {"every_steps": 2 * BATCH, "keep_last": 99}, "total_steps": 8 * BATCH}
+
+
+class Offsets(gymnasium.Env):
+    observation_space = Box(0, 1, (1,))
+    action_space = Dict(a=Discrete(3, start=-1), b=Box(-1, 1, (1,)))
+
+    def reset(self, *, seed=None, options=None):
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        return np.ones(1, np.float32), -float(action["b"][0]), False, False, {}
+
+
+def offsets():
+    return Offsets()
+
+
+@pytest.fixture
+def chase(shared_folder, tmp_path):
+    """Two behaviors, one of them recurrent."""
+    settings = KEEP_ALL | {
+        "env": {"id": "envs/chase.py:Chase", "max_episode_steps": 40},
+        "eval": {"every_steps": 2 * BATCH},
+        "behaviors": {"runner": {"network": {"memory": {"size": 4}}}},
+    }
+    return shutil.copytree(made_once(shared_folder / "two", settings=settings), tmp_path / "two")
+
+
+@pytest.fixture
+def duel(shared_folder):
+    settings = KEEP_ALL | {
+        "env": {"id": "tests/known_envs.py:Duel", "max_episode_steps": 3},
+        "self_play": {"pool_size": 2},
+    }
+    return made_once(shared_folder / "duel", settings=settings)
+
+
+@pytest.fixture
+def offsets_run(shared_folder):
+    settings = {
+        "env": {"id": "tests/watch/test_page.py:offsets", "workers": 0},
+        "ppo": {"learning_rate": 0.1},
+    }
+    return made_once(shared_folder / "offsets", settings=settings | {"total_steps": 8 * BATCH})
+
+
+@pytest.fixture
+def continued(run):
+    """A copy of `run` that has gone on with another force."""
+    copy = shutil.copytree(run, run.with_name("continued"))
+    small.train(copy, {"env": {"params": {"force": 0}}}, allow_changes=True)
+    return copy
+
+
+def withhold(run, step):
+    """Takes away a step's models, and returns a function that lets them arrive."""
+    models = list(run.glob(f"exports/*/step-{step}.onnx"))
+    for model in models:
+        model.rename(model.with_suffix(".away"))
+    return lambda: [model.with_suffix(".away").rename(model) for model in models]
+
+
+def pause(page, url):
+    page.click("#pause")
+    expect(page.locator("#pause")).to_have_text("Play")
+    return wait_for(url, lambda state: state["paused"])
+
+
+def shares(page):
+    return page.locator(".seat").first.locator(".share").all_inner_texts()
+
+
+def test_the_history_on_the_curve_and_what_each_card_says(cartpole_run, page):
+    early = min(history.models_in(cartpole_run / "exports/agent/history"))
+    with viewer(cartpole_run) as url:
+        page.goto(url)
+        page.select_option("#speed", "16")
+        expect(page.locator(".which")).to_contain_text("latest")
+        expect(page.locator(".name")).to_have_text(["left", "right"])
+        expect(page.locator(".last")).to_have_text("500")
+        pause(page, url)
+        page.click("#curve", position={"x": 2, "y": 50})
+        expect(page.locator(".step")).to_have_text(f"Step {early:,}")
+        expect(page.locator(".last")).to_have_text("–")  # noqa: RUF001
+
+        page.select_option("#beside", "best")
+        expect(page.locator(".which").nth(1)).to_contain_text("best, return 500 in evaluation")
+        page.click("#pause")
+        expect(page.locator(".tally").nth(1)).to_have_text(
+            re.compile(r"Higher in (\d+) of \1 episodes, with a mean return of 500")
+        )
+        expect(page.locator(".tally").first).to_contain_text("Higher in 0 of")
+        colours = page.locator(".seat h2").evaluate_all("all => all.map(x => getComputedStyle(x).color)")
+        painted = page.locator("#curve").evaluate(
+            """canvas => { const { data } = canvas.getContext("2d").getImageData(0, 5, canvas.width, 1);
+            const colour = (_, x) => `rgb(${data.slice(4 * x, 4 * x + 3).join(", ")})`;
+            return Array.from({ length: canvas.width }, colour); }"""
+        )
+        assert painted.index(colours[0]) < painted.index(colours[1])
+
+        page.select_option("#metric", "entropy")
+        wait_for(url, lambda state: state["metric"] == "entropy")
+        logged = [[row["step"], row["entropy"]] for row in small.rows(cartpole_run)]
+        assert call(f"{url}api/curve")["training"] == logged
+
+
+def test_keys_work_after_any_click_and_labels_are_whole_at_any_width(cartpole_run, page):
+    with viewer(cartpole_run) as url:
+        page.goto(url)
+        expect(page.locator(".step")).to_be_visible()
+        for control in ("#restart", "#advance", "#pause", "#speed", "#model", "#metric"):
+            if control in ("#restart", "#advance", "#pause"):
+                page.click(control)
+            else:
+                page.focus(control)  # as a click on it and on its present choice leaves it
+            call(f"{url}api/control", {"paused": False, "speed": 0.1})
+            page.wait_for_timeout(300)
+            expect(page.locator("#pause")).to_have_text("Pause")
+            page.keyboard.press("Space")
+            before = wait_for(url, lambda state: state["paused"])
+            page.focus(control)
+            page.keyboard.press("ArrowRight")
+            after = wait_for(url, lambda state, before=before: state["frame"] > before["frame"])
+            assert after["seats"][0]["episode_step"] == before["seats"][0]["episode_step"] + 1
+            assert (after["speed"], after["models"], after["metric"]) == (0.1, ["latest"], "episode_return")
+
+        page.select_option("#model", str(small.steps(cartpole_run)[-1]))
+        for width in (1200, 360):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+            room = page.locator("#model").evaluate(
+                """menu => { const pen = document.createElement("canvas").getContext("2d");
+                pen.font = getComputedStyle(menu).font;
+                return menu.clientWidth - pen.measureText(menu.selectedOptions[0].text).width; }"""
+            )
+            assert room > 20 and all(re.fullmatch(r"\d+%", share) for share in shares(page))
+
+
+def test_the_bars_and_the_value_are_those_of_the_pictured_state(taxi_run, page):
+    env, policy = (
+        gymnasium.make(next(x for x in gymnasium.registry if x.startswith("Taxi-"))),
+        pj.load_policy(taxi_run),
+    )
+    with viewer_process(taxi_run) as (process, url):
+        page.goto(url)
+        seed = pause(page, url)["seed"]
+        page.click("#restart")
+        obs, info = env.reset(seed=seed)
+        for turn in range(3):
+            expect(page.locator(".where")).to_have_text(f"Seed {seed}, turn {turn}")
+            outputs = policy.outputs(obs, info["action_mask"])
+            assert shares(page) == [f"{100 * p:.0f}%" for p in outputs["action_probs"]]
+            assert page.inner_text(".value").replace("\u2212", "-") == f"{outputs['value']:.4g}"
+            obs, *_, info = env.step(int(outputs["action"]))
+            page.click("#advance")
+        expect(page.locator(".seat img")).to_be_visible()  # which pygame drew
+        process.terminate()
+        process.wait(20)
+
+
+def test_two_behaviors(chase, page):
+    *_, older, newest = small.steps(chase)
+    arrive = withhold(chase, newest)
+    evaluation = next(row for row in small.rows(chase, "eval.jsonl") if row["step"] == older)
+    with viewer(chase) as url:
+        page.goto(url)
+        page.select_option("#speed", "16")
+        expect(page.locator(".last")).not_to_have_text("–")  # noqa: RUF001
+        pause(page, url)
+        for name in ("runner", "hunter"):
+            page.select_option("#behavior", name)
+            label = f"{name}'s return {evaluation[f'{name}/episode_return']:.4g}".replace("-", "\u2212")
+            expect(page.locator(f"#model option[value='{older}']")).to_contain_text(label)
+            seat = wait_for(url, lambda state, name=name: state["behavior"] == name)["seats"][0]
+            assert seat["last_return"] is None and seat["episode_step"] == 0
+            space = pj.load_policy(chase, older, name).action_space
+            expect(page.locator(".slider" if isinstance(space, Box) else ".choice")).to_have_count(
+                space.shape[0] if isinstance(space, Box) else int(space.n)
+            )
+
+        page.click("#advance")
+        held = wait_for(url, lambda state: state["seats"][0]["episode_step"] == 1)
+        arrive()
+        state = wait_for(url, lambda state: state["kept"][-1]["step"] == newest)
+        assert (state["frame"], state["step"]) == (held["frame"], older)
+        page.click("#pause")
+        state = wait_for(url, lambda state: state["step"] == newest)
+        assert state["seed"] > held["seed"] and state["seats"][0]["last_step"] is not None
+
+
+def test_the_highlighted_model_is_chosen_while_others_arrive(cartpole_copy, page):
+    newest = small.steps(cartpole_copy)[-1]
+    shutil.rmtree(cartpole_copy / "exports/agent/history")
+    arrive = withhold(cartpole_copy, newest)
+    with viewer(cartpole_copy) as url:
+        page.goto(url)
+        page.click("#model")
+        highlighted = page.locator("#model option").nth(3).get_attribute("value")
+        for _ in range(3):
+            page.keyboard.press("ArrowDown")
+        arrive()
+        expect(page.locator(".step")).to_have_text(f"Step {newest:,}")
+        page.keyboard.press("Enter")
+        expect(page.locator(".step")).to_have_text(f"Step {int(highlighted):,}")
+
+
+def test_the_page_follows_its_folder(run, continued, taxi_run, page):
+    with viewer(run) as url:
+        page.goto(url)
+        expect(page.locator("#status")).to_have_text("stopped")
+        record = small.record(run) | {"status": "failed", "error": "<b>NaN</b> appeared"}
+        (run / "run.json").write_text(json.dumps(record))
+        expect(page.locator("#message")).to_have_text("Training failed: <b>NaN</b> appeared")
+
+        shutil.copytree(continued, run, dirs_exist_ok=True)
+        expect(page.locator("#message")).to_contain_text("other env settings, and the env now has those")
+        state = wait_for(url, lambda state: state["seats"][0]["last_step"] == 24 * BATCH)
+        assert state["seats"][0]["last_return"] < 100  # with no force, the pole falls
+
+        shutil.rmtree(run)
+        expect(page.locator("#status")).to_have_text("deleted")
+        expect(page.locator(".seat")).to_have_count(0)
+        shutil.copytree(taxi_run, run.with_name("next")).rename(run)
+        expect(page.locator("#env")).to_contain_text("taxi")
+        expect(page.locator("#message")).to_contain_text("was replaced")
+        expect(page.locator(".choice")).to_have_count(6)
+
+
+def test_a_server_that_is_suspended_or_restarted(halfway, page):
+    with viewer_process(halfway) as (process, url):
+        page.goto(url)
+        expect(page.locator("#status")).to_have_text("stopped")
+        process.send_signal(signal.SIGSTOP)
+        expect(page.locator("#status")).to_have_text("disconnected", timeout=10_000)
+    page.select_option("#speed", "4")
+    page.select_option("#sample", "true")
+    with viewer_process(halfway, port=url.rstrip("/").rpartition(":")[2]):
+        expect(page.locator("#status")).to_have_text("stopped")
+        expect(page.locator("#speed")).to_have_value("1")
+        expect(page.locator("#sample")).to_have_value("false")
+
+
+def test_self_play_has_the_same_side_and_opponent_in_both_cards(duel, page):
+    with viewer(duel) as url:
+        page.goto(url)
+        page.select_option("#beside", "latest")
+        for side in ("first", "second"):
+            expect(page.locator(".where")).to_contain_text([f"the {side} side, against a random player"] * 2)
+        seats = wait_for(url, lambda state: (state["seats"][0]["tally"] or {}).get("episodes", 0) > 3)[
+            "seats"
+        ]
+        assert seats[0] == seats[1] and seats[0]["tally"]["higher"] == 0
+
+
+def test_a_bare_model_shows_the_values_and_the_bounds_of_its_actions(offsets_run, page):
+    model = offsets_run / "policy.onnx"
+    assert pj.load_policy(model).outputs(np.ones(1, np.float32))["action_mean"] < -1.1
+    with viewer(model, "--env", "tests/watch/test_page.py:offsets") as url:
+        page.goto(url)
+        expect(page.locator(".choice .name")).to_have_text(["\u22121", "0", "1"])
+        expect(page.locator(".slider > :not(.track)")).to_have_text(["b", "\u22121", "1", "\u22121.00"])
+        assert [x.get_attribute("id") for x in page.locator("select:visible").all()] == ["speed", "sample"]
