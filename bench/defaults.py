@@ -31,6 +31,7 @@ REFERENCES: dict[str, float | None] = {
     "Reacher-v4": None,
     "InvertedDoublePendulum-v4": None,
     "Pusher-v5": None,
+    "LunarLanderContinuous-v3": None,
 }
 
 

@@ -9,13 +9,22 @@ import argparse
 import contextlib
 import tempfile
 
+import numpy as np
+
 import ppo_jax as pj
 from bench import common
 from ppo_jax.cli.common import config_and_overrides
-from ppo_jax.inference.batched import BatchedPlayer, open_batched_env, play_episodes
+from ppo_jax.inference.batched import BatchedPlayer, open_batched_env
 from ppo_jax.spaces import AGENT
 
-EPISODES = 100
+WARM_UP, EXCHANGES = 10, 1000
+
+
+def reward_rate(player: BatchedPlayer, sample: bool) -> float:
+    """Returns the reward in 100 decisions. In some games a good agent's episode hardly ever ends."""
+    turns = [player.turn(sample) for _ in range(WARM_UP + EXCHANGES)][WARM_UP:]
+    # In Godot every agent decides at every exchange, also one whose episode has just ended.
+    return 100 * float(np.mean([turn.exchange.decisions[AGENT].reward for turn in turns]))
 
 
 def main() -> None:
@@ -33,10 +42,11 @@ def main() -> None:
             pj.Trainer(None, config, folder).run()
             policy = pj.load_policy(folder)
         with contextlib.closing(open_batched_env(config.env, 1000 + seed)) as env:
-            players = [BatchedPlayer(env, policies, seed) for policies in ({}, {AGENT: policy})]
-            means = [play_episodes(x, AGENT, EPISODES).stats[AGENT].returns.mean() for x in players]
-        rows.append([seed, *(f"{mean:.2f}" for mean in means)])
-    print(common.table(["seed", "random", "the final model"], rows))
+            ways = [({}, False), ({AGENT: policy}, True), ({AGENT: policy}, False)]
+            rates = [reward_rate(BatchedPlayer(env, policies, seed), sample) for policies, sample in ways]
+        rows.append([seed, *(f"{rate:.1f}" for rate in rates)])
+    print("The reward in 100 decisions:")
+    print(common.table(["seed", "random", "the model, sampled", "most likely"], rows))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ official client.
 """
 
 import argparse
+import contextlib
 import io
 import json
 import os
@@ -352,7 +353,8 @@ def parser() -> argparse.ArgumentParser:
 
 def main() -> None:
     options, _ = parser().parse_known_args()  # the rest are Unity's own
-    (infer if options.model else train)(Game(options), options)
+    with contextlib.suppress(grpc.RpcError):  # a build quits when its trainer is gone
+        (infer if options.model else train)(Game(options), options)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import importlib.util
+import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -54,6 +55,10 @@ def find(name: str, built_in: Collection[str] = (), advice: str = "") -> Registe
         if importlib.util.find_spec("ale_py"):
             ale_py = importlib.import_module("ale_py")  # which registers the games
             ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    if env_id not in gymnasium.registry and os.path.exists(name):
+        raise UsageError(
+            f"There is no env {name}. If that path is a game, write unity:{name} or godot:{name}."
+        )
     if env_id not in gymnasium.registry:
         raise UsageError(
             f"There is no env {env_id}. {_suggestion(env_id, built_in)} "

@@ -86,6 +86,14 @@ class GodotEnv(GameEnv):
                     )
             self._ask_for_play()
             self._ask(self._shake_hands)
+            if (
+                options.graphics is None
+                and not self._is_editor
+                and any(x.dtype == np.uint8 for x in self._leaves())
+            ):
+                raise UsageError(
+                    f"{label} sends images, and a headless camera sees nothing. Set env.kwargs.graphics=true."
+                )
         self.max_agents = max(self._counts.values())
 
     def _command(self, path: Path, options: GodotOptions) -> list[str]:
@@ -124,12 +132,16 @@ class GodotEnv(GameEnv):
             self._groups[link][name] = _Group(agents, first + np.arange(len(agents)))
             self.specs[name], self._counts[name] = self._behaviors[name].spec, first + len(agents)
 
-    def defaults(self, config: Config) -> dict[str, Any]:
-        leaves = [
+    def _leaves(self) -> list[spaces.Leaf]:
+        return [
             x for spec in self.specs.values() for x in spaces.leaves(spec.observation_space, "obs").values()
         ]
+
+    def defaults(self, config: Config) -> dict[str, Any]:
         has_memory = config.env.frame_stack > 1 or any(config.for_behavior(x)[0].memory for x in self.specs)
-        fits_godot_model = not has_memory and all(isinstance(x, Box) and len(x.shape) == 1 for x in leaves)
+        fits_godot_model = not has_memory and all(
+            isinstance(x, Box) and len(x.shape) == 1 for x in self._leaves()
+        )
         return {"export": {"profile": "godot"}} if fits_godot_model else {}
 
     def reset(self) -> Exchange:
