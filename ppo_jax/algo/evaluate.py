@@ -34,7 +34,8 @@ class EpisodeStats(NamedTuple):
         returns = np.asarray(self.returns, np.float64)
 
         def mean(values: Any) -> float:  # no episode of a batched env may have ended yet
-            return float(np.asarray(values).mean()) if len(values) else np.nan
+            array = np.asarray(values)
+            return float(array.mean()) if array.size else np.nan
 
         return {
             "episode_return": mean(returns),

@@ -144,6 +144,7 @@ class PlaybackSession:
         switch = restart or (panels.can_switch_in_episode and not self._controls.paused)
         if panels.show(models, switch) or restart:
             panels.start(self._controls.sample)
+            self._publish()
         if env_settings and panels.env_settings not in (None, env_settings):
             self._notice = (
                 f"Step {panels.steps[0]:,} was trained with other env settings, and the env now has those."

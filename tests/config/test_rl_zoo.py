@@ -150,7 +150,7 @@ CASES = [
 @pytest.mark.parametrize(("lines", "section", "wanted", "note"), CASES, ids=[case[0] for case in CASES])
 def test_a_setting_is_carried_over_or_noted(convert, lines, section, wanted, note):
     settings, notes = convert(lines)
-    assert {key: settings[section][key] for key in wanted} == wanted
+    assert {key: settings[section].get(key) for key in wanted} == wanted
     assert note in notes and notes.count("\n") == bool(note)
 
 

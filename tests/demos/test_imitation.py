@@ -19,7 +19,8 @@ from ppo_jax.policy.policy import Policy
 from ppo_jax.spaces import BehaviorSpec
 from tests.training import small
 from tests.training.features import reported, trained_twice
-from tests.watch.test_viewer import ending, page  # noqa: F401
+from tests.watch.conftest import page  # noqa: F401
+from tests.watch.serving import ending
 
 
 class Dial(pj.Env):

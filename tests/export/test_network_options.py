@@ -47,6 +47,8 @@ def test_both_models_are_the_policy(case):
     first = observations() | {"memory": np.zeros((VERIFIED_ROWS, policy.memory_size), np.float32)}
     memory = np.array(exporter.reference(weights, first)["next_memory"])
     memory[::2] = 0  # these rows start an episode
-    unity = functools.partial(exporter._unity.run, session(exporter._unity.template))
+    unity = functools.partial(
+        exporter._engine_models["unity"].run, session(exporter._engine_models["unity"].template)
+    )
     for run in (session(exporter._template), unity):
         assert exporter.check(run, weights, observations() | {"memory": memory}) < 1e-5

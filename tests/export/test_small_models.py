@@ -73,7 +73,7 @@ def with_head(weights, kernel):
 def test_a_lean_model_acts_as_the_full_one_with_none_of_the_critics_weights(case):
     (weights, inputs), lean = case, Variant(lean=True)
     models = [model_of(variant, weights) for variant in (FULL, lean)]
-    unity = written(exporter_of(lean, "unity")._unity.template, weights)
+    unity = written(exporter_of(lean, "unity")._engine_models["unity"].template, weights)
     assert [any("critic" in name for name in tensors(m)) for m in (*models, unity)] == [True, False, False]
     sessions, memories = [Session(model) for model in models], [np.zeros((VERIFIED_ROWS, 64))] * 2
     for step in range(5):

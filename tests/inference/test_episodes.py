@@ -167,7 +167,7 @@ def test_every_command_plays_the_same_episodes(drift, tmp_path, capsys):
         panel.start(SEED, swap_sides=False)
         while not panel.ended:
             panel.step(sample=False)
-        assert panel.numbers()["last_return"] == pytest.approx(expected.returns[0], rel=1e-4)
+        assert panel.last_episode[1] == pytest.approx(expected.returns[0], rel=1e-4)
 
 
 class Counter:

@@ -13,7 +13,7 @@ from ppo_jax.loggers.jsonl import RunLogs
 from ppo_jax.run import logs
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.overview import overview
-from ppo_jax.watch.models import ModelIndex
+from ppo_jax.watch.curve import CurveChoice, CurveReader
 
 
 def write(path, rows):
@@ -42,7 +42,7 @@ def test_a_sample_spans_the_log_evenly(tmp_path):
 READERS = {
     "status": lambda run: overview(RunDirectory.open(run))["episode_return"],
     "plot": lambda run: read_curves([run], "episode_return", False)[0].curves[0].training[-1, 1],
-    "viewer": lambda run: ModelIndex(str(run), None).curve()["training"][-1][1],
+    "viewer": lambda run: CurveReader(run).read(CurveChoice())["training"][-1][1],
 }
 
 

@@ -156,7 +156,8 @@ def test_training_goes_on_through_an_outage_and_the_mirror_catches_up(run, unbro
 
     assert train(run, url, callbacks=[Outage()]).status == "finished"
     said = capsys.readouterr()
-    assert said.err.count("cannot be written") == 1 and "has caught up" in said.out
+    # One upload may get through while the server shuts down, and that makes two outages.
+    assert 1 <= said.err.count("cannot be written") == said.out.count("has caught up") <= 2
     assert newest_step(Store(url).manifest()) == 24 * BATCH
 
 

@@ -13,7 +13,7 @@ from tests.known_envs import Shifts
 from tests.training import small
 from tests.training.features import reported, trained_twice
 from tests.training.small import BATCH
-from tests.watch.test_viewer import call, viewer, wait_for
+from tests.watch.serving import call, viewer, wait_for
 
 SETTINGS = {
     "total_steps": 80 * BATCH,

@@ -31,6 +31,7 @@ def test_one_two_and_four_devices_give_the_same_raw_gradients_and_statistics(tmp
             np.testing.assert_allclose(other[name], one[name], 1e-4, 2e-6, err_msg=name)
 
 
+@pytest.mark.slow
 def test_a_run_of_four_devices_resumes_exactly_and_goes_on_with_two_and_then_one(tmp_path):
     small.train(alone := tmp_path / "alone")
     run, branch = tmp_path / "run", tmp_path / "branch"

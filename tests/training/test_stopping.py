@@ -56,6 +56,7 @@ def test_a_time_limit_stops_with_work_left(run):
     small.assert_tidy(run)
 
 
+@pytest.mark.slow
 def test_a_few_random_kills(tmp_path):
     report = kill.experiment(tmp_path, kills=3, seed=0)
     assert report["differences"] == [] and report["invalid_models"] == []

@@ -76,7 +76,7 @@ def test_two_builds_with_cameras_memory_teams_a_curriculum_and_a_late_behavior(b
         ["--camera", "--teams", "--agents", 8, "--late", 60, "--report", str(report)],
         {"graphics": False, "time_scale": 5},
         env={"num_envs": 2},
-        network={"hidden": [8], "memory": {"size": 4, "sequence_length": 4}},
+        network={"hidden": [8], "cnn": "none", "memory": {"size": 4, "sequence_length": 4}},
         total_steps=4 * 512,
         curriculum=lessons,
         self_play={"behavior": "Seeker", "latest_share": 0},

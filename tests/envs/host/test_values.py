@@ -258,7 +258,7 @@ class Port(gymnasium_envs.Chain):
 
 
 def test_an_env_that_exists_only_once_is_found_out_before_training(tmp_path):
-    with pytest.raises(pj.TrainingError, match=r"(?s)port is busy.*eval.enabled=false"):
+    with pytest.raises(pj.TrainingError, match=r"(?s)port is busy.*env.exclusive=true"):
         small.train(tmp_path, {"env": {"id": None, "num_envs": 1}}, lambda: Port())
     assert not (tmp_path / "metrics.jsonl").exists()
 
