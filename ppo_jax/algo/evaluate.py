@@ -3,7 +3,7 @@
 Everything else that plays episodes uses `inference.episodes`. Both follow `envs.episode_rules`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +13,7 @@ import numpy as np
 from ppo_jax.algo.trajectory import where_rows
 from ppo_jax.envs import episode_rules
 from ppo_jax.envs.behaviors import Observation, Transition
-from ppo_jax.envs.metrics import PREFIX, Reductions, accumulate, reduced
+from ppo_jax.envs.metrics import PREFIX, Reductions, accumulate, metrics_by_name, reduced
 from ppo_jax.envs.vector import EnvParams, EnvState, VectorEnv
 from ppo_jax.policy.distributions import Action, Distribution, Noise
 from ppo_jax.policy.policy import Policy, Weights
@@ -28,6 +28,14 @@ class EpisodeStats(NamedTuple):
     returns: Any
     lengths: Any
     metrics: Mapping[str, Any]  # what the env reports, reduced; a host env's skip episodes without a value
+
+    @classmethod
+    def from_episodes(
+        cls, episodes: Collection[tuple[float, int, dict[str, float]]], declared: Reductions
+    ) -> "EpisodeStats":
+        """Returns the figures of a batched env's episodes, each given as its return, length and metrics."""
+        returns, lengths, metrics = zip(*episodes, strict=True) if episodes else ((), (), ())
+        return cls(np.array(returns), np.array(lengths), metrics_by_name(metrics, declared))
 
     def summary(self) -> dict[str, float]:
         """Returns the means over the episodes, by their keys in the logs."""

@@ -3,8 +3,10 @@
 Worker processes import it, so it does not import jax. docs/metrics.md has the rules in words.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from ppo_jax.errors import suggest
 
@@ -47,3 +49,11 @@ def never_given(name: str, given: Iterable[str]) -> str:
         f"No episode has given the metric {name} so far. {suggest(name, sorted(given))} A metric is "
         f'info["{SUCCESS}"], an entry of info["metrics"], or a key of info that env.metrics lists.'
     )
+
+
+def metrics_by_name(episodes: Sequence[dict[str, float]], declared: Reductions) -> dict[str, np.ndarray]:
+    """Returns each metric's values, over the episodes that have one."""
+    return {
+        name: np.array([x.get(name, 0.0) for x in episodes if name in x or defaults_to_zero(name, declared)])
+        for name in sorted(set[str]().union(*episodes))
+    }

@@ -1,7 +1,7 @@
 """This module plays exported models in a batched env, such as a game."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from ppo_jax.algo.evaluate import EpisodeStats
 from ppo_jax.config.schema import EnvConfig
 from ppo_jax.envs import episode_rules, registry
 from ppo_jax.envs.batched.base import Arrays, BatchedEnv, Decisions, Exchange
-from ppo_jax.envs.batched.episodes import Episodes, EpisodeTracker, metrics_by_name
+from ppo_jax.envs.batched.episodes import Episodes, EpisodeTracker
 from ppo_jax.envs.batched.factory import is_game, make_any
 from ppo_jax.envs.batched.game import EDITOR
 from ppo_jax.envs.batched.random import random_actions
@@ -162,9 +162,5 @@ def play_episodes(
             f"An episode is cut after {episode_rules.MAX_EPISODE_STEPS:,} decisions, and its return counts "
             "only those."
         )
-    return Played({name: _stats(ended, env) for name, ended in results.items()}, cut)
-
-
-def _stats(episodes: list[Any], env: BatchedEnv) -> EpisodeStats:
-    returns, lengths, metrics = zip(*episodes, strict=True)
-    return EpisodeStats(np.array(returns), np.array(lengths), metrics_by_name(metrics, env.declared_metrics))
+    stats = {name: EpisodeStats.from_episodes(ended, env.declared_metrics) for name, ended in results.items()}
+    return Played(stats, cut)

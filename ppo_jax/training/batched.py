@@ -29,7 +29,6 @@ class BehaviorAppeared(TrainingError):
 
     def __init__(self, behavior: str) -> None:
         super().__init__(f"The behavior {behavior} has appeared")
-        self.behavior = behavior
 
 
 @dataclass(frozen=True)

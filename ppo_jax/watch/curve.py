@@ -1,4 +1,4 @@
-"""This module reads any one metric of a run's logs as a curve, and its evaluations' scores."""
+"""This module reads any one metric of a run's logs as two curves: of training and of evaluations."""
 
 import contextlib
 from pathlib import Path

@@ -28,7 +28,7 @@ class ModelIndex:
         source: The run's directory, or the file.
         models: Oldest first.
         scores: By step, the behavior's own score in the evaluation of that step.
-        facts: What the page shows of the run. It is replaced as a whole, so another thread may read it.
+        facts: What the page shows of the run.
     """
 
     models: list[ModelFile]

@@ -8,7 +8,6 @@ import numpy as np
 
 from ppo_jax.envs.batched.base import Decisions, Endings, Statistic
 from ppo_jax.envs.host.metrics import MetricRecorder
-from ppo_jax.envs.metrics import Reductions, defaults_to_zero
 from ppo_jax.utils.console import warn
 
 
@@ -51,14 +50,6 @@ class EpisodeTracker:
         self.returns[beginning], self.lengths[beginning], self.is_playing[beginning] = 0, 0, True
         self.lengths[slots] += 1
         return beginning
-
-
-def metrics_by_name(episodes: Sequence[dict[str, float]], declared: Reductions) -> dict[str, np.ndarray]:
-    """Returns each metric's values, over the episodes that have one."""
-    return {
-        name: np.array([x.get(name, 0.0) for x in episodes if name in x or defaults_to_zero(name, declared)])
-        for name in sorted(set[str]().union(*episodes))
-    }
 
 
 class Statistics:

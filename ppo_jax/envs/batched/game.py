@@ -17,6 +17,7 @@ from ppo_jax.config.schema import EnvConfig
 from ppo_jax.config.section import Flag, Integer, Number, Section
 from ppo_jax.envs.batched.base import BatchedEnv
 from ppo_jax.envs.host.checks import EnvApiError
+from ppo_jax.envs.host.watchdog import TICK_SECONDS
 from ppo_jax.errors import TrainingError, UsageError, suggest
 from ppo_jax.utils import interrupts
 from ppo_jax.utils.console import info
@@ -25,7 +26,6 @@ EDITOR = "editor"
 LOOPBACK = "127.0.0.1"
 MAX_COPIES = 64
 MAX_MESSAGE_BYTES = 2**28
-TICK_SECONDS = 0.1  # time is counted in ticks, so that a suspended job does not wake to a timeout
 
 _QUIT_SECONDS = 1.0
 _LOG_BYTES, _LOG_LINES = 4096, 8
@@ -198,19 +198,17 @@ class GameEnv(BatchedEnv):
             self.close()
             raise
 
-    def _ask(self, work: Callable[[Any], Message]) -> list[Message]:
+    def _ask(self, work: Callable[[Any], object]) -> None:
         """Calls `work` with each copy in turn, and turns a failure into one that names the game."""
-        results = []
         for index, copy in enumerate(self._copies):
             try:
-                results.append(work(copy))
+                work(copy)
             except EnvApiError as error:
                 who = self._label if self.num_envs == 1 else f"Copy {index + 1} of {self._label}"
                 output = copy.process and copy.process.last_output()
                 raise TrainingError(
                     f"{who} {error}." + (f" Its last output:\n\n{output}\n" if output else "")
                 ) from None
-        return results
 
     def close(self) -> None:
         copies, self._copies = self._copies, []

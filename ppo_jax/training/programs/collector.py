@@ -9,7 +9,7 @@ import numpy as np
 from ppo_jax.algo.evaluate import EpisodeStats
 from ppo_jax.algo.trajectory import Rollout
 from ppo_jax.envs.batched.base import Arrays, Decisions, Endings, take_rows
-from ppo_jax.envs.batched.episodes import EpisodeTracker, metrics_by_name
+from ppo_jax.envs.batched.episodes import EpisodeTracker
 from ppo_jax.envs.host.metrics import EpisodeMetrics
 from ppo_jax.envs.metrics import Reductions
 from ppo_jax.policy.policy import Policy
@@ -131,8 +131,7 @@ class Collector:
 
     def recent_episodes(self, declared: Reductions) -> EpisodeStats:
         """Returns the figures of the latest episodes of training."""
-        returns, lengths, metrics = zip(*self._recent, strict=True) if self._recent else ((), (), ())
-        return EpisodeStats(np.array(returns), np.array(lengths), metrics_by_name(metrics, declared))
+        return EpisodeStats.from_episodes(self._recent, declared)
 
 
 def _rows_of(decisions: Decisions, rows: np.ndarray) -> Decisions:

@@ -23,11 +23,12 @@ from ppo_jax.envs.batched.base import (
     take_rows,
 )
 from ppo_jax.envs.batched.episodes import end_metrics
-from ppo_jax.envs.batched.game import TICK_SECONDS, GameEnv, GameOptions, GameProcess, read_options
+from ppo_jax.envs.batched.game import GameEnv, GameOptions, GameProcess, read_options
 from ppo_jax.envs.batched.godot.behavior import GodotBehavior
 from ppo_jax.envs.batched.godot.link import GodotLink
 from ppo_jax.envs.host.checks import EnvApiError
 from ppo_jax.envs.host.metrics import MetricRecorder
+from ppo_jax.envs.host.watchdog import TICK_SECONDS
 from ppo_jax.envs.multi_agent import MAX_AGENTS
 from ppo_jax.errors import UsageError
 from ppo_jax.spaces import AGENT

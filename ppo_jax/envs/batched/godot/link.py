@@ -7,6 +7,7 @@ from typing import Any
 
 from ppo_jax.envs.batched import game
 from ppo_jax.envs.host.checks import EnvApiError
+from ppo_jax.envs.host.watchdog import TICK_SECONDS
 
 
 class GodotLink(game.GameCopy):
@@ -15,7 +16,7 @@ class GodotLink(game.GameCopy):
     def __init__(self, port: int, timeout: float | None) -> None:
         super().__init__(timeout)
         self._socket = game.listen(port)
-        self._socket.settimeout(game.TICK_SECONDS)
+        self._socket.settimeout(TICK_SECONDS)
         self.port = self._socket.getsockname()[1]
 
     def accept(self) -> None:
@@ -41,7 +42,7 @@ class GodotLink(game.GameCopy):
 
     def receive(self, kind: str) -> dict[str, Any]:
         """Waits for a message, which must be of the type `kind`."""
-        self._socket.settimeout(game.TICK_SECONDS)
+        self._socket.settimeout(TICK_SECONDS)
         size = int.from_bytes(self._read(4), "little")
         if size > game.MAX_MESSAGE_BYTES:
             raise EnvApiError(
@@ -76,7 +77,7 @@ class GodotLink(game.GameCopy):
         return data
 
     def disconnect(self) -> None:
-        self._timeout = game.TICK_SECONDS
+        self._timeout = TICK_SECONDS
         if self._has_connected:
             with contextlib.suppress(EnvApiError):
                 self.send("close")

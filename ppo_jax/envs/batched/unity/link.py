@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from ppo_jax.envs.batched import game
 from ppo_jax.envs.batched.unity.messages import CLOSED, OK, Envelope
 from ppo_jax.envs.host.checks import EnvApiError
+from ppo_jax.envs.host.watchdog import TICK_SECONDS
 
 _SERVICE = "communicator_objects.UnityToExternalProto"
 _FAREWELL = Envelope(header={"status": CLOSED}).SerializeToString()
@@ -47,7 +48,7 @@ class UnityLink(game.GameCopy):
 
     def _poll(self) -> bytes | None:
         with contextlib.suppress(queue.Empty):
-            return self._requests.get(timeout=game.TICK_SECONDS)
+            return self._requests.get(timeout=TICK_SECONDS)
         return None
 
     def receive(self) -> Any:

@@ -10,7 +10,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 PROTOCOL_VERSION = "1.5.0"
 OK, CLOSED = 200, 400  # the status of an envelope
-STEP, RESET = 0, 1  # commands
+RESET = 1  # a command; the default, 0, is a step
 PNG = 1  # a compression
 CONTINUOUS = 1  # the kind of an old behavior's actions
 
