@@ -23,7 +23,7 @@ from ppo_jax.config.schema import NetworkConfig
 from ppo_jax.policy.actions import ActionLayout
 from ppo_jax.policy.distributions import Action
 from ppo_jax.policy.policy import Policy
-from ppo_jax.policy.preprocessing import Featurizer
+from ppo_jax.policy.preprocessing import VECTOR, Featurizer, read_columns
 from tests.policy.cases import ACTIONS, OBSERVATIONS
 
 
@@ -74,7 +74,9 @@ def test_choices_are_one_hot_from_their_start():
         [Discrete(3, start=-1), MultiDiscrete([2, 2, 3], start=[0, 0, 5]), MultiBinary(2), Box(0, 9, ())]
     )
     obs = (np.array([1]), np.array([[1, 0, 6]]), np.array([[0, 1]]), np.array([2.5]))
-    assert_array_equal(featurize(space, obs).vector, [[0, 0, 1, 0, 1, 1, 0, 0, 1, 0, 0, 1, 2.5]])
+    features, columns = featurize(space, obs), Featurizer(space, NetworkConfig(), True).columns()[VECTOR]
+    assert_array_equal(features.vector, [[2, 1, 0, 1, 0, 1, 2.5]])
+    assert_array_equal(read_columns(features, columns), [[0, 0, 1, 0, 1, 1, 0, 0, 1, 0, 0, 1, 2.5]])
 
 
 @pytest.mark.parametrize(

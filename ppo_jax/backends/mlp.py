@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from ppo_jax.backends.base import Unusable
-from ppo_jax.policy.networks import critic_hidden
 from ppo_jax.policy.policy import Policy
-from ppo_jax.policy.preprocessing import Features
+from ppo_jax.policy.preprocessing import VECTOR, Columns, Features, read_columns
+from ppo_jax.policy.stages import critic_hidden
 
 # Any other network setting must be at its default, so one that is added later means XLA until it is listed.
 _UNDERSTOOD = (
@@ -26,14 +25,14 @@ class Mlp:
     """An Mlp is all that kernels know of a policy.
 
     Attributes:
-        features: The width of the actor's input.
-        critic_only: The name and width of each leaf that the critic reads after the actor's input.
+        inputs: The actor's.
+        critic_only: Those that the critic reads after the actor's.
         branches: The number of choices in each discrete branch of the action.
         continuous: The number of continuous actions.
     """
 
-    features: int
-    critic_only: tuple[tuple[str, int], ...]
+    inputs: tuple[Columns, ...]
+    critic_only: tuple[Columns, ...]
     hidden: tuple[int, ...]
     critic_hidden: tuple[int, ...]
     activation: str
@@ -43,8 +42,12 @@ class Mlp:
     continuous: int
 
     @property
+    def features(self) -> int:
+        return sum(run.width for run in self.inputs)
+
+    @property
     def critic_features(self) -> int:
-        return self.features + sum(width for _, width in self.critic_only)
+        return self.features + sum(run.width for run in self.critic_only)
 
     @property
     def bodies(self) -> tuple[str, ...]:
@@ -96,11 +99,13 @@ class Mlp:
             "log_std": (self.continuous,),
         }
 
+    def actor_input(self, features: Features) -> jax.Array:
+        """`[..., features]`, with each choice one-hot."""
+        return read_columns(features, self.inputs)
+
     def critic_input(self, features: Features) -> jax.Array:
         """`[..., critic_features]`. The actor's input is its first columns."""
-        return jnp.concatenate(
-            [features.vector, *(features.separate[name] for name, _ in self.critic_only)], -1
-        )
+        return read_columns(features, self.inputs + self.critic_only)
 
 
 def why_not_an_mlp(policy: Policy) -> str | None:
@@ -119,10 +124,10 @@ def describe(policy: Policy) -> Mlp:
     if reason := why_not_an_mlp(policy):
         raise Unusable(reason)
     config, actions = policy.config, policy.actions
-    features = jax.eval_shape(lambda: policy.blank_features(1))
+    columns = policy.featurize.columns(policy.frame_stack)
     return Mlp(
-        features=features.vector.shape[1],
-        critic_only=tuple((name, x.shape[1]) for name, x in sorted(features.separate.items())),
+        inputs=tuple(columns.pop(VECTOR)),
+        critic_only=tuple(run for leaf in sorted(columns) for run in columns[leaf]),
         hidden=tuple(config.hidden),
         critic_hidden=tuple(critic_hidden(config)),
         activation=config.activation,

@@ -22,7 +22,7 @@ from ppo_jax.envs.behaviors import Observation
 from ppo_jax.policy.distributions import Action, Noise
 from ppo_jax.policy.normalizer import Moments
 from ppo_jax.policy.policy import Policy, Weights
-from ppo_jax.policy.preprocessing import Features
+from ppo_jax.policy.preprocessing import VECTOR, Columns, Features
 
 # On both sides of each edge of the clip, and so far from the edges that rounding carries none across.
 _LOG_RATIOS = np.array([-0.5, -0.05, 0.05, 0.5], np.float32)
@@ -91,6 +91,15 @@ def draft_trial(
             values = (starts + rng.integers(0, counts, (agents, len(counts)))).reshape(size)
         return values.astype(spaces.dtype_of(leaf))
 
+    def flat_features(runs: list[Columns]) -> Any:
+        parts = [
+            rng.integers(0, run.choices, (rows, run.size))
+            if run.choices
+            else obs_scale * normal(rows, run.size)
+            for run in runs
+        ]
+        return np.concatenate([np.zeros((rows, 0)), *parts], 1, dtype=np.float32)
+
     def moments(*shape: int) -> Moments:
         return Moments(np.float32(100), normal(*shape), uniform(1, 9, *shape))  # type: ignore[arg-type]
 
@@ -101,11 +110,11 @@ def draft_trial(
     gumbel: Any = rng.gumbel(size=(agents, mlp.logits)).astype(np.float32)
     noise = Noise(gumbel, normal(agents, mlp.continuous))
     choices, mask = allowed_choices(rows)
+    features = {
+        leaf: flat_features(runs) for leaf, runs in policy.featurize.columns(policy.frame_stack).items()
+    }
     batch: Any = TrainBatch(
-        features=Features(
-            obs_scale * normal(rows, mlp.features),
-            {name: obs_scale * normal(rows, width) for name, width in mlp.critic_only},
-        ),
+        features=Features(features.pop(VECTOR), features),
         mask=mask,
         memory=np.zeros((rows, policy.memory_size), np.float32),  # type: ignore[arg-type]
         ended=np.zeros(rows, bool),  # type: ignore[arg-type]

@@ -86,7 +86,7 @@ Normalization = Annotated[bool | list[int] | None, BeforeValidator(_check_normal
 class MemoryConfig(Section):
     """The `network.memory` section adds a recurrent layer to the networks."""
 
-    cell: Literal["gru", "lstm"] = "gru"
+    cell: Literal["gru", "lstm", "mingru"] = "gru"
     size: Count = 64
     sequence_length: Count = 16
 
@@ -99,7 +99,7 @@ class NetworkConfig(Section):
     activation: Literal["tanh", "relu", "elu", "swish"] = "tanh"
     layer_norm: Flag = False
     shared: Flag = False
-    cnn: Literal["auto", "nature", "small", "none"] = "auto"
+    cnn: Literal["auto", "nature", "small", "resnet", "none"] = "auto"
     channels: Literal["auto", "first", "last"] = "auto"
     encoder: str | None = None
     encoder_kwargs: dict[str, JsonValue] = {}

@@ -3,9 +3,8 @@
 Images go through a built-in CNN, unless `network.encoder` names a user's flax module for the observation.
 """
 
-import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, assert_never
 
 import flax.linen as nn
 import jax
@@ -13,13 +12,10 @@ import jax.numpy as jnp
 
 from ppo_jax.config.schema import NetworkConfig
 from ppo_jax.errors import UsageError
-from ppo_jax.policy import user_code
-from ppo_jax.policy.preprocessing import NATURE_MIN_SIDE, Features, flattened, scale_bytes
+from ppo_jax.policy import stages, user_code
+from ppo_jax.policy.preprocessing import Columns, Features, flattened, scale_bytes
 
-RELU_INIT = nn.initializers.orthogonal(math.sqrt(2))
-
-_NATURE_MAX_SIDE = 256  # its dense layer grows with the area, to 26 million weights here
-_SMALL_SIDE = 12  # the small network halves an image until no side is longer
+RELU_INIT = nn.initializers.orthogonal(stages.RELU_GAIN)
 
 # Makes a user's encoder, given the module's name.
 MakeEncoder = Callable[..., nn.Module]
@@ -28,39 +24,58 @@ MakeEncoder = Callable[..., nn.Module]
 class Cnn(nn.Module):
     """A Cnn encodes images `[batch, height, width, channels]` as vectors `[batch, features]`."""
 
-    kind: str  # the setting `network.cnn`
+    encoder: stages.ImageEncoder
     dtype: Any
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        short, long = sorted(x.shape[1:3])
-        fits_nature = short >= NATURE_MIN_SIDE and long <= _NATURE_MAX_SIDE
-        if self.kind == "nature" or (self.kind == "auto" and fits_nature):
-            # Mnih et al. 2015. A layer is (channels, window, stride).
-            layers, padding, width = [(32, 8, 4), (64, 4, 2), (64, 3, 1)], "VALID", 512
-        else:
-            halvings = max(0, math.ceil(math.log2(long / _SMALL_SIDE)))
-            strides = [2] * halvings + [1]
-            layers, padding, width = [(32 if i else 16, 3, s) for i, s in enumerate(strides)], "SAME", 128
-        for i, (channels, window, stride) in enumerate(layers):
-            options = {"dtype": self.dtype, "kernel_init": RELU_INIT, "name": f"conv_{i}"}
-            x = nn.relu(nn.Conv(channels, (window, window), stride, padding, **options)(x))
-        return nn.relu(nn.Dense(width, dtype=self.dtype, kernel_init=RELU_INIT, name="dense")(flattened(x)))
+        def convolve(conv: stages.Conv, x: jax.Array) -> jax.Array:
+            init, window = nn.initializers.orthogonal(conv.gain), (conv.window, conv.window)
+            options = {"dtype": self.dtype, "kernel_init": init, "name": conv.name}
+            x = nn.Conv(conv.channels, window, conv.stride, conv.padding, **options)(x)
+            return nn.relu(x) if conv.relu else x
+
+        for layer in self.encoder.layers:
+            match layer:
+                case stages.Conv():
+                    x = convolve(layer, x)
+                case stages.MaxPool(window, stride, padding):
+                    x = nn.max_pool(x, (window, window), (stride, stride), padding)
+                case stages.Relu():
+                    x = nn.relu(x)
+                case stages.Residual(first, second):
+                    x += convolve(second, convolve(first, nn.relu(x)))
+                case _:
+                    assert_never(layer)
+        dense = nn.Dense(self.encoder.width, dtype=self.dtype, kernel_init=RELU_INIT, name="dense")
+        return nn.relu(dense(flattened(x)))
 
 
-def encode(features: Features, cnn: str, user_encoder: MakeEncoder | None, dtype: Any) -> jax.Array:
-    """Returns all features as one vector, `[batch, width]`.
+def encode(
+    features: Features,
+    inputs: Sequence[stages.Input],
+    dtype: Any,
+    user_encoder: MakeEncoder | None = None,
+    actor_memory: jax.Array | None = None,
+) -> jax.Array:
+    """Returns the inputs side by side, float32 `[batch, width]`.
 
     Call it inside a compact flax module, which then holds the encoders' parameters.
     """
-    if not features.separate:
-        return features.vector
-    if user_encoder is not None:
-        parts = [user_encoder(name="encoder")(user_encoder_input(features))]
-    else:
-        leaves = [scale_bytes(features.separate[name]) for name in sorted(features.separate)]
-        parts = [Cnn(cnn, dtype, name=f"cnn_{i}")(x) if x.ndim == 4 else x for i, x in enumerate(leaves)]
-    return jnp.concatenate([features.vector, *parts], 1)
+
+    def part(stage: stages.Input) -> jax.Array:
+        match stage:
+            case Columns():
+                return stage.read(features)
+            case stages.ImageEncoder():
+                return Cnn(stage, dtype, name=stage.name)(scale_bytes(features.separate[stage.leaf]))
+            case stages.UserEncoder():
+                assert user_encoder
+                return user_encoder(name="encoder")(user_encoder_input(features.without(stage.hidden_leaves)))
+            case stages.ActorMemory():
+                return jax.lax.stop_gradient(actor_memory)
+
+    return jnp.concatenate([part(stage) for stage in inputs], 1).astype(jnp.float32)
 
 
 def user_encoder_input(features: Features) -> Any:
@@ -72,14 +87,14 @@ def user_encoder_input(features: Features) -> Any:
     return leaves["obs"] if "obs" in features.separate else leaves
 
 
-def load_encoder(config: NetworkConfig, examples: list[Any]) -> MakeEncoder:
-    """Imports the user's encoder, checks it, and returns a function that makes it.
+def load_encoder(config: NetworkConfig, examples: list[Any]) -> tuple[MakeEncoder, list[int]]:
+    """Imports and checks the user's encoder. Returns a function that makes it, and its width on each example.
 
     `examples` have the shapes and dtypes of the batches that it will get.
     """
     assert config.encoder is not None
     make = user_code.load(config.encoder, config.encoder_kwargs, "network.encoder")
-    label = f"The encoder {make.func.__name__}"
+    label, widths = f"The encoder {make.func.__name__}", []
     for obs in examples:
         output, batch = user_code.trace(make, label, obs), jax.tree.leaves(obs)[0].shape[0]
         if not user_code.is_floats(output) or len(output.shape) != 2 or output.shape[0] != batch:
@@ -87,4 +102,5 @@ def load_encoder(config: NetworkConfig, examples: list[Any]) -> MakeEncoder:
                 f"{label} must return floats [batch, width], but for {batch} rows it gave "
                 f"{user_code.describe(output)}."
             )
-    return make
+        widths.append(output.shape[1])
+    return make, widths

@@ -6,10 +6,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from ppo_jax.config.schema import NetworkConfig
 from ppo_jax.policy.encoders import RELU_INIT, MakeEncoder, encode
 from ppo_jax.policy.preprocessing import Features
 from ppo_jax.policy.recurrent import Memory, state_size
+from ppo_jax.policy.stages import Body, Stages
 
 ACTIVATIONS = {"tanh": jnp.tanh, "relu": nn.relu, "elu": nn.elu, "swish": nn.swish}
 
@@ -25,32 +25,27 @@ class Outputs(NamedTuple):
     memory: jax.Array  # [batch, memory size], after the last step
 
 
-def critic_hidden(config: NetworkConfig) -> list[int]:
-    """Returns the widths of the critic's dense layers."""
-    return config.hidden if config.critic_hidden is None else config.critic_hidden
-
-
 def state_dependent_log_std(log_std: jax.Array, shift: jax.Array) -> jax.Array:
     """Returns the learned `log_std` `[size]` plus the actor's `shift` `[rows, size]`, smoothly bounded."""
     return log_std + _MAX_LOG_STD_SHIFT * jnp.tanh(shift * (1 / _MAX_LOG_STD_SHIFT))
 
 
-class Body(nn.Module):
-    """A Body is the part of a network below its head: the encoders, and then the dense layers."""
+class DenseLayers(nn.Module):
+    """DenseLayers are a body up to its memory: the encoders, and then the dense layers."""
 
-    config: NetworkConfig
-    hidden: tuple[int, ...]
+    stages: Stages
+    body: Body
     encoder: MakeEncoder | None
     dtype: Any
 
     @nn.compact
-    def __call__(self, features: Features) -> jax.Array:
-        x = encode(features, self.config.cnn, self.encoder, self.dtype)
-        for i, width in enumerate(self.hidden):
+    def __call__(self, features: Features, actor_memory: jax.Array | None) -> jax.Array:
+        x = encode(features, self.body.inputs, self.dtype, self.encoder, actor_memory)
+        for i, width in enumerate(self.body.hidden):
             x = nn.Dense(width, dtype=self.dtype, kernel_init=RELU_INIT, name=f"dense_{i}")(x)
-            if self.config.layer_norm:
+            if self.stages.layer_norm:
                 x = nn.LayerNorm(dtype=self.dtype, use_fast_variance=False, name=f"norm_{i}")(x)
-            x = ACTIVATIONS[self.config.activation](x)
+            x = ACTIVATIONS[self.stages.activation](x)
         return x
 
 
@@ -68,25 +63,17 @@ class Head(nn.Module):
 
 
 class ActorCritic(nn.Module):
-    """An ActorCritic holds both networks. XLA drops the one whose outputs go unused.
+    """An ActorCritic is the flax module of both networks. XLA drops the one whose outputs go unused."""
 
-    In a recurrent network, a head reads both its body's output and the output of the memory that the body
-    feeds.
-    """
-
-    config: NetworkConfig
-    head_size: int
-    continuous_size: int
+    stages: Stages
+    log_std_init: float
     dtype: Any = jnp.float32
-    critic_only: tuple[str, ...] = ()
     encoder: MakeEncoder | None = None
 
     @property
     def memory_size(self) -> int:
         """Returns the width of the recurrent state: the actor's, then the critic's if it has its own."""
-        if self.config.memory is None:
-            return 0
-        return state_size(self.config.memory) * (1 if self.config.shared or self.critic_only else 2)
+        return sum(state_size(body.memory) for body in self.stages.bodies if body.memory)
 
     @nn.compact
     def __call__(self, features: Features, memory: jax.Array, ended: jax.Array | None = None) -> Outputs:
@@ -97,42 +84,27 @@ class ActorCritic(nn.Module):
             memory: `[batch, memory size]`, before the first step.
             ended: For sequences, bool `[length, batch]`: the memory is cleared after these steps.
         """
-        config, next_states = self.config, list[jax.Array]()
-
-        def body(name: str, features: Features) -> jax.Array:
-            hidden = critic_hidden(config) if name == "critic" else config.hidden
-            return Body(config, tuple(hidden), self.encoder, self.dtype, name=name)(features)
-
-        def with_memory(name: str, features: Features) -> jax.Array:
-            x = body(name, features)
-            if config.memory is None:
-                return x
-            size = state_size(config.memory)
-            state = memory[:, len(next_states) * size : (len(next_states) + 1) * size]
-            memory_output, next_state = Memory(config.memory, self.dtype, name=f"{name}_memory")(
-                x, state, ended
-            )
-            next_states.append(next_state)
-            return jnp.concatenate([x, memory_output.astype(x.dtype)], 1)
-
-        if config.shared:
-            actor = critic = with_memory("shared", features)
-        elif not self.critic_only:
-            actor, critic = with_memory("actor", features), with_memory("critic", features)
-        else:
-            actor = with_memory("actor", features.without(self.critic_only))
-            if config.memory is not None:
-                # A memory of the critic's own would carry what only it sees into the exported model.
-                memory_output = jax.lax.stop_gradient(actor[:, -config.memory.size :])
-                features = features._replace(vector=jnp.concatenate([features.vector, memory_output], 1))
-            critic = body("critic", features)
-        init = nn.initializers.constant(self.config.log_std_init)
-        log_std = self.param("log_std", init, (self.continuous_size,), jnp.float32)
-        if config.state_dependent_std:
-            shift = Head(self.continuous_size, gain=0.01, name="log_std_head")(actor)
+        stages, outputs, next_states, remembered = self.stages, [], list[jax.Array](), None
+        for body in stages.bodies:
+            x = DenseLayers(stages, body, self.encoder, self.dtype, name=body.name)(features, remembered)
+            if body.memory:
+                size = state_size(body.memory)
+                state = memory[:, len(next_states) * size : (len(next_states) + 1) * size]
+                remembered, state = Memory(body.memory, self.dtype, name=f"{body.name}_memory")(
+                    x, state, ended
+                )
+                remembered = remembered.astype(x.dtype)
+                next_states.append(state)
+                x = jnp.concatenate([x, remembered], 1)
+            outputs.append(x)
+        actor, critic = outputs[0], outputs[-1]
+        init = nn.initializers.constant(self.log_std_init)
+        log_std = self.param("log_std", init, (stages.continuous_size,), jnp.float32)
+        if stages.state_dependent_std:
+            shift = Head(stages.continuous_size, gain=0.01, name="log_std_head")(actor)
             log_std = state_dependent_log_std(log_std, shift)
         return Outputs(
-            head=Head(self.head_size, gain=0.01, name="actor_head")(actor),
+            head=Head(stages.head_size, gain=0.01, name="actor_head")(actor),
             log_std=log_std,
             value=Head(1, gain=1.0, name="critic_head")(critic)[:, 0],
             memory=jnp.concatenate(next_states, 1) if next_states else memory,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from ppo_jax import spaces
 from ppo_jax.config.schema import NetworkConfig
 from ppo_jax.errors import UsageError
-from ppo_jax.policy import normalizer
+from ppo_jax.policy import normalizer, stages
 from ppo_jax.policy.actions import ActionLayout
 from ppo_jax.policy.distributions import Distribution, Noise, gumbel_from_uniform
 from ppo_jax.policy.encoders import MakeEncoder, load_encoder, user_encoder_input
@@ -75,10 +75,12 @@ class Policy:
         _check_settings(config, self.actions)
         sizes = self.actions.head_size, self.actions.size
         self.network: ActorCritic | UserNetwork
+        example = jax.eval_shape(lambda: self.blank_features(3))
         if config.module is None:
-            self.network = ActorCritic(config, *sizes, dtype, critic_only, self._user_encoder())
+            encoder, (actor, critic) = self._inputs(example)
+            description = stages.network_stages(config, actor, critic, *sizes)
+            self.network = ActorCritic(description, config.log_std_init, dtype, encoder)
         else:
-            example = jax.eval_shape(lambda: self.blank_features(3))
             self.network = UserNetwork(config, *sizes, critic_only, example)
         self.memory_size = self.network.memory_size + (self.stack.size if self.stack else 0)
         self.sequence_length = config.memory.sequence_length if config.memory else 1
@@ -87,18 +89,16 @@ class Policy:
         """Returns the same policy, computing in float32."""
         return Policy(self.spec, self.config, self.featurize.normalize, frame_stack=self.frame_stack)
 
-    def _user_encoder(self) -> MakeEncoder | None:
+    def _inputs(self, example: Features) -> tuple[MakeEncoder | None, list[list[stages.Input]]]:
+        """Returns the user's encoder if there is one, and the inputs of the actor and of the critic."""
+        critic_only = self.featurize.critic_only
+        views = [example.without(critic_only), example]
         if self.config.encoder is None:
-            return None
-
-        def examples() -> list[Any]:
-            features = self.blank_features(3)
-            views = [features]
-            if self.privileged:  # the actor's encoder gets fewer leaves than the critic's
-                views.append(features.without(self.featurize.critic_only))
-            return [user_encoder_input(view) for view in views]
-
-        return load_encoder(self.config, jax.eval_shape(examples))
+            columns = self.featurize.columns(self.frame_stack)
+            return None, [stages.built_in_inputs(view, columns, self.config.cnn) for view in views]
+        examples = [jax.eval_shape(user_encoder_input, view) for view in views[: 1 + self.privileged]]
+        encoder, widths = load_encoder(self.config, examples)
+        return encoder, [[stages.UserEncoder(widths[0], critic_only)], [stages.UserEncoder(widths[-1])]]
 
     def blank_features(self, batch: int) -> Features:
         """Returns the features of a batch of all-zero observations, for when only shapes matter."""

@@ -1,11 +1,11 @@
 """This module turns raw observations into the features that the networks read.
 
-It normalizes floats, one-hot encodes discrete values, and decides which leaves are images.
+It normalizes floats, counts discrete values from 0, and decides which leaves are images.
 """
 
 import itertools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,7 +21,8 @@ from ppo_jax.errors import UsageError, suggest
 from ppo_jax.policy import normalizer
 from ppo_jax.policy.normalizer import Moments
 
-MAX_ONE_HOT = 65_536  # columns for one discrete leaf; a rollout holds them all as floats
+VECTOR = ""  # names `Features.vector` beside the separate leaves
+MAX_ONE_HOT = 65_536  # choices in one discrete leaf; each has a row of weights
 NATURE_MIN_SIDE = 36  # the Nature CNN's three unpadded convolutions reduce this to one pixel
 
 _MIN_SIDE = 5  # on a smaller grid a 3 x 3 window sees most of it, and a dense layer does as well
@@ -29,7 +30,10 @@ _GRID_SIDE = 16  # up to here, bytes are more often the codes of a grid world's 
 
 
 class Features(NamedTuple):
-    """Features are preprocessed observations: floats are normalized, and discrete values are one-hot."""
+    """Features are preprocessed observations. Floats are normalized.
+
+    A discrete value is one column, which counts from 0: see `Columns`. For a user's flax code it is one-hot.
+    """
 
     vector: jax.Array  # [batch, width]: the leaves that are not in `separate`, concatenated
     # The other leaves, by name. An image is `[batch, height, width, channels]`, and may be uint8.
@@ -39,6 +43,32 @@ class Features(NamedTuple):
     def without(self, names: Collection[str]) -> "Features":
         """Returns the features less these leaves of `separate`."""
         return self._replace(separate={name: x for name, x in self.separate.items() if name not in names})
+
+
+class Columns(NamedTuple):
+    """Adjacent columns of `Features` that are all numbers, or all choices among equally many."""
+
+    leaf: str  # `VECTOR`, or the name of a separate leaf
+    first: int
+    size: int
+    choices: int = 0  # for each column; 0 for numbers
+
+    @property
+    def width(self) -> int:
+        """The inputs that they give a dense layer."""
+        return self.size * (self.choices or 1)
+
+    def read(self, features: Features) -> jax.Array:
+        """Returns them as `[..., width]`, with each choice one-hot."""
+        x = features.vector if self.leaf == VECTOR else features.separate[self.leaf]
+        if self.size < x.shape[-1]:
+            x = x[..., self.first : self.first + self.size]
+        return _one_hot(x, self.choices) if self.choices else x
+
+
+def read_columns(features: Features, columns: Iterable[Columns]) -> jax.Array:
+    """Returns the columns side by side, with each choice one-hot."""
+    return jnp.concatenate([run.read(features) for run in columns] or [features.vector], -1)
 
 
 class Featurizer:
@@ -69,6 +99,13 @@ class Featurizer:
         """Returns empty statistics for each leaf that is normalized."""
         return {name: normalizer.empty_moments(shape) for name, shape in self._moment_shapes.items()}
 
+    def columns(self, frames: int = 1) -> dict[str, list[Columns]]:
+        """Returns the columns of the vector, which holds so many `frames`, and of each flat separate leaf."""
+        flat = [name for name in self.leaves if name not in self.images]
+        groups = {VECTOR: [name for name in flat if name not in self.critic_only] * frames}
+        groups |= {name: [name] for name in flat if name in self.critic_only}
+        return {key: _runs(key, [self.leaves[name] for name in names]) for key, names in groups.items()}
+
     def __call__(self, moments: Mapping[str, Moments], obs: Mapping[str, jax.Array]) -> Features:
         """Returns the features of raw observations, which are given by leaf as `[batch, ...]`."""
         vector_parts, separate = [], {}
@@ -78,6 +115,8 @@ class Featurizer:
             if name in self.images:
                 separate[name] = self.images[name].channels_last(x)
             elif self._keeps_axes:
+                if not isinstance(leaf, Box | MultiBinary):
+                    x = read_columns(Features(x), _runs(VECTOR, [leaf]))
                 separate[name] = x
             elif name in self.critic_only:
                 separate[name] = flattened(x)
@@ -97,17 +136,30 @@ def scale_bytes(x: jax.Array) -> jax.Array:
 
 
 def _as_floats(leaf: spaces.Leaf, moments: Moments | None, x: jax.Array) -> jax.Array:
-    """Returns a leaf as float32: one-hot if it is discrete, and standardized if it has moments."""
+    """Returns a leaf as float32: counted from 0 if it is discrete, and standardized if it has moments."""
     if isinstance(leaf, Box | MultiBinary):
         x = x.astype(jnp.float32)
         return x if moments is None else normalizer.standardize(moments, x)
-    # Adjacent elements with the same choices are compared at once, so a whole grid is one operation.
-    x, parts, first = flattened(x), [], 0
-    for (count, start), run in itertools.groupby(zip(*spaces.choices(leaf), strict=True)):
-        width = len(list(run))
-        parts.append(flattened(x[:, first : first + width, None] == start + np.arange(count, dtype=np.int32)))
-        first += width
-    return jnp.concatenate(parts, 1).astype(jnp.float32)
+    return (flattened(x) - spaces.choices(leaf)[1].astype(np.int32)).astype(jnp.float32)
+
+
+def _one_hot(x: jax.Array, choices: int) -> jax.Array:
+    """Returns `[..., size]` as `[..., size * choices]`. A value outside the choices gives zeros."""
+    is_chosen = x[..., None] == np.arange(choices, dtype=np.float32)
+    return is_chosen.reshape(*x.shape[:-1], x.shape[-1] * choices).astype(jnp.float32)
+
+
+def _runs(name: str, leaves: Iterable[spaces.Leaf]) -> list[Columns]:
+    """Returns the columns of leaves that lie side by side, in as few runs as possible."""
+    choices = list[int]()
+    for leaf in leaves:
+        is_numbers = isinstance(leaf, Box | MultiBinary)
+        choices += [0] * math.prod(leaf.shape or ()) if is_numbers else spaces.choices(leaf)[0].tolist()
+    runs, first = [], 0
+    for count, run in itertools.groupby(choices):
+        runs.append(Columns(name, first, len(list(run)), count))
+        first += runs[-1].size
+    return runs
 
 
 def _check_sizes(leaves: Mapping[str, spaces.Leaf]) -> None:

@@ -1,4 +1,4 @@
-"""This module holds GRU and LSTM memory, which runs over one step or over sequences."""
+"""This module holds the recurrent cells, which run over one step or over sequences."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -37,24 +37,39 @@ def lstm(from_input: jax.Array, from_hidden: jax.Array, state: jax.Array) -> jax
     return jnp.concatenate([nn.sigmoid(output_gate) * jnp.tanh(cell), cell], 1)
 
 
-class _Cell(NamedTuple):
-    """A _Cell is one kind of recurrent cell, with its widths in multiples of `memory.size`."""
+def mingru(from_input: jax.Array, from_hidden: jax.Array | None, state: jax.Array) -> jax.Array:
+    """Returns the next MinGRU state (Feng et al. 2024), `[batch, size]`.
 
-    step: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+    Its gates read only `from_input`, `[batch, 2 * size]`, so no matrix product waits for an earlier step.
+    """
+    update, candidate = jnp.split(from_input, 2, 1)
+    update = nn.sigmoid(update + _FORGET_BIAS)
+    return update * state + (1 - update) * candidate
+
+
+class Cell(NamedTuple):
+    """A Cell is one kind of recurrent cell, with its widths in multiples of `memory.size`."""
+
+    step: Callable[[jax.Array, Any, jax.Array], jax.Array]
     gates: int
     states: int
+    reads_output: bool = True  # whether its gates read the previous output, through a kernel of their own
 
 
-_CELLS = {"gru": _Cell(gru, gates=3, states=1), "lstm": _Cell(lstm, gates=4, states=2)}
+CELLS = {
+    "gru": Cell(gru, gates=3, states=1),
+    "lstm": Cell(lstm, gates=4, states=2),
+    "mingru": Cell(mingru, gates=2, states=1, reads_output=False),
+}
 
 
 def state_size(config: MemoryConfig) -> int:
     """Returns the width of one network's recurrent state."""
-    return _CELLS[config.cell].states * config.size
+    return CELLS[config.cell].states * config.size
 
 
 class Memory(nn.Module):
-    """A Memory is one GRU or LSTM layer. Its state is float32 whatever the precision of the products."""
+    """A Memory is one recurrent layer. Its state is float32 whatever the precision of the products."""
 
     config: MemoryConfig
     dtype: Any
@@ -64,12 +79,16 @@ class Memory(nn.Module):
         self, x: jax.Array, state: jax.Array, ended: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
         """Returns the outputs `[rows, size]` and the last state. The arguments are as for `ActorCritic`."""
-        (cell, gates, _), size = _CELLS[self.config.cell], self.config.size
+        (cell, gates, _, reads_output), size = CELLS[self.config.cell], self.config.size
         # The input's projection onto the gates is one large product for all steps, outside the loop.
         from_input = nn.Dense(gates * size, dtype=self.dtype, name="input")(x).astype(jnp.float32)
-        kernel = self.param("kernel", nn.initializers.orthogonal(), (size, gates * size)).astype(self.dtype)
+        if reads_output:
+            kernel = self.param("kernel", nn.initializers.orthogonal(), (size, gates * size))
+            kernel = kernel.astype(self.dtype)
 
         def advance(state: jax.Array, from_input: jax.Array) -> jax.Array:
+            if not reads_output:
+                return cell(from_input, None, state)
             output = state[:, :size].astype(self.dtype)
             return cell(from_input, jnp.matmul(output, kernel, preferred_element_type=jnp.float32), state)
 

@@ -8,8 +8,8 @@ from ppo_jax.config.schema import Config
 from ppo_jax.envs.behaviors import BehaviorSplitter
 from ppo_jax.errors import UsageError
 from ppo_jax.policy.frame_stack import FrameStack
-from ppo_jax.policy.networks import critic_hidden
 from ppo_jax.policy.preprocessing import Featurizer
+from ppo_jax.policy.stages import critic_hidden
 from ppo_jax.utils import devices
 
 _STEP_BYTES = 32  # action, log probability, reward, value, advantage, target, noise and flags

@@ -10,6 +10,7 @@ from ppo_jax.algo.imitation import CloningLoss, Demos
 from ppo_jax.config.schema import NetworkConfig
 from ppo_jax.policy.normalizer import Moments
 from ppo_jax.policy.policy import Policy
+from ppo_jax.policy.preprocessing import VECTOR, read_columns
 from ppo_jax.spaces import BehaviorSpec
 from tests.policy.cases import quickly, random_obs, random_weights
 
@@ -35,7 +36,8 @@ def test_the_networks_see_the_latest_frames_under_the_latest_statistics():
         moments = {"obs.speed": Moments(1.0, np.full(2, t, np.float32), np.full(2, 4, np.float32))}
         features, memory = step(moments, {name: x[t : t + 1] for name, x in episode.items()}, memory)
         vectors = np.hstack([np.eye(3)[episode["obs.gear"] - 2**25], (episode["obs.speed"] - t) / 2])
-        assert_allclose(features.vector[0], vectors[seen].ravel(), atol=1e-6)
+        one_hot = read_columns(features, policy.featurize.columns(3)[VECTOR])
+        assert_allclose(one_hot[0], vectors[seen].ravel(), atol=1e-6)
         channels = np.concatenate(episode["obs.camera"][seen]).transpose(1, 2, 0)
         assert_array_equal(features.separate["obs.camera"][0], channels, strict=True)
         assert_array_equal(features.separate["obs.secret"][0], episode["obs.secret"][t])

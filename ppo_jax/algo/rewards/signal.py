@@ -17,7 +17,8 @@ from ppo_jax.policy.distributions import Action
 from ppo_jax.policy.encoders import RELU_INIT, encode
 from ppo_jax.policy.normalizer import Moments
 from ppo_jax.policy.policy import Policy
-from ppo_jax.policy.preprocessing import Features, Featurizer, flattened
+from ppo_jax.policy.preprocessing import VECTOR, Columns, Features, Featurizer, flattened, read_columns
+from ppo_jax.policy.stages import built_in_inputs
 from ppo_jax.utils.collectives import Collectives
 
 ObsMoments = dict[str, Moments]
@@ -93,7 +94,9 @@ class SignalInputs:
         }
 
     def features(self, moments: ObsMoments, obs: Mapping[str, jax.Array]) -> Features:
-        return self._featurize(moments, {inner: obs[name] for inner, name in self._names.items()})
+        """Returns the features, with each choice one-hot."""
+        features = self._featurize(moments, {inner: obs[name] for inner, name in self._names.items()})
+        return features._replace(vector=read_columns(features, self._featurize.columns()[VECTOR]))
 
     def action_parts(self, action: Action) -> list[jax.Array]:
         """Returns each branch one-hot, and last the continuous actions that the env got, scaled to -1..1."""
@@ -115,7 +118,8 @@ class Network(nn.Module):
 
     @nn.compact
     def __call__(self, features: Features) -> jax.Array:
-        x = encode(features, self.cnn, None, jnp.float32)
+        numbers = {VECTOR: [Columns(VECTOR, 0, features.vector.shape[1])]}
+        x = encode(features, built_in_inputs(features, numbers, self.cnn), jnp.float32)
         for width in self.hidden:
             x = nn.swish(nn.Dense(width, kernel_init=RELU_INIT)(x))
         return nn.Dense(self.outputs)(x)

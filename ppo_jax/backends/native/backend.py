@@ -62,7 +62,9 @@ class NativeBackend(XlaBackend):
     def act(
         self, acting_weights: ActingWeights, observation: Observation, memory: jax.Array, noise: Noise
     ) -> Sampled:
-        features = self.policy.features(acting_weights.obs_moments, observation.obs, memory).vector
+        features = self.mlp.actor_input(
+            self.policy.features(acting_weights.obs_moments, observation.obs, memory)
+        )
         rows, mask = len(features), _ABSENT if observation.mask is None else observation.mask
         choices = jax.ShapeDtypeStruct((rows, len(self.mlp.branches)), np.int32)
         results = choices, _floats(rows, self.mlp.continuous), _floats(rows)
@@ -73,7 +75,9 @@ class NativeBackend(XlaBackend):
         return Sampled(Action(discrete, continuous), log_prob, next_memory)
 
     def forward(self, params: Params, features: Features, memory: jax.Array) -> Outputs:
-        head = self._call("actor", _floats(len(memory), self.mlp.head), _flat(params), features.vector)
+        head = self._call(
+            "actor", _floats(len(memory), self.mlp.head), _flat(params), self.mlp.actor_input(features)
+        )
         return Outputs(head, params["log_std"], self.values(params, features, memory, len(memory)), memory)
 
     def values(self, params: Params, features: Features, memory: jax.Array, rows: int) -> jax.Array:

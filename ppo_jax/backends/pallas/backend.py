@@ -59,7 +59,8 @@ class FusedBackend(XlaBackend):
     def act(
         self, acting_weights: acting.ActingWeights, observation: Observation, memory: jax.Array, noise: Noise
     ) -> Sampled:
-        raw = self.policy.features({}, observation.obs, memory).vector  # no moments, so nothing is normalized
+        # With no moments, nothing is normalized.
+        raw = self.mlp.actor_input(self.policy.features({}, observation.obs, memory))
         action, log_prob = acting.act(
             self._actor, self.tuning, self.interpret, acting_weights, raw, observation.mask, noise
         )
@@ -72,7 +73,7 @@ class FusedBackend(XlaBackend):
         return step_buffer.unpack(packed)
 
     def forward(self, params: Params, features: Features, memory: jax.Array) -> Outputs:
-        head = self._outputs(self._actor, params, features.vector, (0, self.mlp.head))
+        head = self._outputs(self._actor, params, self.mlp.actor_input(features), (0, self.mlp.head))
         # XLA drops its own networks here, unless the caller reads the value.
         return super().forward(params, features, memory)._replace(head=head)
 
