@@ -14,6 +14,7 @@ import psutil
 
 from ppo_jax.config.schema import Config
 from ppo_jax.errors import UsageError
+from ppo_jax.utils.cache import folder as cache_folder
 
 _MEMORY_SETTINGS = (
     "XLA_PYTHON_CLIENT_PREALLOCATE",
@@ -68,16 +69,6 @@ def _autotunes_with_other_processes() -> bool:
     that do not see its disk would wait for its share of the autotuning.
     """
     return jax.distributed.is_initialized() and jax.process_count() > 1 and is_gpu()
-
-
-def cache_folder(name: str) -> Path | None:
-    """Returns a folder for compiled code, or None if it cannot be made, which only slows a start."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ppo_jax", name)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        return None
-    return folder
 
 
 def use_cpu() -> None:

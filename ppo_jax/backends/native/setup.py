@@ -14,7 +14,7 @@ from ppo_jax.backends.native import build
 from ppo_jax.backends.native.backend import NativeBackend
 from ppo_jax.config.schema import PPOConfig
 from ppo_jax.policy.policy import Policy
-from ppo_jax.utils import devices
+from ppo_jax.utils import cache, devices
 
 TOLERANCE = 0.005  # far above float32 rounding, and far below what a mistake does
 
@@ -43,7 +43,10 @@ def _create(policy: Policy, workload: Workload, device: Any, required: bool) -> 
     backend = NativeBackend(policy, build.load(build.best_instruction_set(), meanwhile=reference))
     case = backend.library, mlp, policy.spec.masked, workload.absent_agents, ppo.value_clip is None
     if case not in _passed:
-        self_check.require_answers(backend, *reference(), TOLERANCE, options)
+        verdict = cache.Entry("kernel-check", case)  # the library's name holds a hash of its machine code
+        if verdict.read() is None:
+            self_check.require_answers(backend, *reference(), TOLERANCE, options)
+            verdict.write()
         _passed.add(case)
     return backend
 

@@ -92,13 +92,30 @@ def test_a_failed_build_names_its_cause_and_leaves_no_file(
     assert not list((tmp_path / "cache/ppo_jax/native").iterdir())
 
 
-def test_kernels_that_are_wrong_are_not_taken(tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def nothing_checked(monkeypatch, tmp_path):
+    build.load(build.best_instruction_set())
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(setup, "_passed", set())
+
+
+def test_kernels_that_are_wrong_are_not_taken(nothing_checked, tmp_path, monkeypatch, capsys):
     right = backend._scalars
     monkeypatch.setattr(backend, "_scalars", lambda minibatch: 1.05 * right(minibatch))
-    monkeypatch.setattr(setup, "_passed", set())
-    small.train(tmp_path, BRIEF, stop_at_step=BATCH)
+    small.train(tmp_path / "run", BRIEF, stop_at_step=BATCH)
     assert "differed from float32 autodiff's" in capsys.readouterr().err
-    assert small.record(tmp_path)["kernels"] == "xla"
+    assert small.record(tmp_path / "run")["kernels"] == "xla"
+    assert not list((tmp_path / "cache").rglob("kernel-check-*"))
+
+
+def test_a_passed_check_is_remembered_for_its_network_alone(nothing_checked, tmp_path, monkeypatch):
+    checks = []
+    monkeypatch.setattr(setup.self_check, "reference", lambda *_: ())
+    monkeypatch.setattr(setup.self_check, "require_answers", lambda *_: checks.append(None))
+    for run, (hidden, expected) in enumerate([([8], 1), ([8], 1), ([9], 2)]):
+        setup._passed.clear()  # as in a new process
+        small.train(tmp_path / str(run), BRIEF | {"network": {"hidden": hidden}}, stop_at_step=BATCH)
+        assert len(checks) == expected
 
 
 def test_a_network_that_is_no_mlp_is_refused_by_name(tmp_path):
