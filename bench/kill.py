@@ -23,7 +23,7 @@ from typing import Any
 
 import numpy as np
 
-from bench import s3_server
+from bench import children, s3_server
 from ppo_jax.errors import UsageError
 from ppo_jax.export.runtime import OnnxPolicy
 from ppo_jax.run import checkpoints
@@ -79,7 +79,7 @@ class Inspector(threading.Thread):
 
 def _start(run: Path, *words: str) -> subprocess.Popen[str]:
     command = [sys.executable, "-m", "ppo_jax.train", *SETTINGS, *words, "--run-dir", str(run)]
-    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    return children.start(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
 
 
 def _wait_for_new_rows(process: subprocess.Popen[str], run: Path) -> None:
@@ -108,7 +108,10 @@ def _strike(
     for name in blow:
         process.send_signal(signal.Signals[name])
         time.sleep(chance.uniform(0, 0.2) * (len(blow) > 1))
-    errors = process.communicate(timeout=120)[1]
+    try:
+        errors = process.communicate(timeout=120)[1]
+    finally:
+        process.kill()  # one that missed the signal would train on for a billion steps
     expected = [status for name in blow for status in (128 + signal.Signals[name], -signal.Signals[name])]
     if process.returncode not in expected or "Traceback" in errors:
         raise RuntimeError(f"After {blow} the trainer ended with status {process.returncode}:\n{errors}")

@@ -8,6 +8,7 @@ from hypothesis import settings
 
 import ppo_jax.train
 from bench import unity_game
+from tests import processes
 from tests.training import small
 
 # The tests compile hundreds of small programs and hardly run them. Unoptimized, that takes half the time.
@@ -36,6 +37,13 @@ def own_compile_cache(shared_folder):
 def any_device(monkeypatch):
     """Commands that play a model confine their process to the CPU, and here that process runs other tests."""
     monkeypatch.setattr("ppo_jax.utils.devices.use_cpu", lambda: None)
+
+
+@pytest.fixture(autouse=True)
+def no_process_is_left():
+    """A test that fails halfway may have started a trainer that would never finish."""
+    yield
+    processes.end_all()
 
 
 @pytest.fixture(scope="session")

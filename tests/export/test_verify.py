@@ -36,7 +36,7 @@ def exporter_of(network):
     return OnnxExporter("agent", spec, pj.Config(network=NETWORKS[network]))
 
 
-def make_case(exporter, gain, seed=0):
+def make_case(exporter, gain, seed=0, rows=VERIFIED_ROWS):
     """Returns weights whose matrices are scaled by `gain`, and inputs. Two features barely vary."""
     rng = np.random.default_rng(seed)
     weights = random_weights(exporter.policy, rng)
@@ -45,9 +45,9 @@ def make_case(exporter, gain, seed=0):
         params=jax.tree.map(lambda x: x * np.float32(gain) if x.ndim > 1 else x, weights.params),
         obs_moments={"obs": Moments(np.float32(1e6), mean, std**2)},
     )
-    inputs = {"obs": np.float32(mean + std * rng.standard_normal((VERIFIED_ROWS, 4)))}
+    inputs = {"obs": np.float32(mean + std * rng.standard_normal((rows, 4)))}
     if size := exporter.policy.memory_size:
-        inputs["memory"] = np.float32(rng.uniform(-1, 1, (VERIFIED_ROWS, size)))
+        inputs["memory"] = np.float32(rng.uniform(-1, 1, (rows, size)))
     return weights, inputs
 
 
@@ -67,23 +67,38 @@ def with_head(weights, **changes):
     return weights._replace(params=weights.params | {"actor_head": head})
 
 
+def nudged(weights, sign):
+    """Returns weights one float32 away in each matrix, which stand in for a runtime that rounds otherwise."""
+    rng = np.random.default_rng(0)
+
+    def nudge(x):
+        return np.nextafter(x, np.float32(sign * rng.choice([-np.inf, np.inf], x.shape))) if x.ndim > 1 else x
+
+    return weights._replace(params=jax.tree.map(nudge, weights.params))
+
+
+def sensitive_case(exporter, gain, seed=0):
+    """Returns a case of the rows that the weights' last bits move most, and so do any CPU's roundings."""
+    weights, inputs = make_case(exporter, gain, seed, rows=128 * VERIFIED_ROWS)
+    up, down = (model_of(exporter, nudged(weights, sign))(inputs)["action_probs"] for sign in (1, -1))
+    rows = np.abs(up - down).max(1).argsort()[-VERIFIED_ROWS:]
+    return weights, {name: x[rows] for name, x in inputs.items()}
+
+
 @pytest.mark.parametrize("network", NETWORKS)
 @pytest.mark.parametrize("gain", [20, 1000])
 def test_a_right_model_passes_however_large_its_weights(network, gain):
     exporter = exporter_of(network)
-    errors = []
     for seed in range(4):
-        weights, inputs = make_case(exporter, gain, seed)
-        run = model_of(exporter, weights)
-        # One step to the next float32 in each weight stands in for a runtime that rounds otherwise.
-        nudged = with_head(weights, kernel=np.nextafter(weights.params["actor_head"]["kernel"], 0))
-        errors += [exporter.check(model, weights, inputs) for model in (run, model_of(exporter, nudged))]
-    assert max(errors) > verify.TOLERANCE
+        weights, inputs = sensitive_case(exporter, gain, seed)
+        models = [model_of(exporter, x) for x in (weights, nudged(weights, 1), nudged(weights, -1))]
+        # The last two are several tolerances apart, so one is past it, however jax rounds on this CPU.
+        assert max(exporter.check(model, weights, inputs) for model in models) > verify.TOLERANCE
 
 
 def test_the_policy_in_float64_passes():
     exporter = exporter_of("mlp")
-    weights, inputs = make_case(exporter, 30)
+    weights, inputs = sensitive_case(exporter, 30)
     moments, params = jax.tree.map(np.float64, (weights.obs_moments["obs"], weights.params))
     x = (inputs["obs"] - moments.mean) / np.sqrt(moments.var)
     for layer in params["shared"].values():
@@ -186,14 +201,16 @@ def test_rounding_reaches_into_loops_and_leaves_exact_results_and_jax_settings_a
     assert np.ptp(partials[:, 0]) > 0
 
 
-def test_a_checkpoint_with_grown_weights_is_published(halfway, tmp_path):
+def test_a_checkpoint_with_grown_weights_is_published(halfway, tmp_path, monkeypatch):
     checkpoint = RunDirectory.open(halfway).checkpoint("latest")
     arrays = dict(checkpoints.read(checkpoint))
     # Both logits get the same large term, which leaves their difference to rounding.
     (name,) = (name for name in arrays if name.endswith("weights.params.actor_head.kernel"))
     arrays[name] = arrays[name] + np.float32(3000)
-    path = tmp_path / "grown.onnx"
-    OnnxExporter.from_checkpoint(checkpoint, "agent").publish(checkpoint, arrays, path)
+    path, exporter = tmp_path / "grown.onnx", OnnxExporter.from_checkpoint(checkpoint, "agent")
+    # On some CPUs onnxruntime rounds exactly as jax does, and the plain tolerance would then suffice.
+    monkeypatch.setattr(exporter, "stored_weights", lambda weights: nudged(weights, 1))
+    exporter.publish(checkpoint, arrays, path)
     assert float(pj.load_policy(path).metadata["parity_error"]) > verify.TOLERANCE
 
 

@@ -10,6 +10,7 @@ import ppo_jax as pj
 from ppo_jax.config.values import merged
 from ppo_jax.run import checkpoints
 from ppo_jax.run.directory import RunDirectory
+from tests import processes
 
 BATCH = 256
 SETTINGS = {
@@ -40,7 +41,7 @@ def command(run, *words, **settings):
 
 
 def launch(words):
-    return subprocess.Popen(words, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    return processes.start(words, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 
 
 def patched(run, code, *words, **settings):

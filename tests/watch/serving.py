@@ -10,6 +10,8 @@ import urllib.request
 
 import pytest
 
+from tests import processes
+
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -18,14 +20,13 @@ def ending(process):
     try:
         yield process
     finally:
-        process.kill()
-        process.wait()
+        processes.end(process)
 
 
 @contextlib.contextmanager
 def viewer_process(source, *flags, port=0):
     words = [sys.executable, "-m", "ppo_jax.watch", source, *flags, "--port", str(port)]
-    with ending(subprocess.Popen(words, stdout=subprocess.PIPE, text=True)) as process:
+    with ending(processes.start(words, stdout=subprocess.PIPE, text=True)) as process:
         yield process, process.stdout.readline().split()[-1]
 
 

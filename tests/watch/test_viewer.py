@@ -76,17 +76,15 @@ def test_controls_pruning_and_guards(cartpole_copy):
 
 def test_train_starts_a_viewer_that_outlives_it_and_shows_traces_for_want_of_a_renderer(tmp_path):
     words = small.command(tmp_path / "run", "--watch", env={"id": f"{os.getcwd()}/envs/corridor.py:Corridor"})
-    output = subprocess.run(words, capture_output=True, text=True, check=True).stdout
-    matches = (
-        p for p in psutil.process_iter(["cmdline"]) if str(tmp_path / "run") in (p.info["cmdline"] or ())
-    )
-    process = next(matches)
     try:
+        output = subprocess.run(words, capture_output=True, text=True, check=True).stdout
         url = next(line for line in output.splitlines() if line.startswith("Watch at")).split()[-1]
         state = wait_for(url, lambda state: state["scenes"] and state["scenes"][0]["traces"])
         assert list(state["scenes"][0]["traces"]) == ["obs[0]"] and state["step"] == 24 * small.BATCH
-    finally:
-        process.kill()
+    finally:  # the viewer is no child of ours, and also outlives a trainer that fails
+        for process in psutil.process_iter(["cmdline"]):
+            if str(tmp_path / "run") in (process.info["cmdline"] or ()):
+                process.kill()
 
 
 @pytest.mark.parametrize(

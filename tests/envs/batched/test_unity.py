@@ -17,6 +17,7 @@ from ppo_jax.envs.batched import game
 from ppo_jax.envs.batched.unity.env import UnityEnv
 from ppo_jax.errors import TrainingError
 from ppo_jax.inference.batched import BatchedPlayer, open_batched_env, play_episodes
+from tests import processes
 from tests.training import small
 from tests.training.features import reported
 
@@ -24,6 +25,7 @@ from tests.training.features import reported
 @pytest.fixture(autouse=True)
 def no_game_is_left():
     yield
+    processes.end_all()  # those that a test started itself
     children = [x for x in psutil.Process().children(recursive=True) if x.status() != psutil.STATUS_ZOMBIE]
     assert not [x for x in children if "--mlagents-port" in x.cmdline()]
 
@@ -146,7 +148,7 @@ def test_an_editor_needs_a_free_port_and_may_leave_play_mode(build):
         settings = EnvConfig(id="unity:editor", kwargs={"port": port})
         with pytest.raises(pj.UsageError, match=f"port {port}: Address already in use"):
             open_batched_env(settings, 0)
-    editor = subprocess.Popen([build, "--mlagents-port", str(port), "--fault", "stop", "--fault-at", "2"])
+    editor = processes.start([build, "--mlagents-port", str(port), "--fault", "stop", "--fault-at", "2"])
     with contextlib.closing(UnityEnv("editor", "unity:editor", settings, 0)) as env:
         (listening,) = [
             x.laddr.ip for x in psutil.Process().net_connections() if x.laddr.port == port and not x.raddr
