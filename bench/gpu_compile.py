@@ -25,14 +25,14 @@ import numpy as np
 from jax._src import xla_bridge
 
 from bench import common
-from bench.workloads import WORKLOADS
+from bench.workloads import WORKLOADS, Workload
 from ppo_jax.backends.base import Unusable
 from ppo_jax.backends.mlp import describe
 from ppo_jax.backends.pallas.backend import FusedBackend
 from ppo_jax.backends.pallas.tuning import Tuning
 from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.config.load import load_config
-from ppo_jax.config.values import dotted
+from ppo_jax.config.values import dotted, merged
 from ppo_jax.envs.source import EnvSource
 from ppo_jax.errors import UsageError
 from ppo_jax.training.build import build_training
@@ -59,6 +59,16 @@ GPUS = {
     "b200": Gpu("NVIDIA B200", "10.0", 148, 2048, 227, 180),
     "pro6000": Gpu("NVIDIA RTX PRO 6000", "12.0", 188, 1536, 99, 96),
 }
+
+# The fused kernels take neither images nor memory, so these are compiled only with kernels=xla.
+XLA_WORKLOADS = {
+    "image": merged(
+        Workload(256, 64, hidden=(), env="bench.pixel_cartpole:PixelCartPole").settings(),
+        {"network": {"cnn": "nature", "shared": True}},
+    ),
+    "recurrent": merged(WORKLOADS["standard"].settings(), {"network": {"memory": {"cell": "gru"}}}),
+}
+SETTINGS = {name: workload.settings() for name, workload in WORKLOADS.items()} | XLA_WORKLOADS
 
 _LAUNCHED = {"fusion", "fusion-start", "custom-call", "copy", "sort", "async-start"}  # of HLO's operations
 
@@ -162,7 +172,7 @@ def compile_for(gpu: Gpu, function: Callable[..., Any], *arguments: Any) -> Figu
 def measure(gpu: Gpu, workload: str, kernels: str, overrides: Sequence[str]) -> tuple[str, Figures]:
     """Compiles what the trainer would dispatch on this GPU. Also returns the form that the kernels take."""
     devices.use_cpu()
-    settings = [f"{key}={json.dumps(value)}" for key, value in dotted(WORKLOADS[workload].settings()).items()]
+    settings = [f"{key}={json.dumps(value)}" for key, value in dotted(SETTINGS[workload]).items()]
     # The start-up check would run kernels, so the run is built on XLA and given its backends afterwards.
     config = load_config(None, [*settings, "precision=bfloat16", *overrides, "kernels=xla", "devices=1"])
     env = open_env(EnvSource(), config)
@@ -190,7 +200,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     for flag, choices, default in (
         ("--gpus", list(GPUS), list(GPUS)),
-        ("--workloads", list(WORKLOADS), ["standard", "wide"]),
+        ("--workloads", list(SETTINGS), ["standard", "wide", *XLA_WORKLOADS]),
         ("--kernels", ["fused", "xla"], ["fused", "xla"]),
     ):
 
@@ -215,10 +225,19 @@ def main(argv: Sequence[str] | None = None) -> int:
             "XLA's GPU compiler is not installed. "
             f"Run: pip install jax-cuda13-plugin=={jax.__version__} nvidia-cuda-nvcc nvidia-nvvm"
         )
+    programs = [
+        (workload, kernels)
+        for workload, kernels in itertools.product(args.workloads, args.kernels)
+        if kernels == "xla" or workload not in XLA_WORKLOADS
+    ]
+    if left_out := [name for name in args.workloads if name not in dict(programs)]:
+        parser.error(
+            f"the fused kernels cannot run {left_out[0]}. Add xla to --kernels, or leave it out of --workloads."
+        )
     header = ["workload", "GPU", "kernels", "launches", "shared memory", "peak memory"]
     print(f"jax {jax.__version__}. A count of launches is not a speed.\n\n{common.table(header, [])}")
     failures = []
-    for workload, kernels, key in itertools.product(args.workloads, args.kernels, args.gpus):
+    for (workload, kernels), key in itertools.product(programs, args.gpus):
         gpu, case = GPUS[key], f"{workload} with kernels={kernels} for the {key}"
         try:
             form, figures = common.in_fresh_process(measure, gpu, workload, kernels, args.overrides)
