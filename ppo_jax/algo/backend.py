@@ -63,8 +63,18 @@ class Backend(Protocol):
     def forward(self, params: Params, features: Features, memory: jax.Array) -> Outputs:
         """Runs the networks for one step of a batch, as `act` does."""
 
-    def values(self, params: Params, features: Features, memory: jax.Array, rows: int) -> jax.Array:
-        """Runs the critic alone over a whole rollout. It may store hidden layers for `rows` at a time."""
+    def values(
+        self,
+        params: Params,
+        features: Features,
+        memory: jax.Array,
+        rows: int,
+        wanted: jax.Array | None = None,
+    ) -> jax.Array:
+        """Runs the critic alone over a whole rollout. It may store hidden layers for `rows` at a time.
+
+        Where `wanted` is false, it may skip the row and give any value.
+        """
 
     def scan_steps(
         self, step: Callable[[Any, Any], Any], start: Any, inputs: Any, reverse: bool = False, unroll: int = 1

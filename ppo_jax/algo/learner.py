@@ -150,14 +150,17 @@ class Learner:
         assert self.config.minibatches is not None
         minibatch_rows = steps * num_agents // self.config.minibatches
 
-        def critic(obs: dict[str, jax.Array], memory: jax.Array) -> tuple[jax.Array, Features]:
+        def critic(
+            obs: dict[str, jax.Array], memory: jax.Array, wanted: jax.Array | None = None
+        ) -> tuple[jax.Array, Features]:
             features = self.policy.features(weights.obs_moments, jax.tree.map(as_rows, obs), as_rows(memory))
-            values = self.backend.values(weights.params, features, as_rows(memory), minibatch_rows)
+            values = self.backend.values(weights.params, features, as_rows(memory), minibatch_rows, wanted)
             return values.reshape(-1, num_agents), features
 
         value, features = critic(obs, trajectory.memory)
         last_value, _ = critic(*jax.tree.map(lambda x: x[None], (agents.observation.obs, agents.memory)))
-        truncation_value, _ = critic(*rollout.truncation_obs)
+        by_span = trajectory.truncated.reshape(len(rollout.truncation_obs.memory), -1, num_agents)
+        truncation_value, _ = critic(*rollout.truncation_obs, wanted=by_span.any(1).ravel())
         next_value = jnp.where(
             trajectory.truncated,
             jnp.repeat(truncation_value, steps // len(truncation_value), axis=0),

@@ -41,7 +41,6 @@ class BackendOption:
         unsupported: Returns why it cannot serve a run, as for `Unusable`, or None if it can. It is quick.
         create: Builds the backend and checks it on the device, or raises `Unusable`. Its last argument is
             whether the user asked for these kernels by name.
-        is_expected: Whether a user would expect `auto` to take it for a policy, and is told if it does not.
         warning: Returns what a user should know about running it on a device, if anything.
     """
 
@@ -49,5 +48,4 @@ class BackendOption:
     platform: str
     unsupported: Callable[[Policy, Workload, Any], str | None]
     create: Callable[[Policy, Workload, Any, bool], Backend]
-    is_expected: Callable[[Policy], bool] = lambda policy: True
     warning: Callable[[Any], str | None] = lambda device: None

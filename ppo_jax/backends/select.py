@@ -38,8 +38,7 @@ def select_backend(policy: Policy, setting: str, workload: Workload) -> tuple[Ba
                     f"kernels={name}, but the {name} kernels cannot be used: {error}. "
                     "Use kernels=auto or xla."
                 ) from error
-            if option.is_expected(policy):
-                remark = f"Training with XLA, not the {name} kernels: {error}."
+            remark = f"Training with XLA, not the {name} kernels: {error}."
     return XlaBackend(policy), remark
 
 

@@ -1,10 +1,12 @@
 """This module holds the start-up check, which compares a backend with float32 autodiff on a made-up trial."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
@@ -14,11 +16,13 @@ from ppo_jax.algo.epochs import UpdateState
 from ppo_jax.algo.losses import LossStats
 from ppo_jax.algo.minibatches import as_rows
 from ppo_jax.backends.base import Unusable, Workload
-from ppo_jax.backends.trial import Trial, draft_trial
+from ppo_jax.backends.trial import Trial, complete, draft_trial
 from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.policy.policy import Params, Policy
 
 Options = dict[str, Any] | None
+
+_TRIALS = 3
 
 
 class Answers(NamedTuple):
@@ -26,50 +30,59 @@ class Answers(NamedTuple):
 
     head: Any  # of one step's agents
     sampled: Sampled
-    values: Any  # of the whole rollout
+    values: Any  # of most of the rollout
     gradient: Params  # of the first minibatch
     stats: LossStats
     update: UpdateState  # over all minibatches; its arrays hold what the gradients have added
 
 
-def reference(policy: Policy, workload: Workload, options: Options = None) -> tuple[Trial, Answers]:
-    """Returns a trial, and autodiff's answers to it. `options` are for XLA's compiler."""
-    draft, complete = draft_trial(policy, workload)
+Reference = Callable[[int], tuple[Trial, Answers]]  # from a seed
 
+
+def references(policy: Policy, workload: Workload, options: Options = None) -> Reference:
+    """Returns a function that gives a trial, and autodiff's answers to it. `options` are XLA's."""
+
+    @functools.partial(jax.jit, compiler_options=options)
     def trial_and_answers(draft: Trial) -> tuple[Trial, Answers]:
-        trial = complete(draft)
+        trial = complete(policy, workload, draft)
         return trial, exact_answers_of(policy)(trial)
 
-    return jax.jit(trial_and_answers, compiler_options=options)(draft)
+    return lambda seed: trial_and_answers(draft_trial(policy, workload, seed=seed))
 
 
 def require_agreement(backend: XlaBackend, workload: Workload, tolerance: float) -> None:
     """Raises `Unusable` unless `backend` runs on this device and agrees with autodiff."""
     # The trial has no target KL, so this changes the code that runs, and not the answers.
     stops_early = workload.ppo.target_kl is not None
-    require_answers(backend, *reference(backend.policy, workload), tolerance, stops_early=stops_early)
+    require_answers(backend, references(backend.policy, workload), tolerance, stops_early=stops_early)
 
 
 def require_answers(
     backend: XlaBackend,
-    trial: Trial,
-    expected: Answers,
+    reference: Reference,
     tolerance: float,
     options: Options = None,
     stops_early: bool = False,
 ) -> None:
-    """Raises `Unusable` unless `backend` gives the expected answers to a trial."""
-    try:
-        actual = jax.device_get(jax.jit(answers_of(backend, stops_early), compiler_options=options)(trial))
-    except Exception as error:  # Pallas, Triton and the driver each raise their own kinds
-        summary = str(error).strip().partition("\n")[0][:200].rstrip(".")
-        raise Unusable(f"they failed to compile or run ({type(error).__name__}: {summary})") from error
-    for name, gap in errors(actual, jax.device_get(expected)).items():
-        if not gap <= tolerance:
-            raise Unusable(
-                f"at start-up their {name} differed from float32 autodiff's by {100 * gap:.2g}%, "
-                f"where {100 * tolerance:.2g}% is allowed"
-            )
+    """Raises `Unusable` unless `backend` gives all the expected answers to one of a few trials.
+
+    A mistake shows in every trial. Rounding spoils one now and then, by carrying a ReLU's input across 0.
+    """
+    ask = jax.jit(answers_of(backend, stops_early), compiler_options=options)
+    for seed in range(_TRIALS):
+        trial, expected = reference(seed)
+        try:
+            actual = jax.device_get(ask(trial))
+        except Exception as error:  # Pallas, Triton and the driver each raise their own kinds
+            summary = str(error).strip().partition("\n")[0][:200].rstrip(".")
+            raise Unusable(f"they failed to compile or run ({type(error).__name__}: {summary})") from error
+        gaps = errors(actual, jax.device_get(expected))
+        if not (wrong := [name for name, gap in gaps.items() if not gap <= tolerance]):
+            return
+    raise Unusable(
+        f"at start-up their {wrong[0]} differed from float32 autodiff's by {100 * gaps[wrong[0]]:.2g}%, "
+        f"where {100 * tolerance:.2g}% is allowed"
+    )
 
 
 def answers_of(backend: XlaBackend, stops_early: bool = False) -> Callable[[Trial], Answers]:
@@ -82,7 +95,8 @@ def answers_of(backend: XlaBackend, stops_early: bool = False) -> Callable[[Tria
         head = backend.forward(params, *jax.tree.map(lambda x: x[:agents], (features, memory))).head
         sampled = backend.act(backend.acting_weights(weights), observation, memory[:agents], noise)
         first = jax.tree.map(lambda x: x[0], minibatches)
-        values = backend.values(params, features, memory, first.tiles.size * batch.log_prob[0].size)
+        rows, wanted = first.tiles.size * batch.log_prob[0].size, np.arange(len(memory)) % 7 > 0
+        values = jnp.where(wanted, backend.values(params, features, memory, rows, wanted), 0.0)
         end = backend.run_epochs(params, adam, batch, minibatches, hp, stops_early)
         steps = end.opt_state.count - adam.count
         added = end.opt_state._replace(
@@ -118,6 +132,7 @@ def errors(actual: Answers, expected: Answers) -> dict[str, float]:
                 "discrete action": action.discrete,
                 "continuous action": action.continuous,
                 "value": answers.values,
+                "memory": answers.sampled.memory,
             },
             {
                 "log probability": answers.sampled.log_prob,

@@ -1,8 +1,8 @@
 """This module makes up weights and a rollout that bring out every term of what a backend computes."""
 
+import functools
 import itertools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,9 +14,8 @@ from gymnasium.spaces import Box, MultiBinary
 from ppo_jax import spaces
 from ppo_jax.algo import minibatches
 from ppo_jax.algo.hyperparams import Hyperparams
-from ppo_jax.algo.minibatches import Minibatch, TrainBatch
+from ppo_jax.algo.minibatches import Minibatch, TrainBatch, as_rows
 from ppo_jax.backends.base import Workload
-from ppo_jax.backends.mlp import describe
 from ppo_jax.config.schema import PPOConfig
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.policy.distributions import Action, Noise
@@ -46,21 +45,20 @@ class Trial(NamedTuple):
 
 def make_trial(policy: Policy, workload: Workload, obs_scale: float = 1.0, seed: int = 0) -> Trial:
     """Returns a trial of the job's shapes, whose features have the standard deviation `obs_scale`."""
-    draft, complete = draft_trial(policy, workload, obs_scale, seed)
-    return jax.jit(complete)(draft)
+    return jax.jit(functools.partial(complete, policy, workload))(
+        draft_trial(policy, workload, obs_scale, seed)
+    )
 
 
-def draft_trial(
-    policy: Policy, workload: Workload, obs_scale: float = 1.0, seed: int = 0
-) -> tuple[Trial, Callable[[Trial], Trial]]:
-    """Returns a trial's random numbers, and the jax function that fits them to the network's outputs.
+def draft_trial(policy: Policy, workload: Workload, obs_scale: float = 1.0, seed: int = 0) -> Trial:
+    """Returns a trial's random numbers, for `complete`.
 
     In the draft, samples are a list of distinct rows. They hold the noise of the continuous action, and how
     far the log probability and the target lie from the network's own.
     """
     ppo, agents = workload.ppo, workload.num_agents
     assert ppo.rollout_steps and ppo.minibatches and ppo.shuffle_block
-    mlp, rng, policy = describe(policy), np.random.default_rng(seed), policy.in_float32()
+    rng, branches, continuous = np.random.default_rng(seed), policy.actions.branches, policy.actions.size
     shape, block = (ppo.rollout_steps, agents), ppo.shuffle_block
     rows = min(math.prod(shape), _DISTINCT_ROWS)
 
@@ -70,13 +68,14 @@ def draft_trial(
     def uniform(low: float, high: float, *shape: int) -> Any:
         return rng.uniform(low, high, shape).astype(np.float32)
 
-    def parameter(path: Any, shape: tuple[int, ...]) -> Any:
-        return normal(*shape) * (shape[0] ** -0.5 if len(shape) == 2 else 0.3) + (path[-1].key == "scale")
+    def parameter(path: Any, x: jax.ShapeDtypeStruct) -> Any:
+        scale = math.prod(x.shape[:-1]) ** -0.5 if x.ndim > 1 else 0.3
+        return normal(*x.shape) * scale + (path[-1].key == "scale")
 
     def allowed_choices(count: int) -> tuple[Any, Any]:
-        choices = rng.integers(0, np.array(mlp.branches, int), (count, len(mlp.branches)), np.int32)
-        mask = rng.random((count, mlp.logits)) < 0.7
-        for choice, start in zip(choices.T, itertools.accumulate(mlp.branches, initial=0), strict=False):
+        choices = rng.integers(0, np.array(branches, int), (count, len(branches)), np.int32)
+        mask = rng.random((count, sum(branches))) < 0.7
+        for choice, start in zip(choices.T, itertools.accumulate(branches, initial=0), strict=False):
             mask[np.arange(count), start + choice] = True
         return choices, mask if policy.spec.masked else None
 
@@ -103,29 +102,38 @@ def draft_trial(
     def moments(*shape: int) -> Moments:
         return Moments(np.float32(100), normal(*shape), uniform(1, 9, *shape))  # type: ignore[arg-type]
 
-    params = jax.tree.map_with_path(parameter, mlp.param_shapes(), is_leaf=lambda x: isinstance(x, tuple))
-    empty_moments = jax.eval_shape(policy.featurize.empty_moments)
-    weights = Weights(params, {name: moments(*x.mean.shape) for name, x in empty_moments.items()}, moments())
+    def like(x: jax.ShapeDtypeStruct) -> Any:
+        size = (rows, *x.shape[1:])
+        return rng.integers(0, 256, size, np.uint8) if x.dtype == np.uint8 else obs_scale * normal(*size)
+
+    shapes, example = jax.eval_shape(lambda: (policy.init(jax.random.key(0)), policy.blank_features(1)))
+    params = jax.tree.map_with_path(parameter, shapes.params)
+    obs_moments = {name: moments(*x.mean.shape) for name, x in shapes.obs_moments.items()}
+    weights = Weights(params, obs_moments, moments())
     obs = {name: observed(leaf) for name, leaf in policy.featurize.leaves.items()}
-    gumbel: Any = rng.gumbel(size=(agents, mlp.logits)).astype(np.float32)
-    noise = Noise(gumbel, normal(agents, mlp.continuous))
+    gumbel: Any = rng.gumbel(size=(agents, sum(branches))).astype(np.float32)
+    noise = Noise(gumbel, normal(agents, continuous))
     choices, mask = allowed_choices(rows)
+    columns = {} if policy.config.encoder else policy.featurize.columns(policy.frame_stack)
     features = {
-        leaf: flat_features(runs) for leaf, runs in policy.featurize.columns(policy.frame_stack).items()
+        leaf: flat_features(columns[leaf]) if leaf in columns else like(x)
+        for leaf, x in {VECTOR: example.vector, **example.separate}.items()
     }
+    memory: Any = np.zeros((rows, policy.memory_size), np.float32)
+    memory[:, : policy.network.memory_size] = uniform(-1, 1, rows, policy.network.memory_size)
     batch: Any = TrainBatch(
         features=Features(features.pop(VECTOR), features),
         mask=mask,
-        memory=np.zeros((rows, policy.memory_size), np.float32),  # type: ignore[arg-type]
-        ended=np.zeros(rows, bool),  # type: ignore[arg-type]
-        action=Action(choices, normal(rows, mlp.continuous)),
+        memory=memory,
+        ended=uniform(0, 1, rows) < 0.25 if policy.config.memory else np.zeros(rows, bool),
+        action=Action(choices, normal(rows, continuous)),
         log_prob=rng.choice(_LOG_RATIOS, rows),  # type: ignore[arg-type]
         advantage=normal(rows),
         # Errors that cancel would leave the critic a gradient no larger than the rounding of its weights.
         target=normal(rows) + 0.5,
         active=uniform(0, 1, rows) < 0.7 if workload.absent_agents else None,
     )
-    tiles = math.prod(shape) // block
+    tiles = math.prod(shape) // (block * policy.sequence_length)
     orders = np.array([rng.permutation(tiles) for _ in range(_UPDATES)], np.int32)
     chosen: Any = orders[:, : tiles // ppo.minibatches]
     active_factor = uniform(1.2, 1.6, _UPDATES) if workload.absent_agents else None
@@ -141,27 +149,45 @@ def draft_trial(
         error, hp = batch.target, hp._replace(value_clip=np.float32(_VALUE_CLIP))
         moves = [0 * error, -np.sign(error) * (_VALUE_CLIP + 1), np.sign(error) * _VALUE_CLIP + error]
         batch = batch._replace(advantage=np.choose(rng.integers(0, 3, rows), moves) - error)
-    draft = Trial(weights, Observation(obs, allowed_choices(agents)[1]), noise, batch, stacked, adam, hp)
+    return Trial(weights, Observation(obs, allowed_choices(agents)[1]), noise, batch, stacked, adam, hp)
 
-    @jax.default_matmul_precision("highest")
-    def complete(draft: Trial) -> Trial:
-        pool, observation, noise = draft.batch, draft.observation, draft.noise
-        outputs = policy.forward(draft.weights.params, pool.features, pool.memory)
-        distribution = policy.distribution(outputs, pool.mask)
-        continuous = distribution.mean + jnp.exp(outputs.log_std) * pool.action.continuous
-        action = pool.action._replace(continuous=continuous)
-        log_prob, target = distribution.log_prob(action) - pool.log_prob, outputs.value - pool.target
-        pool = pool._replace(action=action, log_prob=log_prob, target=target)
-        places = jnp.arange(math.prod(shape)).reshape(shape) % rows
-        tiled = minibatches.tile(jax.tree.map(lambda x: x[places], pool), 1, block)
-        if mlp.branches:
-            acting = policy.infer(
-                draft.weights, observation.obs, observation.mask, policy.initial_memory(agents)
-            ).distribution
-            branch = np.repeat(np.arange(len(mlp.branches)), mlp.branches)
-            choice = np.concatenate([np.arange(count) for count in mlp.branches])
-            wins = acting.sample(noise).discrete[:, branch] == choice
-            noise = noise._replace(gumbel=noise.gumbel + _LEAD * wins)
-        return draft._replace(batch=tiled, noise=noise)
 
-    return draft, complete
+@jax.default_matmul_precision("highest")
+def complete(policy: Policy, workload: Workload, draft: Trial) -> Trial:
+    """Fits a draft's samples to the network's outputs, and tiles them. It is traced."""
+    policy, weights, ppo, noise = policy.in_float32(), draft.weights, workload.ppo, draft.noise
+    assert ppo.rollout_steps and ppo.shuffle_block
+    agents, length, block, branches = (
+        workload.num_agents,
+        policy.sequence_length,
+        ppo.shuffle_block,
+        policy.actions.branches,
+    )
+    places = jnp.arange(ppo.rollout_steps * agents).reshape(-1, agents) % len(draft.batch.log_prob)
+
+    def tiled(rows: TrainBatch) -> TrainBatch:
+        return minibatches.tile(jax.tree.map(lambda x: x[places], rows), length, block)
+
+    def fitted(rows: TrainBatch, memory: jax.Array, ended: jax.Array | None = None) -> TrainBatch:
+        outputs = policy.forward(weights.params, rows.features, memory, ended)
+        distribution = policy.distribution(outputs, rows.mask)
+        continuous = distribution.mean + jnp.exp(outputs.log_std) * rows.action.continuous
+        action = rows.action._replace(continuous=continuous)
+        log_prob, target = distribution.log_prob(action) - rows.log_prob, outputs.value - rows.target
+        return rows._replace(action=action, log_prob=log_prob, target=target)
+
+    if length == 1:
+        batch = tiled(fitted(draft.batch, draft.batch.memory))
+    else:  # a row's outputs depend on the rows before it
+        tiles = places.size // (length * block)
+        sequences = minibatches.gather(tiled(draft.batch), jnp.arange(tiles))
+        rows = fitted(jax.tree.map(as_rows, sequences), sequences.memory[0], sequences.ended)
+        batch = jax.tree.map(lambda x: x.reshape(length, tiles, block, *x.shape[1:]).swapaxes(0, 1), rows)
+    if branches:
+        obs, mask, _ = draft.observation
+        acting = policy.infer(weights, obs, mask, as_rows(as_rows(batch.memory))[:agents]).distribution
+        branch = np.repeat(np.arange(len(branches)), branches)
+        choice = np.concatenate([np.arange(count) for count in branches])
+        wins = acting.sample(noise).discrete[:, branch] == choice
+        noise = noise._replace(gumbel=noise.gumbel + _LEAD * wins)
+    return draft._replace(batch=batch, noise=noise)

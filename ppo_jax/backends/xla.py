@@ -53,15 +53,15 @@ class XlaBackend(Backend):
     def forward(self, params: Params, features: Features, memory: jax.Array) -> Outputs:
         return self.policy.forward(params, features, memory)
 
-    def values(self, params: Params, features: Features, memory: jax.Array, rows: int) -> jax.Array:
-        def piece(inputs: tuple[Features, jax.Array]) -> jax.Array:
-            return self.policy.forward(params, *inputs).value
-
-        total = len(memory)
-        if total <= rows or total % rows:
-            return piece((features, memory))
-        pieces = jax.tree.map(lambda x: x.reshape(total // rows, rows, *x.shape[1:]), (features, memory))
-        return jax.lax.map(piece, pieces).reshape(total)
+    def values(
+        self,
+        params: Params,
+        features: Features,
+        memory: jax.Array,
+        rows: int,
+        wanted: jax.Array | None = None,
+    ) -> jax.Array:
+        return in_pieces(lambda *inputs: self.policy.forward(params, *inputs).value, features, memory, rows)
 
     def scan_steps(
         self, step: Callable[[Any, Any], Any], start: Any, inputs: Any, reverse: bool = False, unroll: int = 1
@@ -107,3 +107,14 @@ class XlaBackend(Backend):
 
         start = UpdateState.start(flat_params, adam)
         return epochs.run_epochs(epochs.ADAM, start, minibatches, flat_grad, hp, stops_early)
+
+
+def in_pieces(
+    critic: Callable[[Features, jax.Array], jax.Array], features: Features, memory: jax.Array, rows: int
+) -> jax.Array:
+    """Returns the critic's values, and takes `rows` at a time if they divide the batch."""
+    total = len(memory)
+    if total <= rows or total % rows:
+        return critic(features, memory)
+    pieces = jax.tree.map(lambda x: x.reshape(total // rows, rows, *x.shape[1:]), (features, memory))
+    return jax.lax.map(lambda piece: critic(*piece), pieces).reshape(total)

@@ -15,6 +15,7 @@ from ppo_jax.errors import UsageError
 from ppo_jax.policy import stages, user_code
 from ppo_jax.policy.preprocessing import Columns, Features, flattened, scale_bytes
 
+ENCODER = "encoder"  # the name of a user's encoder among a body's parameters
 RELU_INIT = nn.initializers.orthogonal(stages.RELU_GAIN)
 
 # Makes a user's encoder, given the module's name.
@@ -71,7 +72,7 @@ def encode(
                 return Cnn(stage, dtype, name=stage.name)(scale_bytes(features.separate[stage.leaf]))
             case stages.UserEncoder():
                 assert user_encoder
-                return user_encoder(name="encoder")(user_encoder_input(features.without(stage.hidden_leaves)))
+                return user_encoder(name=ENCODER)(user_encoder_input(features.without(stage.hidden_leaves)))
             case stages.ActorMemory():
                 return jax.lax.stop_gradient(actor_memory)
 

@@ -112,6 +112,11 @@ class Stages:
     continuous_size: int
     state_dependent_std: bool
 
+    @property
+    def critic_needs_actor(self) -> bool:
+        """Whether the value depends on the actor's body."""
+        return len(self.bodies) == 1 or any(isinstance(x, ActorMemory) for x in self.bodies[-1].inputs)
+
 
 def critic_hidden(config: NetworkConfig) -> list[int]:
     """Returns the widths of the critic's dense layers."""

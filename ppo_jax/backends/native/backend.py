@@ -1,5 +1,6 @@
 """This module holds the native kernels as a `Backend`. src/kernels.cc has the other side of each call."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,18 +15,19 @@ from ppo_jax.algo.backend import GradFn, Sampled
 from ppo_jax.algo.epochs import UpdateState
 from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.algo.losses import LossStats
-from ppo_jax.algo.minibatches import Minibatch, TrainBatch
-from ppo_jax.backends.mlp import describe
-from ppo_jax.backends.native import threefry
+from ppo_jax.algo.minibatches import Minibatch, TrainBatch, as_rows, gather
+from ppo_jax.backends.convolutions import with_channels_last
+from ppo_jax.backends.native import threefry, user_encoder
 from ppo_jax.backends.native.build import Library
-from ppo_jax.backends.native.layout import network_array
-from ppo_jax.backends.xla import XlaBackend
+from ppo_jax.backends.native.layout import layout_of
+from ppo_jax.backends.xla import XlaBackend, in_pieces
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.policy.distributions import Action, Noise
-from ppo_jax.policy.networks import Outputs
+from ppo_jax.policy.networks import ActorCritic, Outputs
 from ppo_jax.policy.normalizer import Moments
 from ppo_jax.policy.policy import Params, Policy, Weights
 from ppo_jax.policy.preprocessing import Features
+from ppo_jax.policy.stages import Body
 
 _ABSENT = np.zeros(0, bool)  # in place of an array that this env does not have
 
@@ -33,69 +35,114 @@ _ABSENT = np.zeros(0, bool)  # in place of an array that this env does not have
 class ActingWeights(NamedTuple):
     """ActingWeights holds what the acting kernel reads, prepared once for a whole rollout."""
 
-    params: jax.Array  # flat
+    packed: jax.Array
+    encoders: Params  # of a user's encoder
     obs_moments: dict[str, Moments]
 
 
 class NativeBackend(XlaBackend):
-    """A NativeBackend computes an MLP policy on the CPU, in float32, with C++ kernels that XLA calls."""
+    """A NativeBackend computes a built-in network on the CPU, in float32, with C++ kernels that XLA calls.
+
+    XLA computes a user's encoder, and takes the gradient of its output from the kernels.
+    """
 
     name = "native"
-    outside_xla = True
 
     def __init__(self, policy: Policy, library: Library) -> None:
         super().__init__(policy)
-        self.mlp, self.library = describe(policy), library
-        self.build, self._network = library.build, network_array(self.mlp)
+        assert isinstance(policy.network, ActorCritic)
+        self._network, self.library, self.build = policy.network, library, library.build
+        self.layout = layout_of(policy, library.isa)
+        self.outside_xla = self._network.encoder is None
 
     def lower(self, jitted: Any, *arguments: Any) -> Any:
         rules = mlir.LoweringParameters(override_lowering_rules=(threefry.lowering_rule(self.library),))
         return jitted.trace(*arguments).lower(_private_parameters=rules)
 
-    def _call(self, kernel: str, results: Any, *arguments: Any) -> Any:
-        call = jax.ffi.ffi_call(self.library.target(kernel), results, vmap_method="broadcast_all")
-        return call(*arguments, network=self._network)
-
     def acting_weights(self, weights: Weights) -> ActingWeights:
-        return ActingWeights(_flat(weights.params), weights.obs_moments)
+        own, encoders = user_encoder.split(weights.params)
+        return ActingWeights(self._packed(own), encoders, weights.obs_moments)
 
     def act(
         self, acting_weights: ActingWeights, observation: Observation, memory: jax.Array, noise: Noise
     ) -> Sampled:
-        features = self.mlp.actor_input(
-            self.policy.features(acting_weights.obs_moments, observation.obs, memory)
+        packed, encoders, moments = acting_weights
+        features, actions = self.policy.features(moments, observation.obs, memory), self.policy.actions
+        rows, bodies = len(memory), self._network.stages.bodies
+        choices = jax.ShapeDtypeStruct((rows, len(actions.branches)), np.int32)
+        discrete, continuous, log_prob, recurrent = self._call(
+            "act",
+            (choices, _floats(rows, actions.size), _floats(rows), _floats(rows, self._network.memory_size)),
+            *(packed, *self._inputs(features, memory), observation.mask, *noise),
+            *self._encoder_inputs(encoders, features, bodies if bodies[-1].memory else bodies[:1]),
         )
-        rows, mask = len(features), _ABSENT if observation.mask is None else observation.mask
-        choices = jax.ShapeDtypeStruct((rows, len(self.mlp.branches)), np.int32)
-        results = choices, _floats(rows, self.mlp.continuous), _floats(rows)
-        discrete, continuous, log_prob = self._call(
-            "act", results, acting_weights.params, features, mask, *noise
-        )
-        next_memory = self.policy.next_memory(observation.obs, memory, memory)
+        next_memory = self.policy.next_memory(observation.obs, memory, recurrent)
         return Sampled(Action(discrete, continuous), log_prob, next_memory)
 
     def forward(self, params: Params, features: Features, memory: jax.Array) -> Outputs:
+        own, encoders = user_encoder.split(params)
         head = self._call(
-            "actor", _floats(len(memory), self.mlp.head), _flat(params), self.mlp.actor_input(features)
+            "actor",
+            _floats(len(memory), self.policy.actions.head_size),
+            *(self._packed(own), *self._inputs(features, memory)),
+            *self._encoder_inputs(encoders, features, self._network.stages.bodies[:1]),
         )
-        return Outputs(head, params["log_std"], self.values(params, features, memory, len(memory)), memory)
+        # XLA drops its own networks here, unless the caller reads their other outputs.
+        return super().forward(params, features, memory)._replace(head=head)
 
-    def values(self, params: Params, features: Features, memory: jax.Array, rows: int) -> jax.Array:
-        """Takes all rows at once, since no hidden layer is stored."""
-        return self._call("critic", _floats(len(memory)), _flat(params), self.mlp.critic_input(features))
+    def values(
+        self,
+        params: Params,
+        features: Features,
+        memory: jax.Array,
+        rows: int,
+        wanted: jax.Array | None = None,
+    ) -> jax.Array:
+        own, encoders = user_encoder.split(params)
+        packed, stages = self._packed(own), self._network.stages
+        bodies = stages.bodies if stages.critic_needs_actor else stages.bodies[1:]
+
+        def critic(features: Features, memory: jax.Array, wanted: jax.Array | None = None) -> jax.Array:
+            inputs = (
+                *self._inputs(features, memory),
+                wanted,
+                *self._encoder_inputs(encoders, features, bodies),
+            )
+            return self._call("critic", _floats(len(memory)), packed, *inputs)
+
+        # The kernels store no hidden layer, but XLA stores those of an encoder.
+        return (
+            critic(features, memory, wanted)
+            if self.outside_xla
+            else in_pieces(critic, features, memory, rows)
+        )
 
     def grad_fn(self, batch: TrainBatch, hp: Hyperparams) -> GradFn:
-        fixed = _hyperparams(hp, stops_early=False), *self._arrays(batch)
+        fixed = self._train_arguments(batch, hp, stops_early=False)
+
+        def encoder_inputs(encoders: Params, minibatch: Minibatch) -> list[jax.Array]:
+            features = jax.tree.map(as_rows, gather(batch, minibatch.tiles).features)
+            return self._encoder_inputs(encoders, features, self._network.stages.bodies)
+
+        def kernel(own: Params, minibatch: Minibatch, inputs: list[jax.Array]) -> Any:
+            encoded = [] if self.outside_xla else inputs
+            flat, stats, *encoded_grads = self._call(
+                "gradient",
+                (_floats(self.layout.flat_size), _floats(len(LossStats._fields)), *encoded),
+                *(self._flat(own), *fixed, _scalars(minibatch), minibatch.tiles, *inputs),
+            )
+            return ravel_pytree(own)[1](flat), LossStats(*stats), encoded_grads
 
         def grad(params: Params, minibatch: Minibatch) -> tuple[Params, LossStats]:
-            flat, unflatten = ravel_pytree(params)
-            results = _floats(len(flat)), _floats(len(LossStats._fields))
-            gradient, stats = self._call(
-                "gradient", results, flat, *fixed, _scalars(minibatch), minibatch.tiles
-            )
-            return unflatten(gradient), LossStats(*stats)
+            return kernel(params, minibatch, self._images(batch.features))[:2]
 
-        return grad
+        def grad_with_encoder(params: Params, minibatch: Minibatch) -> tuple[Params, LossStats]:
+            own, encoders = user_encoder.split(params)
+            encoded, pull_back = jax.vjp(lambda encoders: encoder_inputs(encoders, minibatch), encoders)
+            own_grads, stats, encoded_grads = kernel(own, minibatch, encoded)
+            return user_encoder.join(own_grads, *pull_back(encoded_grads)), stats
+
+        return grad if self.outside_xla else with_channels_last(grad_with_encoder)
 
     def run_epochs(
         self,
@@ -107,25 +154,56 @@ class NativeBackend(XlaBackend):
         stops_early: bool,
     ) -> UpdateState:
         """Makes one call for all minibatches, so a small one costs no more than its arithmetic."""
-        flat = _flat(params)
+        if not self.outside_xla:
+            return super().run_epochs(params, adam, batch, minibatches, hp, stops_early)
         count = jax.ShapeDtypeStruct((), np.int32)
         flat, mu, nu, count, totals = self._call(
             "epochs",
-            (*[_floats(len(flat))] * 3, count, _floats(1 + len(epochs.STAT_NAMES))),
-            *(flat, _hyperparams(hp, stops_early), *self._arrays(batch)),
+            (*[_floats(self.layout.flat_size)] * 3, count, _floats(1 + len(epochs.STAT_NAMES))),
+            *(self._flat(params), *self._train_arguments(batch, hp, stops_early)),
             *(_scalars(minibatches), minibatches.tiles, adam.mu, adam.nu, adam.count),
+            *self._images(batch.features),
         )
         return UpdateState(flat, optax.ScaleByAdamState(count, mu, nu), totals)
 
-    def _arrays(self, batch: TrainBatch) -> list[Any]:
-        """Returns tiled samples as the `TrainBatch` of src/loss.h."""
-        features, taken = self.mlp.critic_input(batch.features), (*batch.action, batch.log_prob)
-        arrays = features, batch.mask, *taken, batch.advantage, batch.target, batch.active
-        return [_ABSENT if x is None else x for x in arrays]
+    def _call(self, kernel: str, results: Any, *arguments: Any) -> Any:
+        call = jax.ffi.ffi_call(self.library.target(kernel), results, vmap_method="broadcast_all")
+        return call(*(_ABSENT if x is None else x for x in arguments), network=self.layout.network)
 
+    def _flat(self, own: Params) -> jax.Array:
+        flat = ravel_pytree(own)[0]
+        assert len(flat) == self.layout.flat_size  # the kernels cannot check what they read
+        return flat
 
-def _flat(params: Params) -> jax.Array:
-    return ravel_pytree(params)[0]
+    def _packed(self, own: Params) -> jax.Array:
+        return self._call("pack", _floats(self.layout.packed_size), self._flat(own))
+
+    def _inputs(self, features: Features, memory: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns all flat features as one array, and the recurrent state."""
+        flat = [features.vector, *(features.separate[leaf] for leaf in self.layout.flat_leaves)]
+        return jnp.concatenate(flat, -1), memory[..., : self._network.memory_size]
+
+    def _images(self, features: Features) -> list[jax.Array]:
+        return [features.separate[leaf] for leaf in self.layout.images]
+
+    def _encoder_inputs(
+        self, encoders: Params, features: Features, bodies: Sequence[Body]
+    ) -> list[jax.Array]:
+        """Returns the last arguments of a call that runs these bodies."""
+        if self.outside_xla:
+            return self._images(features)
+        return user_encoder.outputs(self._network, encoders, features, bodies)
+
+    def _train_arguments(
+        self, batch: TrainBatch, hp: Hyperparams, stops_early: bool
+    ) -> list[jax.Array | None]:
+        """Returns those from `kFeatures` to `kActive` in src/kernels.cc, for a tiled batch."""
+        return [
+            *self._inputs(batch.features, batch.memory[:, 0]),
+            _hyperparams(hp, stops_early),
+            batch.ended if self._network.memory_size else None,
+            *(batch.mask, *batch.action, batch.log_prob, batch.advantage, batch.target, batch.active),
+        ]
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:

@@ -27,7 +27,7 @@ from ppo_jax.utils import devices
 from ppo_jax.utils.files import publishing
 
 SOURCE = Path(__file__).with_name("src")
-KERNELS = ("actor", "critic", "act", "gradient", "epochs", "threefry")
+KERNELS = ("pack", "actor", "critic", "act", "gradient", "epochs", "threefry")
 
 # Not -ffast-math: it would let the compiler assume that there is no NaN, and a diverged run would go on.
 _FLAGS = (
@@ -41,20 +41,22 @@ class InstructionSet(NamedTuple):
 
     Attributes:
         needs: The CPU features that it uses, by numpy's names.
-        flags: The compiler's flags, which also give the floats in a register and the registers in a block.
+        flags: The compiler's flags.
+        lanes: The floats in a register.
+        block_vectors: The registers across a block of the matrix product.
     """
 
     name: str
     needs: tuple[str, ...]
     flags: str
+    lanes: int
+    block_vectors: int
 
 
 INSTRUCTION_SETS = (  # the best first
-    InstructionSet(
-        "avx512", ("AVX512F", "AVX512DQ"), "-mavx512f -mavx512dq -mfma -DLANES=16 -DBLOCK_VECTORS=4"
-    ),
-    InstructionSet("avx2", ("AVX2", "FMA3"), "-mavx2 -mfma -mtune=haswell -DLANES=8 -DBLOCK_VECTORS=2"),
-    InstructionSet("neon", ("ASIMD",), "-DLANES=4 -DBLOCK_VECTORS=4"),
+    InstructionSet("avx512", ("AVX512F", "AVX512DQ"), "-mavx512f -mavx512dq -mfma", 16, 4),
+    InstructionSet("avx2", ("AVX2", "FMA3"), "-mavx2 -mfma -mtune=haswell", 8, 2),
+    InstructionSet("neon", ("ASIMD",), "", 4, 4),
 )
 
 
@@ -67,6 +69,7 @@ class Library:
     """
 
     build: str
+    isa: InstructionSet
 
     def target(self, kernel: str) -> str:
         """Returns the name by which a program calls one of `KERNELS`."""
@@ -89,7 +92,8 @@ def best_instruction_set() -> InstructionSet:
 
 
 def flags(isa: InstructionSet) -> list[str]:
-    return [*_FLAGS.split(), *isa.flags.split(), *shlex.split(os.environ.get("CXXFLAGS", ""))]
+    sizes = f"-DLANES={isa.lanes}", f"-DBLOCK_VECTORS={isa.block_vectors}"
+    return [*_FLAGS.split(), *isa.flags.split(), *sizes, *shlex.split(os.environ.get("CXXFLAGS", ""))]
 
 
 def load(isa: InstructionSet, meanwhile: Callable[[], object] = lambda: None) -> Library:
@@ -116,7 +120,7 @@ def _register(isa: InstructionSet, name: str, meanwhile: Callable[[], object]) -
                 with publishing(path) as draft:  # other jobs may be building the same file
                     _compile(isa, draft, meanwhile)
             shared_object = ctypes.CDLL(str(path))
-            library = Library(f"{isa.name}-{hashlib.sha256(path.read_bytes()).hexdigest()[:8]}")
+            library = Library(f"{isa.name}-{hashlib.sha256(path.read_bytes()).hexdigest()[:8]}", isa)
         except OSError as error:
             raise Unusable(f"they could not be loaded ({error}). Delete {path} to rebuild them") from error
     if library not in _registered:  # other flags may have given the same code, and XLA takes a name once

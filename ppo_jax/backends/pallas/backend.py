@@ -77,7 +77,14 @@ class FusedBackend(XlaBackend):
         # XLA drops its own networks here, unless the caller reads the value.
         return super().forward(params, features, memory)._replace(head=head)
 
-    def values(self, params: Params, features: Features, memory: jax.Array, rows: int) -> jax.Array:
+    def values(
+        self,
+        params: Params,
+        features: Features,
+        memory: jax.Array,
+        rows: int,
+        wanted: jax.Array | None = None,
+    ) -> jax.Array:
         """Runs the critic in one piece, since no hidden layer is stored."""
         columns = (self.mlp.value_column, 1)
         return self._outputs(self._critic, params, self.mlp.critic_input(features), columns)[:, 0]

@@ -1,8 +1,10 @@
 """The native kernels give float32 autodiff's answers, in every build that this CPU can run."""
 
+import functools
 import os
 from typing import NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,6 +34,15 @@ TOLERANCE = 2e-4
 QUICK = devices.quick_compile(0)
 
 
+class Patches(nn.Module):
+    """A user's encoder, with a convolution if there is an image."""
+
+    @nn.compact
+    def __call__(self, obs):
+        leaves = [nn.Conv(2, (2, 2))(x) if x.ndim == 4 else x for x in jax.tree.leaves(obs)]
+        return jnp.concatenate([jnp.tanh(nn.Dense(7)(x.reshape(len(x), -1))) for x in leaves], 1)
+
+
 class Case(NamedTuple):
     features: int = 4
     critic_only: int = 0
@@ -49,12 +60,29 @@ class Case(NamedTuple):
     critic_hidden: list | None = None
     value_clip: float | None = None
     frame_stack: int = 1
+    choices: tuple = ()  # of a discrete observation, which the critic also has a secret one of
+    images: tuple = ()  # height, width, channels, dtype. A second one is among the critic's secrets.
+    cnn: str = "auto"
+    memory: tuple | None = None  # cell, size, sequence length
+    squash: bool = False
+    state_dependent_std: bool = False
+    encoder: bool = False
 
     def policy(self):
-        obs = {"seen": Box(-1.0, 1.0, (self.features,)), "secret": Box(-1.0, 1.0, (self.critic_only,))}
+        seen, secret = (
+            {"numbers": Box(-1.0, 1.0, (self.features,))},
+            {"numbers": Box(-1.0, 1.0, (self.critic_only,))},
+        )
+        if self.choices:
+            seen["choices"] = secret["choices"] = MultiDiscrete(self.choices, start=[-1] * len(self.choices))
+        for i, (*shape, dtype) in enumerate(self.images):
+            (secret if i and self.critic_only else seen)[f"image_{i}"] = Box(0, 255, shape, dtype)
+        if not self.features:
+            del seen["numbers"]
+        obs = {"seen": Dict(seen)} | ({"secret": Dict(secret)} if self.critic_only else {})
         actions = {"pick": MultiDiscrete(self.branches or [1]), "push": Box(-1.0, 1.0, (self.continuous,))}
         spec = BehaviorSpec(
-            Dict(obs) if self.critic_only else obs["seen"],
+            Dict(obs),
             Dict(
                 {name: x for name, x in actions.items() if (self.branches if name == "pick" else x.shape[0])}
             ),
@@ -67,12 +95,22 @@ class Case(NamedTuple):
             layer_norm=self.layer_norm,
             shared=self.shared,
             critic_only=["secret"] if self.critic_only else [],
+            cnn=self.cnn,
+            channels="last",
+            obs_normalization={f"seen.image_{i}": False for i in range(min(len(self.images), 1))},
+            memory=self.memory and dict(zip(("cell", "size", "sequence_length"), self.memory, strict=True)),
+            squash=self.squash,
+            state_dependent_std=self.state_dependent_std,
+            encoder=f"{__name__}:Patches" if self.encoder else None,
         )
         return Policy(spec, network, normalize_obs=True, frame_stack=self.frame_stack)
 
     def workload(self):
         ppo = PPOConfig(
-            rollout_steps=self.steps, minibatches=2, shuffle_block=self.block, value_clip=self.value_clip
+            rollout_steps=self.steps * (self.memory[2] if self.memory else 1),
+            minibatches=2,
+            shuffle_block=self.block,
+            value_clip=self.value_clip,
         )
         return Workload(ppo, self.block * self.blocks, self.absent_agents)
 
@@ -83,6 +121,12 @@ def cases(draw):
     # A layer norm over very few units magnifies rounding, in autodiff as much as in the kernels.
     widths = st.integers(8 if layer_norm else 1, 70) | st.sampled_from([16, 32, 48, 64])
     branches = tuple(draw(st.lists(st.integers(1, 20), max_size=3)))
+    continuous = draw(st.integers(0 if branches else 1, 20))
+    cnn, choices = draw(st.sampled_from(["auto", "auto", "small", "resnet", "nature"])), st.integers(1, 30)
+    sides = st.integers(36, 47) if cnn == "nature" else st.integers(1, 27)
+    image = st.tuples(sides, sides, st.integers(1, 5), st.sampled_from([np.uint8, np.float32]))
+    images = () if cnn == "auto" else tuple(draw(st.lists(image, min_size=1, max_size=2)))
+    memory = st.tuples(st.sampled_from(["gru", "lstm", "mingru"]), widths, st.integers(1, 3 if images else 9))
     return Case(
         features=draw(st.integers(1, 40)),
         critic_only=0 if shared else draw(st.sampled_from([0, 0, 1, 19])),
@@ -91,14 +135,22 @@ def cases(draw):
         layer_norm=layer_norm,
         shared=shared,
         branches=branches,
-        continuous=draw(st.integers(0 if branches else 1, 20)),
+        continuous=continuous,
         masked=bool(branches) and draw(st.booleans()),
         absent_agents=draw(st.booleans()),
-        block=draw(st.sampled_from([1, 3, 16, 70])),
-        blocks=draw(st.integers(1, 9)),
-        steps=2 * draw(st.integers(1, 5)),
+        block=draw(st.sampled_from([1, 3] if images else [1, 3, 16, 70])),
+        blocks=draw(st.integers(1, 3 if images else 9)),
+        steps=2 * draw(st.integers(1, 2 if images else 5)),
         critic_hidden=None if shared else draw(st.none() | st.lists(widths, max_size=4)),
         value_clip=draw(st.sampled_from([None, 0.2])),
+        frame_stack=draw(st.sampled_from([1, 1, 1, 2])),
+        choices=tuple(draw(st.lists(choices, max_size=3))),
+        images=images,
+        cnn=cnn,
+        memory=draw(st.none() | memory),
+        squash=bool(continuous) and draw(st.booleans()),
+        state_dependent_std=bool(continuous) and draw(st.booleans()),
+        encoder=draw(st.sampled_from([False, False, False, True])),
     )
 
 
@@ -121,12 +173,23 @@ def assert_agree(actual, expected):
 @example(Case(17, 0, (24, 9), "swish", True, True, (3, 1, 5), 2, True, True, block=70, blocks=9))
 @example(Case(3, 2, (), "relu", branches=(4,), continuous=1, masked=True, block=3, blocks=1))
 @example(Case(hidden=(9,), critic_hidden=[40, 3, 17], value_clip=0.2, frame_stack=3, block=16))
+@example(Case(0, hidden=(), choices=(500,), branches=(6,), block=16))  # a table
+@example(Case(3, 2, choices=(3, 3, 7), continuous=3, squash=True, state_dependent_std=True, frame_stack=2))
+@example(Case(5, 3, (9,), memory=("gru", 21, 5), choices=(4,), absent_agents=True, block=7, blocks=9))
+@example(Case(hidden=(), shared=True, memory=("lstm", 70, 3), choices=(4,), block=5))
+@example(Case(2, 0, (8,), images=((37, 45, 3, np.uint8),), cnn="nature", shared=True, steps=2, blocks=3))
+@example(Case(2, 1, (), images=((13, 26, 1, np.float32), (5, 4, 2, np.uint8)), cnn="small", block=3))
+@example(Case(0, 0, (), shared=True, images=((9, 6, 3, np.uint8),), cnn="resnet", block=67, steps=2))  # waves
+@example(Case(images=((5, 5, 1, np.uint8),), memory=("mingru", 9, 7), hidden=(5,), block=10, steps=2))
+@example(Case(3, 2, (6,), images=((5, 5, 1, np.uint8),), memory=("lstm", 5, 2), encoder=True, block=9))
 @settings(max_examples=EXAMPLES, phases=[Phase.explicit, Phase.generate])
 def test_every_answer_is_autodiffs(case):
     policy = case.policy()
-    trial, expected = self_check.reference(policy, case.workload(), QUICK)
+    reference = functools.cache(self_check.references(policy, case.workload(), QUICK))
+    has_kinks = case.activation == "relu" or case.images  # without them, the first trial must do
     for isa in BUILDS:
-        assert_agree(answers(native(policy, isa))(trial), expected)
+        trials = reference if has_kinks else lambda seed: reference(0)
+        self_check.require_answers(native(policy, isa), trials, TOLERANCE, QUICK)
 
 
 @pytest.fixture(scope="module")
@@ -156,12 +219,8 @@ def test_one_nan_in_the_samples_reaches_the_gradient_norm_and_the_parameters(mix
 @pytest.mark.parametrize("activation", ["tanh", "relu", "elu", "swish"])
 def test_activations_hold_over_the_whole_range_of_floats_and_keep_nan(activation):
     policy = Case(features=1, hidden=(1,), activation=activation, branches=(), continuous=1).policy()
-    shapes = native(policy).mlp.param_shapes()
-    params = jax.tree.map(
-        lambda shape: np.full(shape, len(shape) == 2, np.float32),
-        shapes,
-        is_leaf=lambda x: isinstance(x, tuple),
-    )
+    shapes = jax.eval_shape(policy.init, jax.random.key(0)).params
+    params = jax.tree.map(lambda x: np.full(x.shape, x.ndim == 2, np.float32), shapes)
     sizes = np.concatenate([np.logspace(-30, 30, 500), np.linspace(0, 100, 4000)])
     x = np.concatenate([sizes, -sizes, [np.nan]]).astype(np.float32).astype(np.float64)
     with np.errstate(over="ignore"):

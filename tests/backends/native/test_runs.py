@@ -118,9 +118,10 @@ def test_a_passed_check_is_remembered_for_its_network_alone(nothing_checked, tmp
         assert len(checks) == expected
 
 
-def test_a_network_that_is_no_mlp_is_refused_by_name(tmp_path):
-    with pytest.raises(pj.UsageError, match=r"network\.memory is set"):
-        small.train(tmp_path, {"kernels": "native", "network": {"memory": {"size": 4}}})
+def test_a_users_module_is_refused_by_name(tmp_path):
+    network = {"module": "examples/residual.py:Residual", "hidden": [64, 64]}
+    with pytest.raises(pj.UsageError, match=r"network\.module is set"):
+        small.train(tmp_path, {"kernels": "native", "network": network})
 
 
 def test_a_resume_warns_of_another_core_count_or_build(tmp_path, monkeypatch, capsys):

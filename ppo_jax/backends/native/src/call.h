@@ -20,8 +20,11 @@ class Call {
     return *static_cast<const Network*>(static_cast<const XLA_FFI_Array*>(frame_->attrs.attrs[0])->data);
   }
 
-  // With a network, the first argument is its flat parameters. A call with none is one run.
-  Index runs() const { return frame_->attrs.size ? size(0) / network().params : 1; }
+  // With a network, the first argument is a vector of its parameters. A call with none is one run.
+  Index runs() const { return frame_->attrs.size ? size(0) / length(0, -1) : 1; }
+
+  Index arguments() const { return frame_->args.size; }
+  Index results() const { return frame_->rets.size; }
 
   // Returns the number of elements in an argument, over all runs.
   Index size(int argument) const { return elements(frame_->args.args[argument]); }
@@ -36,6 +39,13 @@ class Call {
   template <class Number = float>
   const Number* argument(int index, Index run) const {
     return share<Number>(frame_->args.args[index], run);
+  }
+
+  // Does the same for an argument of bytes or of floats.
+  const void* untyped_argument(int index, Index run) const {
+    const auto* buffer = static_cast<const XLA_FFI_Buffer*>(frame_->args.args[index]);
+    if (buffer->dtype == XLA_FFI_DataType_U8) return argument<uint8_t>(index, run);
+    return argument(index, run);
   }
 
   template <class Number = float>

@@ -6,15 +6,6 @@
 
 namespace {
 
-// Calls `visit(run, chunk)` for all chunks of `rows` in each run, on as many threads as one body is worth.
-template <class Visit>
-void each_chunk(Call& call, Index rows, Visit visit) {
-  const Network& net = call.network();
-  const Index chunks = divide_up(rows, kChunkRows), weights = net.params / (net.shared ? 1 : 2);
-  call.threads.for_each(call.runs() * chunks, threads_worth(call.runs() * rows * weights),
-                        [&](Index task) { visit(task / chunks, Chunk::in_order(task % chunks, rows)); });
-}
-
 // Calls `visit(run, threads)` for each run. Where runs are many, each has one thread to itself.
 template <class Visit>
 void each_run(Call& call, Visit visit) {
@@ -28,55 +19,130 @@ void each_run(Call& call, Visit visit) {
   }
 }
 
-// Sets `scratch.head` from the call's first two arguments: the parameters, and features [rows, width].
-void infer(const Call& call, Index run, const Chunk& chunk, Body body, const Layer& head,
-           const Scratch& scratch) {
-  chunk.gather_features(call.argument(1, run), call.length(1, -1), scratch.features);
-  const Pass pass(call.network(), body, call.argument(0, run), scratch, chunk);
-  pass.forward_body();
-  pass.forward_head(head);
+// All calls that run a network start with these arguments. They end with the inputs of its encoders.
+enum Argument { kParams, kFeatures, kMemory, kOwn };
+
+Samples read_samples(const Call& call, Index run, int first_encoder) {
+  Samples samples;
+  samples.features = call.argument(kFeatures, run), samples.memory = call.argument(kMemory, run);
+  samples.features_end = samples.features + call.size(kFeatures) / call.runs();
+  samples.memory_end = samples.memory + call.size(kMemory) / call.runs();
+  samples.feature_width = call.length(kFeatures, -1), samples.memory_width = call.length(kMemory, -1);
+  samples.encoder_inputs.reserve(call.arguments() - first_encoder);
+  for (int i = first_encoder; i < call.arguments(); ++i) {
+    samples.encoder_inputs[i - first_encoder] = call.untyped_argument(i, run);
+  }
+  return samples;
 }
 
-void head_outputs(Call& call, Body body, const Layer& head) {
-  each_chunk(call, call.length(1, -2), [&](Index run, const Chunk& chunk) {
-    const Scratch scratch(call.network());
-    infer(call, run, chunk, body, head, scratch);
-    chunk.scatter(scratch.head, head.outputs, call.result(0, run));
+// Runs the encoders of some bodies on single steps, and calls `visit(pass, chunk)` for each chunk.
+template <class Visit>
+void infer(const Network& net, const Weights& weights, const Samples& samples, const Sequences& all,
+           Range bodies, Threads& threads, Visit visit) {
+  if (!all.count()) return;
+  Wave wave(net, samples, all, false, threads);
+  for (Index number = 0; number < wave.count(); ++number) {
+    wave.start(all, number);
+    const Range rows{0, wave.sequences().count()};
+    Index work = 0;
+    for (Index i = bodies.first; i < bodies.end; ++i) {
+      wave.forward(net.bodies[i], weights);
+      work += rows.size() * net.bodies[i].multiply_adds;
+    }
+    constexpr Index kRows = 48;
+    threads.for_each(divide_up(rows.size(), kRows), threads_worth(work), [&](Index task) {
+      const Chunk chunk(net, wave.sequences().part(rows.cut(task, kRows)));
+      visit(Pass(net, weights, wave, chunk), chunk);
+    });
+  }
+}
+
+Sequences all_rows(const Call& call) { return {{0, call.length(kFeatures, -2)}}; }
+
+// (flat parameters) -> packed parameters
+void pack(Call& call) {
+  for (Index run = 0; run < call.runs(); ++run)
+    ::pack(call.network(), call.argument(0, run), call.result(0, run));
+}
+
+// (packed parameters, features, memory, encoders' inputs) -> the logits and means
+void actor(Call& call) {
+  const Network& net = call.network();
+  each_run(call, [&](Index run, Threads& threads) {
+    const Weights weights{call.argument(kParams, run)};
+    const Samples samples = read_samples(call, run, kOwn);
+    infer(net, weights, samples, all_rows(call), {0, 1}, threads, [&](const Pass& pass, const Chunk& chunk) {
+      const Panel head = chunk.panel(net.panels.head);
+      pass.forward(net.actor());
+      forward_head(net.actor_head, weights, chunk, head);
+      chunk.scatter(head, net.actor_head.bias.width, call.result(0, run));
+    });
   });
 }
 
-// (params, features) -> the logits and means
-void actor(Call& call) { head_outputs(call, call.network().actor_body(), call.network().actor_head); }
+// (packed parameters, features, memory, which rows are wanted, encoders' inputs) -> their values, or else 0
+void critic(Call& call) {
+  const Network& net = call.network();
+  each_run(call, [&](Index run, Threads& threads) {
+    const Weights weights{call.argument(kParams, run)};
+    const Samples samples = read_samples(call, run, kOwn + 1);
+    Sequences rows = all_rows(call);
+    Buffer<int32_t> chosen;
+    if (const bool* wanted = call.argument<bool>(kOwn, run)) {
+      const Index total = std::exchange(rows.range.end, 0);
+      clear(call.result(0, run), total);
+      rows.tiles = chosen.reserve(total);
+      for (Index row = 0; row < total; ++row) {
+        if (wanted[row]) chosen[rows.range.end++] = static_cast<int32_t>(row);
+      }
+    }
+    const Range bodies{net.is_joint ? 0 : 1, net.bodies.size};
+    infer(net, weights, samples, rows, bodies, threads, [&](const Pass& pass, const Chunk& chunk) {
+      const Panel head = chunk.panel(net.panels.head);
+      for (Index i = bodies.first; i < bodies.end; ++i) pass.forward(net.bodies[i]);
+      forward_head(net.critic_head, weights, chunk, head);
+      chunk.scatter(head, 1, call.result(0, run));
+    });
+  });
+}
 
-// (params, the critic's features) -> values
-void critic(Call& call) { head_outputs(call, call.network().critic_body(), call.network().critic_head); }
-
-// (params, features, mask, Gumbel noise, normal noise) -> (discrete, continuous, log probability)
+// (packed parameters, features, memory, mask, Gumbel noise, normal noise, encoders' inputs)
+//     -> (discrete, continuous, log probability, memory)
 void act(Call& call) {
   const Network& net = call.network();
-  each_chunk(call, call.length(1, -2), [&](Index run, const Chunk& chunk) {
-    const Scratch scratch(net);
-    infer(call, run, chunk, net.actor_body(), net.actor_head, scratch);
-    const bool* mask = call.argument<bool>(2, run);
-    if (mask) chunk.gather(mask, net.logits(), scratch.mask);
-    chunk.gather_features(call.argument(3, run), net.logits(), scratch.noise);
-    chunk.gather_features(call.argument(4, run), net.continuous, scratch.noise.from(net.logits()));
-    for (Index row = 0; row < chunk.size; row += kLanes) {
-      const Distribution distribution(net, call.argument(0, run), scratch, mask, row);
-      distribution.sample();
-      scratch.per_sample.set(0, row, distribution.log_prob());
-    }
-    chunk.scatter(scratch.discrete, net.branches, call.result<int32_t>(0, run));
-    chunk.scatter(scratch.continuous, net.continuous, call.result(1, run));
-    chunk.scatter(scratch.per_sample, 1, call.result(2, run));
+  const bool critic_remembers = net.bodies.size > 1 && net.critic().memory.size;
+  each_run(call, [&](Index run, Threads& threads) {
+    const Weights weights{call.argument(kParams, run)};
+    const Samples samples = read_samples(call, run, kOwn + 3);
+    const bool* mask = call.argument<bool>(kOwn, run);
+    const Range bodies{0, critic_remembers ? 2 : 1};
+    infer(net, weights, samples, all_rows(call), bodies, threads, [&](const Pass& pass, const Chunk& chunk) {
+      const ActionPanels panels(net.panels, chunk);
+      const Panel log_prob = chunk.panel(net.panels.per_sample);
+      pass.forward(net.actor());
+      pass.store_memory(net.actor(), call.result(3, run));
+      panels.fill(net, weights, chunk, mask);
+      chunk.gather(call.argument(kOwn + 1, run), net.logits(), panels.noise);
+      chunk.gather(call.argument(kOwn + 2, run), net.continuous(), panels.noise.from(net.logits()));
+      for (Index row = 0; row < chunk.size; row += kLanes) {
+        const Distribution distribution(net, weights, panels, mask, row);
+        distribution.sample();
+        log_prob.set(0, row, distribution.log_prob());
+      }
+      chunk.scatter(panels.discrete, net.branches.size, call.result<int32_t>(0, run));
+      chunk.scatter(panels.continuous, net.continuous(), call.result(1, run));
+      chunk.scatter(log_prob, 1, call.result(2, run));
+      if (!critic_remembers) return;
+      pass.forward(net.critic());
+      pass.store_memory(net.critic(), call.result(3, run));
+    });
   });
 }
 
-// These are the arguments of `gradient`, which ends at kTiles, and of `epochs`.
-enum Argument {
-  kParams,
-  kCoefficients,
-  kFeatures,  // this and the other samples are [tiles, block, ...]
+// These are the own arguments of `gradient`, which end at kTiles, and of `epochs`. The parameters are flat.
+enum TrainArgument {
+  kCoefficients = kOwn,
+  kEnded,  // this and the other samples are [tiles, steps, block, ...], and the memory [tiles, block, ...]
   kMask,
   kDiscrete,
   kContinuous,
@@ -91,22 +157,20 @@ enum Argument {
   kCount,
 };
 
-Gradient make_gradient(const Call& call, Index run, Threads& threads) {
-  const TrainBatch samples{call.argument(kFeatures, run),
-                           call.argument<bool>(kMask, run),
-                           call.argument<int32_t>(kDiscrete, run),
-                           call.argument(kContinuous, run),
-                           call.argument(kLogProb, run),
-                           call.argument(kAdvantage, run),
-                           call.argument(kTarget, run),
-                           call.argument<bool>(kActive, run)};
-  return Gradient(call.network(), samples, call.length(kTiles, -1), call.length(kLogProb, -1), threads);
+TrainBatch read_batch(const Call& call, Index run) {
+  return {call.argument<bool>(kMask, run),  call.argument<int32_t>(kDiscrete, run),
+          call.argument(kContinuous, run),  call.argument(kLogProb, run),
+          call.argument(kAdvantage, run),   call.argument(kTarget, run),
+          call.argument<bool>(kActive, run)};
 }
 
 Minibatch read_minibatch(const Call& call, Index run, Index number) {
+  const Index tiles = call.length(kTiles, -1), steps = call.length(kLogProb, -2),
+              block = call.length(kLogProb, -1);
+  const Sequences sequences{
+      {0, tiles * block}, steps, block, call.argument<int32_t>(kTiles, run) + number * tiles};
   const float* scalars = call.argument(kMinibatchScalars, run) + 3 * number;
-  return {call.argument<int32_t>(kTiles, run) + number * call.length(kTiles, -1), scalars[0], scalars[1],
-          scalars[2]};
+  return {sequences, scalars[0], scalars[1], scalars[2]};
 }
 
 Hyperparams read_hyperparams(const Call& call, Index run) {
@@ -115,23 +179,34 @@ Hyperparams read_hyperparams(const Call& call, Index run) {
   return c;
 }
 
-// (arguments up to kTiles, for one minibatch) -> (flat gradient, statistics)
+// (arguments for one minibatch) -> (flat gradient, statistics, the gradient of each output of a user's
+// encoder)
 void gradient(Call& call) {
+  const Network& net = call.network();
   each_run(call, [&](Index run, Threads& threads) {
-    Gradient gradient = make_gradient(call, run, threads);
-    gradient.compute(call.argument(kParams, run), read_hyperparams(call, run), read_minibatch(call, run, 0));
-    std::memcpy(call.result(0, run), gradient.values(), call.network().params * sizeof(float));
-    std::memcpy(call.result(1, run), gradient.stats(), kStats * sizeof(float));
+    Samples samples = read_samples(call, run, kTiles + 1);
+    samples.ended = call.argument<bool>(kEnded, run);
+    for (int i = 2; i < call.results(); ++i) samples.encoder_grads[i - 2] = call.result(i, run);
+    const Minibatch minibatch = read_minibatch(call, run, 0);
+    const Buffer<float> params(net.packed_size);
+    ::pack(net, call.argument(kParams, run), params.data());
+    Gradient gradient(net, samples, read_batch(call, run), minibatch.sequences, threads);
+    gradient.compute(params.data(), minibatch.scalars(read_hyperparams(call, run)), minibatch.sequences);
+    unpack(net, gradient.values(), call.result(0, run));
+    copy(gradient.stats(), kStats, call.result(1, run));
   });
 }
 
 // (all arguments) -> (params, mu, nu, count, totals)
 void epochs(Call& call) {
+  const Network& net = call.network();
   each_run(call, [&](Index run, Threads& threads) {
-    Gradient gradient = make_gradient(call, run, threads);
-    Adam adam(call.network().params, call.argument(kParams, run), call.argument(kMu, run),
-              call.argument(kNu, run), *call.argument<int32_t>(kCount, run));
+    Samples samples = read_samples(call, run, kCount + 1);
+    samples.ended = call.argument<bool>(kEnded, run);
     auto minibatch_at = [&](Index number) { return read_minibatch(call, run, number); };
+    Gradient gradient(net, samples, read_batch(call, run), minibatch_at(0).sequences, threads);
+    Adam adam(net, call.argument(kParams, run), call.argument(kMu, run), call.argument(kNu, run),
+              *call.argument<int32_t>(kCount, run));
     run_epochs(adam, gradient, read_hyperparams(call, run), call.length(kTiles, -2), minibatch_at, threads,
                call.result(4, run));
     adam.copy_to(call.result(0, run), call.result(1, run), call.result(2, run), call.result<int32_t>(3, run));
@@ -157,6 +232,7 @@ void hash(Call& call) {
 
 #pragma GCC visibility push(default)
 extern "C" {
+XLA_FFI_Error* ppo_jax_pack(XLA_FFI_CallFrame* frame) { return handle(frame, pack); }
 XLA_FFI_Error* ppo_jax_actor(XLA_FFI_CallFrame* frame) { return handle(frame, actor); }
 XLA_FFI_Error* ppo_jax_critic(XLA_FFI_CallFrame* frame) { return handle(frame, critic); }
 XLA_FFI_Error* ppo_jax_act(XLA_FFI_CallFrame* frame) { return handle(frame, act); }

@@ -1,215 +1,203 @@
-// This file holds the forward and the backward pass of one chunk through a network's layers.
+// This file holds the dense layers, forward and backward, on a chunk.
+//
+// A backward function reads what its forward one has left in the chunk, and adds to the parameters' gradient.
 #pragma once
 
-#include "matmul.h"
-#include "scratch.h"
+#include "chunk.h"
+#include "weights.h"
 
 constexpr float kNormEpsilon = 1e-6f;  // flax's
 
-// A Pass runs a body on a chunk. The backward methods read what the forward ones have left in the scratch.
-class Pass {
- public:
-  Pass(const Network& net, Body body, const float* params, const Scratch& scratch, const Chunk& chunk)
-      : net_(net),
-        body_(body),
-        params_(params),
-        scratch_(scratch),
-        rows_(chunk.size),
-        vectors_(chunk.vectors()) {}
-
-  // Computes the body's last hidden layer from `scratch.features`.
-  void forward_body() const {
-    for (Index i = 0; i < body_.depth; ++i) {
-      dense(body_[i], scratch_.input(i), scratch_.output(i));
-      if (body_[i].has_norm()) normalize(body_[i], scratch_.output(i), scratch_.standardized(i));
-      activate(body_[i].outputs, scratch_.output(i), scratch_.derivative(i));
-    }
+// Calls `visit(row, vector)` for each vector of a matrix.
+template <class Visit>
+inline void each_vector(Index rows, Index vectors, Visit visit) {
+  for (Index row = 0; row < rows; ++row) {
+    for (Index vector = 0; vector < vectors; ++vector) visit(row, vector);
   }
+}
 
-  // Computes `scratch.head` from the last hidden layer.
-  void forward_head(const Layer& head) const { dense(head, scratch_.input(body_.depth), scratch_.head); }
-
-  // Takes `scratch.head_grad` back to the head's parameters and its input. A second head on a body `adds`.
-  void backward_head(const Layer& head, bool adds, float* gradient) const {
-    add_dense_gradient(head, scratch_.input(body_.depth), scratch_.head_grad, gradient);
-    if (body_.depth) input_gradient(head, scratch_.head_grad, output_grad(body_.depth - 1), adds);
+// Adds the sum of `term(row, vector)` over the rows to `sums`.
+template <class Summand>
+inline void add_column_sums(Index rows, Index vectors, float* sums, Summand term) {
+  for (Index vector = 0; vector < vectors; ++vector) {
+    Vec even = load(sums + vector * kLanes), odd{};
+    Index row = 0;
+    for (; row + 1 < rows; row += 2) even += term(row, vector), odd += term(row + 1, vector);
+    if (row < rows) even += term(row, vector);
+    store(sums + vector * kLanes, even + odd);
   }
+}
 
-  // Takes the gradient that the heads have left back to the body's parameters.
-  void backward_body(float* gradient) const {
-    for (Index i = body_.depth - 1; i >= 0; --i) {
-      const Panel grad = output_grad(i);
-      activate_backward(body_[i].outputs, scratch_.output(i), scratch_.derivative(i), grad);
-      if (body_[i].has_norm()) normalize_backward(body_[i], scratch_.standardized(i), grad, gradient);
-      add_dense_gradient(body_[i], scratch_.input(i), grad, gradient);
-      if (i) input_gradient(body_[i], grad, output_grad(i - 1), false);
-    }
-  }
+[[gnu::noinline]] inline void add_column_sums(Rows x, Index rows, Index vectors, float* sums) {
+  add_column_sums(rows, vectors, sums, [=](Index row, Index vector) { return x.get(row, vector); });
+}
 
- private:
-  static constexpr Index kFewOutputs = 4;  // up to here, dot products beat a product with mostly empty lanes
-
-  const Network& net_;
-  const Body body_;
-  const float* params_;
-  const Scratch& scratch_;
-  const Index rows_, vectors_;
-
-  Panel output_grad(Index layer) const { return scratch_.grads[layer % 2]; }
-
-  // Calls `visit(unit, row)` for each vector of a panel.
-  template <class Visit>
-  void each_vector(Index units, Visit visit) const {
-    const Index rows = rows_;
-    for (Index unit = 0; unit < units; ++unit) {
-      for (Index row = 0; row < rows; row += kLanes) visit(unit, row);
-    }
-  }
-
-  void dense(const Layer& layer, Panel input, Panel output) const {
-    each_vector(1, [=](Index, Index row) { input.set(-1, row, broadcast(1.0f)); });
-    if (rows_ <= kLanes / 2 && layer.outputs % kLanes == 0) return dense_on_few_rows(layer, input, output);
-    multiply({layer.outputs, 1 + layer.inputs, vectors_,   //
-              params_ + layer.dense_at, 1, layer.outputs,  //
-              input[-1], Panel::kStride,                   //
-              output.data, Panel::kStride, false});
-  }
-
-  // With a few envs most lanes of a panel are empty, so here a vector holds neighbouring outputs instead.
-  void dense_on_few_rows(const Layer& layer, Panel input, Panel output) const {
-    const Index rows = rows_, stride = scratch_.transposed_stride;
-    float* transposed = scratch_.transposed;
-    multiply({rows, 1 + layer.inputs, layer.outputs / kLanes,  //
-              input[-1], 1, Panel::kStride,                    //
-              params_ + layer.dense_at, layer.outputs,         //
-              transposed, stride, false});
-    for (Index unit = 0; unit < layer.outputs; unit += kLanes) {
-      copy_transposed([=](int row) { return row < rows ? load(transposed + row * stride + unit) : Vec{}; },
-                      [=](int i, Vec x) { output.set(unit + i, 0, x); });
-    }
-  }
-
-  void input_gradient(const Layer& layer, Panel output_grad, Panel input_grad, bool adds) const {
-    multiply({layer.inputs, layer.outputs, vectors_,                       //
-              params_ + layer.dense_at + layer.outputs, layer.outputs, 1,  //
-              output_grad.data, Panel::kStride,                            //
-              input_grad.data, Panel::kStride, adds});
-  }
-
-  // Adds the gradient of a layer's bias and kernel. It may add 0 to the kLanes floats that follow them.
-  void add_dense_gradient(const Layer& layer, Panel input, Panel output_grad, float* gradient) const {
-    gradient += layer.dense_at;
-    if (layer.outputs <= kFewOutputs) {
-      for (Index i = -1; i < layer.inputs; ++i) {
-        for (Index j = 0; j < layer.outputs; ++j) *gradient++ += dot(input[i], output_grad[j]);
-      }
-      return;
-    }
-    transpose_grad(layer.outputs, output_grad);
-    multiply({1 + layer.inputs, rows_, divide_up(layer.outputs, kLanes),  //
-              input[-1], Panel::kStride, 1,                               //
-              scratch_.transposed, scratch_.transposed_stride,            //
-              gradient, layer.outputs, true});
-  }
-
-  // Sums over samples. One of the two lines is a gradient, which is 0 past the last sample.
-  float dot(const float* a, const float* b) const {
-    Vec sum{};
-    for (Index row = 0; row < rows_; row += kLanes) sum += load(a + row) * load(b + row);
-    return sum_lanes(sum);
-  }
-
-  // Copies a panel to `scratch.transposed`, and fills each row's last vector with zeros.
-  void transpose_grad(Index units, Panel grad) const {
-    const Index stride = scratch_.transposed_stride;
-    float* transposed = scratch_.transposed;
-    for (Index unit = 0; unit < units; unit += kLanes) {
-      for (Index row = 0; row < rows_; row += kLanes) {
-        copy_transposed([=](int i) { return unit + i < units ? grad.get(unit + i, row) : Vec{}; },
-                        [=](int i, Vec x) { store(transposed + (row + i) * stride + unit, x); });
+// Calls `visit(sample, row)` with the row of the weights that each choice picks. One out of range picks none.
+template <class Visit>
+inline void each_choice(const Term& term, const Chunk& chunk, Visit visit) {
+  const Rows input = chunk.values(term.input);
+  for (Index sample = 0; sample < chunk.size; ++sample) {
+    for (Index column = 0; column < term.input.width; ++column) {
+      const float choice = input[sample][column];
+      if (choice >= 0 && choice < static_cast<float>(term.choices)) {
+        visit(sample, column * term.choices + static_cast<Index>(choice));
       }
     }
   }
+}
 
-  void activate(Index units, Panel x, Panel derivative) const {
-    auto apply = [=](auto function) {
-      each_vector(units, [=](Index unit, Index row) { x.set(unit, row, function(x.get(unit, row))); });
-    };
-    switch (net_.activation) {
-      case Activation::kTanh:
-        return apply([](Vec z) { return tanh(z); });
-      case Activation::kRelu:
-        return apply([](Vec z) { return at_least(z, Vec{}); });
-      case Activation::kElu:
-        return apply([](Vec z) { return z > 0.0f ? z : expm1(z); });
-      case Activation::kSwish:
-        return each_vector(units, [=](Index unit, Index row) {
-          const Vec z = x.get(unit, row), sigmoid = 1.0f / (1.0f + exp(-z)), y = z * sigmoid;
-          x.set(unit, row, y);
-          derivative.set(unit, row, sigmoid + y * (1.0f - sigmoid));
-        });
-    }
+[[gnu::noinline]] inline void forward(const Affine& affine, const Weights& weights, const Chunk& chunk,
+                                      Rows output) {
+  const Index vectors = affine.bias.vectors();
+  const float* bias = weights.vector(affine.bias);
+  if (!affine.terms.size || affine.terms[0].choices) {
+    each_vector(chunk.size, vectors,
+                [=](Index row, Index v) { output.set(row, v, load(bias + v * kLanes)); });
+    bias = nullptr;
   }
-
-  void activate_backward(Index units, Panel output, Panel derivative, Panel grad) const {
-    auto apply = [=](Panel saved, auto function) {
-      each_vector(units, [=](Index unit, Index row) {
-        grad.set(unit, row, function(saved.get(unit, row), grad.get(unit, row)));
+  for (const Term& term : affine.terms) {
+    const Right kernel = weights[term.weights];
+    if (term.choices) {
+      each_choice(term, chunk, [=](Index sample, Index row) {
+        for (Index v = 0; v < vectors; ++v)
+          output.set(sample, v, output.get(sample, v) + load(kernel.at(row, v)));
       });
-    };
-    switch (net_.activation) {
-      case Activation::kTanh:
-        return apply(output, [](Vec y, Vec g) { return g * (1.0f - y * y); });
-      case Activation::kRelu:
-        return apply(output, [](Vec y, Vec g) { return y > 0.0f ? g : Vec{}; });
-      case Activation::kElu:
-        return apply(output, [](Vec y, Vec g) { return y > 0.0f ? g : g * (y + 1.0f); });
-      case Activation::kSwish:
-        return apply(derivative, [](Vec slope, Vec g) { return g * slope; });
+    } else {
+      const Left input = chunk.values(term.input).left();
+      multiply(
+          {{0, chunk.size}, term.input.width, {0, vectors}, input, kernel, output.result(), !bias, bias});
+      bias = nullptr;
     }
   }
+}
 
-  void normalize(const Layer& layer, Panel x, Panel standardized) const {
-    const Index units = layer.outputs;
-    const float *bias = params_ + layer.norm_at, *scale = bias + units;
-    for (Index row = 0; row < rows_; row += kLanes) {
-      Vec mean{}, variance{};
-      for (Index unit = 0; unit < units; ++unit) mean += x.get(unit, row);
-      mean /= static_cast<float>(units);
-      for (Index unit = 0; unit < units; ++unit) {
-        const Vec centred = x.get(unit, row) - mean;
-        variance += centred * centred;
-      }
-      const Vec inverse_std = 1.0f / sqrt(variance / static_cast<float>(units) + kNormEpsilon);
-      standardized.set(-1, row, inverse_std);
-      for (Index unit = 0; unit < units; ++unit) {
-        const Vec z = (x.get(unit, row) - mean) * inverse_std;
-        standardized.set(unit, row, z);
-        x.set(unit, row, z * scale[unit] + bias[unit]);
-      }
+// Takes the gradient of an affine map's output back to its kernel and its inputs, but not to its bias.
+[[gnu::noinline]] inline void backward(const Affine& affine, const Weights& weights, const Chunk& chunk,
+                                       Rows grad, const Grads& grads) {
+  const Index vectors = affine.bias.vectors();
+  for (const Term& term : affine.terms) {
+    const Result kernel_grad = grads[term.weights];
+    if (term.choices) {
+      each_choice(term, chunk, [=](Index sample, Index row) {
+        for (Index v = 0; v < vectors; ++v) add_to(kernel_grad.at(row, v), grad.get(sample, v));
+      });
+      continue;
     }
+    const Left inputs = chunk.values(term.input).left().transposed();
+    multiply({{0, term.input.width}, chunk.size, {0, vectors}, inputs, grad.right(), kernel_grad, true});
+    if (term.flow == Flow::kStops) continue;
+    multiply({{0, chunk.size},
+              vectors * kLanes,
+              {0, term.input.vectors()},
+              grad.left(),  //
+              weights.transposed(term.weights),
+              chunk.grad(term.input).result(),
+              term.flow == Flow::kAdds});
   }
+}
 
-  void normalize_backward(const Layer& layer, Panel standardized, Panel grad, float* gradient) const {
-    const Index units = layer.outputs;
-    const float *scale = params_ + layer.norm_at + units, *ones = scratch_.features[-1];
-    for (Index unit = 0; unit < units; ++unit) {
-      gradient[layer.norm_at + unit] += dot(ones, grad[unit]);
-      gradient[layer.norm_at + units + unit] += dot(standardized[unit], grad[unit]);
-    }
-    for (Index row = 0; row < rows_; row += kLanes) {
-      Vec mean{}, mean_along_z{};
-      for (Index unit = 0; unit < units; ++unit) {
-        const Vec g = grad.get(unit, row) * scale[unit];
-        mean += g;
-        mean_along_z += g * standardized.get(unit, row);
-      }
-      mean /= static_cast<float>(units);
-      mean_along_z /= static_cast<float>(units);
-      for (Index unit = 0; unit < units; ++unit) {
-        const Vec g = grad.get(unit, row) * scale[unit] - mean - standardized.get(unit, row) * mean_along_z;
-        grad.set(unit, row, g * standardized.get(-1, row));
-      }
+inline void activate(const Dense& layer, const Chunk& chunk) {
+  const Rows x = chunk.values(layer.output);
+  const auto apply = [&](auto function) {
+    each_vector(chunk.size, layer.output.vectors(),
+                [=](Index row, Index v) { x.set(row, v, function(x.get(row, v))); });
+  };
+  switch (layer.activation) {
+    case Activation::kTanh:
+      return apply([](Vec z) { return tanh(z); });
+    case Activation::kRelu:
+      return apply([](Vec z) { return relu(z); });
+    case Activation::kElu:
+      return apply([](Vec z) { return z > 0.0f ? z : expm1(z); });
+    case Activation::kSwish:
+      const Rows slope = chunk.values(layer.slope);
+      return each_vector(chunk.size, layer.output.vectors(), [=](Index row, Index v) {
+        const Vec z = x.get(row, v), gate = 1.0f / (1.0f + exp(-z)), y = z * gate;
+        x.set(row, v, y);
+        slope.set(row, v, gate + y * (1.0f - gate));
+      });
+  }
+}
+
+// Takes the gradient back through the activation, in place, and adds its sum over the samples to `bias_grad`.
+inline void activate_backward(const Dense& layer, const Chunk& chunk, float* bias_grad) {
+  const Rows grad = chunk.grad(layer.output);
+  const auto apply = [&](const Tensor& tensor, auto function) {
+    const Rows saved = chunk.values(tensor);
+    add_column_sums(chunk.size, layer.output.vectors(), bias_grad, [=](Index row, Index v) {
+      const Vec g = function(saved.get(row, v), grad.get(row, v));
+      grad.set(row, v, g);
+      return g;
+    });
+  };
+  switch (layer.activation) {
+    case Activation::kTanh:
+      return apply(layer.output, [](Vec y, Vec g) { return g * (1.0f - y * y); });
+    case Activation::kRelu:
+      return apply(layer.output, [](Vec y, Vec g) { return y > 0.0f ? g : Vec{}; });
+    case Activation::kElu:
+      return apply(layer.output, [](Vec y, Vec g) { return y > 0.0f ? g : g * (y + 1.0f); });
+    case Activation::kSwish:
+      return apply(layer.slope, [](Vec slope, Vec g) { return g * slope; });
+  }
+}
+
+inline void normalize(const Dense& layer, const Weights& weights, const Chunk& chunk) {
+  const Index units = layer.output.width, vectors = layer.output.vectors();
+  const float *bias = weights.vector(layer.norm[0]), *scale = weights.vector(layer.norm[1]);
+  const Rows x = chunk.values(layer.output), standardized = chunk.values(layer.standardized);
+  const Rows inverse_stds = chunk.values(layer.inverse_std);
+  const float share = 1 / static_cast<float>(units);
+  for (Index row = 0; row < chunk.size; ++row) {
+    Vec sum{}, squares{};
+    for (Index v = 0; v < vectors; ++v) sum += x.get(row, v);
+    const float mean = sum_lanes(sum) * share;
+    const auto centred = [&](Index v) { return first_lanes(x.get(row, v) - mean, units - v * kLanes); };
+    for (Index v = 0; v < vectors; ++v) squares += centred(v) * centred(v);
+    const float inverse_std = *inverse_stds[row] =
+        1 / __builtin_sqrtf(sum_lanes(squares) * share + kNormEpsilon);
+    for (Index v = 0; v < vectors; ++v) {
+      const Vec z = centred(v) * inverse_std;
+      standardized.set(row, v, z);
+      x.set(row, v, z * load(scale + v * kLanes) + load(bias + v * kLanes));
     }
   }
-};
+}
+
+inline void normalize_backward(const Dense& layer, const Weights& weights, const Chunk& chunk,
+                               const Grads& grads) {
+  const Index units = layer.output.width, vectors = layer.output.vectors();
+  const float* scale = weights.vector(layer.norm[1]);
+  const Rows grad = chunk.grad(layer.output), z = chunk.values(layer.standardized);
+  const Rows inverse_stds = chunk.values(layer.inverse_std);
+  const float share = 1 / static_cast<float>(units);
+  add_column_sums(chunk.size, vectors, grads.vector(layer.norm[1]),
+                  [=](Index row, Index v) { return z.get(row, v) * grad.get(row, v); });
+  for (Index row = 0; row < chunk.size; ++row) {
+    const auto scaled = [&](Index v) { return grad.get(row, v) * load(scale + v * kLanes); };
+    Vec sum{}, sum_along_z{};
+    for (Index v = 0; v < vectors; ++v) sum += scaled(v), sum_along_z += scaled(v) * z.get(row, v);
+    const float mean = sum_lanes(sum) * share, mean_along_z = sum_lanes(sum_along_z) * share;
+    for (Index v = 0; v < vectors; ++v) {
+      const Vec g = (scaled(v) - mean - z.get(row, v) * mean_along_z) * *inverse_stds[row];
+      grad.set(row, v, first_lanes(g, units - v * kLanes));
+    }
+  }
+}
+
+[[gnu::noinline]] inline void forward(const Dense& layer, const Weights& weights, const Chunk& chunk) {
+  forward(layer.affine, weights, chunk, chunk.values(layer.output));
+  if (layer.norm.size) normalize(layer, weights, chunk);
+  activate(layer, chunk);
+}
+
+[[gnu::noinline]] inline void backward(const Dense& layer, const Weights& weights, const Chunk& chunk,
+                                       const Grads& grads) {
+  const Rows grad = chunk.grad(layer.output);
+  activate_backward(layer, chunk, grads.vector(layer.norm.size ? layer.norm[0] : layer.affine.bias));
+  if (layer.norm.size) {
+    normalize_backward(layer, weights, chunk, grads);
+    add_column_sums(grad, chunk.size, layer.output.vectors(), grads.vector(layer.affine.bias));
+  }
+  backward(layer.affine, weights, chunk, grad, grads);
+}

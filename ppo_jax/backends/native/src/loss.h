@@ -1,16 +1,16 @@
 // This file holds the gradient of PPO's loss on one chunk. `algo/losses.py` defines the loss.
 #pragma once
 
+#include "body.h"
 #include "distribution.h"
-#include "layers.h"
 
 // These are the fields of `LossStats`, in its order.
 enum Stat { kPolicyLoss, kValueLoss, kEntropy, kApproxKl, kClipFraction, kStats };
 
-// A TrainBatch is a rollout as the loss reads it. Each array has a row for each sample.
+// A TrainBatch is what the loss reads of a rollout, beside the network's inputs. Each has a row for each
+// sample.
 struct TrainBatch {
-  const float* features;  // the critic's
-  const bool* mask;       // null where the env has none
+  const bool* mask;  // null where the env has none
   const int32_t* discrete;
   const float *continuous, *log_prob, *advantage, *target;
   const bool* active;  // null where no agent is ever absent
@@ -30,63 +30,74 @@ enum Terms { kActorTerms = 1, kCriticTerms = 2, kAllTerms = 3 };
 // A ChunkLoss adds one chunk's share to a minibatch's gradient and statistics.
 class ChunkLoss {
  public:
-  ChunkLoss(const Network& net, const float* params, const TrainBatch& samples, const LossScalars& c,
-            const Chunk& chunk)
-      : net_(net), params_(params), samples_(samples), c_(c), chunk_(chunk), s_(net) {}
+  ChunkLoss(const Network& net, const Weights& weights, const Wave& wave, const TrainBatch& batch,
+            const LossScalars& c, const Chunk& chunk)
+      : net_(net),
+        weights_(weights),
+        batch_(batch),
+        c_(c),
+        chunk_(chunk),
+        pass_(net, weights, wave, chunk),
+        s_(net.panels, chunk),
+        per_sample_(chunk.panel(net.panels.per_sample)) {}
 
-  // `terms` is kAllTerms if the body is shared, and one of the others if it is not.
-  void add_to(Terms terms, float* gradient, float* stats) const {
-    const Body body = terms == kActorTerms ? net_.actor_body() : net_.critic_body();
-    const Pass pass(net_, body, params_, s_, chunk_);
-    gather_inputs();
-    pass.forward_body();
+  // `terms` is kAllTerms if the network is joint, and one of the others if it is not.
+  void add_to(Terms terms, const Grads& grads, float* stats) const {
+    gather_active();
     if (terms & kActorTerms) {
-      pass.forward_head(net_.actor_head);
-      policy_loss(gradient, stats);
-      pass.backward_head(net_.actor_head, false, gradient);
+      pass_.forward(net_.actor());
+      s_.fill(net_, weights_, chunk_, batch_.mask);
+      policy_loss(grads.vector(net_.log_std), stats);
+      backward_head(net_.actor_head, weights_, chunk_, s_.head_grad, grads);
+      for (const Affine& head : net_.log_std_head)
+        backward_head(head, weights_, chunk_, s_.shift_grad, grads);
     }
+    const bool has_own_body = net_.bodies.size > 1;
     if (terms & kCriticTerms) {
-      pass.forward_head(net_.critic_head);
+      if (has_own_body) pass_.forward(net_.critic());
+      forward_head(net_.critic_head, weights_, chunk_, s_.head);
       value_loss(stats);
-      pass.backward_head(net_.critic_head, terms == kAllTerms, gradient);
+      backward_head(net_.critic_head, weights_, chunk_, s_.head_grad, grads);
+      if (has_own_body) pass_.backward(net_.critic(), grads);
     }
-    pass.backward_body(gradient);
+    if (terms & kActorTerms) pass_.backward(net_.actor(), grads);
   }
 
  private:
-  enum Line { kOldLogProb, kAdvantage, kTarget, kActive };  // of `scratch.per_sample`
+  enum Line { kOldLogProb, kAdvantage, kTarget, kActive };  // of `per_sample_`
 
   const Network& net_;
-  const float* params_;
-  const TrainBatch& samples_;
+  const Weights& weights_;
+  const TrainBatch& batch_;
   const LossScalars c_;
   const Chunk& chunk_;
-  const Scratch s_;
+  const Pass pass_;
+  const ActionPanels s_;
+  const Panel per_sample_;
 
-  void gather_inputs() const {
-    chunk_.gather_features(samples_.features, net_.critic_features(), s_.features);
-    for (Index i = 0; i < kChunkRows; ++i) {
-      s_.per_sample[kActive][i] = i < chunk_.size && (!samples_.active || samples_.active[chunk_.rows[i]]);
+  void gather_active() const {
+    if (batch_.active) return chunk_.gather(batch_.active, 1, per_sample_.from(kActive));
+    for (Index row = 0; row < chunk_.size; row += kLanes) {
+      per_sample_.set(kActive, row, first_lanes(broadcast(1.0f), chunk_.size - row));
     }
   }
 
   // The clipped objective and the entropy bonus.
-  void policy_loss(float* gradient, float* stats) const {
-    if (samples_.mask) chunk_.gather(samples_.mask, net_.logits(), s_.mask);
-    chunk_.gather(samples_.discrete, net_.branches, s_.discrete);
-    chunk_.gather_features(samples_.continuous, net_.continuous, s_.continuous);
-    chunk_.gather(samples_.log_prob, 1, s_.per_sample.from(kOldLogProb));
-    chunk_.gather(samples_.advantage, 1, s_.per_sample.from(kAdvantage));
+  void policy_loss(float* log_std_grad, float* stats) const {
+    chunk_.gather(batch_.discrete, net_.branches.size, s_.discrete);
+    chunk_.gather(batch_.continuous, net_.continuous(), s_.continuous);
+    chunk_.gather(batch_.log_prob, 1, per_sample_.from(kOldLogProb));
+    chunk_.gather(batch_.advantage, 1, per_sample_.from(kAdvantage));
     Vec sums[kStats] = {};
     for (Index row = 0; row < chunk_.size; row += kLanes) {
-      const Distribution distribution(net_, params_, s_, samples_.mask, row);
-      const Vec weight = s_.per_sample.get(kActive, row) * c_.weight;
-      const Vec advantage = (s_.per_sample.get(kAdvantage, row) - c_.advantage_mean) * c_.advantage_factor;
-      const Vec change = distribution.log_prob() - s_.per_sample.get(kOldLogProb, row);
+      const Distribution distribution(net_, weights_, s_, batch_.mask, row);
+      const Vec weight = per_sample_.get(kActive, row) * c_.weight;
+      const Vec advantage = (per_sample_.get(kAdvantage, row) - c_.advantage_mean) * c_.advantage_factor;
+      const Vec change = distribution.log_prob() - per_sample_.get(kOldLogProb, row);
       const Vec log_ratio = weight > 0.0f ? change : Vec{}, ratio = exp(log_ratio);
       const Vec plain = ratio * advantage, clipped = clamp(ratio, 1 - c_.clip, 1 + c_.clip) * advantage;
       const Vec dloss_dlogp = -weight * ratio * (clipped < plain ? Vec{} : advantage);
-      sums[kEntropy] += weight * distribution.backward(dloss_dlogp, -weight * c_.entropy_coef, gradient);
+      sums[kEntropy] += weight * distribution.backward(dloss_dlogp, -weight * c_.entropy_coef, log_std_grad);
       sums[kPolicyLoss] -= weight * at_most(plain, clipped);
       sums[kApproxKl] += weight * (ratio - 1.0f - log_ratio);
       sums[kClipFraction] += at_least(ratio - 1.0f, 1.0f - ratio) > c_.clip ? weight : Vec{};
@@ -96,15 +107,15 @@ class ChunkLoss {
 
   // The critic's squared error.
   void value_loss(float* stats) const {
-    chunk_.gather(samples_.target, 1, s_.per_sample.from(kTarget));
-    if (c_.value_clip > 0) chunk_.gather(samples_.advantage, 1, s_.per_sample.from(kAdvantage));
+    chunk_.gather(batch_.target, 1, per_sample_.from(kTarget));
+    if (c_.value_clip > 0) chunk_.gather(batch_.advantage, 1, per_sample_.from(kAdvantage));
     Vec sum{};
     for (Index row = 0; row < chunk_.size; row += kLanes) {
-      const Vec weight = s_.per_sample.get(kActive, row) * c_.weight;
-      Vec error = s_.head.get(0, row) - s_.per_sample.get(kTarget, row);
+      const Vec weight = per_sample_.get(kActive, row) * c_.weight;
+      Vec error = s_.head.get(0, row) - per_sample_.get(kTarget, row);
       Vec grad = 2.0f * c_.value_coef * weight * error;
       if (c_.value_clip > 0) {
-        const Vec moved = error + s_.per_sample.get(kAdvantage, row);
+        const Vec moved = error + per_sample_.get(kAdvantage, row);
         const Vec clipped = error - (moved - clamp(moved, -c_.value_clip, c_.value_clip));
         const auto is_larger = clipped * clipped > error * error;
         grad = is_larger ? Vec{} : grad;

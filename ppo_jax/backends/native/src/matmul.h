@@ -1,92 +1,146 @@
-// This file holds the one matrix product that the forward pass and both halves of the backward pass use.
+// This file holds the one matrix product that all layers use, forward and backward.
 #pragma once
 
 #include "simd.h"
 
 // The product keeps a block of its result in registers. The build defines how many vectors wide it is.
-constexpr int kBlockRows = 6, kBlockVectors = BLOCK_VECTORS;
+constexpr int kBlockVectors = BLOCK_VECTORS;
 
-// A wide layer is multiplied in pieces, so that a piece of A stays in the L2 cache and one of B in L1.
-constexpr Index kCachedRows = 11 * kBlockRows;
-constexpr Index kCachedDepth = smaller(288, 33 * 1024 / (kBlockVectors * sizeof(Vec)));
+// Weights are stored in strips of a block's width, so that the product reads them in the order of memory.
+constexpr Index kStrip = kBlockVectors * kLanes;
 
-// A Product is `out = A * B`, or `out += A * B`, for A [rows, depth] and B [depth, vectors * kLanes].
-//
-// A is read one number at a time, so it may have any strides, and a transposed matrix needs no copy. The rows
-// of B and of `out` are read and written in whole vectors.
-struct Product {
-  Index rows, depth, vectors;
-  const float* a;
-  Index a_row_stride, a_depth_stride;
-  const float* b;
-  Index b_stride;
-  float* out;
-  Index out_stride;
-  bool adds;
+// Offsets are the places of a matrix's rows or columns. A table lets a convolution read patches in place.
+struct Offsets {
+  Index stride;
+  const int32_t* table = nullptr;
 
-  Product rows_from(Index first, Index most) const {
-    Product piece = *this;
-    piece.rows = smaller(most, rows - first);
-    piece.a += first * a_row_stride;
-    piece.out += first * out_stride;
-    return piece;
-  }
+  Index operator[](Index i) const { return table ? table[i] : i * stride; }
+};
 
-  Product depth_from(Index first, Index most) const {
-    Product piece = *this;
-    piece.depth = smaller(most, depth - first);
-    piece.a += first * a_depth_stride;
-    piece.b += first * b_stride;
-    piece.adds |= first > 0;
-    return piece;
+// The left factor is read one number at a time, so a transposed one needs no copy.
+struct Left {
+  const float* data;
+  Offsets rows, depth;
+
+  Left transposed() const { return {data, depth, rows}; }
+};
+
+// Returns where a vector of a row lies. In an ordinary matrix the strips follow each other.
+constexpr Index vector_offset(Index vector, Index strip_stride) {
+  return vector / kBlockVectors * strip_stride + vector % kBlockVectors * kLanes;
+}
+
+// The right factor is read in whole vectors.
+struct Right {
+  const float* data;
+  Index row_stride, strip_stride = kStrip;
+
+  const float* at(Index row, Index vector) const {
+    return data + row * row_stride + vector_offset(vector, strip_stride);
   }
 };
 
-// Computes blocks of kRows by kVectors down the result, from `row` on. Returns the first row that is left.
-template <int kRows, int kVectors>
-[[gnu::noinline]] Index multiply_blocks(const Product& product, Index row, Index vector) {
-  const Product p = product;  // a copy, which no store can change
-  for (; row + kRows <= p.rows; row += kRows) {
-    Vec sums[kRows][kVectors] = {};
-    const float* a = p.a + row * p.a_row_stride;
-    const float* b = p.b + vector * kLanes;
-    for (Index left = p.depth; left > 0; --left, a += p.a_depth_stride, b += p.b_stride) {
-#pragma GCC unroll 8
-      for (int i = 0; i < kRows; ++i) {
-#pragma GCC unroll 8
-        for (int v = 0; v < kVectors; ++v) sums[i][v] += a[i * p.a_row_stride] * load(b + v * kLanes);
-      }
+// The result is written in whole vectors. Where the product adds to it, they may overlap.
+struct Result {
+  float* data;
+  Offsets rows;
+  Index strip_stride = kStrip;
+  const int32_t* columns = nullptr;  // in place of strips
+
+  Index column(Index vector) const {
+    return columns ? columns[vector * kLanes] : vector_offset(vector, strip_stride);
+  }
+  float* at(Index row, Index vector) const { return data + rows[row] + column(vector); }
+};
+
+// A Product is `out = a * b + bias`, or `out += a * b`, for a [rows, depth] and b [depth, vectors * kLanes].
+//
+// The bits of a row of the result depend on that row of `a` alone, and not on its place among the others.
+struct Product {
+  Range rows;
+  Index depth;
+  Range vectors;  // they start on a strip
+  Left a;
+  Right b;
+  Result out;
+  bool adds;
+  const float* bias = nullptr;
+};
+
+// Computes blocks of kRows by kVectors down some rows, over a range of the depth. Returns the rows left.
+template <int kRows, int kVectors, bool kHasTable>
+[[gnu::noinline]] Range multiply_blocks(const Product& p, Range rows, Range depth, Index vector) {
+  alignas(64) static constexpr float kZeros[kStrip] = {};
+  const float* const bias = p.bias && depth.first == 0 ? p.bias + vector * kLanes : kZeros;
+  const bool adds = p.adds || depth.first > 0;
+  const float *const b_first = p.b.at(depth.first, vector), *const b_end = p.b.at(depth.end, vector);
+  const Index a_stride = p.a.depth.stride, b_stride = p.b.row_stride;
+  Index columns[kVectors];
+  for (int v = 0; v < kVectors; ++v) columns[v] = p.out.column(vector + v);
+
+  for (; rows.size() >= kRows; rows.first += kRows) {
+    Vec sums[kRows][kVectors];
+    const float* a[kRows];
+#pragma GCC unroll 16
+    for (int i = 0; i < kRows; ++i) {
+      a[i] = p.a.data + p.a.rows[rows.first + i];
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) sums[i][v] = load(bias + v * kLanes);
     }
-    float* out = p.out + row * p.out_stride + vector * kLanes;
-#pragma GCC unroll 8
-    for (int i = 0; i < kRows; ++i, out += p.out_stride) {
-#pragma GCC unroll 8
+    const int32_t* table = kHasTable ? p.a.depth.table + depth.first : nullptr;
+    Index k = depth.first * a_stride;
+    const float* b = b_first;
+    do {
+      if constexpr (kHasTable) k = *table++;
+#pragma GCC unroll 16
+      for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+        for (int v = 0; v < kVectors; ++v) sums[i][v] += a[i][k] * load(b + v * kLanes);
+      }
+      k += a_stride, b += b_stride;
+    } while (b != b_end);
+#pragma GCC unroll 16
+    for (int i = 0; i < kRows; ++i) {
+      float* out = p.out.data + p.out.rows[rows.first + i];
+#pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
-        store(out + v * kLanes, p.adds ? load(out + v * kLanes) + sums[i][v] : sums[i][v]);
+        store(out + columns[v], adds ? load(out + columns[v]) + sums[i][v] : sums[i][v]);
       }
     }
   }
-  return row;
+  return rows;
 }
 
 // Computes the result from `vector` on, in blocks that are as large as what is left allows.
-template <int kVectors>
-void multiply_columns(const Product& p, Index vector) {
-  for (; vector + kVectors <= p.vectors; vector += kVectors) {
-    Index row = multiply_blocks<kBlockRows, kVectors>(p, 0, vector);
-    if (p.rows - row == 5) row = multiply_blocks<5, kVectors>(p, row, vector);
-    if (p.rows - row >= 4) row = multiply_blocks<4, kVectors>(p, row, vector);
-    if (p.rows - row >= 2) row = multiply_blocks<2, kVectors>(p, row, vector);
-    if (p.rows - row >= 1) multiply_blocks<1, kVectors>(p, row, vector);
+template <int kVectors, bool kHasTable>
+void multiply_columns(const Product& p, Range rows, Range depth, Index vector) {
+  constexpr int kRows = kVectors > 1 ? 6 : 10;  // enough sums to hide the latency of a multiply-add
+  for (; vector + kVectors <= p.vectors.end; vector += kVectors) {
+    // Two rows alone would be slow, so the last eight are taken as two blocks of four.
+    const Index kept = kRows == 6 && rows.size() > 6 && rows.size() % 6 == 2 ? 8 : 0;
+    Range left{rows.first, rows.end - kept};
+    if (left.size() >= kRows) left = multiply_blocks<kRows, kVectors, kHasTable>(p, left, depth, vector);
+    left.end = rows.end;
+    if (left.size() >= 4) left = multiply_blocks<4, kVectors, kHasTable>(p, left, depth, vector);
+    if (left.size() >= 2) left = multiply_blocks<2, kVectors, kHasTable>(p, left, depth, vector);
+    if (left.size() >= 1) multiply_blocks<1, kVectors, kHasTable>(p, left, depth, vector);
   }
-  if constexpr (kVectors > 1) multiply_columns<kVectors / 2>(p, vector);
+  if constexpr (kVectors > 1) multiply_columns<kVectors / 2, kHasTable>(p, rows, depth, vector);
 }
 
+// A large product is taken in pieces, so that a piece of `a` stays in the L2 cache and one of `b` in L1.
 [[gnu::noinline]] inline void multiply(const Product& p) {
-  const Index depth = divide_up(p.depth, divide_up(p.depth, kCachedDepth));  // in equal pieces
-  for (Index k = 0; k < p.depth; k += depth) {
-    for (Index row = 0; row < p.rows; row += kCachedRows) {
-      multiply_columns<kBlockVectors>(p.depth_from(k, depth).rows_from(row, kCachedRows), 0);
+  constexpr Index kCachedRows = 120, kCachedDepth = smaller(288, 33 * 1024 / (kStrip * sizeof(float)));
+  const Index step = p.depth <= kCachedDepth ? p.depth : divide_up(p.depth, divide_up(p.depth, kCachedDepth));
+  for (Index k = 0; k < p.depth; k += step) {
+    const Range depth{k, smaller(k + step, p.depth)};
+    for (Index row = p.rows.first, end; row < p.rows.end; row = end) {
+      end = p.rows.end - row < kCachedRows * 3 / 2 ? p.rows.end : row + kCachedRows;
+      if (p.a.depth.table) {
+        multiply_columns<kBlockVectors, true>(p, {row, end}, depth, p.vectors.first);
+      } else {
+        multiply_columns<kBlockVectors, false>(p, {row, end}, depth, p.vectors.first);
+      }
     }
   }
 }

@@ -1,54 +1,158 @@
-// This file holds the description of an MLP policy. `layout.py` writes it, as one array of integers.
+// This file holds the description of a network's stages. `layout.py` writes it, as one array of integers.
+//
+// A vector holds neighbouring units of one sample, so widths are padded to whole vectors, with zeros.
 #pragma once
 
 #include "simd.h"
 
+// A List is items that lie elsewhere in the same array.
+template <class Item>
+struct List {
+  Index offset, size;
+
+  const Item* begin() const { return reinterpret_cast<const Item*>(&offset + offset); }
+  const Item* end() const { return begin() + size; }
+  const Item& operator[](Index i) const { return begin()[i]; }
+};
+
+// A Matrix is parameters [rows, groups * width]. `weights.h` says how they are packed.
+struct Matrix {
+  Index rows, groups, width;  // each group, such as a gate, is padded by itself
+  Index is_head;
+  Index flat_at, at;    // where it starts among the flat parameters, and among the packed ones
+  Index transposed_at;  // where its transpose starts, or -1 if no gradient flows back through it
+
+  Index vectors() const { return groups * divide_up(width, kLanes); }
+};
+
+// A Tensor is an array [samples, width] in a chunk's memory, or a wave's.
+struct Tensor {
+  Index width, stride;
+  Index at, grad_at;  // where it and its gradient start, in floats for each sample; -1 for none
+
+  Index vectors() const { return divide_up(width, kLanes); }
+};
+
+// What the backward pass does with the gradient of a term's input.
+enum class Flow : Index { kStops, kSets, kAdds };
+
+// A Term is one input of a layer, with its rows of the layer's kernel.
+struct Term {
+  Tensor input;
+  Matrix weights;
+  Index choices;  // if not 0, each column of the input picks one of so many rows
+  Flow flow;
+};
+
+// An Affine is a bias plus the sum of its terms.
+struct Affine {
+  List<Term> terms;
+  Matrix bias;
+};
+
 enum class Activation : Index { kTanh, kRelu, kElu, kSwish };
 
-// A Layer is a dense layer, and where its parameters are in the flat vector.
-struct Layer {
-  Index inputs, outputs;
-  // The bias, and then the kernel. Together they are a matrix [1 + inputs, outputs], whose first input is 1.
-  Index dense_at;
-  // The layer norm's bias, and then its scale; or -1.
-  Index norm_at;
-
-  bool has_norm() const { return norm_at >= 0; }
-};
-
-// A Body is the hidden layers below a head. There may be none.
-struct Body {
-  const Layer* layers;
-  Index depth;
-
-  const Layer& operator[](Index i) const { return layers[i]; }
-  const Layer* end() const { return layers + depth; }
-  // The layer that reads the features.
-  const Layer& first(const Layer& head) const { return depth ? *layers : head; }
-};
-
-// A Network is an actor and a critic. In the array, the layers of both bodies and the branches follow it.
-struct Network {
-  Index params;                     // the length of the flat vector
-  Index actor_depth, critic_depth;  // the hidden layers in each body
-  Index widest;                     // of the hidden layers and the heads
+struct Dense {
+  Affine affine;
+  Tensor output;
   Activation activation;
-  Index shared;  // whether the two bodies are one
-  Index branches, continuous;
-  Index log_std_at;
-  Layer actor_head, critic_head;
+  Tensor slope;         // of swish, whose output does not give it
+  List<Matrix> norm;    // a layer norm's bias and scale, or nothing
+  Tensor standardized;  // what that has made of the sums
+  Tensor inverse_std;
+};
 
-  Body actor_body() const { return {reinterpret_cast<const Layer*>(this + 1), actor_depth}; }
-  Body critic_body() const { return {actor_body().end(), critic_depth}; }
-  Index deepest() const { return actor_depth > critic_depth ? actor_depth : critic_depth; }
-  Index choices(Index branch) const { return reinterpret_cast<const Index*>(critic_body().end())[branch]; }
+enum class Cell : Index { kGru, kLstm, kMinGru };
 
-  // With two bodies, the flat vector holds the actor's layers, the critic's from here on, and then log_std.
-  Index critic_at() const { return critic_body().first(critic_head).dense_at; }
+struct Memory {
+  Cell cell;
+  Index column;  // where its state starts among the policy's memory
+  Affine affine;
+  List<Matrix> recurrent;  // the kernel that reads the previous output, if there is one
+  Tensor gates, from_hidden, output;
+  Tensor states[2];  // the output and an LSTM's cell before each step. They have one more step than the rest.
+  Tensor squashed_cell;
+};
 
+// An Input is copied into a chunk from some columns of the features, or from an encoder's output.
+struct Input {
+  Index encoder;  // -1 for the features
+  Index column;
+  Tensor tensor;
+};
+
+// A Map is an array [images, height, width, channels]. Zeros surround each image for padded convolutions.
+struct Map {
+  Index height, width, channels, border;
+  Index stride;    // from one image to the next
+  Index at;        // in a wave's memory, in floats for each image
+  Index local_at;  // in a thread's
+
+  Index pixels() const { return height * width; }
+  Index line() const { return width * channels; }
+  Index offset(Index image, Index y, Index x = 0) const {
+    return image * stride + ((y + border) * (width + 2 * border) + x + border) * channels;
+  }
+};
+
+enum class ImageOp : Index { kConv, kMaxPool, kRelu };
+
+// Image layer i writes map i + 1.
+struct ImageLayer {
+  ImageOp op;
+  Index skip;                       // a map that is added to a convolution, or -1
+  Index window, stride, top, left;  // the last two are the padding
+  Index relu;
+  List<Matrix> params;  // a convolution's kernel and bias
+};
+
+// An Encoder gives a vector for each sample. One that has no layers is the user's, and XLA computes it.
+struct Encoder {
+  Index argument;  // its images or its output, among the call's last arguments
+  Index is_bytes;
+  List<ImageLayer> layers;
+  List<Map> maps;
+  List<Matrix> dense;  // the kernel and the bias
+  Tensor flat;         // the last map
+  Tensor output;
+  Index group;          // the images that a thread takes at once
+  Index local_floats;   // for each of them
+  Index multiply_adds;  // of the convolutions, for each
+  Range conv_params;
+};
+
+struct Body {
+  List<Input> inputs;
+  List<Dense> layers;
+  List<Memory> memory;  // one or none
+  Range encoders;
+  Index multiply_adds;  // for each sample, without the encoders
+  Range params;         // with those of its heads, and without the encoders'
+};
+
+// The first lines of a chunk's panels. See `distribution.h` and `loss.h`.
+struct Panels {
+  Index head, head_grad, shift, shift_grad, mask, discrete, continuous, noise, log_probs, per_sample;
+};
+
+struct Network {
+  Index packed_size, transposed_size;
+  List<Matrix> matrices;
+  List<Encoder> encoders;
+  List<Body> bodies;
+  Index is_joint;  // whether the critic needs the actor's body, so that the two cannot run apart
+  Affine actor_head, critic_head;
+  List<Affine> log_std_head;  // one or none
+  Matrix log_std;
+  List<Index> branches;
+  Index squash;
+  Panels panels;
+  Index chunk_floats;                     // for each sample
+  Index forward_floats, backward_floats;  // of a wave, for each sample
+
+  const Body& actor() const { return bodies[0]; }
+  const Body& critic() const { return bodies[bodies.size - 1]; }
   // The actor's outputs are the logits, and then the means.
-  Index logits() const { return actor_head.outputs - continuous; }
-  // The actor's features are the first of the critic's.
-  Index actor_features() const { return actor_body().first(actor_head).inputs; }
-  Index critic_features() const { return critic_body().first(critic_head).inputs; }
+  Index continuous() const { return log_std.width; }
+  Index logits() const { return actor_head.bias.width - continuous(); }
 };

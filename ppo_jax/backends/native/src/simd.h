@@ -20,6 +20,20 @@ constexpr Index larger(Index a, Index b) { return a > b ? a : b; }
 constexpr Index divide_up(Index size, Index unit) { return (size + unit - 1) / unit; }
 constexpr Index round_up(Index size, Index unit) { return divide_up(size, unit) * unit; }
 
+struct Range {
+  Index first, end;
+
+  Index size() const { return end - first; }
+  // Returns one of `count` pieces, which are as equal as can be.
+  Range piece(Index number, Index count) const {
+    return {first + size() * number / count, first + size() * (number + 1) / count};
+  }
+  // Returns one of the pieces of this length, of which the last may be shorter.
+  Range cut(Index number, Index length) const {
+    return {first + number * length, smaller(first + (number + 1) * length, end)};
+  }
+};
+
 inline Vec broadcast(float x) { return x - Vec{}; }
 
 inline Vec load(const float* source) {
@@ -34,8 +48,11 @@ inline void store(float* target, Vec x) {
   *reinterpret_cast<Unaligned*>(target) = x;
 }
 
+inline void add_to(float* target, Vec x) { store(target, load(target) + x); }
+
 inline Vec at_least(Vec x, Vec low) { return low > x ? low : x; }
 inline Vec at_most(Vec x, Vec high) { return high < x ? high : x; }
+inline Vec relu(Vec x) { return at_least(x, Vec{}); }
 inline Vec clamp(Vec x, float low, float high) {
   return at_most(at_least(x, broadcast(low)), broadcast(high));
 }
@@ -51,6 +68,16 @@ inline Vec shuffle(Vec a, Vec b) {
 }
 
 using EachLane = std::make_integer_sequence<int, kLanes>;
+
+template <int... kLane>
+inline IntVec lane_numbers(std::integer_sequence<int, kLane...>) {
+  return IntVec{kLane...};
+}
+
+// Returns x with zeros from lane `count` on.
+inline Vec first_lanes(Vec x, Index count) {
+  return lane_numbers(EachLane{}) < static_cast<int32_t>(count) ? x : Vec{};
+}
 
 template <int kBit, int... kLane>
 inline Vec flip_lane_bit(Vec x, std::integer_sequence<int, kLane...>) {
@@ -70,6 +97,18 @@ inline void swap_lanes(Vec& a, Vec& b, std::integer_sequence<int, kLane...>) {
   const Vec first = shuffle<(kLane & kBit ? kLanes + kLane - kBit : kLane)...>(a, b);
   b = shuffle<(kLane & kBit ? kLanes + kLane : kLane + kBit)...>(a, b);
   a = first;
+}
+
+// Returns the sum of the lanes of each vector. It overwrites them.
+template <int kBit = kLanes / 2>
+[[gnu::always_inline]] inline Vec sum_each(Vec (&vectors)[kLanes]) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kBit; ++i) {
+    swap_lanes<kBit>(vectors[i], vectors[i + kBit], EachLane{});
+    vectors[i] += vectors[i + kBit];
+  }
+  if constexpr (kBit > 1) return sum_each<kBit / 2>(vectors);
+  return vectors[0];
 }
 
 // Transposes a square matrix, by exchanging each bit of the row's index with that of the lane's.
@@ -147,3 +186,6 @@ inline Vec tanh(Vec x) {
       1.0f + s * (0.467801239f + s * (0.0261748007f + s * (3.41571724e-4f + s * 8.54768637e-7f)));
   return x * above / below;
 }
+
+// Its error is that of tanh, and so is large beside a result near 0, which a gate can afford.
+inline Vec sigmoid(Vec x) { return 0.5f + 0.5f * tanh(0.5f * x); }
