@@ -16,6 +16,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -169,6 +170,11 @@ def compile_for(gpu: Gpu, function: Callable[..., Any], *arguments: Any) -> Figu
     return Figures(count_launches(compiled.as_text()), shared, held + memory.temp_size_in_bytes)
 
 
+def _as_on_a_gpu() -> AbstractContextManager[Any]:
+    """Returns a context in which ppo_jax takes the branches that it takes on a GPU."""
+    return mock.patch.object(jax, "default_backend", return_value="gpu")
+
+
 def measure(gpu: Gpu, workload: str, kernels: str, overrides: Sequence[str]) -> tuple[str, Figures]:
     """Compiles what the trainer would dispatch on this GPU. Also returns the form that the kernels take."""
     devices.use_cpu()
@@ -178,7 +184,7 @@ def measure(gpu: Gpu, workload: str, kernels: str, overrides: Sequence[str]) -> 
     env = open_env(EnvSource(), config)
     if not isinstance(env, JaxTrainingEnv):
         raise UsageError(f"{config.env.id} steps on the host, so no one program trains it. Name a JAX env.")
-    with mock.patch.object(jax, "default_backend", return_value="gpu"):
+    with _as_on_a_gpu():
         unroll = devices.unroll(config, env.step_operations)
     setup = build_training(env, ResumePlan(config.model_copy(update={"unroll": unroll})))
     learners, forms = {}, set()
@@ -193,7 +199,8 @@ def measure(gpu: Gpu, workload: str, kernels: str, overrides: Sequence[str]) -> 
     ppo = dataclasses.replace(setup.ppo, learners=learners)
     state = jax.eval_shape(functools.partial(ppo.init_with_envs, env.vector), np.uint32(0), setup.traced)
     advance = functools.partial(ppo.advance, env.vector)
-    return "+".join(sorted(forms)), compile_for(gpu, advance, state, setup.traced, np.int32(1))
+    with _as_on_a_gpu():
+        return "+".join(sorted(forms)), compile_for(gpu, advance, state, setup.traced, np.int32(1))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -232,7 +239,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     ]
     if left_out := [name for name in args.workloads if name not in dict(programs)]:
         parser.error(
-            f"the fused kernels cannot run {left_out[0]}. Add xla to --kernels, or leave it out of --workloads."
+            f"the fused kernels cannot run {left_out[0]}. Add xla to --kernels, or leave that workload out."
         )
     header = ["workload", "GPU", "kernels", "launches", "shared memory", "peak memory"]
     print(f"jax {jax.__version__}. A count of launches is not a speed.\n\n{common.table(header, [])}")
