@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from ppo_jax.policy.encoders import RELU_INIT, MakeEncoder, encode
 from ppo_jax.policy.preprocessing import Features
-from ppo_jax.policy.recurrent import Memory, state_size
+from ppo_jax.policy.recurrent import Memory, remember, state_size
 from ppo_jax.policy.stages import Body, Stages
 
 ACTIVATIONS = {"tanh": jnp.tanh, "relu": nn.relu, "elu": nn.elu, "swish": nn.swish}
@@ -84,19 +84,20 @@ class ActorCritic(nn.Module):
             memory: `[batch, memory size]`, before the first step.
             ended: For sequences, bool `[length, batch]`: the memory is cleared after these steps.
         """
-        stages, outputs, next_states, remembered = self.stages, [], list[jax.Array](), None
-        for body in stages.bodies:
-            x = DenseLayers(stages, body, self.encoder, self.dtype, name=body.name)(features, remembered)
-            if body.memory:
-                size = state_size(body.memory)
-                state = memory[:, len(next_states) * size : (len(next_states) + 1) * size]
-                remembered, state = Memory(body.memory, self.dtype, name=f"{body.name}_memory")(
-                    x, state, ended
-                )
-                remembered = remembered.astype(x.dtype)
-                next_states.append(state)
-                x = jnp.concatenate([x, remembered], 1)
-            outputs.append(x)
+        stages = self.stages
+
+        def dense_layers(body: Body, actor_memory: jax.Array | None = None) -> jax.Array:
+            return DenseLayers(stages, body, self.encoder, self.dtype, name=body.name)(features, actor_memory)
+
+        # The bodies with a memory come first. A critic without one may read the actor's.
+        memories = [Memory(x.memory, self.dtype, name=f"{x.name}_memory") for x in stages.bodies if x.memory]
+        inputs = [dense_layers(body) for body in stages.bodies[: len(memories)]]
+        outputs, next_states, remembered = [], [], None
+        for x, (output, state) in zip(inputs, remember(memories, inputs, memory, ended), strict=True):
+            remembered = output.astype(x.dtype)
+            outputs.append(jnp.concatenate([x, remembered], 1))
+            next_states.append(state)
+        outputs += [dense_layers(body, remembered) for body in stages.bodies[len(memories) :]]
         actor, critic = outputs[0], outputs[-1]
         init = nn.initializers.constant(self.log_std_init)
         log_std = self.param("log_std", init, (stages.continuous_size,), jnp.float32)

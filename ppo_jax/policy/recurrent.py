@@ -1,6 +1,6 @@
 """This module holds the recurrent cells, which run over one step or over sequences."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -8,6 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from ppo_jax.config.schema import MemoryConfig
+from ppo_jax.policy import sequences
+from ppo_jax.policy.sequences import Gates
+from ppo_jax.utils import devices
 
 _FORGET_BIAS = 1.0  # a new cell leans towards keeping its state, so that early gradients reach further back
 
@@ -50,7 +53,7 @@ def mingru(from_input: jax.Array, from_hidden: jax.Array | None, state: jax.Arra
 class Cell(NamedTuple):
     """A Cell is one kind of recurrent cell, with its widths in multiples of `memory.size`."""
 
-    step: Callable[[jax.Array, Any, jax.Array], jax.Array]
+    step: sequences.Step
     gates: int
     states: int
     reads_output: bool = True  # whether its gates read the previous output, through a kernel of their own
@@ -75,31 +78,50 @@ class Memory(nn.Module):
     dtype: Any
 
     @nn.compact
+    def gates(self, x: jax.Array, ended: jax.Array | None) -> Gates:
+        """Returns what the gates read. The input's part is one large product for all steps."""
+        cell, size = CELLS[self.config.cell], self.config.size
+        from_input = nn.Dense(cell.gates * size, dtype=self.dtype, name="input")(x).astype(jnp.float32)
+        if ended is not None:
+            from_input = from_input.reshape(*ended.shape, cell.gates * size)
+        if not cell.reads_output:
+            return Gates(from_input, None)
+        kernel = self.param("kernel", nn.initializers.orthogonal(), (size, cell.gates * size))
+        return Gates(from_input, kernel.astype(self.dtype))
+
     def __call__(
         self, x: jax.Array, state: jax.Array, ended: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
         """Returns the outputs `[rows, size]` and the last state. The arguments are as for `ActorCritic`."""
-        (cell, gates, _, reads_output), size = CELLS[self.config.cell], self.config.size
-        # The input's projection onto the gates is one large product for all steps, outside the loop.
-        from_input = nn.Dense(gates * size, dtype=self.dtype, name="input")(x).astype(jnp.float32)
-        if reads_output:
-            kernel = self.param("kernel", nn.initializers.orthogonal(), (size, gates * size))
-            kernel = kernel.astype(self.dtype)
+        step, size, gates = CELLS[self.config.cell].step, self.config.size, self.gates(x, ended)
+        if ended is not None:
+            return sequences.run(step, size, gates, state, ended)
+        state = step(gates.from_input, gates.from_hidden(state), state)
+        return state[:, :size], state
 
-        def advance(state: jax.Array, from_input: jax.Array) -> jax.Array:
-            if not reads_output:
-                return cell(from_input, None, state)
-            output = state[:, :size].astype(self.dtype)
-            return cell(from_input, jnp.matmul(output, kernel, preferred_element_type=jnp.float32), state)
 
-        if ended is None:
-            state = advance(state, from_input)
-            return state[:, :size], state
+def remember(
+    layers: Sequence[Memory], inputs: Sequence[jax.Array], memory: jax.Array, ended: jax.Array | None
+) -> list[tuple[jax.Array, jax.Array]]:
+    """Calls each of a network's recurrent layers, and returns their results.
 
-        def step(state: jax.Array, inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            step_input, step_ended = inputs
-            state = advance(state, step_input)
-            return jnp.where(step_ended[:, None], 0.0, state), state[:, :size]
+    Args:
+        layers: They have one config, and their states lie side by side in `memory`.
+        inputs: For each, `[rows, width]`.
+        memory, ended: As for `ActorCritic`.
+    """
+    if not layers:
+        return []
+    config = layers[0].config
+    width = state_size(config)
+    states = [memory[:, i * width : (i + 1) * width] for i in range(len(layers))]
+    if ended is None or not devices.is_gpu():
+        return [layer(x, state, ended) for layer, x, state in zip(layers, inputs, states, strict=True)]
 
-        state, outputs = jax.lax.scan(step, state, (from_input.reshape(*ended.shape, gates * size), ended))
-        return outputs.reshape(ended.size, size), state
+    def run(gates: Gates, state: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return sequences.run_unrolled(CELLS[config.cell].step, config.size, gates, state, ended)
+
+    # Stacked, the actor's and the critic's layers share each launch.
+    gates = [layer.gates(x, ended) for layer, x in zip(layers, inputs, strict=True)]
+    stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), *gates)
+    return list(zip(*jax.vmap(run)(stacked, jnp.stack(states)), strict=True))
