@@ -18,6 +18,7 @@ MIN_STEPS = 16  # a relation is not tested on fewer transitions
 _MAX_TERMS = 3  # besides the constant
 _MAX_RELATIVE_ERROR = 0.24  # a relation is kept if its error is below this share of its target's scale
 _RELATIVE_TOLERANCE = 0.1  # the share of a prediction that is allowed on top of that error
+_ROUNDING = 2.0**-8  # a few times the error of float16, in which a model stores its sample of transitions
 
 
 def stack_views(before: np.ndarray, after: np.ndarray, time_factor: float = 1.0) -> np.ndarray:
@@ -121,6 +122,11 @@ def _fit(
         return None
     # Each term's values, less their projection on the constant and on the terms chosen so far.
     orthogonal = term_values[:, ::2] - term_values[:, ::2].mean(1, keepdims=True)
+    # A term that adds only rounding would get a huge weight, and fail on a recording that is not so rounded.
+    # Values are rounded on the scale of their feature, which is 1 here, and changes on their own scale.
+    least_scale = [0 if term[0][0] == CHANGE else 1 for term in terms]
+    scales = np.maximum(np.sqrt(np.mean(term_values**2, 1)), least_scale)
+    rounding = _ROUNDING * scales * np.sqrt(orthogonal.shape[1])
     chosen: list[int] = []
     for _ in range(_MAX_TERMS + 1):
         x = np.vstack([np.ones(len(y)), term_values[chosen]])
@@ -129,10 +135,10 @@ def _fit(
         error = 2 * np.quantile(np.abs(residual[1::2]), 0.9) + 2e-3 * np.sqrt(np.mean(y**2))
         if best is None or error < 0.6 * best.error:
             best = DynamicsRelation(target, ((), *(terms[k] for k in chosen)), weights, float(error))
-        if not terms:
+        norms = np.linalg.norm(orthogonal, axis=1)
+        if not len(usable := np.flatnonzero(norms > rounding)):
             break
-        norms = np.linalg.norm(orthogonal, axis=1) + 1e-6
-        chosen.append(int(np.argmax(np.abs(orthogonal @ residual[::2]) / norms)))
+        chosen.append(int(usable[np.argmax(np.abs(orthogonal[usable] @ residual[::2]) / norms[usable])]))
         direction = orthogonal[chosen[-1]] / norms[chosen[-1]]
         orthogonal = orthogonal - np.outer(orthogonal @ direction, direction)
     assert best

@@ -2,17 +2,21 @@
 
 import functools
 import json
+from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
 
 import ppo_jax as pj
+from ppo_jax.diagnose import dynamics
 from ppo_jax.diagnose.__main__ import main
 from ppo_jax.diagnose.causes import image_causes
 from ppo_jax.diagnose.observations import observation_causes
 from ppo_jax.export import statistics
 from tests import gymnasium_envs
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @functools.cache
@@ -40,14 +44,15 @@ def diagnose(capsys):
 
 @pytest.fixture
 def deploy(tmp_path, diagnose):
-    def run(run, env, fault=lambda obs: obs, steps=600, sample=False):
-        policy, obs, recorded = pj.load_policy(run), env.reset(seed=steps)[0], []
+    def run(source, env, fault=lambda obs: obs, steps=600, sample=False):
+        model = source / "policy.onnx" if source.is_dir() else source
+        policy, obs, recorded = pj.load_policy(model), env.reset(seed=steps)[0], []
         for _ in range(steps):
             recorded.append(fault(obs))
             obs, _, terminated, truncated, _ = env.step(policy(recorded[-1], sample=sample))
             obs = env.reset()[0] if terminated or truncated else obs
         np.savetxt(tmp_path / "seen.csv", recorded, "%.6g", ",")
-        return diagnose(run / "policy.onnx", "--observations", tmp_path / "seen.csv")
+        return diagnose(model, "--observations", tmp_path / "seen.csv")
 
     return run
 
@@ -62,6 +67,20 @@ def test_a_correct_deployment_raises_no_alarm(forager_run, cartpole_run, deploy,
     assert deploy(cartpole_run, cartpole(), steps=steps, sample=sample) == []
 
 
+def test_no_relation_rests_on_the_rounding_of_the_stored_sample():
+    """Like the forager's berry: a direction and a distance, which are all 0 while it is carried."""
+    rng = np.random.default_rng(0)
+    carried, angle, distance = rng.random(512) < 0.5, rng.uniform(0, 7, 512), rng.uniform(1, 9, 512)
+    seen = ~carried[:, None] * np.stack([np.cos(angle), np.sin(angle), distance], 1)
+    exact = np.c_[seen, carried] / np.c_[seen, carried].std(0)
+    stored = np.float16(exact - exact.mean(0)) + exact.mean(0)
+    relations = dynamics.fit_relations(stored, stored)
+    assert relations
+    for relation in relations:
+        assert np.abs(relation.weights).max() < 100
+        assert (relation.residual(dynamics.stack_views(exact, exact)) < 1).all()
+
+
 @pytest.mark.parametrize("factor", [0.5, 2])
 def test_a_wrong_time_step(forager_run, deploy, factor):
     (finding,) = deploy(forager_run, forager(0.1 * factor))
@@ -70,9 +89,10 @@ def test_a_wrong_time_step(forager_run, deploy, factor):
 
 
 @pytest.mark.parametrize(("i", "j"), [(0, 1), (0, 3), (1, 4), (2, 5), (6, 7)])
-def test_two_features_swapped(forager_run, deploy, i, j):
+def test_two_features_swapped(deploy, i, j):
+    """The model is stored: what a swap shows depends on the policy, and so on the CPU that trained it."""
     order = [{i: j, j: i}.get(k, k) for k in range(8)]
-    findings = deploy(forager_run, forager(), lambda obs: obs[order])
+    findings = deploy(FIXTURES / "forager.onnx", forager(), lambda obs: obs[order])
     assert causes(findings) == [("swapped", f"obs[{i}]", f"obs[{j}]")]
 
 
