@@ -13,7 +13,7 @@ from ppo_jax import TimeStep
 from ppo_jax.envs.classic.cartpole import CartPole
 
 _SHAPE = (84, 84, 4)
-_LIMITS = np.float32([2.4, 3.0, 0.21, 3.5])  # of the place, the speed, the angle and its rate
+_LIMITS = np.array([2.4, 3.0, 0.21, 3.5], np.float32)  # of the place, the speed, the angle and its rate
 
 
 def _drawn(state: Any, time_step: TimeStep) -> tuple[Any, TimeStep]:
@@ -23,7 +23,7 @@ def _drawn(state: Any, time_step: TimeStep) -> tuple[Any, TimeStep]:
 
 
 class PixelCartPole(CartPole):
-    observation_space = Box(0, 255, _SHAPE, np.uint8)
+    observation_space: Box[Any] = Box(0, 255, _SHAPE, np.uint8)
 
     def reset(self, key: jax.Array, params: Mapping[str, Any]) -> tuple[Any, TimeStep]:
         return _drawn(*super().reset(key, params))

@@ -66,14 +66,15 @@ def _scan(
         probe: Zeros `[length, batch, gates]` to add to each step's product, which get its gradient.
     """
 
-    def advance(state: jax.Array, inputs: Any) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    def advance(state: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
         from_input, step_ended, step_probe = inputs
         from_hidden = gates.from_hidden(state)
         following = step(from_input, from_hidden if probe is None else from_hidden + step_probe, state)
         return jnp.where(step_ended[:, None], 0.0, following), (following[:, :size], state[:, :size])
 
-    state, (outputs, previous) = jax.lax.scan(advance, state, (gates.from_input, ended, probe), unroll=unroll)
-    return (outputs.reshape(ended.size, size), state), previous.reshape(ended.size, size)
+    state, stacked = jax.lax.scan(advance, state, (gates.from_input, ended, probe), unroll=unroll)
+    outputs, previous = (x.reshape(ended.size, size) for x in stacked)
+    return (outputs, state), previous
 
 
 def _forward(step: Step, size: int, gates: Gates, state: jax.Array, ended: jax.Array) -> tuple[Any, Any]:

@@ -50,3 +50,19 @@ def test_the_command_fails_past_either_limit(monkeypatch, capsys, launches, shar
     monkeypatch.setattr(gpu_compile.common, "in_fresh_process", lambda *_: ("resident", figures))
     assert gpu_compile.main(["--gpus", "4090", "--max-launches", "500"]) == (1 if complaint else 0)
     assert (complaint or "") in capsys.readouterr().err
+
+
+def test_images_and_memory_are_compiled_with_xla_alone(monkeypatch, capsys):
+    compiled = []
+
+    def measure(_, gpu, workload, kernels, overrides):
+        compiled.append((workload, kernels))
+        return kernels, gpu_compile.Figures(1, 0, 0)
+
+    monkeypatch.setattr(gpu_compile, "has_gpu_compiler", lambda: True)
+    monkeypatch.setattr(gpu_compile.common, "in_fresh_process", measure)
+    assert gpu_compile.main(["--gpus", "h100", "--workloads", "wide,image,recurrent"]) == 0
+    assert compiled == [("wide", "fused"), ("wide", "xla"), ("image", "xla"), ("recurrent", "xla")]
+    with pytest.raises(SystemExit):
+        gpu_compile.main(["--workloads", "image", "--kernels", "fused"])
+    assert "the fused kernels cannot run image" in capsys.readouterr().err
