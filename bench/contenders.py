@@ -37,7 +37,7 @@ def _use_cache(folder: str) -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
 
 
-def _timed(advance: Callable[[int], object], batch: int, seconds: float) -> float:
+def timed(advance: Callable[[int], object], batch: int, seconds: float) -> float:
     """Steps a second of `advance(iterations)`, which must have run once, in calls as long as possible."""
     count, done, began = 1, 0, time.perf_counter()
     while (spent := time.perf_counter() - began) < seconds:
@@ -143,7 +143,7 @@ def rejax(work: Workload, seconds: float, patience: float, cache: str) -> Figure
     figures: Figures = {"start_seconds": time.perf_counter() - began}
     advance(1)
     advance(1)  # its first state is weakly typed, so this may compile again
-    figures |= {"steps_per_second": _timed(advance, work.batch, seconds), **peak_memory()}
+    figures |= {"steps_per_second": timed(advance, work.batch, seconds), **peak_memory()}
     if patience:
         state, limit = first, algo.env_params.max_steps_in_episode
         play = jax.jit(
@@ -193,7 +193,7 @@ def sb3(work: Workload, seconds: float, patience: float, cache: str, vec_env: An
     model = make_model()
     figures: Figures = {"start_seconds": time.perf_counter() - began}
     advance(1)
-    figures |= {"steps_per_second": _timed(advance, work.batch, seconds), **peak_memory()}
+    figures |= {"steps_per_second": timed(advance, work.batch, seconds), **peak_memory()}
     if patience:
         model = make_model()
         figures["seconds_to_target"] = _until_target(advance, score, work, patience)
@@ -232,7 +232,7 @@ def rollout_share(work: Workload, cache: str) -> float:
     speeds = []
     for advance in (lambda count: collect(carry, count), program.advance):
         jax.block_until_ready(advance(1))
-        speeds.append(_timed(lambda count, go=advance: jax.block_until_ready(go(count)), work.batch, 1.0))  # type: ignore[misc]
+        speeds.append(timed(lambda count, go=advance: jax.block_until_ready(go(count)), work.batch, 1.0))  # type: ignore[misc]
     return speeds[1] / speeds[0]
 
 
@@ -243,10 +243,15 @@ def arithmetic_limit() -> float:
 
     size, dtype = (2048, jnp.float32) if jax.default_backend() == "cpu" else (8192, jnp.bfloat16)
     x, product = jax.random.normal(jax.random.key(0), (size, size), dtype), jax.jit(jnp.matmul)
+    return product_rate(lambda: product(x, x).block_until_ready(), size)
+
+
+def product_rate(multiply: Callable[[], object], size: int) -> float:
+    """FLOP/s in the fastest of some products of two square matrices."""
     seconds = []
     for _ in range(12):
         began = time.perf_counter()
-        product(x, x).block_until_ready()
+        multiply()
         seconds.append(time.perf_counter() - began)
     return 2 * size**3 / min(seconds)
 
