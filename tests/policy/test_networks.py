@@ -5,6 +5,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.ndimage
+import scipy.signal
 from gymnasium.spaces import Box, Dict, Discrete
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -59,6 +61,40 @@ def test_the_cnn_fits_the_image(shape, cnn, expected):
     assert kernels(make(Box(0, 255, shape, np.uint8), cnn=cnn), "actor.cnn_0") == expected
 
 
+def test_the_resnet_is_impalas():
+    policy, rng = make(Box(0, 255, (19, 23, 3), np.uint8), cnn="resnet", hidden=[]), np.random.default_rng(0)
+    weights, obs = random_weights(policy, rng), random_obs(policy.spec.observation_space, rng, 1)
+    head = quickly(lambda p: policy.forward(p, policy.featurize({}, obs), policy.initial_memory(1)).head)
+    layers = weights.params["actor"]["cnn_0"]
+
+    def convolve(name, x):
+        filters = np.moveaxis(layers[name]["kernel"], 3, 0)
+        padded = np.pad(x, [(1, 1), (1, 1), (0, 0)])
+        return np.dstack([scipy.signal.correlate(padded, f, "valid") for f in filters]) + layers[name]["bias"]
+
+    x = obs["obs"][0] / 255
+    for i, channels in enumerate((16, 32, 32)):
+        x = scipy.ndimage.maximum_filter(convolve(f"conv_{i}", x), (3, 3, 1), mode="nearest")
+        x = x[1 - x.shape[0] % 2 :: 2, 1 - x.shape[1] % 2 :: 2]  # an even side is padded only at its end
+        assert x.shape[2] == channels
+        for block in (f"block_{i}_0", f"block_{i}_1"):
+            x = x + convolve(f"{block}_conv_1", convolve(f"{block}_conv_0", x.clip(0)).clip(0))
+    x = (x.clip(0).ravel() @ layers["dense"]["kernel"] + layers["dense"]["bias"]).clip(0)
+    last = weights.params["actor_head"]
+    assert x.shape == (256,)
+    assert_allclose(head(weights.params)[0], x @ last["kernel"] + last["bias"], rtol=1e-4, atol=1e-4)
+
+
+def test_a_mingru_mixes_its_state_with_a_candidate_by_the_input_alone():
+    # The gate's sum is log(3) with the forget bias, so it keeps 3/4 of the state. The candidate is 2x + 1.
+    params = {"input": {"kernel": np.float32([[np.log(3), 2]]), "bias": np.float32([-1, 1])}}
+    apply = quickly(Memory(MemoryConfig(cell="mingru", size=1), jnp.float32).apply)
+    ended = np.array([[False], [True], [False]])
+    outputs, last = apply({"params": params}, np.ones((3, 1)), np.full((1, 1), 7.0), ended)
+    assert_allclose(outputs[:, 0], [6, 5.25, 0.75], rtol=1e-6)
+    assert_allclose(last, [[0.75]], rtol=1e-6)
+
+
 @pytest.mark.parametrize("cell", ["gru", "lstm"])
 def test_cells_match_those_of_flax(cell):
     config, rng = MemoryConfig(cell=cell, size=3), np.random.default_rng(0)
@@ -91,7 +127,13 @@ def test_cells_match_those_of_flax(cell):
 
 
 @pytest.mark.parametrize(
-    "network", [NETWORKS["gru"], NETWORKS["lstm"], NETWORKS["gru"] | {"critic_only": ["b"]}]
+    "network",
+    [
+        NETWORKS["gru"],
+        NETWORKS["lstm"],
+        NETWORKS["gru"] | {"critic_only": ["b"]},
+        {"hidden": [8], "memory": {"cell": "mingru", "size": 5}},
+    ],
 )
 def test_a_sequence_is_its_steps_with_memory_cleared_where_episodes_end(network):
     space, rng = Dict({"a": Box(-3, 3, (2,)), "b": Discrete(3)}), np.random.default_rng(0)

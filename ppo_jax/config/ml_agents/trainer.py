@@ -9,7 +9,7 @@ from ppo_jax.config.ml_agents.schema import Gail, Trainer
 from ppo_jax.config.values import format_value
 
 _LOG_STD_INIT = round(math.log(1 / 3), 3)  # ML-Agents draws with a deviation of 1, and divides by 3
-_CNNS = {"simple": "auto", "nature_cnn": "nature", "fully_connected": "none"}
+_CNNS = {"simple": "auto", "nature_cnn": "nature", "resnet": "resnet", "fully_connected": "none"}
 
 
 def network(trainer: Trainer, notes: list[str]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from ppo_jax.backends.base import Workload
 from ppo_jax.backends.native import build
 from ppo_jax.backends.native.backend import NativeBackend
 from ppo_jax.backends.trial import make_trial
+from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.config.schema import NetworkConfig, PPOConfig
 from ppo_jax.policy.policy import Policy
 from ppo_jax.spaces import BehaviorSpec
@@ -256,6 +257,93 @@ def test_vmapped_runs_have_the_bits_of_single_ones(mixed, runs):
             lane = jax.tree.map(lambda x, run=run: x[run], getattr(together, name))
             np.testing.assert_equal(lane, getattr(alone, name))
         np.testing.assert_equal(together.update.params[run], alone.update.params)
+
+
+@pytest.fixture(scope="module")
+def seeing():
+    """Its minibatch is two waves, and has enough work for several threads at every stage."""
+    images, memory = ((7, 6, 2, np.float32),), ("gru", 40, 3)
+    case = Case(
+        2,
+        0,
+        (48,),
+        images=images,
+        cnn="resnet",
+        memory=memory,
+        choices=(3,),
+        shared=True,
+        block=45,
+        blocks=2,
+        steps=2,
+    )
+    return case, jax.device_get(make_trial(case.policy(), case.workload())), answers(native(case.policy()))
+
+
+def test_images_and_memory_have_the_same_bits_on_one_thread_and_on_all(seeing):
+    case, trial, on_all_threads = seeing
+    runs = 2 * os.cpu_count()  # with so many, each run has one thread
+    function = jax.vmap(self_check.answers_of(native(case.policy())))
+    stacked = jax.tree.map(lambda x: np.broadcast_to(x, (runs, *np.shape(x))), trial)
+    on_one = jax.tree.map(lambda x: x[-1], jax.device_get(jax.jit(function, compiler_options=QUICK)(stacked)))
+    on_all = jax.device_get(on_all_threads(trial))
+    for name in ("head", "values", "gradient", "stats"):
+        np.testing.assert_equal(getattr(on_one, name), getattr(on_all, name))
+    np.testing.assert_equal(on_one.update.params, on_all.update.params)
+
+
+def test_an_agents_action_has_the_same_bits_in_any_batch(seeing):
+    case, trial, _ = seeing
+    backend = native(case.policy())
+    act = jax.jit(
+        lambda *inputs: backend.act(backend.acting_weights(trial.weights), *inputs), compiler_options=QUICK
+    )
+    inputs = trial.observation, trial.batch.memory[:2, 0].reshape(90, -1), trial.noise
+    whole = jax.device_get(act(*inputs))
+    for rows in (slice(37, 38), slice(41, 60)):
+        part = jax.device_get(act(*jax.tree.map(lambda x, rows=rows: x[rows], inputs)))
+        np.testing.assert_equal(part, jax.tree.map(lambda x, rows=rows: x[rows], whole))
+
+
+def with_features(trial, vector=None, image=None):
+    old = trial.batch.features
+    new = old._replace(vector=old.vector if vector is None else vector)
+    new = new if image is None else new._replace(separate={"obs.seen.image_0": image})
+    return trial._replace(batch=trial.batch._replace(features=new))
+
+
+def test_one_nan_pixel_reaches_the_parameters(seeing):
+    _, trial, ours = seeing
+    image = trial.batch.features.separate["obs.seen.image_0"].copy()
+    image[trial.minibatches.tiles[0, 0], 0, 0, 0, 0, 0] = np.nan
+    assert np.isnan(ours(with_features(trial, image=image)).update.params).all()
+
+
+def test_blank_images_and_choices_out_of_range_are_as_in_xla(seeing):
+    """A blank image makes every pooling a tie. A value that is no choice picks no row."""
+    case, trial, ours = seeing
+    vector, image = trial.batch.features.vector.copy(), trial.batch.features.separate["obs.seen.image_0"]
+    vector[:, :, :4, 0] = -1, 3, 2**31, -(2**31)
+    changed = with_features(trial, vector, np.zeros_like(image))
+    exact = jax.jit(self_check.exact_answers_of(case.policy()), compiler_options=QUICK)
+    assert_agree(ours(changed), exact(changed))
+
+
+def test_a_discrete_observation_is_never_made_one_hot():
+    policy = Case(0, choices=(4999,)).policy()
+    trial = jax.eval_shape(lambda: make_trial(policy, Case().workload()))
+    ours, theirs = (
+        str(
+            jax.make_jaxpr(lambda t, x=x: x.grad_fn(t.batch, t.hp)(t.weights.params, first(t.minibatches)))(
+                trial
+            )
+        )
+        for x in (native(policy), XlaBackend(policy))
+    )
+    assert ",4999]" in theirs and ",4999]" not in ours
+
+
+def first(stacked):
+    return jax.tree.map(lambda x: x[0], stacked)
 
 
 def test_random_numbers_have_jaxs_own_bits():

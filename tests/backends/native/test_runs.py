@@ -29,9 +29,25 @@ def nothing_built(monkeypatch, tmp_path):
     monkeypatch.setattr(build, "_loaded", {})
 
 
-def test_a_run_learns_as_it_does_on_xla(tmp_path, capsys):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {
+            "env": {"id": "Pendulum-v1", "max_episode_steps": 21},
+            "network": {
+                "encoder": "tests.policy.cases:Attention",
+                "memory": {"cell": "mingru", "size": 5, "sequence_length": 8},
+                "squash": True,
+                "state_dependent_std": True,
+            },
+        },
+    ],
+    ids=["mlp", "above an encoder"],
+)
+def test_a_run_learns_as_it_does_on_xla(tmp_path, capsys, settings):
     for kernels in ("auto", "xla"):
-        small.train(tmp_path / kernels, BRIEF | {"kernels": kernels})
+        small.train(tmp_path / kernels, BRIEF | settings | {"kernels": kernels})
     said = capsys.readouterr()
     assert "native kernels" in said.out and not said.err
     assert small.record(tmp_path / "auto")["kernel_build"].startswith(build.supported()[0].name)
@@ -110,7 +126,7 @@ def test_kernels_that_are_wrong_are_not_taken(nothing_checked, tmp_path, monkeyp
 
 def test_a_passed_check_is_remembered_for_its_network_alone(nothing_checked, tmp_path, monkeypatch):
     checks = []
-    monkeypatch.setattr(setup.self_check, "reference", lambda *_: ())
+    monkeypatch.setattr(setup.self_check, "references", lambda *_: lambda seed: ())
     monkeypatch.setattr(setup.self_check, "require_answers", lambda *_: checks.append(None))
     for run, (hidden, expected) in enumerate([([8], 1), ([8], 1), ([9], 2)]):
         setup._passed.clear()  # as in a new process

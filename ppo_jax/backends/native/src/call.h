@@ -20,8 +20,7 @@ class Call {
     return *static_cast<const Network*>(static_cast<const XLA_FFI_Array*>(frame_->attrs.attrs[0])->data);
   }
 
-  // With a network, the first argument is a vector of its parameters. A call with none is one run.
-  Index runs() const { return frame_->attrs.size ? size(0) / length(0, -1) : 1; }
+  Index runs() const { return runs_; }
 
   Index arguments() const { return frame_->args.size; }
   Index results() const { return frame_->rets.size; }
@@ -55,9 +54,10 @@ class Call {
 
  private:
   const XLA_FFI_CallFrame* frame_;
-  const Index runs_ = runs();
+  // With a network, the first argument is a vector of its parameters. A call with none is one run.
+  const Index runs_ = frame_->attrs.size ? size(0) / length(0, -1) : 1;
 
-  static Index elements(const void* erased) {
+  [[gnu::noinline]] static Index elements(const void* erased) {
     const auto* buffer = static_cast<const XLA_FFI_Buffer*>(erased);
     Index count = 1;
     for (Index axis = 0; axis < buffer->rank; ++axis) count *= buffer->dims[axis];
@@ -66,14 +66,18 @@ class Call {
 
   template <class Number>
   Number* share(const void* buffer, Index run) const {
-    const Index size = elements(buffer) / runs_;
-    return size ? static_cast<Number*>(static_cast<const XLA_FFI_Buffer*>(buffer)->data) + run * size
-                : nullptr;
+    return static_cast<Number*>(share(buffer, run, sizeof(Number)));
+  }
+
+  [[gnu::noinline]] void* share(const void* buffer, Index run, Index element_bytes) const {
+    const Index bytes = elements(buffer) / runs_ * element_bytes;
+    return bytes ? static_cast<char*>(static_cast<const XLA_FFI_Buffer*>(buffer)->data) + run * bytes
+                 : nullptr;
   }
 };
 
 // Answers XLA's question about the FFI's version, or else runs `kernel`.
-inline XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame, void (*kernel)(Call&)) {
+[[gnu::noinline]] inline XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame, void (*kernel)(Call&)) {
   if (frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
     XLA_FFI_Metadata* metadata =
         reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start)->metadata;

@@ -22,7 +22,7 @@ struct Sequences {
   }
 
   // Writes the row of each sample in those arrays, in order of time.
-  void list_rows(Index* rows) const {
+  [[gnu::noinline]] void list_rows(Index* rows) const {
     const Index sequences = count();
     for (Index i = 0, tile = range.first / block, within = range.first % block; i < sequences; ++i) {
       rows[i] = (tiles ? tiles[tile] : tile) * steps * block + within;
@@ -67,7 +67,7 @@ class Chunk {
   const Sequences sequences;
   const Index size;  // in samples
 
-  Chunk(const Network& net, Sequences taken)
+  [[gnu::noinline]] Chunk(const Network& net, Sequences taken)
       : sequences(taken),
         size(taken.samples()),
         // An odd number of cache lines spreads a panel's lines over all cache sets.
@@ -87,7 +87,7 @@ class Chunk {
 
   // Copies the chunk's rows of an array [rows, width] into a panel. Lanes past the last sample become 0.
   template <class Number>
-  void gather(const Number* array, Index width, Panel panel) const {
+  [[gnu::noinline]] void gather(const Number* array, Index width, Panel panel) const {
     for (Index column = 0; column < width; ++column) {
       float* line = panel[column];
       store(line + round_up(size, kLanes) - kLanes, Vec{});
@@ -97,7 +97,7 @@ class Chunk {
 
   // Copies a panel into the chunk's rows of an array [rows, width].
   template <class Number>
-  void scatter(Panel panel, Index width, Number* array) const {
+  [[gnu::noinline]] void scatter(Panel panel, Index width, Number* array) const {
     for (Index column = 0; column < width; ++column) {
       const float* line = panel[column];
       for (Index i = 0; i < size; ++i) array[rows_[i] * width + column] = static_cast<Number>(line[i]);

@@ -12,6 +12,16 @@ struct Images {
   const Index* rows;  // of a group's images
 };
 
+[[gnu::noinline]] inline void scale_bytes(const uint8_t* __restrict bytes, Index count,
+                                          float* __restrict target) {
+  Index i = 0;
+  for (; i + 64 <= count; i += 64) {
+    for (int k = 0; k < 64; ++k)
+      target[i + k] = bytes[i + k] * (1.0f / 255);  // a fixed length, so in vectors
+  }
+  for (; i < count; ++i) target[i] = bytes[i] * (1.0f / 255);
+}
+
 // An ImageGroup runs an encoder's layers on `count` images.
 class ImageGroup {
  public:
@@ -113,17 +123,16 @@ class ImageGroup {
   }
 
   // Copies the images to the first map. Bytes become floats from 0 to 1 only here.
-  void read(const Images& images) const {
+  [[gnu::noinline]] void read(const Images& images) const {
     const Map& input = map(0);
     if (input.border) clear(values(0), count_ * input.stride);
     const Index lines = input.border ? input.height : 1, length = input.pixels() * input.channels / lines;
     for (Index image = 0; image < count_; ++image) {
       for (Index y = 0; y < lines; ++y) {
         const Index from = (images.rows[image] * lines + y) * length;
-        float* __restrict target = values_of(0).at(image, y);
+        float* target = values_of(0).at(image, y);
         if (encoder_.is_bytes) {
-          const uint8_t* __restrict bytes = static_cast<const uint8_t*>(images.data) + from;
-          for (Index i = 0; i < length; ++i) target[i] = bytes[i] * (1.0f / 255);
+          scale_bytes(static_cast<const uint8_t*>(images.data) + from, length, target);
         } else {
           copy(static_cast<const float*>(images.data) + from, length, target);
         }

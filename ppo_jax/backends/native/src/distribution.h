@@ -47,7 +47,8 @@ struct Squashed {
 // A Distribution is categorical branches beside a diagonal Gaussian, for the kLanes samples from `row` on.
 class Distribution {
  public:
-  Distribution(const Network& net, const Weights& weights, const ActionPanels& panels, bool masked, Index row)
+  [[gnu::noinline]] Distribution(const Network& net, const Weights& weights, const ActionPanels& panels,
+                                 bool masked, Index row)
       : net_(net), s_(panels), log_std_(weights.vector(net.log_std)), masked_(masked), row_(row) {
     each_branch([this](Index, Index first, Index end) {
       Vec top = logit(first), total{};

@@ -14,8 +14,8 @@
 class Gradient {
  public:
   // `shape` is any minibatch.
-  Gradient(const Network& net, const Samples& samples, const TrainBatch& batch, const Sequences& shape,
-           Threads& threads)
+  [[gnu::noinline]] Gradient(const Network& net, const Samples& samples, const TrainBatch& batch,
+                             const Sequences& shape, Threads& threads)
       : net_(net),
         batch_(batch),
         threads_(threads),

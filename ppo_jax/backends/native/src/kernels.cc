@@ -7,8 +7,7 @@
 namespace {
 
 // Calls `visit(run, threads)` for each run. Where runs are many, each has one thread to itself.
-template <class Visit>
-void each_run(Call& call, Visit visit) {
+[[gnu::noinline]] void each_run(Call& call, Callable<Index, Threads&> visit) {
   if (call.runs() >= 2 * call.threads.count()) {
     call.threads.for_each(call.runs(), call.runs(), [&](Index run) {
       Threads alone;
@@ -36,9 +35,9 @@ Samples read_samples(const Call& call, Index run, int first_encoder) {
 }
 
 // Runs the encoders of some bodies on single steps, and calls `visit(pass, chunk)` for each chunk.
-template <class Visit>
-void infer(const Network& net, const Weights& weights, const Samples& samples, const Sequences& all,
-           Range bodies, Threads& threads, Visit visit) {
+[[gnu::noinline]] void infer(const Network& net, const Weights& weights, const Samples& samples,
+                             const Sequences& all, Range bodies, Threads& threads,
+                             Callable<const Pass&, const Chunk&> visit) {
   if (!all.count()) return;
   Wave wave(net, samples, all, false, threads);
   for (Index number = 0; number < wave.count(); ++number) {

@@ -49,6 +49,23 @@ inline void wait_briefly(int attempts) {
   }
 }
 
+// A Callable refers to a lambda, so that the code which calls it is compiled only once.
+template <class... Arguments>
+class Callable {
+ public:
+  template <class Function>
+  Callable(const Function& function)
+      : function_(&function), call_([](const void* erased, Arguments... arguments) {
+          (*static_cast<const Function*>(erased))(arguments...);
+        }) {}
+
+  void operator()(Arguments... arguments) const { call_(function_, arguments...); }
+
+ private:
+  const void* function_;
+  void (*call_)(const void*, Arguments...);
+};
+
 // A TaskQueue is what the caller and the workers share. The last of them to let go of it deletes it.
 struct TaskQueue {
   // Claims are counted on through all loops of a call, so a worker that is late cannot make one too many.
@@ -61,8 +78,7 @@ struct TaskQueue {
   std::atomic<int> holders{1};
   std::atomic<bool> closed{false}, out_of_memory{false};
   // The present loop. It changes only while no task is claimed.
-  void (*run)(const void* body, Index task) = nullptr;
-  const void* body = nullptr;
+  const Callable<Index>* body = nullptr;
 
   // Returns whether there was a task to run.
   bool run_one(bool is_caller) {
@@ -71,7 +87,7 @@ struct TaskQueue {
       if (claims >= end.load()) return false;
     } while (!claimed.compare_exchange_weak(claims, claims + 1));
     try {
-      run(body, is_caller ? front++ : --back);
+      (*body)(is_caller ? front++ : --back);
     } catch (const std::bad_alloc&) {
       out_of_memory = true;
     }
@@ -120,26 +136,15 @@ class Threads {
   Index count() const { return count_; }
 
   // Calls `body(task)` for each task below `tasks`, on up to `most_threads`, and returns when all have ended.
-  template <class Body>
-  void for_each(Index tasks, Index most_threads, const Body& body) {
-    run([](const void* erased, Index task) { (*static_cast<const Body*>(erased))(task); }, &body, tasks,
-        smaller(smaller(tasks, most_threads), count_));
-  }
-
- private:
-  const XLA_FFI_CallFrame* frame_ = nullptr;
-  Index count_ = 1;
-  TaskQueue* queue_ = nullptr;
-
-  [[gnu::noinline]] void run(void (*function)(const void*, Index), const void* body, Index tasks,
-                             Index threads) {
+  [[gnu::noinline]] void for_each(Index tasks, Index most_threads, Callable<Index> body) {
+    const Index threads = smaller(smaller(tasks, most_threads), count_);
     if (threads <= 1) {
-      for (Index task = 0; task < tasks; ++task) function(body, task);
+      for (Index task = 0; task < tasks; ++task) body(task);
       return;
     }
     if (!queue_) queue_ = new TaskQueue;
     TaskQueue& queue = *queue_;
-    queue.front = 0, queue.back = tasks, queue.run = function, queue.body = body;
+    queue.front = 0, queue.back = tasks, queue.body = &body;
     queue.end += tasks;
     for (Index missing = threads - queue.holders; missing > 0; --missing) start_worker();
     while (queue.run_one(true)) {
@@ -147,6 +152,11 @@ class Threads {
     for (int attempts = 0; queue.finished != queue.end; attempts += attempts < 1000) wait_briefly(attempts);
     if (queue.out_of_memory) throw std::bad_alloc();
   }
+
+ private:
+  const XLA_FFI_CallFrame* frame_ = nullptr;
+  Index count_ = 1;
+  TaskQueue* queue_ = nullptr;
 
   void start_worker() {
     ++queue_->holders;

@@ -22,7 +22,8 @@ struct Samples {
 class Wave {
  public:
   // Makes room for the largest wave of `all`.
-  Wave(const Network& net, const Samples& samples, const Sequences& all, bool trains, Threads& threads)
+  [[gnu::noinline]] Wave(const Network& net, const Samples& samples, const Sequences& all, bool trains,
+                         Threads& threads)
       : net_(net),
         samples_(samples),
         trains_(trains),
