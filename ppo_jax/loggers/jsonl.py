@@ -42,7 +42,7 @@ class RunLogs:
             files.sync(run_dir)
             self._tensorboard = None
             if config.logging.tensorboard:
-                # tensorboardX takes half a second to import, which a run without it need not pay.
+                # A run without TensorBoard need not import its message types.
                 from ppo_jax.loggers.tensorboard import TensorBoardWriter
 
                 rows = [sample_rows(run_dir / log) for log in self._files]

@@ -16,16 +16,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.record_writer import masked_crc32c
-from tensorboardX.summary import hparams
-
 from ppo_jax.config.schema import Config
 from ppo_jax.config.values import dotted
 from ppo_jax.run.callbacks import CALLBACK_PREFIX
 from ppo_jax.run.logs import Row
+from ppo_jax.utils import imports
 from ppo_jax.utils.files import write_all
 from ppo_jax.utils.json import infinity_as_text
+
+# tensorboardX's own __init__ imports torch, boto3 and Google's cloud client wherever they are installed.
+with imports.without_init("tensorboardX"):
+    from tensorboardX.crc32c import crc32c
+    from tensorboardX.proto.event_pb2 import Event, SessionLog
+    from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
 
 _PREFIX = "events.out.tfevents.ppo_jax."
 _GROUPS = {
@@ -93,22 +96,18 @@ class TensorBoardWriter:
 
     def _header_events(self, config: Config) -> list[Any]:
         """Returns the events that start a file: its version, a session start and the settings."""
-        settings = {
-            key: json.dumps(value) if isinstance(value, list) else value
-            for key, value in dotted(infinity_as_text(config.model_dump())).items()
-        }
         # With no experiment summary, the HParams tab takes its columns from all the runs that it shows.
-        _, session, _ = hparams(
-            {
-                _replace_surrogates(key): _replace_surrogates(value) if isinstance(value, str) else value
-                for key, value in settings.items()
-            },
-            {},
-        )
+        hparams = HParamsPluginData()
+        for key, value in dotted(infinity_as_text(config.model_dump())).items():
+            if value is not None:
+                _set_value(hparams.session_start_info.hparams[_replace_surrogates(key)], value)
+        settings = Event(wall_time=self._start_time)
+        plugin = settings.summary.value.add(tag="_hparams_/session_start_info").metadata.plugin_data
+        plugin.plugin_name, plugin.content = "hparams", hparams.SerializeToString()
         return [
             Event(wall_time=self._start_time, file_version="brain.Event:2"),
             Event(wall_time=self._start_time, step=0, session_log=SessionLog(status=SessionLog.START)),
-            Event(wall_time=self._start_time, summary=session),
+            settings,
         ]
 
     def _event(self, row: Mapping[str, Any], scalars: Mapping[str, Any]) -> Any:
@@ -140,6 +139,16 @@ def _evaluation_scalars(row: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _set_value(field: Any, value: object) -> None:
+    """Puts a setting into a protobuf `Value`. The HParams tab shows only booleans, numbers and text."""
+    if isinstance(value, bool):
+        field.bool_value = value
+    elif isinstance(value, int | float):
+        field.number_value = float(value)
+    else:
+        field.string_value = _replace_surrogates(value if isinstance(value, str) else json.dumps(value))
+
+
 def _replace_surrogates(text: str) -> str:
     """Replaces the surrogates that stand for a path's undecodable bytes, which protobuf refuses."""
     return text.encode(errors="replace").decode()
@@ -149,4 +158,10 @@ def _record(event: Any) -> bytes:
     """Encodes an event as a TFRecord. tensorboardX's RecordWriter flushes only by fsync, which stalls."""
     data = event.SerializeToString()
     length = struct.pack("<Q", len(data))
-    return length + struct.pack("<I", masked_crc32c(length)) + data + struct.pack("<I", masked_crc32c(data))
+    return length + _checksum(length) + data + _checksum(data)
+
+
+def _checksum(data: bytes) -> bytes:
+    """Returns the masked CRC that a TFRecord has after its length and after its data."""
+    crc = crc32c(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

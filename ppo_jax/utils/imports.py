@@ -222,6 +222,23 @@ def import_module(name: str) -> ModuleType:
     return module
 
 
+@contextlib.contextmanager
+def without_init(package: str) -> Iterator[None]:
+    """Lets the block import modules of a package without running its `__init__`.
+
+    Afterwards Python has forgotten them, so that a later import of the package is an ordinary one.
+    """
+    if package in sys.modules or not (spec := importlib.util.find_spec(package)):
+        yield
+        return
+    sys.modules[package] = importlib.util.module_from_spec(spec)
+    try:
+        yield
+    finally:
+        for name in [name for name in sys.modules if name.partition(".")[0] == package]:
+            del sys.modules[name]
+
+
 def _execute(spec: ModuleSpec, run: Callable[[ModuleType], object]) -> ModuleType:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
