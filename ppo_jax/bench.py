@@ -47,10 +47,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise UsageError(f"--seconds is {args.seconds:g}. Give a number above 0, up to 3600.")
 
     from ppo_jax.config.load import load_config
+    from ppo_jax.envs.ids import refuse_unknown_name
 
     source, overrides = common.config_and_overrides(args.settings)
     config = load_config(source, overrides)
     config = config if source or config.env.id else load_config("cartpole", overrides)
+    refuse_unknown_name(config.env.id)
 
     from ppo_jax.cli import benchmark
     from ppo_jax.utils import devices

@@ -59,6 +59,7 @@ def countdown(args: argparse.Namespace) -> Callable[[], float | None]:
 def config(args: argparse.Namespace, more: Sequence[str] = ()) -> "Config":
     """Loads the command's config, with `more` overrides. The default is the run's own, or `cartpole`."""
     from ppo_jax.config.load import load_config
+    from ppo_jax.envs.ids import refuse_unknown_name
 
     if args.run_dir == "":
         raise UsageError("--run-dir is empty. Give it a path, or leave it out.")
@@ -67,10 +68,12 @@ def config(args: argparse.Namespace, more: Sequence[str] = ()) -> "Config":
     if source is None:
         stored = Path(args.run_dir or "").expanduser() / "config.yaml"
         if args.run_dir and os.path.isfile(stored) and os.path.isfile(stored.with_name("run.json")):
-            source = str(stored)
-        elif not getattr(args, "resume_from", None) and load_config(None, overrides).env.id is None:
+            return load_config(str(stored), overrides)  # a finished run needs no env
+        if not getattr(args, "resume_from", None) and load_config(None, overrides).env.id is None:
             source = "cartpole"
-    return load_config(source, overrides)
+    loaded = load_config(source, overrides)
+    refuse_unknown_name(loaded.env.id)
+    return loaded
 
 
 def exit_status(results: Sequence["Result"]) -> int:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import gymnasium
 
 from ppo_jax.config.schema import EnvConfig
-from ppo_jax.envs import suites
+from ppo_jax.envs import ids, suites
 from ppo_jax.envs.base import Env
 from ppo_jax.envs.batched import factory as batched
 from ppo_jax.envs.classic import BUILT_IN
@@ -22,7 +22,6 @@ from ppo_jax.envs.host.registered import Registered
 from ppo_jax.errors import UsageError, suggest
 from ppo_jax.utils import imports
 
-_OWN_ENV = "An env of your own is named path/file.py:Name or pkg.mod:Name."
 _FILE = r"(?P<place>.+\.py)(?::(?P<name>[^:/\\]*))?"
 
 
@@ -51,7 +50,7 @@ def env_factory(
     constructor, address = python_env, settings.id
     if constructor is None:
         if address is None:
-            raise UsageError(f"env.id is not set. {suggest('', BUILT_IN)} {_OWN_ENV}")
+            raise UsageError(f"env.id is not set. {suggest('', BUILT_IN)} {ids.OWN_ENV}")
         kind, place, name = _parse(address)
         constructor = kind.find(place, name)
         if address.startswith("playground:"):
@@ -96,7 +95,7 @@ def constructor_signature(constructor: Any) -> inspect.Signature:
 
 
 def _find_by_name(place: str, name: str) -> Callable[..., Any]:
-    return BUILT_IN[name] if name in BUILT_IN else registered.find(name, BUILT_IN, _OWN_ENV)
+    return BUILT_IN[name] if name in BUILT_IN else ids.find_registered(name)
 
 
 def _find_in_user_code(place: str, name: str) -> Callable[..., Any]:

@@ -9,11 +9,8 @@ from ppo_jax.envs.classic.acrobot import Acrobot
 from ppo_jax.envs.classic.cartpole import CartPole
 from ppo_jax.envs.classic.mountain_car import MountainCar, MountainCarContinuous
 from ppo_jax.envs.classic.pendulum import Pendulum
+from ppo_jax.envs.ids import BUILT_IN_IDS
 
-BUILT_IN: dict[str, type[Env]] = {
-    "CartPole-v1": CartPole,
-    "Pendulum-v1": Pendulum,
-    "Acrobot-v1": Acrobot,
-    "MountainCar-v0": MountainCar,
-    "MountainCarContinuous-v0": MountainCarContinuous,
-}
+BUILT_IN: dict[str, type[Env]] = dict(
+    zip(BUILT_IN_IDS, (CartPole, Pendulum, Acrobot, MountainCar, MountainCarContinuous), strict=True)
+)
