@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ppo_jax.cli import common, multihost, training
 from ppo_jax.errors import UsageError
+from ppo_jax.utils import process
 
 if TYPE_CHECKING:
     from ppo_jax.config.schema import Config
@@ -46,7 +47,9 @@ def _resolved_settings(config: "Config", args: argparse.Namespace) -> str:
 @common.command
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_intermixed_args(argv)
-    seconds, config = training.countdown(args), training.config(args)
+    seconds = training.countdown(args)
+    with process.loading_libraries():
+        config = training.config(args)
     if args.print_config:
         print(_resolved_settings(config, args), end="")
         return 0
@@ -62,8 +65,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return training.exit_status(command.run(args, load, [], None, seconds))
     multihost.connect(args)
 
-    from ppo_jax.training.trainer import Trainer
-    from ppo_jax.watch.launcher import Launcher
+    with process.loading_libraries():
+        from ppo_jax.training.trainer import Trainer
+        from ppo_jax.watch.launcher import Launcher
 
     trainer = Trainer(
         None,

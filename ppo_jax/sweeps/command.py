@@ -12,7 +12,7 @@ from ppo_jax.run.callbacks import Result
 from ppo_jax.run.changes import with_settings
 from ppo_jax.run.index import Objective
 from ppo_jax.sweeps import ranking, trials
-from ppo_jax.utils import files
+from ppo_jax.utils import files, process
 from ppo_jax.utils.console import info
 from ppo_jax.utils.json import infinity_as_text, json_text
 
@@ -46,8 +46,9 @@ def run(
             "A sweep ranks its trials by one score. Give eval.metric and eval.minimize one value."
         )
 
-    from ppo_jax.sweeps.together import train_together
-    from ppo_jax.training.request import RunRequest
+    with process.loading_libraries():
+        from ppo_jax.sweeps.together import train_together
+        from ppo_jax.training.request import RunRequest
 
     folder = RunRequest.of(None, base, args.run_dir, args.init_from, None, False).run_dir
     if args.run_dir is None:
