@@ -74,7 +74,11 @@ def check(abstract_state: Any, arrays: Mapping[str, np.ndarray], prefix: str = "
 
     Left to itself, orbax would cast them.
     """
-    wanted = jax.eval_shape(lambda tree: to_arrays(tree, prefix), abstract_state)
+    wanted = {
+        prefix + name: jax.eval_shape(jax.random.key_data, x) if _is_key(x) else x
+        for name, x in _leaves(abstract_state)
+        if x.size
+    }
     saved = {name: array for name, array in arrays.items() if name.startswith(prefix)}
     # A layer says more to the reader than the optimizer's flat vector does.
     for name in sorted({*wanted, *saved}, key=lambda name: (".weights." not in name, name)):
