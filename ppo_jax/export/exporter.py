@@ -29,6 +29,7 @@ from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.spaces import BehaviorSpec
 from ppo_jax.utils import files
+from ppo_jax.utils.kept import NOTHING_KEPT, Kept
 from ppo_jax.version import __version__
 
 VERIFIED_ROWS = 256  # observations that each model is run on before it is published
@@ -48,23 +49,34 @@ class OnnxExporter:
 
     Args:
         variant: The form of its models. Rounded weights are for the default profile only.
+        kept: What earlier starts have traced for this spec and config. Every model is verified all the same.
 
     Attributes:
         outputs: What its models compute, as a jax function of float32 weights, the inputs and any noise.
     """
 
-    def __init__(self, behavior: str, spec: BehaviorSpec, config: Config, variant: Variant = FULL) -> None:
+    def __init__(
+        self,
+        behavior: str,
+        spec: BehaviorSpec,
+        config: Config,
+        variant: Variant = FULL,
+        kept: Kept = NOTHING_KEPT,
+    ) -> None:
         network, ppo = config.for_behavior(behavior)
         self.behavior, self._variant = behavior, variant
         self.policy = policy = Policy(spec, network, ppo.normalize_obs, frame_stack=config.env.frame_stack)
-        self._abstract_weights = jax.eval_shape(lambda: policy.init(jax.random.key(0)))
+        kept = kept.under(behavior, variant)
+        self._abstract_weights = kept.value(
+            "weight-shapes", lambda: jax.eval_shape(lambda: policy.init(jax.random.key(0)))
+        )
         self._inputs = model_inputs(policy)
         self._noise = {
             "uniform": NoiseSpec("uniform", sum(policy.actions.branches)),
             "normal": NoiseSpec("normal", policy.actions.size),
         }
         self.outputs = functools.partial(lean_outputs if variant.lean else model_outputs, policy)
-        self._template = self._lower()
+        self._template = kept.value("onnx-graph", self._lower)
         self._has_unity_sensors = str(config.env.id).startswith("unity:")
         self._engine_models: dict[str, UnityModel | GodotModel] = {}
         self._engine_model(config.export.profile)
@@ -74,7 +86,9 @@ class OnnxExporter:
             name: jax.ShapeDtypeStruct((VERIFIED_ROWS, *x.shape), x.dtype) for name, x in self._inputs.items()
         }
         reference = jax.jit(lambda *args: self.outputs(*args), in_shardings=cpu, out_shardings=cpu)
-        self._lowered_reference = reference.lower(self._abstract_weights, batch)
+        self._compile_reference = kept.program(
+            "reference", lambda: reference.lower(self._abstract_weights, batch)
+        )
         self._reference: Any = None
         self._compile_lock = threading.Lock()
         self._code_may_differ = False  # from the code that the checkpoints were trained with
@@ -120,7 +134,7 @@ class OnnxExporter:
     def compile(self) -> None:
         """Compiles the reference policy that models are verified against, unless that is done already."""
         with self._compile_lock:  # the runs of a sweep share their exporters
-            self._reference = self._reference or self._lowered_reference.compile()
+            self._reference = self._reference or self._compile_reference()
 
     def weights(self, arrays: Arrays, behavior: str | None = None) -> Weights:
         """Returns the weights among a checkpoint's arrays: this behavior's, or another's of equal shapes."""

@@ -10,10 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.config.resolve import MAX_RUNS
 from ppo_jax.config.schema import Config
-from ppo_jax.config.values import dotted
 from ppo_jax.envs.source import EnvSource
 from ppo_jax.errors import Diverged, UsageError
 from ppo_jax.loggers.progress import Progress
@@ -27,6 +25,7 @@ from ppo_jax.training.build import checked_config
 from ppo_jax.training.env_base import TrainingEnv
 from ppo_jax.training.envs import JaxTrainingEnv, open_env
 from ppo_jax.training.outputs import CallbackList
+from ppo_jax.training.program_key import program_key
 from ppo_jax.training.programs import multihost
 from ppo_jax.training.request import Limits, RunRequest
 from ppo_jax.training.restore import restore_from_mirror
@@ -37,11 +36,6 @@ from ppo_jax.utils import devices, imports
 from ppo_jax.utils.console import info, muted, warn
 
 MAX_RUNS_IN_A_PROGRAM = 64  # each has two background threads and a few open files
-
-# Runs may differ in these settings, and in `Hyperparams`, and still share a program.
-_PER_RUN_SETTINGS = ("seed", "total_steps", "env.params.", "checkpoint.", "logging.", "eval.every_steps")
-# These `Hyperparams` change the program when they are off.
-_SWITCHES = ("target_kl", "noise_correlation", "value_clip")
 
 
 @dataclass
@@ -153,23 +147,11 @@ def _plan_run(request: RunRequest, limits: Limits, jax_envs: dict[str, TrainingE
     return _SweepRun(
         ActiveRun(request, limits, CallbackList([])),
         env,
-        program_key=_program_key(config) if isinstance(env, JaxTrainingEnv) else str(request.run_dir),
+        program_key=program_key(config) if isinstance(env, JaxTrainingEnv) else str(request.run_dir),
         was_finished=bool(plan.start and why_finished(config, plan.start)),
         total_steps=timeline.step(timeline.reaching(config.total_steps)),
         step=plan.start.step if plan.start else 0,
     )
-
-
-def _program_key(config: Config) -> str:
-    """Returns, as text, the settings of a resolved config that its compiled program depends on."""
-    settings: dict[str, Any] = {}
-    for key, value in dotted(config.model_dump()).items():
-        section, name = ["", *key.split(".")][-2:]
-        if section == "ppo" and name in Hyperparams._fields:
-            settings[key] = bool(value) if name in _SWITCHES else None
-        elif not key.startswith(_PER_RUN_SETTINGS):
-            settings[key] = value
-    return json.dumps(settings)
 
 
 def _group_by_program(sweep_runs: Sequence[_SweepRun]) -> list[list[_SweepRun]]:

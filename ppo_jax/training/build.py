@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from ppo_jax.algo.aux_losses import AuxLoss
@@ -30,6 +31,7 @@ from ppo_jax.training.envs import HostTrainingEnv, JaxTrainingEnv
 from ppo_jax.training.extensions import optimizers, rewards
 from ppo_jax.training.extensions.losses import custom_losses
 from ppo_jax.training.mesh import EnvMesh
+from ppo_jax.training.program_key import kept_for
 from ppo_jax.training.programs.base import AllGather, TrainingSetup, TrainProgram
 from ppo_jax.training.programs.batched_env import BatchedEnvProgram
 from ppo_jax.training.programs.host_env import HostEnvProgram
@@ -54,7 +56,10 @@ def build_training(
     config = resolve_config(env, plan.config, policies, collectives.count)
     assert config.env.num_envs and config.ppo.rollout_steps
     memory.check_estimate(config, env.splitter, env.state_bytes, collectives.count)
-    exporters = {name: OnnxExporter(name, spec, config) for name, spec in env.splitter.specs.items()}
+    kept = kept_for(config)
+    exporters = {
+        name: OnnxExporter(name, spec, config, kept=kept) for name, spec in env.splitter.specs.items()
+    }
 
     backends = _select_backends(env, config, plan, policies, collectives.count, bool(vmapped_runs))
     outside_xla = all(backend.outside_xla for backend in backends.values())
@@ -90,7 +95,9 @@ def build_training(
     )
     traced = traced_inputs(ppo, env, config, Timeline.of(config, plan.start), aux_data)
     options = devices.compiler_options(config, outside_xla, env.step_operations)
-    return TrainingSetup(config, env, ppo, traced, mesh, exporters, options, vmapped_runs, all_gather)
+    builds = [(backend.name, backend.build, backend.precision) for backend in backends.values()]
+    kept = kept.under(builds, unroll, vmapped_runs, jax.tree.map(jax.typeof, traced))
+    return TrainingSetup(config, env, ppo, traced, mesh, exporters, options, vmapped_runs, all_gather, kept)
 
 
 def make_program(setup: TrainingSetup) -> TrainProgram:

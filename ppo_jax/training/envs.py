@@ -29,6 +29,7 @@ from ppo_jax.errors import UsageError
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.training.batched import open_batched_env
 from ppo_jax.training.env_base import TrainingEnv, check_eval_metric
+from ppo_jax.training.program_key import kept_for
 from ppo_jax.utils.json import array_to_json
 
 MAX_HOST_ENVS = 4096  # each is a Python object that steps by itself
@@ -86,7 +87,7 @@ def open_env(source: EnvSource, config: Config, start: Checkpoint | None = None)
 
 def _open_jax_env(env: Env, config: Config) -> JaxTrainingEnv:
     params, limit = resolve_params(env, config.env.params), config.env.max_episode_steps
-    quick_check(env, params)
+    kept_for(config).value("env-check", lambda: quick_check(env, params))
     vector = eval_vector = plain = VectorEnv(env, params, limit, metrics=config.env.metrics)
     check_eval_metric(config, plain.splitter)
     if config.curriculum:

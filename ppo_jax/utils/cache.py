@@ -9,6 +9,7 @@ import functools
 import hashlib
 import os
 import platform
+import re
 import sys
 import time
 from pathlib import Path
@@ -18,12 +19,14 @@ import psutil
 from numpy._core._multiarray_umath import __cpu_features__
 
 from ppo_jax.utils.files import draft_of
+from ppo_jax.utils.imports import is_installed
 
-MAX_BYTES = 256 * 2**20
-MAX_ENTRIES = 2000
+MAX_BYTES = 2**30  # in each folder
+MAX_ENTRIES = 1000
 
 _PACKAGE = Path(__file__).parents[1]
-_VARIABLES = ("XLA_", "JAX_", "FLAX_", "LIBTPU_", "NVIDIA_TF32_", "NPROC")  # prefixes of those that count
+_VARIABLES = ("XLA_", "JAX_", "FLAX_", "LIBTPU_", "NVIDIA_TF32_", "NPROC", "PPO_JAX_")  # prefixes
+_IRRELEVANT = re.compile("compilation_cache|persistent_cache|log_compiles", re.IGNORECASE)  # to a result
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -34,6 +37,7 @@ def folder(name: str) -> Path | None:
         path.mkdir(parents=True, exist_ok=True)
     except OSError:
         return None
+    _trim(path)
     return path
 
 
@@ -49,7 +53,7 @@ class Entry:
 
     def __init__(self, kind: str, *inputs: object) -> None:
         self._name = f"{kind}-{hashlib.sha256(repr((_conditions(), inputs)).encode()).hexdigest()[:32]}"
-        self._folder = folder("start") if _source() else None
+        self._folder = folder("start") if _source() and _has_released_libraries() else None
 
     def read(self) -> bytes | None:
         """Returns what was written, or None if it is missing or damaged."""
@@ -62,7 +66,7 @@ class Entry:
         except OSError:
             return None
         with contextlib.suppress(OSError):
-            os.utime(path)  # `trim` goes by the last use
+            os.utime(path)  # `_trim` goes by the last use
         return data if checksum == self._checksum(data) else None
 
     def write(self, data: bytes = b"") -> None:
@@ -76,7 +80,6 @@ class Entry:
                 draft.replace(self._folder / self._name)
             finally:
                 draft.unlink(missing_ok=True)
-        trim(self._folder)
 
     def _checksum(self, data: bytes) -> bytes:
         digest = hashlib.sha256(self._name.encode())
@@ -84,27 +87,30 @@ class Entry:
         return digest.digest()
 
 
-def trim(path: Path) -> None:
-    """Deletes a folder's oldest files, until `MAX_ENTRIES` and `MAX_BYTES` hold the rest."""
+@functools.cache
+def _trim(path: Path) -> None:
+    """Deletes the files that were used longest ago, until the rest are within the limits. Once a process."""
     with contextlib.suppress(OSError):  # another job may be trimming too
-        newest_first = sorted(os.scandir(path), key=lambda file: -file.stat().st_mtime)
+        files = [(file, file.stat()) for file in path.rglob("*") if file.is_file()]
+        files.sort(key=lambda pair: max(pair[1].st_atime, pair[1].st_mtime), reverse=True)
         total = 0
-        for count, file in enumerate(newest_first, 1):
-            total += file.stat().st_size
+        for count, (file, status) in enumerate(files, 1):
+            total += status.st_size
             if count > MAX_ENTRIES or total > MAX_BYTES:
-                os.unlink(file)
+                file.unlink()
 
 
 def _conditions() -> tuple[object, ...]:
     """Returns what every entry depends on. Nodes of several kinds may share one cache."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)}
+    settings = jax.config.values | variables
     return (
         _source(),
         _packages(),
         (sys.version, jax.__version__, platform.machine(), __cpu_features__, cores),
         [(device.id, device.device_kind, device.client.platform_version) for device in jax.devices()],
-        sorted(jax.config.values.items()),
-        sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES)),
+        sorted(item for item in settings.items() if not _IRRELEVANT.search(item[0])),
     )
 
 
@@ -120,6 +126,12 @@ def _source() -> str | None:
     except OSError:
         return None
     return digest.hexdigest()
+
+
+def _has_released_libraries() -> bool:
+    """Returns False if a library that is traced comes from a checkout, where an edit leaves its version."""
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in ("jax", "flax", "optax"))
+    return all(is_installed(Path(file)) for file in files if file)
 
 
 @functools.cache

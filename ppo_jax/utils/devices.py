@@ -5,6 +5,7 @@ import importlib.util
 import os
 import platform
 import subprocess
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,7 +60,14 @@ def prepare() -> None:
     wants_cache = settings["jax_compilation_cache_dir"] is None and settings["jax_enable_compilation_cache"]
     if wants_cache and not _autotunes_with_other_processes() and (cache := cache_folder("xla")):
         jax.config.update("jax_compilation_cache_dir", str(cache))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+        warnings.filterwarnings("ignore", "Error (read|writ)ing persistent compilation cache entry")
+
+
+def uses_own_cache() -> bool:
+    """Returns whether `prepare` has chosen the compile cache, and not the user."""
+    chosen = jax.config.values["jax_compilation_cache_dir"]
+    return chosen is not None and chosen == str(cache_folder("xla"))
 
 
 def _autotunes_with_other_processes() -> bool:

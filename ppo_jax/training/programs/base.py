@@ -18,6 +18,7 @@ from ppo_jax.run.checkpoints import Arrays
 from ppo_jax.training import memory, signals
 from ppo_jax.training.env_base import TrainingEnv
 from ppo_jax.training.mesh import EnvMesh
+from ppo_jax.utils.kept import Kept
 
 CompileJob = Callable[[], None]
 AllGather = Callable[[Any], list[Any]]
@@ -34,6 +35,7 @@ class TrainingSetup:
         compiler_options: XLA's options for all that is compiled.
         vmapped_runs: The number of runs if they are vmapped, as a sweep's are; None for a single run.
         all_gather: Called by every process with JSON data or a dict of arrays, it returns that of each.
+        kept: What earlier starts have traced of this very program.
     """
 
     config: Config
@@ -45,6 +47,7 @@ class TrainingSetup:
     compiler_options: dict[str, Any]
     vmapped_runs: int | None
     all_gather: AllGather
+    kept: Kept
 
     def backend_names(self) -> dict[str, str]:
         """Returns the name of each behavior's backend."""

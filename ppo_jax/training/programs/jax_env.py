@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.stages import Lowered
 
 from ppo_jax.algo.evaluate import EpisodeStats, Evaluator
 from ppo_jax.algo.hyperparams import TracedInputs
@@ -18,6 +19,7 @@ from ppo_jax.algo.state import TrainState
 from ppo_jax.envs import episode_rules
 from ppo_jax.run import named_arrays
 from ppo_jax.run.checkpoints import Arrays
+from ppo_jax.training import memory
 from ppo_jax.training.envs import JaxTrainingEnv
 from ppo_jax.training.mesh import EnvMesh
 from ppo_jax.training.programs.base import CompileJob, RunStart, TrainingSetup, TrainProgram
@@ -49,7 +51,9 @@ class JaxEnvProgram(TrainProgram):
             self._mesh = EnvMesh.dividing(self._num_runs, setup.config.devices)
             self._state_axes = self._run_axis = FIRST_AXIS
         self._init = jax.jit(functools.partial(setup.ppo.init_with_envs, env.vector))
-        self._abstract_state: TrainState = self._init.eval_shape(np.uint32(0), setup.traced)
+        self._abstract_state: TrainState = setup.kept.value(
+            "state-shapes", lambda: self._init.eval_shape(np.uint32(0), setup.traced)
+        )
         self.lowered: dict[str, Any] = {}
         self._compiled: dict[str, Any] = {}
         self._state: Any = None
@@ -78,20 +82,22 @@ class JaxEnvProgram(TrainProgram):
         backend = next(
             iter(setup.ppo.learners.values())
         ).backend  # every backend's lowering gives the same bits
-        self.lowered = {"advance": backend.lower(jitted, state, traced, setup.traced.aux_data, np.int32(1))}
+        lowerings = {
+            "advance": lambda: backend.lower(jitted, state, traced, setup.traced.aux_data, np.int32(1))
+        }
         if needs_init:
             is_split = setup.mesh.collectives.count > 1
             init = setup.mesh.jit(self._init, REPLICATED, state_axes) if is_split else self._init
-            self.lowered["init"] = init.lower(np.uint32(0), setup.traced)
+            lowerings["init"] = lambda: init.lower(np.uint32(0), setup.traced)
         if setup.config.eval.enabled and jax.process_index() == 0:
             start, play = self._evaluation()
-            self.lowered["start_evaluation"] = start.lower(traced.env_params)
-            episodes = jax.eval_shape(start, traced.env_params)
-            self.lowered["evaluate"] = play.lower(state.weights(), traced.env_params, episodes, np.int32(1))
-        self.lowered["snapshot"] = mesh.jit(self._over_runs(_copy_by_name), (state_axes,), run_axis).lower(
-            state
-        )
-        return [functools.partial(self._compile, name) for name in self.lowered]
+            lowerings["start_evaluation"] = lambda: start.lower(traced.env_params)
+            lowerings["evaluate"] = lambda: play.lower(
+                state.weights(), traced.env_params, jax.eval_shape(start, traced.env_params), np.int32(1)
+            )
+        snapshot = mesh.jit(self._over_runs(_copy_by_name), (state_axes,), run_axis)
+        lowerings["snapshot"] = lambda: snapshot.lower(state)
+        return [self._compile_job(name, lower) for name, lower in lowerings.items()]
 
     def load(self, starts: Sequence[RunStart | None]) -> None:
         runs = [start and (self._first_state(start), start.traced._replace(aux_data={})) for start in starts]
@@ -153,8 +159,20 @@ class JaxEnvProgram(TrainProgram):
             self._mesh.shard_map(jax.vmap(play, (0, 0, 0, None)), in_axes, FIRST_AXIS),
         )
 
-    def _compile(self, name: str) -> None:
-        self._compiled[name] = self._setup.compile(self.lowered.pop(name), check_memory=name == "advance")
+    def _compile_job(self, name: str, lower: Callable[[], Lowered]) -> CompileJob:
+        """Traces one function, unless an earlier start has left it compiled."""
+        setup = self._setup
+        compile_ = setup.kept.program(
+            name, lambda: self.lowered.setdefault(name, lower()), setup.compiler_options
+        )
+
+        def job() -> None:
+            self._compiled[name] = compile_()
+            self.lowered.pop(name, None)
+            if name == "advance":
+                memory.check_compiled(self._compiled[name], setup.config)
+
+        return job
 
     def _first_state(self, start: RunStart) -> TrainState:
         """Returns one run's state, on the devices that share its envs."""
