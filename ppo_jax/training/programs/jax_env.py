@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.stages import Lowered
+from jax.stages import Compiled, Lowered
 
 from ppo_jax.algo.evaluate import EpisodeStats, Evaluator
 from ppo_jax.algo.hyperparams import TracedInputs
@@ -55,6 +55,7 @@ class JaxEnvProgram(TrainProgram):
             "state-shapes", lambda: self._init.eval_shape(np.uint32(0), setup.traced)
         )
         self.lowered: dict[str, Any] = {}
+        self._to_compile: dict[str, Callable[[], Compiled]] = {}
         self._compiled: dict[str, Any] = {}
         self._state: Any = None
         self._traced: Any = None  # without `aux_data`, of which all runs share one copy
@@ -97,7 +98,9 @@ class JaxEnvProgram(TrainProgram):
             )
         snapshot = mesh.jit(self._over_runs(_copy_by_name), (state_axes,), run_axis)
         lowerings["snapshot"] = lambda: snapshot.lower(state)
-        return [self._compile_job(name, lower) for name, lower in lowerings.items()]
+        for name, lower in lowerings.items():
+            self._trace(name, lower)
+        return [functools.partial(self._compile, name) for name in lowerings]
 
     def load(self, starts: Sequence[RunStart | None]) -> None:
         runs = [start and (self._first_state(start), start.traced._replace(aux_data={})) for start in starts]
@@ -159,20 +162,20 @@ class JaxEnvProgram(TrainProgram):
             self._mesh.shard_map(jax.vmap(play, (0, 0, 0, None)), in_axes, FIRST_AXIS),
         )
 
-    def _compile_job(self, name: str, lower: Callable[[], Lowered]) -> CompileJob:
+    def _trace(self, name: str, lower: Callable[[], Lowered]) -> None:
         """Traces one function, unless an earlier start has left it compiled."""
-        setup = self._setup
-        compile_ = setup.kept.program(
-            name, lambda: self.lowered.setdefault(name, lower()), setup.compiler_options
-        )
 
-        def job() -> None:
-            self._compiled[name] = compile_()
-            self.lowered.pop(name, None)
-            if name == "advance":
-                memory.check_compiled(self._compiled[name], setup.config)
+        def lower_and_note() -> Lowered:
+            self.lowered[name] = lower()
+            return self.lowered[name]
 
-        return job
+        self._to_compile[name] = self._setup.kept.program(name, lower_and_note, self._setup.compiler_options)
+
+    def _compile(self, name: str) -> None:
+        self._compiled[name] = self._to_compile.pop(name)()
+        self.lowered.pop(name, None)
+        if name == "advance":
+            memory.check_compiled(self._compiled[name], self._setup.config)
 
     def _first_state(self, start: RunStart) -> TrainState:
         """Returns one run's state, on the devices that share its envs."""
