@@ -57,7 +57,17 @@ class EnvSlice:
         self._envs: list[gymnasium.Env] = []
         self._mask_readers: dict[int, masks.MaskReader | None] = {}
         spec, span = buffers.layouts.spec, slice(rows.start, rows.stop)
-        self._spec, self._commands = spec, buffers.command[span]
+        self._spec = spec
+        self._commands = buffers.command[span]
+        # A memoryview takes a single number in half the time that an array does.
+        self._scalars: tuple[Any, ...] = tuple(
+            array.data for array in (buffers.busy_row, buffers.reward, buffers.terminated, buffers.truncated)
+        )
+        # The buffer of an observation that is one array, with the dtype and shape that need no look.
+        whole = buffers.obs.get("obs")
+        self._plain_obs: tuple[Any, ...] = (
+            (None, None, None) if whole is None else (whole, whole.dtype, whole.shape[1:])
+        )
         # An env gets its action in the dtype in which its space would sample it.
         self._actions = {
             name: (buffers.actions[name][span], leaf.dtype)
@@ -88,12 +98,12 @@ class EnvSlice:
 
     def run(self) -> MetricReport | None:
         """Carries out each env's command. It runs for every step, so it looks up as little as it can."""
-        buffers, first = self._buffers, self._rows.start
-        busy_row, masked = buffers.busy_row, self._spec.masked
-        rewards, terminations, truncations = buffers.reward, buffers.terminated, buffers.truncated
-        write_obs, recorder, declares_metrics = self._write_obs, self._recorder, bool(self._recorder.declared)
+        buffers, first, masked = self._buffers, self._rows.start, self._spec.masked
+        busy_row, rewards, terminations, truncations = self._scalars
+        plain_obs, obs_dtype, obs_shape = self._plain_obs
+        recorder, declares_metrics = self._recorder, self._recorder.declared
         for name, (box, view) in self._continuous_actions.items():
-            if not np.isfinite(view).all():
+            if np.count_nonzero(np.isfinite(view)) < view.size:
                 self._raise_for_bad_row(box, view, name, "was not stepped, since the policy gave")
         for row, env, command, action in zip(
             self._rows, self._envs, self._commands.tolist(), self._nested_actions(), strict=True
@@ -108,13 +118,19 @@ class EnvSlice:
                 rewards[row] = terminations[row] = truncations[row] = 0
                 self._reset(row, env)
                 continue
-            obs, reward, terminated, truncated, info = checked_step(env.step(action))
+            result = env.step(action)
+            if type(result) is not tuple or len(result) != 5:
+                result = checked_step(result)
+            obs, reward, terminated, truncated, info = result
             rewards[row] = reward if isinstance(reward, float) else checked_reward(reward)
             if info and (declares_metrics or SUCCESS in info or NESTED in info or AGENT_INFOS in info):
                 recorder.add(row, info)
             if not (terminated or truncated):
                 terminations[row] = truncations[row] = False
-                write_obs(row, obs)
+                if type(obs) is np.ndarray and obs.dtype is obs_dtype and obs.shape == obs_shape:
+                    plain_obs[row] = obs
+                else:
+                    self._write_obs(row, obs)
                 if masked:
                     self._write_mask(row, info)
                 continue
@@ -126,7 +142,8 @@ class EnvSlice:
             buffers.advance_seed(row)
             self._reset(row, env)
         for name, (leaf, view, limits) in self._observations.items():  # all envs at once, which is faster
-            if not (np.isfinite(view) if limits is None else (limits[0] <= view) & (view <= limits[1])).all():
+            is_valid = np.isfinite(view) if limits is None else (limits[0] <= view) & (view <= limits[1])
+            if np.count_nonzero(is_valid) < view.size:
                 self._raise_for_bad_row(leaf, view, name, "gave")
         return recorder.take_report() if recorder.has_report else None
 
@@ -144,9 +161,9 @@ class EnvSlice:
 
     def _nested_actions(self) -> Iterable[Any]:
         """Returns each env's action as a copy, since an env may keep or change it."""
+        if whole := self._actions.get("action"):
+            return whole[0].astype(whole[1])
         flat = {name: view.astype(dtype) for name, (view, dtype) in self._actions.items()}
-        if "action" in flat:
-            return flat["action"]
         space = self._spec.action_space
         return [
             spaces.unflatten(space, {name: array[i] for name, array in flat.items()}, "action")
