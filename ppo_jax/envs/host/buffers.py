@@ -13,6 +13,8 @@ from ppo_jax.spaces import BehaviorSpec
 
 Shapes = Mapping[str, tuple[tuple[int, ...], DTypeLike]]
 
+_ALIGNMENT = 64  # bytes
+
 
 class Field(NamedTuple):
     """A Field is the place of one array in a `Layout`."""
@@ -97,6 +99,14 @@ class StepBuffers:
         self.obs, self.mask = {name: report[name] for name in self.final_obs}, report.get("mask")
         self.reward = report["reward"]
         self.terminated, self.truncated = report["terminated"], report["truncated"]
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Returns zeros at an address from which XLA reads on a CPU without making a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def _batched_shapes(space: Space, name: str, num_envs: int) -> Shapes:

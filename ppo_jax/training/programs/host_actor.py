@@ -117,7 +117,9 @@ class HostActor:
 
     def bind(self, bundle: WeightBundle) -> ActFunction:
         """Returns the compiled `act` with these weights."""
-        compiled_act, bundle = self._compiled_act, jax.device_put(bundle, self.device)
+        compiled_act = self._compiled_act
+        if self._acts_elsewhere:
+            bundle = jax.device_put(bundle, self.device)
         return lambda words: np.asarray(compiled_act(words, *bundle))
 
     # What follows is traced.
@@ -139,7 +141,7 @@ class HostActor:
 
     def act(self, words: jax.Array, *bundle: jax.Array) -> jax.Array:
         """Takes the words of `inputs`, and returns those of `outputs`."""
-        inputs, weights = unpack(self.inputs, words), self._unbundle(*bundle)
+        inputs, weights = _unpack(self.inputs, words), self._unbundle(*bundle)
         obs = {name: inputs[name] for name in self.layouts.final.fields}
         # `obs` stands in for `final_obs`. They differ only after a reset, which clears memory either way.
         transitions, agents, noise = split_step(self.splitter, inputs, obs), {}, {}
@@ -167,9 +169,8 @@ class HostActor:
             for name, policy in self._policies.items()
         }, {}
 
-    def policy_steps(self, words: jax.Array) -> dict[str, PolicyStep]:
-        """Reads what `act` returned, without the actions as the env took them."""
-        outputs = unpack(self.outputs, words)
+    def policy_steps(self, outputs: Mapping[str, jax.Array]) -> dict[str, PolicyStep]:
+        """Reads the arrays that `act` returned, without the actions as the env took them."""
         return {
             name: PolicyStep(
                 action=Action(outputs[f"{name}/discrete"], outputs[f"{name}/continuous"]),
@@ -194,7 +195,7 @@ def acting_device(
     return jax.local_devices(backend="cpu" if products <= _CPU_PRODUCTS and not has_images else None)[0]
 
 
-def unpack(layout: Layout, words: jax.Array) -> dict[str, jax.Array]:
+def _unpack(layout: Layout, words: jax.Array) -> dict[str, jax.Array]:
     """Does in jax what `Layout.views` does, for one step."""
     arrays = {}
     for name, (span, shape, dtype) in layout.fields.items():
@@ -204,6 +205,6 @@ def unpack(layout: Layout, words: jax.Array) -> dict[str, jax.Array]:
 
 
 def _pack(layout: Layout, arrays: Mapping[str, jax.Array]) -> jax.Array:
-    """Undoes `unpack`, for dtypes of four bytes."""
+    """Undoes `_unpack`, for dtypes of four bytes."""
     parts = [arrays[name].astype(field.dtype).ravel() for name, field in layout.fields.items()]
     return jnp.concatenate([jax.lax.bitcast_convert_type(part, jnp.uint32) for part in parts])

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,36 +15,25 @@ from ppo_jax.algo.hyperparams import TracedInputs
 from ppo_jax.algo.metrics import Metrics
 from ppo_jax.algo.self_play import SelfPlay
 from ppo_jax.algo.state import TrainState
-from ppo_jax.algo.trajectory import Rollout, TruncationObs, store_transition
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.envs.curriculum import LESSON
 from ppo_jax.envs.host.base import StateDict
 from ppo_jax.envs.host.buffers import StepBuffers, StepLayouts
-from ppo_jax.envs.host.metrics import EpisodeMetrics
-from ppo_jax.envs.host.transitions import split_step
 from ppo_jax.errors import TrainingError
 from ppo_jax.policy.policy import Weights
 from ppo_jax.run import named_arrays
 from ppo_jax.run.checkpoints import Arrays
 from ppo_jax.training.envs import HostTrainingEnv
 from ppo_jax.training.programs.base import CompileJob, RunStart, TrainingSetup, TrainProgram
-from ppo_jax.training.programs.host_actor import ActFunction, HostActor, acting_device, unpack
+from ppo_jax.training.programs.host_actor import HostActor, acting_device
 from ppo_jax.training.programs.host_evaluation import HostEvaluator
-from ppo_jax.training.programs.host_metrics import STATE_PREFIX, EndedEpisodes, HostEnvMetrics
+from ppo_jax.training.programs.host_metrics import STATE_PREFIX, EndedEpisodes, HostEnvMetrics, Measures
+from ppo_jax.training.programs.host_rollout import HostRollout, RolloutArrays, as_rollouts
 from ppo_jax.training.programs.host_self_play import SelfPlayActor
 from ppo_jax.utils.collectives import REPLICATED
 from ppo_jax.utils.console import warn
 
 _ENV_PREFIX = "env."  # of the checkpoint's arrays that hold the envs' `state_dict`
-
-
-class RolloutWords(NamedTuple):
-    """RolloutWords holds a rollout as it is collected: a row of words for each step."""
-
-    inputs: Any  # of the actor. Row t holds the outcome of step t - 1, so there is one more than steps.
-    outputs: Any  # of the actor
-    final_obs: Any
-    measures: Any  # not words: see `HostEnvMetrics.measures`
 
 
 class HostEnvProgram(TrainProgram):
@@ -92,61 +81,46 @@ class HostEnvProgram(TrainProgram):
                 self._self_play.behavior if self._self_play else None,
             )
 
-        steps = ppo.rollout_steps
         self._env_metrics = HostEnvMetrics(config, env.splitter, layouts.num_envs, setup.all_gather)
-        self._words = RolloutWords(
-            actor.inputs.zeros(steps + 1),
-            actor.outputs.zeros(steps),
-            layouts.final.zeros(steps),
-            self._env_metrics.measures,
-        )
-        self._inputs = actor.inputs.views(self._words.inputs)
+        self._rollout = HostRollout(self._env, actor, ppo.rollout_steps)
         self._compiled: dict[str, Any] = {}
         self._state: Any = None
+        self._prepared: Any = None  # what `_prepare` gives for `_state`, if that has been dispatched
         self._iteration = 0  # that of `_state`, to be read without waiting for the device
         self._env_state: StateDict = {}  # as of `_state`, whatever has happened to the envs since
 
     # Training.
 
     def advance(self, iterations: int) -> Sequence[Metrics]:
-        bundle, *prepared = self._mesh.local(self._compiled["prepare"](self._state, self._traced))
-        act = self._actor.bind(bundle)
-        # This waits for the last update, which may be reading the words until then.
-        lesson, noise, memories, more_inputs = jax.device_get(prepared)
-        self._env.set_lesson(int(lesson))
-        for name, memory in memories.items():
-            self._inputs[f"{name}/gumbel"][:-1], self._inputs[f"{name}/normal"][:-1] = noise[name]
-            self._inputs[f"{name}/memory"][0] = memory
-        for name, rows in more_inputs.items():
-            self._inputs[name][: len(rows)] = rows
-        with self._failing_together():
-            episodes = self._collect(act)
-        env_ended = self._inputs["terminated"][1:] | self._inputs["truncated"][1:]
-        totals = self._env_metrics.add_rollout(episodes, env_ended)
-        words = self._mesh.from_local(self._words, 1)
-        self._state, metrics = self._compiled["learn"](self._state, self._traced, words)
+        episodes = self._collect()
+        outcomes = self._rollout.arrays.outcomes
+        totals = self._env_metrics.add_rollout(episodes, outcomes["terminated"] | outcomes["truncated"])
+        self._state, metrics = self._compiled["learn"](self._state, self._traced, *self._experience())
+        # Python does the rest while the update runs.
+        self._prepared = self._compiled["prepare"](self._state, self._traced)
         self._env_state = self._env.state_dict()
         self._iteration += 1
         is_logged = self._iteration % int(self._setup.traced.log_every) == 0
         return [self._mesh.local(metrics) | self._env_metrics.end_iteration(totals, is_logged)]
 
-    def _collect(self, act: ActFunction) -> EndedEpisodes:
-        """Plays a rollout into `_words`. This loop sets the speed of training, so it only copies words."""
-        env, buffers, step_envs, actor = self._env, self._env.buffers, self._env.step, self._actor
-        inputs, outputs, final_obs, _ = self._words
-        episodes: list[tuple[int, EpisodeMetrics]] = []
-        reports, memories = inputs[:, : len(buffers.report_words)], inputs[:, actor.memory_in]
-        actions, next_memories = outputs[:, : len(buffers.action_words)], outputs[:, actor.memory_out]
-        reports[0] = buffers.report_words
-        for t in range(len(outputs)):
-            outputs[t] = act(inputs[t])
-            buffers.action_words[:] = actions[t]
-            step_envs()
-            reports[t + 1], final_obs[t] = buffers.report_words, buffers.final_words
-            memories[t + 1] = next_memories[t]
-            if env.episode_metrics:
-                episodes += [(t, episode) for episode in env.episode_metrics]
-        return episodes
+    def _collect(self) -> EndedEpisodes:
+        prepared, self._prepared = self._prepared, None
+        bundle, *prepared = self._mesh.local(prepared or self._compiled["prepare"](self._state, self._traced))
+        # This waits for the last update, which may be reading the rollout until then.
+        lesson, noise, memories, more_inputs = jax.device_get(prepared)
+        self._env.set_lesson(int(lesson))
+        inputs = self._rollout.inputs
+        for name, memory in memories.items():
+            inputs[f"{name}/gumbel"][:-1], inputs[f"{name}/normal"][:-1] = noise[name]
+            inputs[f"{name}/memory"][0] = memory
+        for name, rows in more_inputs.items():
+            inputs[name][: len(rows)] = rows
+        with self._failing_together():
+            return self._rollout.collect(self._actor.bind(bundle))
+
+    def _experience(self) -> tuple[RolloutArrays, Measures]:
+        """Returns the last arguments of `_learn`."""
+        return self._mesh.from_local((self._rollout.arrays, self._env_metrics.measures), 1)
 
     def snapshot(self) -> Sequence[Mapping[str, Any]]:
         env_state: StateDict = {name: array.copy() for name, array in self._env_state.items()}
@@ -164,7 +138,7 @@ class HostEnvProgram(TrainProgram):
         return [self._env_metrics.with_zeros(played)]
 
     def close(self) -> None:
-        self._state = None
+        self._state = self._prepared = None
         if self._evaluator:
             self._evaluator.close()
         self._env.close()
@@ -198,39 +172,23 @@ class HostEnvProgram(TrainProgram):
         return self._actor.bundle(weights), jnp.int32(self._lesson(state)), noise, memories, more_inputs
 
     def _learn(
-        self, state: TrainState, traced: TracedInputs, words: RolloutWords
+        self, state: TrainState, traced: TracedInputs, arrays: RolloutArrays, measures: Measures
     ) -> tuple[TrainState, Metrics]:
-        actor = self._actor
-
-        def store_step(carry: Any, scanned: tuple[RolloutWords, dict[str, Any]]) -> Any:
-            (agents, hook_states), (words, hook_inputs) = carry, scanned
-            report, final_obs = (
-                unpack(actor.inputs, words.inputs),
-                unpack(actor.layouts.final, words.final_obs),
-            )
-            agents, policy_steps, step, final = dict(agents), actor.policy_steps(words.outputs), {}, {}
-            for name, transition in split_step(self._splitter, report, final_obs).items():
-                agents[name], trajectory = store_transition(agents[name], policy_steps[name], transition)
-                step[name] = trajectory._replace(metrics=words.measures[name])
-                # Any step may truncate an episode, so each is a span of its own.
-                final[name] = TruncationObs(transition.final_obs, policy_steps[name].memory)
-            hook_states, step, hook_outputs = hooks.after_step(
-                self._ppo.hooks, hook_states, step, hook_inputs
-            )
-            return (agents, hook_states), (
-                {name: Rollout(step[name], final[name]) for name in step},
-                hook_outputs,
-            )
+        def after_step(hook_states: dict[str, Any], scanned: Any) -> Any:
+            hook_states, *stacked = hooks.after_step(self._ppo.hooks, hook_states, *scanned)
+            return hook_states, stacked
 
         # `_prepare` drew the same, and kept no state.
         state, hook_inputs = self._ppo.begin_rollout(self._ppo.sample_noise(state, traced)[0])
-        (agents, hook_states), (rollouts, hook_outputs) = jax.lax.scan(
-            store_step,
-            (state.agents, state.hook_states),
-            (words._replace(inputs=words.inputs[1:]), hook_inputs),
-            unroll=self._ppo.unroll,
-        )
-        hook_states = hooks.end_rollout(self._ppo.hooks, hook_states, hook_outputs)
+        agents, rollouts = as_rollouts(self._actor, state.agents, arrays)
+        hook_states = state.hook_states
+        steps = {name: x.trajectory._replace(metrics=measures[name]) for name, x in rollouts.items()}
+        if self._ppo.hooks:
+            hook_states, (steps, hook_outputs) = jax.lax.scan(
+                after_step, hook_states, (steps, hook_inputs), unroll=self._ppo.unroll
+            )
+            hook_states = hooks.end_rollout(self._ppo.hooks, hook_states, hook_outputs)
+        rollouts = {name: x._replace(trajectory=steps[name]) for name, x in rollouts.items()}
         state, metrics = self._ppo.learn(
             state._replace(agents=agents, hook_states=hook_states), rollouts, traced
         )
@@ -245,11 +203,12 @@ class HostEnvProgram(TrainProgram):
     def compile_jobs(self, needs_init: bool) -> list[CompileJob]:
         self._env.launch()
         state, traced, mesh, axes = self._abstract_state, self._traced, self._mesh, self._axes
-        learn = mesh.shard_map(self._learn, (axes, REPLICATED, 1), (axes, REPLICATED))
+        learn = mesh.shard_map(self._learn, (axes, REPLICATED, 1, 1), (axes, REPLICATED))
         prepare = mesh.shard_map(self._prepare, (axes, REPLICATED), (REPLICATED, REPLICATED, 1, 0, 1))
+        backend = next(iter(self._ppo.learners.values())).backend  # every one's lowering gives the same bits
         lowered = {
-            "learn": learn.lower(state, traced, mesh.from_local(self._words, 1)),
-            "prepare": prepare.lower(state, traced),
+            "learn": backend.lower(learn, state, traced, *self._experience()),
+            "prepare": backend.lower(prepare, state, traced),
         }
         if needs_init:
             init = mesh.jit(self._init, (REPLICATED, REPLICATED, 0), axes)

@@ -25,6 +25,7 @@ STATE_PREFIX = "metrics."  # of its arrays, which a checkpoint holds beside the 
 # By behavior and name, for every metric that has ever appeared: its sum, and the number of episodes.
 Totals = dict[str, dict[str, tuple[float, float]]]
 EndedEpisodes = Sequence[tuple[int, EpisodeMetrics]]  # each with the step of the rollout that ended it
+Measures = dict[str, dict[str, Any]]  # by behavior and name: see `HostEnvMetrics.measures`
 
 
 class HostEnvMetrics:

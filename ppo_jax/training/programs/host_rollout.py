@@ -1,0 +1,123 @@
+"""Plays a rollout in host envs, and holds it in numpy arrays until the update has read them."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ppo_jax.algo.state import AgentState
+from ppo_jax.algo.trajectory import Rollout, TruncationObs, store_transition
+from ppo_jax.envs.behaviors import Observation
+from ppo_jax.envs.host.base import HostVectorEnv
+from ppo_jax.envs.host.buffers import aligned_zeros
+from ppo_jax.envs.host.metrics import EpisodeMetrics
+from ppo_jax.envs.host.transitions import split_step
+from ppo_jax.training.programs.host_actor import ActFunction, HostActor
+from ppo_jax.training.programs.host_metrics import EndedEpisodes
+
+Arrays = dict[str, Any]  # numpy's, or jax's inside the update
+
+
+class RolloutArrays(NamedTuple):
+    """What the update reads of a rollout. Every array is `[steps, envs or agents, ...]`."""
+
+    obs: Arrays  # before each step
+    last_obs: Arrays  # after the last step, so its first axis is 1
+    outcomes: Arrays  # the rest of the envs' report, after each step
+    final_obs: Arrays  # only the rows of truncated episodes mean anything
+    outputs: Arrays  # of the actor
+
+
+class HostRollout:
+    """Steps `env` with `actor`'s actions, and stores each step. The next rollout overwrites the last.
+
+    Attributes:
+        inputs: The actor's, `[steps + 1, ...]`. Row t holds the outcome of step t - 1. Before a rollout,
+            the caller fills in the noise of all steps and the memories of the first.
+        arrays: Views of the rollout, for the update.
+    """
+
+    def __init__(self, env: HostVectorEnv, actor: HostActor, steps: int) -> None:
+        self._env = env
+        self._actor = actor
+        self._input_words = actor.inputs.zeros(steps + 1)
+        self._output_words = actor.outputs.zeros(steps)
+        self.inputs = actor.inputs.views(self._input_words)
+        obs_shapes, report_names = actor.layouts.final.shapes, actor.layouts.report.fields
+        self.arrays = RolloutArrays(
+            obs={name: self.inputs[name][:-1] for name in obs_shapes},
+            last_obs={name: self.inputs[name][-1:] for name in obs_shapes},
+            outcomes={name: self.inputs[name][1:] for name in report_names if name not in obs_shapes},
+            # A row that is never written takes no memory, and on a CPU the update reads these in place.
+            final_obs={
+                name: aligned_zeros((steps, *shape), dtype) for name, (shape, dtype) in obs_shapes.items()
+            },
+            outputs=actor.outputs.views(self._output_words),
+        )
+
+    def collect(self, act: ActFunction) -> EndedEpisodes:
+        """Plays a rollout. This loop sets the speed of training, so it only copies words."""
+        env, actor = self._env, self._actor
+        inputs, outputs = self._input_words, self._output_words
+        action_words, report_words = env.buffers.action_words, env.buffers.report_words
+        truncated = env.buffers.truncated
+        reports, actions = inputs[:, : len(report_words)], outputs[:, : len(action_words)]
+        memories, next_memories = inputs[:, actor.memory_in], outputs[:, actor.memory_out]
+        episodes: list[tuple[int, EpisodeMetrics]] = []
+        reports[0] = report_words
+        for t in range(len(outputs)):
+            outputs[t] = act(inputs[t])
+            action_words[:] = actions[t]
+            env.step()
+            reports[t + 1] = report_words
+            if memories.size:
+                memories[t + 1] = next_memories[t]
+            if 1 in truncated.tobytes():  # which is many times faster than `any`
+                self._store_final_obs(t, np.flatnonzero(truncated))
+            if env.episode_metrics:
+                episodes += [(t, episode) for episode in env.episode_metrics]
+        return episodes
+
+    def _store_final_obs(self, step: int, rows: np.ndarray) -> None:
+        for name, leaf in self._env.buffers.final_obs.items():
+            self.arrays.final_obs[name][step, rows] = leaf[rows]
+
+
+def as_rollouts(
+    actor: HostActor, agents: Mapping[str, AgentState], arrays: RolloutArrays
+) -> tuple[dict[str, AgentState], dict[str, Rollout]]:
+    """Returns each behavior's agents after a rollout, and its experience. It is traced.
+
+    All steps are read at once, so a single agent's observations reach the update as they were passed in.
+
+    Args:
+        agents: As they began the rollout.
+    """
+
+    def before_each_step(first: Any, after_each_step: Any) -> Any:
+        return jax.tree.map(lambda x, xs: jnp.concatenate([x[None], xs[:-1]]), first, after_each_step)
+
+    next_obs = {name: jnp.concatenate([x[1:], arrays.last_obs[name]]) for name, x in arrays.obs.items()}
+    split = jax.vmap(functools.partial(split_step, actor.splitter))
+    transitions = split(next_obs | arrays.outcomes, arrays.final_obs)
+    observations = jax.vmap(actor.splitter.observations)(Observation(arrays.obs, None))
+    last_report = jax.tree.map(lambda x: x[-1], arrays.last_obs | arrays.outcomes)
+    last_observations = actor.splitter.observations(
+        Observation({name: last_report[name] for name in arrays.obs}, last_report.get("mask"))
+    )
+    last_agents, rollouts = {}, {}
+    for name, step in actor.policy_steps(arrays.outputs).items():
+        first, transition = agents[name], transitions[name]
+        after, trajectory = jax.vmap(store_transition, (None, 0, 0))(first, step, transition)
+        observation = before_each_step(first.observation, after.observation)
+        trajectory = trajectory._replace(
+            observation=observation._replace(obs=observations[name].obs),
+            memory=before_each_step(first.memory, after.memory),
+        )
+        # Any step may truncate an episode, so each is a span of its own.
+        rollouts[name] = Rollout(trajectory, TruncationObs(transition.final_obs, step.memory))
+        last_agents[name] = first._replace(observation=last_observations[name], memory=after.memory[-1])
+    return last_agents, rollouts
