@@ -34,6 +34,8 @@ class HostVectorEnv(abc.ABC):
         declared_metrics: The setting `env.metrics`.
         episode_metrics: Those of the agents' episodes that the last `step` or `cut` ended. With several
             agents every such episode is listed, and otherwise only those that gave a metric.
+        halves: The rows of two halves of the batch, if those can step while the caller goes on: see
+            `start_half`. Like `buffers`, it is known after `reset` or `load_state_dict`.
     """
 
     spec: BehaviorSpec
@@ -43,6 +45,7 @@ class HostVectorEnv(abc.ABC):
     buffers: StepBuffers
     declared_metrics: Reductions = {}
     episode_metrics: Sequence[EpisodeMetrics] = ()
+    halves: Sequence[np.ndarray] = ()
 
     @abc.abstractmethod
     def reset(self, seed: int) -> None:
@@ -81,6 +84,18 @@ class HostVectorEnv(abc.ABC):
     def cut(self, rows: np.ndarray) -> None:
         """Sets `episode_metrics` to those of the running episodes where `rows`, which are not played on."""
         self.episode_metrics = ()
+
+    def start_half(self, half: int) -> None:
+        """Begins a `step` of the envs in `halves[half]`, and returns at once.
+
+        The halves take turns, from half 0, and each is finished before it starts again. Until then its rows
+        of `buffers` must be left alone. Other methods need both finished, after equally many steps.
+        """
+        raise NotImplementedError
+
+    def finish_half(self) -> None:
+        """Waits for the half that was started first of those under way, and sets `episode_metrics`."""
+        raise NotImplementedError
 
     def state_dict(self) -> StateDict:
         """Returns what a checkpoint needs to restore the running episodes, or nothing if they cannot be.

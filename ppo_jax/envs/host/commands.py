@@ -44,3 +44,9 @@ class SharedBuffers(StepBuffers):
     def advance_seed(self, rows: int | np.ndarray) -> None:
         """Moves the seeds of `rows` on to those of their next episodes."""
         self.seed[rows] = episode_seed(self.seed[rows], self.seed_stride)
+
+
+def half_of(rows: range, half: int) -> range:
+    """Returns the earlier or later half of a worker's rows, so that its envs step in their usual order."""
+    middle = (len(rows) + 1) // 2
+    return rows[middle:] if half else rows[:middle]

@@ -26,17 +26,26 @@ class EpisodeLog:
     def __init__(self, buffers: SharedBuffers) -> None:
         self._buffers, self._layout = buffers, buffers.layouts.action
         self._ones = np.ones_like(buffers.episode_steps)  # which adds faster than a scalar
-        # Rows are written once and never again, so that `state_dict` can hand out views of them.
+        # The rows of past steps never change, so that `state_dict` can hand out views of them.
         self._words, self._length = self._layout.zeros(0), 0
 
     def record_step(self) -> None:
         """Logs the step that the envs are about to take."""
-        buffers = self._buffers
+        self._add_row()
+        self._words[self._length - 1] = self._buffers.action_words
+        self._buffers.episode_steps += self._ones
+
+    def record_half(self, half: int, rows: np.ndarray) -> None:
+        """Logs the step that the envs in `rows` are about to take. Half 1 completes the row of half 0."""
+        if half == 0:
+            self._add_row()
+        self._words[self._length - 1] = self._buffers.action_words
+        self._buffers.episode_steps[rows] += 1
+
+    def _add_row(self) -> None:
         if self._length == len(self._words):
             self._start_from(self._running_actions())
-        self._words[self._length] = buffers.action_words
         self._length += 1
-        buffers.episode_steps += self._ones
 
     def _start_from(self, actions: np.ndarray) -> None:
         """Replaces the log by `actions`, with room for as many again."""

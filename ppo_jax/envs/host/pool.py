@@ -2,9 +2,9 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from ppo_jax.envs.host.base import HostVectorEnv, StateDict, episode_seed
 from ppo_jax.envs.host.buffers import StepLayouts
 from ppo_jax.envs.host.commands import CUT, IDLE, RESET, STEP, SharedBuffers
 from ppo_jax.envs.host.episode_log import EpisodeLog
+from ppo_jax.envs.host.metrics import MetricReport
 from ppo_jax.envs.host.probe import Probe
 from ppo_jax.envs.host.sync import EnvError, SyncEnvs
 from ppo_jax.envs.metrics import Reductions
@@ -117,6 +118,13 @@ class EnvPool(HostVectorEnv):
     def step(self) -> None:
         self._log.record_step()
         self._run_commands()
+
+    def start_half(self, half: int) -> None:
+        self._log.record_half(half, self.halves[half])
+        cast("SubprocessEnvs", self._runner).start(half)
+
+    def finish_half(self) -> None:
+        self._await(cast("SubprocessEnvs", self._runner).finish)
 
     def restart(self, rows: np.ndarray) -> None:
         self.buffers.advance_seed(rows)
@@ -235,13 +243,18 @@ class EnvPool(HostVectorEnv):
             self._workers = 0
             return self._make_envs()
         self.buffers, self._is_open = self._runner.buffers, True
+        self.halves = () if isinstance(self._runner, SyncEnvs) else self._runner.halves
         self._log = EpisodeLog(self.buffers)
 
     def _run_commands(self) -> None:
         assert self._runner
+        self._await(self._runner.run)
+
+    def _await(self, work: Callable[[], MetricReport | None]) -> None:
+        """Calls a method of the runner, and passes on its failure, or its metrics and warnings."""
         interrupts.check()
         try:
-            report = self._runner.run()
+            report = work()
         except EnvError as failure:
             raise TrainingError(
                 f"{self._config.factory.label} {str(failure).rstrip()}\n\nThat was copy {failure.row} for "

@@ -15,13 +15,15 @@ import weakref
 from collections.abc import Sequence
 from typing import IO, Any
 
+import numpy as np
+
 from ppo_jax.envs.factory import EnvFactory
 from ppo_jax.envs.host.buffers import StepLayouts
-from ppo_jax.envs.host.commands import SharedBuffers
+from ppo_jax.envs.host.commands import SharedBuffers, half_of
 from ppo_jax.envs.host.metrics import EpisodeMetrics, MetricReport
 from ppo_jax.envs.host.sync import EnvError
 from ppo_jax.envs.host.watchdog import TICK_SECONDS, describe_timeout
-from ppo_jax.envs.host.worker import DONE, FAILED, GO, REPORT, SHOW_STACK
+from ppo_jax.envs.host.worker import DONE, FAILED, GO, GO_HALF, LENGTH_BYTES, REPORT, SHOW_STACK
 from ppo_jax.envs.metrics import Reductions
 from ppo_jax.utils import interrupts
 
@@ -30,7 +32,7 @@ _CLOSE_SECONDS = 3.0
 
 
 class SubprocessEnvs:
-    """SubprocessEnvs splits a pool's envs among worker processes. `SyncEnvs` has the same methods.
+    """SubprocessEnvs splits a pool's envs among worker processes. `SyncEnvs` has its methods for whole steps.
 
     The constructor starts the processes and returns, and `open` waits until they have made their envs.
 
@@ -38,6 +40,9 @@ class SubprocessEnvs:
         seed_stride: See `SharedBuffers`.
         fingerprint: The `Probe`'s, if the first worker is to check that it gets the same env.
         metrics: The setting `env.metrics`.
+
+    Attributes:
+        halves: As in `HostVectorEnv`. Each has half of every worker's envs, so that no worker need wait.
     """
 
     def __init__(
@@ -61,10 +66,14 @@ class SubprocessEnvs:
             "metrics": dict(metrics),
             "argv": sys.argv,
         }
+        bounds = [layouts.num_envs * i // workers for i in range(workers + 1)]
+        shares = [range(first, end) for first, end in itertools.pairwise(bounds)]
+        halves = [np.array([row for rows in shares for row in half_of(rows, half)]) for half in (0, 1)]
+        self.halves = halves if len(halves[1]) else []
         with _anonymous_file() as memory:
             memory.truncate(size := SharedBuffers.num_bytes(layouts))
             self.buffers = SharedBuffers(layouts, seed_stride, mmap.mmap(memory.fileno(), size))
-            for first, end in itertools.pairwise(layouts.num_envs * i // workers for i in range(workers + 1)):
+            for first, end in itertools.pairwise(bounds):
                 self.buffers.busy_row[first] = first
                 share = {"rows": [first, end], "fingerprint": None if first else fingerprint}
                 self._workers.append(_Worker(self.buffers, setup | share, memory))
@@ -74,8 +83,16 @@ class SubprocessEnvs:
             worker.wait(self._timeout and max(self._timeout, _START_SECONDS))
 
     def run(self) -> MetricReport | None:
+        self.start()
+        return self.finish()
+
+    def start(self, half: int | None = None) -> None:
+        """Has the workers carry out the commands of all envs, or of one half, after what they are doing."""
         for worker in self._workers:
-            worker.send_go()
+            worker.send(GO if half is None else GO_HALF[half])
+
+    def finish(self) -> MetricReport | None:
+        """Waits for the earliest `start` that is not finished."""
         reports = [report for worker in self._workers if (report := worker.wait(self._timeout))]
         if not reports:
             return None
@@ -119,9 +136,9 @@ class _Worker:
         self._poll = select.poll()
         self._poll.register(self._answers, select.POLLIN)
 
-    def send_go(self) -> None:
+    def send(self, go: bytes) -> None:
         try:  # noqa: SIM105, as `suppress` takes longer than the write
-            os.write(self._commands, GO)
+            os.write(self._commands, go)
         except BrokenPipeError:
             pass  # `wait` says what became of it
 
@@ -145,13 +162,17 @@ class _Worker:
         raise EnvError(self._row(), self._read_log()) if answer == FAILED else self._exit_error()
 
     def _read_report(self) -> MetricReport:
-        line = b""
-        while not line.endswith(b"\n"):
-            if not (part := os.read(self._answers, 2**16)):
-                raise self._exit_error()
-            line += part
-        episodes, warnings = json.loads(line)
+        episodes, warnings = json.loads(self._read(int.from_bytes(self._read(LENGTH_BYTES))))
         return MetricReport([EpisodeMetrics(*episode) for episode in episodes], warnings)
+
+    def _read(self, size: int) -> bytes:
+        """Reads just so many bytes, since the next answer may follow them."""
+        data = b""
+        while len(data) < size:
+            if not (part := os.read(self._answers, size - len(data))):
+                raise self._exit_error()
+            data += part
+        return data
 
     def _row(self) -> int:
         return int(self._buffers.busy_row[self._first])

@@ -20,7 +20,7 @@ from ppo_jax.envs.host.checks import (
     checked_step,
     obs_leaves,
 )
-from ppo_jax.envs.host.commands import CUT, IDLE, STEP, SharedBuffers
+from ppo_jax.envs.host.commands import CUT, IDLE, STEP, SharedBuffers, half_of
 from ppo_jax.envs.host.metrics import AGENT_INFOS, NESTED, MetricRecorder, MetricReport
 from ppo_jax.envs.host.reset_options import ResetOptionsWrapper
 from ppo_jax.envs.host.watchdog import EnvTimeout, Watchdog, describe_timeout
@@ -96,18 +96,25 @@ class EnvSlice:
             self._buffers.busy_row[self._rows.start] = row
             self._envs.append(make())
 
-    def run(self) -> MetricReport | None:
-        """Carries out each env's command. It runs for every step, so it looks up as little as it can."""
+    def run(self, half: int | None = None) -> MetricReport | None:
+        """Carries out each env's command. It runs for every step, so it looks up as little as it can.
+
+        Args:
+            half: Leaves out the envs that are not in this half: see `half_of`.
+        """
+        commands = self._commands.tolist()
+        if half is not None:
+            for row in half_of(self._rows, 1 - half):
+                commands[row - self._rows.start] = IDLE
         buffers, first, masked = self._buffers, self._rows.start, self._spec.masked
         busy_row, rewards, terminations, truncations = self._scalars
         plain_obs, obs_dtype, obs_shape = self._plain_obs
         recorder, declares_metrics = self._recorder, self._recorder.declared
         for name, (box, view) in self._continuous_actions.items():
             if np.count_nonzero(np.isfinite(view)) < view.size:
-                self._raise_for_bad_row(box, view, name, "was not stepped, since the policy gave")
-        for row, env, command, action in zip(
-            self._rows, self._envs, self._commands.tolist(), self._nested_actions(), strict=True
-        ):
+                self._raise_for_bad_row(commands, box, view, name, "was not stepped, since the policy gave")
+        # Not strict, since reading past the end of an array raises, which takes as long as an env's checks.
+        for row, env, command, action in zip(self._rows, self._envs, commands, self._nested_actions()):  # noqa: B905
             if command == IDLE:
                 continue
             busy_row[first] = row
@@ -144,11 +151,13 @@ class EnvSlice:
         for name, (leaf, view, limits) in self._observations.items():  # all envs at once, which is faster
             is_valid = np.isfinite(view) if limits is None else (limits[0] <= view) & (view <= limits[1])
             if np.count_nonzero(is_valid) < view.size:
-                self._raise_for_bad_row(leaf, view, name, "gave")
+                self._raise_for_bad_row(commands, leaf, view, name, "gave")
         return recorder.take_report() if recorder.has_report else None
 
-    def _raise_for_bad_row(self, leaf: spaces.Leaf, view: np.ndarray, name: str, verb: str) -> None:
-        for row, command, value in zip(self._rows, self._commands, view, strict=True):
+    def _raise_for_bad_row(
+        self, commands: list[int], leaf: spaces.Leaf, view: np.ndarray, name: str, verb: str
+    ) -> None:
+        for row, command, value in zip(self._rows, commands, view, strict=True):
             if command != IDLE and (problem := space_checks.invalid_value(leaf, value, name)):
                 self._buffers.busy_row[self._rows.start] = row
                 raise EnvApiError(f"{verb} {problem}")
@@ -251,7 +260,7 @@ class Guard:
 
 
 class SyncEnvs:
-    """SyncEnvs runs all envs of a pool in this process. `SubprocessEnvs` has the same methods."""
+    """SyncEnvs runs all envs of a pool in this process. `SubprocessEnvs` has the same methods, and halves."""
 
     def __init__(
         self,

@@ -12,7 +12,9 @@ import threading
 from typing import Any
 
 GO, DONE, FAILED = b"g", b"d", b"f"
-REPORT = b"r"  # in place of DONE: a `MetricReport` follows, as one line of JSON
+GO_HALF = b"0", b"1"  # in place of GO, for one half of the envs
+REPORT = b"r"  # in place of DONE: the length of a `MetricReport` follows, and then that as JSON
+LENGTH_BYTES = 4
 SHOW_STACK = signal.SIGUSR2
 
 
@@ -52,9 +54,10 @@ def main(setup: dict[str, Any]) -> None:
             raise EnvApiError("does not act the same when a new process imports it")
         envs.make_envs(factory.make_host_env)
         os.write(files["answers"], DONE)
-        while os.read(files["commands"], 1):
-            if report := envs.run():
-                write_all(answers, REPORT + json.dumps(report).encode() + b"\n")
+        while go := os.read(files["commands"], 1):
+            if report := envs.run(None if go == GO else GO_HALF.index(go)):
+                text = json.dumps(report).encode()
+                write_all(answers, REPORT + len(text).to_bytes(LENGTH_BYTES) + text)
             else:
                 os.write(files["answers"], DONE)
     except BaseException as error:

@@ -1,7 +1,8 @@
 """Plays a rollout in host envs, and holds it in numpy arrays until the update has read them."""
 
 import functools
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,8 @@ from ppo_jax.training.programs.host_actor import ActFunction, HostActor
 from ppo_jax.training.programs.host_metrics import EndedEpisodes
 
 Arrays = dict[str, Any]  # numpy's, or jax's inside the update
+
+_TRIALS = 3  # rollouts that are timed with the overlap, and as many without it
 
 
 class RolloutArrays(NamedTuple):
@@ -43,6 +46,7 @@ class HostRollout:
     def __init__(self, env: HostVectorEnv, actor: HostActor, steps: int) -> None:
         self._env = env
         self._actor = actor
+        self._seconds: dict[bool, list[float]] = {False: [], True: []}  # of the trials, by overlap
         self._input_words = actor.inputs.zeros(steps + 1)
         self._output_words = actor.outputs.zeros(steps)
         self.inputs = actor.inputs.views(self._input_words)
@@ -59,7 +63,17 @@ class HostRollout:
         )
 
     def collect(self, act: ActFunction) -> EndedEpisodes:
-        """Plays a rollout. This loop sets the speed of training, so it only copies words."""
+        """Plays a rollout, with the envs and the policy in turns or overlapping. The results are the same."""
+        if not self._env.halves:
+            return self._collect_in_turns(act)
+        overlaps, began = should_overlap(self._seconds[False], self._seconds[True]), time.perf_counter()
+        episodes = self._collect_overlapping(act) if overlaps else self._collect_in_turns(act)
+        if len(self._seconds[overlaps]) < _TRIALS:
+            self._seconds[overlaps].append(time.perf_counter() - began)
+        return episodes
+
+    def _collect_in_turns(self, act: ActFunction) -> EndedEpisodes:
+        """This loop sets the speed of training in a quick env, so it only copies words."""
         env, actor = self._env, self._actor
         inputs, outputs = self._input_words, self._output_words
         action_words, report_words = env.buffers.action_words, env.buffers.report_words
@@ -81,9 +95,58 @@ class HostRollout:
                 episodes += [(t, episode) for episode in env.episode_metrics]
         return episodes
 
+    def _collect_overlapping(self, act: ActFunction) -> EndedEpisodes:
+        """Acts for each half of the envs while the other half steps.
+
+        The policy gets the whole batch each time, and the other half's rows are dropped. XLA may round
+        otherwise for a batch of another size, but no row depends on the values of the rest.
+        """
+        env, actor, buffers = self._env, self._actor, self._env.buffers
+        inputs, outputs, steps = self._input_words, self._output_words, len(self._output_words)
+        report = actor.layouts.report.views(buffers.report_words)
+        actions = outputs[:, : len(buffers.action_words)]
+        memories, next_memories = inputs[:, actor.memory_in], outputs[:, actor.memory_out]
+        owned_words = [self._outputs_of(rows) for rows in env.halves]
+        episodes: list[tuple[int, EpisodeMetrics]] = []
+        inputs[0, : len(buffers.report_words)] = buffers.report_words
+        for t in range(steps + 1):
+            for half, (rows, owned) in enumerate(zip(env.halves, owned_words, strict=True)):
+                if t > 0:
+                    env.finish_half()
+                    for name, leaf in report.items():
+                        self.inputs[name][t][rows] = leaf[rows]
+                    if len(truncated := rows[buffers.truncated[rows]]):
+                        self._store_final_obs(t - 1, truncated)
+                    episodes += [(t - 1, episode) for episode in env.episode_metrics]
+                if t < steps:
+                    np.copyto(outputs[t], act(inputs[t]), where=owned)
+                    np.copyto(buffers.action_words, actions[t], where=owned[: len(buffers.action_words)])
+                    env.start_half(half)
+                    memories[t + 1] = next_memories[t]
+        # In the order of whole steps, since sums of metrics round by it.
+        return sorted(episodes, key=lambda ended: (ended[0], ended[1].row))
+
+    def _outputs_of(self, rows: np.ndarray) -> np.ndarray:
+        """Returns which words of the actor's outputs belong to these envs, bool `[words]`."""
+        owned = np.zeros(self._actor.outputs.size, bool)
+        for field in self._actor.outputs.fields.values():
+            owned[field.words].reshape(self._env.num_envs, -1)[rows] = True
+        return owned
+
     def _store_final_obs(self, step: int, rows: np.ndarray) -> None:
         for name, leaf in self._env.buffers.final_obs.items():
             self.arrays.final_obs[name][step, rows] = leaf[rows]
+
+
+def should_overlap(in_turns: Sequence[float], overlapping: Sequence[float]) -> bool:
+    """Returns whether the next rollout overlaps, given the seconds of those so far in either way.
+
+    Overlapping calls the policy twice as often, so whether it pays depends on the machine, the network and
+    the env. The first rollouts try both ways, and the quickest of them decides.
+    """
+    if len(overlapping) < _TRIALS:
+        return len(overlapping) < len(in_turns)
+    return min(overlapping) < min(in_turns)
 
 
 def as_rollouts(
