@@ -13,7 +13,7 @@ from ppo_jax.algo.state import AgentState
 from ppo_jax.algo.trajectory import Rollout, TruncationObs, store_transition
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.envs.host.base import HostVectorEnv
-from ppo_jax.envs.host.buffers import aligned_zeros
+from ppo_jax.envs.host.buffers import Layout, aligned_zeros
 from ppo_jax.envs.host.metrics import EpisodeMetrics
 from ppo_jax.envs.host.transitions import split_step
 from ppo_jax.training.programs.host_actor import ActFunction, HostActor
@@ -37,9 +37,11 @@ class RolloutArrays(NamedTuple):
 class HostRollout:
     """Steps `env` with `actor`'s actions, and stores each step. The next rollout overwrites the last.
 
+    Each leaf of the observations is stored as one aligned array, which an update on a CPU reads in place.
+
     Attributes:
-        inputs: The actor's, `[steps + 1, ...]`. Row t holds the outcome of step t - 1. Before a rollout,
-            the caller fills in the noise of all steps and the memories of the first.
+        inputs: The actor's other inputs, `[steps + 1, ...]`. Row t holds the outcome of step t - 1. Before a
+            rollout, the caller fills in the noise of all steps and the memories of the first.
         arrays: Views of the rollout, for the update.
     """
 
@@ -47,18 +49,25 @@ class HostRollout:
         self._env = env
         self._actor = actor
         self._seconds: dict[bool, list[float]] = {False: [], True: []}  # of the trials, by overlap
-        self._input_words = actor.inputs.zeros(steps + 1)
+        obs, report = actor.layouts.final, actor.layouts.report
+        rest = Layout({name: shape for name, shape in actor.inputs.shapes.items() if name not in obs.fields})
+
+        def obs_arrays(length: int) -> Arrays:
+            return {name: aligned_zeros((length, *shape), kind) for name, (shape, kind) in obs.shapes.items()}
+
+        self._obs = obs_arrays(steps + 1)
+        self._input_words = rest.zeros(steps + 1)
         self._output_words = actor.outputs.zeros(steps)
-        self.inputs = actor.inputs.views(self._input_words)
-        obs_shapes, report_names = actor.layouts.final.shapes, actor.layouts.report.fields
+        self._memories = self._input_words[
+            :, actor.memory_in.start - obs.size : actor.memory_in.stop - obs.size
+        ]
+        self._step_words = aligned_zeros((actor.inputs.size,), np.uint32)  # what the actor is called with
+        self.inputs = rest.views(self._input_words)
         self.arrays = RolloutArrays(
-            obs={name: self.inputs[name][:-1] for name in obs_shapes},
-            last_obs={name: self.inputs[name][-1:] for name in obs_shapes},
-            outcomes={name: self.inputs[name][1:] for name in report_names if name not in obs_shapes},
-            # A row that is never written takes no memory, and on a CPU the update reads these in place.
-            final_obs={
-                name: aligned_zeros((steps, *shape), dtype) for name, (shape, dtype) in obs_shapes.items()
-            },
+            obs={name: leaf[:-1] for name, leaf in self._obs.items()},
+            last_obs={name: leaf[-1:] for name, leaf in self._obs.items()},
+            outcomes={name: leaf[1:] for name, leaf in self.inputs.items() if name in report.fields},
+            final_obs=obs_arrays(steps),  # whose rows take no memory until they are written
             outputs=actor.outputs.views(self._output_words),
         )
 
@@ -74,23 +83,30 @@ class HostRollout:
 
     def _collect_in_turns(self, act: ActFunction) -> EndedEpisodes:
         """This loop sets the speed of training in a quick env, so it only copies words."""
-        env, actor = self._env, self._actor
-        inputs, outputs = self._input_words, self._output_words
-        action_words, report_words = env.buffers.action_words, env.buffers.report_words
-        truncated = env.buffers.truncated
-        reports, actions = inputs[:, : len(report_words)], outputs[:, : len(action_words)]
-        memories, next_memories = inputs[:, actor.memory_in], outputs[:, actor.memory_out]
+        env, buffers = self._env, self._env.buffers
+        inputs, outputs, step_words = self._input_words, self._output_words, self._step_words
+        obs_size = self._actor.layouts.final.size
+        obs_words, outcome_words = buffers.report_words[:obs_size], buffers.report_words[obs_size:]
+        step_obs, step_rest = step_words[:obs_size], step_words[obs_size:]
+        outcomes, actions = inputs[:, : len(outcome_words)], outputs[:, : len(buffers.action_words)]
+        memories, next_memories = self._memories, outputs[:, self._actor.memory_out]
+        obs_leaves = [(self._obs[name], leaf) for name, leaf in buffers.obs.items()]
         episodes: list[tuple[int, EpisodeMetrics]] = []
-        reports[0] = report_words
-        for t in range(len(outputs)):
-            outputs[t] = act(inputs[t])
-            action_words[:] = actions[t]
+        for t in range(len(inputs)):
+            outcomes[t] = outcome_words
+            for stored, leaf in obs_leaves:
+                stored[t] = leaf
+            if t == len(outputs):
+                break
+            step_obs[...] = obs_words
+            step_rest[...] = inputs[t]
+            outputs[t] = act(step_words)
+            buffers.action_words[...] = actions[t]
             env.step()
-            reports[t + 1] = report_words
             if memories.size:
                 memories[t + 1] = next_memories[t]
-            if 1 in truncated.tobytes():  # which is many times faster than `any`
-                self._store_final_obs(t, np.flatnonzero(truncated))
+            if 1 in buffers.truncated.tobytes():  # which is many times faster than `any`
+                self._store_final_obs(t, np.flatnonzero(buffers.truncated))
             if env.episode_metrics:
                 episodes += [(t, episode) for episode in env.episode_metrics]
         return episodes
@@ -102,27 +118,29 @@ class HostRollout:
         otherwise for a batch of another size, but no row depends on the values of the rest.
         """
         env, actor, buffers = self._env, self._actor, self._env.buffers
-        inputs, outputs, steps = self._input_words, self._output_words, len(self._output_words)
-        report = actor.layouts.report.views(buffers.report_words)
-        actions = outputs[:, : len(buffers.action_words)]
-        memories, next_memories = inputs[:, actor.memory_in], outputs[:, actor.memory_out]
+        inputs, outputs, step_words = self._input_words, self._output_words, self._step_words
+        report, stored = actor.layouts.report.views(buffers.report_words), self._obs | self.inputs
+        step_obs, num_actions = actor.layouts.final.views(step_words), len(buffers.action_words)
         owned_words = [self._outputs_of(rows) for rows in env.halves]
         episodes: list[tuple[int, EpisodeMetrics]] = []
-        inputs[0, : len(buffers.report_words)] = buffers.report_words
-        for t in range(steps + 1):
+        for t in range(len(inputs)):
             for half, (rows, owned) in enumerate(zip(env.halves, owned_words, strict=True)):
                 if t > 0:
                     env.finish_half()
-                    for name, leaf in report.items():
-                        self.inputs[name][t][rows] = leaf[rows]
                     if len(truncated := rows[buffers.truncated[rows]]):
                         self._store_final_obs(t - 1, truncated)
                     episodes += [(t - 1, episode) for episode in env.episode_metrics]
-                if t < steps:
-                    np.copyto(outputs[t], act(inputs[t]), where=owned)
-                    np.copyto(buffers.action_words, actions[t], where=owned[: len(buffers.action_words)])
-                    env.start_half(half)
-                    memories[t + 1] = next_memories[t]
+                for name, leaf in report.items():
+                    stored[name][t][rows] = leaf[rows]
+                if t == len(outputs):
+                    continue
+                for name, leaf in step_obs.items():
+                    leaf[...] = stored[name][t]
+                step_words[actor.layouts.final.size :] = inputs[t]
+                np.copyto(outputs[t], act(step_words), where=owned)
+                np.copyto(buffers.action_words, outputs[t, :num_actions], where=owned[:num_actions])
+                env.start_half(half)
+                self._memories[t + 1] = outputs[t, actor.memory_out]
         # In the order of whole steps, since sums of metrics round by it.
         return sorted(episodes, key=lambda ended: (ended[0], ended[1].row))
 
@@ -167,10 +185,6 @@ def as_rollouts(
     split = jax.vmap(functools.partial(split_step, actor.splitter))
     transitions = split(next_obs | arrays.outcomes, arrays.final_obs)
     observations = jax.vmap(actor.splitter.observations)(Observation(arrays.obs, None))
-    last_report = jax.tree.map(lambda x: x[-1], arrays.last_obs | arrays.outcomes)
-    last_observations = actor.splitter.observations(
-        Observation({name: last_report[name] for name in arrays.obs}, last_report.get("mask"))
-    )
     last_agents, rollouts = {}, {}
     for name, step in actor.policy_steps(arrays.outputs).items():
         first, transition = agents[name], transitions[name]
@@ -182,5 +196,5 @@ def as_rollouts(
         )
         # Any step may truncate an episode, so each is a span of its own.
         rollouts[name] = Rollout(trajectory, TruncationObs(transition.final_obs, step.memory))
-        last_agents[name] = first._replace(observation=last_observations[name], memory=after.memory[-1])
+        last_agents[name] = jax.tree.map(lambda x: x[-1], after)
     return last_agents, rollouts
