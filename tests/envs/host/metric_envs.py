@@ -48,3 +48,25 @@ class Race(ParallelEnv):
         }
         obs = dict.fromkeys(actions, np.zeros(1, np.float32))
         return obs, dict.fromkeys(actions, 0.0), {"runner_0": True}, {}, infos
+
+
+class Drift(gym.Env):
+    """Moves by its action until it leaves the unit interval. `turns` counts all steps in its process."""
+
+    observation_space = Box(-2, 2, (1,))
+    action_space = Box(-0.5, 0.5, (1,))
+    turns = 0
+
+    def __init__(self, tells_turn=False):
+        self.tells_turn = tells_turn
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = self.np_random.uniform(-1, 1, 1)
+        return np.float32(self.place), {}
+
+    def step(self, action):
+        Drift.turns += 1
+        self.place += action
+        metrics = {"far": np.exp(9 * self.place[0])} | ({"turn": Drift.turns} if self.tells_turn else {})
+        return np.float32(self.place), self.place[0], abs(self.place[0]) > 1, False, {"metrics": metrics}
