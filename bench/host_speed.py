@@ -1,8 +1,9 @@
 """Env steps a second on Gymnasium's own envs at RL Zoo's settings, beside Stable-Baselines3.
 
-    python -m bench.host_speed [--rounds 3]
+    python -m bench.host_speed [--rounds 3] [--envs CartPole-v1 ...]
 
 Both train for the same number of steps, in turns, each in a fresh process. Start-up is left out.
+Peak memory is that of the trainer's process, start-up included, without any workers.
 """
 
 import argparse
@@ -13,12 +14,15 @@ import json
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from bench import common
 
-TARGET = 3.0
+PONG = "ALE/Pong-v5"
+TARGETS = {"CartPole-v1": 12.0, "LunarLander-v3": 3.0, PONG: 2.0}  # times Stable-Baselines3
+PACKAGES = {"LunarLander-v3": ("Box2D",), PONG: ("ale_py", "cv2")}
 ZOO: dict[str, dict[str, Any]] = {
     "CartPole-v1": {
         "n_timesteps": 51_200,
@@ -40,10 +44,28 @@ ZOO: dict[str, dict[str, Any]] = {
         "gae_lambda": 0.98,
         "ent_coef": 0.01,
     },
+    PONG: {
+        "policy": "CnnPolicy",
+        "n_timesteps": 16_384,
+        "n_envs": 8,
+        "n_steps": 128,
+        "batch_size": 256,
+        "n_epochs": 4,
+        "learning_rate": 2.5e-4,
+        "clip_range": 0.1,
+        "ent_coef": 0.01,
+    },
 }
 
 
-def ppo_jax(env_id: str) -> float:
+class Figures(NamedTuple):
+    """What one trainer did in one run."""
+
+    steps_per_second: float
+    peak_mib: float | None
+
+
+def ppo_jax(env_id: str) -> Figures:
     import ppo_jax as pj
     from ppo_jax.config.rl_zoo import convert
 
@@ -51,41 +73,65 @@ def ppo_jax(env_id: str) -> float:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         pj.Trainer(None, config, folder).run()
         figures = json.loads(Path(folder, "run.json").read_bytes())["last_start"]
-    return figures["steps"] / figures["train_seconds"]
+    return Figures(figures["steps"] / figures["train_seconds"], common.peak_memory()["host_mib"])
 
 
-def stable_baselines3(env_id: str) -> float:
+def _pong() -> Any:
+    """Returns the game in the wrappers that ppo_jax gives it."""
+    import ale_py
+    import gymnasium
+
+    gymnasium.register_envs(ale_py)
+    game = gymnasium.wrappers.AtariPreprocessing(gymnasium.make(PONG, frameskip=1))
+    return gymnasium.wrappers.FrameStackObservation(game, 4)
+
+
+def stable_baselines3(env_id: str) -> Figures:
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
 
     settings = dict(ZOO[env_id])
-    steps, envs = settings.pop("n_timesteps"), make_vec_env(env_id, settings.pop("n_envs"))
-    model, began = PPO("MlpPolicy", envs, seed=0, **settings), time.perf_counter()
+    steps = settings.pop("n_timesteps")
+    envs = make_vec_env(_pong if env_id == PONG else env_id, settings.pop("n_envs"))
+    model = PPO(settings.pop("policy", "MlpPolicy"), envs, seed=0, **settings)
+    began = time.perf_counter()
     model.learn(steps)
-    return model.num_timesteps / (time.perf_counter() - began)
+    return Figures(model.num_timesteps / (time.perf_counter() - began), common.peak_memory()["host_mib"])
+
+
+def _summary(runs: Sequence[Figures]) -> dict[str, float]:
+    """Returns the spread of the speeds, and the highest peak."""
+    speeds = common.spread([run.steps_per_second for run in runs])
+    return speeds | {"peak_mib": max(run.peak_mib or 0 for run in runs)}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
-    if not all(map(importlib.util.find_spec, ("stable_baselines3", "Box2D"))):
-        parser.error('A package is missing. Run: pip install ".[box2d]" stable-baselines3')
+    parser.add_argument("--envs", nargs="+", choices=ZOO, default=list(ZOO))
+    arguments = parser.parse_args()
+    needed = ["stable_baselines3", *(name for env_id in arguments.envs for name in PACKAGES.get(env_id, ()))]
+    if missing := [name for name in needed if not importlib.util.find_spec(name)]:
+        parser.error(f'{missing[0]} is missing. Run: pip install ".[box2d,atari]" stable-baselines3')
     results, rows, missed = {}, [], []
-    for env_id in ZOO:
+    for env_id in arguments.envs:
         turns = [
-            [common.in_fresh_process(f, env_id) for f in (ppo_jax, stable_baselines3)] for _ in range(rounds)
+            [common.in_fresh_process(f, env_id) for f in (ppo_jax, stable_baselines3)]
+            for _ in range(arguments.rounds)
         ]
-        ours, theirs = (common.spread(speeds) for speeds in zip(*turns, strict=True))
+        ours, theirs = map(_summary, zip(*turns, strict=True))
         ratio = ours["median"] / theirs["median"]
         results[env_id] = {"ppo_jax": ours, "stable_baselines3": theirs}
         shown = ["{median:,.0f} ({low:,.0f} to {high:,.0f})".format(**speed) for speed in (ours, theirs)]
-        rows.append([env_id, *shown, f"{ratio:.2f}"])
-        missed += [env_id] * (ratio < TARGET)
-    print(common.table(["env", "ppo_jax, steps/s", "Stable-Baselines3", "ratio"], rows))
+        peaks = f"{ours['peak_mib']:,.0f} and {theirs['peak_mib']:,.0f} MiB"
+        rows.append([env_id, *shown, f"{ratio:.2f}", peaks])
+        missed += [env_id] * (ratio < TARGETS[env_id])
+    print(
+        common.table(["env", "ppo_jax, steps/s", "Stable-Baselines3", "ratio", "peak memory of each"], rows)
+    )
     common.write_json(common.RESULTS / "host_speed.json", {"machine": common.machine(), "envs": results})
     for env_id in missed:
-        print(f"MISSED {env_id}: the target is {TARGET:g} times.")
+        print(f"MISSED {env_id}: the target is {TARGETS[env_id]:g} times.")
     return 1 if missed else 0
 
 
