@@ -95,9 +95,10 @@ class HostEnvProgram(TrainProgram):
         episodes = self._collect()
         outcomes = self._rollout.arrays.outcomes
         totals = self._env_metrics.add_rollout(episodes, outcomes["terminated"] | outcomes["truncated"])
-        self._state, metrics = self._compiled["learn"](self._state, self._traced, *self._experience())
+        state, metrics = self._compiled["learn"](self._state, self._traced, *self._experience())
         # Python does the rest while the update runs.
-        self._prepared = self._compiled["prepare"](self._state, self._traced)
+        self._prepared = self._compiled["prepare"](state, self._traced)
+        self._state = state
         self._env_state = self._env.state_dict()
         self._iteration += 1
         is_logged = self._iteration % int(self._setup.traced.log_every) == 0
