@@ -62,8 +62,16 @@ def test_a_half_checks_its_own_actions_only():
 def test_a_run_is_the_same_with_and_without_the_overlap_and_with_any_workers(
     tmp_path, monkeypatch, env_id, placements
 ):
+    collect = host_rollout.HostRollout.collect
+
     def train(workers, overlaps):
-        asked = []
+        asked, episodes = [], []
+
+        def collect_and_note(rollout, act):
+            episodes.append(collect(rollout, act))
+            return episodes[-1]
+
+        monkeypatch.setattr(host_rollout.HostRollout, "collect", collect_and_note)
         monkeypatch.setattr(host_rollout, "should_overlap", lambda *_: asked.append(1) or overlaps)
         settings = {
             "total_steps": 3 * small.BATCH,
@@ -73,7 +81,7 @@ def test_a_run_is_the_same_with_and_without_the_overlap_and_with_any_workers(
         }
         small.train(run := tmp_path / f"{workers}-{overlaps}", settings)
         assert bool(asked) == bool(workers)
-        return small.state(run), small.rows(run)
+        return small.state(run), small.rows(run), episodes
 
     expected = train(0, False)
     for placement in placements:
