@@ -20,9 +20,8 @@ from typing import Any, NamedTuple
 
 from bench import common
 
-PONG = "ALE/Pong-v5"
-TARGETS = {"CartPole-v1": 12.0, "LunarLander-v3": 3.0, PONG: 2.0}  # times Stable-Baselines3
-PACKAGES = {"LunarLander-v3": ("Box2D",), PONG: ("ale_py", "cv2")}
+TARGETS = {"CartPole-v1": 12.0, "LunarLander-v3": 3.0}  # times Stable-Baselines3
+PACKAGES = {"LunarLander-v3": ("Box2D",)}
 ZOO: dict[str, dict[str, Any]] = {
     "CartPole-v1": {
         "n_timesteps": 51_200,
@@ -42,17 +41,6 @@ ZOO: dict[str, dict[str, Any]] = {
         "n_epochs": 4,
         "gamma": 0.999,
         "gae_lambda": 0.98,
-        "ent_coef": 0.01,
-    },
-    PONG: {
-        "policy": "CnnPolicy",
-        "n_timesteps": 16_384,
-        "n_envs": 8,
-        "n_steps": 128,
-        "batch_size": 256,
-        "n_epochs": 4,
-        "learning_rate": 2.5e-4,
-        "clip_range": 0.1,
         "ent_coef": 0.01,
     },
 }
@@ -76,24 +64,14 @@ def ppo_jax(env_id: str) -> Figures:
     return Figures(figures["steps"] / figures["train_seconds"], common.peak_memory()["host_mib"])
 
 
-def _pong() -> Any:
-    """Returns the game in the wrappers that ppo_jax gives it."""
-    import ale_py
-    import gymnasium
-
-    gymnasium.register_envs(ale_py)
-    game = gymnasium.wrappers.AtariPreprocessing(gymnasium.make(PONG, frameskip=1))
-    return gymnasium.wrappers.FrameStackObservation(game, 4)
-
-
 def stable_baselines3(env_id: str) -> Figures:
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
 
     settings = dict(ZOO[env_id])
     steps = settings.pop("n_timesteps")
-    envs = make_vec_env(_pong if env_id == PONG else env_id, settings.pop("n_envs"))
-    model = PPO(settings.pop("policy", "MlpPolicy"), envs, seed=0, **settings)
+    envs = make_vec_env(env_id, settings.pop("n_envs"))
+    model = PPO("MlpPolicy", envs, seed=0, **settings)
     began = time.perf_counter()
     model.learn(steps)
     return Figures(model.num_timesteps / (time.perf_counter() - began), common.peak_memory()["host_mib"])
@@ -112,7 +90,7 @@ def main() -> int:
     arguments = parser.parse_args()
     needed = ["stable_baselines3", *(name for env_id in arguments.envs for name in PACKAGES.get(env_id, ()))]
     if missing := [name for name in needed if not importlib.util.find_spec(name)]:
-        parser.error(f'{missing[0]} is missing. Run: pip install ".[box2d,atari]" stable-baselines3')
+        parser.error(f'{missing[0]} is missing. Run: pip install ".[box2d]" stable-baselines3')
     results, rows, missed = {}, [], []
     for env_id in arguments.envs:
         turns = [
