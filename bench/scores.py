@@ -29,6 +29,8 @@ class Goal(NamedTuple):
     env: str
     score: float
     by_step: int | None = None
+    by_seconds: int | None = None
+    episodes: int = EPISODES
 
 
 GOALS = {
@@ -41,6 +43,7 @@ GOALS = {
     "hopper": Goal("Hopper-v4", 2400, 1_000_000),
     "halfcheetah": Goal("HalfCheetah-v4", 3000, 1_000_000),
     "minatar_breakout": Goal("Breakout-MinAtar", 40, 10_000_000),
+    "atari_pong_small": Goal("ale-vector:Pong", 18, by_seconds=1800, episodes=32),
 }
 
 
@@ -91,13 +94,30 @@ def play_gymnax(session: onnxruntime.InferenceSession, env_id: str, episodes: in
     return returns
 
 
+def play_atari(session: onnxruntime.InferenceSession, env_id: str, episodes: int) -> np.ndarray:
+    """Plays the first whole game of each of ALE's envs, with frames of the size that the model takes."""
+    import ale_py
+
+    frames, height, width = session.get_inputs()[0].shape[1:]
+    game = env_id.removeprefix("ale-vector:").lower()
+    envs = ale_py.AtariVectorEnv(
+        game, episodes, stack_num=frames, img_height=height, img_width=width, reward_clipping=False
+    )
+    obs, returns, playing = envs.reset(seed=FIRST_SEED)[0], np.zeros(episodes), np.ones(episodes, bool)
+    while playing.any():
+        obs, reward, terminated, truncated, _ = envs.step(session.run(["action"], {"obs": obs})[0])
+        returns += np.where(playing, reward, 0)
+        playing &= ~(terminated | truncated)
+    return returns
+
+
 def score(model: Path, env_id: str, episodes: int = EPISODES) -> tuple[float, int]:
     """The mean return of the most likely actions, and the steps that the model was trained for."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     play = play_gymnax if env_id.endswith("-MinAtar") else play_gymnasium
-    returns = play(session, env_id, episodes)
+    returns = (play_atari if env_id.startswith("ale-vector:") else play)(session, env_id, episodes)
     return float(returns.mean()), int(session.get_modelmeta().custom_metadata_map["step"])
 
 
@@ -115,8 +135,9 @@ def trial(preset: str, seed: int, overrides: list[str], folder: Path) -> Trial:
     if done.returncode:
         sys.exit(f"Training {preset} with seed {seed} failed:\n{done.stderr}")
     # Another process plays, since jax in this one would take the accelerator from the next trainer.
+    goal = GOALS[preset]
     result = Trial(
-        seed, *common.in_fresh_process(score, Path(run, "policy.onnx"), GOALS[preset].env), wall, cpu
+        seed, *common.in_fresh_process(score, Path(run, "policy.onnx"), goal.env, goal.episodes), wall, cpu
     )
     print(f"{preset}, seed {seed}: {result.score:,.1f} after {wall:.0f} s ({cpu:.0f} s of CPU)", flush=True)
     return result
@@ -128,6 +149,8 @@ def miss(goal: Goal, trials: list[Trial]) -> str | None:
         return f"{mean:,.1f} is below {goal.score:,g}"
     if goal.by_step and steps > goal.by_step:
         return f"it took {steps:,} steps, and the target allows {goal.by_step:,}"
+    if goal.by_seconds and (seconds := max(t.wall_seconds for t in trials)) > goal.by_seconds:
+        return f"it took {seconds:,.0f} s, and the target allows {goal.by_seconds:,}"
     return None
 
 

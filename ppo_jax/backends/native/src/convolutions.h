@@ -92,6 +92,7 @@ class ImageGroup {
     Index count, size;
     const int32_t *corners, *elements;  // of each patch in the source, and of each element in a patch
     const int32_t* pixels;              // of each patch's result in the target
+    const int32_t* filters;             // of each number in such a result
   };
 
   const Encoder& encoder_;
@@ -145,8 +146,8 @@ class ImageGroup {
     const Map source = map(i), target = map(i + 1);
     const Index count = count_ * target.pixels(), size = layer.params[0].rows, stride = layer.stride;
     static thread_local Buffer<int32_t> memory;
-    int32_t *corners = memory.reserve(2 * count + size), *pixels = corners + count,
-            *elements = pixels + count;
+    int32_t *corners = memory.reserve(2 * count + size + target.channels), *pixels = corners + count;
+    int32_t *elements = pixels + count, *filters = elements + size;
     const auto fill = [](int32_t* table, Index length, Index first, Index step) {
       for (Index k = 0; k < length; ++k) table[k] = static_cast<int32_t>(first + k * step);
     };
@@ -159,7 +160,8 @@ class ImageGroup {
     }
     const Index run = size / layer.window, pitch = source.offset(0, 1) - source.offset(0, 0);
     for (Index y = 0; y < layer.window; ++y) fill(elements + y * run, run, y * pitch, 1);
-    return {count, size, corners, elements, pixels};
+    fill(filters, target.channels, 0, 1);
+    return {count, size, corners, elements, pixels, filters};
   }
 
   void convolve(Index i) const {
@@ -207,7 +209,7 @@ class ImageGroup {
     multiply({{0, p.count},
               plain.channels,
               {0, p.size / kLanes},
-              sums.left(),
+              {sums.data, {sums.stride}, {0, p.filters}},
               weights_.transposed(kernel),
               {grad(i), {0, p.corners}, 0, p.elements},
               true});

@@ -104,7 +104,14 @@ inline void activate(const Dense& layer, const Chunk& chunk) {
   };
   switch (layer.activation) {
     case Activation::kTanh:
-      return apply([](Vec z) { return tanh(z); });
+      // A chunk has room for whole vectors of rows, so the last few rows need no code of their own.
+      return each_vector(divide_up(chunk.size, 4), layer.output.vectors(), [=](Index quad, Index v) {
+        Vec z[] = {x.get(4 * quad, v), x.get(4 * quad + 1, v), x.get(4 * quad + 2, v),
+                   x.get(4 * quad + 3, v)};
+        apply_tanh(z);
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i) x.set(4 * quad + i, v, z[i]);
+      });
     case Activation::kRelu:
       return apply([](Vec z) { return relu(z); });
     case Activation::kElu:

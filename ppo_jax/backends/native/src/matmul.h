@@ -55,6 +55,7 @@ struct Result {
 
 // A Product is `out = a * b + bias`, or `out += a * b`, for a [rows, depth] and b [depth, vectors * kLanes].
 //
+// Where anything has a table, the depth of `a` must have one.
 // The bits of a row of the result depend on that row of `a` alone, and not on its place among the others.
 struct Product {
   Range rows;
@@ -74,37 +75,42 @@ template <int kRows, int kVectors, bool kHasTable>
   const float* const bias = p.bias && depth.first == 0 ? p.bias + vector * kLanes : kZeros;
   const bool adds = p.adds || depth.first > 0;
   const float *const b_first = p.b.at(depth.first, vector), *const b_end = p.b.at(depth.end, vector);
-  const Index a_stride = p.a.depth.stride, b_stride = p.b.row_stride;
+  const Left a = p.a;  // copies, which no store can change
+  const Result out = p.out;
+  const Index b_stride = p.b.row_stride;
   Index columns[kVectors];
-  for (int v = 0; v < kVectors; ++v) columns[v] = p.out.column(vector + v);
+  for (int v = 0; v < kVectors; ++v) columns[v] = kHasTable ? out.column(vector + v) : v * kLanes;
+  // Without tables these run down the rows, since a thin product would spend much of its time on addresses.
+  const float* a_row = a.data + rows.first * a.rows.stride;
+  float* out_row = kHasTable ? out.data : out.at(rows.first, vector);
 
   for (; rows.size() >= kRows; rows.first += kRows) {
     Vec sums[kRows][kVectors];
-    const float* a[kRows];
+    const float* lines[kRows];
 #pragma GCC unroll 16
-    for (int i = 0; i < kRows; ++i) {
-      a[i] = p.a.data + p.a.rows[rows.first + i];
+    for (int i = 0; i < kRows; ++i, a_row += a.rows.stride) {
+      lines[i] = kHasTable ? a.data + a.rows[rows.first + i] : a_row;
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) sums[i][v] = load(bias + v * kLanes);
     }
-    const int32_t* table = kHasTable ? p.a.depth.table + depth.first : nullptr;
-    Index k = depth.first * a_stride;
+    const int32_t* table = kHasTable ? a.depth.table + depth.first : nullptr;
+    Index k = depth.first * a.depth.stride;
     const float* b = b_first;
     do {
       if constexpr (kHasTable) k = *table++;
 #pragma GCC unroll 16
       for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v) sums[i][v] += a[i][k] * load(b + v * kLanes);
+        for (int v = 0; v < kVectors; ++v) sums[i][v] += lines[i][k] * load(b + v * kLanes);
       }
-      k += a_stride, b += b_stride;
+      k += a.depth.stride, b += b_stride;
     } while (b != b_end);
 #pragma GCC unroll 16
-    for (int i = 0; i < kRows; ++i) {
-      float* out = p.out.data + p.out.rows[rows.first + i];
+    for (int i = 0; i < kRows; ++i, out_row += out.rows.stride) {
+      float* line = kHasTable ? out.data + out.rows[rows.first + i] : out_row;
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
-        store(out + columns[v], adds ? load(out + columns[v]) + sums[i][v] : sums[i][v]);
+        store(line + columns[v], adds ? load(line + columns[v]) + sums[i][v] : sums[i][v]);
       }
     }
   }

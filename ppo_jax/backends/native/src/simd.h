@@ -176,15 +176,34 @@ inline Vec log(Vec x) {
   return __builtin_convertvector(twos, Vec) * 0.693147181f + series + x * 0.0f;  // the last term keeps NaN
 }
 
-// Returns tanh from a rational function that was fitted on [-8, 8]. It is within 3.1e-7, and never past 1.
+// Replaces each vector with its tanh, from a rational function that was fitted on [-8, 8]. It is
+// within 3.1e-7, and never past 1. The steps for one vector wait for each other, so those for several are
+// interleaved.
+template <int kCount>
+[[gnu::always_inline]] inline void apply_tanh(Vec (&x)[kCount]) {
+  constexpr float kAbove[] = {2.19391104e-5f, 3.5743125e-3f, 0.134467946f, 1.0f};
+  constexpr float kBelow[] = {3.41571724e-4f, 0.0261748007f, 0.467801239f, 1.0f};
+  Vec square[kCount], above[kCount], below[kCount];
+#pragma GCC unroll 4
+  for (int i = 0; i < kCount; ++i) {
+    x[i] = clamp(x[i], -8.0f, 8.0f), square[i] = x[i] * x[i];
+    above[i] = broadcast(1.52924409e-8f), below[i] = broadcast(8.54768637e-7f);
+  }
+#pragma GCC unroll 4
+  for (int term = 0; term < 4; ++term) {
+#pragma GCC unroll 4
+    for (int i = 0; i < kCount; ++i) {
+      above[i] = above[i] * square[i] + kAbove[term], below[i] = below[i] * square[i] + kBelow[term];
+    }
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < kCount; ++i) x[i] = x[i] * above[i] / below[i];
+}
+
 inline Vec tanh(Vec x) {
-  x = clamp(x, -8.0f, 8.0f);
-  const Vec s = x * x;
-  const Vec above =
-      1.0f + s * (0.134467946f + s * (3.5743125e-3f + s * (2.19391104e-5f + s * 1.52924409e-8f)));
-  const Vec below =
-      1.0f + s * (0.467801239f + s * (0.0261748007f + s * (3.41571724e-4f + s * 8.54768637e-7f)));
-  return x * above / below;
+  Vec one[] = {x};
+  apply_tanh(one);
+  return one[0];
 }
 
 // Its error is that of tanh, and so is large beside a result near 0, which a gate can afford.
