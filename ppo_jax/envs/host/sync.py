@@ -20,7 +20,7 @@ from ppo_jax.envs.host.checks import (
     checked_step,
     obs_leaves,
 )
-from ppo_jax.envs.host.commands import CUT, IDLE, STEP, SharedBuffers
+from ppo_jax.envs.host.commands import CUT, IDLE, STEP, SharedBuffers, half_of
 from ppo_jax.envs.host.metrics import AGENT_INFOS, NESTED, MetricRecorder, MetricReport
 from ppo_jax.envs.host.reset_options import ResetOptionsWrapper
 from ppo_jax.envs.host.watchdog import EnvTimeout, Watchdog, describe_timeout
@@ -57,7 +57,17 @@ class EnvSlice:
         self._envs: list[gymnasium.Env] = []
         self._mask_readers: dict[int, masks.MaskReader | None] = {}
         spec, span = buffers.layouts.spec, slice(rows.start, rows.stop)
-        self._spec, self._commands = spec, buffers.command[span]
+        self._spec = spec
+        self._commands = buffers.command[span]
+        # A memoryview takes a single number in half the time that an array does.
+        self._scalars: tuple[Any, ...] = tuple(
+            array.data for array in (buffers.busy_row, buffers.reward, buffers.terminated, buffers.truncated)
+        )
+        # The buffer of an observation that is one array, with the dtype and shape that need no look.
+        whole = buffers.obs.get("obs")
+        self._plain_obs: tuple[Any, ...] = (
+            (None, None, None) if whole is None else (whole, whole.dtype, whole.shape[1:])
+        )
         # An env gets its action in the dtype in which its space would sample it.
         self._actions = {
             name: (buffers.actions[name][span], leaf.dtype)
@@ -86,18 +96,25 @@ class EnvSlice:
             self._buffers.busy_row[self._rows.start] = row
             self._envs.append(make())
 
-    def run(self) -> MetricReport | None:
-        """Carries out each env's command. It runs for every step, so it looks up as little as it can."""
-        buffers, first = self._buffers, self._rows.start
-        busy_row, masked = buffers.busy_row, self._spec.masked
-        rewards, terminations, truncations = buffers.reward, buffers.terminated, buffers.truncated
-        write_obs, recorder, declares_metrics = self._write_obs, self._recorder, bool(self._recorder.declared)
+    def run(self, half: int | None = None) -> MetricReport | None:
+        """Carries out each env's command. It runs for every step, so it looks up as little as it can.
+
+        Args:
+            half: Leaves out the envs that are not in this half: see `half_of`.
+        """
+        commands = self._commands.tolist()
+        if half is not None:
+            for row in half_of(self._rows, 1 - half):
+                commands[row - self._rows.start] = IDLE
+        buffers, first, masked = self._buffers, self._rows.start, self._spec.masked
+        busy_row, rewards, terminations, truncations = self._scalars
+        plain_obs, obs_dtype, obs_shape = self._plain_obs
+        recorder, declares_metrics = self._recorder, self._recorder.declared
         for name, (box, view) in self._continuous_actions.items():
-            if not np.isfinite(view).all():
-                self._raise_for_bad_row(box, view, name, "was not stepped, since the policy gave")
-        for row, env, command, action in zip(
-            self._rows, self._envs, self._commands.tolist(), self._nested_actions(), strict=True
-        ):
+            if np.count_nonzero(np.isfinite(view)) < view.size:
+                self._raise_for_bad_row(commands, box, view, name, "was not stepped, since the policy gave")
+        # Not strict, since reading past the end of an array raises, which takes as long as an env's checks.
+        for row, env, command, action in zip(self._rows, self._envs, commands, self._nested_actions()):  # noqa: B905
             if command == IDLE:
                 continue
             busy_row[first] = row
@@ -108,13 +125,19 @@ class EnvSlice:
                 rewards[row] = terminations[row] = truncations[row] = 0
                 self._reset(row, env)
                 continue
-            obs, reward, terminated, truncated, info = checked_step(env.step(action))
+            result = env.step(action)
+            if type(result) is not tuple or len(result) != 5:
+                result = checked_step(result)
+            obs, reward, terminated, truncated, info = result
             rewards[row] = reward if isinstance(reward, float) else checked_reward(reward)
             if info and (declares_metrics or SUCCESS in info or NESTED in info or AGENT_INFOS in info):
                 recorder.add(row, info)
             if not (terminated or truncated):
                 terminations[row] = truncations[row] = False
-                write_obs(row, obs)
+                if type(obs) is np.ndarray and obs.dtype is obs_dtype and obs.shape == obs_shape:
+                    plain_obs[row] = obs
+                else:
+                    self._write_obs(row, obs)
                 if masked:
                     self._write_mask(row, info)
                 continue
@@ -126,12 +149,15 @@ class EnvSlice:
             buffers.advance_seed(row)
             self._reset(row, env)
         for name, (leaf, view, limits) in self._observations.items():  # all envs at once, which is faster
-            if not (np.isfinite(view) if limits is None else (limits[0] <= view) & (view <= limits[1])).all():
-                self._raise_for_bad_row(leaf, view, name, "gave")
+            is_valid = np.isfinite(view) if limits is None else (limits[0] <= view) & (view <= limits[1])
+            if np.count_nonzero(is_valid) < view.size:
+                self._raise_for_bad_row(commands, leaf, view, name, "gave")
         return recorder.take_report() if recorder.has_report else None
 
-    def _raise_for_bad_row(self, leaf: spaces.Leaf, view: np.ndarray, name: str, verb: str) -> None:
-        for row, command, value in zip(self._rows, self._commands, view, strict=True):
+    def _raise_for_bad_row(
+        self, commands: list[int], leaf: spaces.Leaf, view: np.ndarray, name: str, verb: str
+    ) -> None:
+        for row, command, value in zip(self._rows, commands, view, strict=True):
             if command != IDLE and (problem := space_checks.invalid_value(leaf, value, name)):
                 self._buffers.busy_row[self._rows.start] = row
                 raise EnvApiError(f"{verb} {problem}")
@@ -144,9 +170,9 @@ class EnvSlice:
 
     def _nested_actions(self) -> Iterable[Any]:
         """Returns each env's action as a copy, since an env may keep or change it."""
+        if whole := self._actions.get("action"):
+            return whole[0].astype(whole[1])
         flat = {name: view.astype(dtype) for name, (view, dtype) in self._actions.items()}
-        if "action" in flat:
-            return flat["action"]
         space = self._spec.action_space
         return [
             spaces.unflatten(space, {name: array[i] for name, array in flat.items()}, "action")
@@ -234,7 +260,7 @@ class Guard:
 
 
 class SyncEnvs:
-    """SyncEnvs runs all envs of a pool in this process. `SubprocessEnvs` has the same methods."""
+    """SyncEnvs runs all envs of a pool in this process. `SubprocessEnvs` has the same methods, and halves."""
 
     def __init__(
         self,

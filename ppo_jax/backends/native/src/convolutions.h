@@ -12,6 +12,16 @@ struct Images {
   const Index* rows;  // of a group's images
 };
 
+[[gnu::noinline]] inline void scale_bytes(const uint8_t* __restrict bytes, Index count,
+                                          float* __restrict target) {
+  Index i = 0;
+  for (; i + 64 <= count; i += 64) {
+    for (int k = 0; k < 64; ++k)
+      target[i + k] = bytes[i + k] * (1.0f / 255);  // a fixed length, so in vectors
+  }
+  for (; i < count; ++i) target[i] = bytes[i] * (1.0f / 255);
+}
+
 // An ImageGroup runs an encoder's layers on `count` images.
 class ImageGroup {
  public:
@@ -82,6 +92,7 @@ class ImageGroup {
     Index count, size;
     const int32_t *corners, *elements;  // of each patch in the source, and of each element in a patch
     const int32_t* pixels;              // of each patch's result in the target
+    const int32_t* filters;             // of each number in such a result
   };
 
   const Encoder& encoder_;
@@ -113,17 +124,16 @@ class ImageGroup {
   }
 
   // Copies the images to the first map. Bytes become floats from 0 to 1 only here.
-  void read(const Images& images) const {
+  [[gnu::noinline]] void read(const Images& images) const {
     const Map& input = map(0);
     if (input.border) clear(values(0), count_ * input.stride);
     const Index lines = input.border ? input.height : 1, length = input.pixels() * input.channels / lines;
     for (Index image = 0; image < count_; ++image) {
       for (Index y = 0; y < lines; ++y) {
         const Index from = (images.rows[image] * lines + y) * length;
-        float* __restrict target = values_of(0).at(image, y);
+        float* target = values_of(0).at(image, y);
         if (encoder_.is_bytes) {
-          const uint8_t* __restrict bytes = static_cast<const uint8_t*>(images.data) + from;
-          for (Index i = 0; i < length; ++i) target[i] = bytes[i] * (1.0f / 255);
+          scale_bytes(static_cast<const uint8_t*>(images.data) + from, length, target);
         } else {
           copy(static_cast<const float*>(images.data) + from, length, target);
         }
@@ -136,8 +146,8 @@ class ImageGroup {
     const Map source = map(i), target = map(i + 1);
     const Index count = count_ * target.pixels(), size = layer.params[0].rows, stride = layer.stride;
     static thread_local Buffer<int32_t> memory;
-    int32_t *corners = memory.reserve(2 * count + size), *pixels = corners + count,
-            *elements = pixels + count;
+    int32_t *corners = memory.reserve(2 * count + size + target.channels), *pixels = corners + count;
+    int32_t *elements = pixels + count, *filters = elements + size;
     const auto fill = [](int32_t* table, Index length, Index first, Index step) {
       for (Index k = 0; k < length; ++k) table[k] = static_cast<int32_t>(first + k * step);
     };
@@ -150,7 +160,8 @@ class ImageGroup {
     }
     const Index run = size / layer.window, pitch = source.offset(0, 1) - source.offset(0, 0);
     for (Index y = 0; y < layer.window; ++y) fill(elements + y * run, run, y * pitch, 1);
-    return {count, size, corners, elements, pixels};
+    fill(filters, target.channels, 0, 1);
+    return {count, size, corners, elements, pixels, filters};
   }
 
   void convolve(Index i) const {
@@ -198,7 +209,7 @@ class ImageGroup {
     multiply({{0, p.count},
               plain.channels,
               {0, p.size / kLanes},
-              sums.left(),
+              {sums.data, {sums.stride}, {0, p.filters}},
               weights_.transposed(kernel),
               {grad(i), {0, p.corners}, 0, p.elements},
               true});
