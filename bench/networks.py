@@ -129,7 +129,8 @@ def recurrent_ppo(case: Case, seconds: float) -> Figures:
     from sb3_contrib import RecurrentPPO
     from stable_baselines3.common.env_util import make_vec_env
 
-    assert (work := case.work)
+    work = case.work
+    assert work
     model = RecurrentPPO(
         "MlpLstmPolicy",
         make_vec_env(work.env, work.envs),

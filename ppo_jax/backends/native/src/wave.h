@@ -137,12 +137,14 @@ class Wave {
 
   // Shares the tiles of a product's result among the threads, with a ReLU on each if `rectifies`.
   [[gnu::noinline]] void share(const Product& whole, bool rectifies = false) const {
-    constexpr Index kRows = 132, kVectors = 128 / kLanes;
+    constexpr Index kVectors = 128 / kLanes;
     const Index rows = whole.rows.end, vectors = whole.vectors.end, across = divide_up(vectors, kVectors);
+    // No sum crosses a tile, so their size may follow the threads. A tall one reads the weights least often.
+    const Index height = smaller(larger(round_up(rows * across / threads_.count(), 6), 24), 132);
     const Index work = rows * whole.depth * vectors * kLanes;
-    threads_.for_each(divide_up(rows, kRows) * across, threads_worth(work), [&](Index task) {
+    threads_.for_each(divide_up(rows, height) * across, threads_worth(work), [&](Index task) {
       Product p = whole;
-      p.rows = Range{0, rows}.cut(task / across, kRows);
+      p.rows = Range{0, rows}.cut(task / across, height);
       p.vectors = Range{0, vectors}.cut(task % across, kVectors);
       multiply(p);
       if (!rectifies) return;
