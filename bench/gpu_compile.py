@@ -28,8 +28,8 @@ from jax._src import xla_bridge
 from bench import common
 from bench.workloads import WORKLOADS, Workload
 from ppo_jax.backends.base import Unusable
-from ppo_jax.backends.mlp import describe
 from ppo_jax.backends.pallas.backend import FusedBackend
+from ppo_jax.backends.pallas.mlp import describe
 from ppo_jax.backends.pallas.tuning import Tuning
 from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.config.load import load_config

@@ -146,9 +146,10 @@ def experiment(
     chance, killed, unbroken = random.Random(seed), folder / "killed", folder / "unbroken"
     plain = [f"env.id={env}"]
     words = [*plain, f"checkpoint.mirror={mirror}"] if mirror else plain
+    _finish(folder / "cold", plain, 1)
     began = time.monotonic()
-    _finish(folder / "warm-up", plain, 1)
-    start_seconds = (time.monotonic() - began) / 2  # the compile cache is warm from here on
+    _finish(folder / "warm", plain, 1)
+    start_seconds = time.monotonic() - began
     inspector = Inspector(killed)
     inspector.start()
     blows, seconds, wipes, cut_evaluations = [chance.choice(BLOWS) for _ in range(kills)], [], 0, 0

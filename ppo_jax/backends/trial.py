@@ -121,11 +121,12 @@ def draft_trial(policy: Policy, workload: Workload, obs_scale: float = 1.0, seed
     }
     memory: Any = np.zeros((rows, policy.memory_size), np.float32)
     memory[:, : policy.network.memory_size] = uniform(-1, 1, rows, policy.network.memory_size)
+    ended: Any = uniform(0, 1, rows) < 0.25 if policy.config.memory else np.zeros(rows, bool)
     batch: Any = TrainBatch(
         features=Features(features.pop(VECTOR), features),
         mask=mask,
         memory=memory,
-        ended=uniform(0, 1, rows) < 0.25 if policy.config.memory else np.zeros(rows, bool),
+        ended=ended,
         action=Action(choices, normal(rows, continuous)),
         log_prob=rng.choice(_LOG_RATIOS, rows),  # type: ignore[arg-type]
         advantage=normal(rows),

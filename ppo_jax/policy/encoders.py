@@ -74,6 +74,7 @@ def encode(
                 assert user_encoder
                 return user_encoder(name=ENCODER)(user_encoder_input(features.without(stage.hidden_leaves)))
             case stages.ActorMemory():
+                assert actor_memory is not None
                 return jax.lax.stop_gradient(actor_memory)
 
     return jnp.concatenate([part(stage) for stage in inputs], 1).astype(jnp.float32)

@@ -153,8 +153,10 @@ def _runs(name: str, leaves: Iterable[spaces.Leaf]) -> list[Columns]:
     """Returns the columns of leaves that lie side by side, in as few runs as possible."""
     choices = list[int]()
     for leaf in leaves:
-        is_numbers = isinstance(leaf, Box | MultiBinary)
-        choices += [0] * math.prod(leaf.shape or ()) if is_numbers else spaces.choices(leaf)[0].tolist()
+        if isinstance(leaf, Box | MultiBinary):
+            choices += [0] * math.prod(leaf.shape)
+        else:
+            choices += spaces.choices(leaf)[0].tolist()
     runs, first = [], 0
     for count, run in itertools.groupby(choices):
         runs.append(Columns(name, first, len(list(run)), count))

@@ -23,6 +23,7 @@ ARCHIVES = {"format-1-runs.zip": SINGLE_RUNS + SWEEP, "format-1-networks.tar.xz"
 # The `kernels` that the stored networks resume with, and the backend that must then train them.
 KERNELS = [
     ("auto", "xla"),  # the release trained them on XLA, and a run keeps its backend
+    ("native", "native"),
 ]
 CLOSE = {"rel": 2e-3, "abs": 2e-5}  # another CPU or jax rounds differently
 

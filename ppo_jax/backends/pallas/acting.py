@@ -11,11 +11,11 @@ from jax.experimental import pallas as pl
 from jax.flatten_util import ravel_pytree
 
 from ppo_jax import spaces
-from ppo_jax.backends.mlp import Mlp
 from ppo_jax.backends.pallas import distribution, triton
 from ppo_jax.backends.pallas.forward import for_own_rows, forward_grid
 from ppo_jax.backends.pallas.layers import Network, Packed
 from ppo_jax.backends.pallas.layout import Layout
+from ppo_jax.backends.pallas.mlp import Mlp
 from ppo_jax.backends.pallas.ops import Ref, Span, block_index, iota
 from ppo_jax.backends.pallas.tuning import Tuning
 from ppo_jax.policy import normalizer

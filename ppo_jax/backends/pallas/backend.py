@@ -14,13 +14,13 @@ from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.algo.losses import LossStats
 from ppo_jax.algo.minibatches import Minibatch, TrainBatch
 from ppo_jax.backends.base import Unusable
-from ppo_jax.backends.mlp import describe
 from ppo_jax.backends.pallas import acting, scan, step_buffer, update
 from ppo_jax.backends.pallas.eligibility import exceeded_limit
 from ppo_jax.backends.pallas.forward import forward
 from ppo_jax.backends.pallas.gradient import Gradient, Inputs, stack_coefficients, tabulate
 from ppo_jax.backends.pallas.layers import Packed
 from ppo_jax.backends.pallas.layout import Layout
+from ppo_jax.backends.pallas.mlp import describe
 from ppo_jax.backends.pallas.ops import Span
 from ppo_jax.backends.pallas.tuning import Tuning
 from ppo_jax.backends.xla import XlaBackend

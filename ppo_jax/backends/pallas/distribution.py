@@ -10,7 +10,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from ppo_jax.backends.mlp import Mlp
+from ppo_jax.backends.pallas.mlp import Mlp
 from ppo_jax.backends.pallas.ops import iota
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)

@@ -2,7 +2,7 @@
 
 import itertools
 
-from ppo_jax.backends.mlp import Mlp
+from ppo_jax.backends.pallas.mlp import Mlp
 
 MAX_LAYERS = 3
 MAX_WIDTH = 256

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppo_jax.backends.mlp import Mlp
+from ppo_jax.backends.pallas.mlp import Mlp
 from ppo_jax.backends.pallas.tuning import MIN_SIDE, side, spans
 
 STATS = MIN_SIDE  # the places at the start of a gradient that hold the loss's statistics

@@ -9,8 +9,8 @@ import numpy as np
 from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.algo.losses import LossStats
 from ppo_jax.algo.minibatches import TrainBatch
-from ppo_jax.backends.mlp import Mlp
 from ppo_jax.backends.pallas import distribution
+from ppo_jax.backends.pallas.mlp import Mlp
 from ppo_jax.backends.pallas.ops import iota
 from ppo_jax.policy.distributions import MASKED_LOGIT
 

@@ -6,9 +6,9 @@ import jax
 
 from ppo_jax.backends import self_check
 from ppo_jax.backends.base import BackendOption, Unusable, Workload
-from ppo_jax.backends.mlp import describe, why_not_an_mlp
 from ppo_jax.backends.pallas import scan_check, timing
 from ppo_jax.backends.pallas.eligibility import exceeded_limit
+from ppo_jax.backends.pallas.mlp import describe, why_not_an_mlp
 from ppo_jax.backends.pallas.tuning import Tuning
 from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.policy.policy import Policy

@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass
 
-from ppo_jax.backends.mlp import Mlp
+from ppo_jax.backends.pallas.mlp import Mlp
 from ppo_jax.errors import UsageError
 
 MIN_SIDE = 16  # of any operand of a matrix product in Triton

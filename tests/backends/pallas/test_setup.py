@@ -12,9 +12,9 @@ from gymnasium.spaces import Box, Discrete, MultiBinary
 
 from ppo_jax.backends import select, self_check
 from ppo_jax.backends.base import Workload
-from ppo_jax.backends.mlp import describe
 from ppo_jax.backends.pallas import gradient, scan, scan_check, timing, triton
 from ppo_jax.backends.pallas.backend import FusedBackend
+from ppo_jax.backends.pallas.mlp import describe
 from ppo_jax.backends.pallas.tuning import Tuning
 from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.config.schema import PPOConfig

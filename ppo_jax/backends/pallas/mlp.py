@@ -1,4 +1,4 @@
-"""This module describes a policy as a multilayer perceptron (MLP), which is all that kernels compute."""
+"""This module describes a policy as a multilayer perceptron (MLP), all that the fused kernels compute."""
 
 import itertools
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _UNDERSTOOD = (
 
 @dataclass(frozen=True)
 class Mlp:
-    """An Mlp is all that kernels know of a policy.
+    """An Mlp is all that the fused kernels know of a policy.
 
     Attributes:
         inputs: The actor's.
@@ -109,7 +109,7 @@ class Mlp:
 
 
 def why_not_an_mlp(policy: Policy) -> str | None:
-    """Returns the part of a policy that no kernels compute, as a clause for `Unusable`, if it has one."""
+    """Returns the part of a policy that they do not compute, as a clause for `Unusable`, if it has one."""
     config = policy.config
     for name, field in type(config).model_fields.items():
         if name not in _UNDERSTOOD and getattr(config, name) != field.get_default(call_default_factory=True):
