@@ -30,7 +30,7 @@ class Answers(NamedTuple):
 
     head: Any  # of one step's agents
     sampled: Sampled
-    values: Any  # of most of the rollout
+    values: Any  # of the whole rollout, asked for in two parts
     gradient: Params  # of the first minibatch
     stats: LossStats
     update: UpdateState  # over all minibatches; its arrays hold what the gradients have added
@@ -96,7 +96,9 @@ def answers_of(backend: XlaBackend, stops_early: bool = False) -> Callable[[Tria
         sampled = backend.act(backend.acting_weights(weights), observation, memory[:agents], noise)
         first = jax.tree.map(lambda x: x[0], minibatches)
         rows, wanted = first.tiles.size * batch.log_prob[0].size, jnp.arange(len(memory)) % 7 > 0
-        values = jnp.where(wanted, backend.values(params, features, memory, rows, wanted), 0.0)
+        values = jnp.where(
+            wanted, *(backend.values(params, features, memory, rows, x) for x in (wanted, ~wanted))
+        )
         end = backend.run_epochs(params, adam, batch, minibatches, hp, stops_early)
         steps = end.opt_state.count - adam.count
         added = end.opt_state._replace(

@@ -16,6 +16,7 @@ from ppo_jax.backends.select import select_backend
 from ppo_jax.backends.trial import make_trial
 from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.config.schema import PPOConfig
+from ppo_jax.policy.preprocessing import VECTOR
 
 ROBOT = Dict(gait=Discrete(3), ground=Box(-1.0, 1.0, (70,)), joints=Box(-1.0, 1.0, (2, 5)))
 
@@ -223,7 +224,8 @@ def test_observations_that_saturate_tanh(case):
 @pytest.mark.parametrize("name", CASES)
 def test_a_nan_observation_is_not_hidden(case, trial_of, name):
     trial = jax.tree.map(np.array, trial_of(name))
-    trial.batch.features.vector[trial.minibatches.tiles[0, 0], 0, 0, 0] = np.nan
+    number = next(run.first for run in case(name)[0].featurize.columns()[VECTOR] if not run.choices)
+    trial.batch.features.vector[trial.minibatches.tiles[0, 0], 0, 0, number] = np.nan
     trial.observation.obs["obs" if "obs" in trial.observation.obs else "obs.joints"].flat[0] = np.nan
     found = case(name)[1](trial)
     assert np.isnan(found.values).sum() == 1

@@ -38,12 +38,16 @@ class Gradient {
     for (Index tower = 0; tower < towers_; ++tower) {
       const Range params{first_body(tower).params.first, last_body(tower).params.end};
       // A large table of choices has far more parameters than arithmetic.
-      const Index affordable = size * last_body(tower).multiply_adds / (32 * params.size());
-      sums_[tower] = plan(params, larger(smaller(parts, affordable), 1));
+      const Index work = size * larger(first_body(tower).multiply_adds, last_body(tower).multiply_adds);
+      sums_[tower] = plan(params, larger(smaller(parts, work / (32 * params.size())), 1));
     }
     for (Index i = 0; i < net.encoders.size; ++i) {
       const Encoder& encoder = net.encoders[i];
-      const Index count = encoder.layers.size ? smaller(divide_up(size, larger(encoder.group, 8)), 32) : 0;
+      Index count = 0;
+      if (encoder.layers.size) {
+        const Index affordable = size * encoder.multiply_adds / (256 * encoder.conv_params.size());
+        count = smaller(smaller(larger(affordable, 2), divide_up(size, encoder.group)), 32);
+      }
       sums_[towers_ + i] = plan(encoder.conv_params, count);
     }
     partials_.reserve(floats);

@@ -28,7 +28,7 @@ class Wave {
         samples_(samples),
         trains_(trains),
         threads_(threads),
-        count_(has_images() ? divide_up(all.count(), larger(kSamples / all.steps, kFewestSequences)) : 1),
+        count_(has_images() ? divide_up(all.count(), most_sequences(net, all.steps)) : 1),
         capacity_(divide_up(all.count(), count_) * all.steps),
         memory_(capacity_ * (trains ? net.backward_floats : net.forward_floats)),
         rows_(has_images() ? capacity_ : 0) {}
@@ -95,8 +95,6 @@ class Wave {
   }
 
  private:
-  static constexpr Index kSamples = 256, kFewestSequences = 8;
-
   const Network& net_;
   const Samples& samples_;
   const bool trains_;
@@ -105,6 +103,13 @@ class Wave {
   const Buffer<float> memory_;
   const Buffer<Index> rows_;
   Sequences sequences_{};
+
+  // A wave has enough samples to pay for reading the dense layer, unless their maps would fill the memory.
+  static Index most_sequences(const Network& net, Index steps) {
+    constexpr Index kSamples = 256, kSequences = 8, kFloats = 32 << 20;
+    const Index fitting = larger(kFloats / net.backward_floats, 8) / steps;
+    return larger(smaller(larger(kSamples / steps, kSequences), fitting), 1);
+  }
 
   bool has_images() const { return net_.forward_floats > 0; }
   Rows values(const Tensor& tensor) const { return {&memory_[tensor.at * capacity_], tensor.stride}; }
