@@ -39,7 +39,6 @@ def image_encoder(
     stage: stages.ImageEncoder,
     path: Path,
     argument: int,
-    is_bytes: bool,
     params: Parameters,
     wave: WaveMemory,
 ) -> records.Encoder:
@@ -56,7 +55,6 @@ def image_encoder(
     kernel = params.matrix((*path, "dense", "kernel"), flat.width, stage.width, flows=True)
     return records.Encoder(
         argument,
-        is_bytes,
         layers,
         maps,
         dense=[kernel, params.matrix((*path, "dense", "bias"), 1, stage.width)],

@@ -123,10 +123,7 @@ class _Builder:
                 self._encoders.append(records.Encoder(index, output=Tensor(stage.width)))
             elif isinstance(stage, stages.ImageEncoder):
                 path, argument = (body.name, stage.name), self._images.index(stage.leaf)
-                is_bytes = stage.leaf in self._policy.featurize.uint8_images
-                self._encoders.append(
-                    image_encoder(stage, path, argument, is_bytes, self._params, self._wave)
-                )
+                self._encoders.append(image_encoder(stage, path, argument, self._params, self._wave))
         return Range(first, len(self._encoders))
 
     def _inputs(self, body: stages.Body, first_encoder: int) -> tuple[list[records.Input], list[_Source]]:

@@ -105,7 +105,6 @@ class ImageLayer(NamedTuple):
 
 class Encoder(NamedTuple):
     argument: int
-    is_bytes: bool = False
     layers: list[ImageLayer] = []
     maps: list[Map] = []
     dense: list[Matrix] = []

@@ -222,9 +222,10 @@ def test_observations_that_saturate_tanh(case):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_nan_observation_is_not_hidden(case, trial_of, name):
+def test_a_nan_observation_is_not_hidden(make_policy, case, trial_of, name):
     trial = jax.tree.map(np.array, trial_of(name))
-    number = next(run.first for run in case(name)[0].featurize.columns()[VECTOR] if not run.choices)
+    columns = make_policy(**CASES[name][0]).featurize.columns()[VECTOR]
+    number = next(run.first for run in columns if not run.choices)
     trial.batch.features.vector[trial.minibatches.tiles[0, 0], 0, 0, number] = np.nan
     trial.observation.obs["obs" if "obs" in trial.observation.obs else "obs.joints"].flat[0] = np.nan
     found = case(name)[1](trial)

@@ -41,10 +41,10 @@ class Call {
   }
 
   // Does the same for an argument of bytes or of floats.
-  const void* untyped_argument(int index, Index run) const {
+  EncoderInput encoder_input(int index, Index run) const {
     const auto* buffer = static_cast<const XLA_FFI_Buffer*>(frame_->args.args[index]);
-    if (buffer->dtype == XLA_FFI_DataType_U8) return argument<uint8_t>(index, run);
-    return argument(index, run);
+    if (buffer->dtype == XLA_FFI_DataType_U8) return {argument<uint8_t>(index, run), true};
+    return {argument(index, run), false};
   }
 
   template <class Number = float>

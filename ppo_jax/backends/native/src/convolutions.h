@@ -8,7 +8,7 @@
 
 // Images are one of the call's arrays [rows, height, width, channels], of bytes or of floats.
 struct Images {
-  const void* data;
+  EncoderInput all;
   const Index* rows;  // of a group's images
 };
 
@@ -132,10 +132,10 @@ class ImageGroup {
       for (Index y = 0; y < lines; ++y) {
         const Index from = (images.rows[image] * lines + y) * length;
         float* target = values_of(0).at(image, y);
-        if (encoder_.is_bytes) {
-          scale_bytes(static_cast<const uint8_t*>(images.data) + from, length, target);
+        if (images.all.is_bytes) {
+          scale_bytes(static_cast<const uint8_t*>(images.all.data) + from, length, target);
         } else {
-          copy(static_cast<const float*>(images.data) + from, length, target);
+          copy(static_cast<const float*>(images.all.data) + from, length, target);
         }
       }
     }

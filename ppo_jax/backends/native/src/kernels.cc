@@ -29,7 +29,7 @@ Samples read_samples(const Call& call, Index run, int first_encoder) {
   samples.feature_width = call.length(kFeatures, -1), samples.memory_width = call.length(kMemory, -1);
   samples.encoder_inputs.reserve(call.arguments() - first_encoder);
   for (int i = first_encoder; i < call.arguments(); ++i) {
-    samples.encoder_inputs[i - first_encoder] = call.untyped_argument(i, run);
+    samples.encoder_inputs[i - first_encoder] = call.encoder_input(i, run);
   }
   return samples;
 }

@@ -106,10 +106,15 @@ struct ImageLayer {
   List<Matrix> params;  // a convolution's kernel and bias
 };
 
+// An EncoderInput is an array of a call: images, or the output of the user's encoder.
+struct EncoderInput {
+  const void* data;
+  bool is_bytes;  // or else floats
+};
+
 // An Encoder gives a vector for each sample. One that has no layers is the user's, and XLA computes it.
 struct Encoder {
   Index argument;  // its images or its output, among the call's last arguments
-  Index is_bytes;
   List<ImageLayer> layers;
   List<Map> maps;
   List<Matrix> dense;  // the kernel and the bias

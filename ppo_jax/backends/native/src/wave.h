@@ -14,8 +14,8 @@ struct Samples {
   const float *memory, *memory_end;  // before each sequence
   Index memory_width;
   const bool* ended = nullptr;
-  // By argument: images, or the output of the user's encoder, in the order of the wave's samples.
-  Buffer<const void*> encoder_inputs;
+  // By argument. The rows of a user's encoder are in the order of the wave's samples.
+  Buffer<EncoderInput> encoder_inputs;
   float* encoder_grads[2] = {};  // of the user's encoder, for each body
 };
 
@@ -47,7 +47,7 @@ class Wave {
   // An encoder's output and its gradient, with a row for each of the wave's samples in order of time.
   Rows output(const Encoder& encoder) const {
     if (encoder.layers.size) return values(encoder.output);
-    const void* given = samples_.encoder_inputs[encoder.argument];
+    const void* given = samples_.encoder_inputs[encoder.argument].data;
     return {static_cast<float*>(const_cast<void*>(given)), encoder.output.width};
   }
   Rows output_grad(const Encoder& encoder) const {
