@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import os
 import shutil
@@ -15,6 +16,9 @@ from tests.training import small
 QUICK = "--xla_backend_optimization_level=0"
 QUICK += " --xla_cpu_use_fusion_emitters=false" * importlib.metadata.version("jaxlib").startswith("0.10.")
 os.environ.setdefault("XLA_FLAGS", QUICK)
+
+# Tracing makes millions of objects that live on in jax's caches, and each full collection walks them all.
+gc.set_threshold(100_000, 20, 100)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")

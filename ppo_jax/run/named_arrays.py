@@ -37,7 +37,15 @@ STORED_NAMES: dict[type, dict[str, str]] = {
 
 
 class Mismatch(Exception):
-    """A Mismatch says that saved arrays do not fit a pytree. Its message is a clause about the first one."""
+    """A Mismatch says that saved arrays do not fit a pytree. Its message is a clause about the first one.
+
+    Attributes:
+        in_weights: Whether a policy's weights are among those that do not fit.
+    """
+
+    def __init__(self, clause: str, in_weights: bool = False) -> None:
+        super().__init__(clause)
+        self.in_weights = in_weights
 
 
 def to_arrays(tree: Any, prefix: str = "") -> dict[str, Any]:
@@ -85,7 +93,8 @@ def check(abstract_state: Any, arrays: Mapping[str, np.ndarray], prefix: str = "
         was, now = _described(saved.get(name)), _described(wanted.get(name))
         if was != now:
             shown = re.sub(r"^learners\.([^.]*)\.weights\.(params\.)?", r"behavior \1's ", name)
-            raise Mismatch(f"{unquote(shown)} is {was} in the checkpoint, and {now} in this run")
+            clause = f"{unquote(shown)} is {was} in the checkpoint, and {now} in this run"
+            raise Mismatch(clause, in_weights=".weights." in name)
 
 
 def weights_prefix(behavior: str) -> str:

@@ -47,9 +47,11 @@ def _saved_state(checkpoint: Checkpoint, program: TrainProgram) -> checkpoints.A
     try:
         program.check(saved)
     except Mismatch as mismatch:
+        way_out = "take only the weights into a new run with --init-from"
+        if mismatch.in_weights:
+            way_out = "train the new network from the start, in another --run-dir"
         raise UsageError(
-            f"{checkpoint.path} does not fit: {mismatch}. "
-            "Undo the change, or take only the weights into a new run with --init-from."
+            f"{checkpoint.path} does not fit: {mismatch}. Undo the change, or {way_out}."
         ) from None
     return saved
 

@@ -59,7 +59,7 @@ def test_other_settings_are_named_and_refused_until_they_are_allowed(run):
     before, other = small.contents(run), {"seed": 3, "ppo": {"gamma": 0.9}}
     with pytest.raises(pj.UsageError, match=r"(?s)seed: 0 -> 3.*ppo.gamma: 0.99 -> 0.9.*--allow-changes"):
         small.train(run, other)
-    with pytest.raises(pj.UsageError, match=r"does not fit.*dense_0"):
+    with pytest.raises(pj.UsageError, match=r"does not fit.*dense_0.*another --run-dir"):
         small.train(run, {"network": {"hidden": [9]}}, allow_changes=True)
     assert small.contents(run) == before
     small.train(run, other, allow_changes=True)
