@@ -53,6 +53,10 @@ class XlaBackend(Backend):
     def forward(self, params: Params, features: Features, memory: jax.Array) -> Outputs:
         return self.policy.forward(params, features, memory)
 
+    def head(self, params: Params, features: Features, memory: jax.Array) -> jax.Array:
+        """Returns the actor's outputs alone, which a backend may give without tracing the whole network."""
+        return self.forward(params, features, memory).head
+
     def values(
         self,
         params: Params,

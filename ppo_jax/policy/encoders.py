@@ -22,6 +22,15 @@ RELU_INIT = nn.initializers.orthogonal(stages.RELU_GAIN)
 MakeEncoder = Callable[..., nn.Module]
 
 
+@jax.custom_jvp
+def _relu(x: jax.Array) -> jax.Array:
+    """A ReLU whose gradient reads its output. With its input not kept, cuDNN fuses it into a convolution."""
+    return jnp.maximum(x, 0)
+
+
+_relu.defjvps(lambda tangent, y, x: jnp.where(y != 0, tangent, 0))  # XLA would turn y > 0 back into x > 0
+
+
 class Cnn(nn.Module):
     """A Cnn encodes images `[batch, height, width, channels]` as vectors `[batch, features]`."""
 
@@ -34,7 +43,7 @@ class Cnn(nn.Module):
             init, window = nn.initializers.orthogonal(conv.gain), (conv.window, conv.window)
             options = {"dtype": self.dtype, "kernel_init": init, "name": conv.name}
             x = nn.Conv(conv.channels, window, conv.stride, conv.padding, **options)(x)
-            return nn.relu(x) if conv.relu else x
+            return _relu(x) if conv.relu else x
 
         for layer in self.encoder.layers:
             match layer:
@@ -43,13 +52,13 @@ class Cnn(nn.Module):
                 case stages.MaxPool(window, stride, padding):
                     x = nn.max_pool(x, (window, window), (stride, stride), padding)
                 case stages.Relu():
-                    x = nn.relu(x)
+                    x = _relu(x)
                 case stages.Residual(first, second):
-                    x += convolve(second, convolve(first, nn.relu(x)))
+                    x += convolve(second, convolve(first, _relu(x)))
                 case _:
                     assert_never(layer)
         dense = nn.Dense(self.encoder.width, dtype=self.dtype, kernel_init=RELU_INIT, name="dense")
-        return nn.relu(dense(flattened(x)))
+        return _relu(dense(flattened(x)))
 
 
 def encode(

@@ -3,6 +3,7 @@
 Names make a checkpoint independent of the classes that held it, and let an error say which array differs.
 """
 
+import functools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -107,6 +108,7 @@ def obs_samples_prefix(behavior: str) -> str:
     return f"{STORED_NAMES[TrainState]['obs_samples']}.{escaped(behavior)}."
 
 
+@functools.cache  # each snapshot and export asks again, and holds the GIL meanwhile
 def escaped(part: str) -> str:
     """Returns one part of a name. Users' keys may hold dots, slashes or anything else."""
     return quote(part, safe="").replace(".", "%2E")

@@ -17,11 +17,13 @@ def json_safe(value: Any) -> Any:
     """
     if hasattr(value, "tolist"):
         value = value.tolist()
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
     if isinstance(value, Mapping):
         return {key: json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [json_safe(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return value
 
 
 def array_to_json(array: Any) -> Any:

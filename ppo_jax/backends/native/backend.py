@@ -53,7 +53,8 @@ class NativeBackend(XlaBackend):
         assert isinstance(policy.network, ActorCritic)
         self._network, self.library, self.build = policy.network, library, library.build
         self.layout = layout_of(policy, library.isa)
-        self.outside_xla = self._network.encoder is None
+        self._has_user_encoder = self._network.encoder is not None
+        self.outside_xla = not self._has_user_encoder
 
     def lower(self, jitted: Any, *arguments: Any) -> Any:
         rules = mlir.LoweringParameters(override_lowering_rules=(threefry.lowering_rule(self.library),))
@@ -79,16 +80,18 @@ class NativeBackend(XlaBackend):
         next_memory = self.policy.next_memory(observation.obs, memory, recurrent)
         return Sampled(Action(discrete, continuous), log_prob, next_memory)
 
-    def forward(self, params: Params, features: Features, memory: jax.Array) -> Outputs:
+    def head(self, params: Params, features: Features, memory: jax.Array) -> jax.Array:
         own, encoders = user_encoder.split(params)
-        head = self._call(
+        return self._call(
             "actor",
             _floats(len(memory), self.policy.actions.head_size),
             *(self._packed(own), *self._inputs(features, memory)),
             *self._encoder_inputs(encoders, features, self._network.stages.bodies[:1]),
         )
+
+    def forward(self, params: Params, features: Features, memory: jax.Array) -> Outputs:
         # XLA drops its own networks here, unless the caller reads their other outputs.
-        return super().forward(params, features, memory)._replace(head=head)
+        return super().forward(params, features, memory)._replace(head=self.head(params, features, memory))
 
     def values(
         self,
@@ -110,12 +113,9 @@ class NativeBackend(XlaBackend):
             )
             return self._call("critic", _floats(len(memory)), packed, *inputs)
 
-        # The kernels store no hidden layer, but XLA stores those of an encoder.
-        return (
-            critic(features, memory, wanted)
-            if self.outside_xla
-            else in_pieces(critic, features, memory, rows)
-        )
+        if self._has_user_encoder:  # XLA stores its hidden layers, and the kernels store none
+            return in_pieces(critic, features, memory, rows)
+        return critic(features, memory, wanted)
 
     def grad_fn(self, batch: TrainBatch, hp: Hyperparams) -> GradFn:
         fixed = self._train_arguments(batch, hp, stops_early=False)
@@ -125,7 +125,7 @@ class NativeBackend(XlaBackend):
             return self._encoder_inputs(encoders, features, self._network.stages.bodies)
 
         def kernel(own: Params, minibatch: Minibatch, inputs: list[jax.Array]) -> Any:
-            encoded = [] if self.outside_xla else inputs
+            encoded = inputs if self._has_user_encoder else []
             flat, stats, *encoded_grads = self._call(
                 "gradient",
                 (_floats(self.layout.flat_size), _floats(len(LossStats._fields)), *encoded),
@@ -142,7 +142,7 @@ class NativeBackend(XlaBackend):
             own_grads, stats, encoded_grads = kernel(own, minibatch, encoded)
             return user_encoder.join(own_grads, *pull_back(encoded_grads)), stats
 
-        return grad if self.outside_xla else with_channels_last(grad_with_encoder)
+        return with_channels_last(grad_with_encoder) if self._has_user_encoder else grad
 
     def run_epochs(
         self,
@@ -154,7 +154,7 @@ class NativeBackend(XlaBackend):
         stops_early: bool,
     ) -> UpdateState:
         """Makes one call for all minibatches, so a small one costs no more than its arithmetic."""
-        if not self.outside_xla:
+        if self._has_user_encoder:
             return super().run_epochs(params, adam, batch, minibatches, hp, stops_early)
         count = jax.ShapeDtypeStruct((), np.int32)
         flat, mu, nu, count, totals = self._call(
@@ -190,9 +190,9 @@ class NativeBackend(XlaBackend):
         self, encoders: Params, features: Features, bodies: Sequence[Body]
     ) -> list[jax.Array]:
         """Returns the last arguments of a call that runs these bodies."""
-        if self.outside_xla:
-            return self._images(features)
-        return user_encoder.outputs(self._network, encoders, features, bodies)
+        if self._has_user_encoder:
+            return user_encoder.outputs(self._network, encoders, features, bodies)
+        return self._images(features)
 
     def _train_arguments(
         self, batch: TrainBatch, hp: Hyperparams, stops_early: bool

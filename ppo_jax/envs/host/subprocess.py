@@ -73,9 +73,9 @@ class SubprocessEnvs:
         with _anonymous_file() as memory:
             memory.truncate(size := SharedBuffers.num_bytes(layouts))
             self.buffers = SharedBuffers(layouts, seed_stride, mmap.mmap(memory.fileno(), size))
-            for first, end in itertools.pairwise(bounds):
-                self.buffers.busy_row[first] = first
-                share = {"rows": [first, end], "fingerprint": None if first else fingerprint}
+            for rows in shares:
+                self.buffers.busy_row[rows.start] = rows.start
+                share = {"rows": [rows.start, rows.stop], "fingerprint": None if rows.start else fingerprint}
                 self._workers.append(_Worker(self.buffers, setup | share, memory))
 
     def open(self) -> None:

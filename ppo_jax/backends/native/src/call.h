@@ -7,8 +7,7 @@
 #include "network.h"
 #include "threads.h"
 
-// A Call is the arrays of one FFI call. Under `vmap` each array has leading axes, with one entry for each
-// run.
+// A Call is the arrays of one FFI call. Under `vmap` each has leading axes, with an entry for each run.
 class Call {
  public:
   Threads threads;

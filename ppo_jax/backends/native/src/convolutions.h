@@ -26,8 +26,7 @@ struct Images {
 class ImageGroup {
  public:
   // `kept` is the wave's memory, which has room for `capacity` images, and the group starts at image `first`.
-  // The last map goes there. If the group `trains`, all maps do, and the thread's memory holds their
-  // gradients.
+  // The last map goes there. If the group `trains`, all maps do, and their gradients are the thread's.
   ImageGroup(const Encoder& encoder, const Weights& weights, float* kept, Index capacity, Range images,
              bool trains)
       : encoder_(encoder),

@@ -178,8 +178,7 @@ Hyperparams read_hyperparams(const Call& call, Index run) {
   return c;
 }
 
-// (arguments for one minibatch) -> (flat gradient, statistics, the gradient of each output of a user's
-// encoder)
+// (arguments for one minibatch) -> (flat gradient, statistics, the gradients of a user's encoder's outputs)
 void gradient(Call& call) {
   const Network& net = call.network();
   each_run(call, [&](Index run, Threads& threads) {

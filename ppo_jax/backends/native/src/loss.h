@@ -7,8 +7,7 @@
 // These are the fields of `LossStats`, in its order.
 enum Stat { kPolicyLoss, kValueLoss, kEntropy, kApproxKl, kClipFraction, kStats };
 
-// A TrainBatch is what the loss reads of a rollout, beside the network's inputs. Each has a row for each
-// sample.
+// A TrainBatch is what the loss reads beside the network's inputs, with a row for each sample.
 struct TrainBatch {
   const bool* mask;  // null where the env has none
   const int32_t* discrete;

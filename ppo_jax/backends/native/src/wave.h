@@ -6,6 +6,7 @@
 #pragma once
 
 #include "convolutions.h"
+#include "sparse.h"
 
 // Samples are the network's inputs in the arrays that XLA passes.
 struct Samples {
@@ -140,18 +141,19 @@ class Wave {
           true);
   }
 
-  // Shares the tiles of a product's result among the threads, with a ReLU on each if `rectifies`.
+  // Shares the tiles of a dense layer's product among the threads, with a ReLU on each if `rectifies`.
+  // Its left factor has always come through a ReLU: the last map, or the gradient of the layer's sums.
   [[gnu::noinline]] void share(const Product& whole, bool rectifies = false) const {
     constexpr Index kVectors = 128 / kLanes;
     const Index rows = whole.rows.end, vectors = whole.vectors.end, across = divide_up(vectors, kVectors);
     // No sum crosses a tile, so their size may follow the threads. A tall one reads the weights least often.
-    const Index height = smaller(larger(round_up(rows * across / threads_.count(), 6), 24), 132);
+    const Index height = smaller(round_up(divide_up(rows * across, threads_.count()), 16), 128);
     const Index work = rows * whole.depth * vectors * kLanes;
     threads_.for_each(divide_up(rows, height) * across, threads_worth(work), [&](Index task) {
       Product p = whole;
       p.rows = Range{0, rows}.cut(task / across, height);
       p.vectors = Range{0, vectors}.cut(task % across, kVectors);
-      multiply(p);
+      multiply_sparse(p);
       if (!rectifies) return;
       const Rows y{p.out.at(p.rows.first, p.vectors.first), p.out.rows.stride};
       each_vector(p.rows.size(), p.vectors.size(),
