@@ -1,4 +1,4 @@
-// This file holds the one matrix product that all layers use, forward and backward.
+// This file holds the layers' matrix product, forward and backward. `sparse.h` has one that skips zeros.
 #pragma once
 
 #include "simd.h"
