@@ -3,9 +3,11 @@
 import contextlib
 import json
 import shutil
+import socket
 import threading
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -145,6 +147,7 @@ def test_an_upload_cut_at_any_write_leaves_a_whole_checkpoint(run, unbroken, url
 
 def test_training_goes_on_through_an_outage_and_the_mirror_catches_up(run, unbroken, url, server, capsys):
     mirror_as_it_is(run, url)
+    capsys.readouterr()  # rclone at times fails one of two uploads that make the same folder
 
     class Outage(pj.Callback):
         def on_start(self, *_):
@@ -159,6 +162,14 @@ def test_training_goes_on_through_an_outage_and_the_mirror_catches_up(run, unbro
     # One upload may get through while the server shuts down, and that makes two outages.
     assert 1 <= said.err.count("cannot be written") == said.out.count("has caught up") <= 2
     assert newest_step(Store(url).manifest()) == 24 * BATCH
+
+
+def test_an_upload_that_gets_no_answer_fails_and_does_not_wait_for_ever(url, monkeypatch):
+    monkeypatch.setattr("s3fs.S3FileSystem.read_timeout", 0.2)
+    with ThreadPoolExecutor() as pool, socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        writing = pool.submit(Store(url).write, {"policy.onnx": b"weights"})
+        assert "Read timeout" in str(writing.exception(timeout=30))
 
 
 def test_a_mirror_that_stays_behind_fails_the_run_and_a_rerun_completes_it(

@@ -79,6 +79,8 @@ class Store:
         if not self._files.async_impl:  # an object store has no folders, and would make a mistyped bucket
             for folder in set(map(posixpath.dirname, by_path)):
                 self._files.makedirs(folder, exist_ok=True)
+        elif "s3" in self._files.protocol:
+            self._files.s3.meta.events.register("before-send.s3", _send_body_at_once, unique_id=__name__)
         self._files.pipe(by_path)
 
     def publish(self, name: str, data: bytes) -> None:
@@ -140,6 +142,11 @@ class Store:
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"
+
+
+def _send_body_at_once(request: Any, **_: Any) -> None:
+    """Drops `Expect: 100-continue` from an S3 request. No timeout covers the wait for the answer to that."""
+    request.headers.pop("Expect", None)
 
 
 def checkpoint_folder(step: int, checksums: bytes) -> str:
