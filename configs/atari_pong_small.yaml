@@ -1,5 +1,5 @@
 # Needs the atari extra. Two frames of 44 x 44, and not the usual four of 84 x 84, so that a CPU trains it in minutes.
-total_steps: 1.8e6
+total_steps: 2.7e6
 env:
   id: ale-vector:Pong
   num_envs: 16
