@@ -55,7 +55,7 @@ class Figures(NamedTuple):
 
 def ppo_jax(env_id: str) -> Figures:
     import ppo_jax as pj
-    from ppo_jax.config.rl_zoo import convert
+    from ppo_jax.importers.rl_zoo import convert
 
     config = pj.Config(**convert.convert(env_id, ZOO[env_id]).settings | {"eval": {"enabled": False}})
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):

@@ -37,7 +37,7 @@ def time_ppo_jax(task: str, settings: dict[str, Any], task_config: dict[str, Any
     import jax
 
     import ppo_jax as pj
-    from ppo_jax.config.playground import convert
+    from ppo_jax.importers.playground import convert
 
     seconds = []
 

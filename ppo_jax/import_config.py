@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ppo_jax.cli import common
-from ppo_jax.config.imported import Imported
 from ppo_jax.config.values import Key, SettingError, shorten
 from ppo_jax.errors import UsageError, suggest
+from ppo_jax.importers.imported import Imported
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -53,8 +53,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _convert_playground(env_id: str, entry: str | None) -> Imported:
     """Returns the settings for a task of the installed Playground, and notes on what differs."""
-    from ppo_jax.config import playground
     from ppo_jax.envs import suites
+    from ppo_jax.importers import playground
 
     if entry is not None:
         raise UsageError(f"{env_id} has no entries. Leave out {entry}.")
@@ -79,7 +79,7 @@ def _convert_ml_agents(
     path: Path, written: dict[str, Any], lines: Mapping[Key, int], entry: str | None
 ) -> Imported:
     from ppo_jax.config.foreign import is_older_ml_agents
-    from ppo_jax.config.ml_agents.convert import convert
+    from ppo_jax.importers.ml_agents.convert import convert
 
     if entry is not None:
         raise UsageError(f"A config of ML-Agents is converted whole. Leave out {entry}.")
@@ -102,7 +102,7 @@ def _convert_rl_zoo(
 ) -> Imported:
     """Returns the settings for the entry `name` of a file, and notes on what differs."""
     from ppo_jax.config.foreign import rl_zoo_entries
-    from ppo_jax.config.rl_zoo import convert
+    from ppo_jax.importers.rl_zoo import convert
 
     names = list(rl_zoo_entries(entries))
     if not {"n_timesteps", "policy", "total_steps"}.isdisjoint(entries) or not names:

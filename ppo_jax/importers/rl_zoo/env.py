@@ -7,8 +7,8 @@ from typing import Any
 
 import gymnasium
 
-from ppo_jax.config.rl_zoo.parse import Entry
 from ppo_jax.config.values import format_value
+from ppo_jax.importers.rl_zoo.parse import Entry
 
 _SHARED_ENTRIES = ("default", "atari")  # each serves many envs
 _ATARI_WRAPPER = "stable_baselines3.common.atari_wrappers.AtariWrapper"

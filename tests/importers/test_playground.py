@@ -1,7 +1,7 @@
 """These tests convert settings of Brax's PPO, and compare with values worked out by hand."""
 
 from ppo_jax.config.load import validate_config
-from ppo_jax.config.playground import convert
+from ppo_jax.importers.playground import convert
 
 SETTINGS = {
     "num_timesteps": 1_200_000,

@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ppo_jax.config.imported import Imported
+from ppo_jax.importers.imported import Imported
 
 # For these settings only the name differs. Each maps to Brax's name and default.
 _RENAMED = {

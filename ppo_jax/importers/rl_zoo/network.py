@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ppo_jax.config.rl_zoo.parse import Entry
+from ppo_jax.importers.rl_zoo.parse import Entry
 
 _CNN = {"Mlp": "none", "Cnn": "nature", "MultiInput": "auto"}
 # Each policy's name gives its CNN, and whether it is recurrent.

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ppo_jax.config.ml_agents.schema import Gail, Trainer
 from ppo_jax.config.values import format_value
+from ppo_jax.importers.ml_agents.schema import Gail, Trainer
 
 _LOG_STD_INIT = round(math.log(1 / 3), 3)  # ML-Agents draws with a deviation of 1, and divides by 3
 _CNNS = {"simple": "auto", "nature_cnn": "nature", "resnet": "resnet", "fully_connected": "none"}

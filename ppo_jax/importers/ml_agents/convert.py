@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from ppo_jax.config.foreign import behavior_name
-from ppo_jax.config.imported import Imported
 from ppo_jax.config.load import validate_config
-from ppo_jax.config.ml_agents import parameters, trainer
-from ppo_jax.config.ml_agents.schema import File, Trainer, read
 from ppo_jax.config.values import SettingError, merged, shorten
+from ppo_jax.importers.imported import Imported
+from ppo_jax.importers.ml_agents import parameters, trainer
+from ppo_jax.importers.ml_agents.schema import File, Trainer, read
 
 _DEFAULT = "default_settings"  # in place of the name of any behavior that the file does not list
 _OTHER_TRAINERS = {

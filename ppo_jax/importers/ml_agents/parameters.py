@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ppo_jax.config.foreign import behavior_name
-from ppo_jax.config.ml_agents.schema import Criteria, Curriculum, Lesson, Value, read
 from ppo_jax.config.values import SettingError, shorten
+from ppo_jax.importers.ml_agents.schema import Criteria, Curriculum, Lesson, Value, read
 
 _POINTS = 64  # that stand for a sampler of several ranges
 

@@ -10,13 +10,13 @@ import statistics
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from ppo_jax.config.imported import Imported
 from ppo_jax.config.load import validate_config
 from ppo_jax.config.resolve import MAX_BATCH
-from ppo_jax.config.rl_zoo.env import env_section
-from ppo_jax.config.rl_zoo.network import network_section
-from ppo_jax.config.rl_zoo.parse import Entry
 from ppo_jax.config.values import SettingError, format_key
+from ppo_jax.importers.imported import Imported
+from ppo_jax.importers.rl_zoo.env import env_section
+from ppo_jax.importers.rl_zoo.network import network_section
+from ppo_jax.importers.rl_zoo.parse import Entry
 
 # For these settings only the name differs. Each maps to RL Zoo's name and default.
 _RENAMED = {

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 import ppo_jax as pj
 from ppo_jax import import_config
-from ppo_jax.config.ml_agents.convert import convert
 from ppo_jax.config.resolve import EnvShape, resolve
+from ppo_jax.importers.ml_agents.convert import convert
 
 FILE = """
 default_settings:
