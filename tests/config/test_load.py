@@ -7,13 +7,14 @@ import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from ruamel.yaml.error import MarkedYAMLError
 
 from ppo_jax.config import load
 from ppo_jax.config.errors import SYNONYMS, section_type
 from ppo_jax.config.load import dump_config, load_config, preset_names, validate_config
 from ppo_jax.config.schema import Config, Origin, PPOConfig
 from ppo_jax.config.values import MAX_BYTES, MAX_DEPTH, MAX_VALUES
-from ppo_jax.config.yaml import YamlError, read_yaml
+from ppo_jax.config.yaml import YamlError, read_yaml, write_yaml
 from ppo_jax.errors import UsageError
 
 
@@ -57,6 +58,8 @@ def refusal(call, *args, **kwargs):
         *[("-.5", -0.5), ("1.", 1.0), ("1.5e3", 1500.0), ("010", 10), ("089", 89), ("0x1f", 31)],
         *[("-.inf", -np.inf), ("1:30", "1:30"), ("2024-01-02", "2024-01-02"), ("'1e7'", "1e7"), ("=", "=")],
         *[("true", True), ("off", False), ("null", None), ("1.2.3", "1.2.3"), ("e5", "e5"), ("_", "_")],
+        *[("Yes", True), ("y", "y"), ("!!str no", "no"), ("!!float 1", 1.0), (".5e3", 500.0)],
+        *[("0o17", "0o17"), ("1_e5", "1_e5"), ("-_", "-_")],  # text that earlier releases stored unquoted
     ],
 )
 def test_values_read_alike_in_files_and_overrides(loaded, text, value):
@@ -226,6 +229,10 @@ BAD_FILES = [
     ("A-v0: {n_timesteps: 5, policy: MlpPolicy}", "ppo-jax import-config"),
     ("network: {hidden: {pi: [32], vf: [256, 256]}}", "Give one list for both"),
     ("network: {hidden: [{pi: [32], vf: [64]}]}", "Give one list for both"),
+    ("seed: &a 1\ntotal_steps: &a 2", "line 2: the anchor &a is set twice"),
+    ("ppo: {<<: {clip: 0.1}, gamma: 0.9, gamma: 0.8}", "ppo.gamma is set twice"),
+    ("env:\n  kwargs:\n    : 1", "line 3: a key must be a plain name"),
+    ("%YAML 1.3\n---\nseed: 1", "not valid YAML"),
     ("- seed: 1", "not a set of settings"),
     (b"env: {id: caf\xe9}", "Save it as UTF-8"),
 ]
@@ -237,15 +244,15 @@ def test_bad_files_name_the_cause(loaded, text, expected):
     assert "c.yaml" in message and expected in message
 
 
-def test_hints_do_not_depend_on_pyyamls_wording(loaded, monkeypatch):
-    original = yaml.MarkedYAMLError.__init__
+def test_hints_do_not_depend_on_the_parsers_wording(loaded, monkeypatch):
+    original = MarkedYAMLError.__init__
 
     def reworded(self, context=None, context_mark=None, problem=None, problem_mark=None):
         original(self, context and "context", context_mark, "problem", problem_mark)
 
-    monkeypatch.setattr(yaml.MarkedYAMLError, "__init__", reworded)
+    monkeypatch.setattr(MarkedYAMLError, "__init__", reworded)
     for text, expected in BAD_FILES:
-        if expected != "undefined alias":  # which is PyYAML's own text
+        if expected != "undefined alias":  # which is the parser's own text
             assert expected in refusal(loaded, text)
 
 
@@ -426,6 +433,16 @@ def test_a_dump_loads_back(tmp_path_factory, kwargs, text, gamma, steps):
     again = load_config(path)
     assert again == config
     assert repr(again) == repr(config)  # == takes true for 1, and 1 for 1.0
+
+
+@settings(max_examples=100)
+@given(st.dictionaries(texts, values, max_size=3))
+def test_a_dump_means_the_same_in_yaml_1_1(data):
+    assert repr(yaml.safe_load(write_yaml(data))) == repr(data)
+
+
+def test_a_version_line_changes_no_value():
+    assert read_yaml("%YAML 1.1\n---\n[010, y, 1:30, 3e-4]")[0] == [10, "y", "1:30", 0.0003]
 
 
 def test_a_dump_has_every_setting_in_order():
