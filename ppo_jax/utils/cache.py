@@ -16,10 +16,11 @@ from pathlib import Path
 
 import jax
 import psutil
-from numpy._core._multiarray_umath import __cpu_features__
+from archspec.cpu.detect import detected_info
 
 from ppo_jax.utils.files import draft_of
 from ppo_jax.utils.imports import is_installed
+from ppo_jax.utils.process import usable_cores
 
 MAX_BYTES = 2**30  # in each folder
 MAX_ENTRIES = 1000
@@ -102,16 +103,22 @@ def _trim(path: Path) -> None:
 
 def _conditions() -> tuple[object, ...]:
     """Returns what every entry depends on. Nodes of several kinds may share one cache."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     variables = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)}
     settings = jax.config.values | variables
     return (
         _source(),
         _packages(),
-        (sys.version, jax.__version__, platform.machine(), __cpu_features__, cores),
+        (sys.version, jax.__version__, platform.machine(), _cpu(), usable_cores()),
         [(device.id, device.device_kind, device.client.platform_version) for device in jax.devices()],
         sorted(item for item in settings.items() if not _IRRELEVANT.search(item[0])),
     )
+
+
+@functools.cache
+def _cpu() -> tuple[str, list[str]]:
+    """Returns every feature of the CPU, since XLA uses more of them than archspec's `host()` tells apart."""
+    cpu = detected_info()
+    return cpu.name, sorted(cpu.features)  # Apple's chips have only a name
 
 
 @functools.cache

@@ -16,6 +16,7 @@ import psutil
 from ppo_jax.config.schema import Config
 from ppo_jax.errors import UsageError
 from ppo_jax.utils.cache import folder as cache_folder
+from ppo_jax.utils.process import usable_cores
 
 _MEMORY_SETTINGS = (
     "XLA_PYTHON_CLIENT_PREALLOCATE",
@@ -92,7 +93,7 @@ def describe() -> str:
     device = jax.local_devices()[0]
     if device.platform != "cpu":
         return f"{device.platform} ({device.device_kind})"
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = usable_cores()
     return f"cpu ({platform.machine()}, {cores} core{'s' * (cores != 1)})"
 
 

@@ -16,6 +16,11 @@ def is_command() -> bool:
     return Path(getattr(main, "__file__", "")).name == "ppo-jax"
 
 
+def usable_cores() -> int:
+    """Returns the number of cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 @contextlib.contextmanager
 def loading_libraries() -> Iterator[None]:
     """Spares a command the garbage collector's passes over what this block imports, now and at exit."""

@@ -32,6 +32,16 @@ def test_an_entry_is_found_only_with_its_inputs_flags_and_packages(monkeypatch):
     assert Entry("kind", 1).read() is None
 
 
+def test_an_entry_is_not_found_by_a_cpu_with_one_more_feature(monkeypatch):
+    monkeypatch.setattr(cache, "_cpu", cache._cpu.__wrapped__)
+    Entry("kind").write()
+    assert Entry("kind").read() == b""
+    other = cache.detected_info()
+    other.features = {*other.features, "avx10_2"}
+    monkeypatch.setattr(cache, "detected_info", lambda: other)
+    assert Entry("kind").read() is None
+
+
 def test_source_that_was_edited_after_the_process_started_is_no_key(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "_PACKAGE", tmp_path)
     monkeypatch.setattr(cache, "_source", cache._source.__wrapped__)

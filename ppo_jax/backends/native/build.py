@@ -19,8 +19,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import archspec.cpu
 import jax
-from numpy._core._multiarray_umath import __cpu_features__
 
 from ppo_jax.backends.base import Unusable
 from ppo_jax.utils import devices
@@ -40,7 +40,7 @@ class InstructionSet(NamedTuple):
     """An InstructionSet is a kind of CPU that the kernels are built for.
 
     Attributes:
-        needs: The CPU features that it uses, by numpy's names.
+        needs: The CPU features that it uses, by archspec's names.
         flags: The compiler's flags.
         lanes: The floats in a register.
         block_vectors: The registers across a block of the matrix product.
@@ -54,9 +54,9 @@ class InstructionSet(NamedTuple):
 
 
 INSTRUCTION_SETS = (  # the best first
-    InstructionSet("avx512", ("AVX512F", "AVX512DQ"), "-mavx512f -mavx512dq -mfma", 16, 4),
-    InstructionSet("avx2", ("AVX2", "FMA3"), "-mavx2 -mfma -mtune=haswell", 8, 2),
-    InstructionSet("neon", ("ASIMD",), "", 4, 4),
+    InstructionSet("avx512", ("avx512f", "avx512dq"), "-mavx512f -mavx512dq -mfma", 16, 4),
+    InstructionSet("avx2", ("avx2", "fma"), "-mavx2 -mfma -mtune=haswell", 8, 2),
+    InstructionSet("neon", ("neon",), "", 4, 4),
 )
 
 
@@ -82,7 +82,7 @@ _loading = threading.Lock()
 
 
 def supported() -> list[InstructionSet]:
-    return [isa for isa in INSTRUCTION_SETS if all(__cpu_features__.get(name) for name in isa.needs)]
+    return [isa for isa in INSTRUCTION_SETS if all(name in archspec.cpu.host() for name in isa.needs)]
 
 
 def best_instruction_set() -> InstructionSet:

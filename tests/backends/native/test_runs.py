@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import archspec.cpu
 import jax
 import numpy as np
 import pytest
@@ -73,6 +74,21 @@ def test_with_no_compiler_a_run_uses_xla_says_so_once_and_stays_there(
     )
     small.train(run, BRIEF | {"kernels": "native"})
     assert "kernels xla (now native)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("cpu", "names"),
+    [
+        ("x86_64_v4", ["avx512", "avx2"]),
+        ("zen2", ["avx2"]),
+        ("ivybridge", []),
+        ("aarch64", ["neon"]),
+        ("m1", ["neon"]),
+    ],
+)
+def test_the_instruction_sets_of_a_cpu(monkeypatch, cpu, names):
+    monkeypatch.setattr(archspec.cpu, "host", lambda: archspec.cpu.TARGETS[cpu])
+    assert [isa.name for isa in build.supported()] == names
 
 
 def test_a_cached_build_needs_no_compiler_and_a_damaged_one_is_named(tmp_path, monkeypatch):
