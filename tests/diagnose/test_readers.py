@@ -1,10 +1,11 @@
 """These tests check that a recording reads the same in every format, and that a bad one is refused."""
 
+import contextlib
 import json
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
@@ -30,6 +31,8 @@ FORMS = {
     ),
     "pandas.csv": lambda x: as_csv(x, header=",0,1,2\n", start="7,"),
     "savetxt.txt": lambda x: as_csv(x, " ", "# step x y grip\n", "7 ") + " \n# the end, at last\n",
+    "sep.csv": lambda x: as_csv(x, ";", 'sep=;\n"arm\nx";arm y;grip\n'),
+    "quote.csv": lambda x: as_csv(x, header='# "a remark, 3, with one quote\n'),
     "rows.jsonl": lambda x: "\n".join(map(json.dumps, x.tolist())),
     "named.jsonl": lambda x: "\n".join(
         json.dumps({"t": 1, "obs": {"grip": row[2], "arm": row[:2]}}) for row in x.tolist()
@@ -45,6 +48,18 @@ def test_a_recording_reads_the_same_however_it_was_saved(tmp_path_factory, table
     else:
         np.savez(path, arm=table[:, :2], grip=table[:, 2], reward=table)
     np.testing.assert_equal(read_recording(path, SHAPES), {"obs.arm": table[:, :2], "obs.grip": table[:, 2]})
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.sampled_from([*'012.,;\t |"#x\n\0', "# ", "#N/A", "step"]), max_size=12).map("".join),
+    st.sampled_from([None, "1-3", "x,2,3"]),
+)
+def test_any_text_above_the_rows_leaves_them_as_they_are_or_is_refused(tmp_path_factory, text, columns):
+    path = tmp_path_factory.getbasetemp() / "any.csv"
+    path.write_text(f"{text}\n" + "4.5,5,6\n" * 20)
+    with contextlib.suppress(pj.UsageError):
+        assert read_recording(path, {"obs": (3,)}, columns)["obs"][-20:].tolist() == [[4.5, 5, 6]] * 20
 
 
 @pytest.mark.parametrize(
