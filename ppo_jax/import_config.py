@@ -3,12 +3,12 @@
 import argparse
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ppo_jax.cli import common
-from ppo_jax.config.values import Key, SettingError, shorten
+from ppo_jax.config.values import SettingError, shorten
 from ppo_jax.errors import UsageError, suggest
 from ppo_jax.importers.imported import Imported
 
@@ -65,19 +65,21 @@ def _convert_playground(env_id: str, entry: str | None) -> Imported:
 def _convert_file(path: Path, entry: str | None) -> tuple[str, Imported]:
     """Returns what kind of file it is, and its conversion."""
     from ppo_jax.config.foreign import is_ml_agents
-    from ppo_jax.config.load import read_yaml_file
+    from ppo_jax.config.load import locate, read_yaml_file
 
     if path.suffix == ".py":
         raise UsageError(f"{path} is Python, which this command never runs. Write the entry as YAML.")
     written, lines = read_yaml_file(path)
-    if is_ml_agents(written):
-        return "a config of ML-Agents", _convert_ml_agents(path, written, lines, entry)
-    return "an RL Zoo entry", _convert_rl_zoo(path, written, lines, entry)
+    try:
+        if is_ml_agents(written):
+            return "a config of ML-Agents", _convert_ml_agents(path, written, entry)
+        return "an RL Zoo entry", _convert_rl_zoo(path, written, entry)
+    except SettingError as error:
+        key = error.key if entry is None else (entry, *error.key)
+        raise UsageError(f"{locate(key, path, lines)}: {error}") from None
 
 
-def _convert_ml_agents(
-    path: Path, written: dict[str, Any], lines: Mapping[Key, int], entry: str | None
-) -> Imported:
+def _convert_ml_agents(path: Path, written: dict[str, Any], entry: str | None) -> Imported:
     from ppo_jax.config.foreign import is_older_ml_agents
     from ppo_jax.importers.ml_agents.convert import convert
 
@@ -88,18 +90,10 @@ def _convert_ml_agents(
             f"{path} is in the format of ML-Agents before Release 3. Upgrade it first, with ML-Agents' "
             "mlagents.trainers.upgrade_config."
         )
-    try:
-        return convert(written)
-    except SettingError as error:
-        line = next(
-            (lines[error.key[:n]] for n in range(len(error.key), 0, -1) if error.key[:n] in lines), None
-        )
-        raise UsageError(f"{path}{f', line {line}' if line else ''}: {error}") from None
+    return convert(written)
 
 
-def _convert_rl_zoo(
-    path: Path, entries: dict[str, Any], lines: Mapping[Key, int], name: str | None
-) -> Imported:
+def _convert_rl_zoo(path: Path, entries: dict[str, Any], name: str | None) -> Imported:
     """Returns the settings for the entry `name` of a file, and notes on what differs."""
     from ppo_jax.config.foreign import rl_zoo_entries
     from ppo_jax.importers.rl_zoo import convert
@@ -118,10 +112,7 @@ def _convert_rl_zoo(
 
     from ppo_jax.envs.classic import BUILT_IN
 
-    try:
-        return convert.convert(name, entries[name], BUILT_IN, _action_scales)
-    except SettingError as error:
-        raise UsageError(f"{path}, line {lines.get((name, *error.key), lines[name,])}: {error}") from None
+    return convert.convert(name, entries[name], BUILT_IN, _action_scales)
 
 
 def _action_scales(env_id: str) -> list[float] | None:

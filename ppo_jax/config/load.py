@@ -281,7 +281,11 @@ def _where_written(
     for override in reversed(overrides):
         if key and any(key[: len(replaced)] == replaced[: len(key)] for replaced in override.replaced_keys()):
             return f"override {shorten(override.text)}"
-    for length in range(len(key), 0, -1):
-        if key[:length] in lines:
-            return f"{path}, line {lines[key[:length]]}"
-    return str(path or "overrides")
+    return locate(key, path, lines) if path else "overrides"
+
+
+def locate(key: Key, path: Path, lines: Mapping[Key, int]) -> str:
+    """Returns the file and the line of `key`, or else of the nearest section that holds it."""
+    while key and key not in lines:
+        key = key[:-1]
+    return f"{path}, line {lines[key]}" if key else str(path)
