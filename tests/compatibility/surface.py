@@ -1,4 +1,4 @@
-"""This script prints the public surface of ppo_jax, with one fact on each line.
+"""Prints the part of ppo_jax's surface that the manual names, with one fact on each line.
 
     python -m tests.compatibility.surface > tests/compatibility/surface.txt
 
@@ -11,6 +11,7 @@ import inspect
 import io
 import re
 import typing
+from pathlib import Path
 
 import pydantic
 
@@ -100,5 +101,22 @@ def surface():
     }
 
 
+def in_manual(facts):
+    """Returns the facts whose names all stand in the manual as code. development.md is no part of it."""
+    root = Path(__file__).parents[2]
+    pages = [root / "README.md", *(page for page in root.glob("docs/*.md") if page.name != "development.md")]
+    texts = (page.read_text(encoding="utf-8") for page in pages)
+    code = " ".join(span for text in texts for span in re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
+    known = set(re.findall(r"[\w-]+", code))
+
+    def names(fact):
+        kind, subject, *details = fact.split()
+        return re.findall(
+            r"[\w-]+", subject if kind in ("position", "default") else " ".join([subject, *details])
+        )
+
+    return {fact for fact in facts if known.issuperset(names(fact))}
+
+
 if __name__ == "__main__":
-    print("\n".join(sorted(surface())))
+    print("\n".join(sorted(in_manual(surface()))))
