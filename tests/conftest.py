@@ -20,7 +20,7 @@ os.environ.setdefault("XLA_FLAGS", QUICK)
 # Tracing makes millions of objects that live on in jax's caches, and each full collection walks them all.
 gc.set_threshold(100_000, 20, 100)
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 

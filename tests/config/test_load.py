@@ -418,7 +418,6 @@ values = st.recursive(
 )
 
 
-@settings(max_examples=100)
 @given(st.dictionaries(texts, values, max_size=3), texts, st.floats(0, 1), st.integers(1, 2**62))
 def test_a_dump_loads_back(tmp_path_factory, kwargs, text, gamma, steps):
     config = Config(
@@ -435,7 +434,6 @@ def test_a_dump_loads_back(tmp_path_factory, kwargs, text, gamma, steps):
     assert repr(again) == repr(config)  # == takes true for 1, and 1 for 1.0
 
 
-@settings(max_examples=100)
 @given(st.dictionaries(texts, values, max_size=3))
 def test_a_dump_means_the_same_in_yaml_1_1(data):
     assert repr(yaml.safe_load(write_yaml(data))) == repr(data)

@@ -30,7 +30,7 @@ pytestmark = pytest.mark.skipif(
 
 # NEON's flags name no instruction, so its vector width and block sizes can be run on any CPU.
 BUILDS = list(dict.fromkeys([*build.supported(), build.INSTRUCTION_SETS[-1]]))
-EXAMPLES = int(os.environ.get("NATIVE_EXAMPLES", 4))
+EXAMPLES = int(os.environ.get("NATIVE_EXAMPLES", 8))
 TOLERANCE = 2e-4
 QUICK = devices.quick_compile(0)
 
