@@ -51,7 +51,7 @@ class YamlError(Exception):
 def read_yaml(source: bytes | str) -> tuple[JsonValue, dict[Key, int]]:
     """Returns the one document in `source` (None if it is empty), and the line of each of its keys."""
     yaml = YAML(typ="safe", pure=True)
-    yaml.Composer = _Composer
+    yaml.Composer = _Composer  # type: ignore[assignment]
     yaml.Resolver = _Resolver
     try:
         documents = (node for node in yaml.compose_all(source) if not _is_empty(node))  # from a stray `---`
@@ -166,7 +166,7 @@ class _Builder:
             if kind in ("null", "bool", "int", "float"):  # RL Zoo's files have `!!float 1e5`
                 with contextlib.suppress(ValueError, LookupError):  # the text does not fit its tag
                     return self._scalars.construct_object(node)
-        tag, where = shorten(node.tag.replace(_TAG_PREFIX, "!!")), format_key(key) or "the config"
+        tag, where = shorten(str(node.tag).replace(_TAG_PREFIX, "!!")), format_key(key) or "the config"
         raise YamlError(f"the tag {tag} is not allowed on {where}. Write a plain value.", _line(node))
 
     def _build_section(self, node: MappingNode, key: Key, depth: int) -> dict[str, JsonValue]:
@@ -179,7 +179,11 @@ class _Builder:
         lines: dict[Key, int] = {}
         for name_node, value in node.value:
             name, line = name_node.value, _line(name_node)
-            if not isinstance(name_node, ScalarNode) or _is_empty(name_node) or "python/" in name_node.tag:
+            if (
+                not isinstance(name_node, ScalarNode)
+                or _is_empty(name_node)
+                or "python/" in str(name_node.tag)
+            ):
                 raise YamlError("a key must be a plain name. Quote a value with braces or a colon.", line)
             if name_node.style is None:
                 _refuse_unusual_space(name, line)
@@ -208,7 +212,7 @@ def _line(node: Node | NodeEvent) -> int:
 
 def _kind(node: Node) -> str:
     """Returns the type in a standard tag, such as `int`."""
-    return node.tag.partition(_TAG_PREFIX)[2]
+    return str(node.tag).partition(_TAG_PREFIX)[2]
 
 
 def _is_empty(node: Node) -> bool:
