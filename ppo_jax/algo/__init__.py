@@ -1,1 +1,14 @@
-"""This package holds PPO as pure functions, which touch no file, clock or thread. Start at `ppo.py`."""
+"""PPO as pure functions, which touch no file, clock or thread.
+
+Start at `PPO.iterate` in `ppo.py`. An iteration has four steps:
+
+1. Collect: `rollout.collect` steps the envs with the current policy.
+2. Annotate: reward signals join the env's reward, and `Learner.annotate` moves the normalizers and adds
+   values and advantages.
+3. Update: `Learner.update` shuffles the batch, and `epochs.run_epochs` takes an optimizer step on the
+   gradient of `losses.loss` for each minibatch.
+4. Record: `metrics.py` makes a row of the log.
+
+A feature enters as an `IterationHook`, an `Annotator`, an `AuxLoss` or an optimizer. A `Backend` computes the
+same numbers faster.
+"""

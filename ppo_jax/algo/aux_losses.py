@@ -1,4 +1,4 @@
-"""This module holds the seam for losses beside PPO's, and adds their gradients to an update."""
+"""The seam for losses beside PPO's, and the update that adds their gradients."""
 
 import abc
 from collections.abc import Callable, Sequence
@@ -11,19 +11,18 @@ import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
-from ppo_jax.algo.epochs import UpdateState, optimizer_step
+from ppo_jax.algo.epochs import AuxGradFn, UpdateState, optimizer_step
 from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.algo.minibatches import Minibatch, TrainBatch, gather
 from ppo_jax.config.schema import Config
-from ppo_jax.policy.policy import Weights
+from ppo_jax.policy.policy import Params, Weights
 from ppo_jax.utils.collectives import Collectives
 
-AuxGradFn = Callable[[UpdateState, Minibatch], jax.Array]
-RunEpochs = Callable[[UpdateState, Minibatch, Hyperparams, AuxGradFn | None], UpdateState]
+RunEpochs = Callable[[Params, optax.OptState, Minibatch, Hyperparams, AuxGradFn | None], UpdateState]
 
 
 class AuxSchedule(NamedTuple):
-    """An AuxSchedule says how much of an auxiliary loss one iteration has."""
+    """How much of an auxiliary loss one iteration has."""
 
     weight: Any  # of the loss in the sum with PPO's
     # Gradient steps on this loss alone, after PPO's. While there are any, PPO trains only the critic.
@@ -31,24 +30,22 @@ class AuxSchedule(NamedTuple):
 
 
 class AuxLoss(abc.ABC):
-    """An AuxLoss is a term that the learner adds to PPO's loss.
+    """A term that the learner adds to PPO's loss.
 
     Its numbers are traced. `settings` are scalars that may differ between the runs of a sweep, and `data` are
     arrays that those runs share. Both are any pytrees, from `TracedInputs`.
 
     Attributes:
         name: It is logged as `<name>_loss`, and its weight as `<name>_coef`.
-        reads_obs: Whether its `data` are the minibatch's raw observations instead.
     """
 
     name: str
-    reads_obs = False
 
     @abc.abstractmethod
     def __call__(self, weights: Weights, batch: TrainBatch, data: Any, key: jax.Array) -> jax.Array:
         """Returns the scalar loss. `batch` is a minibatch, `[sequence length, sequences, ...]`.
 
-        Its `features` are normalized already, with `weights.obs_moments`.
+        Its `features` are normalized already, with `weights.obs_moments`, and its `obs` are raw.
         """
 
     def traced_settings(self, config: Config, behavior: str) -> Any:
@@ -65,7 +62,7 @@ class AuxLoss(abc.ABC):
 
 
 class AuxTerm(NamedTuple):
-    """An AuxTerm is an auxiliary loss with its inputs for one iteration."""
+    """An auxiliary loss with its inputs for one iteration."""
 
     loss: AuxLoss
     schedule: AuxSchedule
@@ -75,7 +72,7 @@ class AuxTerm(NamedTuple):
 
 @dataclass(frozen=True)
 class AuxUpdate:
-    """An AuxUpdate is one iteration's update on PPO's loss and the auxiliary ones together.
+    """One iteration's update on PPO's loss and the auxiliary ones together.
 
     Attributes:
         optimizer: From `epochs.on_flat_vectors`.
@@ -90,7 +87,7 @@ class AuxUpdate:
     batch: TrainBatch
 
     def run(
-        self, run_epochs: RunEpochs, state: UpdateState, minibatches: Minibatch, hp: Hyperparams
+        self, run_epochs: RunEpochs, opt_state: optax.OptState, minibatches: Minibatch, hp: Hyperparams
     ) -> tuple[UpdateState, dict[str, jax.Array]]:
         """Returns the state after the update, and the losses' statistics.
 
@@ -99,11 +96,18 @@ class AuxUpdate:
         trains_actor = jnp.array([term.schedule.pretrain_steps == 0 for term in self.terms]).all()
         minibatches = minibatches._replace(advantage_factor=trains_actor * minibatches.advantage_factor)
         hp = hp._replace(entropy_coef=trains_actor * hp.entropy_coef)
+        flat_params, unflatten = ravel_pytree(self.weights.params)
+
+        def epochs_if(condition: jax.Array, aux_grad: AuxGradFn | None, state: UpdateState) -> UpdateState:
+            def epochs(_: jax.Array, state: UpdateState) -> UpdateState:
+                return run_epochs(unflatten(state.params), state.opt_state, minibatches, hp, aux_grad)
+
+            # One trip or none. In a sweep's vmap, `lax.cond` would run the epochs every time.
+            return jax.lax.fori_loop(0, condition.astype(jnp.int32), epochs, state)
+
         has_weight = jnp.array([term.schedule.weight != 0 for term in self.terms]).any()
-        state = _run_if(
-            has_weight, lambda state: run_epochs(state, minibatches, hp, self._weighted_grad), state
-        )
-        state = _run_if(~has_weight, lambda state: run_epochs(state, minibatches, hp, None), state)
+        state = epochs_if(has_weight, self._weighted_grad, UpdateState.start(flat_params, opt_state))
+        state = epochs_if(~has_weight, None, state)
 
         first_minibatch, stats = jax.tree.map(lambda x: x[0], minibatches), {}
         for term in self.terms:
@@ -117,8 +121,7 @@ class AuxUpdate:
     def _loss(self, params: jax.Array, term: AuxTerm, state: UpdateState, minibatch: Minibatch) -> jax.Array:
         weights = self.weights._replace(params=ravel_pytree(self.weights.params)[1](params))
         key = jax.random.fold_in(term.key, state.gradient_steps())
-        data = gather(term.data, minibatch.tiles) if term.loss.reads_obs else term.data
-        return term.loss(weights, gather(self.batch, minibatch.tiles), data, key)
+        return term.loss(weights, gather(self.batch, minibatch.tiles), term.data, key)
 
     def _grad(self, term: AuxTerm, state: UpdateState, minibatch: Minibatch) -> jax.Array:
         return jax.grad(self._loss)(state.params, term, state, minibatch)
@@ -136,10 +139,3 @@ class AuxUpdate:
             return optimizer_step(self.optimizer, state, gradient, hp)[0]
 
         return jax.lax.fori_loop(0, term.schedule.pretrain_steps, step, state)
-
-
-def _run_if(
-    condition: jax.Array, function: Callable[[UpdateState], UpdateState], state: UpdateState
-) -> UpdateState:
-    """Runs a loop of one trip or none. In a sweep's vmap, `lax.cond` would run `function` every time."""
-    return jax.lax.fori_loop(0, condition.astype(jnp.int32), lambda _, state: function(state), state)

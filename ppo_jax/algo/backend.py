@@ -1,4 +1,4 @@
-"""This module holds the seam at which kernels enter: how a policy and its update are computed."""
+"""The seam at which kernels enter: how a policy and its update are computed."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -6,21 +6,20 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import optax
 
+from ppo_jax.algo import epochs, losses
 from ppo_jax.algo.epochs import UpdateState
 from ppo_jax.algo.hyperparams import Hyperparams
-from ppo_jax.algo.losses import LossStats
+from ppo_jax.algo.losses import GradFn
 from ppo_jax.algo.minibatches import Minibatch, TrainBatch
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.policy.distributions import Action, Noise
 from ppo_jax.policy.networks import Outputs
-from ppo_jax.policy.policy import Params, Weights
+from ppo_jax.policy.policy import Params, Policy, Weights
 from ppo_jax.policy.preprocessing import Features
-
-GradFn = Callable[[Params, Minibatch], tuple[Params, LossStats]]
 
 
 class Sampled(NamedTuple):
-    """A Sampled holds an action drawn for each agent of a batch."""
+    """An action drawn for each agent of a batch."""
 
     action: Action
     log_prob: jax.Array
@@ -28,10 +27,11 @@ class Sampled(NamedTuple):
 
 
 class Backend(Protocol):
-    """A Backend computes one policy's actions, values and updates.
+    """Computes one policy's actions, values and updates.
 
     All backends give the same answers from the same parameters, up to rounding. `backends/xla.py` serves any
-    network on any device, and the others replace some of its methods with kernels.
+    network on any device, and the others replace some of its methods with kernels. The update that they must
+    all match is the one that `grad_fn` and `run_epochs` compute here.
 
     Attributes:
         name: As in the setting `kernels`.
@@ -40,6 +40,7 @@ class Backend(Protocol):
         outside_xla: Whether the networks run outside XLA's generated code, which then matters little.
     """
 
+    policy: Policy
     name: str
     precision: str
     build: str | None
@@ -86,6 +87,7 @@ class Backend(Protocol):
 
     def grad_fn(self, batch: TrainBatch, hp: Hyperparams) -> GradFn:
         """Returns the gradient of PPO's loss on a minibatch of the tiled `batch`, as a function."""
+        return losses.grad_fn(self.policy, batch, hp)
 
     def run_epochs(
         self,
@@ -96,4 +98,5 @@ class Backend(Protocol):
         hp: Hyperparams,
         stops_early: bool,
     ) -> UpdateState:
-        """Runs `epochs.run_epochs` with Adam, on PPO's loss alone and on one device."""
+        """Runs the epochs with Adam, on PPO's loss alone and on one device, where kernels can fuse them."""
+        return epochs.run_epochs(self.grad_fn(batch, hp), params, adam, minibatches, hp, stops_early)

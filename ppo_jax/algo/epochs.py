@@ -1,4 +1,4 @@
-"""This module runs the epochs of an update: an optimizer step on the clipped gradient of each minibatch.
+"""The epochs of an update: an optimizer step on the clipped gradient of each minibatch.
 
 Parameters and gradients are flat vectors here, so that clipping and Adam are few operations for any network.
 """
@@ -12,9 +12,10 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from ppo_jax.algo.hyperparams import Hyperparams
-from ppo_jax.algo.losses import LossStats
+from ppo_jax.algo.losses import GradFn, LossStats
 from ppo_jax.algo.minibatches import Minibatch
 from ppo_jax.policy.policy import Params
+from ppo_jax.utils.collectives import SINGLE_DEVICE, Collectives
 
 ADAM_B1, ADAM_B2, ADAM_EPS = 0.9, 0.999, 1e-5
 KL_MARGIN = 1.5  # an update stops at this multiple of target_kl, as in Stable-Baselines3
@@ -33,7 +34,7 @@ ADAM = optax.GradientTransformation(_ADAM_DIRECTION.init, _adam_update)
 
 
 class UpdateState(NamedTuple):
-    """An UpdateState is what one minibatch hands to the next."""
+    """What one minibatch hands to the next."""
 
     params: jax.Array  # flat
     opt_state: Any
@@ -52,13 +53,13 @@ class UpdateState(NamedTuple):
 
 
 class CountedState(NamedTuple):
-    """A CountedState is the state of any optimizer but `ADAM`, with the count that Adam keeps by itself."""
+    """The state of any optimizer but `ADAM`, with the count that Adam keeps by itself."""
 
     count: jax.Array  # type: ignore[assignment]
     inner: optax.OptState
 
 
-FlatGradFn = Callable[[UpdateState, Minibatch], tuple[jax.Array, LossStats]]
+AuxGradFn = Callable[[UpdateState, Minibatch], jax.Array]  # gives a flat gradient
 
 
 def on_flat_vectors(optimizer: optax.GradientTransformation, params: Params) -> optax.GradientTransformation:
@@ -88,23 +89,33 @@ def optimizer_step(
 
 
 def run_epochs(
-    optimizer: optax.GradientTransformation,
-    start: UpdateState,
+    grad_fn: GradFn,
+    params: Params,
+    opt_state: optax.OptState,
     minibatches: Minibatch,
-    grad_fn: FlatGradFn,
     hp: Hyperparams,
     stops_early: bool,
+    optimizer: optax.GradientTransformation = ADAM,
+    aux_grad: AuxGradFn | None = None,
+    collectives: Collectives = SINGLE_DEVICE,
 ) -> UpdateState:
     """Takes a step on each of the stacked `minibatches` in turn.
 
     Args:
-        optimizer: From `on_flat_vectors`.
+        grad_fn: Gives the gradient of PPO's loss, as `losses.grad_fn` does.
         stops_early: Whether to end at the first minibatch whose KL divergence is past the target. That
             minibatch counts in the statistics, and its step is not taken.
+        optimizer: From `on_flat_vectors`.
+        aux_grad: Gives the gradient of the auxiliary losses, which is added.
     """
+    flat_params, unflatten = ravel_pytree(params)
 
     def minibatch_step(old: UpdateState, minibatch: Minibatch) -> tuple[UpdateState, jax.Array]:
-        gradient, stats = grad_fn(old, minibatch)
+        grads, stats = grad_fn(unflatten(old.params), minibatch)
+        gradient = ravel_pytree(grads)[0]
+        if aux_grad:
+            gradient += aux_grad(old, minibatch)
+        gradient, stats = collectives.pmean((gradient, stats))
         new, norm = optimizer_step(optimizer, old, gradient, hp)
         totals = old.totals + jnp.stack([1.0, *stats, norm])
         # The first minibatch is always taken, or a moving normalizer could stall learning for good.
@@ -113,11 +124,14 @@ def run_epochs(
             new = jax.lax.cond(too_far, lambda: old, lambda: new)
         return new._replace(totals=totals), too_far
 
-    def step_unless_stopped(carry: tuple[UpdateState, jax.Array], minibatch: Minibatch) -> tuple[Any, None]:
+    def step_unless_stopped(
+        carry: tuple[UpdateState, jax.Array], minibatch: Minibatch
+    ) -> tuple[tuple[UpdateState, jax.Array], None]:
         state, stopped = carry
         if stops_early:
             return jax.lax.cond(stopped, lambda: carry, lambda: minibatch_step(state, minibatch)), None
         return (minibatch_step(state, minibatch)[0], stopped), None
 
+    start = UpdateState.start(flat_params, opt_state)
     (final, _), _ = jax.lax.scan(step_unless_stopped, (start, jnp.zeros((), bool)), minibatches)
     return final

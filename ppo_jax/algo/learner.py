@@ -1,8 +1,9 @@
-"""This module holds one behavior's PPO update, from a rollout to new weights."""
+"""One behavior's part of an iteration: annotate its rollout, and update its weights from it."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +12,14 @@ from jax.flatten_util import ravel_pytree
 
 from ppo_jax.algo import epochs, hyperparams, minibatches
 from ppo_jax.algo.advantages import explained_variance, gae
-from ppo_jax.algo.aux_losses import AuxGradFn, AuxLoss, AuxTerm, AuxUpdate
+from ppo_jax.algo.aux_losses import AuxLoss, AuxTerm, AuxUpdate
 from ppo_jax.algo.backend import Backend
-from ppo_jax.algo.epochs import UpdateState
+from ppo_jax.algo.epochs import AuxGradFn, UpdateState
 from ppo_jax.algo.hyperparams import Hyperparams, UpdateInputs
 from ppo_jax.algo.losses import LossStats
 from ppo_jax.algo.minibatches import Minibatch, TrainBatch, as_rows
 from ppo_jax.algo.state import AgentState, LearnerState
-from ppo_jax.algo.trajectory import Rollout, Trajectory
+from ppo_jax.algo.trajectory import Rollout
 from ppo_jax.config.schema import PPOConfig
 from ppo_jax.policy import normalizer
 from ppo_jax.policy.policy import Params, Policy, Weights
@@ -28,9 +29,21 @@ from ppo_jax.utils.collectives import SINGLE_DEVICE, Collectives
 Stats = dict[str, jax.Array]
 
 
+class Annotator(Protocol):
+    """Adds to a batch after GAE, once for all its epochs. Arrays lead with `[steps, agents]`.
+
+    It may put arrays into `extras` for an `AuxLoss`, or replace `advantage` and `target`. The value clip and
+    the explained variance take the difference of those two for the critic's value in the rollout.
+    """
+
+    def __call__(
+        self, batch: TrainBatch, weights: Weights, rollout: Rollout, agents: AgentState, inputs: UpdateInputs
+    ) -> TrainBatch: ...
+
+
 @dataclass(frozen=True)
 class Learner:
-    """A Learner trains one behavior's policy. Its methods are pure.
+    """Trains one behavior's policy. Its methods are pure.
 
     Attributes:
         config: The resolved `ppo` section, for its sizes and switches. Its scalars come traced instead, as
@@ -53,6 +66,7 @@ class Learner:
     frozen: bool = False
     unroll: int = 1
     collectives: Collectives = SINGLE_DEVICE
+    annotators: Sequence[Annotator] = ()
 
     @property
     def stat_names(self) -> tuple[str, ...]:
@@ -67,105 +81,20 @@ class Learner:
         optimizer = epochs.on_flat_vectors(self.optimizer, weights.params)
         return LearnerState(weights, optimizer.init(ravel_pytree(weights.params)[0]), jnp.ones(()))
 
-    def update(
-        self,
-        key: jax.Array,
-        state: LearnerState,
-        rollout: Rollout,
-        agents: AgentState,
-        running_returns: jax.Array,
-        inputs: UpdateInputs,
-    ) -> tuple[LearnerState, Stats]:
-        """Learns from a rollout, unless the behavior is frozen or has spent its budget.
+    def annotate(
+        self, weights: Weights, rollout: Rollout, agents: AgentState, inputs: UpdateInputs
+    ) -> tuple[Weights, TrainBatch]:
+        """Returns the weights with updated normalizers, and the rollout with all that the losses need.
 
         Args:
             agents: As the rollout left them.
-            running_returns: `[steps, agents]`, the discounted return up to each step, unless the rollout
-                has its own.
         """
-
-        def learn() -> tuple[LearnerState, Stats]:
-            hp = self._hyperparams(state, inputs)
-            returns = running_returns if rollout.running_returns is None else rollout.running_returns
-            # The normalizers move first, so that the new parameters are fitted to the statistics that they
-            # will act and ship with. The stored log probabilities are still those that drew the actions.
-            weights = self.update_normalizers(state.weights, rollout.trajectory, returns)
-            batch = self.compute_advantages(weights, rollout, agents, hp)
-            learned, stats = self.optimize(
-                key, state._replace(weights=weights), batch, hp, inputs, rollout.trajectory.observation.obs
-            )
-            if self.config.learning_rate_schedule == "adaptive":
-                rate_factor = hyperparams.adapt(state.rate_factor, stats["approx_kl"], hp.target_kl)
-                learned = learned._replace(rate_factor=rate_factor)
-            value = batch.target - batch.advantage
-            explained = explained_variance(value, batch.target, batch.active, self.collectives)
-            rate = jnp.float32(jnp.nan) if self.has_own_rate else hp.learning_rate
-            return learned, stats | {"learning_rate": rate, "explained_variance": explained}
-
-        def skip() -> tuple[LearnerState, Stats]:
-            stats = dict.fromkeys(self.stat_names, jnp.float32(jnp.nan))
-            return state, stats | dict.fromkeys(("learning_rate", "grad_norm"), jnp.zeros(()))
-
-        if self.frozen:
-            return skip()
-        iteration_budget = inputs.settings.iteration_budget
-        return (
-            learn()
-            if iteration_budget is None
-            else jax.lax.cond(inputs.iteration < iteration_budget, learn, skip)
-        )
-
-    def _hyperparams(self, state: LearnerState, inputs: UpdateInputs) -> Hyperparams:
-        hp = hyperparams.scheduled(
-            inputs.settings.hyperparams, self.config, inputs.progress, state.rate_factor
-        )
-        if self.has_own_rate:
-            return hp._replace(learning_rate=jnp.float32(1))
-        opt_state: Any = state.opt_state
-        return hp._replace(learning_rate=self.rate_schedule(opt_state.count)) if self.rate_schedule else hp
-
-    def update_normalizers(
-        self, weights: Weights, trajectory: Trajectory, running_returns: jax.Array
-    ) -> Weights:
-        """Adds a rollout to the running moments of the observations and of the discounted return."""
-        obs, _, active = trajectory.observation
-        active = None if active is None else active.ravel()
-        obs_moments = {
-            name: normalizer.update(moments, as_rows(obs[name]).astype(jnp.float32), active, self.collectives)
-            for name, moments in weights.obs_moments.items()
-        }
-        return_moments = weights.return_moments
-        if self.config.normalize_reward:
-            return_moments = normalizer.update(
-                return_moments, running_returns.ravel(), active, self.collectives
-            )
-        return weights._replace(obs_moments=obs_moments, return_moments=return_moments)
-
-    def compute_advantages(
-        self, weights: Weights, rollout: Rollout, agents: AgentState, hp: Hyperparams
-    ) -> TrainBatch:
-        """Runs the critic over the whole rollout at once, and estimates advantages with GAE."""
-        trajectory, (steps, num_agents) = rollout.trajectory, rollout.trajectory.reward.shape
+        trajectory, hp = rollout.trajectory, inputs.settings.hyperparams
         obs, mask, active = trajectory.observation
-        assert self.config.minibatches is not None
-        minibatch_rows = steps * num_agents // self.config.minibatches
-
-        def critic(
-            obs: dict[str, jax.Array], memory: jax.Array, wanted: jax.Array | None = None
-        ) -> tuple[jax.Array, Features]:
-            features = self.policy.features(weights.obs_moments, jax.tree.map(as_rows, obs), as_rows(memory))
-            values = self.backend.values(weights.params, features, as_rows(memory), minibatch_rows, wanted)
-            return values.reshape(-1, num_agents), features
-
-        value, features = critic(obs, trajectory.memory)
-        last_value, _ = critic(*jax.tree.map(lambda x: x[None], (agents.observation.obs, agents.memory)))
-        by_span = trajectory.truncated.reshape(len(rollout.truncation_obs.memory), -1, num_agents)
-        truncation_value, _ = critic(*rollout.truncation_obs, wanted=by_span.any(1).ravel())
-        next_value = jnp.where(
-            trajectory.truncated,
-            jnp.repeat(truncation_value, steps // len(truncation_value), axis=0),
-            jnp.concatenate([value[1:], last_value]),
-        )
+        # The normalizers move first, so that the new parameters are fitted to the statistics that they
+        # will act and ship with. The stored log probabilities are still those that drew the actions.
+        weights = self._update_normalizers(weights, rollout)
+        features, value, next_value = self._values(weights, rollout, agents)
         advantage = gae(
             trajectory.reward / normalizer.reward_scale(weights.return_moments),
             value,
@@ -177,8 +106,8 @@ class Learner:
             self.unroll,
             self.backend.scan_steps,
         )
-        return TrainBatch(
-            features=jax.tree.map(lambda x: x.reshape(steps, num_agents, *x.shape[1:]), features),
+        batch = TrainBatch(
+            features=features,
             mask=mask,
             memory=trajectory.memory,
             ended=trajectory.ended if active is None else trajectory.ended | ~active,
@@ -187,65 +116,48 @@ class Learner:
             advantage=advantage,
             target=advantage + value,
             active=active,
+            obs=obs,
         )
+        for annotator in self.annotators:
+            batch = annotator(batch, weights, rollout, agents, inputs)
+        return weights, batch
 
-    def optimize(
-        self,
-        key: jax.Array,
-        state: LearnerState,
-        batch: TrainBatch,
-        hp: Hyperparams,
-        inputs: UpdateInputs,
-        obs: Any = None,
+    def update(
+        self, key: jax.Array, state: LearnerState, batch: TrainBatch, inputs: UpdateInputs
     ) -> tuple[LearnerState, Stats]:
-        """Shuffles the batch, and takes an optimizer step on each minibatch of each epoch.
-
-        Args:
-            obs: The batch's raw observations, for any auxiliary loss that reads them.
-        """
+        """Shuffles the batch, and takes an optimizer step on each minibatch of each epoch."""
         config, weights, length = self.config, state.weights, self.policy.sequence_length
         assert config.shuffle_block is not None
+        hp = self._hyperparams(state, inputs)
         shuffle_key, *aux_keys = jax.random.split(key, 1 + max(len(self.aux_losses), 1))
         tiled = minibatches.tile(batch, length, config.shuffle_block)
         shuffled = minibatches.shuffle(
             shuffle_key, tiled, len(batch.advantage) // length, config, self.collectives
         )
-        flat_params, unflatten = ravel_pytree(weights.params)
 
-        if not self.aux_losses:
-            final = self._fused_or_generic_epochs(tiled, weights.params, state.opt_state, shuffled, hp)
-            aux_stats = Stats()
+        run_epochs = functools.partial(self._run_epochs, tiled)
+        if self.aux_losses:
+            aux_update = self._aux_update(weights, tiled, inputs, aux_keys)
+            final, aux_stats = aux_update.run(run_epochs, state.opt_state, shuffled, hp)
         else:
-            terms = [
-                AuxTerm(
-                    loss,
-                    loss.schedule(inputs.settings.aux.get(loss.name), inputs.iteration),
-                    minibatches.tile(obs, length, config.shuffle_block)
-                    if loss.reads_obs
-                    else inputs.aux_data.get(loss.name),
-                    aux_key,
-                )
-                for loss, aux_key in zip(self.aux_losses, aux_keys, strict=True)
-            ]
-            optimizer = epochs.on_flat_vectors(self.optimizer, weights.params)
+            final, aux_stats = run_epochs(weights.params, state.opt_state, shuffled, hp), {}
 
-            def run_epochs(
-                start: UpdateState, shuffled: Minibatch, hp: Hyperparams, aux_grad: AuxGradFn | None
-            ) -> UpdateState:
-                params = unflatten(start.params)
-                return self._fused_or_generic_epochs(tiled, params, start.opt_state, shuffled, hp, aux_grad)
+        stats = final.mean_stats() | aux_stats
+        stats["learning_rate"] = jnp.float32(jnp.nan) if self.has_own_rate else hp.learning_rate
+        stats["explained_variance"] = explained_variance(
+            batch.target - batch.advantage, batch.target, batch.active, self.collectives
+        )
+        rate_factor = state.rate_factor
+        if config.learning_rate_schedule == "adaptive":
+            rate_factor = hyperparams.adapt(rate_factor, stats["approx_kl"], hp.target_kl)
+        params = ravel_pytree(weights.params)[1](final.params)
+        return LearnerState(weights._replace(params=params), final.opt_state, rate_factor), stats
 
-            final, aux_stats = AuxUpdate(terms, optimizer, self.collectives, weights, tiled).run(
-                run_epochs, UpdateState.start(flat_params, state.opt_state), shuffled, hp
-            )
-        weights = weights._replace(params=unflatten(final.params))
-        return state._replace(weights=weights, opt_state=final.opt_state), final.mean_stats() | aux_stats
-
-    def _fused_or_generic_epochs(
+    def _run_epochs(
         self,
         tiled: TrainBatch,
         params: Params,
-        opt_state: Any,
+        opt_state: optax.OptState,
         shuffled: Minibatch,
         hp: Hyperparams,
         aux_grad: AuxGradFn | None = None,
@@ -253,17 +165,73 @@ class Learner:
         stops_early = self.config.target_kl is not None and self.config.learning_rate_schedule != "adaptive"
         if aux_grad is None and self.optimizer is epochs.ADAM and self.collectives.count == 1:
             # Nothing comes between a gradient and Adam, so a backend may fuse the two.
+            assert isinstance(opt_state, optax.ScaleByAdamState)
             return self.backend.run_epochs(params, opt_state, tiled, shuffled, hp, stops_early)
-        flat_params, unflatten = ravel_pytree(params)
-        ppo_grad = self.backend.grad_fn(tiled, hp)
-
-        def grad_fn(state: UpdateState, minibatch: Minibatch) -> tuple[jax.Array, LossStats]:
-            grads, stats = ppo_grad(unflatten(state.params), minibatch)
-            gradient = ravel_pytree(grads)[0]
-            if aux_grad:
-                gradient += aux_grad(state, minibatch)
-            return self.collectives.pmean((gradient, stats))
-
+        grad_fn = self.backend.grad_fn(tiled, hp)
         optimizer = epochs.on_flat_vectors(self.optimizer, params)
-        start = UpdateState.start(flat_params, opt_state)
-        return epochs.run_epochs(optimizer, start, shuffled, grad_fn, hp, stops_early)
+        return epochs.run_epochs(
+            grad_fn, params, opt_state, shuffled, hp, stops_early, optimizer, aux_grad, self.collectives
+        )
+
+    def _update_normalizers(self, weights: Weights, rollout: Rollout) -> Weights:
+        """Adds a rollout to the running moments of the observations and of the discounted return."""
+        obs, _, active = rollout.trajectory.observation
+        active = None if active is None else active.ravel()
+        obs_moments = {
+            name: normalizer.update(moments, as_rows(obs[name]).astype(jnp.float32), active, self.collectives)
+            for name, moments in weights.obs_moments.items()
+        }
+        return_moments = weights.return_moments
+        if self.config.normalize_reward:
+            assert rollout.running_returns is not None
+            return_moments = normalizer.update(
+                return_moments, rollout.running_returns.ravel(), active, self.collectives
+            )
+        return weights._replace(obs_moments=obs_moments, return_moments=return_moments)
+
+    def _values(
+        self, weights: Weights, rollout: Rollout, agents: AgentState
+    ) -> tuple[Features, jax.Array, jax.Array]:
+        """Runs the critic over the whole rollout at once. Returns its features, and `gae`'s two values."""
+        trajectory, (steps, num_agents) = rollout.trajectory, rollout.trajectory.reward.shape
+        assert self.config.minibatches is not None
+        minibatch_rows = steps * num_agents // self.config.minibatches
+
+        def critic(
+            obs: dict[str, jax.Array], memory: jax.Array, wanted: jax.Array | None = None
+        ) -> tuple[jax.Array, Features]:
+            features = self.policy.features(weights.obs_moments, jax.tree.map(as_rows, obs), as_rows(memory))
+            values = self.backend.values(weights.params, features, as_rows(memory), minibatch_rows, wanted)
+            return values.reshape(-1, num_agents), features
+
+        value, features = critic(trajectory.observation.obs, trajectory.memory)
+        last_value, _ = critic(*jax.tree.map(lambda x: x[None], (agents.observation.obs, agents.memory)))
+        by_span = trajectory.truncated.reshape(len(rollout.truncation_obs.memory), -1, num_agents)
+        truncation_value, _ = critic(*rollout.truncation_obs, wanted=by_span.any(1).ravel())
+        next_value = jnp.where(
+            trajectory.truncated,
+            jnp.repeat(truncation_value, steps // len(truncation_value), axis=0),
+            jnp.concatenate([value[1:], last_value]),
+        )
+        return jax.tree.map(lambda x: x.reshape(steps, num_agents, *x.shape[1:]), features), value, next_value
+
+    def _hyperparams(self, state: LearnerState, inputs: UpdateInputs) -> Hyperparams:
+        hp = hyperparams.scheduled(
+            inputs.settings.hyperparams, self.config, inputs.progress, state.rate_factor
+        )
+        if self.has_own_rate:
+            return hp._replace(learning_rate=jnp.float32(1))
+        if self.rate_schedule:
+            assert isinstance(state.opt_state, optax.ScaleByAdamState | epochs.CountedState)
+            return hp._replace(learning_rate=self.rate_schedule(state.opt_state.count))
+        return hp
+
+    def _aux_update(
+        self, weights: Weights, tiled: TrainBatch, inputs: UpdateInputs, keys: Sequence[jax.Array]
+    ) -> AuxUpdate:
+        terms = []
+        for loss, key in zip(self.aux_losses, keys, strict=True):
+            schedule = loss.schedule(inputs.settings.aux.get(loss.name), inputs.iteration)
+            terms.append(AuxTerm(loss, schedule, inputs.aux_data.get(loss.name), key))
+        optimizer = epochs.on_flat_vectors(self.optimizer, weights.params)
+        return AuxUpdate(terms, optimizer, self.collectives, weights, tiled)

@@ -1,15 +1,19 @@
-"""This module holds PPO's loss. `aux_losses.py` adds others to it."""
+"""PPO's loss, from the networks to a scalar, and its gradient. `aux_losses.py` adds other losses to it."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from ppo_jax.algo.hyperparams import Hyperparams
+from ppo_jax.algo.minibatches import Minibatch, TrainBatch, as_rows, gather
+from ppo_jax.policy.policy import Params, Policy
 
 
 class LossStats(NamedTuple):
-    """LossStats are means over a minibatch."""
+    """Means over a minibatch."""
 
     policy_loss: jax.Array
     value_loss: jax.Array
@@ -18,21 +22,34 @@ class LossStats(NamedTuple):
     clip_fraction: jax.Array
 
 
-def clip_value_error(error: jax.Array, advantage: jax.Array, limit: jax.Array) -> jax.Array:
-    """Returns the critic's error, or that of its value clipped to the rollout's, whichever is larger.
-
-    So a value that has moved towards its target by more than `limit` gets no gradient. Arrays are `[rows]`.
-
-    Args:
-        error: The critic's value, less its target.
-        advantage: The target, less the value in the rollout. It is not normalized.
-    """
-    moved = error + advantage
-    clipped = error - (moved - jnp.clip(moved, -limit, limit))
-    return jnp.where(jnp.abs(clipped) > jnp.abs(error), clipped, error)
+GradFn = Callable[[Params, Minibatch], tuple[Params, LossStats]]
 
 
-def ppo_loss(
+def grad_fn(policy: Policy, batch: TrainBatch, hp: Hyperparams) -> GradFn:
+    """Returns the gradient of `loss` on a minibatch of the tiled `batch`, as a function."""
+    batch = batch._replace(memory=batch.memory[:, :1])  # a sequence needs only its first
+    return jax.grad(functools.partial(loss, policy=policy, batch=batch, hp=hp), has_aux=True)
+
+
+def loss(
+    params: Params, minibatch: Minibatch, *, policy: Policy, batch: TrainBatch, hp: Hyperparams
+) -> tuple[jax.Array, LossStats]:
+    """Returns PPO's loss on the tiles of `batch` that `minibatch` names."""
+    sequences = gather(batch, minibatch.tiles)  # [sequence length, sequences, ...]
+    rows = jax.tree.map(as_rows, sequences)
+    outputs = policy.forward(params, rows.features, sequences.memory[0], sequences.ended)
+    distribution = policy.distribution(outputs, rows.mask)
+
+    log_ratio = distribution.log_prob(rows.action) - rows.log_prob
+    advantage = (rows.advantage - minibatch.advantage_mean) * minibatch.advantage_factor
+    weight = None if rows.active is None else rows.active * minibatch.active_factor
+    value_error = outputs.value - rows.target
+    if hp.value_clip is not None:
+        value_error = clip_value_error(value_error, rows.advantage, hp.value_clip)
+    return combine_terms(log_ratio, advantage, distribution.entropy(), value_error, hp, weight)
+
+
+def combine_terms(
     log_ratio: jax.Array,
     advantage: jax.Array,
     entropy: jax.Array,
@@ -64,3 +81,17 @@ def ppo_loss(
         clip_fraction=mean(jnp.abs(ratio - 1) > hp.clip),
     )
     return stats.policy_loss + hp.value_coef * stats.value_loss - hp.entropy_coef * stats.entropy, stats
+
+
+def clip_value_error(error: jax.Array, advantage: jax.Array, limit: jax.Array) -> jax.Array:
+    """Returns the critic's error, or that of its value clipped to the rollout's, whichever is larger.
+
+    So a value that has moved towards its target by more than `limit` gets no gradient. Arrays are `[rows]`.
+
+    Args:
+        error: The critic's value, less its target.
+        advantage: The target, less the value in the rollout. It is not normalized.
+    """
+    moved = error + advantage
+    clipped = error - (moved - jnp.clip(moved, -limit, limit))
+    return jnp.where(jnp.abs(clipped) > jnp.abs(error), clipped, error)

@@ -1,4 +1,4 @@
-"""This module cuts a rollout into tiles, and shuffles the tiles into minibatches.
+"""Cuts a rollout into tiles, and shuffles the tiles into minibatches.
 
 A tile is `length` consecutive steps of `block` neighbouring agents; length is 1 without memory.
 Agents are independent, so shuffling whole tiles mixes as well as shuffling rows, and reads memory
@@ -6,6 +6,7 @@ in long runs. Each minibatch draws equally from fixed groups of neighbouring blo
 its device, and the minibatches are the same on any number of devices.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ from ppo_jax.utils.collectives import SINGLE_DEVICE, Collectives
 
 
 class TrainBatch(NamedTuple):
-    """A TrainBatch is a rollout as the loss reads it.
+    """An annotated rollout, as the losses read it.
 
     Its arrays lead with `[steps, agents]`, or once tiled with `[tiles, length, block]`.
     """
@@ -32,11 +33,14 @@ class TrainBatch(NamedTuple):
     log_prob: jax.Array  # when the action was taken
     advantage: jax.Array  # not normalized
     target: jax.Array  # for the critic
-    active: jax.Array | None = None
+    active: jax.Array | None = None  # false for an absent agent
+    # Only auxiliary losses read these two. The compiled program leaves out what none of them reads.
+    obs: Mapping[str, jax.Array] = {}  # raw, as the env gave them
+    extras: Mapping[str, jax.Array] = {}  # from each `Annotator`
 
 
 class Minibatch(NamedTuple):
-    """A Minibatch names some tiles of a `TrainBatch`, with the statistics that normalize its advantages."""
+    """Some tiles of a `TrainBatch`, with the statistics that normalize its advantages."""
 
     tiles: jax.Array  # int32 [tiles in a minibatch]
     advantage_mean: jax.Array  # the loss uses (advantage - mean) * factor
@@ -48,27 +52,28 @@ def tile(batch: TrainBatch, length: int, block: int) -> TrainBatch:
     """Returns a batch `[steps, agents, ...]` as `[tiles, length, block, ...]`."""
 
     def cut(x: jax.Array) -> jax.Array:
-        spans, blocks, rest = x.shape[0] // length, x.shape[1] // block, x.shape[2:]
+        tiles_per_block, blocks, rest = x.shape[0] // length, x.shape[1] // block, x.shape[2:]
         return (
-            x.reshape(spans, length, blocks, block, *rest)
+            x.reshape(tiles_per_block, length, blocks, block, *rest)
             .swapaxes(1, 2)
-            .reshape(spans * blocks, length, block, *rest)
+            .reshape(tiles_per_block * blocks, length, block, *rest)
         )
 
     return jax.tree.map(cut, batch)
 
 
 def shuffle(
-    key: jax.Array, tiled: TrainBatch, spans: int, ppo: PPOConfig, collectives: Collectives = SINGLE_DEVICE
+    key: jax.Array,
+    tiled: TrainBatch,
+    tiles_per_block: int,
+    ppo: PPOConfig,
+    collectives: Collectives = SINGLE_DEVICE,
 ) -> Minibatch:
-    """Returns every minibatch of an iteration, `[epochs * minibatches, ...]`. An epoch uses each tile once.
-
-    Args:
-        spans: The tiles that one block of agents has.
-    """
+    """Returns an iteration's minibatches, `[epochs * minibatches, ...]`. An epoch uses each tile once."""
     assert ppo.minibatches is not None
-    blocks, width = len(tiled.advantage) // spans, group_width(spans, ppo.minibatches)
-    groups = jnp.arange(spans * blocks).reshape(spans, -1, width).swapaxes(0, 1).reshape(-1, spans * width)
+    width = group_width(tiles_per_block, ppo.minibatches)
+    by_time = jnp.arange(len(tiled.advantage)).reshape(tiles_per_block, -1, width)
+    groups = by_time.swapaxes(0, 1).reshape(-1, tiles_per_block * width)
 
     def shuffled(key: jax.Array, group: jax.Array) -> jax.Array:
         epochs = jax.random.permutation(key, jnp.tile(group, (ppo.epochs, 1)), axis=1, independent=True)

@@ -1,4 +1,4 @@
-"""This module holds one iteration of PPO: collect a rollout, and then update each behavior from it.
+"""One iteration of PPO: collect a rollout, annotate it, update each behavior from it, and record metrics.
 
 `init` makes the state of all envs. Everything else sees one device's share of them.
 """
@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from ppo_jax.algo import metrics, obs_samples, rollout, space_check
 from ppo_jax.algo.hooks import IterationHook
 from ppo_jax.algo.hyperparams import TracedInputs
-from ppo_jax.algo.learner import Learner
+from ppo_jax.algo.learner import Learner, Stats
 from ppo_jax.algo.metrics import RUN_METRICS, Metrics
-from ppo_jax.algo.state import AgentState, EpisodeState, TrainState, stream_key
+from ppo_jax.algo.state import AgentState, EpisodeState, LearnerState, TrainState, stream_key
 from ppo_jax.algo.trajectory import Rollout
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.envs.vector import EnvParams, VectorEnv
@@ -27,7 +27,7 @@ MAX_ITERATIONS_PER_DISPATCH = 512
 
 @dataclass(frozen=True)
 class PPO:
-    """PPO holds the static parts of the algorithm. Its methods are pure functions of a `TrainState`.
+    """The static parts of the algorithm. Its methods are pure functions of a `TrainState`.
 
     JAX envs go through `init_with_envs` and `advance`. Host envs are stepped from Python, between
     `sample_noise` and `learn`.
@@ -51,6 +51,34 @@ class PPO:
         state, rollouts = self.collect(env, state, traced)
         return self.learn(state, rollouts, traced)
 
+    def learn(
+        self, state: TrainState, rollouts: Mapping[str, Rollout], traced: TracedInputs
+    ) -> tuple[TrainState, Metrics]:
+        """Runs the rest of an iteration, given each behavior's rollout: annotate, update and record."""
+        state, rewarded, episodes = self._annotate_rewards(state, rollouts, traced)
+        updates = {name: self._annotate_and_update(name, state, rewarded[name], traced) for name in rewarded}
+        return self._record(state, rollouts, rewarded, episodes, updates, traced)
+
+    def _annotate_and_update(
+        self, name: str, state: TrainState, rollout: Rollout, traced: TracedInputs
+    ) -> tuple[LearnerState, Stats]:
+        """Trains one behavior. One that is frozen, or has spent its budget, skips both steps."""
+        learner, old, inputs = self.learners[name], state.learners[name], traced.at(name, state.iteration)
+        key = stream_key(state, "shuffle", list(self.learners).index(name))
+
+        def train() -> tuple[LearnerState, Stats]:
+            weights, batch = learner.annotate(old.weights, rollout, state.agents[name], inputs)
+            return learner.update(key, old._replace(weights=weights), batch, inputs)
+
+        def skip() -> tuple[LearnerState, Stats]:
+            stats = dict.fromkeys(learner.stat_names, jnp.float32(jnp.nan))
+            return old, stats | dict.fromkeys(("learning_rate", "grad_norm"), jnp.zeros(()))
+
+        if learner.frozen:
+            return skip()
+        budget = inputs.settings.iteration_budget
+        return train() if budget is None else jax.lax.cond(state.iteration < budget, train, skip)
+
     def collect(
         self, env: VectorEnv, state: TrainState, traced: TracedInputs
     ) -> tuple[TrainState, dict[str, Rollout]]:
@@ -63,44 +91,60 @@ class PPO:
         inputs = rollout.StepInputs(noise, randomness, hook_inputs)
         return rollout.collect(env, self.learners, self.hooks, state, inputs, params, self.unroll)
 
-    def learn(
+    def _annotate_rewards(
         self, state: TrainState, rollouts: Mapping[str, Rollout], traced: TracedInputs
-    ) -> tuple[TrainState, Metrics]:
-        """Updates every behavior from its rollout, which ends the iteration."""
-        is_logged = (state.iteration + 1) % traced.log_every == 0
-        state, shaped = self._shape_rewards(state, rollouts, traced)
-        learners, episodes, samples, metric_rows = {}, {}, {}, {}
-        for index, (name, learner) in enumerate(self.learners.items()):
-            trajectory = rollouts[name].trajectory
-            agents = state.agents[name]
-            settings = traced.behaviors[name]
-            episode_state, running_returns = metrics.update_episode_stats(
+    ) -> tuple[TrainState, dict[str, Rollout], dict[str, EpisodeState]]:
+        """Gives the rollouts the rewards to learn from, reward signals included, and their running returns.
+
+        Also returns the new sums over episodes for the log, which come from the same scan as the returns.
+        """
+        episodes, rewarded, hook_states = {}, {}, {}
+        for name, learner in self.learners.items():
+            episodes[name], running_returns = metrics.update_episode_stats(
                 state.episodes[name],
-                trajectory,
-                settings.hyperparams.gamma,
+                rollouts[name].trajectory,
+                traced.behaviors[name].hyperparams.gamma,
                 self.collectives,
                 self.unroll,
                 scan=learner.backend.scan_steps,
                 reductions=self.env_metric_names[name],
             )
-            key = stream_key(state, "shuffle", index)
-            learners[name], stats = learner.update(
-                key,
-                state.learners[name],
-                shaped[name],
-                agents,
-                running_returns,
-                traced.at(name, state.iteration),
+            rewarded[name] = rollouts[name]._replace(running_returns=running_returns)
+        for hook in self.hooks:
+            hook_states[hook.name], rewarded = hook.shape_rewards(
+                state.hook_states[hook.name], state, rewarded, traced
             )
+        return state._replace(hook_states=hook_states), rewarded, episodes
+
+    def _record(
+        self,
+        state: TrainState,
+        rollouts: Mapping[str, Rollout],
+        rewarded: Mapping[str, Rollout],
+        episodes: Mapping[str, EpisodeState],
+        updates: Mapping[str, tuple[LearnerState, Stats]],
+        traced: TracedInputs,
+    ) -> tuple[TrainState, Metrics]:
+        """Returns the next iteration's state, and this one's metrics. `state` is from before the updates."""
+        is_logged = (state.iteration + 1) % traced.log_every == 0
+        hook_states, rows = self._end_hooks(state, rollouts, traced)
+        learners, unlogged, samples = {}, {}, {}
+        for name, learner in self.learners.items():
+            learners[name], stats = updates[name]
+            trajectory, sums = rollouts[name].trajectory, episodes[name]
             nan_code = metrics.nan_check(
-                shaped[name], agents, stats["grad_norm"], learners[name].weights, self.collectives
+                rewarded[name],
+                state.agents[name],
+                stats["grad_norm"],
+                learners[name].weights,
+                self.collectives,
             )
             space = learner.policy.spec.observation_space
             outside = space_check.values_outside(space, trajectory.observation, self.collectives)
-            metric_rows[name] = metrics.row(
-                nan_code, episode_state, [*(stats[stat] for stat in learner.stat_names), *outside]
+            rows[name] = metrics.row(
+                nan_code, sums, [*(stats[stat] for stat in learner.stat_names), *outside]
             )
-            episodes[name] = episode_state._replace(ended=jnp.where(is_logged, 0.0, episode_state.ended))
+            unlogged[name] = sums._replace(ended=jnp.where(is_logged, 0.0, sums.ended))
             samples[name] = obs_samples.update(
                 state.obs_samples[name],
                 state.iteration,
@@ -109,11 +153,10 @@ class PPO:
                 trajectory.ended,
                 self.collectives,
             )
-        hook_states, hook_rows = self._end_hooks(state, rollouts, traced)
         state = state._replace(
-            learners=learners, episodes=episodes, obs_samples=samples, hook_states=hook_states
+            learners=learners, episodes=unlogged, obs_samples=samples, hook_states=hook_states
         )
-        return state._replace(iteration=state.iteration + 1), metric_rows | hook_rows
+        return state._replace(iteration=state.iteration + 1), rows
 
     def advance(
         self, env: VectorEnv, state: TrainState, traced: TracedInputs, count: jax.Array
@@ -187,7 +230,7 @@ class PPO:
             state.obs_samples[name] = obs_samples.empty(observation, memory)
         return state._replace(hook_states={hook.name: hook.init(state) for hook in self.hooks})
 
-    def env_axes(self) -> Any:
+    def env_axes(self) -> TrainState:
         """Returns, for each part of the state, the axis that follows the envs. Devices split it there."""
         episode_axes = EpisodeState(discounted_return=FIRST_AXIS, running=SECOND_AXIS, ended=REPLICATED)
         return TrainState(
@@ -210,16 +253,6 @@ class PPO:
         }
         of_hooks = [name for hook in self.hooks for name in hook.metric_names]
         return columns | ({RUN_METRICS: of_hooks} if of_hooks else {})
-
-    def _shape_rewards(
-        self, state: TrainState, rollouts: Mapping[str, Rollout], traced: TracedInputs
-    ) -> tuple[TrainState, dict[str, Rollout]]:
-        hook_states, shaped = {}, dict(rollouts)
-        for hook in self.hooks:
-            hook_states[hook.name], shaped = hook.shape_rewards(
-                state.hook_states[hook.name], state, shaped, traced
-            )
-        return state._replace(hook_states=hook_states), shaped
 
     def _end_hooks(
         self, state: TrainState, rollouts: Mapping[str, Rollout], traced: TracedInputs

@@ -68,7 +68,9 @@ class Rollout(NamedTuple):
 
     trajectory: Trajectory
     truncation_obs: TruncationObs
-    running_returns: jax.Array | None = None  # set by a hook that changes the rewards: see `Learner.update`
+    # The discounted return up to each step, for the reward normalizer. `PPO.learn` sets it, and a hook that
+    # changes the rewards replaces it.
+    running_returns: jax.Array | None = None
 
 
 def act(

@@ -1,19 +1,15 @@
-"""This module holds the backend that serves any network on any device, with XLA and autodiff."""
+"""The backend that serves any network on any device, with XLA and autodiff."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
-from jax.flatten_util import ravel_pytree
 
-from ppo_jax.algo import epochs
-from ppo_jax.algo.backend import Backend, GradFn, Sampled
-from ppo_jax.algo.epochs import UpdateState
+from ppo_jax.algo.backend import Backend, Sampled
 from ppo_jax.algo.hyperparams import Hyperparams
-from ppo_jax.algo.losses import LossStats, clip_value_error, ppo_loss
-from ppo_jax.algo.minibatches import Minibatch, TrainBatch, as_rows, gather
+from ppo_jax.algo.losses import GradFn
+from ppo_jax.algo.minibatches import TrainBatch
 from ppo_jax.backends.convolutions import with_channels_last
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.policy.distributions import Noise
@@ -23,7 +19,7 @@ from ppo_jax.policy.preprocessing import Features
 
 
 class XlaBackend(Backend):
-    """An XlaBackend computes a policy as flax defines it. It is the reference for the other backends."""
+    """Computes a policy as flax defines it. It is the reference for the other backends."""
 
     name = "xla"
     build: str | None = None
@@ -73,44 +69,9 @@ class XlaBackend(Backend):
         return jax.lax.scan(step, start, inputs, reverse=reverse, unroll=unroll)
 
     def grad_fn(self, batch: TrainBatch, hp: Hyperparams) -> GradFn:
-        batch = batch._replace(memory=batch.memory[:, :1])  # a sequence needs only its first
-
-        def loss(params: Params, minibatch: Minibatch) -> tuple[jax.Array, LossStats]:
-            sequences = gather(batch, minibatch.tiles)
-            rows = jax.tree.map(as_rows, sequences)
-            outputs = self.policy.forward(params, rows.features, sequences.memory[0], sequences.ended)
-            distribution = self.policy.distribution(outputs, rows.mask)
-            log_ratio = distribution.log_prob(rows.action) - rows.log_prob
-            advantage = (rows.advantage - minibatch.advantage_mean) * minibatch.advantage_factor
-            weight = None if rows.active is None else rows.active * minibatch.active_factor
-            value_error = outputs.value - rows.target
-            if hp.value_clip is not None:
-                value_error = clip_value_error(value_error, rows.advantage, hp.value_clip)
-            return ppo_loss(log_ratio, advantage, distribution.entropy(), value_error, hp, weight)
-
-        grad = jax.grad(loss, has_aux=True)
-        return (
-            with_channels_last(grad) if batch.features.separate and jax.default_backend() == "cpu" else grad
-        )
-
-    def run_epochs(
-        self,
-        params: Params,
-        adam: optax.ScaleByAdamState,
-        batch: TrainBatch,
-        minibatches: Minibatch,
-        hp: Hyperparams,
-        stops_early: bool,
-    ) -> UpdateState:
-        flat_params, unflatten = ravel_pytree(params)
-        grad_fn = self.grad_fn(batch, hp)
-
-        def flat_grad(state: UpdateState, minibatch: Minibatch) -> tuple[jax.Array, LossStats]:
-            grads, stats = grad_fn(unflatten(state.params), minibatch)
-            return ravel_pytree(grads)[0], stats
-
-        start = UpdateState.start(flat_params, adam)
-        return epochs.run_epochs(epochs.ADAM, start, minibatches, flat_grad, hp, stops_early)
+        grad = super().grad_fn(batch, hp)
+        may_convolve_on_cpu = batch.features.separate and jax.default_backend() == "cpu"
+        return with_channels_last(grad) if may_convolve_on_cpu else grad
 
 
 def in_pieces(

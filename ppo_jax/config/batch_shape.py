@@ -12,12 +12,12 @@ from ppo_jax.config.schema import PPOConfig
 from ppo_jax.errors import UsageError
 
 
-def group_width(spans: int, minibatches: int) -> int:
-    """Returns the number of blocks in a group, given that each block has `spans` tiles.
+def group_width(tiles_per_block: int, minibatches: int) -> int:
+    """Returns the number of blocks in a group.
 
     It is the fewest blocks whose tiles can be shared equally among the minibatches.
     """
-    return minibatches // math.gcd(spans, minibatches)
+    return minibatches // math.gcd(tiles_per_block, minibatches)
 
 
 @dataclass(frozen=True)

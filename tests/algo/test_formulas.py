@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 from ppo_jax.algo import hyperparams, minibatches, rollout
 from ppo_jax.algo.advantages import explained_variance, gae
 from ppo_jax.algo.hyperparams import Hyperparams
-from ppo_jax.algo.losses import clip_value_error, ppo_loss
+from ppo_jax.algo.losses import clip_value_error, combine_terms
 from ppo_jax.config.schema import PPOConfig
 
 
@@ -60,10 +60,10 @@ def test_explained_variance():
 def test_the_loss_and_which_samples_the_clip_silences():
     ratio, advantage = np.array([1.5, 1.5, 0.5, 0.5, 1.1]), jnp.array([2.0, -2, 2, -2, 1])
     c = Hyperparams.of(PPOConfig(clip=0.2, value_coef=0.5, entropy_coef=0.1))
-    gradient, stats = jax.grad(ppo_loss, has_aux=True)(
+    gradient, stats = jax.grad(combine_terms, has_aux=True)(
         arguments := jnp.log(ratio), advantage, jnp.full(5, 0.7), jnp.array([1.0, -1, 2, 0, 3]), c
     )
-    loss, _ = ppo_loss(arguments, advantage, jnp.full(5, 0.7), jnp.array([1.0, -1, 2, 0, 3]), c)
+    loss, _ = combine_terms(arguments, advantage, jnp.full(5, 0.7), jnp.array([1.0, -1, 2, 0, 3]), c)
     surrogate = (1.2 * 2 - 1.5 * 2 + 0.5 * 2 - 0.8 * 2 + 1.1) / 5
     assert loss == pytest.approx(-surrogate + 0.5 * 3 - 0.1 * 0.7)
     assert stats.clip_fraction == pytest.approx(0.8)

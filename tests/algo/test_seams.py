@@ -1,4 +1,4 @@
-"""An optimizer, an auxiliary loss and an iteration hook of one's own each enter PPO as an argument."""
+"""An optimizer, a loss, an annotator and an iteration hook of one's own each enter PPO as an argument."""
 
 import dataclasses
 import functools
@@ -99,6 +99,29 @@ def test_at_weight_0_a_loss_is_not_differentiated_also_in_a_sweep():
     unweighted, weighted = jax.vmap(train)(jnp.array([0.0, 1.0]))
     assert_allclose(unweighted, flat(plain.learner.weights.params), atol=1e-5)
     assert np.isnan(weighted).any()
+
+
+def teach(batch, weights, rollout, agents, inputs):
+    """Notes a number that follows from each observation, and takes all advantages away."""
+    lesson = inputs.aux_data["pupil"] * rollout.trajectory.observation.obs["obs"][..., 0]
+    return batch._replace(advantage=jnp.zeros_like(batch.advantage), extras={"lesson": lesson})
+
+
+class Pupil(AuxLoss):
+    """Is `data` if each row of the minibatch has the lesson for its own raw observation, and else more."""
+
+    name = "pupil"
+
+    def __call__(self, weights, batch, data, key):
+        return data + jnp.abs(batch.extras["lesson"] - data * batch.obs["obs"][..., 0]).max()
+
+
+def test_an_annotator_sets_the_advantages_and_gives_a_loss_extras_beside_observations_and_its_data():
+    probe = Probe(Chain(), {"annotators": [teach], "aux_losses": [Pupil()]})
+    probe.traced = probe.traced._replace(aux_data={"agent": {"pupil": np.float32(7)}})
+    change = change_in(probe.train(1, aux={"pupil": 1.0}))
+    assert probe.rows["pupil_loss"][0] == 7
+    assert not flat(change["actor_head"]).any() and flat(change["critic_head"]).all()
 
 
 class Bonus(IterationHook):

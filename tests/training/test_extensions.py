@@ -125,9 +125,10 @@ def test_the_symmetry_loss_mirrors_raw_observations_and_skips_absent_agents():
         jnp.zeros((1, 2)),
         None,
         jnp.array([[True, False]]),
+        obs={"obs": obs},
     )
     # The odd terms cancel. The even ones, 0.25 + 0.5, count twice, and the bounds scale them by 2.
-    assert loss(weights, batch, {"obs": obs}, key) == pytest.approx((2 * 2 * 0.75) ** 2)
+    assert loss(weights, batch, None, key) == pytest.approx((2 * 2 * 0.75) ** 2)
 
 
 def test_the_manuals_script_trains_with_each_of_its_parts(tmp_path, monkeypatch):

@@ -11,10 +11,10 @@ from jax.flatten_util import ravel_pytree
 from jax.interpreters import mlir
 
 from ppo_jax.algo import epochs
-from ppo_jax.algo.backend import GradFn, Sampled
+from ppo_jax.algo.backend import Sampled
 from ppo_jax.algo.epochs import UpdateState
 from ppo_jax.algo.hyperparams import Hyperparams
-from ppo_jax.algo.losses import LossStats
+from ppo_jax.algo.losses import GradFn, LossStats
 from ppo_jax.algo.minibatches import Minibatch, TrainBatch, as_rows, gather
 from ppo_jax.backends.convolutions import with_channels_last
 from ppo_jax.backends.native import threefry, user_encoder

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from ppo_jax.algo.backend import GradFn, Sampled
+from ppo_jax.algo.backend import Sampled
 from ppo_jax.algo.epochs import UpdateState
 from ppo_jax.algo.hyperparams import Hyperparams
-from ppo_jax.algo.losses import LossStats
+from ppo_jax.algo.losses import GradFn, LossStats
 from ppo_jax.algo.minibatches import Minibatch, TrainBatch
 from ppo_jax.backends.base import Unusable
 from ppo_jax.backends.pallas import acting, scan, step_buffer, update

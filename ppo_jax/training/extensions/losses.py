@@ -35,16 +35,14 @@ class LossBatch(NamedTuple):
 class CustomLoss(AuxLoss):
     """A CustomLoss calls a user's `loss(policy, batch)`, where `policy` takes raw observations."""
 
-    reads_obs = True
-
     def __init__(self, name: str, settings: LossConfig, policy: Policy) -> None:
         self.name, self._policy, self._setting = name, policy, f"losses.{name}"
         self._function = user_code.load(settings.source, self._setting, settings.model_extra or {})
         with user_code.explaining(self._setting):
             jax.eval_shape(self._try)
 
-    def __call__(self, weights: Weights, batch: TrainBatch, data: Any, key: jax.Array) -> jax.Array:
-        rows = jax.tree.map(as_rows, (data, batch.action, batch.mask, batch.memory, batch.advantage))
+    def __call__(self, weights: Weights, batch: TrainBatch, data: None, key: jax.Array) -> jax.Array:
+        rows = jax.tree.map(as_rows, (batch.obs, batch.action, batch.mask, batch.memory, batch.advantage))
         if batch.active is None:
             return self._loss(weights, rows, key)
         # The rows of absent agents are replaced by others, so that the user's loss need not know of them.
