@@ -16,7 +16,7 @@ from ppo_jax.backends.pallas.forward import for_own_rows, forward_grid
 from ppo_jax.backends.pallas.layers import Network, Packed
 from ppo_jax.backends.pallas.layout import Layout
 from ppo_jax.backends.pallas.mlp import Mlp
-from ppo_jax.backends.pallas.ops import Ref, Span, block_index, iota
+from ppo_jax.backends.pallas.ops import Ref, Slice, block_index, iota
 from ppo_jax.backends.pallas.tuning import Tuning
 from ppo_jax.policy import normalizer
 from ppo_jax.policy.distributions import MASKED_LOGIT, Action, Noise
@@ -95,18 +95,18 @@ def act(
     def mlp_act(weights: ActingWeights, inputs: _Inputs, out: _Outputs) -> None:
         network = Network(Packed(weights.params), 0, layout, tuning, interpret)
 
-        def one_pass(rows: Span) -> None:
-            def load(ref: Ref, columns: Span) -> jax.Array:
+        def one_pass(rows: Slice) -> None:
+            def load(ref: Ref, columns: Slice) -> jax.Array:
                 return triton.load(ref, block_index(rows, columns), interpret)
 
-            def store(ref: Ref, columns: Span, x: jax.Array) -> None:
+            def store(ref: Ref, columns: Slice, x: jax.Array) -> None:
                 triton.store(ref, block_index(rows, columns), x, interpret)
 
             chunks = [
-                _normalize(load(inputs.raw, span), weights.normalizer, span) for span in layout.spans[0]
+                _normalize(load(inputs.raw, part), weights.normalizer, part) for part in layout.slices[0]
             ]
             head, _ = network.forward(chunks)
-            # These spans line an array of the logits' width, or of the means', up with the head's columns.
+            # These slices line an array of the logits' width, or of the means', up with the head's columns.
             logit_columns, mean_columns = (0, head.shape[1]), (-mlp.logits, head.shape[1])
             log_prob = jnp.zeros(head.shape, jnp.float32)
             if mlp.branches:
@@ -143,7 +143,7 @@ def act(
     return action, out.log_prob
 
 
-def _normalize(raw: jax.Array, normalizer_ref: Ref, columns: Span) -> jax.Array:
+def _normalize(raw: jax.Array, normalizer_ref: Ref, columns: Slice) -> jax.Array:
     mean, scale, limit = (normalizer_ref[i, pl.ds(*columns)][None] for i in range(3))
     x = (raw - mean) * scale
     return jnp.where(x > limit, limit, jnp.where(x < -limit, -limit, x))  # Triton's `clip` would hide a NaN

@@ -21,7 +21,7 @@ from ppo_jax.backends.pallas.gradient import Gradient, Inputs, stack_coefficient
 from ppo_jax.backends.pallas.layers import Packed
 from ppo_jax.backends.pallas.layout import Layout
 from ppo_jax.backends.pallas.mlp import describe
-from ppo_jax.backends.pallas.ops import Span
+from ppo_jax.backends.pallas.ops import Slice
 from ppo_jax.backends.pallas.tuning import Tuning
 from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.envs.behaviors import Observation
@@ -119,7 +119,7 @@ class FusedBackend(XlaBackend):
         gradient = self._gradient(batch, minibatches)
         return update.run_epochs(gradient, ravel_pytree(params)[0], adam, inputs, stops_early)
 
-    def _outputs(self, layout: Layout, params: Params, features: jax.Array, columns: Span) -> jax.Array:
+    def _outputs(self, layout: Layout, params: Params, features: jax.Array, columns: Slice) -> jax.Array:
         packed = Packed.of(layout.pack(ravel_pytree(params)[0]), self.tuning)
         return forward(layout, self.tuning, self.interpret, packed, features, columns)
 

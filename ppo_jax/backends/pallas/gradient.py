@@ -20,7 +20,7 @@ from ppo_jax.backends.pallas import triton
 from ppo_jax.backends.pallas.layers import Chunk, Network, Packed, block_offsets, for_backward
 from ppo_jax.backends.pallas.layout import STATS, Layout
 from ppo_jax.backends.pallas.loss import actor_loss, line_up_actions
-from ppo_jax.backends.pallas.ops import Ref, Span, dot, iota, repeat, vector_of
+from ppo_jax.backends.pallas.ops import Ref, Slice, dot, iota, repeat, vector_of
 from ppo_jax.backends.pallas.reduction import MeanGradient, reduce_partials
 from ppo_jax.backends.pallas.tuning import MIN_SIDE, Tuning
 
@@ -51,7 +51,7 @@ class _Sums(NamedTuple):
     stats: LossStats  # each [rows]
     vectors: dict[int, jax.Array]  # by offset, [rows, size]: the gradients of log_std and the head's bias
     biases: dict[int, jax.Array]  # by offset, [size, 16]: those of the hidden layers' biases
-    weights: dict[tuple[int, Span, Span], jax.Array]  # by block; transposed where it is wider than high
+    weights: dict[tuple[int, Slice, Slice], jax.Array]  # by block; transposed where it is wider than high
 
 
 def tabulate(layout: Layout, batch: TrainBatch) -> Table:
@@ -130,7 +130,7 @@ class Gradient:
             first = pl.multiple_of((program * passes + i) * tuning.rows, tuning.rows)
             rows, real = self._locate(minibatches.tiles, step, first)
             outputs, chunks = network.forward(
-                [table.features[rows, pl.ds(*span)] for span in layout.spans[0]]
+                [table.features[rows, pl.ds(*part)] for part in layout.slices[0]]
             )
             advantage = (table.advantage[rows] - mean) * factor
             grad, sums = self._loss(network, body, hp, table, rows, real, outputs, advantage)
@@ -142,10 +142,10 @@ class Gradient:
                 if tuning.streamed:
                     factor_refs[layer][1][body, pl.ds(first, tuning.rows), pl.ds(*columns)] = delta
                     continue
-                for x, span in zip(chunks[layer], layout.spans[layer], strict=True):
+                for x, part in zip(chunks[layer], layout.slices[layer], strict=True):
                     # Hopper's fast instruction needs 64 rows in a result, so the longer side goes first.
-                    pair = (delta, for_backward(x)) if span[1] < columns[1] else (for_backward(x), delta)
-                    sums.weights[layer, span, columns] = dot(*pair, (0, 0))
+                    pair = (delta, for_backward(x)) if part[1] < columns[1] else (for_backward(x), delta)
+                    sums.weights[layer, part, columns] = dot(*pair, (0, 0))
             return sums
 
         self._write_sums(out_ref, body, program, repeat(passes, one_pass))
@@ -193,9 +193,9 @@ class Gradient:
         return grad, _Sums(stats, {layout.log_std_at: log_std_grad, layout.bias_at[-1]: grad}, {}, {})
 
     def _write_inputs(self, refs: Any, body: jax.Array, first: jax.Array, inputs: list[list[Chunk]]) -> None:
-        for (ref, _), chunks, spans in zip(refs, inputs, self.layout.spans[:-1], strict=True):
-            for x, span in zip(chunks, spans, strict=True):
-                ref[body, pl.ds(first, self.tuning.rows), pl.ds(*span)] = for_backward(x)
+        for (ref, _), chunks, slices in zip(refs, inputs, self.layout.slices[:-1], strict=True):
+            for x, part in zip(chunks, slices, strict=True):
+                ref[body, pl.ds(first, self.tuning.rows), pl.ds(*part)] = for_backward(x)
 
     def _write_sums(self, out_ref: Ref, body: jax.Array, program: jax.Array, sums: _Sums) -> None:
         vectors = {0: vector_of([stat.sum() for stat in sums.stats], STATS)}

@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 
 from ppo_jax.backends.pallas import triton
 from ppo_jax.backends.pallas.layout import Layout
-from ppo_jax.backends.pallas.ops import Span, block_index, dot
+from ppo_jax.backends.pallas.ops import Slice, block_index, dot
 from ppo_jax.backends.pallas.tuning import Tuning
 
 Operand = tuple[jax.Array, ...]  # float16 alone, or a bfloat16 and the bfloat16 of what that leaves out
@@ -54,7 +54,7 @@ def for_backward(x: Chunk) -> jax.Array:
     return high if high.dtype == jnp.bfloat16 else high.astype(jnp.float32).astype(jnp.bfloat16)
 
 
-def block_offsets(layout: Layout, layer: int, rows: Span, columns: Span) -> jax.Array:
+def block_offsets(layout: Layout, layer: int, rows: Slice, columns: Slice) -> jax.Array:
     """Returns where each element of a block of weights lies in the packed vector."""
     row, column = block_index(rows, columns)
     return layout.weights_at[layer] + row * layout.widths[layer + 1] + column
@@ -66,7 +66,7 @@ class Network:
     def __init__(self, refs: Packed, body: Any, layout: Layout, tuning: Tuning, interpret: bool) -> None:
         self._refs, self._body, self._layout, self._interpret = refs, body, layout, interpret
         self._activation = layout.mlp.activation
-        self._held: dict[tuple[int, Span, Span], tuple[Operand, jax.Array]] = {}
+        self._held: dict[tuple[int, Slice, Slice], tuple[Operand, jax.Array]] = {}
         if not tuning.streamed:
             self._held = {block: self._weights(*block) for block in _blocks(layout)}
 
@@ -76,25 +76,25 @@ class Network:
 
     def forward(self, features: list[jax.Array]) -> tuple[jax.Array, list[list[Chunk]]]:
         """Returns the head's outputs for the chunks of some rows' features, and each layer's input."""
-        _, *hidden, (head,) = self._layout.spans
+        _, *hidden, (head,) = self._layout.slices
         inputs = [[Chunk(_operand(x, bounded=False)) for x in features]]
-        for layer, spans in enumerate(hidden):
-            inputs.append([self._activate(self._dense(layer, inputs[layer], span)) for span in spans])
+        for layer, slices in enumerate(hidden):
+            inputs.append([self._activate(self._dense(layer, inputs[layer], part)) for part in slices])
         return self._dense(len(hidden), inputs[-1], head), inputs
 
-    def backward(self, grad: jax.Array, inputs: list[list[Chunk]]) -> Iterator[tuple[int, Span, jax.Array]]:
+    def backward(self, grad: jax.Array, inputs: list[list[Chunk]]) -> Iterator[tuple[int, Slice, jax.Array]]:
         """Yields the loss's gradient in each chunk of each layer's sums, from that in the head's outputs."""
-        spans = self._layout.spans
+        slices = self._layout.slices
         deltas = [grad.astype(jnp.bfloat16)]
-        yield self._layout.layers - 1, spans[-1][0], deltas[0]
+        yield self._layout.layers - 1, slices[-1][0], deltas[0]
         for layer in range(self._layout.layers - 1, 0, -1):
-            above, deltas = list(zip(deltas, spans[layer + 1], strict=True)), []
-            for x, rows in zip(inputs[layer], spans[layer], strict=True):
-                back = _total(dot(d, self._weights(layer, rows, span)[1], (1, 1)) for d, span in above)
+            above, deltas = list(zip(deltas, slices[layer + 1], strict=True)), []
+            for x, rows in zip(inputs[layer], slices[layer], strict=True):
+                back = _total(dot(d, self._weights(layer, rows, part)[1], (1, 1)) for d, part in above)
                 deltas.append(self._through_activation(back, x).astype(jnp.bfloat16))
                 yield layer - 1, rows, deltas[-1]
 
-    def _weights(self, layer: int, rows: Span, columns: Span) -> tuple[Operand, jax.Array]:
+    def _weights(self, layer: int, rows: Slice, columns: Slice) -> tuple[Operand, jax.Array]:
         """Returns a block of weights for the forward pass and for the backward pass."""
         if (layer, rows, columns) in self._held:
             return self._held[layer, rows, columns]
@@ -102,10 +102,10 @@ class Network:
         half, high, low = (ref[place] for ref in rounded) if rounded else round_weights(exact[place])
         return (half,) if self._activation == "tanh" and layer > 0 else (high, low), high
 
-    def _dense(self, layer: int, inputs: list[Chunk], columns: Span) -> jax.Array:
+    def _dense(self, layer: int, inputs: list[Chunk], columns: Slice) -> jax.Array:
         products = (
             product
-            for x, rows in zip(inputs, self._layout.spans[layer], strict=True)
+            for x, rows in zip(inputs, self._layout.slices[layer], strict=True)
             for product in _products(x.operand, self._weights(layer, rows, columns)[0])
         )
         return _total(products) + self.vector(self._layout.bias_at[layer] + columns[0], columns[1])
@@ -131,13 +131,13 @@ class Network:
         return jnp.where(h > 0, grad, grad * (h + 1) if self._activation == "elu" else 0.0)
 
 
-def _blocks(layout: Layout) -> list[tuple[int, Span, Span]]:
+def _blocks(layout: Layout) -> list[tuple[int, Slice, Slice]]:
     """Returns the layer, rows and columns of every block of weights."""
     return [
         (layer, rows, columns)
         for layer in range(layout.layers)
-        for rows in layout.spans[layer]
-        for columns in layout.spans[layer + 1]
+        for rows in layout.slices[layer]
+        for columns in layout.slices[layer + 1]
     ]
 
 

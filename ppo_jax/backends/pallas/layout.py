@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppo_jax.backends.pallas.mlp import Mlp
-from ppo_jax.backends.pallas.tuning import MIN_SIDE, side, spans
+from ppo_jax.backends.pallas.tuning import MIN_SIDE, side, slices
 
 STATS = MIN_SIDE  # the places at the start of a gradient that hold the loss's statistics
 ALIGNMENT = MIN_SIDE**2  # divides the size of a vector, and the offset of each layer's weights
@@ -31,7 +31,7 @@ class Layout:
     are zeros, and get no gradient.
 
     Attributes:
-        spans: For the input and each layer's output, the start and size of its chunks.
+        slices: For the input and each layer's output, the start and size of its chunks.
         widths: Their padded widths.
         log_std_at, bias_at, weights_at: Offsets in a vector. `log_std` lines up with the head's columns.
         is_param: bool `[bodies, size]`, False for padding.
@@ -39,9 +39,9 @@ class Layout:
 
     def __init__(self, mlp: Mlp, bodies: Sequence[str], chunk: int) -> None:
         self.mlp, self.bodies = mlp, len(bodies)
-        self.spans = [spans(width, chunk) for width in mlp.widest(bodies)]
-        self.spans.append([(0, side(mlp.outputs))])  # in one piece, since the loss reduces across it
-        self.widths = [sum(size for _, size in chunks) for chunks in self.spans]
+        self.slices = [slices(width, chunk) for width in mlp.widest(bodies)]
+        self.slices.append([(0, side(mlp.outputs))])  # in one piece, since the loss reduces across it
+        self.widths = [sum(size for _, size in chunks) for chunks in self.slices]
         self.shapes = list(itertools.pairwise(self.widths))
         self.layers = len(self.shapes)
         self.log_std_at, *self.bias_at, end = itertools.accumulate([STATS, self.widths[-1], *self.widths[1:]])

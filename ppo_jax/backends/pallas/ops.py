@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 Ref = Any  # a kernel's view of an array in device memory
-Span = tuple[int, int]  # a start and a size
+Slice = tuple[int, int]  # a start and a size
 
 
 def dot(a: jax.Array, b: jax.Array, contract: tuple[int, int] = (1, 0)) -> jax.Array:
@@ -23,10 +23,10 @@ def iota(shape: tuple[int, ...], axis: int) -> jax.Array:
     return lax.broadcasted_iota(jnp.int32, shape, axis)
 
 
-def block_index(*spans: tuple[Any, int]) -> tuple[jax.Array, ...]:
+def block_index(*slices: tuple[Any, int]) -> tuple[jax.Array, ...]:
     """Returns the index of a block, given its start and size along each axis."""
-    shape = tuple(size for _, size in spans)
-    return tuple(start + iota(shape, axis) for axis, (start, _) in enumerate(spans))
+    shape = tuple(size for _, size in slices)
+    return tuple(start + iota(shape, axis) for axis, (start, _) in enumerate(slices))
 
 
 def vector_of(scalars: Sequence[Any], size: int) -> jax.Array:

@@ -46,7 +46,7 @@ class Tuning:
     @classmethod
     def of(cls, mlp: Mlp, capability: str = "") -> "Tuning":
         """Returns a tuning for a GPU of this compute capability, or by default for any from Ampere on."""
-        widths = [sum(size for _, size in spans(width, cls.chunk)) for width in mlp.widest(mlp.bodies)]
+        widths = [sum(size for _, size in slices(width, cls.chunk)) for width in mlp.widest(mlp.bodies)]
         features, *hidden, outputs = (*widths, side(mlp.outputs))
         first, *later = (a * b for a, b in itertools.pairwise((features, *hidden, outputs)))
         # Fitted from above to what XLA's compiler allots: the weights' 16-bit copies, and a pass's rows.
@@ -70,6 +70,6 @@ def side(size: int) -> int:
     return max(MIN_SIDE, 1 << (size - 1).bit_length())
 
 
-def spans(width: int, chunk: int) -> list[tuple[int, int]]:
+def slices(width: int, chunk: int) -> list[tuple[int, int]]:
     """Returns the start and padded size of each chunk of a layer."""
     return [(start, side(min(chunk, width - start))) for start in range(0, width, chunk)]
