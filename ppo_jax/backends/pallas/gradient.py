@@ -35,6 +35,7 @@ class Table(NamedTuple):
     log_prob: Any
     advantage: Any
     target: Any
+    active: Any  # 1 or 0; None where no agent is ever absent
 
 
 class Inputs(NamedTuple):
@@ -55,7 +56,7 @@ class _Sums(NamedTuple):
 
 
 def tabulate(layout: Layout, batch: TrainBatch) -> Table:
-    """Returns the table of tiled `samples`."""
+    """Returns the table of a tiled batch."""
 
     def padded(x: jax.Array, width: int) -> jax.Array:
         return jnp.pad(x, [(0, 0), (0, width - x.shape[1])])
@@ -63,8 +64,8 @@ def tabulate(layout: Layout, batch: TrainBatch) -> Table:
     rows = jax.tree.map(lambda x: x.reshape(batch.log_prob.size, *x.shape[3:]), batch)
     features = padded(layout.mlp.critic_input(rows.features), layout.widths[0])
     taken = padded(line_up_actions(layout.mlp, rows), layout.widths[-1])
-    table = Table(features, taken, rows.log_prob, rows.advantage, rows.target)
-    return Table(*(x.astype(jnp.float32) for x in table))
+    table = Table(features, taken, rows.log_prob, rows.advantage, rows.target, rows.active)
+    return jax.tree.map(lambda x: x.astype(jnp.float32), table)
 
 
 def stack_coefficients(hp: Hyperparams) -> jax.Array:
@@ -133,7 +134,8 @@ class Gradient:
                 [table.features[rows, pl.ds(*part)] for part in layout.slices[0]]
             )
             advantage = (table.advantage[rows] - mean) * factor
-            grad, sums = self._loss(network, body, hp, table, rows, real, outputs, advantage)
+            weight = None if table.active is None else table.active[rows] * minibatches.active_factor[step]
+            grad, sums = self._loss(network, body, hp, table, rows, real, outputs, advantage, weight)
             if tuning.streamed:
                 self._write_inputs(factor_refs, body, first, chunks)
             for layer, columns, delta in network.backward(grad, chunks):
@@ -172,8 +174,14 @@ class Gradient:
         real: jax.Array | None,
         outputs: jax.Array,
         advantage: jax.Array,
+        weight: jax.Array | None,
     ) -> tuple[jax.Array, _Sums]:
-        """Returns the loss's gradient in this body's outputs, and the sums that need no backward pass."""
+        """Returns the loss's gradient in this body's outputs, and the sums that need no backward pass.
+
+        Args:
+            real: Which rows are within the minibatch, if it ends before the last pass does.
+            weight: Of each row, as in `algo.losses`: 0 for an absent agent.
+        """
         layout, mlp = self.layout, self.layout.mlp
         log_std = network.vector(layout.log_std_at, layout.widths[-1])
         taken, log_prob = table.taken[rows, :], table.log_prob[rows]
@@ -187,6 +195,11 @@ class Gradient:
         # Separate bodies run the same code, and what one computes of the other's loss goes unread.
         grad = grad + value_grad if mlp.shared else jnp.where(body == 0, grad, value_grad)
         stats = stats._replace(value_loss=(error * error).sum(1))
+        if weight is not None:
+            grad, log_std_grad = (weight[:, None] * x for x in (grad, log_std_grad))
+            stats = LossStats(*(weight * x for x in stats))
+            # An absent row's ratio may be infinite, so a weight of 0 is not enough to remove it.
+            real = weight > 0 if real is None else real & (weight > 0)
         if real is not None:
             grad, log_std_grad = (jnp.where(real[:, None], x, 0.0) for x in (grad, log_std_grad))
             stats = LossStats(*(jnp.where(real, x, 0.0) for x in stats))

@@ -19,8 +19,6 @@ _AMPERE = 8  # the first compute capability with bfloat16 products
 
 
 def _unsupported(policy: Policy, workload: Workload, device: Any) -> str | None:
-    if workload.absent_agents:
-        return "they take no env with several agents"
     if workload.vmapped:
         return "they take one run at a time"
     major = _capability(device).partition(".")[0]  # on AMD GPUs a name, such as gfx942

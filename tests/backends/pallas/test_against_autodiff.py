@@ -43,6 +43,12 @@ CASES = {
         (4, 40, 8),
         None,
     ),
+    "absent agents, value clip": (
+        {"actions": "mixed", "masked": True, "hidden": [20], "shared": True},
+        (14, 21, 3),
+        Tuning(programs=2),
+    ),
+    "absent agents, streamed": ({"actions": "box", "hidden": [24]}, (2, 128, 128), Tuning(streamed=True)),
     "streamed": ({"obs": 130, "hidden": [256, 40]}, (2, 128, 128), None),
     "elu, critic only": (
         {"obs": ROBOT, "critic_only": ["ground"], "actions": "box", "hidden": [24, 16], "activation": "elu"},
@@ -74,7 +80,8 @@ def case(make_policy):
         assert backend.tuning.streamed == ("streamed" in name)
         fused = jax.jit(self_check.answers_of(backend))
         exact = jax.jit(self_check.exact_answers_of(policy))
-        return functools.partial(make_trial, policy, Workload(ppo, agents)), fused, exact
+        workload = Workload(ppo, agents, absent_agents="absent" in name)
+        return functools.partial(make_trial, policy, workload), fused, exact
 
     return build
 
@@ -150,6 +157,37 @@ def test_an_update_stops_at_the_first_minibatch_past_the_target_kl(make_policy, 
         end = fused(np.int32(tiles), hp)
         assert (end.totals[0], end.opt_state.count - trial.adam.count) == (observation, steps)
         assert_same_update(end, exact(np.int32(tiles), hp))
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "absent" in name])
+def test_absent_rows_add_nothing_whatever_their_ratio(case, trial_of, name):
+    fused, trial = case(name)[1], jax.tree.map(np.array, trial_of(name))
+    before, absent = jax.device_get(fused(trial)), ~trial.batch.active
+    trial.batch.log_prob[absent] = -1e9
+    trial.batch.target[absent] += 100
+    np.testing.assert_equal(jax.device_get(fused(trial)), before)
+
+    trial.batch.active[:] = False
+    found = fused(trial)
+    assert not any(np.any(x) for x in jax.tree.leaves((found.gradient, found.stats)))
+
+
+def test_a_pool_of_snapshots_acts_under_vmap(make_policy):
+    policy, ppo = make_policy(**CASES["tanh"][0]), PPOConfig(rollout_steps=2, minibatches=2, shuffle_block=1)
+    trials = [make_trial(policy, Workload(ppo, 70), seed=seed) for seed in range(3)]
+    pool = jax.tree.map(lambda *x: np.stack(x), *trials)
+
+    def act(backend, trial):
+        weights = backend.acting_weights(trial.weights)
+        return backend.act(weights, trial.observation, policy.initial_memory(70), trial.noise)
+
+    found, expected = (
+        jax.jit(jax.vmap(functools.partial(act, backend)))(pool)
+        for backend in (FusedBackend(policy, interpret=jax.default_backend() != "gpu"), XlaBackend(policy))
+    )
+    np.testing.assert_array_equal(found.action.discrete, expected.action.discrete)
+    assert gap(found.action.continuous, expected.action.continuous) < 2e-3
+    assert gap(found.log_prob, expected.log_prob) < 2e-3
 
 
 def test_acting_clips_observations_and_only_centres_those_that_never_varied(case, trial_of):
@@ -238,11 +276,13 @@ def test_a_nan_observation_is_not_hidden(make_policy, case, trial_of, name):
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU from Ampere on")
 @pytest.mark.parametrize("network", [{}, {"hidden": [256, 256]}, *(case[0] for case in CASES.values())])
 @pytest.mark.parametrize("block", [1, 64])
-def test_on_a_gpu_they_are_right_and_repeatable(make_policy, network, block):
+@pytest.mark.parametrize("absent_agents", [False, True])
+def test_on_a_gpu_they_are_right_and_repeatable(make_policy, network, block, absent_agents):
     policy, ppo = make_policy(**network), PPOConfig(rollout_steps=64, minibatches=8, shuffle_block=block)
-    backend, remark = select_backend(policy, "fused", Workload(ppo, 4096))
+    workload = Workload(ppo, 4096, absent_agents)
+    backend, remark = select_backend(policy, "fused", workload)
     assert (backend.name, remark) == ("fused", None)
-    trial = make_trial(policy, Workload(ppo, 4096))
+    trial = make_trial(policy, workload)
     fused = jax.jit(self_check.answers_of(backend))
     first = fused(trial)
     assert_close(first, self_check.exact_answers_of(policy)(trial), forward=5e-3, gradient=0.03)
