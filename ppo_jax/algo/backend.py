@@ -1,9 +1,10 @@
 """The seam at which kernels enter: how a policy and its update are computed."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from ppo_jax.algo import epochs, losses
@@ -26,12 +27,11 @@ class Sampled(NamedTuple):
     memory: jax.Array  # after this step
 
 
-class Backend(Protocol):
-    """Computes one policy's actions, values and updates.
+class Backend:
+    """Computes one policy's actions, values and updates, here in plain JAX.
 
-    All backends give the same answers from the same parameters, up to rounding. `backends/xla.py` serves any
-    network on any device, and the others replace some of its methods with kernels. The update that they must
-    all match is the one that `grad_fn` and `run_epochs` compute here.
+    The classes in `backends/` replace some of these methods with kernels, which must give the same answers
+    from the same parameters, up to rounding.
 
     Attributes:
         name: As in the setting `kernels`.
@@ -40,29 +40,39 @@ class Backend(Protocol):
         outside_xla: Whether the networks run outside XLA's generated code, which then matters little.
     """
 
-    policy: Policy
     name: str
-    precision: str
-    build: str | None
-    outside_xla: bool
+    build: str | None = None
+    outside_xla = False
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.precision = jnp.dtype(policy.network.dtype).name
 
     def lower(self, jitted: Any, *arguments: Any) -> Any:
         """Lowers the training program. A backend may use kernels in it that give the same bits as jax."""
+        return jitted.lower(*arguments)
 
     def acting_weights(self, weights: Weights) -> Any:
         """Returns the weights in the form that `act` reads: float32 arrays, made once for a rollout."""
+        return weights
 
     def act(self, acting_weights: Any, observation: Observation, memory: jax.Array, noise: Noise) -> Sampled:
         """Draws an action for each agent from its raw observation."""
+        inference = self.policy.infer(acting_weights, observation.obs, observation.mask, memory, self.forward)
+        action = inference.distribution.sample(noise)
+        return Sampled(action, inference.distribution.log_prob(action), inference.memory)
 
     def pack_step(self, step: Any) -> Any:
         """Returns one step's arrays in the form that a rollout stacks them in."""
+        return step
 
     def unpack_steps(self, packed: Any) -> Any:
         """Undoes `pack_step`, once the steps are stacked."""
+        return packed
 
     def forward(self, params: Params, features: Features, memory: jax.Array) -> Outputs:
         """Runs the networks for one step of a batch, as `act` does."""
+        return self.policy.forward(params, features, memory)
 
     def values(
         self,
@@ -76,6 +86,7 @@ class Backend(Protocol):
 
         Where `wanted` is false, it may skip the row and give any value.
         """
+        return in_pieces(lambda *inputs: self.policy.forward(params, *inputs).value, features, memory, rows)
 
     def scan_steps(
         self, step: Callable[[Any, Any], Any], start: Any, inputs: Any, reverse: bool = False, unroll: int = 1
@@ -84,6 +95,7 @@ class Backend(Protocol):
 
         `step` must be elementwise, and close over scalars only.
         """
+        return jax.lax.scan(step, start, inputs, reverse=reverse, unroll=unroll)
 
     def grad_fn(self, batch: TrainBatch, hp: Hyperparams) -> GradFn:
         """Returns the gradient of PPO's loss on a minibatch of the tiled `batch`, as a function."""
@@ -100,3 +112,14 @@ class Backend(Protocol):
     ) -> UpdateState:
         """Runs the epochs with Adam, on PPO's loss alone and on one device, where kernels can fuse them."""
         return epochs.run_epochs(self.grad_fn(batch, hp), params, adam, minibatches, hp, stops_early)
+
+
+def in_pieces(
+    critic: Callable[[Features, jax.Array], jax.Array], features: Features, memory: jax.Array, rows: int
+) -> jax.Array:
+    """Returns the critic's values, and takes `rows` at a time if they divide the batch."""
+    total = len(memory)
+    if total <= rows or total % rows:
+        return critic(features, memory)
+    pieces = jax.tree.map(lambda x: x.reshape(total // rows, rows, *x.shape[1:]), (features, memory))
+    return jax.lax.map(lambda piece: critic(*piece), pieces).reshape(total)

@@ -56,7 +56,9 @@ class PPO:
     ) -> tuple[TrainState, Metrics]:
         """Runs the rest of an iteration, given each behavior's rollout: annotate, update and record."""
         state, rewarded, episodes = self._annotate_rewards(state, rollouts, traced)
-        updates = {name: self._annotate_and_update(name, state, rewarded[name], traced) for name in rewarded}
+        updates = {
+            name: self._annotate_and_update(name, state, rewarded[name], traced) for name in self.learners
+        }
         return self._record(state, rollouts, rewarded, episodes, updates, traced)
 
     def _annotate_and_update(

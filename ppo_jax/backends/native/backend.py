@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jax.interpreters import mlir
 
 from ppo_jax.algo import epochs
-from ppo_jax.algo.backend import Sampled
+from ppo_jax.algo.backend import Sampled, in_pieces
 from ppo_jax.algo.epochs import UpdateState
 from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.algo.losses import GradFn, LossStats
@@ -20,7 +20,7 @@ from ppo_jax.backends.convolutions import with_channels_last
 from ppo_jax.backends.native import threefry, user_encoder
 from ppo_jax.backends.native.build import Library
 from ppo_jax.backends.native.layout import layout_of
-from ppo_jax.backends.xla import XlaBackend, in_pieces
+from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.policy.distributions import Action, Noise
 from ppo_jax.policy.networks import ActorCritic, Outputs
