@@ -1,4 +1,4 @@
-"""This module holds the kernel for a minibatch's forward pass, loss and backward pass.
+"""The kernel for a minibatch's forward pass, loss and backward pass.
 
 The grid is programs by bodies. Each program writes the sums over its own rows, and `reduction` adds those up,
 so no two programs write to one place and the result does not depend on their order.
@@ -28,7 +28,7 @@ _SLABS = 16  # XLA's products over all rows are cut into so many, or a few block
 
 
 class Table(NamedTuple):
-    """A Table is a rollout as the kernel reads it: float32, a sample to a row, tile after tile."""
+    """A rollout as the kernel reads it: float32, a sample to a row, tile after tile."""
 
     features: Any  # [rows, padded features], the critic's
     taken: Any  # [rows, padded outputs]
@@ -39,7 +39,7 @@ class Table(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """Inputs are what the kernel reads that stays the same throughout an update."""
+    """What the kernel reads that stays the same throughout an update."""
 
     table: Table
     minibatches: Minibatch  # stacked; the kernel picks its own, since slicing them would take a launch
@@ -47,7 +47,7 @@ class Inputs(NamedTuple):
 
 
 class _Sums(NamedTuple):
-    """_Sums are what a program adds up over its passes. Reducing across warps is slow, so it comes last."""
+    """What a program adds up over its passes. Reducing across warps is slow, so it comes last."""
 
     stats: LossStats  # each [rows]
     vectors: dict[int, jax.Array]  # by offset, [rows, size]: the gradients of log_std and the head's bias
@@ -80,7 +80,7 @@ def read_coefficients(ref: Ref) -> Hyperparams:
 
 @dataclass(frozen=True)
 class Gradient:
-    """A Gradient computes the loss's gradient on minibatches of `tiles` tiles, each of `block` rows."""
+    """Computes the loss's gradient on minibatches of `tiles` tiles, each of `block` rows."""
 
     layout: Layout
     tuning: Tuning
@@ -124,6 +124,7 @@ class Gradient:
         network = Network(params, body, layout, tuning, self.interpret)
         hp, minibatches = read_coefficients(inputs.coefficients), inputs.minibatches
         mean, factor = minibatches.advantage_mean[step], minibatches.advantage_factor[step]
+        active_factor = None if minibatches.active_factor is None else minibatches.active_factor[step]
         # A product with a column of ones sums over rows on the tensor cores.
         ones = jnp.where(iota((tuning.rows, MIN_SIDE), 1) == 0, 1.0, 0.0).astype(jnp.bfloat16)
 
@@ -134,7 +135,7 @@ class Gradient:
                 [table.features[rows, pl.ds(*part)] for part in layout.slices[0]]
             )
             advantage = (table.advantage[rows] - mean) * factor
-            weight = None if table.active is None else table.active[rows] * minibatches.active_factor[step]
+            weight = None if active_factor is None else table.active[rows] * active_factor
             grad, sums = self._loss(network, body, hp, table, rows, real, outputs, advantage, weight)
             if tuning.streamed:
                 self._write_inputs(factor_refs, body, first, chunks)
