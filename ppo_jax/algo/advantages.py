@@ -1,4 +1,4 @@
-"""This module holds generalized advantage estimation (GAE)."""
+"""Generalized advantage estimation (GAE)."""
 
 from collections.abc import Callable
 from typing import Any

@@ -48,7 +48,7 @@ class Backend:
         self.policy = policy
         self.precision = jnp.dtype(policy.network.dtype).name
 
-    def lower(self, jitted: Any, *arguments: Any) -> Any:
+    def lower(self, jitted: jax.stages.Wrapped, *arguments: object) -> jax.stages.Lowered:
         """Lowers the training program. A backend may use kernels in it that give the same bits as jax."""
         return jitted.lower(*arguments)
 

@@ -37,7 +37,7 @@ class UpdateState(NamedTuple):
     """What one minibatch hands to the next."""
 
     params: jax.Array  # flat
-    opt_state: Any
+    opt_state: Any  # a `CountedState`, or for `ADAM` a `ScaleByAdamState`
     totals: jax.Array  # the number of minibatches seen, and then their sum of each of STAT_NAMES
 
     @classmethod

@@ -1,4 +1,4 @@
-"""This module holds the settings that are traced, so that changing them needs no recompile, and schedules."""
+"""The settings that are traced, so that changing them needs no recompile, and schedules."""
 
 import math
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ _ADAPTIVE_RANGE = (0.01, 10.0)
 
 
 class Hyperparams(NamedTuple):
-    """Hyperparams are the scalars of one behavior's `ppo` section. A limit that is off is infinite."""
+    """The scalars of one behavior's `ppo` section. A limit that is off is infinite."""
 
     learning_rate: Any
     gamma: Any
@@ -37,7 +37,7 @@ class Hyperparams(NamedTuple):
 
 
 class BehaviorSettings(NamedTuple):
-    """BehaviorSettings are the traced settings of one behavior."""
+    """The traced settings of one behavior."""
 
     hyperparams: Hyperparams  # before any schedule
     iteration_budget: Any = None  # int32, the iterations for which it learns; None if it learns throughout
@@ -45,7 +45,7 @@ class BehaviorSettings(NamedTuple):
 
 
 class UpdateInputs(NamedTuple):
-    """UpdateInputs are what one behavior's update reads beside its rollout."""
+    """What one behavior's update reads beside its rollout."""
 
     settings: BehaviorSettings
     aux_data: Mapping[str, Any]  # the data of each `AuxLoss`, by its name
@@ -54,7 +54,7 @@ class UpdateInputs(NamedTuple):
 
 
 class TracedInputs(NamedTuple):
-    """TracedInputs are the arguments of the compiled program that stay the same throughout a run."""
+    """The arguments of the compiled program that stay the same throughout a run."""
 
     behaviors: dict[str, BehaviorSettings]
     env_params: Mapping[str, Any]

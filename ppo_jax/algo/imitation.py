@@ -1,4 +1,4 @@
-"""This module holds behavioral cloning (BC), as an auxiliary loss."""
+"""Behavioral cloning (BC), as an auxiliary loss."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ _MIN_LOG_STD = -1.6
 
 
 class Demos(NamedTuple):
-    """Demos are demonstrated episodes laid end to end, `[steps, ...]`."""
+    """Demonstrated episodes laid end to end, `[steps, ...]`."""
 
     obs: dict[str, Any]  # the leaves that the actor reads
     mask: Any
@@ -31,7 +31,7 @@ class Demos(NamedTuple):
 
 
 class BCSchedule(NamedTuple):
-    """A BCSchedule holds the traced numbers of one behavior's `imitation` section."""
+    """The traced numbers of one behavior's `imitation` section."""
 
     warm_start: Any  # int32, the gradient steps on the BC loss alone
     coef: Any  # the weight of the BC loss beside PPO's, before it decays
@@ -40,7 +40,7 @@ class BCSchedule(NamedTuple):
 
 @dataclass(frozen=True)
 class CloningLoss(AuxLoss):
-    """The CloningLoss is the negative log likelihood of demonstrated actions.
+    """The negative log likelihood of demonstrated actions.
 
     Its settings are a `BCSchedule`, and its data are `Demos`.
 

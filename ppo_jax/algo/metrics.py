@@ -1,4 +1,4 @@
-"""This module computes an iteration's metrics on the device: sums over episodes, and the check for NaN."""
+"""Computes an iteration's metrics on the device: sums over episodes, and the check for NaN."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence

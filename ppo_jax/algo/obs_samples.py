@@ -1,4 +1,4 @@
-"""This module keeps real observations from recent rollouts in the state.
+"""Keeps real observations from recent rollouts in the state.
 
 A checkpoint carries them, so that its model can be verified and given statistics with no env at hand.
 """
@@ -18,7 +18,7 @@ _GOLDEN = 2654435761  # 2**32 over the golden ratio: its multiples spread evenly
 
 
 class ObsSamples(NamedTuple):
-    """ObsSamples are a ring buffer of arrays `[SLOTS, rows, ...]`. Iteration i fills slot `i % SLOTS`."""
+    """A ring buffer of arrays `[SLOTS, rows, ...]`. Iteration i fills slot `i % SLOTS`."""
 
     observation: Observation
     memory: jax.Array

@@ -1,4 +1,4 @@
-"""This module draws a rollout's exploration noise, and collects a rollout from JAX envs."""
+"""Draws a rollout's exploration noise, and collects a rollout from JAX envs."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from ppo_jax.policy.policy import Policy
 
 
 class StepInputs(NamedTuple):
-    """StepInputs are the random numbers of a rollout, `[steps, ...]`, all drawn before its loop."""
+    """The random numbers of a rollout, `[steps, ...]`, all drawn before its loop."""
 
     noise: Mapping[str, Noise]  # by behavior
     env: StepRandomness
@@ -24,7 +24,7 @@ class StepInputs(NamedTuple):
 
 
 class _Carry(NamedTuple):
-    """A _Carry is what one step of a rollout hands to the next."""
+    """What one step of a rollout hands to the next."""
 
     env: Any
     agents: dict[str, AgentState]

@@ -1,4 +1,4 @@
-"""This module looks on the device for discrete observations outside their space.
+"""Looks on the device for discrete observations outside their space.
 
 One-hot encoding would turn such a value into zeros, and training would go on without it.
 """

@@ -1,4 +1,4 @@
-"""This module holds the whole state of a run, as arrays, and the random keys that derive from it.
+"""The whole state of a run, as arrays, and the random keys that derive from it.
 
 A checkpoint stores each array under its path in `TrainState`. Before renaming a field, see `STORED_NAMES` in
 `run/named_arrays.py`.
@@ -19,7 +19,7 @@ _NUMBERED_STREAMS = ("init", "noise", "env", "shuffle", "self_play")
 
 
 class LearnerState(NamedTuple):
-    """A LearnerState is what one behavior has learned, and the state of its optimizer."""
+    """What one behavior has learned, and the state of its optimizer."""
 
     weights: Weights
     opt_state: optax.OptState
@@ -27,7 +27,7 @@ class LearnerState(NamedTuple):
 
 
 class AgentState(NamedTuple):
-    """An AgentState is what a behavior's agents carry from one rollout into the next."""
+    """What a behavior's agents carry from one rollout into the next."""
 
     observation: Observation
     memory: jax.Array  # [agents, memory size]
@@ -35,7 +35,7 @@ class AgentState(NamedTuple):
 
 
 class EpisodeState(NamedTuple):
-    """An EpisodeState holds sums over a behavior's episodes, in the order of `metrics.sum_names`."""
+    """Sums over a behavior's episodes, in the order of `metrics.sum_names`."""
 
     discounted_return: jax.Array  # [agents], for the reward normalizer
     running: jax.Array  # [sums, agents], of the episodes under way
@@ -43,7 +43,7 @@ class EpisodeState(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    """A TrainState is everything that the next iteration depends on, apart from the settings."""
+    """Everything that the next iteration depends on, apart from the settings."""
 
     learners: dict[str, LearnerState]  # by behavior, as are the next three
     agents: dict[str, AgentState]

@@ -1,4 +1,4 @@
-"""This module holds the arrays that a rollout records, and the two functions that make each step of it."""
+"""The arrays that a rollout records, and the two functions that make each step of it."""
 
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,7 +15,7 @@ Tree = TypeVar("Tree")
 
 
 class PolicyStep(NamedTuple):
-    """A PolicyStep is the policy's output for one step of a behavior's agents, `[agents, ...]`."""
+    """The policy's output for one step of a behavior's agents, `[agents, ...]`."""
 
     action: Action  # as it was sampled
     log_prob: jax.Array
@@ -24,7 +24,7 @@ class PolicyStep(NamedTuple):
 
 
 class EpisodeTotals(NamedTuple):
-    """EpisodeTotals are the figures of each episode, at its last step. They are 0 at all other steps."""
+    """The figures of each episode, at its last step. They are 0 at all other steps."""
 
     returns: jax.Array
     lengths: jax.Array
@@ -32,7 +32,7 @@ class EpisodeTotals(NamedTuple):
 
 
 class Trajectory(NamedTuple):
-    """A Trajectory holds a behavior's transitions, `[steps, agents, ...]`, or one step of them."""
+    """A behavior's transitions, `[steps, agents, ...]`, or one step of them."""
 
     observation: Observation
     memory: jax.Array  # before the step
@@ -52,7 +52,7 @@ class Trajectory(NamedTuple):
 
 
 class TruncationObs(NamedTuple):
-    """TruncationObs are the last observations of truncated episodes, `[spans, agents, ...]`.
+    """The last observations of truncated episodes, `[spans, agents, ...]`.
 
     The critic bootstraps from them. The rollout is cut into equal spans so short that no agent is truncated
     twice in one. Under a plain time limit that is mostly a single span, which spares a second copy of all
@@ -64,7 +64,7 @@ class TruncationObs(NamedTuple):
 
 
 class Rollout(NamedTuple):
-    """A Rollout is all the experience that one behavior learns from in an iteration."""
+    """All the experience that one behavior learns from in an iteration."""
 
     trajectory: Trajectory
     truncation_obs: TruncationObs

@@ -1,1 +1,1 @@
-"""This package holds the backends that compute MLP policies faster than XLA, and the choice among them."""
+"""The backends that compute MLP policies faster than XLA, and the choice among them."""

@@ -1,4 +1,4 @@
-"""This module holds what the choice of a backend depends on, and what a backend says about itself."""
+"""What the choice of a backend depends on, and what a backend says about itself."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from ppo_jax.policy.policy import Policy
 
 @dataclass(frozen=True)
 class Workload:
-    """A Workload is the work that a run asks of one behavior's backend.
+    """The work that a run asks of one behavior's backend.
 
     Attributes:
         ppo: The behavior's resolved settings.
@@ -29,12 +29,12 @@ class Workload:
 
 
 class Unusable(Exception):
-    """This error says why kernels cannot serve a run, as a clause in which "they" are the kernels."""
+    """Says why kernels cannot serve a run, as a clause in which "they" are the kernels."""
 
 
 @dataclass(frozen=True)
 class BackendOption:
-    """A BackendOption is one value of the setting `kernels`. Its functions take a jax device.
+    """One value of the setting `kernels`. Its functions take a jax device.
 
     Attributes:
         platform: Where `kernels: auto` tries it.

@@ -1,4 +1,4 @@
-"""This module keeps the gradient of a convolution fast on a CPU.
+"""Keeps the gradient of a convolution fast on a CPU.
 
 XLA's CPU compiler has a fast convolution for one order of axes, and puts convolutions into that order
 only outside loops. A gradient's are in other orders and inside the training loop, where they fall back to

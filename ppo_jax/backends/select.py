@@ -1,4 +1,4 @@
-"""This module turns the `kernels` setting into a backend."""
+"""Turns the `kernels` setting into a backend."""
 
 from collections.abc import Mapping
 from typing import Any

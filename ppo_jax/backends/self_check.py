@@ -1,4 +1,4 @@
-"""This module holds the start-up check, which compares a backend with float32 autodiff on a made-up trial."""
+"""The start-up check, which compares a backend with float32 autodiff on a made-up trial."""
 
 import functools
 import math
@@ -26,7 +26,7 @@ _TRIALS = 3
 
 
 class Answers(NamedTuple):
-    """Answers are what each method of a backend gives for a trial."""
+    """What each method of a backend gives for a trial."""
 
     head: Any  # of one step's agents
     sampled: Sampled

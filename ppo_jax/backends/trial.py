@@ -1,4 +1,4 @@
-"""This module makes up weights and a rollout that bring out every term of what a backend computes."""
+"""Makes up weights and a rollout that bring out every term of what a backend computes."""
 
 import functools
 import itertools
@@ -32,7 +32,7 @@ _VALUE_CLIP = 0.5
 
 
 class Trial(NamedTuple):
-    """A Trial is made-up input for every method of a backend."""
+    """Made-up input for every method of a backend."""
 
     weights: Weights
     observation: Observation  # one step of all agents

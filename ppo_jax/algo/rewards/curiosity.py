@@ -1,4 +1,4 @@
-"""This module holds the intrinsic curiosity module, after Pathak et al. 2017."""
+"""The intrinsic curiosity module, after Pathak et al. 2017."""
 
 from typing import Any
 

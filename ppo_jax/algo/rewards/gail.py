@@ -1,4 +1,4 @@
-"""This module holds generative adversarial imitation learning (GAIL), after Ho and Ermon 2016."""
+"""Generative adversarial imitation learning (GAIL), after Ho and Ermon 2016."""
 
 from collections.abc import Mapping
 from typing import Any

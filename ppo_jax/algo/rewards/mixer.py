@@ -1,4 +1,4 @@
-"""This module holds the hook that trains a behavior's reward signals, and adds them to the env's reward."""
+"""The hook that trains a behavior's reward signals, and adds them to the env's reward."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from ppo_jax.utils.collectives import FIRST_AXIS, REPLICATED, Collectives
 
 
 class SignalState(NamedTuple):
-    """A SignalState is what one signal has learned. Its `stats` are the last mean reward and loss."""
+    """What one signal has learned. Its `stats` are the last mean reward and loss."""
 
     params: Any
     opt_state: Any
@@ -30,7 +30,7 @@ class SignalState(NamedTuple):
 
 
 class MixerState(NamedTuple):
-    """A MixerState is the state of a `RewardMixer`."""
+    """The state of a `RewardMixer`."""
 
     signals: dict[str, SignalState]
     obs_moments: ObsMoments
@@ -38,7 +38,7 @@ class MixerState(NamedTuple):
 
 
 class RewardMixer(IterationHook):
-    """A RewardMixer gives one behavior's learner a weighted sum of the env's reward and the signals'.
+    """Gives one behavior's learner a weighted sum of the env's reward and the signals'.
 
     Args:
         prefix: Of its keys in the logs.

@@ -1,4 +1,4 @@
-"""This module holds random network distillation (RND), after Burda et al. 2018."""
+"""Random network distillation (RND), after Burda et al. 2018."""
 
 from typing import Any
 

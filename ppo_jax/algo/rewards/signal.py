@@ -1,4 +1,4 @@
-"""This module holds the interface of a reward signal, and the inputs that the built-in ones share."""
+"""The interface of a reward signal, and the inputs that the built-in ones share."""
 
 import abc
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ ObsMoments = dict[str, Moments]
 
 
 class Transitions(NamedTuple):
-    """Transitions are steps of one behavior's agents, `[rows, ...]`. Observations are raw, and by leaf.
+    """Steps of one behavior's agents, `[rows, ...]`. Observations are raw, and by leaf.
 
     Where an episode has ended, `next_obs` repeats `obs`, since a rollout does not keep its last observation.
     """
@@ -39,7 +39,7 @@ class Transitions(NamedTuple):
 
 
 class RewardSignal(abc.ABC):
-    """A RewardSignal computes a reward from transitions, with parameters that it may learn from them.
+    """Computes a reward from transitions, with parameters that it may learn from them.
 
     Attributes:
         is_bonus: Whether it is an exploration bonus. That is standardized, so that it gives no reason to
@@ -110,7 +110,7 @@ class SignalInputs:
 
 
 class Network(nn.Module):
-    """A Network is the encoders, the dense layers and a linear output, for the built-in signals."""
+    """The encoders, the dense layers and a linear output, for the built-in signals."""
 
     hidden: Sequence[int]
     outputs: int

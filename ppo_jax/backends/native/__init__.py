@@ -1,1 +1,1 @@
-"""This package holds the native CPU kernels for MLP policies. `setup.py` offers them to `select.py`."""
+"""The native CPU kernels for MLP policies. `setup.py` offers them to `select.py`."""

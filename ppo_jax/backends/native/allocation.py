@@ -20,7 +20,7 @@ def row_stride(width: int) -> int:
 
 
 class Arena:
-    """An Arena is memory that is handed out from its start on.
+    """Memory that is handed out from its start on.
 
     Attributes:
         end: Where the next piece starts. To reuse memory, set it back.
@@ -42,7 +42,7 @@ class Arena:
 
 
 class Parameters:
-    """Parameters are placed here as src/weights.h packs them, in the order in which they are asked for."""
+    """Places parameters as src/weights.h packs them, in the order in which they are asked for."""
 
     def __init__(self, isa: InstructionSet) -> None:
         self.lanes, self._strip = isa.lanes, isa.lanes * isa.block_vectors

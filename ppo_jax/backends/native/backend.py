@@ -1,4 +1,4 @@
-"""This module holds the native kernels as a `Backend`. src/kernels.cc has the other side of each call."""
+"""The native kernels as a `Backend`. src/kernels.cc has the other side of each call."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -33,7 +33,7 @@ _ABSENT = np.zeros(0, bool)  # in place of an array that this env does not have
 
 
 class ActingWeights(NamedTuple):
-    """ActingWeights holds what the acting kernel reads, prepared once for a whole rollout."""
+    """What the acting kernel reads, prepared once for a whole rollout."""
 
     packed: jax.Array
     encoders: Params  # of a user's encoder
@@ -41,7 +41,7 @@ class ActingWeights(NamedTuple):
 
 
 class NativeBackend(XlaBackend):
-    """A NativeBackend computes a built-in network on the CPU, in float32, with C++ kernels that XLA calls.
+    """Computes a built-in network on the CPU, in float32, with C++ kernels that XLA calls.
 
     XLA computes a user's encoder, and takes the gradient of its output from the kernels.
     """

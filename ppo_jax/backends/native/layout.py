@@ -20,7 +20,7 @@ _PER_SAMPLE_LINES = 4  # of src/loss.h
 
 
 class Layout(NamedTuple):
-    """A Layout is what the kernels know of a policy, and the form in which they take its features.
+    """What the kernels know of a policy, and the form in which they take its features.
 
     Attributes:
         network: The description that each call gets.
@@ -37,7 +37,7 @@ class Layout(NamedTuple):
 
 
 class _Source(NamedTuple):
-    """A _Source is an input of a layer. See `Term` in src/network.h."""
+    """An input of a layer. See `Term` in src/network.h."""
 
     tensor: Tensor
     choices: int = 0

@@ -1,4 +1,4 @@
-"""This module lowers the hash behind jax's random numbers to a native kernel, which gives the same bits.
+"""Lowers the hash behind jax's random numbers to a native kernel, which gives the same bits.
 
 On a CPU jax lowers it to a loop that passes over its arrays five times. That took a tenth of an iteration.
 """

@@ -45,7 +45,7 @@ def outputs(
 
 
 class StandIn(nn.Module):
-    """A StandIn replaces the user's encoder in the start-up check, since made-up weights may not suit it."""
+    """Replaces the user's encoder in the start-up check, since made-up weights may not suit it."""
 
     width: int
 

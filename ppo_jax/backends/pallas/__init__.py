@@ -1,1 +1,1 @@
-"""This package holds the fused GPU kernels for MLP policies. `setup.py` offers them to `select.py`."""
+"""The fused GPU kernels for MLP policies. `setup.py` offers them to `select.py`."""

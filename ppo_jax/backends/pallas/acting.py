@@ -1,4 +1,4 @@
-"""This module holds the acting kernel, which turns raw observations into sampled actions in one launch."""
+"""The acting kernel, which turns raw observations into sampled actions in one launch."""
 
 import functools
 import math
@@ -24,14 +24,14 @@ from ppo_jax.policy.policy import Policy, Weights
 
 
 class ActingWeights(NamedTuple):
-    """ActingWeights are the actor and the observation normalizer, as the kernel reads them."""
+    """The actor and the observation normalizer, as the kernel reads them."""
 
     params: Any  # [1, layout.size]
     normalizer: Any  # [3, padded features]: each one's mean, its scale, and the limit that it is clipped to
 
 
 class _Inputs(NamedTuple):
-    """_Inputs are one step of all agents, `[agents, ...]`. What a policy has no use for is None."""
+    """One step of all agents, `[agents, ...]`. What a policy has no use for is None."""
 
     raw: Any
     mask: Any
@@ -40,7 +40,7 @@ class _Inputs(NamedTuple):
 
 
 class _Outputs(NamedTuple):
-    """_Outputs are what the kernel draws, `[agents, ...]`. A part that the action lacks is None."""
+    """What the kernel draws, `[agents, ...]`. A part that the action lacks is None."""
 
     discrete: Any
     continuous: Any

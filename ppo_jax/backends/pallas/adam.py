@@ -1,4 +1,4 @@
-"""This module holds the kernel that clips a gradient and takes an Adam step, as `algo.epochs` does."""
+"""The kernel that clips a gradient and takes an Adam step, as `algo.epochs` does."""
 
 import math
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ TOTALS = side(STOPPED + 1)
 
 
 class PackedState(NamedTuple):
-    """A PackedState is an `UpdateState` in the kernels' layout."""
+    """An `UpdateState` in the kernels' layout."""
 
     mu: Any  # [bodies, layout.size]
     nu: Any

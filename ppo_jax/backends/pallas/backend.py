@@ -1,4 +1,4 @@
-"""This module presents the fused kernels as a `Backend`."""
+"""Presents the fused kernels as a `Backend`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,7 +32,7 @@ from ppo_jax.policy.preprocessing import Features
 
 
 class FusedBackend(XlaBackend):
-    """A FusedBackend computes an MLP policy with Pallas kernels. It raises `Unusable` for any other policy.
+    """Computes an MLP policy with Pallas kernels. It raises `Unusable` for any other policy.
 
     Args:
         tuning: By default, one that fits the network.

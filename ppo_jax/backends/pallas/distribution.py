@@ -1,4 +1,4 @@
-"""This module computes the action distribution inside a kernel. `policy.distributions` is the definition.
+"""Computes the action distribution inside a kernel. `policy.distributions` is the definition.
 
 Arrays are `[rows, columns]`, and line up with the head's outputs: the logits, the means, and then padding.
 """

@@ -1,4 +1,4 @@
-"""This module holds the limits within which the fused kernels compute an MLP."""
+"""The limits within which the fused kernels compute an MLP."""
 
 import itertools
 

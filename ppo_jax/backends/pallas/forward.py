@@ -1,4 +1,4 @@
-"""This module holds the kernel for values and for a policy's raw outputs: a body and its head at once."""
+"""The kernel for values and for a policy's raw outputs: a body and its head at once."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""This module computes the MLP inside a kernel. A layer's output is a list of chunks, as Triton cannot slice.
+"""Computes the MLP inside a kernel. A layer's output is a list of chunks, as Triton cannot slice.
 
 Sums are float32, and each product's operands have a format that cannot overflow:
 - Forward from tanh, which is bounded: float16.
@@ -25,7 +25,7 @@ Operand = tuple[jax.Array, ...]  # float16 alone, or a bfloat16 and the bfloat16
 
 
 class Chunk(NamedTuple):
-    """A Chunk is some columns of a layer's input, `[rows, size]`."""
+    """Some columns of a layer's input, `[rows, size]`."""
 
     operand: Operand
     derivative: jax.Array | None = None  # of the activation, where its output does not determine that
@@ -61,7 +61,7 @@ def block_offsets(layout: Layout, layer: int, rows: Slice, columns: Slice) -> ja
 
 
 class Network:
-    """A Network is one body and its head, read from row `body` of `refs`. Make it outside any loop."""
+    """One body and its head, read from row `body` of `refs`. Make it outside any loop."""
 
     def __init__(self, refs: Packed, body: Any, layout: Layout, tuning: Tuning, interpret: bool) -> None:
         self._refs, self._body, self._layout, self._interpret = refs, body, layout, interpret

@@ -1,4 +1,4 @@
-"""This module lays the parameters out as the kernels read them: one zero-padded float32 vector for each body.
+"""Lays the parameters out as the kernels read them: one zero-padded float32 vector for each body.
 
 A vector holds room for the loss's statistics, `log_std`, each layer's bias, and then each layer's weights,
 row by row. Gradients and Adam's moments have the same layout, so an update converts nothing between steps.
@@ -24,7 +24,7 @@ _PADDING = -1
 
 
 class Layout:
-    """A Layout says where each parameter of some bodies, and of their heads, lies in `[bodies, size]`.
+    """Says where each parameter of some bodies, and of their heads, lies in `[bodies, size]`.
 
     Layer `i` maps `widths[i]` to `widths[i + 1]`, and the last layer is the head. All bodies are padded to
     the same widths, so that one kernel serves them: the weights of the features and units that a body lacks

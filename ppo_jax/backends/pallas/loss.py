@@ -1,4 +1,4 @@
-"""This module computes PPO's loss and its gradient inside a kernel. `algo.losses` is the definition."""
+"""Computes PPO's loss and its gradient inside a kernel. `algo.losses` is the definition."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ _CHOSEN, _MASKED = 1.0, 2.0  # added together under each logit in `taken`
 
 
 class ActorLoss(NamedTuple):
-    """An ActorLoss holds the actor's loss row by row: no mean has been taken."""
+    """The actor's loss row by row: no mean has been taken."""
 
     grad: jax.Array  # [rows, columns], in the logits and means; 0 in other columns
     log_std_grad: jax.Array  # [rows, columns], in the columns of the means

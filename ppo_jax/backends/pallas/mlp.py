@@ -1,4 +1,4 @@
-"""This module describes a policy as a multilayer perceptron (MLP), all that the fused kernels compute."""
+"""Describes a policy as a multilayer perceptron (MLP), all that the fused kernels compute."""
 
 import itertools
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _UNDERSTOOD = (
 
 @dataclass(frozen=True)
 class Mlp:
-    """An Mlp is all that the fused kernels know of a policy.
+    """All that the fused kernels know of a policy.
 
     Attributes:
         inputs: The actor's.

@@ -1,4 +1,4 @@
-"""This module holds the small operations that all kernels are written with."""
+"""The small operations that all kernels are written with."""
 
 import operator
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""This module holds the kernel that adds a minibatch's partial gradients up, always in the same order."""
+"""The kernel that adds a minibatch's partial gradients up, always in the same order."""
 
 import functools
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ _PARTIALS = 128  # the most that it reads at once
 
 
 class MeanGradient(NamedTuple):
-    """A MeanGradient is the gradient of a minibatch's mean loss."""
+    """The gradient of a minibatch's mean loss."""
 
     packed: Any  # [bodies, layout.size], with 0 for padding
     squares: Any  # [blocks]: their sum is the square of its norm

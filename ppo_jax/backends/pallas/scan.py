@@ -1,4 +1,4 @@
-"""This module holds the kernel that scans over a rollout's steps, for advantages and episode sums.
+"""The kernel that scans over a rollout's steps, for advantages and episode sums.
 
 Agents do not depend on each other, so each program takes a block of them through all the steps.
 """

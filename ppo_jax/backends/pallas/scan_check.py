@@ -1,4 +1,4 @@
-"""This module holds the start-up check of the scan kernel. `backends.self_check` covers the other kernels."""
+"""The start-up check of the scan kernel. `backends.self_check` covers the other kernels."""
 
 import functools
 from collections.abc import Callable

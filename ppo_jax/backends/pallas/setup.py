@@ -1,4 +1,4 @@
-"""This module makes the fused backend for a run, once it has passed its checks on the device."""
+"""Makes the fused backend for a run, once it has passed its checks on the device."""
 
 from typing import Any
 

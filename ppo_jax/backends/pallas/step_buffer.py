@@ -1,4 +1,4 @@
-"""This module joins the small arrays of an env step into one, so that a rollout stores them together.
+"""Joins the small arrays of an env step into one, so that a rollout stores them together.
 
 On a GPU each array that a loop stores takes a launch, which costs more than moving a small array twice.
 """
@@ -17,7 +17,7 @@ _MAX_ELEMENTS = 2**16
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class StepBuffer:
-    """A StepBuffer is a pytree whose small 32-bit leaves lie end to end in a vector. A scan can stack it."""
+    """A pytree whose small 32-bit leaves lie end to end in a vector. A scan can stack it."""
 
     words: jax.Array  # uint32
     others: list[jax.Array | None]  # every leaf, with None for those in `words`

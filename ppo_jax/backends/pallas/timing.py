@@ -1,4 +1,4 @@
-"""This module times the kernels against XLA on the training device, at the shapes of the run."""
+"""Times the kernels against XLA on the training device, at the shapes of the run."""
 
 import time
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""This module holds every use of Pallas's Triton back end, which is deprecated and gone from jax 0.12.2."""
+"""Every use of Pallas's Triton back end, which is deprecated and gone from jax 0.12.2."""
 
 import functools
 import importlib

@@ -1,4 +1,4 @@
-"""This module decides how the kernels divide their work."""
+"""Decides how the kernels divide their work."""
 
 import itertools
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _LEAST_SHARED_KIB = 99
 
 @dataclass(frozen=True)
 class Tuning:
-    """A Tuning holds the kernels' block sizes and their form. None changes a result beyond rounding.
+    """The kernels' block sizes and their form. None changes a result beyond rounding.
 
     Attributes:
         rows: Samples that a program works on at once. A warp takes 16.

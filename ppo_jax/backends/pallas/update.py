@@ -1,4 +1,4 @@
-"""This module runs the epochs of an update with the kernels. `algo.epochs.run_epochs` is the definition."""
+"""Runs the epochs of an update with the kernels. `algo.epochs.run_epochs` is the definition."""
 
 import jax
 import jax.numpy as jnp

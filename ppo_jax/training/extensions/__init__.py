@@ -1,1 +1,1 @@
-"""This package builds the optimizer, the losses and the reward signals that a config names."""
+"""Builds the optimizer, the losses and the reward signals that a config names."""

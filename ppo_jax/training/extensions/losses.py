@@ -1,4 +1,4 @@
-"""This module turns the entries of `losses` into auxiliary losses."""
+"""Turns the entries of `losses` into auxiliary losses."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ _TAKEN_NAMES = ("policy", "value", "cloning")  # their losses are in the logs al
 
 
 class LossBatch(NamedTuple):
-    """A LossBatch is a minibatch as a user's loss gets it: `[rows, ...]`, nested as in the env's spaces."""
+    """A minibatch as a user's loss gets it: `[rows, ...]`, nested as in the env's spaces."""
 
     obs: Any
     action: Any
@@ -33,7 +33,7 @@ class LossBatch(NamedTuple):
 
 
 class CustomLoss(AuxLoss):
-    """A CustomLoss calls a user's `loss(policy, batch)`, where `policy` takes raw observations."""
+    """Calls a user's `loss(policy, batch)`, where `policy` takes raw observations."""
 
     def __init__(self, name: str, settings: LossConfig, policy: Policy) -> None:
         self.name, self._policy, self._setting = name, policy, f"losses.{name}"

@@ -1,4 +1,4 @@
-"""This module turns `ppo.optimizer` and `ppo.learning_rate_schedule` into a `Learner`'s arguments."""
+"""Turns `ppo.optimizer` and `ppo.learning_rate_schedule` into a `Learner`'s arguments."""
 
 import inspect
 from collections.abc import Callable

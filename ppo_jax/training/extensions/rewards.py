@@ -1,4 +1,4 @@
-"""This module turns the entries of `rewards` into a behavior's `RewardMixer`."""
+"""Turns the entries of `rewards` into a behavior's `RewardMixer`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,7 +21,7 @@ from ppo_jax.utils.collectives import Collectives
 
 
 class CustomSignal(RewardSignal):
-    """A CustomSignal calls a user's `reward(batch)`, or an object's `init`, `reward` and `loss`."""
+    """Calls a user's `reward(batch)`, or an object's `init`, `reward` and `loss`."""
 
     def __init__(self, name: str, settings: CustomSignalConfig, policy: Policy) -> None:
         super().__init__(name, settings)

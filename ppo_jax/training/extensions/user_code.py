@@ -1,4 +1,4 @@
-"""This module loads and tries a user's loss, reward or optimizer, so that a mistake shows before training."""
+"""Loads and tries a user's loss, reward or optimizer, so that a mistake shows before training."""
 
 import contextlib
 import functools
