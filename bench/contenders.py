@@ -205,28 +205,28 @@ def rollout_share(work: Workload, cache: str) -> float:
     import jax
 
     import ppo_jax as pj
-    from ppo_jax.envs.source import EnvSource
+    from ppo_jax.envs.jax_env import JaxEnv
+    from ppo_jax.envs.opener import ForTraining, open_env
     from ppo_jax.training.build import build_training, make_program
-    from ppo_jax.training.envs import JaxTrainingEnv, open_env
+    from ppo_jax.training.builder import prepare_run
+    from ppo_jax.training.plan import RunPlan
     from ppo_jax.training.programs.base import run_compile_jobs
-    from ppo_jax.training.resume import ResumePlan
-    from ppo_jax.training.run_setup import prepare_run
     from ppo_jax.utils import devices
 
     _use_cache(cache)
     devices.prepare()
     config = pj.Config(**work.settings(), total_steps=work.batch * 2**30, eval={"enabled": False})
-    env, plan = open_env(EnvSource(), config), ResumePlan(config)
-    assert isinstance(env, JaxTrainingEnv)
+    env, plan = open_env(config.env, ForTraining(config)), RunPlan(config)
+    assert isinstance(env, JaxEnv)
     setup = build_training(env, plan)
     program, ppo, traced = make_program(setup), setup.ppo, setup.traced
     run_compile_jobs(program.compile_jobs(needs_init=True))
-    program.load([prepare_run(setup, program, plan)[1]])
-    state = jax.jit(lambda: ppo.init_with_envs(env.vector, jax.numpy.uint32(0), traced))()
-    carry = state, jax.jit(lambda state: ppo.collect(env.vector, state, traced))(state)[1]
+    program.load([prepare_run(setup, program, plan)])
+    state = jax.jit(lambda: ppo.init_with_envs(env.for_training, jax.numpy.uint32(0), traced))()
+    carry = state, jax.jit(lambda state: ppo.collect(env.for_training, state, traced))(state)[1]
 
     def again(_: Any, carry: Any) -> Any:
-        return ppo.collect(env.vector, carry[0]._replace(iteration=carry[0].iteration + 1), traced)
+        return ppo.collect(env.for_training, carry[0]._replace(iteration=carry[0].iteration + 1), traced)
 
     collect = jax.jit(lambda carry, count: jax.lax.fori_loop(0, count, again, carry))
     speeds = []

@@ -14,17 +14,21 @@ import numpy as np
 import ppo_jax as pj
 from bench import common
 from ppo_jax.cli.common import config_and_overrides
-from ppo_jax.inference.batched import BatchedPlayer, open_batched_env
+from ppo_jax.envs.opener import ForPlaying, open_env
+from ppo_jax.inference.actors import Actor, OnnxActor, Players
+from ppo_jax.inference.episodes import EpisodeRunner
 from ppo_jax.spaces import AGENT
 
 WARM_UP, EXCHANGES = 10, 1000
 
 
-def reward_rate(player: BatchedPlayer, sample: bool) -> float:
+def reward_rate(runner: EpisodeRunner, sample: bool) -> float:
     """Returns the reward in 100 decisions. In some games a good agent's episode hardly ever ends."""
-    turns = [player.turn(sample) for _ in range(WARM_UP + EXCHANGES)][WARM_UP:]
-    # In Godot every agent decides at every exchange, also one whose episode has just ended.
-    return 100 * float(np.mean([turn.exchange.decisions[AGENT].reward for turn in turns]))
+    rewards = []
+    for _ in range(WARM_UP + EXCHANGES):
+        runner.step(sample)
+        rewards.append(runner.env.buffers[AGENT].reward.mean())  # every agent decides at every exchange
+    return 100 * float(np.mean(rewards[WARM_UP:]))
 
 
 def main() -> None:
@@ -41,9 +45,13 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             pj.Trainer(None, config, folder).run()
             policy = pj.load_policy(folder)
-        with contextlib.closing(open_batched_env(config.env, 1000 + seed)) as env:
-            ways = [({}, False), ({AGENT: policy}, True), ({AGENT: policy}, False)]
-            rates = [reward_rate(BatchedPlayer(env, policies, seed), sample) for policies, sample in ways]
+        with contextlib.closing(open_env(config.env, ForPlaying(1000 + seed))) as env:
+            model: dict[str, Actor] = {AGENT: OnnxActor(policy)}
+            ways = [({}, False), (model, True), (model, False)]
+            rates = [
+                reward_rate(EpisodeRunner(env, Players(actors), 2**31, seed), sample)
+                for actors, sample in ways
+            ]
         rows.append([seed, *(f"{rate:.1f}" for rate in rates)])
     print("The reward in 100 decisions:")
     print(common.table(["seed", "random", "the model, sampled", "most likely"], rows))

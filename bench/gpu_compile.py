@@ -27,18 +27,17 @@ from jax._src import xla_bridge
 
 from bench import common
 from bench.workloads import WORKLOADS, Workload
+from ppo_jax.algo.backend import Backend
 from ppo_jax.backends.base import Unusable
 from ppo_jax.backends.pallas.backend import FusedBackend
-from ppo_jax.backends.pallas.mlp import describe
 from ppo_jax.backends.pallas.tuning import Tuning
-from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.config.load import load_config
 from ppo_jax.config.values import dotted, merged
-from ppo_jax.envs.source import EnvSource
+from ppo_jax.envs.jax_env import JaxEnv
+from ppo_jax.envs.opener import ForTraining, open_env
 from ppo_jax.errors import UsageError
 from ppo_jax.training.build import build_training
-from ppo_jax.training.envs import JaxTrainingEnv, open_env
-from ppo_jax.training.resume import ResumePlan
+from ppo_jax.training.plan import RunPlan
 from ppo_jax.utils import devices
 
 
@@ -181,24 +180,26 @@ def measure(gpu: Gpu, workload: str, kernels: str, overrides: Sequence[str]) -> 
     settings = [f"{key}={json.dumps(value)}" for key, value in dotted(SETTINGS[workload]).items()]
     # The start-up check would run kernels, so the run is built on XLA and given its backends afterwards.
     config = load_config(None, [*settings, "precision=bfloat16", *overrides, "kernels=xla", "devices=1"])
-    env = open_env(EnvSource(), config)
-    if not isinstance(env, JaxTrainingEnv):
+    env = open_env(config.env, ForTraining(config))
+    if not isinstance(env, JaxEnv):
         raise UsageError(f"{config.env.id} steps on the host, so no one program trains it. Name a JAX env.")
     with _as_on_a_gpu():
-        unroll = devices.unroll(config, env.step_operations)
-    setup = build_training(env, ResumePlan(config.model_copy(update={"unroll": unroll})))
+        unroll = devices.unroll(config, env.info.step_operations)
+    setup = build_training(env, RunPlan(config.model_copy(update={"unroll": unroll})))
     learners, forms = {}, set()
     for name, learner in setup.ppo.learners.items():
         policy = learner.policy
-        backend, form = XlaBackend(policy), "xla"
+        backend, form = Backend(policy), "xla"
         if kernels == "fused":
-            tuning = Tuning.of(describe(policy), gpu.capability)
+            tuning = Tuning.of(FusedBackend(policy).mlp, gpu.capability)
             backend, form = FusedBackend(policy, tuning), "streamed" if tuning.streamed else "resident"
         learners[name] = dataclasses.replace(learner, backend=backend)
         forms.add(form)
     ppo = dataclasses.replace(setup.ppo, learners=learners)
-    state = jax.eval_shape(functools.partial(ppo.init_with_envs, env.vector), np.uint32(0), setup.traced)
-    advance = functools.partial(ppo.advance, env.vector)
+    state = jax.eval_shape(
+        functools.partial(ppo.init_with_envs, env.for_training), np.uint32(0), setup.traced
+    )
+    advance = functools.partial(ppo.advance, env.for_training)
     with _as_on_a_gpu():
         return "+".join(sorted(forms)), compile_for(gpu, advance, state, setup.traced, np.int32(1))
 

@@ -57,7 +57,9 @@ def ppo_jax(env_id: str) -> Figures:
     import ppo_jax as pj
     from ppo_jax.importers.rl_zoo import convert
 
-    config = pj.Config(**convert.convert(env_id, ZOO[env_id]).settings | {"eval": {"enabled": False}})
+    settings = convert.convert(env_id, ZOO[env_id]).settings
+    settings["env"]["id"] = f"gymnasium:{env_id}"  # also where there is a JAX version
+    config = pj.Config(**settings, eval={"enabled": False})
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         pj.Trainer(None, config, folder).run()
         figures = json.loads(Path(folder, "run.json").read_bytes())["last_start"]

@@ -26,7 +26,7 @@ import numpy as np
 from bench import children, s3_server
 from ppo_jax.errors import UsageError
 from ppo_jax.export.runtime import OnnxPolicy
-from ppo_jax.run import checkpoints
+from ppo_jax.run import checkpoints, index
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.logs import EVALUATIONS, METRICS, read_rows
 
@@ -155,7 +155,7 @@ def experiment(
     blows, seconds, wipes, cut_evaluations = [chance.choice(BLOWS) for _ in range(kills)], [], 0, 0
     for blow in blows:
         seconds.append(_strike(killed, words, blow, chance, start_seconds))
-        cut_evaluations += any(c.evaluation_is_due for c in RunDirectory(killed, {}).checkpoints())
+        cut_evaluations += any(c.record.evaluation_due for c in index.intact(killed / "checkpoints"))
         if mirror and chance.random() < 0.4:
             shutil.rmtree(killed, ignore_errors=True)
             wipes += 1
@@ -170,7 +170,7 @@ def experiment(
         "signals": collections.Counter("+".join(blow) for blow in blows),
         "wipes": wipes,
         "stops_with_an_evaluation_due": cut_evaluations,
-        "restarts": len(RunDirectory.open(killed).record["restarts"]),
+        "restarts": len(RunDirectory.open(killed).record.restarts),
         "steps": last,
         "longest_exit_seconds": round(max(seconds), 2),
         "models_checked": len(inspector.seen),

@@ -81,7 +81,7 @@ def ppo_jax(case: Case, seconds: float, kernels: str = "native") -> Figures:
             updates.append(time.perf_counter() - began)
             return results
 
-        return timed if check_memory and setup.env.splitter.on_host else program
+        return timed if check_memory and not setup.env.info.traceable else program
 
     config = pj.Config(**case.work.settings()) if case.work else pj.load_config(case.words[0], case.words[1:])
     config = benchmark.changed(config, kernels=kernels, logging={"every_iterations": 1})

@@ -34,27 +34,25 @@ def saving_seconds(work: Workload) -> float:
     """The processor time, on all threads, of one save with its export and pruning, while nothing trains."""
     import ppo_jax as pj
     from ppo_jax.cli import benchmark
-    from ppo_jax.training import runner
-    from ppo_jax.training.loop import RunController
-    from ppo_jax.training.programs.base import TrainProgram
+    from ppo_jax.training.loop import DispatchQueue
 
     spent: list[float] = []
+    finish = DispatchQueue.finish
 
-    def only_save(program: TrainProgram, runs: dict[int, RunController], on_done: Any) -> None:
-        run = runs[0]
-        run._scheduler.end = 1
-        train_loop(program, runs, lambda index: None)
-        last, outputs = run._unsaved, run._outputs
-        assert last and last.outcome
-        for step in range(8):
-            while outputs.writer.unfinished() or outputs.export_thread.unfinished():
+    def only_save(queue: DispatchQueue, latest: Any) -> None:
+        finish(queue, latest)
+        assert queue._unsaved
+        outcome, writers = queue._unsaved[0], queue._writers
+        for step in range(outcome.step + 1, outcome.step + 9):
+            while writers.checkpoints.unfinished() or writers.exports.unfinished():
                 time.sleep(0.01)
             spent.append(time.process_time())
-            outcome = last.outcome | {"step": last.outcome["step"] + step + 1}
-            run._save(outcome, program.snapshot()[0], only_if_best=False)
+            queue._save(outcome._replace(step=step), latest.snapshots.__wrapped__()[0], only_if_best=False)
 
-    train_loop = runner.train_loop
-    with mock.patch.object(runner, "train_loop", only_save):
+    with (
+        mock.patch.object(DispatchQueue, "iterations_wanted", side_effect=[1, 0]),
+        mock.patch.object(DispatchQueue, "finish", only_save),
+    ):
         benchmark.time_training(pj.Config(**work.settings(), checkpoint={"keep_last": 1}), 1)
     return (spent[-1] - spent[0]) / (len(spent) - 1)
 

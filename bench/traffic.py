@@ -48,15 +48,14 @@ def compiled_text(name: str) -> str:
     jax.config.update("jax_num_cpu_devices", DEVICES)
 
     import ppo_jax as pj
-    from ppo_jax.envs.source import EnvSource
+    from ppo_jax.envs.opener import ForTraining, open_env
     from ppo_jax.training.build import build_training, make_program
-    from ppo_jax.training.envs import open_env
+    from ppo_jax.training.plan import RunPlan
     from ppo_jax.training.programs.jax_env import JaxEnvProgram
-    from ppo_jax.training.resume import ResumePlan
 
     work = replace(WORKLOADS[name], envs=DEVICES * WORKLOADS[name].envs)
     config = pj.Config(**work.settings(), total_steps=100 * work.batch, eval={"enabled": False})
-    program = make_program(build_training(open_env(EnvSource(), config), ResumePlan(config)))
+    program = make_program(build_training(open_env(config.env, ForTraining(config)), RunPlan(config)))
     assert isinstance(program, JaxEnvProgram)
     program.compile_jobs(needs_init=False)
     return program.lowered["advance"].compile().as_text()

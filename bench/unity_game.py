@@ -116,6 +116,7 @@ class Game:
             )
             for i in range(count)
         ]
+        self.decisions = 0
         self.ticks, self.next_id, self.side_channels = 0, count + 1, b""
         self.entries: dict[str, list[bytes]] = {}
         self.asking: dict[str, list[Agent]] = {}
@@ -179,6 +180,9 @@ class Game:
         if self.ticks == self.options.late:
             self.agents.append(late := Agent(10**6, "Late Comer", 0, 2, age=-1))
             self.begin(late, pause=1)
+        for _ in range(min(4, self.options.grow_to - len(self.agents))):
+            self.agents.append(newcomer := Agent(2 * 10**6 + len(self.agents), "Seeker", 0, 3))
+            self.begin(newcomer, pause=1)
         # The usual fault: a speed that is applied once a frame, and so follows the time scale.
         speed = 0.1 * (self.time_scale / 20 if self.options.frame_dependent else 1)
         for agent in self.agents:
@@ -201,6 +205,7 @@ class Game:
         for agent, (move, choice) in zip(self.asking.pop(key), actions, strict=True):
             assert -1 <= move <= 1 and choice in range(KEYS) and choice != agent.forbidden, (move, choice)
             agent.move, agent.key = move, choice
+        self.decisions += len(actions)
 
     def apply_side_channels(self, data: bytes) -> Iterator[dict[str, Any]]:
         """Applies the settings and the parameters that the trainer sent, and yields each."""
@@ -294,6 +299,8 @@ def train(game: Game, options: argparse.Namespace) -> None:
         game.run_until_asked()
         request, exchanges = ok + field(2, step_message(game, described)), exchanges + 1
         reply = call(with_fault(options.fault, request) if exchanges == options.fault_at else request)
+    if options.count:
+        Path(options.count).write_text(str(game.decisions))
 
 
 def infer(game: Game, options: argparse.Namespace) -> None:
@@ -339,6 +346,8 @@ def parser() -> argparse.ArgumentParser:
         "--camera", action="store_true", help="show the cue in a PNG, and not in a buffer sensor"
     )
     flags.add_argument("--teams", action="store_true", help="pairs of agents race, for a group reward")
+    flags.add_argument("--grow-to", type=int, default=0, help="more agents join until there are so many")
+    flags.add_argument("--count", help="a file that gets the number of decisions since the last reset")
     flags.add_argument("--late", type=int, help="the tick at which a second behavior appears")
     flags.add_argument(
         "--frame-dependent", action="store_true", help="walk more slowly at a lower time scale"

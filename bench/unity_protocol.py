@@ -27,16 +27,16 @@ ARGUMENTS = ["--agents", str(AGENTS), "--together", "--padding", "48"]
 
 def seconds_per_exchange(build: Path) -> float:
     from ppo_jax.config.schema import EnvConfig
-    from ppo_jax.envs.batched.unity.env import UnityEnv
+    from ppo_jax.envs.opener import ForPlaying, open_env
 
     settings = EnvConfig(id=f"unity:{build}", kwargs={"arguments": list(ARGUMENTS)})
-    with contextlib.closing(UnityEnv(str(build), "unity:Seek", settings, seed=0)) as env:
-        exchange, began = env.reset(), time.process_time()
+    with contextlib.closing(open_env(settings, ForPlaying())) as env:
+        agents, began = env.buffers["Seeker"], time.process_time()
         for _ in range(EXCHANGES):
-            decisions = exchange.decisions["Seeker"]
-            assert decisions.mask is not None and len(decisions.slots) == AGENTS
-            moves, keys = np.sign(decisions.obs["obs.1"][:, :1]), decisions.mask.argmax(1)[:, None]
-            exchange = env.step({"Seeker": {"action.continuous": moves, "action.discrete": keys}})
+            assert agents.mask is not None and agents.decides.sum() == AGENTS
+            agents.actions["action.continuous"][:] = np.sign(agents.obs["obs.1"][:, :1])
+            agents.actions["action.discrete"][:] = agents.mask.argmax(1)[:, None]
+            env.step()
         return (time.process_time() - began) / EXCHANGES
 
 

@@ -1,4 +1,4 @@
-"""This module is the `ppo-jax` command, which runs the subcommand that its first argument names."""
+"""The `ppo-jax` command, which runs the subcommand that its first argument names."""
 
 import importlib
 import sys

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from ppo_jax.cli import common
+from ppo_jax.cli import common, training
 from ppo_jax.errors import UsageError
 
 
@@ -21,6 +21,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--envs", metavar="N,N,...", type=_counts, help="default: powers of 4, until the speed stops rising")
     add("--seconds", type=float, default=3.0, metavar="S", help="of training at each count (default: 3)")
     add("--json", action="store_true", help="print one JSON object")
+    parser.set_defaults(run_dir=None)
     return parser
 
 
@@ -46,13 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not 0 < args.seconds <= 3600:
         raise UsageError(f"--seconds is {args.seconds:g}. Give a number above 0, up to 3600.")
 
-    from ppo_jax.config.load import load_config
-    from ppo_jax.envs.ids import refuse_unknown_name
-
-    source, overrides = common.config_and_overrides(args.settings)
-    config = load_config(source, overrides)
-    config = config if source or config.env.id else load_config("cartpole", overrides)
-    refuse_unknown_name(config.env.id)
+    config = training.config(args)
 
     from ppo_jax.cli import benchmark
     from ppo_jax.utils import devices

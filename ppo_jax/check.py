@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ppo_jax.cli import common
-from ppo_jax.errors import UsageError
+from ppo_jax.errors import TrainingError, UsageError
 
 if TYPE_CHECKING:
-    from ppo_jax.config.schema import Config, EnvConfig
+    from ppo_jax.config.schema import Config
     from ppo_jax.envs.checker import EnvFinding
 
 MAX_STEPS = 10_000
@@ -40,48 +40,39 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _check_env(settings: "EnvConfig", steps: int, seed: int) -> "list[EnvFinding]":
-    """Builds the env, and runs the checker for its kind: JAX or host."""
-    from ppo_jax.envs import checker, registry
-    from ppo_jax.envs.base import Env
-    from ppo_jax.envs.batched.vector import NotSingle
-    from ppo_jax.envs.checker import host as host_checker
-    from ppo_jax.envs.params import resolve_params
+def _find_mistakes(config: "Config", steps: int, is_config_file: bool) -> "list[EnvFinding]":
+    """Returns the env's mistakes, or else what `train` would refuse or warn of.
 
-    try:
-        env = registry.make_env(settings)
-    except NotSingle:
-        return host_checker.check_batched(settings, steps, seed)
-    except checker.EnvCheckError as error:  # building a multi-agent env already traces it
-        return [checker.EnvFinding("error", problem) for problem in error.problems]
-    if not isinstance(env, Env):
-        env.close()
-        return host_checker.check(settings, steps, seed)
-    params = resolve_params(env, settings.params)
-    return checker.check(env, params, max_episode_steps=settings.max_episode_steps, steps=steps, seed=seed)
-
-
-def _check_training(config: "Config", is_config_file: bool) -> "list[EnvFinding]":
-    """Returns what `train` would refuse or warn of. A mistake in a config file is raised, as bad input."""
-    from ppo_jax.envs.checker import EnvFinding
-    from ppo_jax.envs.source import EnvSource
+    A mistake in a config file is raised, as bad input.
+    """
+    from ppo_jax.envs.checker import EnvCheckError, EnvFinding, check_opened
+    from ppo_jax.envs.host.checks import EnvMistake
+    from ppo_jax.envs.opener import ForTraining, open_env
     from ppo_jax.training import env_advice
     from ppo_jax.training.build import check_training
-    from ppo_jax.training.envs import open_env
     from ppo_jax.utils.console import muted
 
-    source, warnings = EnvSource(), list[str]()
+    purpose, findings, warnings = ForTraining(config), list[EnvFinding](), list[str]()
+    in_this_process = config.env.model_copy(update={"workers": 0})
     try:
-        with muted(warnings.append), contextlib.closing(open_env(source, config)) as env:
-            check_training(env, config)
-    except UsageError as error:
-        if is_config_file:
-            raise
-        return [EnvFinding("error", str(error))]
-    warnings += env_advice.warnings(
-        env, config, None if "env_batched" in env.metadata else source.identity(config)
-    )
-    return [EnvFinding("warning", text) for text in warnings]
+        with muted(warnings.append), contextlib.closing(open_env(in_this_process, purpose)) as env:
+            warnings += env.info.warnings
+            findings = check_opened(env, steps, config.seed)
+            if not any(finding.severity == "error" for finding in findings):
+                try:
+                    check_training(env.info, config)
+                except UsageError as error:
+                    if is_config_file:
+                        raise
+                    return [*findings, EnvFinding("error", str(error))]
+                warnings += env_advice.warnings(
+                    env.info, config, purpose.source.identity(config, env.info.metadata)
+                )
+    except EnvCheckError as error:
+        findings = [EnvFinding("error", problem) for problem in error.problems]
+    except (EnvMistake, TrainingError) as error:
+        findings = [EnvFinding("error", str(error))]
+    return findings + [EnvFinding("warning", text) for text in dict.fromkeys(warnings)]
 
 
 @common.command
@@ -93,27 +84,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Imported late, so that --help does not wait for jax.
     from ppo_jax.config.load import load_config
     from ppo_jax.envs import registry
+    from ppo_jax.inference.env_config import without_normalizers
     from ppo_jax.run.changes import with_settings
-    from ppo_jax.training import env_advice
 
     args.env = args.env.removeprefix("env.id=")  # the form that `train` takes
     is_config = args.env.lower().endswith((".yaml", ".yml"))
     config = load_config(args.env if is_config else None, args.overrides)
-    config, notes = env_advice.without_normalizers(
+    config, notes = without_normalizers(
         config if is_config else with_settings(config, {"env": {"id": args.env}})
     )
-    settings = config.env
     for note in notes:
         print(note)
-    findings = _check_env(settings, args.steps, config.seed)
-    if not any(finding.severity == "error" for finding in findings):
-        findings += _check_training(config, is_config)
+    findings = _find_mistakes(config, args.steps, is_config)
     for finding in findings:
         print(finding)
     errors = sum(finding.severity == "error" for finding in findings)
     counts = {"error": errors, "warning": len(findings) - errors}
     summary = ", ".join(f"{count} {word}{'s' * (count > 1)}" for word, count in counts.items() if count)
-    print(f"{registry.env_name(str(settings.id))}: {summary or 'no problems found'}.")
+    print(f"{registry.env_name(str(config.env.id))}: {summary or 'no problems found'}.")
     return 1 if errors else 0
 
 

@@ -1,17 +1,17 @@
-"""This module defines the errors that users see, and suggests fixes for mistyped names."""
+"""Defines the errors that users see, and suggests fixes for mistyped names."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class UsageError(ValueError):
-    """A UsageError reports bad input. Its message names the cause and the fix. Commands exit with 2."""
+    """Reports bad input. Its message names the cause and the fix. Commands exit with 2."""
 
     already_told = False  # whether another process of the same run has printed it
 
 
 class TrainingError(RuntimeError):
-    """A TrainingError reports a run that failed. What it had saved is intact. Commands exit with 1."""
+    """Reports a run that failed. What it had saved is intact. Commands exit with 1."""
 
     already_told = False
 

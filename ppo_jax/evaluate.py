@@ -1,20 +1,14 @@
 """`python -m ppo_jax.evaluate` scores the ONNX model of a run, or a model file."""
 
 import argparse
-import contextlib
 import json
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ppo_jax.cli import common
 from ppo_jax.errors import UsageError
-
-if TYPE_CHECKING:
-    from ppo_jax.config.schema import EnvConfig
-    from ppo_jax.export.runtime import OnnxPolicy
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -79,131 +73,44 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _evaluate(args: argparse.Namespace) -> int:
-    from ppo_jax.inference.load import default_policy
+    from ppo_jax.inference.load import default_policy, run_at
+
+    policy = default_policy(args.source, args.step, args.behavior)  # before jax, so that it fails quickly
+
+    from ppo_jax.envs.simulators import at_time_scale
+    from ppo_jax.inference import env_config, video
+    from ppo_jax.inference.evaluation import Evaluation
+    from ppo_jax.utils import devices
     from ppo_jax.utils.console import info
     from ppo_jax.utils.json import json_safe
 
-    policy = default_policy(args.source, args.step, args.behavior)
-
-    from ppo_jax.envs.batched.vector import NotSingle
-    from ppo_jax.inference import batched, video
-    from ppo_jax.inference.env_config import env_settings
-    from ppo_jax.utils import devices
-
     devices.use_cpu()
+    run = run_at(args.source)
     if args.video:
         video.check_name(args.video)
-    if args.side_by_side and not (args.video and os.path.isdir(os.path.expanduser(args.source))):
+    if args.side_by_side and not (args.video and run):
         raise UsageError(
             "--side-by-side records three models of a run. Give a run's directory, and --video FILE."
         )
-    settings = env_settings(
-        args.source, policy, args.env, [x for x in args.overrides if not x.startswith("eval.params")]
+    of_env = [word for word in args.overrides if not word.startswith("eval.params")]
+    settings = env_config.in_real_time(env_config.env_settings(args.source, policy, args.env, of_env), of_env)
+    if args.time_scale is not None:
+        settings = at_time_scale(settings, args.time_scale)
+    eval_params = env_config.eval_params(run.config().eval if run else None, args.env, args.overrides)
+    evaluation = Evaluation(
+        args.source, policy, settings, args.episodes, args.seed, args.sample, args.against, eval_params
     )
-    is_overridden = any(word.startswith("env.kwargs.time_scale=") for word in args.overrides)
-    if args.time_scale is not None or (batched.has_time_scale(settings) and not is_overridden):
-        settings = batched.at_time_scale(settings, 1.0 if args.time_scale is None else args.time_scale)
-    try:
-        figures = _play_episode_env(args, policy, settings)
-    except NotSingle:
-        figures = _play_batched_env(args, policy, settings)
-    report = {"step": policy.step, **figures}
+    extras: dict[str, Any] = {"eval_params": eval_params} if eval_params else {}
+    if args.compare:
+        from ppo_jax.inference.compare import compare
+
+        extras["compare"] = compare(args.source, policy, evaluation.open, args.episodes)
+    if args.video:
+        evaluation.record(args.video.expanduser(), args.side_by_side)
+        extras["video"] = str(args.video)
+    report = {"step": policy.step, **evaluation.score(), **extras}
     info(json.dumps(json_safe(report)) if args.json else _as_text(report))
-    return 1 if args.compare and report["compare"]["first_difference"] else 0
-
-
-def _play_batched_env(
-    args: argparse.Namespace, policy: "OnnxPolicy", settings: "EnvConfig"
-) -> dict[str, Any]:
-    import onnxruntime
-
-    from ppo_jax.inference import batched, scores
-    from ppo_jax.inference.load import default_policy
-    from ppo_jax.inference.players import policies_by_behavior
-
-    flags = {"--video": args.video, "--compare": args.compare, "--against": args.against}
-    flags["eval.params"] = any(word.startswith("eval.params") for word in args.overrides)
-    if unusable := [flag for flag, value in flags.items() if value]:
-        raise UsageError(
-            f"{unusable[0]} needs a single env, and this one is batched. Leave it out, or give --env."
-        )
-    seed = 1 if args.seed is None else args.seed
-    onnxruntime.set_seed(seed)  # a model is seeded as it loads
-    step = policy.step if os.path.isdir(os.path.expanduser(args.source)) else None
-    policies = policies_by_behavior(args.source, default_policy(args.source, step, args.behavior))
-    with contextlib.closing(batched.open_batched_env(settings, seed)) as env:
-        player = batched.BatchedPlayer(env, policies, seed)
-        figures = scores.score_batched(player, policy.metadata["behavior"], args.episodes, args.sample)
-    return figures | {"seed": seed} | ({"time_scale": env.time_scale} if env.time_scale else {})
-
-
-def _play_episode_env(
-    args: argparse.Namespace, policy: "OnnxPolicy", settings: "EnvConfig"
-) -> dict[str, Any]:
-    import onnxruntime
-
-    from ppo_jax.inference import scores, video
-    from ppo_jax.inference.actors import Players
-    from ppo_jax.inference.env_config import eval_params
-    from ppo_jax.inference.envs import EpisodeEnv, open_episode_env
-    from ppo_jax.inference.load import default_policy
-    from ppo_jax.inference.players import has_random_player, model_players
-    from ppo_jax.run.directory import RunDirectory
-
-    is_run = os.path.isdir(os.path.expanduser(args.source))
-    in_training = RunDirectory.open(args.source).config().eval if is_run else None
-    sampled = eval_params(in_training, args.env, args.overrides)
-
-    def seed_for(env: EpisodeEnv) -> int:
-        return scores.default_seed(env, args.episodes, in_training) if args.seed is None else args.seed
-
-    def make_players(env: EpisodeEnv) -> Players:
-        """Returns players that draw the same random numbers each time. A model is seeded as it loads."""
-        onnxruntime.set_seed(seed_for(env))
-        step = policy.step if is_run else None
-        model = default_policy(args.source, step, args.behavior) if args.sample else policy
-        return model_players(env, args.source, model, seed_for(env), args.against)
-
-    video_envs = contextlib.ExitStack()
-
-    def open_one_env() -> EpisodeEnv:
-        env = open_episode_env(settings, render=bool(args.video), eval_params=sampled)
-        return video_envs.enter_context(contextlib.closing(env))
-
-    def side_by_side(seed: int) -> list[video.Take]:
-        takes, behavior = [], policy.metadata["behavior"]
-        for stage, step in video.early_middle_best(RunDirectory.open(args.source), behavior).items():
-            env, model = open_one_env(), default_policy(args.source, step, behavior)
-            players = model_players(env, args.source, model, seed, args.against)
-            takes.append(video.Take(env, players, f"{stage}: step {step:,}"))
-        return takes
-
-    extras: dict[str, Any] = {"eval_params": sampled} if sampled else {}
-    max_envs = args.episodes
-    if args.compare or args.video:
-        with video_envs:
-            env = open_one_env()
-            seed, players = seed_for(env), make_players(env)
-            if args.sample or has_random_player(players):
-                max_envs = 1  # side by side, the episodes would get other random actions than here
-            if args.compare:
-                from ppo_jax.inference.compare import checkpoint_of, compare
-
-                checkpoint = checkpoint_of(args.source, policy)
-                extras["compare"] = compare(
-                    env, policy, lambda: make_players(env), checkpoint, args.episodes, seed
-                )
-            if args.video:
-                takes = side_by_side(seed) if args.side_by_side else [video.Take(env, players)]
-                dt = video.seconds_per_step(env, policy)
-                video.record(takes, dt, args.video.expanduser(), seed, args.sample)
-                extras["video"] = str(args.video)
-    with contextlib.closing(open_episode_env(settings, max_envs, eval_params=sampled)) as env:
-        extras["seed"] = seed = seed_for(env)
-        figures = scores.score(env, make_players(env), args.episodes, seed, args.sample)
-    if "wins" in figures:
-        extras["against"] = args.against or "random"
-    return figures | extras
+    return 1 if args.compare and extras["compare"]["first_difference"] else 0
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -96,7 +95,6 @@ def _convert_ml_agents(path: Path, written: dict[str, Any], entry: str | None) -
 def _convert_rl_zoo(path: Path, entries: dict[str, Any], name: str | None) -> Imported:
     """Returns the settings for the entry `name` of a file, and notes on what differs."""
     from ppo_jax.config.foreign import rl_zoo_entries
-    from ppo_jax.importers.rl_zoo import convert
 
     names = list(rl_zoo_entries(entries))
     if not {"n_timesteps", "policy", "total_steps"}.isdisjoint(entries) or not names:
@@ -110,30 +108,9 @@ def _convert_rl_zoo(path: Path, entries: dict[str, Any], name: str | None) -> Im
         hint = f" For an env with no entry of its own, use {' or '.join(shared)}." * bool(shared)
         raise UsageError(f"{path} has no entry {shorten(name)}. {suggest(name, map(shorten, names))}{hint}")
 
-    from ppo_jax.envs.classic import BUILT_IN
+    from ppo_jax.importers.rl_zoo.convert import convert
 
-    return convert.convert(name, entries[name], BUILT_IN, _action_scales)
-
-
-def _action_scales(env_id: str) -> list[float] | None:
-    """Returns half the range of each continuous action, or None if the env cannot be made to find out.
-
-    It makes only Gymnasium's own envs, and with no arguments, so that the file chooses no code to run.
-    """
-    import gymnasium
-
-    from ppo_jax.policy.actions import ActionLayout
-
-    spec = gymnasium.registry.get(env_id.removeprefix("gymnasium:"))
-    if spec is None or not str(spec.entry_point).startswith("gymnasium.envs."):
-        return None
-    try:
-        with warnings.catch_warnings(action="ignore"):  # about newer versions of the env
-            env = gymnasium.make(spec)
-    except (ImportError, gymnasium.error.DependencyNotInstalled):
-        return None
-    env.close()
-    return [float(scale) for scale in ActionLayout(env.action_space).scale]
+    return convert(name, entries[name])
 
 
 def _write(path: Path, text: str) -> None:

@@ -7,7 +7,6 @@ import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from ppo_jax.cli import common
 from ppo_jax.errors import UsageError
@@ -37,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _parse_keys(text: str | None) -> dict[str, Any] | None:
+def _parse_keys(text: str | None) -> dict[str, object] | None:
     from ppo_jax.config.yaml import YamlError, read_yaml
 
     try:
@@ -67,8 +66,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from ppo_jax.demos import files, functions
     from ppo_jax.demos.recorder import DemoRecorder
-    from ppo_jax.inference.env_config import env_settings
-    from ppo_jax.inference.envs import open_episode_env
+    from ppo_jax.envs.opener import ForPlaying, open_env
+    from ppo_jax.inference.env_config import env_settings, in_real_time
     from ppo_jax.inference.episodes import run_episodes
     from ppo_jax.inference.load import load_policy
     from ppo_jax.inference.players import model_players
@@ -80,7 +79,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     policy = load_policy(args.source, args.step, args.behavior) if is_model else None
     settings = env_settings(args.source, policy, args.env, args.overrides)
     by_hand = not is_model and args.source == KEYBOARD
-    with contextlib.closing(open_episode_env(settings, render=by_hand)) as env:
+    settings = in_real_time(settings, args.overrides) if by_hand else settings
+    behavior = policy.metadata["behavior"] if policy else args.behavior
+    with contextlib.closing(
+        open_env(settings, ForPlaying(args.seed, renders=by_hand, behavior=behavior))
+    ) as env:
         if by_hand:
             from ppo_jax.watch import server
             from ppo_jax.watch.recording import RecordingSession
@@ -92,12 +95,12 @@ def main(argv: Sequence[str] | None = None) -> int:
                 session.run(is_serving, args.episodes)
             return 0
         if policy:
-            players = model_players(env, args.source, policy, args.seed)
+            players = model_players(env.info, args.source, policy, args.seed)
         else:
-            behavior = functions.recorded_behavior(env, args.behavior)
-            function = functions.load_function(args.source, env.splitter.specs[behavior].action_space)
-            players = functions.function_players(env, behavior, function, args.seed)
-        recorder = DemoRecorder(env, players.focus)
+            behavior = functions.recorded_behavior(env.info, args.behavior)
+            function = functions.load_function(args.source, env.info.specs[behavior].action_space)
+            players = functions.function_players(env.info, behavior, function, args.seed)
+        recorder = DemoRecorder()
         run_episodes(env, players, args.episodes or 100, args.seed, args.sample, on_step=recorder.add)
     files.write(output, recorder.arrays())
     info(f"Wrote {output}: {recorder.summary()}.")

@@ -1,4 +1,4 @@
-"""This module flattens Gymnasium spaces to dicts of named leaves, and stores spaces as JSON.
+"""Flattens Gymnasium spaces to dicts of named leaves, and stores spaces as JSON.
 
 A leaf is a space that is not a Dict or a Tuple. Inside the library an observation is `{"obs": array}` or
 `{"obs.<key or index>": array, ...}`, and an action likewise. These are also the names in the ONNX model.
@@ -17,12 +17,14 @@ from ppo_jax.errors import UsageError
 
 Leaf = Box | Discrete | MultiDiscrete | MultiBinary
 
+Arrays = dict[str, np.ndarray]  # by name, such as the leaves of a space
+
 AGENT = "agent"  # the one behavior of a single-agent env
 
 
 @dataclass(frozen=True)
 class BehaviorSpec:
-    """A BehaviorSpec holds all that a policy needs to know about the agents that it controls."""
+    """Holds all that a policy needs to know about the agents that it controls."""
 
     observation_space: Space
     action_space: Space

@@ -30,18 +30,21 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _resolved_settings(config: "Config", args: argparse.Namespace) -> str:
-    """Returns the settings that the command would train with, as YAML. It builds the env, for its sizes."""
+    """Returns the settings that the command would train with, as YAML. It builds any env but a game."""
     from ppo_jax.config.load import dump_config
-    from ppo_jax.training.build import checked_config
+    from ppo_jax.training.builder import open_run_env
     from ppo_jax.training.env_changes import locate
-    from ppo_jax.training.envs import open_env
+    from ppo_jax.training.env_settings import checked_config
+    from ppo_jax.training.plan import make_plan
     from ppo_jax.training.request import RunRequest
-    from ppo_jax.training.resume import make_plan
+    from ppo_jax.utils.console import warn
 
     request = RunRequest.of(None, config, args.run_dir, args.init_from, args.resume_from, args.allow_changes)
     plan = make_plan(locate(request))
-    with contextlib.closing(open_env(request.env, plan.config, plan.start)) as env:
-        return dump_config(checked_config(env, plan.config))
+    with contextlib.closing(open_run_env(request.env, plan, launches=False)) as env:
+        if not env.info.behaviors:
+            warn("The game was not launched, so the sizes that depend on its agents are still null.")
+        return dump_config(checked_config(env.info, plan.config))
 
 
 @common.command

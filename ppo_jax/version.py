@@ -1,3 +1,3 @@
-"""This module holds the version of the package."""
+"""Holds the version of the package."""
 
 __version__ = "0.2.0"

@@ -10,7 +10,7 @@ from hypothesis import settings
 import ppo_jax.train
 from bench import unity_game
 from tests import processes
-from tests.training import small
+from tests.training import fake, small
 
 # The tests compile hundreds of small programs and hardly run them. Unoptimized, that takes half the time.
 QUICK = "--xla_backend_optimization_level=0"
@@ -90,10 +90,10 @@ def cartpole_copy(cartpole_run, tmp_path):
     return shutil.copytree(cartpole_run, tmp_path / "cartpole")
 
 
-def made_once(folder, **options):
+def made_once(folder, trainer=small, **options):
     with filelock.FileLock(f"{folder}.lock"):
         if not folder.exists():
-            small.train(folder, **options)
+            trainer.train(folder, **options)
     return folder
 
 
@@ -110,6 +110,28 @@ def halfway(shared_folder):
 @pytest.fixture
 def run(halfway, tmp_path):
     """Stopped at iteration 13 of 24, and then moved."""
+    return shutil.copytree(halfway, tmp_path / "d\u00e9j\u00e0 vu [1]")
+
+
+def vector_run(folder, env_id):
+    env = {"id": env_id, "num_envs": 4, "max_episode_steps": None}
+    return made_once(folder, settings={"env": env, "total_steps": 2048, "export": {"history": 6}})
+
+
+@pytest.fixture(scope="session")
+def walk_run(shared_folder):
+    return vector_run(shared_folder / "walks", "tests/inference/walks.py:walks")
+
+
+@pytest.fixture(scope="session")
+def fake_unbroken(shared_folder):
+    return made_once(shared_folder / "fake-unbroken", fake)
+
+
+@pytest.fixture
+def fake_run(shared_folder, tmp_path):
+    """Like `run`, from the fake program."""
+    halfway = made_once(shared_folder / "fake-halfway", fake, stop_at_step=13 * small.BATCH)
     return shutil.copytree(halfway, tmp_path / "d\u00e9j\u00e0 vu [1]")
 
 

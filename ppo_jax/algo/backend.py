@@ -17,6 +17,7 @@ from ppo_jax.policy.distributions import Action, Noise
 from ppo_jax.policy.networks import Outputs
 from ppo_jax.policy.policy import Params, Policy, Weights
 from ppo_jax.policy.preprocessing import Features
+from ppo_jax.utils.convolutions import with_channels_last
 
 
 class Sampled(NamedTuple):
@@ -28,10 +29,10 @@ class Sampled(NamedTuple):
 
 
 class Backend:
-    """Computes one policy's actions, values and updates, here in plain JAX.
+    """Computes one policy's actions, values and updates, here with XLA and autodiff, on any device.
 
     The classes in `backends/` replace some of these methods with kernels, which must give the same answers
-    from the same parameters, up to rounding.
+    from the same parameters, up to rounding. At start-up they are checked against this class.
 
     Attributes:
         name: As in the setting `kernels`.
@@ -40,7 +41,7 @@ class Backend:
         outside_xla: Whether the networks run outside XLA's generated code, which then matters little.
     """
 
-    name: str
+    name = "xla"
     build: str | None = None
     outside_xla = False
 
@@ -58,7 +59,7 @@ class Backend:
 
     def act(self, acting_weights: Any, observation: Observation, memory: jax.Array, noise: Noise) -> Sampled:
         """Draws an action for each agent from its raw observation."""
-        inference = self.policy.infer(acting_weights, observation.obs, observation.mask, memory, self.forward)
+        inference = self.policy.infer(acting_weights, observation.obs, observation.mask, memory)
         action = inference.distribution.sample(noise)
         return Sampled(action, inference.distribution.log_prob(action), inference.memory)
 
@@ -70,9 +71,14 @@ class Backend:
         """Undoes `pack_step`, once the steps are stacked."""
         return packed
 
+    def head(self, params: Params, features: Features, memory: jax.Array) -> jax.Array:
+        """Returns the actor's outputs for one step of a batch, as `act` computes them."""
+        return self.policy.forward(params, features, memory).head
+
     def forward(self, params: Params, features: Features, memory: jax.Array) -> Outputs:
-        """Runs the networks for one step of a batch, as `act` does."""
-        return self.policy.forward(params, features, memory)
+        """Runs the networks with this `head`. XLA drops its own, unless the caller reads other outputs."""
+        outputs = self.policy.forward(params, features, memory)
+        return outputs._replace(head=self.head(params, features, memory))
 
     def values(
         self,
@@ -99,7 +105,9 @@ class Backend:
 
     def grad_fn(self, batch: TrainBatch, hp: Hyperparams) -> GradFn:
         """Returns the gradient of PPO's loss on a minibatch of the tiled `batch`, as a function."""
-        return losses.grad_fn(self.policy, batch, hp)
+        grad = losses.grad_fn(self.policy, batch, hp)
+        may_convolve_on_cpu = batch.features.separate and jax.default_backend() == "cpu"
+        return with_channels_last(grad) if may_convolve_on_cpu else grad
 
     def run_epochs(
         self,

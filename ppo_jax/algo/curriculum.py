@@ -1,4 +1,4 @@
-"""This module decides when a curriculum moves to its next lesson. `envs/curriculum.py` draws the params."""
+"""Decides when a curriculum moves to its next lesson. `envs/curriculum.py` draws the params."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,14 +14,14 @@ from ppo_jax.algo.state import EpisodeState, TrainState
 from ppo_jax.algo.trajectory import Rollout, Trajectory
 from ppo_jax.config.curriculum import PROGRESS, check_lessons
 from ppo_jax.config.schema import Config
-from ppo_jax.envs.behaviors import BehaviorSplitter
 from ppo_jax.envs.curriculum import LESSON
+from ppo_jax.envs.info import EnvInfo
 from ppo_jax.envs.metrics import PREFIX, SUCCESS, Reductions
 from ppo_jax.utils.collectives import FIRST_AXIS, REPLICATED, Collectives
 
 
 class CurriculumState(NamedTuple):
-    """A CurriculumState is the current lesson, and the episodes that count towards its end."""
+    """The current lesson, and the episodes that count towards its end."""
 
     lesson: jax.Array  # int32
     # By measured behavior, bool [agents]: whether the episode of the agent's env began in this lesson.
@@ -30,7 +30,7 @@ class CurriculumState(NamedTuple):
 
 
 class LessonRule(NamedTuple):
-    """A LessonRule ends a lesson once `sign` times its measure reaches `sign` times the threshold."""
+    """Ends a lesson once `sign` times its measure reaches `sign` times the threshold."""
 
     behavior: str | None  # None to measure the run's progress
     measure: str  # its key in the logs
@@ -41,7 +41,7 @@ class LessonRule(NamedTuple):
 
 @dataclass(frozen=True)
 class Curriculum(IterationHook):
-    """A Curriculum tells the envs which lesson to play, and checks the lesson's rule after each rollout."""
+    """Tells the envs which lesson to play, and checks the lesson's rule after each rollout."""
 
     name = "curriculum"
     metric_names = ("lesson",)
@@ -51,12 +51,10 @@ class Curriculum(IterationHook):
     reductions: Mapping[str, Reductions]  # by behavior, of the env's metrics in `EpisodeState`
 
     @classmethod
-    def from_config(
-        cls, config: Config, splitter: BehaviorSplitter, collectives: Collectives
-    ) -> "Curriculum":
+    def from_config(cls, config: Config, env: EnvInfo, collectives: Collectives) -> "Curriculum":
         """Reads the `curriculum` section of a resolved config, and checks it against the env."""
-        measures = {name: metrics.sum_names(names) for name, names in splitter.metric_names.items()}
-        if splitter.on_host:  # whose metrics are not known until they appear
+        measures = {name: metrics.sum_names(names) for name, names in env.traced_metrics.items()}
+        if not env.traceable:  # whose metrics are not known until they appear
             wanted = [lesson.until.measure for lesson in config.curriculum if lesson.until]
             possible = [PREFIX + name for name in (SUCCESS, *config.env.metrics)]
             possible += [measure for measure in wanted if measure.startswith(PREFIX)]
@@ -71,9 +69,9 @@ class Curriculum(IterationHook):
                 continue
             name = until.behavior or next(iter(measures))
             # Short episodes end first, so a few would be no fair sample of what all the envs are playing.
-            episodes = until.min_episodes or max(100, 2 * config.env.num_envs * splitter.agents[name])
+            episodes = until.min_episodes or max(100, 2 * config.env.num_envs * env.agents[name])
             rules.append(LessonRule(name, until.measure, sign, threshold, min(episodes, 2**24)))
-        return cls(rules, collectives, splitter.metric_names)
+        return cls(rules, collectives, env.traced_metrics)
 
     def init(self, state: TrainState) -> CurriculumState:
         measured = {rule.behavior for rule in self.rules if rule.behavior}
@@ -99,10 +97,12 @@ class Curriculum(IterationHook):
             return hook_state, stats
         began_in_lesson, totals = {}, {}
         for name, began_before in hook_state.began_in_lesson.items():
-            trajectory = rollouts[name].trajectory
+            if episodes := rollouts[name].episodes:
+                began_in_lesson[name], totals[name] = began_before, episodes.in_lesson
+                continue
+            trajectory = rollouts[name].as_scored()
             env_done = trajectory.ended if trajectory.env_done is None else trajectory.env_done
             counted = began_before | (env_done.cumsum(0) > env_done)  # a restart came before this step
-            counted = trajectory.episodes.began_in_lesson if trajectory.episodes else counted
             began_in_lesson[name] = began_before | env_done.any(0)
             totals[name] = self._totals(state.episodes[name], trajectory, counted, self.reductions[name])
 

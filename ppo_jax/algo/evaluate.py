@@ -1,9 +1,9 @@
-"""This module holds the compiled evaluator, which scores a policy on whole episodes of a JAX env.
+"""Scores a policy on whole episodes of a JAX env, inside a compiled program.
 
 Everything else that plays episodes uses `inference.episodes`. Both follow `envs.episode_rules`.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,50 +12,16 @@ import numpy as np
 
 from ppo_jax.algo.trajectory import where_rows
 from ppo_jax.envs import episode_rules
+from ppo_jax.envs.batch import EnvBatch, EnvParams, EnvState
 from ppo_jax.envs.behaviors import Observation, Transition
-from ppo_jax.envs.metrics import PREFIX, Reductions, accumulate, metrics_by_name, reduced
-from ppo_jax.envs.vector import EnvParams, EnvState, VectorEnv
+from ppo_jax.envs.host.episodes import EpisodeStats
+from ppo_jax.envs.metrics import Reductions, accumulate, reduced
 from ppo_jax.policy.distributions import Action, Distribution, Noise
 from ppo_jax.policy.policy import Policy, Weights
 
 
-class EpisodeStats(NamedTuple):
-    """EpisodeStats holds one behavior's figures for each episode, `[episodes]`.
-
-    With several agents in an env, each figure is the mean over them.
-    """
-
-    returns: Any
-    lengths: Any
-    metrics: Mapping[str, Any]  # what the env reports, reduced; a host env's skip episodes without a value
-
-    @classmethod
-    def from_episodes(
-        cls, episodes: Collection[tuple[float, int, dict[str, float]]], declared: Reductions
-    ) -> "EpisodeStats":
-        """Returns the figures of a batched env's episodes, each given as its return, length and metrics."""
-        returns, lengths, metrics = zip(*episodes, strict=True) if episodes else ((), (), ())
-        return cls(np.array(returns), np.array(lengths), metrics_by_name(metrics, declared))
-
-    def summary(self) -> dict[str, float]:
-        """Returns the means over the episodes, by their keys in the logs."""
-        returns = np.asarray(self.returns, np.float64)
-
-        def mean(values: Any) -> float:  # no episode of a batched env may have ended yet
-            array = np.asarray(values)
-            return float(array.mean()) if array.size else np.nan
-
-        return {
-            "episode_return": mean(returns),
-            "episode_return_std": float(returns.std()) if len(returns) else np.nan,
-            "episode_length": mean(self.lengths),
-            "episodes": len(returns),
-            **{PREFIX + name: mean(values) for name, values in self.metrics.items()},
-        }
-
-
 def step_stats(transition: Transition, num_envs: int, scored: Any = None) -> EpisodeStats:
-    """Returns what a step adds to each env's episode, `[envs]`. It takes numpy's arrays and jax's.
+    """Returns what a step adds to each env's episode, `[envs]`.
 
     Args:
         scored: If an opponent plays half of the agents, the other half: bool `[agents]`.
@@ -68,9 +34,9 @@ def step_stats(transition: Transition, num_envs: int, scored: Any = None) -> Epi
 
 
 class AgentMetrics(NamedTuple):
-    """AgentMetrics follow the metrics that are not sums, for each agent of a behavior, `[agents]`.
+    """Follows the metrics that are not sums, for each agent of a behavior, `[agents]`.
 
-    Sums are left to `step_stats`. The methods take numpy's arrays or jax's, and `xp` is that module.
+    Sums are left to `step_stats`.
     """
 
     totals: dict[str, Any]  # as `accumulate` keeps them
@@ -80,35 +46,35 @@ class AgentMetrics(NamedTuple):
     def empty(cls, reductions: Reductions, zeros: Any) -> "AgentMetrics":
         return cls({name: zeros for name, reduction in reductions.items() if reduction != "sum"}, zeros)
 
-    def after(self, transition: Transition, playing: Any, reductions: Reductions, xp: Any) -> "AgentMetrics":
+    def after(self, transition: Transition, playing: Any, reductions: Reductions) -> "AgentMetrics":
         """Adds a step of the envs where `playing`."""
         if not self.totals:
             return self
         acted = playing.repeat(len(self.steps) // len(playing))
         acted = acted if transition.acted is None else acted & transition.acted
         totals = {
-            name: xp.where(
+            name: jnp.where(
                 acted,
-                accumulate(reductions[name], total, transition.metrics[name], self.steps == 0, xp),
+                accumulate(reductions[name], total, transition.metrics[name], self.steps == 0, jnp),
                 total,
             )
             for name, total in self.totals.items()
         }
         return AgentMetrics(totals, self.steps + acted)
 
-    def by_env(self, num_envs: int, scored: Any, reductions: Reductions, xp: Any) -> dict[str, Any]:
+    def by_env(self, num_envs: int, scored: Any, reductions: Reductions) -> dict[str, Any]:
         """Returns each metric's mean over the agents that have acted, `[envs]`. See `step_stats`."""
         means = {}
         for name, total in self.totals.items():
             counts = self.steps > 0 if scored is None else (self.steps > 0) & scored
-            values = xp.where(counts, reduced(reductions[name], total, self.steps, xp), 0.0)
+            values = jnp.where(counts, reduced(reductions[name], total, self.steps, jnp), 0.0)
             num_agents = counts.reshape(num_envs, -1).sum(1, dtype=values.dtype)
-            means[name] = values.reshape(num_envs, -1).sum(1) / xp.maximum(num_agents, 1)
+            means[name] = values.reshape(num_envs, -1).sum(1) / jnp.maximum(num_agents, 1)
         return means
 
 
 class EvalState(NamedTuple):
-    """An EvalState holds episodes under way, side by side. Its dicts are by behavior."""
+    """Episodes under way, side by side. Its dicts are by behavior."""
 
     env: EnvState
     observations: dict[str, Observation]
@@ -120,13 +86,13 @@ class EvalState(NamedTuple):
 
 
 class Evaluator:
-    """An Evaluator plays the first `episodes` episodes of `seed`, each in an env of its own.
+    """Plays the first `episodes` episodes of `seed`, each in an env of its own.
 
     Args:
         two_sided: A behavior that plays against a random opponent, and is scored on its own side.
     """
 
-    def __init__(self, env: VectorEnv, episodes: int, seed: int, two_sided: str | None = None) -> None:
+    def __init__(self, env: EnvBatch, episodes: int, seed: int, two_sided: str | None = None) -> None:
         self._env, self._episodes, self._seed, self._two_sided = env, episodes, np.uint32(seed), two_sided
 
     def play(
@@ -206,8 +172,8 @@ class Evaluator:
             scored = ~self._opponent_agents(name) if name == self._two_sided else None
             sums = jax.tree.map(add, state.totals[name], step_stats(transition, self._episodes, scored))
             reductions = self._env.splitter.metric_names[name]
-            agent_metrics[name] = state.agent_metrics[name].after(transition, state.playing, reductions, jnp)
-            others = agent_metrics[name].by_env(self._episodes, scored, reductions, jnp)
+            agent_metrics[name] = state.agent_metrics[name].after(transition, state.playing, reductions)
+            others = agent_metrics[name].by_env(self._episodes, scored, reductions)
             totals[name] = sums._replace(metrics=sums.metrics | others)
         playing = state.playing & ~episode_rules.episode_ended(transition, self._episodes)
         return EvalState(env_state, observations, memories, totals, agent_metrics, playing, state.step + 1)

@@ -1,4 +1,4 @@
-"""This module holds the seam at which a feature with a state of its own enters an iteration."""
+"""The seam at which a feature with a state of its own enters an iteration."""
 
 import abc
 from collections.abc import Mapping, Sequence
@@ -6,18 +6,20 @@ from typing import Any
 
 import jax
 
+from ppo_jax.algo.backend import Sampled
 from ppo_jax.algo.hyperparams import TracedInputs
 from ppo_jax.algo.state import AgentState, TrainState
-from ppo_jax.algo.trajectory import PolicyStep, Rollout, Trajectory
+from ppo_jax.algo.trajectory import Rollout, Trajectory
 from ppo_jax.policy.distributions import Noise
 
 
 class IterationHook(abc.ABC):
-    """An IterationHook is a feature that PPO calls at fixed points of each iteration.
+    """A feature that PPO calls at fixed points of each iteration.
 
     Its methods are pure, and are listed in the order in which they run. `hook_state` is any pytree,
-    which PPO keeps in `TrainState.hook_states[name]`, and so in checkpoints. Host envs act outside
-    the compiled rollout, so their programs need to know of a hook that overrides actions.
+    which PPO keeps in `TrainState.hook_states[name]`, and so in checkpoints. A host env steps outside
+    the compiled program, where only self-play can override actions, and a game has no common steps for
+    `after_step`. `build_training` refuses a hook that would be skipped.
 
     Attributes:
         name: Its key in `TrainState.hook_states`.
@@ -48,10 +50,10 @@ class IterationHook(abc.ABC):
         hook_state: Any,
         agents: Mapping[str, AgentState],
         noise: Mapping[str, Noise],
-        policy_steps: dict[str, PolicyStep],
-    ) -> dict[str, PolicyStep]:
+        sampled: dict[str, Sampled],
+    ) -> dict[str, Sampled]:
         """Returns what each behavior does at this step, given what its policy would do."""
-        return policy_steps
+        return sampled
 
     def after_step(
         self, hook_state: Any, step: dict[str, Trajectory], step_input: Any

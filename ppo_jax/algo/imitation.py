@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppo_jax import spaces
 from ppo_jax.algo.aux_losses import AuxLoss, AuxSchedule
 from ppo_jax.algo.minibatches import TrainBatch
 from ppo_jax.config.schema import Config
@@ -65,8 +64,7 @@ class CloningLoss(AuxLoss):
         obs, mask, action, ended = jax.tree.map(
             lambda x: x[rows], (data.obs, data.mask, data.action, data.ended)
         )
-        for name, leaf in policy.featurize.leaves.items():  # demonstrations may lack those of the critic
-            obs.setdefault(name, jnp.zeros((len(rows), *(leaf.shape or ())), spaces.dtype_of(leaf)))
+        obs = policy.featurize.blank_obs(len(rows), obs)  # demonstrations may lack the critic's leaves
         if policy.stack:
             stacked_rows = _latest_rows(rows, data.ended, policy.stack.count)
             frames = {name: x[stacked_rows] for name, x in data.obs.items()}

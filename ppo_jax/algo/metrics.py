@@ -45,6 +45,24 @@ def empty_episode_state(agents: int, env_metric_names: Iterable[str]) -> Episode
     return EpisodeState(jnp.zeros(agents), jnp.zeros((sums, agents)), jnp.zeros(1 + sums))
 
 
+def add_rollout(
+    state: EpisodeState,
+    rollout: Rollout,
+    update: Callable[[EpisodeState, Trajectory], tuple[EpisodeState, jax.Array]],
+) -> tuple[EpisodeState, Rollout]:
+    """Returns the sums with a rollout's episodes, and the rollout with its `running_returns`.
+
+    Args:
+        update: `update_episode_stats` with its other arguments.
+    """
+    if rollout.episodes:
+        return state._replace(ended=state.ended + rollout.episodes.ended), rollout
+    sums, running_returns = update(state, rollout.trajectory)
+    if rollout.score:
+        sums = update(state, rollout.as_scored())[0]._replace(discounted_return=sums.discounted_return)
+    return sums, rollout._replace(running_returns=running_returns)
+
+
 def update_episode_stats(
     state: EpisodeState,
     trajectory: Trajectory,
@@ -75,9 +93,6 @@ def update_episode_stats(
     start = (state.discounted_return, state.running, jnp.zeros_like(state.running))
     increments = _increments(trajectory, sorted(reductions))
     inputs = (increments[:, 0], increments, ended, counted)
-    if episodes := trajectory.episodes:
-        counted &= episodes.lengths > 0
-        inputs = (increments[:, 0], jnp.stack([episodes.returns, episodes.lengths], 1), ended, counted)
     (discounted, running, finished), returns = scan(step, start, inputs, unroll=unroll)
     for index, name in enumerate(sorted(reductions), start=2):
         if reductions[name] != "sum":

@@ -3,6 +3,7 @@
 `init` makes the state of all envs. Everything else sees one device's share of them.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +18,8 @@ from ppo_jax.algo.learner import Learner, Stats
 from ppo_jax.algo.metrics import RUN_METRICS, Metrics
 from ppo_jax.algo.state import AgentState, EpisodeState, LearnerState, TrainState, stream_key
 from ppo_jax.algo.trajectory import Rollout
+from ppo_jax.envs.batch import EnvBatch, EnvParams
 from ppo_jax.envs.behaviors import Observation
-from ppo_jax.envs.vector import EnvParams, VectorEnv
 from ppo_jax.policy.distributions import Noise
 from ppo_jax.utils.collectives import FIRST_AXIS, REPLICATED, SECOND_AXIS, SINGLE_DEVICE, Collectives
 
@@ -46,7 +47,7 @@ class PPO:
     collectives: Collectives = SINGLE_DEVICE
     hooks: Sequence[IterationHook] = ()
 
-    def iterate(self, env: VectorEnv, state: TrainState, traced: TracedInputs) -> tuple[TrainState, Metrics]:
+    def iterate(self, env: EnvBatch, state: TrainState, traced: TracedInputs) -> tuple[TrainState, Metrics]:
         """Runs one iteration."""
         state, rollouts = self.collect(env, state, traced)
         return self.learn(state, rollouts, traced)
@@ -64,7 +65,7 @@ class PPO:
     def _annotate_and_update(
         self, name: str, state: TrainState, rollout: Rollout, traced: TracedInputs
     ) -> tuple[LearnerState, Stats]:
-        """Trains one behavior. One that is frozen, or has spent its budget, skips both steps."""
+        """Trains one behavior. One that is frozen, has spent its budget or has not played skips both."""
         learner, old, inputs = self.learners[name], state.learners[name], traced.at(name, state.iteration)
         key = stream_key(state, "shuffle", list(self.learners).index(name))
 
@@ -78,11 +79,19 @@ class PPO:
 
         if learner.frozen:
             return skip()
-        budget = inputs.settings.iteration_budget
-        return train() if budget is None else jax.lax.cond(state.iteration < budget, train, skip)
+        budget, active = inputs.settings.iteration_budget, rollout.trajectory.observation.active
+        conditions = [] if budget is None else [state.iteration < budget]
+        is_of_game = rollout.episodes is not None  # which brings its own sums over episodes
+        if is_of_game and active is not None:  # the behavior may have made no decision
+            conditions.append(active.any())
+        return (
+            jax.lax.cond(functools.reduce(jnp.logical_and, conditions), train, skip)
+            if conditions
+            else train()
+        )
 
     def collect(
-        self, env: VectorEnv, state: TrainState, traced: TracedInputs
+        self, env: EnvBatch, state: TrainState, traced: TracedInputs
     ) -> tuple[TrainState, dict[str, Rollout]]:
         """Draws all the random numbers of a rollout, and then steps the envs through it."""
         state, noise = self.sample_noise(state, traced)
@@ -102,16 +111,15 @@ class PPO:
         """
         episodes, rewarded, hook_states = {}, {}, {}
         for name, learner in self.learners.items():
-            episodes[name], running_returns = metrics.update_episode_stats(
-                state.episodes[name],
-                rollouts[name].trajectory,
-                traced.behaviors[name].hyperparams.gamma,
-                self.collectives,
-                self.unroll,
+            update = functools.partial(
+                metrics.update_episode_stats,
+                gamma=traced.behaviors[name].hyperparams.gamma,
+                collectives=self.collectives,
+                unroll=self.unroll,
                 scan=learner.backend.scan_steps,
                 reductions=self.env_metric_names[name],
             )
-            rewarded[name] = rollouts[name]._replace(running_returns=running_returns)
+            episodes[name], rewarded[name] = metrics.add_rollout(state.episodes[name], rollouts[name], update)
         for hook in self.hooks:
             hook_states[hook.name], rewarded = hook.shape_rewards(
                 state.hook_states[hook.name], state, rewarded, traced
@@ -161,7 +169,7 @@ class PPO:
         return state._replace(iteration=state.iteration + 1), rows
 
     def advance(
-        self, env: VectorEnv, state: TrainState, traced: TracedInputs, count: jax.Array
+        self, env: EnvBatch, state: TrainState, traced: TracedInputs, count: jax.Array
     ) -> tuple[TrainState, Metrics]:
         """Runs `count` iterations, and returns a row of metrics for each.
 
@@ -209,7 +217,7 @@ class PPO:
             params |= hook.env_params(hook_states.get(hook.name))
         return params
 
-    def init_with_envs(self, env: VectorEnv, seed: jax.Array, traced: TracedInputs) -> TrainState:
+    def init_with_envs(self, env: EnvBatch, seed: jax.Array, traced: TracedInputs) -> TrainState:
         """Resets JAX envs, and returns the state of a new run."""
         env_key, key = jax.random.split(jax.random.key(seed))
         env_keys = jax.random.split(env_key, self.num_envs)

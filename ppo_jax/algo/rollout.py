@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from ppo_jax.algo.hooks import IterationHook, after_step, end_rollout
 from ppo_jax.algo.learner import Learner
 from ppo_jax.algo.state import AgentState, TrainState
-from ppo_jax.algo.trajectory import Rollout, TruncationObs, act, store_transition, where_rows
-from ppo_jax.envs.vector import EnvParams, StepRandomness, VectorEnv
+from ppo_jax.algo.trajectory import Rollout, TruncationObs, store_transition, where_rows
+from ppo_jax.envs.batch import EnvBatch, EnvParams, StepRandomness
 from ppo_jax.policy.distributions import Noise
 from ppo_jax.policy.policy import Policy
 
@@ -55,7 +55,7 @@ def correlate(last: jax.Array, normal: jax.Array, correlation: jax.Array) -> jax
 
 
 def collect(
-    env: VectorEnv,
+    env: EnvBatch,
     learners: Mapping[str, Learner],
     hooks: Sequence[IterationHook],
     state: TrainState,
@@ -75,20 +75,20 @@ def collect(
 
     def env_step(carried: tuple[_Carry, dict[str, TruncationObs]], inputs: StepInputs) -> Any:
         (env_state, agents, hook_states), truncation_obs = carried
-        policy_steps = {
-            name: act(learner.policy, learner.backend, weights[name], agents[name], inputs.noise[name])
-            for name, learner in learners.items()
-        }
+        sampled = {}
+        for name, backend in backends.items():
+            observation, memory, _ = agents[name]
+            sampled[name] = backend.act(weights[name], observation, memory, inputs.noise[name])
         for hook in hooks:
-            policy_steps = hook.override_actions(hook_states[hook.name], agents, inputs.noise, policy_steps)
+            sampled = hook.override_actions(hook_states[hook.name], agents, inputs.noise, sampled)
 
-        actions = {name: policy_step.env_action for name, policy_step in policy_steps.items()}
+        actions = {name: learners[name].policy.actions.to_env(x.action) for name, x in sampled.items()}
         env_state, transitions = env.step(inputs.env, env_state, actions, params)
 
         agents, truncation_obs, step = dict(agents), dict(truncation_obs), {}
         for name, transition in transitions.items():
-            agents[name], step[name] = store_transition(agents[name], policy_steps[name], transition)
-            final_obs = TruncationObs(transition.final_obs, policy_steps[name].memory)
+            agents[name], step[name] = store_transition(agents[name], sampled[name], transition)
+            final_obs = TruncationObs(transition.final_obs, sampled[name].memory)
             truncation_obs[name] = where_rows(transition.truncated, final_obs, truncation_obs[name])
         hook_states, step, hook_outputs = after_step(hooks, hook_states, step, inputs.hooks)
         packed = {name: backends[name].pack_step(step[name]) for name in step}

@@ -1,4 +1,4 @@
-"""This module holds self-play: a behavior plays against snapshots of its own past weights.
+"""Self-play: a behavior plays against snapshots of its own past weights.
 
 The first half of the behavior's agents in an env is one side, and the rest the other. Env i always meets
 snapshot `i % pool_size`, so that the pool acts in one batch, and no weights are gathered per env.
@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from ppo_jax.algo.backend import Sampled
 from ppo_jax.algo.hooks import IterationHook
 from ppo_jax.algo.hyperparams import TracedInputs
 from ppo_jax.algo.learner import Learner
 from ppo_jax.algo.state import AgentState, TrainState, stream_key
-from ppo_jax.algo.trajectory import PolicyStep, Rollout, Trajectory, act, where_rows
+from ppo_jax.algo.trajectory import Rollout, Trajectory, where_rows
 from ppo_jax.config.schema import Config
+from ppo_jax.envs.info import EnvInfo
 from ppo_jax.errors import UsageError, suggest
 from ppo_jax.policy.distributions import Noise
 from ppo_jax.policy.policy import Weights
@@ -28,7 +31,7 @@ _MAX_K = 400.0  # for all games of an iteration; from about 700 on, the rating w
 
 
 class Games(NamedTuple):
-    """Games holds the game under way in each env, `[envs]`."""
+    """The game under way in each env, `[envs]`."""
 
     side: jax.Array  # bool: the learner plays the second half of the agents
     latest: jax.Array  # bool: the opponent is the current policy, and both sides are trained on
@@ -37,7 +40,7 @@ class Games(NamedTuple):
 
 
 class OpponentPool(NamedTuple):
-    """An OpponentPool is the state of self-play."""
+    """The state of self-play."""
 
     snapshots: Weights  # [pool size, ...]
     ratings: jax.Array  # [pool size], the learner's Elo rating when each snapshot was taken
@@ -45,21 +48,17 @@ class OpponentPool(NamedTuple):
     games: Games
 
 
-def self_play_behavior(config: Config, agents: Mapping[str, int], has_teams: bool = False) -> str | None:
-    """Returns the behavior that plays against itself, if any.
-
-    Args:
-        agents: Each behavior's number of agents in one env.
-        has_teams: Whether the env says which side each agent is on.
-    """
+def self_play_behavior(config: Config, env: EnvInfo) -> str | None:
+    """Returns the behavior that plays against itself, if any."""
     if not config.self_play:
         return None
+    agents = env.agents
     name = config.self_play.behavior or (next(iter(agents)) if len(agents) == 1 else "")
     if name not in agents:
         raise UsageError(
             f"self_play.behavior must name the behavior that has both sides. {suggest(name, agents)}"
         )
-    if agents[name] % 2 and not has_teams:
+    if not env.has_teams or (env.lockstep and agents[name] % 2):
         raise UsageError(
             f"self_play needs an even number of agents, half for each side, and {name} has {agents[name]}. "
             "Make both sides agents of one behavior of a pj.MultiAgentEnv, a PettingZoo env or a Unity game."
@@ -69,12 +68,12 @@ def self_play_behavior(config: Config, agents: Mapping[str, int], has_teams: boo
 
 def other_side(side: Any, agents: int) -> Any:
     """Returns which agents are the opponent's, `[envs * agents]`, from the `side` of `Games`."""
-    return ((jnp.arange(agents) >= agents // 2) != side[:, None]).ravel()
+    return ((np.arange(agents) >= agents // 2) != side[:, None]).ravel()
 
 
 @dataclass(frozen=True)
 class SelfPlay(IterationHook):
-    """SelfPlay lets snapshots act for one side, keeps their transitions from the learner, and rates it.
+    """Lets snapshots act for one side, keeps their transitions from the learner, and rates it.
 
     Attributes:
         agents: The behavior's agents in one env.
@@ -93,22 +92,16 @@ class SelfPlay(IterationHook):
     latest_share: float
 
     @classmethod
-    def from_config(
-        cls,
-        config: Config,
-        agents: Mapping[str, int],
-        learners: Mapping[str, Learner],
-        has_teams: bool = False,
-    ) -> "SelfPlay":
+    def from_config(cls, config: Config, env: EnvInfo, learners: Mapping[str, Learner]) -> "SelfPlay":
         """Reads the `self_play` section of a resolved config, and checks it against the env."""
-        settings, name = config.self_play, self_play_behavior(config, agents, has_teams)
+        settings, name = config.self_play, self_play_behavior(config, env)
         assert settings and name and settings.snapshot_every_steps
         assert config.env.num_envs and config.ppo.rollout_steps
         every = -(-settings.snapshot_every_steps // (config.env.num_envs * config.ppo.rollout_steps))
         return cls(
             name,
             learners[name],
-            agents[name],
+            env.agents[name],
             settings.pool_size,
             min(every, 2**31 - 1),
             settings.latest_share,
@@ -141,8 +134,8 @@ class SelfPlay(IterationHook):
         hook_state: OpponentPool,
         agents: Mapping[str, AgentState],
         noise: Mapping[str, Noise],
-        policy_steps: dict[str, PolicyStep],
-    ) -> dict[str, PolicyStep]:
+        sampled: dict[str, Sampled],
+    ) -> dict[str, Sampled]:
         """Replaces the learner's actions with a snapshot's, for the agents that a snapshot plays."""
         name, learner, size, envs = self.behavior, self.learner, self.pool_size, len(hook_state.games.side)
         envs_per_slot = -(-envs // size)
@@ -156,19 +149,18 @@ class SelfPlay(IterationHook):
             x = x.reshape(size, envs_per_slot, self.agents, *x.shape[2:]).swapaxes(0, 1)
             return x.reshape(envs_per_slot * size * self.agents, *x.shape[3:])[: envs * self.agents]
 
-        def snapshot_step(weights: Weights, agents: AgentState, noise: Noise) -> PolicyStep:
-            return act(
-                learner.policy, learner.backend, learner.backend.acting_weights(weights), agents, noise
-            )
+        def snapshot_step(weights: Weights, agents: AgentState, noise: Noise) -> Sampled:
+            acting_weights = learner.backend.acting_weights(weights)
+            return learner.backend.act(acting_weights, agents.observation, agents.memory, noise)
 
         snapshots = jax.tree.map(
             lambda x: jnp.roll(x, -learner.collectives.offset(envs), 0), hook_state.snapshots
         )
         by_snapshots = jax.vmap(snapshot_step)(snapshots, *jax.tree.map(by_slot, (agents[name], noise[name])))
         mixed = where_rows(
-            self._snapshot_agents(hook_state.games), jax.tree.map(by_env, by_snapshots), policy_steps[name]
+            self._snapshot_agents(hook_state.games), jax.tree.map(by_env, by_snapshots), sampled[name]
         )
-        return policy_steps | {name: mixed}
+        return sampled | {name: mixed}
 
     def after_step(
         self, hook_state: OpponentPool, step: dict[str, Trajectory], step_input: Any

@@ -1,34 +1,31 @@
-"""The arrays that a rollout records, and the two functions that make each step of it."""
+"""The arrays that a rollout records, and the function that stores each step of it."""
 
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from ppo_jax.algo.backend import Backend
+from ppo_jax.algo.backend import Sampled
 from ppo_jax.algo.state import AgentState
 from ppo_jax.envs.behaviors import Observation, Transition
-from ppo_jax.policy.distributions import Action, Noise
-from ppo_jax.policy.policy import Policy
+from ppo_jax.policy.distributions import Action
 
 Tree = TypeVar("Tree")
 
 
-class PolicyStep(NamedTuple):
-    """The policy's output for one step of a behavior's agents, `[agents, ...]`."""
+class Score(NamedTuple):
+    """The rewards and endings `[steps, agents]` of an env that is scored otherwise than it is learned."""
 
-    action: Action  # as it was sampled
-    log_prob: jax.Array
-    memory: jax.Array  # after this step
-    env_action: dict[str, jax.Array]  # the action's leaves, scaled and clipped to the env's space
+    reward: jax.Array
+    done: jax.Array
 
 
-class EpisodeTotals(NamedTuple):
-    """The figures of each episode, at its last step. They are 0 at all other steps."""
+class EpisodeSums(NamedTuple):
+    """The episodes that a game's rollout ended. The host adds them up, as its columns hold only pieces."""
 
-    returns: jax.Array
-    lengths: jax.Array
-    began_in_lesson: jax.Array  # bool: in the curriculum's present one
+    ended: jax.Array  # as in `EpisodeState`
+    # By a curriculum's measure, `[2]`: those that began in its lesson, and the sum.
+    in_lesson: dict[str, jax.Array]
 
 
 class Trajectory(NamedTuple):
@@ -43,8 +40,6 @@ class Trajectory(NamedTuple):
     truncated: jax.Array
     metrics: dict[str, jax.Array]
     env_done: jax.Array | None  # see `Transition`
-    # For a batched env, where a column holds pieces of several agents' episodes, each of them truncated.
-    episodes: EpisodeTotals | None = None
 
     @property
     def ended(self) -> jax.Array:
@@ -68,21 +63,25 @@ class Rollout(NamedTuple):
 
     trajectory: Trajectory
     truncation_obs: TruncationObs
-    # The discounted return up to each step, for the reward normalizer. `PPO.learn` sets it, and a hook that
-    # changes the rewards replaces it.
+    # The discounted return up to each step, for the reward normalizer. `PPO.learn` sets it unless a game
+    # has, and a hook that changes the rewards replaces it.
     running_returns: jax.Array | None = None
+    score: Score | None = None
+    episodes: EpisodeSums | None = None
 
-
-def act(
-    policy: Policy, backend: Backend, acting_weights: Any, agents: AgentState, noise: Noise
-) -> PolicyStep:
-    """Samples each agent's action, with the weights that `Backend.acting_weights` has prepared."""
-    action, log_prob, memory = backend.act(acting_weights, agents.observation, agents.memory, noise)
-    return PolicyStep(action, log_prob, memory, policy.actions.to_env(action))
+    def as_scored(self) -> Trajectory:
+        """Returns the trajectory with the rewards and the endings that the logs count."""
+        if not self.score:
+            return self.trajectory
+        (reward, done), observation = self.score, self.trajectory.observation
+        active = None if observation.active is None else observation.active | (reward != 0)
+        return self.trajectory._replace(
+            observation=observation._replace(active=active), reward=reward, terminated=done, truncated=done
+        )
 
 
 def store_transition(
-    agents: AgentState, policy_step: PolicyStep, transition: Transition
+    agents: AgentState, sampled: Sampled, transition: Transition
 ) -> tuple[AgentState, Trajectory]:
     """Returns the agents after a step, and that step of the trajectory. An episode's end clears memory."""
     clears_memory = transition.terminated | transition.truncated
@@ -91,15 +90,15 @@ def store_transition(
     step = Trajectory(
         agents.observation,
         agents.memory,
-        policy_step.action,
-        policy_step.log_prob,
+        sampled.action,
+        sampled.log_prob,
         transition.reward,
         transition.terminated,
         transition.truncated,
         transition.metrics,
         transition.env_done,
     )
-    memory = jnp.where(clears_memory[:, None], 0.0, policy_step.memory)
+    memory = jnp.where(clears_memory[:, None], 0.0, sampled.memory)
     return agents._replace(observation=transition.next, memory=memory), step
 
 

@@ -1,6 +1,5 @@
 """Turns the `kernels` setting into a backend."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,7 +8,6 @@ from ppo_jax.algo.backend import Backend
 from ppo_jax.backends.base import Unusable, Workload
 from ppo_jax.backends.native.setup import NATIVE
 from ppo_jax.backends.pallas.setup import FUSED
-from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.errors import UsageError
 from ppo_jax.policy.policy import Policy
 
@@ -26,8 +24,8 @@ def select_backend(policy: Policy, setting: str, workload: Workload) -> tuple[Ba
         try:
             if reason := option.unsupported(policy, workload, device):
                 raise Unusable(reason)
-            if not required and workload.previous == XlaBackend.name:
-                return XlaBackend(policy), (
+            if not required and workload.previous == Backend.name:
+                return Backend(policy), (
                     "Training with XLA, as at the run's last checkpoint, so it continues exactly. "
                     f"To switch, add kernels={name}."
                 )
@@ -39,16 +37,7 @@ def select_backend(policy: Policy, setting: str, workload: Workload) -> tuple[Ba
                     "Use kernels=auto or xla."
                 ) from error
             remark = f"Training with XLA, not the {name} kernels: {error}."
-    return XlaBackend(policy), remark
-
-
-def previous_choice(record: Mapping[str, Any], behavior: str) -> str | None:
-    """Returns the backend that `kernels: auto` took for a checkpoint, if it did so on this platform."""
-    if record["settings"]["kernels"] != "auto" or record["platform"] != _device().platform:
-        return None
-    if "backends" in record:
-        return record["backends"].get(behavior)
-    return None if "+" in record["kernels"] else record["kernels"]  # older records name them all together
+    return Backend(policy), remark
 
 
 def _device() -> Any:

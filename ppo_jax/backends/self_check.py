@@ -11,13 +11,12 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from ppo_jax.algo import epochs
-from ppo_jax.algo.backend import Sampled
+from ppo_jax.algo.backend import Backend, Sampled
 from ppo_jax.algo.epochs import UpdateState
 from ppo_jax.algo.losses import LossStats
 from ppo_jax.algo.minibatches import as_rows
 from ppo_jax.backends.base import Unusable, Workload
 from ppo_jax.backends.trial import Trial, complete, draft_trial
-from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.policy.policy import Params, Policy
 
 Options = dict[str, Any] | None
@@ -50,7 +49,7 @@ def references(policy: Policy, workload: Workload, options: Options = None) -> R
     return lambda seed: trial_and_answers(draft_trial(policy, workload, seed=seed))
 
 
-def require_agreement(backend: XlaBackend, workload: Workload, tolerance: float) -> None:
+def require_agreement(backend: Backend, workload: Workload, tolerance: float) -> None:
     """Raises `Unusable` unless `backend` runs on this device and agrees with autodiff."""
     # The trial has no target KL, so this changes the code that runs, and not the answers.
     stops_early = workload.ppo.target_kl is not None
@@ -58,7 +57,7 @@ def require_agreement(backend: XlaBackend, workload: Workload, tolerance: float)
 
 
 def require_answers(
-    backend: XlaBackend,
+    backend: Backend,
     reference: Reference,
     tolerance: float,
     options: Options = None,
@@ -85,7 +84,7 @@ def require_answers(
     )
 
 
-def answers_of(backend: XlaBackend, stops_early: bool = False) -> Callable[[Trial], Answers]:
+def answers_of(backend: Backend, stops_early: bool = False) -> Callable[[Trial], Answers]:
     """Returns a function that asks a backend everything that training does."""
 
     def answers(trial: Trial) -> Answers:
@@ -114,7 +113,7 @@ def answers_of(backend: XlaBackend, stops_early: bool = False) -> Callable[[Tria
 
 def exact_answers_of(policy: Policy, stops_early: bool = False) -> Callable[[Trial], Answers]:
     """Returns the same from XLA in full float32, whatever precision `policy` has."""
-    return jax.default_matmul_precision("highest")(answers_of(XlaBackend(policy.in_float32()), stops_early))
+    return jax.default_matmul_precision("highest")(answers_of(Backend(policy.in_float32()), stops_early))
 
 
 def errors(actual: Answers, expected: Answers) -> dict[str, float]:

@@ -158,12 +158,8 @@ def complete(policy: Policy, workload: Workload, draft: Trial) -> Trial:
     """Fits a draft's samples to the network's outputs, and tiles them. It is traced."""
     policy, weights, ppo, noise = policy.in_float32(), draft.weights, workload.ppo, draft.noise
     assert ppo.rollout_steps and ppo.shuffle_block
-    agents, length, block, branches = (
-        workload.num_agents,
-        policy.sequence_length,
-        ppo.shuffle_block,
-        policy.actions.branches,
-    )
+    agents = workload.num_agents
+    length, block = policy.sequence_length, ppo.shuffle_block  # of a tile
     places = jnp.arange(ppo.rollout_steps * agents).reshape(-1, agents) % len(draft.batch.log_prob)
 
     def tiled(rows: TrainBatch) -> TrainBatch:
@@ -184,7 +180,7 @@ def complete(policy: Policy, workload: Workload, draft: Trial) -> Trial:
         sequences = minibatches.gather(tiled(draft.batch), jnp.arange(tiles))
         rows = fitted(jax.tree.map(as_rows, sequences), sequences.memory[0], sequences.ended)
         batch = jax.tree.map(lambda x: x.reshape(length, tiles, block, *x.shape[1:]).swapaxes(0, 1), rows)
-    if branches:
+    if branches := policy.actions.branches:
         obs, mask, _ = draft.observation
         acting = policy.infer(weights, obs, mask, as_rows(as_rows(batch.memory))[:agents]).distribution
         branch = np.repeat(np.arange(len(branches)), branches)

@@ -1,1 +1,1 @@
-"""This package holds what the commands share: arguments, error handling and exit statuses."""
+"""What the commands share: arguments, error handling and exit statuses."""

@@ -1,4 +1,4 @@
-"""This module times the real trainer, and recommends a number of envs from such timings."""
+"""Times the real trainer, and recommends a number of envs from such timings."""
 
 import contextlib
 import io
@@ -10,12 +10,10 @@ from typing import Any
 
 from ppo_jax.config.schema import Config
 from ppo_jax.config.values import merged
-from ppo_jax.envs.batched.factory import is_game
-from ppo_jax.envs.source import EnvSource
+from ppo_jax.envs.opener import ForTraining, open_env
 from ppo_jax.errors import UsageError
 from ppo_jax.run.callbacks import STOP, Callback, CallbackAction
-from ppo_jax.training.build import checked_config
-from ppo_jax.training.envs import open_env
+from ppo_jax.training.env_settings import checked_config
 from ppo_jax.training.trainer import Trainer
 
 ENOUGH_ITERATIONS = 100
@@ -24,7 +22,7 @@ _ROW_STEPS = 32_768  # between logged rows, so that logging costs what it does i
 
 
 class Stopwatch(Callback):
-    """A Stopwatch stops a run `seconds` after its first row. The first iteration is slow, and is left out."""
+    """Stops a run `seconds` after its first row. The first iteration is slow, and is left out."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -63,9 +61,9 @@ def time_training(config: Config, seconds: float, env: Any = None) -> tuple[Stop
 
 def time_env_counts(config: Config, counts: Sequence[int] | None, seconds: float) -> Iterator[dict[str, Any]]:
     """Yields a timing for each number of envs, all with the config's own rollout length."""
-    with contextlib.closing(open_env(EnvSource(), config)) as env:
-        on_host, steps = env.splitter.on_host, checked_config(env, config, 1).ppo.rollout_steps
-    if is_game(config.env.id):
+    with contextlib.closing(open_env(config.env, ForTraining(config))) as env:
+        on_host, steps = not env.info.traceable, checked_config(env.info, config, 1).ppo.rollout_steps
+    if not env.info.lockstep:
         counts = counts or [config.env.num_envs or 1]  # each copy is a process
     assert steps is not None
     speeds = [0.0]

@@ -1,4 +1,4 @@
-"""This module holds what every command shares: its arguments, and errors as messages and exit statuses."""
+"""What every command shares: its arguments, and errors as messages and exit statuses."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""This module connects the processes of a run on several hosts. It contacts nothing unless a flag asks."""
+"""Connects the processes of a run on several hosts. It contacts nothing unless a flag asks."""
 
 import argparse
 import re

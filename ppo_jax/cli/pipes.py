@@ -1,4 +1,4 @@
-"""This module lets a command finish when the reader of its output has gone, as in `ppo-jax ... | head`."""
+"""Lets a command finish when the reader of its output has gone, as in `ppo-jax ... | head`."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 
 class _PipeStream:
-    """A _PipeStream is stdout or stderr, except that it discards its output once its pipe is closed."""
+    """Acts as stdout or stderr, except that it discards its output once its pipe is closed."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream

@@ -1,4 +1,4 @@
-"""This module holds what the commands that train share: arguments, config and exit status."""
+"""What the commands that train share: arguments, config and exit status."""
 
 import argparse
 import os
@@ -69,9 +69,9 @@ def config(args: argparse.Namespace, more: Sequence[str] = ()) -> "Config":
         stored = Path(args.run_dir or "").expanduser() / "config.yaml"
         if args.run_dir and os.path.isfile(stored) and os.path.isfile(stored.with_name("run.json")):
             return load_config(str(stored), overrides)  # a finished run needs no env
-        if not getattr(args, "resume_from", None) and load_config(None, overrides).env.id is None:
-            source = "cartpole"
     loaded = load_config(source, overrides)
+    if source is None and loaded.env.id is None and not getattr(args, "resume_from", None):
+        loaded = load_config("cartpole", overrides)
     refuse_unknown_name(loaded.env.id)
     return loaded
 

@@ -1,1 +1,1 @@
-"""This package defines the settings, reads them from YAML, and fills in those that were left unset."""
+"""Defines the settings, reads them from YAML, and fills in those that were left unset."""

@@ -1,4 +1,4 @@
-"""This module chooses and checks the sizes with which `algo.minibatches` shuffles a behavior's batch.
+"""Chooses and checks the sizes with which `algo.minibatches` shuffles a behavior's batch.
 
 A row is one agent in one env. A block is `ppo.shuffle_block` neighboring rows, which stay together. A tile is
 one block over one sequence of steps, and is the unit that is shuffled. A group is a few blocks, whose tiles
@@ -22,7 +22,7 @@ def group_width(tiles_per_block: int, minibatches: int) -> int:
 
 @dataclass(frozen=True)
 class BatchShape:
-    """A BatchShape holds the sizes of one behavior's rollout."""
+    """The sizes of one behavior's rollout."""
 
     envs: int
     agents: int  # in each env
@@ -90,9 +90,14 @@ class BatchShape:
         )
 
 
+def divisors(number: int) -> list[int]:
+    """Returns all divisors of `number`, in rising order."""
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
 def _divisors_near(number: int, wanted: int) -> str:
     """Returns the divisors of `number` just below and above `wanted`, as in "4 or 8"."""
-    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    divisors = sorted({*small, *(number // n for n in small)})
-    near = [n for n in divisors if n < wanted][-1:] + [n for n in divisors if n > wanted][:1]
-    return " or ".join(map(str, near))
+    below = [n for n in divisors(number) if n < wanted]
+    above = [n for n in divisors(number) if n > wanted]
+    return " or ".join(map(str, below[-1:] + above[:1]))

@@ -1,4 +1,4 @@
-"""This module defines and checks the lessons of the `curriculum` setting. See docs/curriculum.md."""
+"""Defines and checks the lessons of the `curriculum` setting. See docs/curriculum.md."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any
@@ -22,7 +22,7 @@ SampledParams = dict[str, Annotated[JsonValue, AfterValidator(_check_sampler)]] 
 
 
 class Until(Section):
-    """An Until is the condition on which a lesson ends and the next one starts."""
+    """The condition on which a lesson ends and the next one starts."""
 
     measure: str = "episode_return"
     at_least: Number | None = None
@@ -32,7 +32,7 @@ class Until(Section):
 
 
 class Lesson(Section):
-    """A Lesson is one step of a curriculum: values or samplers for env parameters, and when it ends."""
+    """One step of a curriculum: values or samplers for env parameters, and when it ends."""
 
     name: str | None = None
     params: SampledParams = {}

@@ -1,11 +1,11 @@
-"""This module rewords pydantic's errors as one message that names the key, the value and the fix."""
+"""Rewords pydantic's errors as one message that names the key, the value and the fix."""
 
 import difflib
 import math
 import re
 from collections.abc import Iterator
 from decimal import Decimal
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
@@ -108,6 +108,16 @@ _NO_EQUIVALENT = {
 # These are the words that people write for no value, where YAML wants null.
 _NO_VALUE_WORDS = ("none", "nil", "auto", "inf")
 _NUMBER_TYPES = ("int_type", "float_type")
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def validated(model: type[Model], written: Any, key: Key) -> Model:
+    """Returns what is written at `key` of a config as a `model`. Raises SettingError for bad input."""
+    try:
+        return model.model_validate(written)
+    except ValidationError as error:
+        raise to_setting_error(error, model, key) from None
 
 
 def to_setting_error(error: ValidationError, model: type[BaseModel], prefix: Key = ()) -> SettingError:
@@ -238,7 +248,8 @@ def _list_hint(value: Any, key: Key, section: type[BaseModel] | None) -> str:
             return f"Write it in brackets: [{shorten(', '.join(re.findall('[0-9]+', str(value))))}]."
         return "List the width of each layer, as in [64, 64]."
     if isinstance(value, str):
-        return f"Write it in brackets: [{shorten(value)}]."
+        items = ", ".join(value.split()) if key[-1] == "arguments" else value
+        return f"Write it in brackets: [{shorten(items)}]."
     return "Put the items in brackets, or start each with a dash."
 
 

@@ -1,4 +1,4 @@
-"""This module defines the entries of `losses` and `rewards`. docs/extending.md explains them."""
+"""Defines the entries of `losses` and `rewards`. docs/extending.md explains them."""
 
 import re
 from typing import Annotated, Any
@@ -9,7 +9,7 @@ from ppo_jax.config.section import Count, Flag, NonNegative, Number, Section, as
 
 
 class LossConfig(Section):
-    """A LossConfig is an entry of `losses`. Any other key is an argument of the loss."""
+    """An entry of `losses`. Any other key is an argument of the loss."""
 
     model_config = ConfigDict(extra="allow", frozen=True)
 
@@ -19,7 +19,7 @@ class LossConfig(Section):
 
 
 class SignalConfig(Section):
-    """A SignalConfig holds the keys that every entry of `rewards` has."""
+    """The keys that every entry of `rewards` has."""
 
     strength: Number = 1.0
     behavior: str | None = None
@@ -29,7 +29,7 @@ class SignalConfig(Section):
 
 
 class CustomSignalConfig(SignalConfig):
-    """A CustomSignalConfig is a reward of the user's. Any other key is an argument of it."""
+    """A reward of the user's. Any other key is an argument of it."""
 
     model_config = ConfigDict(extra="allow", frozen=True)
 
@@ -37,14 +37,14 @@ class CustomSignalConfig(SignalConfig):
 
 
 class BuiltInSignalConfig(SignalConfig):
-    """A BuiltInSignalConfig is the entry `curiosity` or `rnd`."""
+    """The entry `curiosity` or `rnd`."""
 
     strength: Number = 0.02
     hidden: list[Count] = [64, 64]
 
 
 class GailConfig(BuiltInSignalConfig):
-    """A GailConfig is the entry `gail`."""
+    """The entry `gail`."""
 
     strength: Number = 1.0
     demos: Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)]
@@ -53,7 +53,7 @@ class GailConfig(BuiltInSignalConfig):
 
 
 class EnvRewardConfig(Section):
-    """An EnvRewardConfig is the entry `extrinsic`, which weighs the env's own reward."""
+    """The entry `extrinsic`, which weighs the env's own reward."""
 
     strength: Number = 1.0
     behavior: str | None = None

@@ -1,4 +1,4 @@
-"""This module recognizes the config files of other trainers, so that an error can say what the file is."""
+"""Recognizes the config files of other trainers, so that an error can say what the file is."""
 
 import re
 from collections.abc import Mapping

@@ -1,11 +1,10 @@
-"""This module loads a Config from a YAML file or a preset plus overrides, and dumps one as YAML."""
+"""Loads a Config from a YAML file or a preset plus overrides, and dumps one as YAML."""
 
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from ppo_jax.config.errors import missing_space_hint, respell_number
 from ppo_jax.config.extensions import by_name
@@ -70,11 +69,11 @@ def load_config(source: str | os.PathLike[str] | None = None, overrides: Sequenc
         raise UsageError(
             f"{path} holds RL Zoo's hyperparameters. Convert an entry: ppo-jax import-config FILE ENTRY"
         )
-    parsed_overrides = [_Override.parse(text) for text in overrides]
+    parsed_overrides = [_parse_override(text) for text in overrides]
 
     settings = from_file
     for override in parsed_overrides:
-        settings = override.apply_to(settings)
+        settings = _overlay(settings, override.settings)
     try:
         config = validate_config(settings)
     except SettingError as error:
@@ -83,7 +82,7 @@ def load_config(source: str | os.PathLike[str] | None = None, overrides: Sequenc
 
     if path:
         explicit = dotted(config.model_dump(exclude_unset=True))
-        replaced = [".".join(key) + "." for override in parsed_overrides for key in override.replaced_keys()]
+        replaced = [".".join(key) + "." for override in parsed_overrides for key in override.replaced_keys]
         not_overridden = {
             key: value for key, value in explicit.items() if not f"{key}.".startswith(tuple(replaced))
         }
@@ -172,6 +171,13 @@ def with_absolute_paths(settings: Any, base: Path, key: Key = ()) -> Any:
         settings = by_name(settings)
     if isinstance(settings, dict) and len(key) < 4:
         return {name: with_absolute_paths(item, base, (*key, name)) for name, item in settings.items()}
+    if key == ("env", "wrappers") and isinstance(settings, list):
+        return [
+            {_code_from(base, name): x for name, x in entry.items()}
+            if isinstance(entry, dict)
+            else _code_from(base, entry)
+            for entry in settings
+        ]
     setting = key[2:] if key[:1] == ("behaviors",) else key  # without `behaviors.<name>`
     if setting in _DATA_SETTINGS and isinstance(settings, list):
         return [with_absolute_paths(item, base, key) for item in settings]
@@ -181,9 +187,18 @@ def with_absolute_paths(settings: Any, base: Path, key: Key = ()) -> Any:
         return _make_absolute(settings, base)
     if key == ("env", "id") and (game := re.fullmatch(GAME_PATH, settings)):
         return f"{game[1]}:{_make_absolute(game[2], base)}"
-    file, _, name = settings.rpartition(":")
     names_code = ".".join(map(str, key)).endswith(CODE_SETTINGS) and not {"kwargs", "params"} & set(key)
-    return f"{_make_absolute(file, base)}:{name}" if names_code and file.endswith(".py") else settings
+    return _code_from(base, settings) if names_code else settings
+
+
+def _code_from(base: Path, address: Any) -> Any:
+    """Returns `file.py:Name` with an absolute path, and anything else as it is."""
+    file, _, name = str(address).rpartition(":")
+    return (
+        f"{_make_absolute(file, base)}:{name}"
+        if isinstance(address, str) and file.endswith(".py")
+        else address
+    )
 
 
 def _make_absolute(file: str, base: Path) -> str:
@@ -215,63 +230,56 @@ def _warn_of_text(kwargs: Mapping[str, Any], params: Mapping[str, Any]) -> None:
             console.warn(f"{shorten(key)} is the text {format_value(value)}. For a number, write {number}.")
 
 
-@dataclass(frozen=True)
-class _Override:
-    """An _Override is one `key.path=value` argument."""
+class _Override(NamedTuple):
+    """One `key.path=value` argument."""
 
     text: str
     settings: dict[str, Any]  # `a.b=1` is {"a": {"b": 1}}
+    replaced_keys: list[tuple[str, ...]]
 
-    @classmethod
-    def parse(cls, text: str) -> "_Override":
-        if not isinstance(text, str) or "=" not in text:
-            raise UsageError(
-                f"{format_value(text)} is not an override. Write key=value, as in ppo.gamma=0.99."
-            )
-        where = f"override {shorten(text)}"
-        if len(text) > MAX_BYTES:
-            raise UsageError(f"{where}: this is over {MAX_BYTES // 2**20} MiB, the limit for a config.")
-        name, _, written = (part.strip() for part in text.partition("="))
-        key = name.split(".")
-        if not all(key):
-            raise UsageError(f"{where}: the key has an empty part. Write it as in ppo.gamma=0.99.")
-        if not written or written.startswith("#"):
-            raise UsageError(f"{where}: the value is missing. Write null for none, and put text in quotes.")
-        if key[-1].isdigit() and key[0] != "env":
-            raise UsageError(f"{where}: give the whole list, as in network.hidden=[64,64].")
-        try:
-            # A path may hold anything, also what YAML would take for a comment or a bracket.
-            is_path = (
-                name.endswith(CODE_SETTINGS)
-                and (".py:" in written or re.fullmatch(GAME_PATH, written))
-                and written[0] not in "'\""
-            )
-            value = written if is_path else read_yaml(written)[0]
-            for part in reversed(key):
-                value = {part: value}
-            return cls(text, with_absolute_paths(to_plain(value), Path()))
-        except (YamlError, SettingError) as error:
-            raise UsageError(f"{where}: {error}") from None
 
-    def replaced_keys(self) -> list[tuple[str, ...]]:
-        """Returns the keys that get a new value. A section in braces sets only the keys that it names."""
+def _parse_override(text: str) -> _Override:
+    if not isinstance(text, str) or "=" not in text:
+        raise UsageError(f"{format_value(text)} is not an override. Write key=value, as in ppo.gamma=0.99.")
+    where = f"override {shorten(text)}"
+    if len(text) > MAX_BYTES:
+        raise UsageError(f"{where}: this is over {MAX_BYTES // 2**20} MiB, the limit for a config.")
+    name, _, written = (part.strip() for part in text.partition("="))
+    key = name.split(".")
+    if not all(key):
+        raise UsageError(f"{where}: the key has an empty part. Write it as in ppo.gamma=0.99.")
+    if not written or written.startswith("#"):
+        raise UsageError(f"{where}: the value is missing. Write null for none, and put text in quotes.")
+    if key[-1].isdigit() and key[0] != "env":
+        raise UsageError(f"{where}: give the whole list, as in network.hidden=[64,64].")
+    try:
+        # A path may hold anything, also what YAML would take for a comment or a bracket.
+        is_path = (
+            name.endswith(CODE_SETTINGS)
+            and (".py:" in written or re.fullmatch(GAME_PATH, written))
+            and written[0] not in "'\""
+        )
+        value = written if is_path else read_yaml(written)[0]
+        for part in reversed(key):
+            value = {part: value}
+        settings = with_absolute_paths(to_plain(value), Path())
+    except (YamlError, SettingError) as error:
+        raise UsageError(f"{where}: {error}") from None
+    return _Override(text, settings, _leaf_keys(settings))
 
-        def leaves(value: Any) -> list[tuple[str, ...]]:
-            if not isinstance(value, dict) or not value:
-                return [()]
-            return [(name, *key) for name, item in value.items() for key in leaves(item)]
 
-        return leaves(self.settings)
+def _leaf_keys(value: Any) -> list[tuple[str, ...]]:
+    """Returns the keys that get a new value. A section in braces sets only the keys that it names."""
+    if not isinstance(value, dict) or not value:
+        return [()]
+    return [(name, *key) for name, item in value.items() for key in _leaf_keys(item)]
 
-    def apply_to(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """Returns `settings` with this override. Unlike in `merged`, an empty `{}` clears a section."""
 
-        def overlay(base: Any, over: Any) -> Any:
-            if not (isinstance(base, dict) and isinstance(over, dict) and over):
-                return over
-            return base | {name: overlay(base.get(name), item) for name, item in over.items()}
-
-        return overlay(settings, self.settings)
+def _overlay(base: Any, over: Any) -> Any:
+    """Returns `base` with an override's settings. Unlike in `merged`, an empty `{}` clears a section."""
+    if not (isinstance(base, dict) and isinstance(over, dict) and over):
+        return over
+    return base | {name: _overlay(base.get(name), item) for name, item in over.items()}
 
 
 def _where_written(
@@ -279,7 +287,7 @@ def _where_written(
 ) -> str:
     """Returns the override, or the file and line, that set `key`."""
     for override in reversed(overrides):
-        if key and any(key[: len(replaced)] == replaced[: len(key)] for replaced in override.replaced_keys()):
+        if key and any(key[: len(replaced)] == replaced[: len(key)] for replaced in override.replaced_keys):
             return f"override {shorten(override.text)}"
     return locate(key, path, lines) if path else "overrides"
 

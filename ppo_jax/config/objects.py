@@ -1,4 +1,4 @@
-"""This module lets a config in Python hold optimizers, networks, losses and rewards as objects.
+"""Lets a config in Python hold optimizers, networks, losses and rewards as objects.
 
 A config is plain data, so each object is replaced by the name under which `utils.imports.resolve` finds it.
 """

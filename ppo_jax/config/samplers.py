@@ -1,4 +1,4 @@
-"""This module reads and draws random values such as `{uniform: [1, 3]}`, for curricula and sweeps."""
+"""Reads and draws random values such as `{uniform: [1, 3]}`, for curricula and sweeps."""
 
 import math
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ _FORMS = {
 
 
 class Sampler(NamedTuple):
-    """A Sampler is a distribution over the values of one setting. A constant is a choice of one."""
+    """A distribution over the values of one setting. A constant is a choice of one."""
 
     kind: str
     arguments: list[Any]

@@ -1,26 +1,17 @@
-"""This module defines every setting, with its type, range and default. docs/settings.md explains each.
+"""Defines every setting, with its type, range and default. docs/settings.md explains each.
 
 A size that is None here is chosen by `config.resolve`, from the env and the step budget.
 """
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    JsonValue,
-    PlainSerializer,
-    PrivateAttr,
-    ValidationError,
-    WrapValidator,
-)
+from pydantic import BeforeValidator, Field, JsonValue, PlainSerializer, PrivateAttr, WrapValidator
 
 from ppo_jax.config import extensions, objects
 from ppo_jax.config.curriculum import Lesson, SampledParams
-from ppo_jax.config.errors import to_setting_error
+from ppo_jax.config.errors import validated
 from ppo_jax.config.section import (
     Count,
     Flag,
@@ -33,7 +24,7 @@ from ppo_jax.config.section import (
     Seed,
     as_list,
 )
-from ppo_jax.config.values import SettingError, merged, to_plain
+from ppo_jax.config.values import SettingError, to_plain
 from ppo_jax.errors import suggest
 
 Schedule = Literal["constant", "linear", "cosine"]
@@ -219,7 +210,7 @@ class LoggingConfig(Section):
 
 
 class BehaviorConfig(Section):
-    """A BehaviorConfig holds one behavior's settings. Each dict overrides the section of its name."""
+    """One behavior's settings. Each dict overrides the section of its name."""
 
     network: dict[str, JsonValue] = {}
     ppo: dict[str, JsonValue] = {}
@@ -231,7 +222,7 @@ class BehaviorConfig(Section):
 
 @dataclass(frozen=True)
 class Origin:
-    """An Origin says where a config was loaded from.
+    """Says where a config was loaded from.
 
     Attributes:
         name: The preset's name, or the file's stem.
@@ -239,7 +230,7 @@ class Origin:
     """
 
     name: str
-    preset: dict[str, Any] | None = field(default=None)
+    preset: dict[str, Any] | None = None
 
 
 def _completed(section: str, name: Any, entry: Any) -> dict[str, Any]:
@@ -258,14 +249,11 @@ def _completed(section: str, name: Any, entry: Any) -> dict[str, Any]:
             f"{section}.{name} is not built in. {hint}Your own is file.py:Name.", (section, name)
         )
     model = built_in.get(name) or (extensions.CustomSignalConfig if built_in else extensions.LossConfig)
-    try:
-        return model.model_validate(to_plain(entry, (section, name))).model_dump()
-    except ValidationError as error:
-        raise to_setting_error(error, model, (section, name)) from None
+    return validated(model, to_plain(entry, (section, name)), (section, name)).model_dump()
 
 
 class Config(Section):
-    """A Config holds all settings of a run. Give sections as dicts: `Config(ppo={"gamma": 0.999})`."""
+    """All settings of a run. Give sections as dicts: `Config(ppo={"gamma": 0.999})`."""
 
     seed: Seed = 0
     total_steps: Count = 2_000_000
@@ -298,6 +286,9 @@ class Config(Section):
                     name: _completed(section, name, entry) for name, entry in entries.items()
                 }
         super().__init__(**settings)
+        for name in self.behaviors:  # their overrides are untyped dicts, which these two calls validate
+            self.for_behavior(name)
+            self.imitation_for(name)
 
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
@@ -307,17 +298,12 @@ class Config(Section):
 
     def imitation_for(self, name: str) -> ImitationConfig:
         """Returns the `imitation` section with a behavior's overrides applied."""
-        settings: dict[str, Any] = self.imitation.model_dump() | self.behavior(name).imitation
-        return ImitationConfig(**settings)
+        return self._overridden("imitation", name)
 
     def for_behavior(self, name: str) -> tuple[NetworkConfig, PPOConfig]:
         """Returns the `network` and `ppo` sections with a behavior's overrides applied."""
-        overrides = self.behavior(name)
-        network: dict[str, Any] = self.network.model_dump() | overrides.network
-        ppo: dict[str, Any] = self.ppo.model_dump() | overrides.ppo
-        return NetworkConfig(**network), PPOConfig(**ppo)
+        return self._overridden("network", name), self._overridden("ppo", name)
 
-
-def stored_config(settings: Mapping[str, Any]) -> Config:
-    """Returns the Config of a run's or a checkpoint's settings, which may lack the newer keys."""
-    return Config(**merged({"env": {"randomize": False}}, settings))
+    def _overridden(self, section: str, behavior: str) -> Any:
+        shared, overrides = getattr(self, section), getattr(self.behavior(behavior), section)
+        return validated(type(shared), shared.model_dump() | overrides, ("behaviors", behavior, section))

@@ -1,4 +1,4 @@
-"""This module holds the base class and the value types from which the schema of settings is built."""
+"""The base class and the value types from which the schema of settings is built."""
 
 from typing import Annotated, Any
 
@@ -31,7 +31,7 @@ Seed = Annotated[Integer, Field(ge=0, lt=2**32)]
 
 
 class Section(BaseModel):
-    """A Section is an immutable group of settings. Constructing one with bad input raises UsageError."""
+    """An immutable group of settings. Constructing one with bad input raises UsageError."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -40,22 +40,9 @@ class Section(BaseModel):
             super().__init__(**_without_empty_sections(type(self), to_plain(settings)))
         except ValidationError as error:
             raise to_setting_error(error, type(self)) from None
-        self._check_behaviors()
 
     # Without this mark pydantic calls __init__ for inner sections too, which do not know their full key.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
-
-    def _check_behaviors(self) -> None:
-        """Validates each behavior's overrides, which are untyped dicts, on top of their section."""
-        for behavior, behavior_config in getattr(self, "behaviors", {}).items():
-            for name, overrides in behavior_config:
-                if not isinstance(overrides, dict):
-                    continue
-                section = getattr(self, name)
-                try:
-                    section.model_validate(section.model_dump() | overrides)
-                except ValidationError as error:
-                    raise to_setting_error(error, type(section), ("behaviors", behavior, name)) from None
 
     def __eq__(self, other: object) -> bool:
         """Compares the values alone, wherever they came from and whichever of them were set explicitly."""

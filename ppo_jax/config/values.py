@@ -1,4 +1,4 @@
-"""This module handles settings as plain data: dicts, lists, text, numbers, booleans and None.
+"""Handles settings as plain data: dicts, lists, text, numbers, booleans and None.
 
 It also holds the limits on their size, and formats keys and values for messages.
 """
@@ -22,7 +22,7 @@ Key = tuple[str | int, ...]  # ("network", "hidden", 0)
 
 
 class SettingError(UsageError):
-    """A SettingError reports a bad setting. It carries the key, so that a loader can add the line."""
+    """Reports a bad setting. It carries the key, so that a loader can add the line."""
 
     def __init__(self, message: str, key: Key = ()) -> None:
         super().__init__(message)
@@ -51,7 +51,7 @@ def format_value(value: Any) -> str:
 
 
 class SizeCounter:
-    """A SizeCounter counts values as they are read, to refuse oversized input before it is expanded."""
+    """Counts values as they are read, to refuse oversized input before it is expanded."""
 
     def __init__(self) -> None:
         self._values = 0

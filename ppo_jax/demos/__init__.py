@@ -1,1 +1,1 @@
-"""This package records, reads and writes demonstrations for imitation learning."""
+"""Records, reads and writes demonstrations for imitation learning."""

@@ -1,4 +1,4 @@
-"""This module turns the `imitation` settings into the cloning loss and its data, which it checks."""
+"""Turns the `imitation` settings into the cloning loss and its data, which it checks."""
 
 import functools
 from collections.abc import Callable
@@ -50,7 +50,7 @@ def load(policy: Policy, settings: ImitationConfig, behavior: str | None) -> tup
     return CloningLoss(policy, length, sequences, settings.only), data
 
 
-def _read_checked(policy: Policy, source: str, warned: set[str]) -> files.Arrays:
+def _read_checked(policy: Policy, source: str, warned: set[str]) -> spaces.Arrays:
     """Returns the arrays of one source in the shapes and dtypes of the policy's spaces.
 
     Args:

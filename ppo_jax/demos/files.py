@@ -1,25 +1,23 @@
-"""This module reads and writes demonstrations, in the formats of docs/imitation.md.
+"""Reads and writes demonstrations, in the formats of docs/imitation.md.
 
 Demonstrations are named arrays `[steps, ...]`, with the episodes concatenated. It does not import jax.
 """
 
 import hashlib
 import importlib.util
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ppo_jax import spaces
 from ppo_jax.errors import UsageError
+from ppo_jax.spaces import Arrays
 from ppo_jax.utils import files
 from ppo_jax.utils.npz import read_npz
 
 MAX_BYTES = 2**32
 MINARI = "minari:"
-
-Arrays = dict[str, np.ndarray]
 
 _SYNONYMS = {"observations": "obs", "observation": "obs", "actions": "action", "acts": "action"}
 _SYNONYMS |= {"action_masks": "action_mask", "rewards": "reward"}
@@ -80,7 +78,7 @@ def _demo_files(path: Path) -> list[Path]:
 
 
 def _read_demo_files(paths: Sequence[Path]) -> Arrays:
-    from ppo_jax.demos.ml_agents import read_demo
+    from ppo_jax.envs.ml_agents_demo import read_demo
 
     parts = [read_demo(path, MAX_BYTES // len(paths)) for path in paths]
     shapes = [{name: array.shape[1:] for name, array in part.items()} for part in parts]
@@ -139,7 +137,7 @@ def _read_minari(source: str, path: Path) -> Arrays:
     return concatenate(episodes)
 
 
-def concatenate(parts: Sequence[Mapping[str, Any]]) -> Arrays:
+def concatenate(parts: Sequence[Arrays]) -> Arrays:
     """Returns the arrays of several episodes or files, concatenated by name."""
     return {name: np.concatenate([part[name] for part in parts]) for name in (parts[0] if parts else ())}
 

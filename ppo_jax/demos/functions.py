@@ -1,44 +1,42 @@
-"""This module lets a Python function play an env: the user's own, or the one that reads the keyboard."""
+"""Lets a Python function play an env: the user's own, or the one that reads the keyboard."""
 
 import inspect
 import math
-from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box
 
 from ppo_jax import spaces
+from ppo_jax.envs.info import EnvInfo
 from ppo_jax.errors import UsageError, suggest
-from ppo_jax.inference.actors import ActionFunction, FunctionActor, Players, random_actor
-from ppo_jax.inference.envs import EpisodeEnv
-from ppo_jax.spaces import AGENT
+from ppo_jax.inference.actors import ActionFunction, FunctionActor, Players, RandomActor
 from ppo_jax.utils import imports
 from ppo_jax.utils.console import warn
 from ppo_jax.utils.space_checks import invalid_value, out_of_bounds
 
 
-def recorded_behavior(env: EpisodeEnv, behavior: str | None) -> str:
+def recorded_behavior(env: EnvInfo, behavior: str | None) -> str:
     """Returns the behavior that `--behavior` names, or the env's only one."""
-    if not (agent_spec := env.splitter.agent_spec):
-        return AGENT
-    name = behavior or (next(iter(agent_spec)) if len(agent_spec) == 1 else "")
-    if name not in agent_spec:
-        raise UsageError(f"--behavior must name whom to record. {suggest(name, agent_spec)}")
+    name = behavior or ""
+    if len(env.behaviors) == 1 and not (behavior and env.has_teams):
+        (name,) = env.behaviors
+    if name not in env.behaviors:
+        raise UsageError(f"--behavior must name whom to record. {suggest(name, env.behaviors)}")
     return name
 
 
 def function_players(
-    env: EpisodeEnv, behavior: str, choose_action: ActionFunction, seed: int, two_sided: bool = False
+    env: EnvInfo, behavior: str, choose_action: ActionFunction, seed: int, two_sided: bool = False
 ) -> Players:
     """Returns players in which a function has `behavior`, and the other behaviors act at random.
 
     Args:
         two_sided: If the behavior has two agents, the function has one of them and a random actor the other.
     """
-    specs = env.splitter.specs
-    actors = {name: random_actor(spec, seed) for name, spec in specs.items()}
-    opponent = actors[behavior] if two_sided and env.splitter.agents[behavior] == 2 else None
+    specs = env.specs
+    actors = {name: RandomActor(spec, seed) for name, spec in specs.items()}
+    opponent = actors[behavior] if two_sided and env.agents[behavior] == 2 else None
     return Players(actors | {behavior: FunctionActor(specs[behavior], choose_action)}, behavior, opponent)
 
 
@@ -50,7 +48,7 @@ def load_function(address: str, action_space: gymnasium.Space) -> ActionFunction
     takes_mask = "action_mask" in inspect.signature(function).parameters
     warned: set[str] = set()
 
-    def choose_action(obs: Any, mask: np.ndarray | None) -> Any:
+    def choose_action(obs: object, mask: np.ndarray | None) -> object:
         try:
             action = function(obs, action_mask=mask) if takes_mask else function(obs)
         except Exception as error:
@@ -60,7 +58,7 @@ def load_function(address: str, action_space: gymnasium.Space) -> ActionFunction
     return choose_action
 
 
-def checked_action(space: gymnasium.Space, action: Any, origin: str, warned: set[str]) -> Any:
+def checked_action(space: gymnasium.Space, action: object, origin: str, warned: set[str]) -> object:
     """Returns a user's action in the space's dtypes. Continuous values are clipped, as a policy's are.
 
     Args:

@@ -1,7 +1,6 @@
-"""This module turns the keys that a person holds down into an action."""
+"""Turns the keys that a person holds down into an action."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import gymnasium
 import numpy as np
@@ -19,7 +18,7 @@ _KEY_PAIRS = [("ArrowLeft", "ArrowRight"), ("ArrowDown", "ArrowUp"), ("a", "d"),
 
 
 class Keyboard:
-    """A Keyboard maps keys to actions. Keys have the names of a browser's `KeyboardEvent.key`.
+    """Maps keys to actions. Keys have the names of a browser's `KeyboardEvent.key`.
 
     Args:
         bindings: Actions by key, as in `--keys`. By default, arrows and digits choose a Discrete action,
@@ -30,7 +29,7 @@ class Keyboard:
         help: A line about them for the page.
     """
 
-    def __init__(self, space: gymnasium.Space, bindings: Mapping[str, Any] | None) -> None:
+    def __init__(self, space: gymnasium.Space, bindings: Mapping[str, object] | None) -> None:
         self._space, self._leaves = space, spaces.leaves(space, "action")
         self._discrete = {name: leaf for name, leaf in self._leaves.items() if not isinstance(leaf, Box)}
         if bindings is None and isinstance(space, Discrete):
@@ -56,7 +55,7 @@ class Keyboard:
             f"{low} and {high}: part {i} of the action" for i, (low, high) in enumerate(pairs)
         )
 
-    def action(self, down: Collection[str], mask: Any) -> Any:
+    def action(self, down: Collection[str], mask: np.ndarray | None) -> object:
         """Returns the action for the keys that are `down`, or None to wait if they give none that is allowed.
 
         Where the mask leaves only one action, that is taken without a key.
@@ -74,7 +73,7 @@ class Keyboard:
         pairs = zip(branch_masks, np.concatenate(choices), strict=True)
         return action if all(allowed[choice] for allowed, choice in pairs) else None
 
-    def _pressed_action(self, down: Collection[str]) -> Any:
+    def _pressed_action(self, down: Collection[str]) -> object:
         if self._actions:
             return next((self._actions[key] for key in (*down, NO_KEY) if key in self._actions), None)
         positions = iter([1 + (high in down) - (low in down) for low, high in _KEY_PAIRS])

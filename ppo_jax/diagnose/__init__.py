@@ -1,1 +1,1 @@
-"""This package finds out why a model acts differently in deployment than in training."""
+"""Finds out why a model acts differently in deployment than in training."""

@@ -1,4 +1,4 @@
-"""This module is the `diagnose` command, which says why a model acts differently than in training."""
+"""The `diagnose` command, which says why a model acts differently than in training."""
 
 import argparse
 import json
@@ -60,20 +60,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         findings += observation_causes(policy, recording)
         lines.append(f"Compared {len(next(iter(recording.values()))):,} observations with those of training.")
     if args.env or args.overrides or not args.observations:
-        from ppo_jax.diagnose.batched import batched_causes
         from ppo_jax.diagnose.env import env_causes
-        from ppo_jax.envs.batched.vector import NotSingle
         from ppo_jax.inference.env_config import env_settings
-        from ppo_jax.inference.players import policies_by_behavior
         from ppo_jax.utils import devices
 
         devices.use_cpu()
         settings = env_settings(args.source, policy, args.env, args.overrides)
-        try:
-            env_findings, returns = env_causes(policy, settings, args.episodes, args.seed)
-        except NotSingle:
-            policies, focus = policies_by_behavior(args.source, policy), policy.metadata["behavior"]
-            env_findings, returns = batched_causes(policies, focus, settings, args.episodes, args.seed)
+        env_findings, returns = env_causes(args.source, policy, settings, args.episodes, args.seed)
         findings += env_findings
         lines.append(
             "Mean return: {most_likely:.5g} with the most likely actions, {sampled:.5g} sampled.".format(

@@ -1,4 +1,4 @@
-"""This module finds deployment faults by trying repairs on the recorded observations.
+"""Finds deployment faults by trying repairs on the recorded observations.
 
 A repair undoes one possible fault, such as swapped features or wrong units. If the repaired observations fit
 those of training, that fault is reported.
@@ -34,7 +34,7 @@ _TIME_FACTORS = [2 ** (n / 24) for n in range(-96, 97) if abs(n) > 4]
 
 
 class Finding(NamedTuple):
-    """A Finding is one diagnosed cause. Its fields are the keys of the command's JSON output."""
+    """One diagnosed cause. Its fields are the keys of the command's JSON output."""
 
     cause: str  # one of the names in docs/evaluate.md
     text: str
@@ -42,7 +42,7 @@ class Finding(NamedTuple):
 
 
 class _Repair(NamedTuple):
-    """A _Repair is a possible fault, with the transitions as they are once it is undone."""
+    """A possible fault, with the transitions as they are once it is undone."""
 
     finding: Finding
     transitions: Transitions

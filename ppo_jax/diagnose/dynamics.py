@@ -1,4 +1,4 @@
-"""This module fits dynamics relations to training observations, such as "position changes by 0.02 * speed".
+"""Fits dynamics relations to training observations, such as "position changes by 0.02 * speed".
 
 A faulty deployment takes the agent to other states, so the distribution of its observations says little about
 the fault. The env's dynamics hold in every state, and each kind of fault violates them in its own way.
@@ -39,7 +39,7 @@ def _evaluate(term: Term, views: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class DynamicsRelation:
-    """A DynamicsRelation says that `target` is a weighted sum of `terms` in every transition."""
+    """Says that `target` is a weighted sum of `terms` in every transition."""
 
     target: Term
     terms: tuple[Term, ...]

@@ -1,7 +1,6 @@
-"""This module diagnoses a model from recorded observations alone. It does not import jax."""
+"""Diagnoses a model from recorded observations alone. It does not import jax."""
 
 import functools
-from collections.abc import Mapping
 
 import numpy as np
 
@@ -9,13 +8,12 @@ from ppo_jax import spaces
 from ppo_jax.diagnose.causes import Finding, find_causes, image_causes
 from ppo_jax.diagnose.scoring import ShiftScorer
 from ppo_jax.errors import UsageError
-from ppo_jax.export.runtime import OnnxPolicy, outputs_for_envs
+from ppo_jax.export.runtime import OnnxPolicy, outputs_with_memory
 from ppo_jax.export.statistics import Statistics, as_table
+from ppo_jax.spaces import Arrays
 from ppo_jax.utils.rows import first_bad_row
 from ppo_jax.utils.space_checks import bounds as bounds_of
 from ppo_jax.utils.space_checks import invalid_value
-
-Recording = Mapping[str, np.ndarray]  # by input name, `[observations, ...]` in order of time
 
 
 def observed_inputs(policy: OnnxPolicy) -> dict[str, tuple[int, ...]]:
@@ -24,7 +22,7 @@ def observed_inputs(policy: OnnxPolicy) -> dict[str, tuple[int, ...]]:
     return {name: policy.inputs[name] for name in leaves if name in policy.inputs}
 
 
-def observation_causes(policy: OnnxPolicy, recording: Recording) -> list[Finding]:
+def observation_causes(policy: OnnxPolicy, recording: Arrays) -> list[Finding]:
     """Returns why a recording differs from the model's training observations, if it does."""
     try:
         statistics = Statistics.parse(policy.metadata["statistics"])
@@ -42,7 +40,7 @@ def observation_causes(policy: OnnxPolicy, recording: Recording) -> list[Finding
     return _stuck_causes(policy, recording, as_table(recording, statistics.inputs))
 
 
-def _misfits(policy: OnnxPolicy, recording: Recording) -> list[Finding]:
+def _misfits(policy: OnnxPolicy, recording: Arrays) -> list[Finding]:
     """Returns each input's first value that the model cannot take as it is, however rare such values are."""
     leaves, findings = spaces.leaves(policy.observation_space, "obs"), []
     for name, values in recording.items():
@@ -51,7 +49,7 @@ def _misfits(policy: OnnxPolicy, recording: Recording) -> list[Finding]:
     return findings
 
 
-def _shift_causes(policy: OnnxPolicy, recording: Recording, statistics: Statistics) -> list[Finding]:
+def _shift_causes(policy: OnnxPolicy, recording: Arrays, statistics: Statistics) -> list[Finding]:
     """Returns the faults that show in a comparison with the statistics of training."""
     findings: list[Finding] = []
     for name, summary in statistics.pooled.items():
@@ -71,7 +69,7 @@ def _shift_causes(policy: OnnxPolicy, recording: Recording, statistics: Statisti
     return findings + find_causes(ShiftScorer(statistics, bounds), table, names, dt)
 
 
-def _stuck_causes(policy: OnnxPolicy, recording: Recording, table: np.ndarray) -> list[Finding]:
+def _stuck_causes(policy: OnnxPolicy, recording: Arrays, table: np.ndarray) -> list[Finding]:
     """Reports an agent that stands still or oscillates in states where its policy is undecided."""
     branches = spaces.branches(policy.action_space)
     if not branches or {"memory", "action_mask"} & set(policy.inputs):
@@ -86,7 +84,7 @@ def _stuck_causes(policy: OnnxPolicy, recording: Recording, table: np.ndarray) -
     }
     placeholders = dict.fromkeys(spaces.leaves(policy.observation_space, "obs"))  # for critic-only parts
     obs = spaces.unflatten(policy.observation_space, placeholders | rows, "obs")
-    probs = outputs_for_envs(policy, obs, None)["action_probs"]
+    probs = outputs_with_memory(policy, obs, None, np.zeros(0))["action_probs"]
     confidence = np.prod([branch.max(1) for branch in np.split(probs, np.cumsum(branches)[:-1], 1)], 0).mean()
     if confidence > 0.8:
         return []

@@ -1,4 +1,4 @@
-"""This module reads the observations that a user's program recorded, from CSV, JSON Lines or `.npz`.
+"""Reads the observations that a user's program recorded, from CSV, JSON Lines or `.npz`.
 
 Every reader returns one array `[observations, ...]` for each input of the model.
 """

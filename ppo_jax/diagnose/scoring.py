@@ -1,4 +1,4 @@
-"""This module scores how far recorded observations have shifted from those of training."""
+"""Scores how far recorded observations have shifted from those of training."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ Columns = np.ndarray | slice  # indices of features
 
 @dataclass(frozen=True)
 class Transitions:
-    """Transitions are pairs of successive observations."""
+    """Pairs of successive observations."""
 
     before: np.ndarray  # [steps, features]
     after: np.ndarray  # [steps, features]
@@ -38,7 +38,7 @@ class Transitions:
 
 
 class ShiftScorer:
-    """A ShiftScorer checks transitions against the statistics of training that a model carries.
+    """Checks transitions against the statistics of training that a model carries.
 
     There are three kinds of check: a feature's range, its rate of change, and a dynamics relation. Each check
     concerns some features, and scores 0 if it passes and up to 1 if it fails.

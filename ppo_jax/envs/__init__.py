@@ -1,1 +1,1 @@
-"""This package holds the environments: the API of a JAX env, batching, adapters and the built-in envs."""
+"""Holds the environments: the API of a JAX env, batching, adapters and the built-in envs."""

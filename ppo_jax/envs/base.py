@@ -1,4 +1,4 @@
-"""This module defines the API of an env that is written in JAX."""
+"""Defines the API of an env that is written in JAX."""
 
 import abc
 import dataclasses
@@ -17,7 +17,7 @@ EnvParams = Mapping[str, Any]  # the `default_params` of an env, with the values
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TimeStep:
-    """A TimeStep is what one env reports after a reset or a step.
+    """What one env reports after a reset or a step.
 
     Attributes:
         obs: A value of the observation space.
@@ -43,7 +43,7 @@ class TimeStep:
 
 
 class Env(abc.ABC):
-    """An Env is one unbatched environment, written as pure JAX functions.
+    """One unbatched environment, written as pure JAX functions.
 
     The library adds batching, the time limit and auto-reset. `state` is any pytree of arrays, with
     the same shapes and dtypes from `reset` and `step`.
@@ -90,7 +90,7 @@ class Env(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Behavior:
-    """A Behavior is a group of agents that share one policy.
+    """A group of agents that share one policy.
 
     The spaces are those of one agent. `num_agents` is the most agents that one env holds at once.
     """
@@ -101,7 +101,7 @@ class Behavior:
 
 
 class MultiAgentEnv(Env):
-    """A MultiAgentEnv is an `Env` with several agents. It has `behaviors` in place of the two spaces.
+    """An `Env` with several agents. It has `behaviors` in place of the two spaces.
 
     Actions and time steps are dicts by behavior, and each array in them is `[num_agents, ...]`.
     A scalar reward or flag applies to all agents of the behavior. An agent leaves when it is terminated,

@@ -1,23 +1,26 @@
-"""This module converts between a batch of envs and a batch of agents for each behavior.
+"""Converts between a batch of envs and a batch of agents for each behavior.
 
 It works on numpy arrays and on jax arrays, so JAX envs and host envs share it.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from __future__ import annotations  # worker processes import this, and must not wait for jax
 
-import jax
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ppo_jax import spaces
 from ppo_jax.envs.metrics import Reductions
 from ppo_jax.envs.multi_agent import BehaviorGroup, MultiAgentSpec
 from ppo_jax.spaces import AGENT, BehaviorSpec
 
-Leaves = dict[str, jax.Array]  # the arrays of a nested space by dotted path, such as `obs.arm.0`
+if TYPE_CHECKING:
+    import jax
+
+Leaves = dict[str, "jax.Array"]  # the arrays of a nested space by dotted path, such as `obs.arm.0`
 
 
 class Observation(NamedTuple):
-    """An Observation is what a behavior's agents see before they act."""
+    """What a behavior's agents see before they act."""
 
     obs: Leaves  # [agents, ...]
     mask: jax.Array | None  # bool [agents, sum of branches]
@@ -25,7 +28,7 @@ class Observation(NamedTuple):
 
 
 class Transition(NamedTuple):
-    """A Transition is the outcome of one step for a behavior's agents. All arrays are `[agents, ...]`."""
+    """The outcome of one step for a behavior's agents. All arrays are `[agents, ...]`."""
 
     reward: jax.Array
     terminated: jax.Array
@@ -39,7 +42,7 @@ class Transition(NamedTuple):
 
 
 class BehaviorSplitter:
-    """A BehaviorSplitter splits the joint agent's arrays by behavior, and joins the behaviors' actions.
+    """Splits the joint agent's arrays by behavior, and joins the behaviors' actions.
 
     Joint arrays are `[envs, agents of one env, ...]`, and a behavior's are `[agents, ...]`. Its agents are
     ordered by env, so that sharding them over devices matches the sharding of the envs. A single-agent env
@@ -48,10 +51,9 @@ class BehaviorSplitter:
     Args:
         spec, metric_names: Those of a single-agent env. They are ignored if `agent_spec` is given.
         declared_metrics: The setting `env.metrics`.
-        on_host: The env is a host env. Its transitions hold no metrics: see `host.metrics`.
 
     Attributes:
-        specs: Those of each behavior.
+        groups, specs: Those of each behavior.
         metric_names: For each behavior, the names of its transitions' metrics, each with its reduction.
         agents: Each behavior's number of agents in one env.
     """
@@ -62,10 +64,9 @@ class BehaviorSplitter:
         metric_names: Sequence[str] = (),
         agent_spec: MultiAgentSpec | None = None,
         declared_metrics: Reductions | None = None,
-        on_host: bool = False,
     ) -> None:
-        self.agent_spec, self.on_host = agent_spec, on_host
-        groups = agent_spec or {AGENT: BehaviorGroup(spec, 1, tuple(metric_names))}
+        self.agent_spec = agent_spec
+        self.groups = groups = agent_spec or {AGENT: BehaviorGroup(spec, 1, tuple(metric_names))}
         self.specs = {name: group.spec for name, group in groups.items()}
         self.agents = {name: group.size for name, group in groups.items()}
         self.metric_names = {

@@ -1,4 +1,4 @@
-"""This module holds the wrapper that gives a JAX env the params of the curriculum's current lesson."""
+"""Gives a JAX env the params of the curriculum's current lesson."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -19,14 +19,14 @@ LESSON = "ppo_jax.lesson"  # the extra param that holds the index of the current
 
 
 class CurriculumEnvState(NamedTuple):
-    """A CurriculumEnvState is the wrapped env's state, and the params that were sampled for its episode."""
+    """The wrapped env's state, and the params that were sampled for its episode."""
 
     env_state: Any
     params: dict[str, jax.Array]
 
 
 class CurriculumWrapper(Env):
-    """A CurriculumWrapper samples the params of each episode from the current lesson, at its reset.
+    """Samples the params of each episode from the current lesson, at its reset.
 
     The lesson is the traced param `LESSON`, so a change of lesson needs no recompile.
 
@@ -80,15 +80,6 @@ class CurriculumWrapper(Env):
             else params[name]
             for index, name in enumerate(self._sampled_names)
         }
-
-
-def with_eval_params(env: Env, eval_params: Mapping[str, Any], params: Mapping[str, np.ndarray]) -> Env:
-    """Returns an env that draws each episode's params from the setting `eval.params`, if that has any."""
-    return (
-        CurriculumWrapper(env, [Lesson(params=dict(eval_params))], params, "eval.params")
-        if eval_params
-        else env
-    )
 
 
 def _override(params: EnvParams, episode_params: EnvParams) -> EnvParams:

@@ -1,4 +1,4 @@
-"""This module hashes parsed Python code, so that comments, docstrings and layout do not change the hash.
+"""Hashes parsed Python code, so that comments, docstrings and layout do not change the hash.
 
 The hash of an env's file is part of a run directory's name and is stored in the run, so it must stay stable.
 """

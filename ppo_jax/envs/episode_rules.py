@@ -1,4 +1,4 @@
-"""This module states the rules by which whole episodes are played, for everything that plays them.
+"""States the rules by which whole episodes are played, for everything that plays them.
 
 The compiled `algo.evaluate.Evaluator` and `inference.episodes.EpisodeRunner` both follow them, so that
 episode i of seed s is the same in training's evaluations, `evaluate`, a video, a recording and the viewer.

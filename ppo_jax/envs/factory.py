@@ -1,4 +1,4 @@
-"""This module holds the one way to build an env. Worker processes import it, so it does not import jax."""
+"""Builds an env from its constructor and wrappers. Worker processes import it, so it does not import jax."""
 
 import copy
 import inspect
@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
-from ppo_jax.envs.batched import vector
-from ppo_jax.envs.host import atari, masks, pettingzoo, registered
+from ppo_jax.envs import registered
+from ppo_jax.envs.adapters import atari_wrappers, pettingzoo
+from ppo_jax.envs.adapters.reset_options import ResetOptionsWrapper
 from ppo_jax.envs.host.checks import NEW_INTERFACE
-from ppo_jax.envs.host.registered import Registered
-from ppo_jax.envs.host.reset_options import ResetOptionsWrapper
+from ppo_jax.envs.registered import Registered
 from ppo_jax.errors import UsageError
 from ppo_jax.utils import imports
 
@@ -25,12 +25,12 @@ WHAT_TO_NAME = "Name a subclass of ppo_jax.Env or gymnasium.Env, or a function t
 
 _ATARI = "gymnasium.wrappers:AtariPreprocessing"
 _STACK = "gymnasium.wrappers:FrameStackObservation"
-_WRAPPER_NAME = r"\w+(\.\w+)*:\w+(\.\w+)*"
+_WRAPPER_NAME = r"(.+\.py|\w+(\.\w+)*):\w+(\.\w+)*"
 
 
 @dataclass(frozen=True)
 class EnvFactory:
-    """An EnvFactory builds copies of one env, JAX or host, in this process or another.
+    """Builds copies of one env, JAX or host, in this process or another.
 
     `registry.env_factory` makes one from the settings.
 
@@ -88,15 +88,20 @@ class EnvFactory:
         """Builds the env. One with several agents comes as its joint agent: see `multi_agent`.
 
         A host env comes in its wrappers, with its time limit and its params. A JAX env takes those from
-        `VectorEnv`, and has no `render_mode`.
+        `EnvBatch`, and has no `render_mode`.
         """
-        if vector.needs_num_envs(self.constructor):
-            raise vector.NotSingle(self.label)
-        env = self.construct(render_mode)
-        if vector.adapter_for(env):
-            env.close()
-            raise vector.NotSingle(self.label)
+        env = None if needs_num_envs(self.constructor) else self.construct(render_mode)
+        if env is None or is_vector_env(env):
+            getattr(env, "close", lambda: None)()
+            raise UsageError(f"{self.label} is a vector env, and this needs a single one.")
         return self.wrap(env)
+
+    def wrapper_names(self) -> list[Any]:
+        """Returns `wrappers` without their files' directories, for models that others get."""
+        parsed = [
+            (imports.without_directory(name), kwargs) for name, kwargs in map(_parse_wrapper, self.wrappers)
+        ]
+        return [{name: kwargs} if kwargs else name for name, kwargs in parsed]
 
     def wrap(self, env: Any) -> "Env | gymnasium.Env":
         """Does the rest of `make` for what `construct` returned."""
@@ -129,13 +134,19 @@ class EnvFactory:
             env.unwrapped.render_mode = render_mode
         is_atari = isinstance(constructor, Registered) and constructor.is_atari
         if is_atari and kwargs.get("frameskip") == 1 and not kwargs.get("continuous"):
-            return atari.QuickReset(env)
+            return atari_wrappers.QuickReset(env)
         return env
 
     def with_wrappers(self, env: Any, is_valid: Callable[[Any], bool]) -> Any:
         """Returns a host env in `wrappers`. `is_valid` says whether what a wrapper gave is of its kind."""
         for name, kwargs in map(_parse_wrapper, self.wrappers):
             wrapper = imports.resolve(name, "env.wrappers")
+            is_for_one_env = isinstance(wrapper, type) and issubclass(wrapper, gymnasium.Wrapper)
+            if is_for_one_env and is_vector_env(env) and not isinstance(env, gymnasium.Env):
+                raise UsageError(
+                    f"{name} wraps a single env, and {self.label} is a vector env. Name a vector wrapper, as "
+                    "from gymnasium.wrappers.vector, or wrap each env where it is made."
+                )
             env = call_user_code(f"The wrapper {name}", wrapper, env, **copy.deepcopy(kwargs))
             if not is_valid(env):
                 raise UsageError(f"The wrapper {name} gives {type(env).__name__}, not a Gymnasium env.")
@@ -144,10 +155,9 @@ class EnvFactory:
     def _wrap_host_env(self, env: Any) -> gymnasium.Env:
         env = self.with_wrappers(env, _is_host_env)
         if pettingzoo.is_parallel(env):
-            env = call_user_code(f"Resetting {self.label}", pettingzoo.PettingZooAdapter, env)
+            env = call_user_code(f"Resetting {self.label}", pettingzoo.JointEnv, env)
         if self.max_episode_steps and not self._replaces_registered_limit:
             env = gymnasium.wrappers.TimeLimit(env, self.max_episode_steps)
-        env = masks.with_mask_in_info(env)
         return ResetOptionsWrapper(env, self.params, self.lessons) if self.params or self.lessons else env
 
     def _wrap_jax_env(self, env: Any) -> "Env":
@@ -170,6 +180,37 @@ class EnvFactory:
         return as_single_agent(env)
 
 
+def is_vec_env(env: object) -> bool:
+    """Returns whether it is a `VecEnv` of Stable-Baselines3."""
+    return any(base.__name__ == "VecEnv" for base in type(env).__mro__) and not is_rsl_rl_env(env)
+
+
+def is_rsl_rl_env(env: object) -> bool:
+    return hasattr(type(env), "get_observations") and hasattr(env, "num_actions")
+
+
+def is_vector_env(env: object) -> bool:
+    """Returns whether it is a vector env of any kind. Isaac Lab's are `gymnasium.Env`s."""
+    if not isinstance(env, gymnasium.Env):
+        return isinstance(env, gymnasium.vector.VectorEnv) or is_vec_env(env) or is_rsl_rl_env(env)
+    inner = env.unwrapped
+    if not (hasattr(inner, "num_envs") and hasattr(inner, "single_action_space")):
+        return is_rsl_rl_env(env)
+    # A wrapper may make a single env of a batch of one.
+    is_batched = getattr(env, "action_space", None) != inner.single_action_space
+    return is_batched or getattr(inner, "is_vector_env", False)
+
+
+def needs_num_envs(constructor: Callable[..., Any]) -> bool:
+    """Returns whether a constructor makes a vector env of a size that it must be told."""
+    if not (isinstance(constructor, type) or inspect.isfunction(constructor)):
+        return False
+    is_vector_class = isinstance(constructor, type) and issubclass(constructor, gymnasium.vector.VectorEnv)
+    function = constructor.__init__ if isinstance(constructor, type) else constructor  # type: ignore[misc]
+    parameter = inspect.signature(function).parameters.get("num_envs")
+    return parameter is not None and (is_vector_class or parameter.default is parameter.empty)
+
+
 def _is_host_env(env: Any) -> bool:
     return isinstance(env, gymnasium.Env) or pettingzoo.is_parallel(env)
 
@@ -179,11 +220,9 @@ def _parse_wrapper(entry: Any) -> tuple[str, dict[str, Any]]:
     name, kwargs = next(iter(entry.items())) if isinstance(entry, dict) and len(entry) == 1 else (entry, None)
     if not (isinstance(name, str) and re.fullmatch(_WRAPPER_NAME, name) and isinstance(kwargs, dict | None)):
         raise UsageError(
-            f"env.wrappers has {entry!r}. Write pkg.mod:Name or {{pkg.mod:Name: {{argument: value}}}}, "
-            "as in gymnasium.wrappers:FlattenObservation."
+            f"env.wrappers has {entry!r}. Write file.py:Name, pkg.mod:Name or {{pkg.mod:Name: "
+            f"{{argument: value}}}}, as in gymnasium.wrappers:FlattenObservation."
         )
-    if name.rpartition(":")[0].endswith(".py"):
-        raise UsageError(f"env.wrappers has {name}. Name a module, as in {name.replace('.py:', ':')}.")
     return name, kwargs or {}
 
 

@@ -1,6 +1,6 @@
 """Knows the ids that are bare names, without importing jax, so that a mistyped one is refused at once."""
 
-from ppo_jax.envs.host import registered
+from ppo_jax.envs import registered
 
 BUILT_IN_IDS = ("CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0")
 OWN_ENV = "An env of your own is named path/file.py:Name or pkg.mod:Name."

@@ -1,4 +1,4 @@
-"""This module presents a `MultiAgentEnv` as an ordinary `Env` with one joint agent.
+"""Presents a `MultiAgentEnv` as an ordinary `Env` with one joint agent.
 
 `multi_agent` describes the joint observation and action.
 """
@@ -21,7 +21,7 @@ from ppo_jax.spaces import BehaviorSpec
 
 
 class JointAgentState(NamedTuple):
-    """A JointAgentState is the state of a `MultiAgentEnv`, and which of its agents act in the next step."""
+    """The state of a `MultiAgentEnv`, and which of its agents act in the next step."""
 
     env_state: Any
     active: dict[str, jax.Array]  # bool [agents], by behavior
@@ -42,7 +42,7 @@ def as_single_agent(env: Env) -> Env:
 
 
 class JointAgentWrapper(Env):
-    """A JointAgentWrapper packs the time steps of all agents into one joint observation.
+    """Packs the time steps of all agents into one joint observation.
 
     It tracks which agents are active, and its episode terminates when none is. Make one with
     `as_single_agent`.
@@ -96,7 +96,7 @@ class JointAgentWrapper(Env):
             # Only the checker reads this reward, to see whether any agent ever gets one.
             reward=sum(jnp.abs(entries["reward"]).sum() for entries in obs.values()),
             terminated=~jnp.concatenate(list(active.values())).any(),
-            # An array in place of False tells `VectorEnv` that any step may truncate an agent's episode.
+            # An array in place of False tells `EnvBatch` that any step may truncate an agent's episode.
             truncated=False if never_truncates else jnp.bool(False),
             action_mask=self.agent_spec.joint_mask(obs, jnp),
         )

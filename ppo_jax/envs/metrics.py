@@ -1,4 +1,4 @@
-"""This module states how the values of an env's metric become one number for each episode.
+"""States how the values of an env's metric become one number for each episode.
 
 Worker processes import it, so it does not import jax. docs/metrics.md has the rules in words.
 """

@@ -1,4 +1,4 @@
-"""This module describes the agents of a multi-agent env, and the joint spaces that stand for them all.
+"""Describes the agents of a multi-agent env, and the joint spaces that stand for them all.
 
 To batching, time limits, worker processes, replay and the checker, a multi-agent env is an ordinary env with
 Dict spaces: it has one "joint agent". Only the trainer and the actors look inside. The joint observation has
@@ -30,7 +30,7 @@ MAX_AGENTS = 4096  # of one behavior in one env
 
 @dataclass(frozen=True)
 class BehaviorGroup:
-    """A BehaviorGroup describes the agents of one behavior in one env.
+    """Describes the agents of one behavior in one env.
 
     Attributes:
         spec: The spaces of one agent.
@@ -55,7 +55,7 @@ class BehaviorGroup:
 
 
 class MultiAgentSpec(dict[str, BehaviorGroup]):
-    """A MultiAgentSpec maps the name of each behavior of an env to its group of agents."""
+    """Maps the name of each behavior of an env to its group of agents."""
 
     def __init__(self, groups: Mapping[str, BehaviorGroup]) -> None:
         super().__init__(groups)

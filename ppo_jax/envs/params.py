@@ -1,4 +1,4 @@
-"""This module resolves an env's traced params: its `default_params`, overridden by `env.params`."""
+"""Resolves an env's traced params: its `default_params`, overridden by `env.params`."""
 
 import reprlib
 from collections.abc import Mapping

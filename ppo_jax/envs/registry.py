@@ -1,4 +1,4 @@
-"""This module turns the `env` settings into an `EnvFactory`, for each kind of env id."""
+"""Turns the `env` settings into an `EnvFactory`, for each kind of env id."""
 
 import dataclasses
 import functools
@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 import gymnasium
 
 from ppo_jax.config.schema import EnvConfig
-from ppo_jax.envs import ids, suites
+from ppo_jax.envs import ids, registered, simulators, suites
 from ppo_jax.envs.base import Env
-from ppo_jax.envs.batched import factory as batched
 from ppo_jax.envs.classic import BUILT_IN
 from ppo_jax.envs.factory import WHAT_TO_NAME, EnvFactory
-from ppo_jax.envs.host import registered
-from ppo_jax.envs.host.registered import Registered
+from ppo_jax.envs.registered import Registered
+from ppo_jax.envs.simulators import SimulatorId
 from ppo_jax.errors import UsageError, suggest
 from ppo_jax.utils import imports
 
@@ -70,12 +69,10 @@ def env_factory(
 
 def env_name(env_id: str) -> str:
     """Returns an id without its file's directory, for messages and for models that others get."""
-    if batched.is_game(env_id):
+    if simulators.is_game(env_id):
         prefix, _, path = env_id.partition(":")
         return f"{prefix}:{PureWindowsPath(path).name}"
-    match = re.fullmatch(_FILE, env_id)
-    # A Windows path splits at / too.
-    return PureWindowsPath(match["place"]).name + env_id[match.end("place") :] if match else env_id
+    return imports.without_directory(env_id)
 
 
 def source_file(env_id: str) -> Path | None:
@@ -118,7 +115,7 @@ def _find_in_module(module: str, name: str) -> Callable[..., Any]:
         if error.__cause__ or "." in module or "Did you mean" in str(error):
             raise
         prefixes = ", ".join(
-            [registered.PREFIX, *(f"{suite}:" for suite in (*suites.PACKAGES, *batched.PREFIXES))]
+            [registered.PREFIX, *(f"{suite}:" for suite in (*suites.PACKAGES, *simulators.PREFIXES))]
         )
         raise UsageError(
             f"{error} If {module} is a library of envs, note that ids can start with {prefixes} and no other "
@@ -134,7 +131,7 @@ def _module_file(module: str) -> Path | None:
 
 
 class _IdKind(NamedTuple):
-    """An _IdKind is one way to write `env.id`."""
+    """One way to write `env.id`."""
 
     pattern: str  # splits an id into a place and a name
     find: Callable[[str, str], Callable[..., Any]]  # from the place and the name to the env's constructor
@@ -143,7 +140,7 @@ class _IdKind(NamedTuple):
 
 # The first match wins, so prefixes go at the top.
 _ID_KINDS = (
-    _IdKind(rf"(?P<place>{'|'.join(batched.PREFIXES)}):(?P<name>.*)", batched.BatchedId),
+    _IdKind(rf"(?P<place>{'|'.join(simulators.PREFIXES)}):(?P<name>.*)", SimulatorId),
     _IdKind(rf"(?P<place>){registered.PREFIX}(?P<name>.*)", lambda _, name: registered.find(name)),
     _IdKind(rf"(?P<place>{'|'.join(suites.PACKAGES)}):(?P<name>.*)", suites.find),
     _IdKind(_FILE, _find_in_user_code, lambda place: Path(place).expanduser()),

@@ -1,4 +1,4 @@
-"""This module identifies an env that was passed in Python, so that a run can record it and build it again."""
+"""Identifies an env that was passed in Python, so that a run can record it and build it again."""
 
 import ast
 import contextlib
@@ -15,20 +15,19 @@ import numpy as np
 from ppo_jax.config.schema import Config
 from ppo_jax.envs import registry, suites
 from ppo_jax.envs.base import Env
-from ppo_jax.envs.batched import vector
-from ppo_jax.envs.batched.factory import Instance
 from ppo_jax.envs.classic import BUILT_IN
 from ppo_jax.envs.digest import digest_tree
-from ppo_jax.envs.factory import EnvFactory
-from ppo_jax.envs.host.registered import Registered
+from ppo_jax.envs.factory import EnvFactory, is_vector_env
 from ppo_jax.envs.identity import Identity, identify
+from ppo_jax.envs.registered import Registered
+from ppo_jax.envs.simulators import Instance
 from ppo_jax.errors import UsageError
 from ppo_jax.utils import devices, imports
 
 
 @dataclass(frozen=True)
 class EnvSource:
-    """An EnvSource is the `env` argument of a `Trainer`. The default stands for the config's `env.id`.
+    """The `env` argument of a `Trainer`. The default stands for the config's `env.id`.
 
     Attributes:
         python_env: The JAX env or the constructor that was passed, unless an id was.
@@ -50,10 +49,9 @@ class EnvSource:
             return cls(settings={"id": env} if env else None)
         if isinstance(env, type) and issubclass(env, Env):
             raise UsageError(f"The env is the class {env.__name__}. Pass an instance: {env.__name__}().")
-        if vector.adapter_for(env):
-            return cls(
-                Instance(env), {"id": None}, getattr(getattr(env, "spec", None), "id", type(env).__name__)
-            )
+        if is_vector_env(env):
+            name = getattr(getattr(env, "spec", None), "id", type(env).__name__)
+            return cls(Instance(env), {"id": None}, name)
         if isinstance(env, gymnasium.Env):
             raise UsageError(
                 f"The env is {env}, and training makes its own copies. "
@@ -96,9 +94,16 @@ class EnvSource:
             return str(entry_point).startswith(("gymnasium.envs.", "ale_py."))
         return False
 
-    def identity(self, config: Config) -> Identity | None:
-        """Returns what makes the env its task. None for a stock env, and one that fails when tried."""
-        if self.is_stock(config):
+    def can_be_tried(self, config: Config, metadata: Mapping[str, Any]) -> bool:
+        """Returns whether the env has an `identity`, given what a run records of it.
+
+        A stock env needs none. A game, a vector env or an exclusive env is never made only to be looked at.
+        """
+        return not (metadata.get("env_batched") or self.is_stock(config))
+
+    def identity(self, config: Config, metadata: Mapping[str, Any]) -> Identity | None:
+        """Returns what makes the env its task. None unless it `can_be_tried`, and if that fails."""
+        if not self.can_be_tried(config, metadata):
             return None
         settings = json.dumps(
             config.env.model_dump(include={"id", "kwargs", "wrappers", "max_episode_steps"})

@@ -1,4 +1,4 @@
-"""This module puts a JAX env behind Gymnasium's interface, for other trainers and tools."""
+"""Puts a JAX env behind Gymnasium's interface, for other trainers and tools."""
 
 import copy
 import re
@@ -14,14 +14,15 @@ from gymnasium.spaces import Box, Discrete
 from ppo_jax import spaces
 from ppo_jax.config.schema import EnvConfig
 from ppo_jax.envs.base import Env, MultiAgentEnv
+from ppo_jax.envs.batch import EnvBatch, EnvState
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.envs.checker import quick_check
 from ppo_jax.envs.multi_agent import multi_agent_spec
 from ppo_jax.envs.params import resolve_params
 from ppo_jax.envs.registry import make_env
-from ppo_jax.envs.vector import EnvState, VectorEnv
 from ppo_jax.errors import UsageError
 from ppo_jax.spaces import AGENT
+from ppo_jax.utils.space_checks import bounds, invalid_value
 
 _DEFAULT_FPS = 30
 
@@ -51,9 +52,9 @@ def to_gymnasium(
         raise UsageError(f"{type(env).__name__} has several agents, and a Gymnasium env has one.")
     resolved = resolve_params(env, params or {})
     quick_check(env, resolved)
-    vector = VectorEnv(env, resolved)
-    adapter = _MaskedEnv if vector.splitter.specs[AGENT].masked else _GymnasiumEnv
-    return adapter(vector, resolved, render_mode)
+    batch = EnvBatch(env, resolved)
+    adapter = _MaskedEnv if batch.splitter.specs[AGENT].masked else _GymnasiumEnv
+    return adapter(batch, resolved, render_mode)
 
 
 def render_first_env(env: Env, state: EnvState, params: Mapping[str, Any]) -> Any:
@@ -66,10 +67,10 @@ def render_first_env(env: Env, state: EnvState, params: Mapping[str, Any]) -> An
 
 
 class _GymnasiumEnv(gymnasium.Env):
-    """A _GymnasiumEnv steps a `VectorEnv` of one, so that dtypes and the time limit are those of training."""
+    """Steps an `EnvBatch` of one, so that dtypes and the time limit are those of training."""
 
-    def __init__(self, vector: VectorEnv, params: Mapping[str, Any], render_mode: str | None) -> None:
-        env, name = vector.env, type(vector.env).__name__
+    def __init__(self, batch: EnvBatch, params: Mapping[str, Any], render_mode: str | None) -> None:
+        env, name = batch.env, type(batch.env).__name__
         modes = [] if type(env).render is Env.render else ["rgb_array"]
         if render_mode is not None and render_mode not in modes:
             hint = 'Use "rgb_array" or None.' if modes else "It has no render method, so leave it out."
@@ -78,7 +79,7 @@ class _GymnasiumEnv(gymnasium.Env):
         self.metadata = {"render_modes": modes, "render_fps": 1 / env.dt if env.dt else _DEFAULT_FPS}
         self.spec = EnvSpec(
             re.sub(r"\W", "_", name),
-            lambda **options: type(self)(vector, params, options.get("render_mode")),
+            lambda **options: type(self)(batch, params, options.get("render_mode")),
             max_episode_steps=env.max_episode_steps,
         )
         # Copies, since a space has a random generator and an env's spaces often belong to its class.
@@ -91,8 +92,8 @@ class _GymnasiumEnv(gymnasium.Env):
             return jax.random.fold_in(jax.random.key(seed[0]), seed[1])[None]
 
         self._env, self._params = env, params
-        self._reset = jax.jit(lambda seed: vector.reset(keys(seed), params))
-        self._step = jax.jit(lambda seed, state, action: vector.advance(keys(seed), state, action, params))
+        self._reset = jax.jit(lambda seed: batch.reset(keys(seed), params))
+        self._step = jax.jit(lambda seed, state, action: batch.advance(keys(seed), state, action, params))
         self._state: Any = None
         self._mask: np.ndarray | None = None
 
@@ -127,17 +128,11 @@ class _GymnasiumEnv(gymnasium.Env):
         batch = {}
         for name, raw in spaces.flatten(self.action_space, action, "action").items():
             leaf, value = self._action_leaves[name], np.asarray(raw)
-            if isinstance(leaf, Box):
-                fits = value.shape == leaf.shape
-                value = np.clip(value, leaf.low, leaf.high) if fits else value
-            else:
-                counts, firsts = spaces.choices(leaf)
-                flat = value.ravel()
-                fits = value.shape == leaf.shape and bool(
-                    ((flat >= firsts) & (flat < firsts + counts) & (flat % 1 == 0)).all()
-                )
-            if not fits:
+            is_box = isinstance(leaf, Box)
+            if value.shape != leaf.shape or (not is_box and invalid_value(leaf, value, name)):
                 raise UsageError(f"{name} is {raw!r}, which is not in {leaf}.")
+            if is_box:
+                value = np.clip(value, *bounds(leaf))
             batch[name] = value.astype(spaces.dtype_of(leaf))[None]
         return batch
 
@@ -152,7 +147,7 @@ class _GymnasiumEnv(gymnasium.Env):
 
 
 class _MaskedEnv(_GymnasiumEnv):
-    """A _MaskedEnv adds `action_masks`, whose mere presence tells other trainers that there are masks."""
+    """Adds `action_masks`, whose mere presence tells other trainers that there are masks."""
 
     def action_masks(self) -> np.ndarray:
         self._require_reset()

@@ -1,4 +1,4 @@
-"""This package turns a checkpoint into a verified ONNX model.
+"""Turns a checkpoint into a verified ONNX model.
 
 Start at exporter.py, which makes one model. directory.py does so for every checkpoint of a run, in a thread.
 """

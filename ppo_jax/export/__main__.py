@@ -1,4 +1,4 @@
-"""This module is the `export` command, which writes a checkpoint's verified ONNX model."""
+"""The `export` command, which writes a checkpoint's verified ONNX model."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""This module exports each checkpoint in a background thread, and keeps `exports/` in line with retention."""
+"""Exports each checkpoint in a background thread, and keeps `exports/` in line with retention."""
 
 import filecmp
 import itertools
@@ -11,10 +11,10 @@ from ppo_jax import spaces
 from ppo_jax.export.exporter import ENGINE_PROFILES, OnnxExporter, arrays_for_export
 from ppo_jax.export.verify import WrongModel
 from ppo_jax.run import checkpoints, index
-from ppo_jax.run.checkpoints import Arrays
 from ppo_jax.run.directory import RunDirectory, is_run
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.job_thread import JobThread
+from ppo_jax.spaces import Arrays
 from ppo_jax.utils import files, space_checks
 from ppo_jax.utils.console import warn
 
@@ -33,14 +33,14 @@ def is_kept_by_a_run(path: Path) -> bool:
     folder, name = path.parent.resolve(), path.name.lower()  # some file systems ignore case
     if is_run(folder):
         run = RunDirectory.open(folder)
-        stems = [run.final_model(behavior).stem.lower() for behavior in run.record["behaviors"]]
+        stems = [run.final_model(behavior).stem.lower() for behavior in run.record.behaviors]
         return name.removesuffix(".onnx").removesuffix(".unity").removesuffix(".godot") in stems
     is_in_exports = any(above.name == "exports" and is_run(above.parent) for above in folder.parents)
     return is_in_exports and bool(re.fullmatch(r"(step-\d+|latest|best)\.onnx", name))
 
 
 class ExportDirectory:
-    """An ExportDirectory manages the ONNX files of a run. One thread at a time may use it.
+    """Manages the ONNX files of a run. One thread at a time may use it.
 
     Args:
         on_export: Called with the step and the path of each new model of the default profile.
@@ -51,7 +51,7 @@ class ExportDirectory:
 
     def __init__(self, run: RunDirectory, on_export: Callable[[int, Path], None]) -> None:
         self._run, self._on_export = run, on_export
-        self._behaviors: list[str] = run.record["behaviors"]
+        self._behaviors = list(run.record.behaviors)
         self._profiles = list(dict.fromkeys(["default", run.config().export.profile]))
         self._alias_sources: dict[Path, Path] = {}  # the model that each alias was last copied from
         self.refused: dict[int, str] = {}
@@ -82,7 +82,7 @@ class ExportDirectory:
         for behavior, profile in itertools.product(self._behaviors, ENGINE_PROFILES):
             files.remove_partial_files(_profile_folder(self._run, behavior, profile))
         for checkpoint, behavior in itertools.product(kept, self._behaviors):
-            if behavior not in checkpoint.record["behaviors"]:  # it appeared later in the game
+            if behavior not in checkpoint.record.behaviors:  # it appeared later in the game
                 continue
             paths = {p: model_path(self._run, behavior, checkpoint.step, p) for p in self._profiles}
             if missing := [profile for profile, path in paths.items() if not path.exists()]:
@@ -139,14 +139,14 @@ class ExportDirectory:
 
 @dataclass(frozen=True)
 class _ExportJob:
-    """An _ExportJob is a checkpoint that waits for export, with the arrays that its models need."""
+    """A checkpoint that waits for export, with the arrays that its models need."""
 
     checkpoint: Checkpoint
     arrays: Arrays
 
 
 class ExportThread(JobThread[_ExportJob]):
-    """An ExportThread is the background thread that exports each checkpoint once it is committed.
+    """The background thread that exports each checkpoint once it is committed.
 
     It gets the arrays from the checkpoint writer and not from the disk, so pruning cannot delete what it is
     reading. Its queue holds only checkpoints that are still kept, which bounds its length.
@@ -186,7 +186,7 @@ class ExportThread(JobThread[_ExportJob]):
         """Warns once if a checkpoint's sample of observations leaves its Box. It costs training nothing."""
         if self._has_warned_of_bounds:
             return
-        inputs = exporter.verification_inputs(job.arrays, job.checkpoint.record["iteration"])
+        inputs = exporter.verification_inputs(job.arrays, job.checkpoint.record.iteration)
         for name, leaf in spaces.leaves(exporter.policy.spec.observation_space, "obs").items():
             if name in inputs and (problem := space_checks.out_of_bounds(leaf, inputs[name], name)):
                 self._has_warned_of_bounds = True

@@ -1,4 +1,4 @@
-"""This module writes a checkpoint's ONNX model, and verifies it before it is published."""
+"""Writes a checkpoint's ONNX model, and verifies it before it is published."""
 
 import functools
 import json
@@ -16,7 +16,7 @@ from ppo_jax.config.schema import Config
 from ppo_jax.errors import UsageError
 from ppo_jax.export import quantization, rounding, statistics, verify
 from ppo_jax.export.godot import GodotModel
-from ppo_jax.export.interface import Arrays, model_inputs, model_outputs, output_units
+from ppo_jax.export.interface import Tensors, model_inputs, model_outputs, output_units
 from ppo_jax.export.lean import lean_outputs
 from ppo_jax.export.lowering.convert import NoiseSpec, lower
 from ppo_jax.export.lowering.template import Template, append_metadata
@@ -27,7 +27,7 @@ from ppo_jax.policy.policy import Policy, Weights
 from ppo_jax.run import named_arrays
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.index import Checkpoint
-from ppo_jax.spaces import BehaviorSpec
+from ppo_jax.spaces import Arrays, BehaviorSpec
 from ppo_jax.utils import files
 from ppo_jax.utils.kept import NOTHING_KEPT, Kept
 from ppo_jax.version import __version__
@@ -37,11 +37,11 @@ ENGINE_PROFILES = ("unity", "godot")
 
 _OBSERVATION = named_arrays.STORED_NAMES[obs_samples.ObsSamples]["observation"]
 
-RunModel = Callable[[Arrays], dict[str, np.ndarray]]
+RunModel = Callable[[Tensors], dict[str, np.ndarray]]
 
 
 class OnnxExporter:
-    """An OnnxExporter makes one behavior's ONNX models from checkpoints.
+    """Makes one behavior's ONNX models from checkpoints.
 
     Creating it traces the policy, and fails for one that cannot be lowered. After `compile`, making a model
     needs no tracing and no accelerator, so it can run beside training. Only a model that misses the plain
@@ -162,16 +162,16 @@ class OnnxExporter:
             inputs[name] = rows[np.arange(VERIFIED_ROWS) * len(rows) // VERIFIED_ROWS]
         return inputs
 
-    def reference(self, weights: Weights, inputs: Arrays) -> dict[str, np.ndarray]:
+    def reference(self, weights: Weights, inputs: Tensors) -> dict[str, np.ndarray]:
         """Returns the outputs of the float32 policy on the CPU, for `VERIFIED_ROWS` inputs."""
         self.compile()
         return {name: np.asarray(x) for name, x in self._reference(weights, inputs).items()}
 
-    def rounded_outputs(self, weights: Weights, inputs: Arrays) -> Iterator[dict[str, np.ndarray]]:
+    def rounded_outputs(self, weights: Weights, inputs: Tensors) -> Iterator[dict[str, np.ndarray]]:
         """Yields the policy's outputs under other rounding errors, for `verify.parity_error`."""
         return rounding.rounded_outputs(self.outputs, weights, inputs)
 
-    def check(self, run: RunModel, weights: Weights, inputs: Arrays) -> float:
+    def check(self, run: RunModel, weights: Weights, inputs: Tensors) -> float:
         """Returns a model's parity error on `VERIFIED_ROWS` inputs, or raises `verify.WrongModel`."""
         expected, actual = self.reference(weights, inputs), run(inputs)
         return verify.parity_error(
@@ -184,7 +184,7 @@ class OnnxExporter:
         )
 
     def check_rounded(
-        self, run: RunModel, weights: Weights, stored: Weights, inputs: Arrays
+        self, run: RunModel, weights: Weights, stored: Weights, inputs: Tensors
     ) -> dict[str, float]:
         """Returns the errors of a model with rounded weights, as its metadata names them.
 
@@ -213,7 +213,7 @@ class OnnxExporter:
         Returns the parity error, or raises `verify.WrongModel`.
         """
         assert profile == "default" or not self._variant.is_rounded
-        iteration = checkpoint.record["iteration"]
+        iteration = checkpoint.record.iteration
         weights, inputs = self.weights(arrays), self.verification_inputs(arrays, iteration)
         self.check_code_unchanged(checkpoint, arrays)
         stored = self.stored_weights(weights)
@@ -257,7 +257,7 @@ class OnnxExporter:
             return
         if stored_inputs != {name: x.shape for name, x in self._inputs.items()}:
             return
-        inputs = self.verification_inputs(arrays, checkpoint.record["iteration"])
+        inputs = self.verification_inputs(arrays, checkpoint.record.iteration)
         outputs, config = Session(model).run(inputs), self.policy.config
         if self._variant.lean:  # the run's model also advances the critic's memory
             outputs.pop("next_memory", None)
@@ -291,7 +291,7 @@ class OnnxExporter:
             "behavior": self.behavior,
             "observation_space": spaces.to_json(spec.observation_space),
             "action_space": spaces.to_json(spec.action_space),
-            **checkpoint.record["env"],
+            **checkpoint.record.env,
         }
 
 

@@ -1,8 +1,7 @@
-"""This module makes the `godot` profile: the policy, with the inputs and outputs of Godot RL Agents."""
+"""Makes the `godot` profile: the policy, with the inputs and outputs of Godot RL Agents."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +10,15 @@ from gymnasium.spaces import Box
 
 from ppo_jax import spaces
 from ppo_jax.errors import UsageError
+from ppo_jax.export.interface import Tensors
 from ppo_jax.export.lowering.convert import lower
 from ppo_jax.policy.policy import Policy, Weights
 
 _LEAST_PROBABILITY = 1e-30  # so that a logit is finite
 
-Arrays = Mapping[str, Any]
-
 
 class GodotModel:
-    """A GodotModel translates between the default profile's inputs and outputs and Godot's.
+    """Translates between the default profile's inputs and outputs and Godot's.
 
     Godot's one `output` holds a block for each action key: logits, or continuous actions. Unless all are
     continuous, each block of those is followed by as many values, which Godot skips. Creating it traces the
@@ -35,15 +33,15 @@ class GodotModel:
     """
 
     def __init__(
-        self, policy: Policy, outputs: Callable[[Weights, Arrays], Arrays], weights: Weights
+        self, policy: Policy, outputs: Callable[[Weights, Tensors], Tensors], weights: Weights
     ) -> None:
         _check_policy(policy)
-        self._actions = spaces.leaves(policy.spec.action_space, "action")
+        self._actions = policy.actions.leaves
         self._is_padded = bool(policy.actions.branches)
         self.sensors = {name.removeprefix("obs."): name for name in policy.actor_inputs}
         shapes = {key: policy.featurize.leaves[name].shape or () for key, name in self.sensors.items()}
 
-        def model(weights: Weights, inputs: Arrays, noise: Arrays) -> Arrays:
+        def model(weights: Weights, inputs: Tensors, noise: Tensors) -> Tensors:
             obs = {name: inputs[key].reshape(-1, *shapes[key]) for key, name in self.sensors.items()}
             return {"output": self._output(outputs(weights, obs)), "state_outs": inputs["state_ins"]}
 
@@ -54,7 +52,7 @@ class GodotModel:
             model, weights, inputs | {"state_ins": jax.ShapeDtypeStruct((), jnp.float32)}, {}
         )
 
-    def _output(self, outputs: Arrays) -> jax.Array:
+    def _output(self, outputs: Tensors) -> jax.Array:
         blocks, first = [], 0
         for name, leaf in self._actions.items():
             if isinstance(leaf, Box):
@@ -66,7 +64,7 @@ class GodotModel:
                 first += probs.shape[1]
         return jnp.concatenate(blocks, 1)
 
-    def run(self, session: Callable[[Arrays], Arrays], inputs: Arrays) -> dict[str, np.ndarray]:
+    def run(self, session: Callable[[Tensors], Tensors], inputs: Tensors) -> dict[str, np.ndarray]:
         """Runs a Godot model on the default profile's inputs, and reads its output as Godot does."""
         rows = len(next(iter(inputs.values())))
         feed = {key: inputs[name].reshape(rows, -1) for key, name in self.sensors.items()}
@@ -87,7 +85,7 @@ class GodotModel:
 def _check_policy(policy: Policy) -> None:
     """Refuses a policy that Godot would run differently."""
     observed = [policy.featurize.leaves[name] for name in policy.actor_inputs]
-    boxes = [x for x in spaces.leaves(policy.spec.action_space, "action").values() if isinstance(x, Box)]
+    boxes = [x for x in policy.actions.leaves.values() if isinstance(x, Box)]
     lacks = {
         "memory, which network.memory and env.frame_stack need": policy.memory_size,
         "action masks": policy.spec.masked,

@@ -1,4 +1,4 @@
-"""This module exports the models of `export.history`, from states that are not saved as checkpoints."""
+"""Exports the models of `export.history`, from states that are not saved as checkpoints."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,11 +10,12 @@ from ppo_jax.export.verify import WrongModel
 from ppo_jax.run import history
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.index import Checkpoint
+from ppo_jax.run.record import CheckpointRecord
 from ppo_jax.utils.console import warn
 
 
 class HistoryExporter:
-    """A HistoryExporter makes the jobs that add a step's models to a run's history.
+    """Makes the jobs that add a step's models to a run's history.
 
     Attributes:
         count: The models to keep of each behavior: `wanted`, or as many as fit in `history.MAX_BYTES`.
@@ -28,10 +29,10 @@ class HistoryExporter:
                 "One model is past the limit of 100 MiB for a history, so none is kept. Set export.history=0."
             )
 
-    def job(self, record: Mapping[str, Any], snapshot: Mapping[str, Any]) -> Callable[[], None]:
+    def job(self, record: CheckpointRecord, snapshot: Mapping[str, Any]) -> Callable[[], None]:
         """Returns the work for a background thread. It holds only those arrays that a model needs."""
         needed = arrays_for_export(snapshot, self._exporters)
-        unsaved = Checkpoint(self._run.checkpoint_folder / str(record["step"]), record)
+        unsaved = Checkpoint(self._run.checkpoint_folder / str(record.step), record)
 
         def export() -> None:
             arrays = {name: np.asarray(array) for name, array in needed.items()}

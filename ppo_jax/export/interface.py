@@ -1,4 +1,4 @@
-"""This module defines the inputs and outputs of a policy's model, as the function that is exported."""
+"""Defines the inputs and outputs of a policy's model, as the function that is exported."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,16 +11,15 @@ from ppo_jax import spaces
 from ppo_jax.policy import distributions, normalizer
 from ppo_jax.policy.policy import Forward, Policy, Weights
 
-Arrays = Mapping[str, Any]
+Tensors = Mapping[str, Any]  # numpy's or jax's
 
 
 def model_inputs(policy: Policy) -> dict[str, jax.ShapeDtypeStruct]:
     """Returns the shape and dtype of each of the model's inputs, without the batch axis."""
-    leaves = spaces.leaves(policy.spec.observation_space, "obs")
+    leaves = policy.featurize.leaves
     inputs = {
         name: jax.ShapeDtypeStruct(leaves[name].shape, spaces.dtype_of(leaves[name]))
-        for name in leaves
-        if name in policy.actor_inputs
+        for name in policy.actor_inputs
     }
     if policy.spec.masked:
         inputs["action_mask"] = jax.ShapeDtypeStruct((sum(policy.actions.branches),), bool)
@@ -32,8 +31,8 @@ def model_inputs(policy: Policy) -> dict[str, jax.ShapeDtypeStruct]:
 def model_outputs(
     policy: Policy,
     weights: Weights,
-    inputs: Arrays,
-    noise: Arrays | None = None,
+    inputs: Tensors,
+    noise: Tensors | None = None,
     forward: Forward | None = None,
 ) -> dict[str, jax.Array]:
     """Computes the outputs that docs/onnx.md lists, with the same inference that acts in training.
@@ -48,12 +47,7 @@ def model_outputs(
     """
     batch = next(iter(inputs.values())).shape[0]
     # Critic-only parts of the observation are not inputs, and no exported output depends on them.
-    obs = {
-        name: inputs[name]
-        if name in inputs
-        else jnp.zeros((batch, *(leaf.shape or ())), spaces.dtype_of(leaf))
-        for name, leaf in spaces.leaves(policy.spec.observation_space, "obs").items()
-    }
+    obs = policy.featurize.blank_obs(batch, inputs)
     memory = inputs["memory"] if policy.memory_size else policy.initial_memory(batch)
     inference = policy.infer(weights, obs, inputs.get("action_mask"), memory, forward)
     distribution, actions = inference.distribution, policy.actions

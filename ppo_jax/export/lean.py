@@ -1,4 +1,4 @@
-"""This module takes the critic out of a model's outputs. The graph then reads none of its weights."""
+"""Takes the critic out of a model's outputs. The graph then reads none of its weights."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,13 +7,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from ppo_jax.export.interface import Arrays, model_outputs
+from ppo_jax.export.interface import Tensors, model_outputs
 from ppo_jax.policy.policy import Policy, Weights
 from ppo_jax.policy.recurrent import Memory
 
 
 def lean_outputs(
-    policy: Policy, weights: Weights, inputs: Arrays, noise: Arrays | None = None
+    policy: Policy, weights: Weights, inputs: Tensors, noise: Tensors | None = None
 ) -> dict[str, jax.Array]:
     """Computes `model_outputs` without `value`, and with zeros in the critic's part of `next_memory`.
 

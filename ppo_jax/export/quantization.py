@@ -1,4 +1,4 @@
-"""This module stores a policy's matrices and kernels as float16 or int8, and restores them to float32.
+"""Stores a policy's matrices and kernels as float16 or int8, and restores them to float32.
 
 Only the file is smaller: the graph restores the weights first, and computes in float32. Biases, other vectors
 and the normalizers stay as they are, since they take little room and their errors would not average out.
@@ -21,7 +21,7 @@ _FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
 class Quantized(NamedTuple):
-    """A Quantized is a matrix or a kernel in fewer bits. The field names are in the model's tensor names."""
+    """A matrix or a kernel in fewer bits. The field names are in the model's tensor names."""
 
     values: Any  # float16 or int8 [..., outputs]
     scale: Any = None  # for int8, float32 [outputs]: what one step of `values` is worth
@@ -80,10 +80,8 @@ def output_errors(
         actual, expected, units: As for `verify.parity_error`.
     """
     mean, largest, tolerance = 0.0, 0.0, MEAN_TOLERANCES[dtype]
-    for name, rows in expected.items():
-        if not np.issubdtype(rows.dtype, np.floating):
-            continue
-        unit = next((unit for prefix, unit in units.items() if name.startswith(prefix)), 1.0)
+    for name, unit in verify.float_units(expected, units).items():
+        rows = expected[name]
         scale = float(np.abs(rows).max(initial=unit))
         errors = np.array([verify.gap(*pair, scale) for pair in zip(actual[name], rows, strict=True)])
         if not errors.mean() <= tolerance:  # or NaN

@@ -1,4 +1,4 @@
-"""This module measures how far float32 rounding can move a jax function's outputs, by Monte Carlo arithmetic.
+"""Measures how far float32 rounding can move a jax function's outputs, by Monte Carlo arithmetic.
 
 It evaluates the function's jaxpr one primitive at a time, and adds random errors of the size that another
 runtime's rounding could make. The difference from one float64 evaluation would not do: that is a single
@@ -7,13 +7,14 @@ sample of the error, and for any one element it may be near 0 by chance.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
 
-from ppo_jax.export.lowering.interpreter import CALLS, Equation, scan_counts
+from ppo_jax.export.lowering.interpreter import CALLS
+from ppo_jax.utils.jaxprs import Equation, unroll_scan, walk
 
 SAMPLES = 32
 # The largest error added to one operation, relative to its result: 4 times the most that rounding does. Two
@@ -47,17 +48,11 @@ def rounded_outputs(fn: Callable[..., Any], *args: Any) -> Iterator[Any]:
 
 def _evaluate(closed: Any, args: Sequence[Any], rng: np.random.Generator) -> list[Any]:
     """Returns the results of a jaxpr, closed or not, with random errors added to each operation."""
-    jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
-    bindings = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+    return walk(closed, args, partial(_evaluate_equation, rng=rng), _constant)
 
-    def read(var: Any) -> Any:
-        aval = var.aval
-        return np.asarray(var.val, aval.dtype) if isinstance(var, Literal) else bindings[var]
 
-    for eqn in jaxpr.eqns:
-        results = _evaluate_equation(eqn, [read(var) for var in eqn.invars], rng)
-        bindings.update(zip(eqn.outvars, results, strict=True))
-    return [read(var) for var in jaxpr.outvars]
+def _constant(data: Any, aval: Any) -> Any:
+    return np.asarray(data, aval.dtype) if isinstance(aval.dtype, np.dtype) else data  # else a random key
 
 
 def _evaluate_equation(eqn: Equation, args: list[Any], rng: np.random.Generator) -> Sequence[Any]:
@@ -67,7 +62,8 @@ def _evaluate_equation(eqn: Equation, args: list[Any], rng: np.random.Generator)
     if name == "cond":
         return _evaluate(eqn.params["branches"][int(args[0])], args[1:], rng)
     if name == "scan" and eqn.params["length"]:
-        return _evaluate_scan(eqn, args, rng)
+        carry, outputs = unroll_scan(eqn, args, np.asarray, partial(_evaluate, rng=rng))
+        return [*carry, *map(np.stack, outputs)]
     result = eqn.primitive.bind(*args, **eqn.params)
     if eqn.primitive.multiple_results:
         return result
@@ -78,17 +74,6 @@ def _evaluate_equation(eqn: Equation, args: list[Any], rng: np.random.Generator)
         return [result]
     errors = _MAX_ERROR * scale * (2 * rng.random(result.shape, np.float32) - 1)
     return [np.where(np.isfinite(errors), result + errors, result).astype(np.float32)]
-
-
-def _evaluate_scan(eqn: Equation, args: list[Any], rng: np.random.Generator) -> list[Any]:
-    num_consts, num_carry = scan_counts(eqn)
-    consts, carry = args[:num_consts], args[num_consts : num_consts + num_carry]
-    xs, length = [np.asarray(x) for x in args[num_consts + num_carry :]], eqn.params["length"]
-    steps = {}
-    for t in reversed(range(length)) if eqn.params["reverse"] else range(length):
-        results = _evaluate(eqn.params["jaxpr"], [*consts, *carry, *(x[t] for x in xs)], rng)
-        carry, steps[t] = results[:num_carry], results[num_carry:]
-    return [*carry, *map(np.stack, zip(*(steps[t] for t in range(length)), strict=True))]
 
 
 def _error_scale(eqn: Equation, args: list[Any], result: np.ndarray) -> np.ndarray | None:

@@ -1,4 +1,4 @@
-"""This module runs an exported model with onnxruntime. It does not import jax."""
+"""Runs an exported model with onnxruntime. It does not import jax."""
 
 import json
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ _DTYPES = {
 
 
 class Session:
-    """A Session runs an ONNX graph on named arrays. It uses one thread, to leave the cores to training.
+    """Runs an ONNX graph on named arrays. It uses one thread, to leave the cores to training.
 
     Attributes:
         inputs: By name, each input's shape without the batch axis, and its dtype.
@@ -47,7 +47,7 @@ class Session:
 
 
 class _InputCheck:
-    """An _InputCheck names the values of one observation input that do not fit its leaf.
+    """Names the values of one observation input that do not fit its leaf.
 
     Right values cost two comparisons, and bytes for a full range of bytes cost none.
     """
@@ -86,7 +86,7 @@ class _InputCheck:
 
 
 class OnnxPolicy:
-    """An OnnxPolicy is an exported model that chooses actions. `load_policy` returns one.
+    """An exported model that chooses actions. `load_policy` returns one.
 
     It takes one observation as the env gives it, or a batch of them. A recurrent model keeps its memory
     between calls, until `reset`.
@@ -208,20 +208,14 @@ class OnnxPolicy:
         return self._memory
 
 
-def outputs_for_envs(policy: OnnxPolicy, obs: Any, action_mask: Any) -> dict[str, np.ndarray]:
-    """Returns `policy.outputs` for a batch of envs, where a finished env's row may hold any value."""
-    inputs, _ = policy._batched_inputs(obs, action_mask)
-    for name, input_check in policy._checks.items():
-        input_check.check_cast(inputs[name])
-    return policy._run(inputs)
-
-
 def outputs_with_memory(
     policy: OnnxPolicy, obs: Any, action_mask: Any, memory: np.ndarray
 ) -> dict[str, np.ndarray]:
-    """Returns `outputs_for_envs` for agents whose memory the caller keeps."""
-    policy._memory = memory
-    return outputs_for_envs(policy, obs, action_mask)
+    """Returns `policy.outputs` for a batch of an env's agents, whose memory the caller keeps."""
+    inputs, _ = policy._batched_inputs(obs, action_mask)
+    for name, input_check in policy._checks.items():
+        input_check.check_cast(inputs[name])
+    return policy._session.run(inputs | {"memory": memory})
 
 
 def flatten_present(space: Any, value: Any, name: str) -> list[tuple[str, Any]]:

@@ -1,4 +1,4 @@
-"""This module writes and parses the statistics of training observations that a model carries.
+"""Writes and parses the statistics of training observations that a model carries.
 
 `ppo_jax.diagnose` compares a deployment with them. They are computed at every export, so they are only
 reductions and a sample, and all fitting is left to `diagnose`. It does not import jax.
@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from ppo_jax.spaces import Arrays
+
 MAX_FEATURES = 1024  # past this, an input is summarized as a whole, like an image
 MAX_SAMPLED_FEATURES = 64  # the sample of transitions holds only the first ones
 _MAX_SAMPLED_STEPS = 512
@@ -20,10 +22,8 @@ _MAX_SAMPLED_VALUES = 8192
 _MAX_PROFILE = 256  # a longer axis gets no profile
 _PER_FEATURE = ("mean", "std", "low", "high", "change", "whole", "normalizer_mean", "normalizer_std")
 
-Arrays = Mapping[str, np.ndarray]
 
-
-def as_table(obs: Arrays, names: Collection[str]) -> np.ndarray:
+def as_table(obs: Mapping[str, np.ndarray], names: Collection[str]) -> np.ndarray:
     """Returns the named inputs flattened and concatenated, `[rows, features]`."""
     rows = len(next(iter(obs.values())))
     parts = [obs[name].reshape(rows, math.prod(obs[name].shape[1:])) for name in names]
@@ -122,7 +122,7 @@ def _std_or_one(std: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Statistics:
-    """Statistics are the metadata entry `statistics`, parsed into arrays.
+    """The metadata entry `statistics`, parsed into arrays.
 
     The arrays are `[features]`, except for the sample of transitions: `before` and `after` are
     `[steps, sampled features]`. docs/onnx.md explains each field.

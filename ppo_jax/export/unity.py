@@ -1,6 +1,5 @@
-"""This module makes the `unity` profile: the policy, with the inputs and outputs that ML-Agents expects."""
+"""Makes the `unity` profile: the policy, with the inputs and outputs that ML-Agents expects."""
 
-import io
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -13,9 +12,10 @@ from gymnasium.spaces import Box
 
 from ppo_jax import spaces
 from ppo_jax.errors import UsageError
+from ppo_jax.export.interface import Tensors
 from ppo_jax.export.lowering.convert import NoiseSpec, lower
-from ppo_jax.export.lowering.template import Template
 from ppo_jax.policy.policy import Policy, Weights
+from ppo_jax.policy.preprocessing import flattened, is_bytes
 
 API_VERSION = 3
 # The operators of opset 15 that the manual of Unity's Inference Engine lists as supported.
@@ -39,14 +39,12 @@ _IGNORED_ATTRIBUTES: dict[str, dict[str, float | None]] = {
     "MaxPool": {"ceil_mode": 0, "dilations": 1, "storage_order": 0},
     "Resize": {"cubic_coeff_a": -0.75, "exclude_outside": 0, "extrapolation_value": 0},
 }
-# For each action of the default profile, what the names of Unity's outputs start with.
-_UNITY_PREFIXES = {"action": "deterministic_", "sampled_action": ""}
-
-Arrays = Mapping[str, Any]
+# What the names of an action start with in the default profile, and in Unity's.
+_PREFIXES = (("", "deterministic_"), ("sampled_", ""))
 
 
 class UnityModel:
-    """A UnityModel translates between the default profile's inputs and outputs and Unity's.
+    """Translates between the default profile's inputs and outputs and Unity's.
 
     Creating it traces the policy.
 
@@ -63,7 +61,7 @@ class UnityModel:
     def __init__(
         self,
         policy: Policy,
-        outputs: Callable[[Weights, Arrays, Arrays], Arrays],
+        outputs: Callable[[Weights, Tensors, Tensors], Tensors],
         weights: Weights,
         noise: Mapping[str, NoiseSpec],
         from_game: bool = False,
@@ -77,12 +75,12 @@ class UnityModel:
         if policy.memory_size:
             shapes["recurrent_in"] = (1, policy.memory_size)
 
-        def model(weights: Weights, inputs: Arrays, noise: Arrays) -> Arrays:
+        def model(weights: Weights, inputs: Tensors, noise: Tensors) -> Tensors:
             return self._outputs_for_unity(outputs(weights, self._inputs_from_unity(inputs), noise))
 
         inputs = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
         self.template = lower(model, weights, inputs, noise)
-        _check_nodes(_nodes(self.template, weights))
+        _check_nodes(self.template.graph.node)
 
     def _sensor_shape(self, name: str) -> tuple[int, ...]:
         """Returns the shape that Unity gives an input: `[channels, height, width]`, or a flat vector."""
@@ -94,11 +92,10 @@ class UnityModel:
 
     def _is_camera(self, name: str) -> bool:
         """Returns whether Unity gives this input's bytes as floats from 0 to 1."""
-        leaf = self._policy.featurize.leaves[name]
-        is_bytes = isinstance(leaf, Box) and leaf.dtype == np.uint8 and bool((leaf.high == 255).all())
-        return is_bytes and (self._from_game or name in self._policy.featurize.images)
+        featurize = self._policy.featurize
+        return is_bytes(featurize.leaves[name]) and (self._from_game or name in featurize.images)
 
-    def _inputs_from_unity(self, unity_inputs: Arrays) -> Arrays:
+    def _inputs_from_unity(self, unity_inputs: Tensors) -> Tensors:
         """Converts Unity's inputs to the default profile's, inside the graph.
 
         Nothing becomes uint8, since Unity's engine has no such tensors.
@@ -121,17 +118,17 @@ class UnityModel:
             inputs["memory"] = unity_inputs["recurrent_in"].reshape(-1, self._policy.memory_size)
         return inputs
 
-    def _outputs_for_unity(self, outputs: Arrays) -> Arrays:
+    def _outputs_for_unity(self, outputs: Tensors) -> Tensors:
         """Converts the default profile's outputs to Unity's, inside the graph."""
         policy, actions = self._policy, self._policy.actions
         unity_outputs: dict[str, Any] = {
             "version_number": jnp.float32([API_VERSION]),
             "memory_size": jnp.float32([policy.memory_size]),
         }
-        for action_name, unity_prefix in _UNITY_PREFIXES.items():
+        for prefix, unity_prefix in _PREFIXES:
             parts: dict[str, list[jax.Array]] = {}
-            for name, leaf in spaces.leaves(policy.spec.action_space, action_name).items():
-                flat = outputs[name].reshape(outputs[name].shape[0], math.prod(leaf.shape or ()))
+            for name, leaf in actions.leaves.items():
+                flat = flattened(outputs[prefix + name])
                 if isinstance(leaf, Box):
                     parts.setdefault("continuous", []).append(flat)
                 else:
@@ -147,7 +144,7 @@ class UnityModel:
             unity_outputs["recurrent_out"] = outputs["next_memory"].reshape(-1, 1, policy.memory_size)
         return unity_outputs
 
-    def run(self, session: Callable[[Arrays], Arrays], inputs: Arrays) -> dict[str, np.ndarray]:
+    def run(self, session: Callable[[Tensors], Tensors], inputs: Tensors) -> dict[str, np.ndarray]:
         """Runs a Unity model on the default profile's inputs, and returns that profile's actions and memory.
 
         This converts in numpy, outside the graph, so that the file is verified in the same way as a default
@@ -169,24 +166,11 @@ class UnityModel:
         unity_outputs = session(unity_inputs)
 
         outputs = {"next_memory": unity_outputs["recurrent_out"][:, 0]} if policy.memory_size else {}
-        for action_name, unity_prefix in _UNITY_PREFIXES.items():
-            offsets = {"continuous": 0, "discrete": 0}
-            for name, leaf in spaces.leaves(policy.spec.action_space, action_name).items():
-                kind = "continuous" if isinstance(leaf, Box) else "discrete"
-                width = math.prod(leaf.shape or ())
-                flat = unity_outputs[f"{unity_prefix}{kind}_actions"][
-                    :, offsets[kind] : offsets[kind] + width
-                ]
-                offsets[kind] += width
-                flat = flat if isinstance(leaf, Box) else flat + spaces.choices(leaf)[1]
-                outputs[name] = flat.reshape(rows, *(leaf.shape or ()))
+        for prefix, unity_prefix in _PREFIXES:
+            discrete = unity_outputs.get(f"{unity_prefix}discrete_actions")
+            continuous = unity_outputs.get(f"{unity_prefix}continuous_actions")
+            outputs |= {prefix + name: x for name, x in policy.actions.by_leaf(discrete, continuous).items()}
         return outputs
-
-
-def _nodes(template: Template, weights: Weights) -> list[onnx.NodeProto]:
-    file = io.BytesIO()
-    template.write(file, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), weights))
-    return list(onnx.load_from_string(file.getvalue()).graph.node)
 
 
 def _check_nodes(nodes: Iterable[onnx.NodeProto]) -> None:

@@ -1,4 +1,4 @@
-"""This module names the smaller forms of a model, in file names and in metadata. It does not import jax."""
+"""Names the smaller forms of a model, in file names and in metadata. It does not import jax."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -8,7 +8,7 @@ MEAN_TOLERANCES = {"float16": 0.005, "int8": 0.05}
 
 
 class Variant(NamedTuple):
-    """A Variant says what a model leaves out, and how it stores its weights.
+    """Says what a model leaves out, and how it stores its weights.
 
     Attributes:
         lean: It has no critic and no statistics.

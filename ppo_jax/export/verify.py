@@ -1,4 +1,4 @@
-"""This module checks that an ONNX model's outputs match those of the jax policy."""
+"""Checks that an ONNX model's outputs match those of the jax policy."""
 
 import itertools
 from collections.abc import Iterable, Mapping
@@ -16,7 +16,7 @@ Outputs = Mapping[str, np.ndarray]
 
 
 class WrongModel(TrainingError):
-    """A WrongModel error says that onnxruntime and jax disagree."""
+    """Says that onnxruntime and jax disagree."""
 
 
 def gap(actual: np.ndarray, expected: np.ndarray, unit: float = 1.0) -> float:
@@ -28,6 +28,15 @@ def gap(actual: np.ndarray, expected: np.ndarray, unit: float = 1.0) -> float:
 
 def _magnitude(expected: np.ndarray, unit: float) -> np.floating:
     return np.abs(expected).max(initial=max(unit, 1.0))
+
+
+def float_units(outputs: Outputs, units: Mapping[str, float]) -> dict[str, float]:
+    """Returns the unit of each float output, given the units of those whose names start with each key."""
+    return {
+        name: next((unit for prefix, unit in units.items() if name.startswith(prefix)), 1.0)
+        for name, values in outputs.items()
+        if np.issubdtype(values.dtype, np.floating)
+    }
 
 
 def parity_error(
@@ -49,11 +58,7 @@ def parity_error(
         rounded: The policy's outputs under other rounding errors, from `rounding.rounded_outputs`. Each
             element may be off by as much more as they are. They are read only until the model passes.
     """
-    unit_of = {
-        name: next((unit for prefix, unit in units.items() if name.startswith(prefix)), 1.0)
-        for name, values in expected.items()
-        if np.issubdtype(values.dtype, np.floating)
-    }
+    unit_of = float_units(expected, units)
     gaps = {name: gap(actual[name], expected[name], unit) for name, unit in unit_of.items()}
     for name, error in gaps.items():
         if not np.isfinite(error):

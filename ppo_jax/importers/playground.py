@@ -1,4 +1,4 @@
-"""This module converts MuJoCo Playground's settings of Brax's PPO to ppo_jax's.
+"""Converts MuJoCo Playground's settings of Brax's PPO to ppo_jax's.
 
 What Playground leaves out is set explicitly to Brax's default, since ours differ. docs/robots.md has the
 mapping.

@@ -1,5 +1,4 @@
-"""This package loads trained models and plays episodes with them.
+"""Loads trained models and plays episodes with them.
 
-`episodes.EpisodeRunner` is the one loop. It steps an `envs.EpisodeEnv` with an `actors.Actor` for each
-behavior.
+`episodes.EpisodeRunner` is the one loop. It steps a `HostEnv` with an `actors.Actor` for each behavior.
 """

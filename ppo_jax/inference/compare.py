@@ -1,26 +1,27 @@
-"""This module compares a model with the checkpoint that it was made from, over whole episodes."""
+"""Compares a model with the checkpoint that it was made from, over whole episodes."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
-from ppo_jax import spaces
 from ppo_jax.envs.host.base import episode_seed
+from ppo_jax.envs.host.episodes import Episode
 from ppo_jax.errors import UsageError
 from ppo_jax.export import verify
 from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.export.interface import output_units
 from ppo_jax.export.runtime import OnnxPolicy
 from ppo_jax.export.variant import FULL, Variant
-from ppo_jax.inference.actors import Arrays, Players
-from ppo_jax.inference.envs import EpisodeEnv, JaxEpisodeEnv
-from ppo_jax.inference.episodes import Step, run_episodes
+from ppo_jax.inference.actors import Actor
+from ppo_jax.inference.episodes import EpisodeRunner, Turn, run_episodes
+from ppo_jax.inference.players import Match
 from ppo_jax.run import checkpoints
 from ppo_jax.run.directory import RunDirectory, is_run
 from ppo_jax.run.index import Checkpoint
+from ppo_jax.spaces import Arrays
 from ppo_jax.utils.console import warn
 
 
@@ -38,15 +39,14 @@ def checkpoint_of(source: str, policy: OnnxPolicy) -> Checkpoint:
     return RunDirectory.open(run).checkpoint(policy.step)
 
 
-class CheckpointActor:
-    """A CheckpointActor plays a checkpoint's float32 policy in jax, with a model's outputs. It never samples.
+class CheckpointActor(Actor):
+    """Plays a checkpoint's float32 policy in jax, with a model's outputs. It never samples.
 
     Args:
         variant: That of the model, which may lack the critic's outputs.
 
     Attributes:
         units: The natural sizes of its outputs, for `verify.parity_error`.
-        memory: What it acts with next, `[agents, size]`.
     """
 
     def __init__(self, checkpoint: Checkpoint, behavior: str, variant: Variant = FULL) -> None:
@@ -54,21 +54,16 @@ class CheckpointActor:
         policy = exporter.policy
         self._weights = jax.device_put(exporter.weights(checkpoints.read(checkpoint)))
         self._outputs = jax.jit(exporter.outputs)
-        self._obs_leaves = spaces.leaves(policy.spec.observation_space, "obs")
-        self.units = output_units(policy, self._weights)
-        self.memory = np.zeros((1, policy.memory_size), np.float32)
+        self.units, self.memory_size = output_units(policy, self._weights), policy.memory_size
 
-    def act(self, obs: Mapping[str, Any], mask: Any, first: np.ndarray, sample: bool) -> Arrays:
-        inputs = {
-            name: np.asarray(obs[name], spaces.dtype_of(leaf)) for name, leaf in self._obs_leaves.items()
-        }
-        inputs["memory"] = np.where(first[:, None], np.float32(0), self.memory)
-        if mask is not None:
-            inputs["action_mask"] = mask
-        self._inputs = inputs
-        outputs = jax.device_get(self._outputs(self._weights, inputs))
-        self.memory = outputs.get("next_memory", self.memory)
-        return outputs
+    def act(self, obs: Arrays, mask: np.ndarray | None, memory: np.ndarray, sample: bool) -> Arrays:
+        self._inputs = obs | {"memory": memory} | ({} if mask is None else {"action_mask": mask})
+        # A game asks for any number of actions, and each size of a batch is compiled.
+        count, padded = len(memory), 1 << (len(memory) - 1).bit_length()
+        outputs = self._outputs(
+            self._weights, {name: x[np.arange(padded) % count] for name, x in self._inputs.items()}
+        )
+        return {name: np.asarray(x)[:count] for name, x in outputs.items()}
 
     def rounded_outputs(self) -> Iterator[Arrays]:
         """Yields its last outputs under other rounding errors, for `verify.parity_error`."""
@@ -76,60 +71,55 @@ class CheckpointActor:
 
 
 def compare(
-    env: EpisodeEnv,
-    policy: OnnxPolicy,
-    make_players: Callable[[], Players],
-    checkpoint: Checkpoint,
-    episodes: int,
-    seed: int,
-) -> dict[str, Any]:
-    """Returns the mean returns of the model and of the checkpoint, and where their outputs first differ.
+    source: str, policy: OnnxPolicy, open_match: Callable[[], AbstractContextManager[Match]], episodes: int
+) -> dict[str, object]:
+    """Returns the mean returns of the model and of its checkpoint, and where their outputs first differ.
 
     The checkpoint is asked at each of the model's steps, and from the model's memory, since two separate
     episodes drift apart by rounding alone.
 
     Args:
-        env: A batch of one.
-        make_players: Returns new players around `policy`, so that random ones act the same both times.
+        open_match: Opens a new env with new players around `policy`, so that both get the same episodes.
     """
-    variant = Variant.from_metadata(policy.metadata)
+    checkpoint, variant = checkpoint_of(source, policy), Variant.from_metadata(policy.metadata)
     if variant.lean:
         warn("This model is lean, so --compare checks its actor alone: it has no value to compare.")
-    reference, players = CheckpointActor(checkpoint, policy.metadata["behavior"], variant), make_players()
-    focus = players.focus
-    first_difference, largest_error, steps_taken = None, 0.0, 0
+    reference = CheckpointActor(checkpoint, policy.metadata["behavior"], variant)
+    first_difference: dict[str, object] | None = None
+    largest_error = 0.0
 
-    def check(step: Step) -> None:
-        nonlocal first_difference, largest_error, steps_taken
-        if first_difference:
+    def check(runner: EpisodeRunner, ended: list[Episode]) -> None:
+        nonlocal first_difference, largest_error
+        if first_difference or not (turn := runner.turn):
             return
-        (obs, mask, _), outputs = step.observations[focus], step.outputs[focus]
-        expected = reference.act(obs, mask, step.first[focus], sample=False)
-        reference.memory = outputs.get("next_memory", reference.memory)
-        try:
-            allowed: Any = mask
-            error = verify.parity_error(
-                outputs, expected, policy.action_space, allowed, reference.units, reference.rounded_outputs()
-            )
-            largest_error = max(largest_error, error)
-        except verify.WrongModel as difference:
-            episode = int(step.episodes[0])
-            first_difference = {
-                "episode": episode,
-                # A host env's episode has a seed of its own, which the user's code can pass to `reset`.
-                "seed": seed if isinstance(env, JaxEpisodeEnv) else int(episode_seed(seed, episode)),
-                "step": steps_taken,
-                "cause": str(difference),
-            }
-        steps_taken = 0 if step.ended[0] else steps_taken + 1
+        for row in np.flatnonzero(turn.counts).tolist():
+            try:
+                largest_error = max(largest_error, _error(reference, policy, turn, row))
+            except verify.WrongModel as cause:
+                episode, step = int(turn.episodes[row]), int(turn.steps[row])
+                # A single env's episode has a seed of its own, which the user's code can pass to `reset`.
+                own_seed = int(episode_seed(seed, episode)) if runner.env.info.seeds_episodes else seed
+                first_difference = {"episode": episode, "seed": own_seed, "step": step, "cause": str(cause)}
+                return
 
-    model_stats = run_episodes(env, players, episodes, seed, on_step=check)[focus]
-    players = make_players()
-    players = players._replace(actors={**players.actors, focus: reference})
-    checkpoint_stats = run_episodes(env, players, episodes, seed)[focus]
+    with open_match() as (env, players, seed):
+        by_model = run_episodes(env, players, episodes, seed, on_step=check)[players.focus]
+    with open_match() as (env, players, seed):
+        players = players._replace(actors={**players.actors, players.focus: reference})
+        by_checkpoint = Match(env, players, seed).returns(episodes)
     return {
-        "model_return": model_stats.summary()["episode_return"],
-        "checkpoint_return": checkpoint_stats.summary()["episode_return"],
+        "model_return": float(np.mean([episode.episode_return for episode in by_model])),
+        "checkpoint_return": float(by_checkpoint.mean()),
         "largest_error": largest_error,
         "first_difference": first_difference,
     }
+
+
+def _error(reference: CheckpointActor, policy: OnnxPolicy, turn: Turn, row: int) -> float:
+    """Returns the `verify.parity_error` of one agent's outputs."""
+    obs = {name: x[[row]] for name, x in turn.obs.items()}
+    mask = None if turn.mask is None else turn.mask[[row]]
+    expected = reference.act(obs, mask, turn.memory[[row]], sample=False)
+    actual = {name: x[[row]] for name, x in turn.outputs.items()}
+    rounded = reference.rounded_outputs()
+    return verify.parity_error(actual, expected, policy.action_space, mask, reference.units, rounded)

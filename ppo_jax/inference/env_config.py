@@ -1,22 +1,21 @@
-"""This module decides which env a model is played in."""
+"""Decides which env a model is played in."""
 
 import json
-import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from ppo_jax.config.load import load_config, validate_config
-from ppo_jax.config.schema import EnvConfig, EvalConfig
+from ppo_jax.config.schema import Config, EnvConfig, EvalConfig
 from ppo_jax.config.values import merged
-from ppo_jax.envs import registry
-from ppo_jax.envs.batched.factory import is_editor, is_game
+from ppo_jax.envs import registry, simulators
 from ppo_jax.envs.classic import BUILT_IN
+from ppo_jax.envs.host import wrappers
 from ppo_jax.errors import UsageError
 from ppo_jax.export.runtime import OnnxPolicy
+from ppo_jax.inference.load import run_at
+from ppo_jax.run.changes import with_settings
 from ppo_jax.run.directory import PathLike, RunDirectory
-from ppo_jax.training.env_advice import without_normalizers
 from ppo_jax.utils.console import warn
 
 # A name in a registry. Unlike `pkg.mod:Name` and `file.py:Name`, it leads to no code of the model's choice.
@@ -33,13 +32,18 @@ _METADATA_KEYS = {
 
 
 def env_settings(
-    source: PathLike, policy: OnnxPolicy | None, env_flag: str | None, overrides: Sequence[str] = ()
+    source: PathLike,
+    policy: OnnxPolicy | None,
+    env_flag: str | None,
+    overrides: Sequence[str] = (),
+    in_window: bool = False,
 ) -> EnvConfig:
     """Returns the settings of the model's training env, unless `env_flag` names another env or a config file.
 
     Args:
         env_flag: The value of `--env`.
         overrides: Words such as `env.params.gravity=5`, which apply on top.
+        in_window: A game opens a window, unless an override says otherwise.
     """
     if stray := [word for word in overrides if not word.startswith("env.")]:
         raise UsageError(f"{stray[0]} is not a setting of the env. Write env.params.name=value, for example.")
@@ -59,25 +63,38 @@ def env_settings(
     named_id = changes.pop("id", env_flag)
     if not policy or (named_id and registry.env_name(named_id) != policy.metadata.get("env_id")):
         settings = {"id": named_id}
-    elif os.path.isdir(Path(source).expanduser()):
-        settings = _settings_of_run(RunDirectory.open(source), policy, named_id)
+    elif run := run_at(source):
+        settings = _settings_of_run(run, policy, named_id)
     else:
         settings = _settings_of_model(policy, named_id)
-    if is_game(settings["id"]):  # one copy, which leaves a running trainer its ports
-        kwargs = {
-            key: x
-            for key, x in settings.get("kwargs", {}).items()
-            if key != "port" or is_editor(settings["id"])
-        }
-        settings = settings | {"num_envs": 1, "kwargs": kwargs}
-    return _as_single_env(validate_config({"env": merged(settings, changes)}).env)
+    played = simulators.to_be_played(validate_config({"env": settings}).env, in_window)
+    return validate_config({"env": merged(played.model_dump(exclude_unset=True), changes)}).env
 
 
-def _as_single_env(settings: EnvConfig) -> EnvConfig:
-    """Returns the single env of a plain `gymnasium-vector:` id, which can be seeded by episode and drawn."""
-    prefix, _, name = str(settings.id).partition(":")
-    is_plain = prefix == "gymnasium-vector" and not (settings.kwargs or settings.wrappers)
-    return settings.model_copy(update={"id": f"gymnasium:{name}"}) if is_plain else settings
+def in_real_time(settings: EnvConfig, overrides: Sequence[str]) -> EnvConfig:
+    """Returns a game at time scale 1, unless an override gives another. Any other env stays as it is."""
+    is_overridden = any(word.startswith("env.kwargs.time_scale=") for word in overrides)
+    if is_overridden or not simulators.has_time_scale(settings):
+        return settings
+    return simulators.at_time_scale(settings, 1)
+
+
+def without_normalizers(config: Config) -> tuple[Config, list[str]]:
+    """Leaves out of `env.wrappers` those that the trainer's normalizers replace. Also returns notes."""
+    entries = config.env.wrappers
+    replaced = {
+        index: setting
+        for index, setting in wrappers.replaceable_normalizers(entries).items()
+        if getattr(config.ppo, setting)
+    }
+    if not replaced:
+        return config, []
+    kept = [entry for index, entry in enumerate(entries) if index not in replaced]
+    return with_settings(config, {"env": {"wrappers": kept}}), [
+        f"Leaving {entries[index]} out of env.wrappers: ppo.{setting} does its work, and is saved with the "
+        f"run."
+        for index, setting in replaced.items()
+    ]
 
 
 def eval_params(
@@ -101,7 +118,8 @@ def _settings_of_run(run: RunDirectory, policy: OnnxPolicy, named_id: str | None
     matching = [checkpoint for checkpoint in run.checkpoints() if checkpoint.step == policy.step]
     if not (env_id := named_id or run.config().env.id):
         raise UsageError(
-            f"{policy.metadata['env_id']} was defined in a notebook or a function. Give --env file.py:Name."
+            f"{policy.metadata['env_id']} was passed as an object, or defined in a notebook or a function. "
+            "Give --env file.py:Name."
         )
     return (matching[0] if matching else run).config().env.model_dump() | {"id": env_id}
 
@@ -114,20 +132,14 @@ def _settings_of_model(policy: OnnxPolicy, named_id: str | None) -> dict[str, An
             for name, key in _METADATA_KEYS.items()
             if key in policy.metadata
         }
-        wrappers = [next(iter(x)) if isinstance(x, dict) else x for x in stored.get("wrappers", ())]
-        untrusted = [name for name in wrappers if not re.fullmatch(_STOCK_WRAPPER, name)]
+        names = [next(iter(x)) if isinstance(x, dict) else x for x in stored.get("wrappers", ())]
+        untrusted = [name for name in names if not re.fullmatch(_STOCK_WRAPPER, name)]
     except (ValueError, TypeError, AttributeError, StopIteration, RecursionError):
         raise UsageError("The model's description of its env is damaged. Give --env a config file.") from None
     trained_in = policy.metadata.get("env_id", "")
-    if (
-        is_game(trained_in)
-        and isinstance(stored.get("kwargs"), dict)
-        and stored["kwargs"].pop("arguments", None)
-    ):
-        warn(
-            "The game was trained with env.kwargs.arguments, which a model does not pass on. Give them again."
-        )
-    is_registered = re.fullmatch(_REGISTERED, trained_in) and not stored.get("kwargs") and not wrappers
+    if isinstance(stored.get("kwargs"), dict):
+        stored["kwargs"] = simulators.without_arguments(trained_in, stored["kwargs"])
+    is_registered = re.fullmatch(_REGISTERED, trained_in) and not stored.get("kwargs") and not names
     if not (named_id or trained_in in BUILT_IN or is_registered):
         raise UsageError(
             f"The model was trained in {trained_in!r}. If you trust that code, name it with --env."

@@ -1,251 +1,223 @@
-"""This module holds the one loop that plays episodes outside a compiled program.
+"""Plays episodes outside a compiled program, in any env.
 
-Use `run_episodes` for scores, `iter_steps` to see each step, and an `EpisodeRunner` to set the pace
-yourself. All follow `envs.episode_rules`, as the compiled evaluator does.
+Use `run_episodes` for scores, and an `EpisodeRunner` to set the pace yourself. Both follow
+`envs.episode_rules`, as the compiled evaluator does.
 """
 
+import collections
+import itertools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from ppo_jax import spaces
-from ppo_jax.algo.evaluate import AgentMetrics, EpisodeStats, step_stats
 from ppo_jax.envs import episode_rules
-from ppo_jax.envs.behaviors import Observation, Transition
-from ppo_jax.envs.host.metrics import EpisodeMetrics, total_and_count
-from ppo_jax.envs.metrics import Reductions
-from ppo_jax.inference.actors import Arrays, Players
-from ppo_jax.inference.envs import EpisodeEnv
+from ppo_jax.envs.host.base import HostEnv
+from ppo_jax.envs.host.buffers import AgentBuffers
+from ppo_jax.envs.host.episodes import Episode, EpisodeTracker, Tally
+from ppo_jax.errors import UsageError
+from ppo_jax.inference.actors import Actor, Players, RandomActor
+from ppo_jax.spaces import Arrays
 from ppo_jax.utils.console import warn
 
-_warned_of_cut: weakref.WeakSet[EpisodeEnv] = weakref.WeakSet()  # training evaluates in one env many times
+_warned_of_cut: weakref.WeakSet[HostEnv] = weakref.WeakSet()  # training evaluates in one env many times
 
 
-class Step(NamedTuple):
-    """A Step is one step of all envs. Its dicts are by behavior, and their agents lie env by env.
+class Turn(NamedTuple):
+    """What a behavior's own actor was given before a step, and what it returned. Arrays are `[rows, ...]`.
 
     Attributes:
-        episodes: The number of each env's episode, `[envs]`.
-        playing: Which envs took part, bool `[envs]`. The others' rows mean nothing.
-        observations, first: What the actors were given.
-        outputs: What they returned, without any opponent's.
-        scored: Which agents of the focus were its own actor's and not the opponent's, bool `[agents]`.
-        ended: The envs whose episode ended here, or was cut, bool `[envs]`.
-        cut: Those of them that were cut at `episode_rules.step_limit`.
-        totals: The figures of each env's episode, up to and including this step.
-        host_metrics: A host env's metrics, of the agents whose episode ended here.
+        slots: Each row's. In lockstep all slots have a row, so that the batch keeps its size.
+        counts: The rows that decided, on the side that is scored, in one of the wanted episodes.
+        episodes, steps: For those, the number of the episode, and of the step in it. Both count from 0.
     """
 
+    slots: np.ndarray
+    counts: np.ndarray
     episodes: np.ndarray
-    playing: np.ndarray
-    observations: dict[str, Observation]
-    first: dict[str, np.ndarray]
-    outputs: dict[str, Arrays]
-    scored: np.ndarray
-    transitions: dict[str, Transition]
-    ended: np.ndarray
-    cut: np.ndarray
-    totals: dict[str, EpisodeStats]
-    host_metrics: Sequence[EpisodeMetrics]
-
-
-class Choice(NamedTuple):
-    """A Choice holds, by behavior, what its actor returned and the actions that its agents are to take."""
-
-    outputs: dict[str, Arrays]
-    actions: dict[str, Arrays]
+    steps: np.ndarray
+    obs: Arrays
+    mask: np.ndarray | None
+    memory: np.ndarray
+    outputs: Arrays
 
 
 class EpisodeRunner:
-    """An EpisodeRunner plays one episode in each env of a batch, a step at a time.
+    """Resets an env, and plays the first `episodes` episodes that the focus begins, a step at a time.
+
+    Args:
+        episodes: None follows one episode after another, without end.
+        swap_sides: Gives an opponent the side that it would not have in these episodes.
 
     Attributes:
-        players: May be replaced between steps.
-        episodes, playing, observations, scored, totals: As in `Step`, for the step that comes next.
-        lengths: The steps taken in each env's episode, `[envs]`.
+        turn: The focus's before the last step, or once chosen before the next. None if it did not decide.
+        ended: By behavior, the episodes so far, in the order in which they ended.
+        has_met_opponent: Whether an opponent has had an agent to play.
     """
 
-    def __init__(self, env: EpisodeEnv, players: Players) -> None:
-        self.env, self.players = env, players
-        splitter, num_envs = env.splitter, env.num_envs
-        self.episodes, self.lengths = np.zeros(num_envs, int), np.zeros(num_envs, int)
-        self.playing = np.zeros(num_envs, bool)
-        self.observations: dict[str, Observation] = {}
-        self.scored = np.ones(0, bool)
-        zeros = np.zeros(num_envs, env.sum_dtype)
-        self.totals = {
-            name: EpisodeStats(zeros, zeros, dict.fromkeys(metrics, zeros))
-            for name, metrics in splitter.metric_names.items()
-        }
-        self._agent_metrics = {
-            name: AgentMetrics.empty(reductions, zeros.repeat(splitter.agents[name]))
-            for name, reductions in splitter.metric_names.items()
-        }
-        self._first = {name: np.ones(num_envs * agents, bool) for name, agents in splitter.agents.items()}
-        self._step_limit = episode_rules.step_limit(env.max_episode_steps)
-        self._action_dtypes = {
-            name: {
-                path: spaces.dtype_of(leaf)
-                for path, leaf in spaces.leaves(spec.action_space, "action").items()
-            }
-            for name, spec in splitter.specs.items()
-        }
-
-    def start(
-        self,
-        seed: int,
-        episodes: np.ndarray | int = 0,
-        rows: np.ndarray | None = None,
-        swap_sides: bool = False,
+    def __init__(
+        self, env: HostEnv, players: Players, episodes: int | None, seed: int, swap_sides: bool = False
     ) -> None:
-        """Starts these episodes of `seed` in the envs where `rows`, by default in all.
+        env.reset(seed)
+        self.env = env
+        self.tracker = EpisodeTracker(env)
+        self.turn: Turn | None = None
+        self.ended: dict[str, list[Episode]] = collections.defaultdict(list)
+        self.has_met_opponent = self._has_chosen = False
+        self._episodes, self._seed, self._swap_sides = episodes, seed, swap_sides
+        self._step_limit = episode_rules.step_limit(env.info.max_episode_steps)
+        self._own_team: int | None = None
+        self._idle_steps = 0
+        self.seat(players)
+        self._begin()
 
-        Args:
-            swap_sides: Gives an opponent the side that it would not have in these episodes.
-        """
-        rows = np.ones(self.env.num_envs, bool) if rows is None else rows
-        agents = self.env.splitter.agents
-        self.episodes, self.lengths = np.where(rows, episodes, self.episodes), np.where(rows, 0, self.lengths)
-        self.observations = self.env.start(seed, self.episodes, rows)
-        self.playing = self.playing | rows
-        self.totals = jax.tree.map(lambda total: np.where(rows, 0, total), self.totals)
-        self._agent_metrics = jax.tree.map(
-            lambda x: np.where(rows.repeat(len(x) // len(rows)), 0, x), self._agent_metrics
-        )
-        self._first = {name: first | rows.repeat(agents[name]) for name, first in self._first.items()}
-        opposing = episode_rules.opponent_agents(self.episodes + swap_sides, agents[self.players.focus])
-        self.scored = ~opposing if self.players.opponent else np.ones_like(opposing)
+    def seat(self, players: Players) -> None:
+        """Has these players choose from now on. They start with no memory."""
+        self.players = players
+        self._actors = dict(players.actors)  # and random ones for the other behaviors, as they appear
+        self._memories: dict[tuple[str, Actor], np.ndarray] = {}  # by behavior and actor, `[slots, size]`
 
-    def choose(self, sample: bool = False) -> Choice:
-        """Asks the actors about the present observations. Their memory advances, so ask once a step."""
-        choice = Choice({}, {})
-        for name in self.players.actors:
-            choice.outputs[name], choice.actions[name] = self._act(name, sample)
-        return choice
+    @property
+    def buffers(self) -> AgentBuffers:
+        """The focus's."""
+        return self.env.buffers[self.players.focus]
 
-    def step(self, sample: bool = False, choice: Choice | None = None) -> Step:
-        """Takes one step in the envs that are playing, by `choice` or else by `choose(sample)`."""
-        playing, observations, first = self.playing, self.observations, self._first
-        outputs, actions = choice or self.choose(sample)
-        transitions = self.env.step(actions, playing)
+    @property
+    def tally(self) -> Tally:
+        """The focus's."""
+        return self.tracker[self.players.focus]
 
-        self.observations = {name: transition.next for name, transition in transitions.items()}
-        self._first = {
-            name: episode_rules.clears_memory(transition) for name, transition in transitions.items()
-        }
-        self.totals = {name: self._add_to_totals(name, transitions[name]) for name in self.totals}
-        self.lengths = self.lengths + (playing & self._has_stepped(transitions))
-        has_ended = episode_rules.episode_ended(transitions[self.players.focus], len(playing))
-        cut = playing & ~has_ended & (self.lengths >= self._step_limit)
-        if cut.any() and self.env not in _warned_of_cut:
+    @property
+    def is_finished(self) -> bool:
+        return len(self.ended[self.players.focus]) >= self.tracker.limit
+
+    def deciding_slot(self) -> int | None:
+        """Returns the first of the focus's slots whose next action counts, if there is one."""
+        counts = self._counts(self.players.focus)
+        return int(counts.argmax()) if counts.any() else None
+
+    def choose(self, sample: bool = False) -> None:
+        """Has the actors choose the next step's actions, unless they have. Their memory advances."""
+        if self._has_chosen:
+            return
+        self._has_chosen = True
+        is_asked = any(buffers.decides.any() for buffers in self.env.buffers.values())
+        turns = {name: self._act(name, sample) for name in self.env.info.behaviors if is_asked}
+        self.turn = turns.get(self.players.focus)
+
+    def step(self, sample: bool = False) -> list[Episode]:
+        """Takes one step, and returns the focus's episodes that it ended or cut."""
+        focus = self.players.focus
+        count = len(self.ended[focus])
+        self.choose(sample)
+        self._has_chosen = False
+        self.env.step()
+        for name, episodes in self.tracker.end().items():
+            self.ended[name] += episodes
+        for (name, _), memory in self._memories.items():
+            buffers = self.env.buffers[name]
+            memory[: len(buffers)][buffers.terminated | buffers.truncated] = 0
+        if (overdue := self.tracker.overdue(focus, self._step_limit)).any():
+            self._cut(overdue)
+        self._begin()
+        return self.ended[focus][count:]
+
+    def _begin(self) -> None:
+        focus = self.players.focus
+        if self.players.opponent:
+            self._choose_sides()
+        self.tracker.limit = self._episodes or len(self.ended[focus]) + 1
+        self.tracker.begin()
+        if self.env.info.lockstep:
+            self.env.pause(self.tally.numbers >= self.tracker.limit)
+            return
+        self._idle_steps = 0 if self.tally.playing.any() else self._idle_steps + 1
+        if self._idle_steps > episode_rules.MAX_EPISODE_STEPS:
+            raise UsageError(
+                f"No agent of {focus} has begun an episode in {episode_rules.MAX_EPISODE_STEPS:,} steps of "
+                "the game. Ask for fewer --episodes, or name another --behavior."
+            )
+
+    def _choose_sides(self) -> None:
+        """In lockstep the sides alternate by episode. In a game the focus keeps the first team to decide."""
+        tally, buffers = self.tally, self.buffers
+        if self.env.info.lockstep:
+            tally.scored[:] = ~episode_rules.opponent_agents(tally.numbers + self._swap_sides, tally.agents)
+        elif buffers.decides.any():
+            if self._own_team is None:
+                self._own_team = int(buffers.team[buffers.decides].min())
+            tally.scored[: len(buffers)] = buffers.team == self._own_team
+
+    def _counts(self, name: str) -> np.ndarray:
+        """Returns `Turn.counts` for all of a behavior's slots."""
+        tally, decides = self.tracker[name], self.env.buffers[name].decides
+        return decides & (tally.scored & tally.playing.repeat(tally.agents))[: len(decides)]
+
+    def _act(self, name: str, sample: bool) -> Turn | None:
+        tally, buffers = self.tracker[name], self.env.buffers[name]
+        slots = np.arange(len(buffers)) if self.env.info.lockstep else np.flatnonzero(buffers.decides)
+        if not len(slots):
+            return None
+        obs = {path: leaf[slots] for path, leaf in buffers.obs.items()}
+        mask = None if buffers.mask is None else buffers.mask[slots]
+
+        def ask(actor: Actor, rows: np.ndarray) -> tuple[np.ndarray, Arrays]:
+            if (name, actor) not in self._memories:
+                self._memories[name, actor] = np.zeros((len(tally.scored), actor.memory_size), np.float32)
+            memory = self._memories[name, actor][slots]
+            outputs = actor.act(obs, mask, memory, sample)
+            if actor.memory_size:  # an agent that is absent joins with none
+                self._memories[name, actor][slots] = outputs["next_memory"] * buffers.decides[slots, None]
+            for path, actions in buffers.actions.items():
+                actions[slots[rows]] = outputs[path][rows]
+            return memory, outputs
+
+        if name not in self._actors:
+            place = list(self.env.info.behaviors).index(name)
+            self._actors[name] = RandomActor(buffers.layout.spec, self._seed + place)
+        is_own, envs = tally.scored[slots], slots // tally.agents
+        memory, outputs = ask(self._actors[name], is_own)
+        if self.players.opponent and not is_own.all():
+            self.has_met_opponent = True
+            ask(self.players.opponent, ~is_own)
+        counts = self._counts(name)[slots]
+        return Turn(slots, counts, tally.numbers[envs], tally.steps[envs] - 1, obs, mask, memory, outputs)
+
+    def _cut(self, envs: np.ndarray) -> None:
+        if self.env not in _warned_of_cut:
             _warned_of_cut.add(self.env)
             warn(episode_rules.cut_warning())
-        ended = playing & has_ended | cut
-        self.playing = playing & ~ended
-        return Step(
-            self.episodes,
-            playing,
-            observations,
-            first,
-            outputs,
-            self.scored,
-            transitions,
-            ended,
-            cut,
-            self.totals,
-            self.env.episode_metrics(cut),
-        )
-
-    def _act(self, name: str, sample: bool) -> tuple[Arrays, Arrays]:
-        """Returns the outputs of a behavior's actor, and the actions that its agents take."""
-        obs, mask, _ = self.observations[name]
-        if mask is not None:  # after its episode has ended, an env's mask may allow nothing
-            mask = mask | ~self.playing.repeat(self.env.splitter.agents[name])[:, None]
-        outputs = self.players.actors[name].act(obs, mask, self._first[name], sample)
-        actions = {path: outputs[path] for path in self._action_dtypes[name]}
-        if self.players.opponent and name == self.players.focus:
-            opposing = self.players.opponent.act(obs, mask, self._first[name], sample)
-            actions = {
-                path: np.where(self.scored, leaf.T, opposing[path].T).T for path, leaf in actions.items()
-            }
-        return outputs, {
-            path: np.asarray(actions[path], dtype) for path, dtype in self._action_dtypes[name].items()
-        }
-
-    def _add_to_totals(self, name: str, transition: Transition) -> EpisodeStats:
-        scored = self.scored if self.players.opponent and name == self.players.focus else None
-        totals, gains = self.totals[name], step_stats(transition, self.env.num_envs, scored)
-
-        def add(total: np.ndarray, gain: Any) -> np.ndarray:
-            return np.add(total, gain, out=total.copy(), where=self.playing)
-
-        metrics = {key: add(total, gains.metrics[key]) for key, total in totals.metrics.items()}
-        reductions = self.env.splitter.metric_names[name]
-        self._agent_metrics[name] = self._agent_metrics[name].after(transition, self.playing, reductions, np)
-        metrics |= self._agent_metrics[name].by_env(self.env.num_envs, scored, reductions, np)
-        return EpisodeStats(add(totals.returns, gains.returns), add(totals.lengths, gains.lengths), metrics)
-
-    def _has_stepped(self, transitions: dict[str, Transition]) -> Any:
-        """Returns in which envs any agent acted. An env may spend a step on its reset."""
-        acted = [transition.acted for transition in transitions.values() if transition.acted is not None]
-        return np.hstack([flags.reshape(self.env.num_envs, -1) for flags in acted]).any(1) if acted else True
-
-
-def iter_steps(
-    env: EpisodeEnv, players: Players, episodes: int, seed: int, sample: bool = False
-) -> Iterator[Step]:
-    """Yields the steps of the first `episodes` episodes of `seed`. Of n envs, env i plays i, i + n, ..."""
-    assert env.num_envs <= episodes
-    runner = EpisodeRunner(env, players)
-    runner.start(seed, np.arange(env.num_envs))
-    while runner.playing.any():
-        step = runner.step(sample)
-        yield step
-        if step.ended.any():
-            following = step.episodes + env.num_envs
-            if (rows := step.ended & (following < episodes)).any():
-                runner.start(seed, following, rows)
+        cut = self.tracker.cut(self.players.focus, envs)
+        for name, episodes in cut.items():
+            self.ended[name] += episodes
+        for (name, _), memory in self._memories.items():
+            if name in cut:
+                memory[envs.repeat(self.tracker[name].agents)] = 0
 
 
 def run_episodes(
-    env: EpisodeEnv,
+    env: HostEnv,
     players: Players,
     episodes: int,
     seed: int,
     sample: bool = False,
-    on_step: Callable[[Step], None] | None = None,
-) -> dict[str, EpisodeStats]:
-    """Plays the first `episodes` episodes of `seed`, and returns each behavior's figures, `[episodes]`."""
-    results = None
-    # A host env's metrics, by behavior and episode: those of each agent that is scored.
-    reported: dict[str, dict[int, list[dict[str, float]]]] = {name: {} for name in env.splitter.agents}
-    for step in iter_steps(env, players, episodes, seed, sample):
+    on_step: Callable[[EpisodeRunner, list[Episode]], None] | None = None,
+) -> dict[str, list[Episode]]:
+    """Plays the first `episodes` episodes of `seed`, and returns each behavior's, in their order.
+
+    In a game, a behavior beside the focus gets its first episodes up to one that is still running.
+
+    Args:
+        on_step: Called after each step, with the focus's episodes that it ended.
+    """
+    runner = EpisodeRunner(env, players, episodes, seed)
+    while not runner.is_finished:
+        ended = runner.step(sample)
         if on_step:
-            on_step(step)
-        for row, name, agent, values in step.host_metrics:
-            if name != players.focus or step.scored[row * env.splitter.agents[name] + agent]:
-                reported[name].setdefault(int(step.episodes[row]), []).append(values)
-        if step.ended.any():
-            results = results or jax.tree.map(lambda total: np.zeros(episodes, total.dtype), step.totals)
-            for result, total in zip(jax.tree.leaves(results), jax.tree.leaves(step.totals), strict=True):
-                result[step.episodes[step.ended]] = total[step.ended]
-    assert results
-    for name, by_episode in reported.items():
-        if by_episode:
-            in_order = [by_episode.get(episode, [{}]) for episode in range(episodes)]
-            results[name] = results[name]._replace(metrics=_mean_over_agents(in_order, env.declared_metrics))
-    return {name: results[name] for name in players.actors}
-
-
-def _mean_over_agents(
-    episodes: Sequence[Sequence[Mapping[str, float]]], declared: Reductions
-) -> dict[str, np.ndarray]:
-    """Returns each metric's value in every episode that has one, from the values of the episode's agents."""
-    metrics = {}
-    for name in sorted({name for agents in episodes for values in agents for name in values}):
-        totals = (total_and_count(name, agents, len(agents), declared) for agents in episodes)
-        metrics[name] = np.array([total / count for total, count in totals if count])
-    return metrics
+            on_step(runner, ended)
+    in_order = {name: enumerate(sorted(runner.ended[name])) for name in env.info.behaviors}
+    return {
+        name: [episode for _, episode in itertools.takewhile(lambda x: x[0] == x[1].number, numbered)]
+        for name, numbered in in_order.items()
+    }

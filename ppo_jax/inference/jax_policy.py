@@ -1,4 +1,4 @@
-"""This module opens a checkpoint's policy as parameters and a pure jax function."""
+"""Opens a checkpoint's policy as parameters and a pure jax function."""
 
 import os
 from pathlib import Path
@@ -23,7 +23,7 @@ from ppo_jax.utils import space_checks
 
 
 class JaxPolicy:
-    """A JaxPolicy is a trained policy as parameters and a pure function. `load_jax_policy` returns one.
+    """A trained policy as parameters and a pure function. `load_jax_policy` returns one.
 
     Attributes:
         params: A pytree. The networks' weights are under "params", and the normalizers lie beside them.
@@ -151,7 +151,7 @@ def load_jax_policy(
     return JaxPolicy(exporter.policy, exporter.weights(arrays), checkpoint.step)
 
 
-def _read_checkpoint(path: Path, step: int | str | None) -> tuple[Checkpoint, checkpoints.Arrays]:
+def _read_checkpoint(path: Path, step: int | str | None) -> tuple[Checkpoint, spaces.Arrays]:
     """Returns a checkpoint and its arrays. If a trainer has just pruned it, it chooses again."""
     for _ in range(ATTEMPTS - 1):
         checkpoint = _choose_checkpoint(path, step)

@@ -1,4 +1,4 @@
-"""This module opens a model from a file or a run. It imports jax only if a checkpoint has no model yet."""
+"""Opens a model from a file or a run. It imports jax only if a checkpoint has no model yet."""
 
 import contextlib
 import os
@@ -25,8 +25,7 @@ def load_policy(source: PathLike, step: int | str | None = None, behavior: str |
         with local_copy(source) as (copy, _):
             return load_policy(copy, step, behavior)
     path = Path(source).expanduser()
-    if os.path.isdir(path):
-        run = RunDirectory.open(path)
+    if run := run_at(path):
         return OnnxPolicy(_read_model(run, "latest" if step is None else step, behavior), path)
     if step is not None or behavior is not None:
         raise UsageError(f"{path} is one model. To choose a step or a behavior, give its run directory.")
@@ -36,10 +35,15 @@ def load_policy(source: PathLike, step: int | str | None = None, behavior: str |
         raise UsageError(f"{path} cannot be read: {error.strerror}. Give a run or an .onnx file.") from None
 
 
+def run_at(source: PathLike) -> RunDirectory | None:
+    """Opens `source` as a run if it is a directory, and not a model file."""
+    return RunDirectory.open(source) if os.path.isdir(Path(source).expanduser()) else None
+
+
 def default_policy(source: PathLike, step: int | str | None, behavior: str | None) -> OnnxPolicy:
     """Loads the policy of `behavior`, or else of `default_behavior`, for commands that play all behaviors."""
-    if behavior is None and os.path.isdir(Path(source).expanduser()):
-        behavior = default_behavior(RunDirectory.open(source))
+    if behavior is None and (run := run_at(source)):
+        behavior = default_behavior(run)
     return load_policy(source, step, behavior)
 
 
@@ -47,12 +51,12 @@ def default_behavior(run: RunDirectory) -> str:
     """Returns the behavior that a run is scored by: the one in its settings, or the first that learns."""
     config = run.config()
     chosen = config.eval.behavior or (config.self_play and config.self_play.behavior)
-    return chosen or next(name for name in run.record["behaviors"] if not config.behavior(name).frozen)
+    return chosen or next(name for name in run.record.behaviors if not config.behavior(name).frozen)
 
 
 def behavior_of(run: RunDirectory, behavior: str | None) -> str:
     """Returns `behavior` if the run has it, or for None the run's only one."""
-    return choose_behavior(run.record["behaviors"], behavior, run.path)
+    return choose_behavior(run.record.behaviors, behavior, run.path)
 
 
 def choose_behavior(behaviors: Iterable[str], behavior: str | None, source: Path) -> str:

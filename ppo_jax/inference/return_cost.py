@@ -1,4 +1,4 @@
-"""This module measures how much return a model loses by its rounded weights."""
+"""Measures how much return a model loses by its rounded weights."""
 
 import contextlib
 from pathlib import Path
@@ -7,17 +7,16 @@ from typing import NamedTuple
 import numpy as np
 import onnxruntime
 
+from ppo_jax.envs.opener import ForPlaying, open_env
 from ppo_jax.inference.env_config import env_settings
-from ppo_jax.inference.envs import open_episode_env
-from ppo_jax.inference.episodes import run_episodes
 from ppo_jax.inference.load import load_policy
-from ppo_jax.inference.players import model_players
+from ppo_jax.inference.players import Match, model_players
 from ppo_jax.inference.scores import confidence_half_width, default_seed
 from ppo_jax.run.directory import RunDirectory
 
 
 class ReturnCost(NamedTuple):
-    """A ReturnCost holds two models' returns in the same episodes, each `[episodes]`."""
+    """Two models' returns in the same episodes, each `[episodes]`."""
 
     rounded: np.ndarray
     float32: np.ndarray
@@ -51,12 +50,11 @@ def measure_return_cost(run: RunDirectory, model: Path, episodes: int, env_flag:
     policy, in_training = load_policy(model), run.config().eval
     settings = env_settings(run.path, policy, env_flag)
     returns = []
-    with contextlib.closing(open_episode_env(settings, episodes)) as env:
-        seed = default_seed(env, episodes, in_training)
-        for source in ((model,), (run.path, policy.step, policy.metadata["behavior"])):
+    purpose = ForPlaying(default_seed(episodes, in_training), episodes, behavior=policy.metadata["behavior"])
+    for source in ((model,), (run.path, policy.step, policy.metadata["behavior"])):
+        with contextlib.closing(open_env(settings, purpose)) as env:  # a game takes its seed only as it opens
+            seed = default_seed(episodes, in_training, env.info.seeds_overlap)
             onnxruntime.set_seed(seed)  # a model is seeded as it loads
-            players = model_players(env, run.path, load_policy(*source), seed)
-            returns.append(
-                run_episodes(env, players, episodes, seed, in_training.sample)[players.focus].returns
-            )
+            players = model_players(env.info, run.path, load_policy(*source), seed)
+            returns.append(Match(env, players, seed).returns(episodes, in_training.sample))
     return ReturnCost(returns[0], returns[1], in_training.sample)

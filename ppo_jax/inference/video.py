@@ -1,21 +1,20 @@
-"""This module renders an env, and records an episode in real time as a GIF or MP4 file."""
+"""Renders an env, and records an episode in real time as a GIF or MP4 file."""
 
 import contextlib
 import importlib.util
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from ppo_jax.envs.host.base import HostEnv
 from ppo_jax.errors import UsageError
 from ppo_jax.export.runtime import OnnxPolicy
-from ppo_jax.inference.actors import Players
-from ppo_jax.inference.envs import EpisodeEnv
 from ppo_jax.inference.episodes import EpisodeRunner
+from ppo_jax.inference.players import Match
 from ppo_jax.run import index
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.utils import files, imports
@@ -27,27 +26,61 @@ _DEFAULT_FPS = 30
 _MIN_SIDE, _GAP, _CAPTION_HEIGHT = 300, 4, 46  # pixels
 
 
-def seconds_per_step(env: EpisodeEnv, policy: OnnxPolicy | None = None) -> float:
+def seconds_per_step(env: HostEnv, policy: OnnxPolicy | None = None) -> float:
     """Returns how long a step lasts in real time: as in the model's training, or else as the env says."""
     with contextlib.suppress(KeyError, ValueError):
         if policy and 0 < (dt := float(policy.metadata["dt"])) < np.inf:
             return dt
-    return env.dt or 1 / _DEFAULT_FPS
+    return env.info.dt or 1 / _DEFAULT_FPS
 
 
-def render_image(env: EpisodeEnv) -> Image.Image:
-    """Returns the env's picture. A small one is enlarged without blur."""
-    try:
-        image = Image.fromarray(np.asarray(env.render(), np.uint8)).convert("RGB")
-    except Exception as error:
-        raise UsageError(imports.explain("Rendering the env", error)) from error
-    return enlarged(image)
+class Camera:
+    """Follows the one episode that a runner is playing. Call `look` after each step.
+
+    Attributes:
+        renders: Whether its pictures are the env's own, and not what the agent sees.
+        env: The place in the batch of the episode, or of the last one while none is running.
+    """
+
+    def __init__(self, runner: EpisodeRunner) -> None:
+        self.runner, self.renders = runner, runner.env.info.can_render
+        self.env = 0
+        self._pixels: np.ndarray | None = None
+        self.look()
+
+    @property
+    def episode_return(self) -> float:
+        return float(self.runner.tally.returns[self.env])
+
+    def look(self) -> None:
+        """Keeps what the agent sees, which the buffers hold only while it decides."""
+        if (slot := self.runner.deciding_slot()) is None:
+            return
+        self.env = slot // self.runner.tally.agents
+        if not self.renders and (images := _images(self.runner)) is not None:
+            pixels = np.moveaxis(images[slot], 0, 2) if images.shape[1] < images.shape[3] else images[slot]
+            self._pixels = (pixels if pixels.shape[2] == 3 else pixels[..., -1]).copy()
+
+    def picture(self) -> Image.Image | None:
+        """Returns the present picture, if there is one. A small one is enlarged without blur."""
+        runner = self.runner
+        has_moved_on = runner.is_finished and runner.buffers.decides[: runner.tally.agents].any()
+        try:
+            if self.renders and (self._pixels is None or not has_moved_on):  # to the env's next episode
+                self._pixels = np.array(runner.env.render(), np.uint8)
+            if self._pixels is None:
+                return None
+            image = Image.fromarray(self._pixels).convert("RGB")
+        except Exception as error:
+            self.renders, self._pixels = False, None
+            raise UsageError(imports.explain("Rendering the env", error)) from error
+        zoom = math.ceil(_MIN_SIDE / max(image.size))
+        return image.resize((zoom * image.width, zoom * image.height), Image.Resampling.NEAREST)
 
 
-def enlarged(image: Image.Image) -> Image.Image:
-    """Returns a small image at a whole multiple of its size, and any other as it is."""
-    zoom = math.ceil(_MIN_SIDE / max(image.size))
-    return image.resize((zoom * image.width, zoom * image.height), Image.Resampling.NEAREST)
+def _images(runner: EpisodeRunner) -> np.ndarray | None:
+    """Returns the first of the focus's observations that is an image, for all slots."""
+    return next((x for x in runner.buffers.obs.values() if x.dtype == np.uint8 and x.ndim == 4), None)
 
 
 def check_name(path: Path) -> None:
@@ -58,16 +91,8 @@ def check_name(path: Path) -> None:
         raise UsageError("MP4 needs an encoder. Run `pip install imageio-ffmpeg`, or record a .gif.")
 
 
-class Take(NamedTuple):
-    """A Take is one episode of a video: who plays it in a batch of one env, and any caption under it."""
-
-    env: EpisodeEnv
-    players: Players
-    caption: str = ""
-
-
 def early_middle_best(run: RunDirectory, behavior: str) -> dict[str, int]:
-    """Returns the steps of the history's first model, of its middle one before the best, and of the best."""
+    """Returns, by caption, the steps of the history's first model, its middle one, and the best."""
     best = index.best(run.checkpoints())
     last = (best or run.checkpoint("latest")).step
     if len(earlier := [step for step in run.history(behavior) if step < last]) < 2:
@@ -75,55 +100,62 @@ def early_middle_best(run: RunDirectory, behavior: str) -> dict[str, int]:
             f"{run.path} has no two models in its history before step {last:,}. Leave out --side-by-side, or "
             "train with export.history."
         )
-    return {"Early": earlier[0], "Middle": earlier[len(earlier) // 2], "Best" if best else "Latest": last}
+    steps = {"Early": earlier[0], "Middle": earlier[len(earlier) // 2], "Best" if best else "Latest": last}
+    return {f"{stage}: step {step:,}": step for stage, step in steps.items()}
 
 
-def _captioned(
-    takes: Sequence[Take], runners: Sequence[EpisodeRunner], images: Sequence[Image.Image]
-) -> Image.Image:
+def _captioned(cameras: Mapping[str, Camera], images: Sequence[Image.Image]) -> Image.Image:
     """Returns the images side by side, each above its caption and its return so far."""
     width, height = images[0].size
     frame = Image.new("RGB", (len(images) * (width + _GAP) - _GAP, height + _CAPTION_HEIGHT), "#1f2530")
     pen, font = ImageDraw.Draw(frame), ImageFont.load_default(15)
-    for place, (take, runner, image) in enumerate(zip(takes, runners, images, strict=True)):
-        frame.paste(image, (left := place * (width + _GAP), 0))
-        so_far = runner.totals[take.players.focus].returns[0]
-        outcome = f"Return {so_far:.4g}{'' if runner.playing[0] else ', ended'}"
-        pen.text((left + 8, height + 4), f"{take.caption}\n{outcome}", "white", font)
+    for place, (caption, camera) in enumerate(cameras.items()):
+        frame.paste(images[place], (left := place * (width + _GAP), 0))
+        outcome = f"Return {camera.episode_return:.4g}{', ended' * camera.runner.is_finished}"
+        pen.text((left + 8, height + 4), f"{caption}\n{outcome}", "white", font)
     return frame
 
 
-def record(takes: Sequence[Take], dt: float, path: Path, seed: int, sample: bool) -> None:
-    """Records episode 0 of `seed` in each take, at `dt` seconds a step, for at most `MAX_FRAMES`."""
-    if not takes[0].env.can_render:
-        raise UsageError("This env has no renderer, so there is nothing to record. Give it a render method.")
+def _frames(cameras: Mapping[str, Camera], steps_per_frame: int, sample: bool) -> Iterator[Image.Image]:
+    images: dict[Camera, Image.Image | None] = {}
+    playing = list(cameras.values())
+    while playing:
+        images |= {camera: camera.picture() for camera in playing}  # an ended one's picture stays
+        if len(shown := [x for x in images.values() if x]) == len(cameras):  # a game's agent may come late
+            yield _captioned(cameras, shown) if len(shown) > 1 else shown[0]
+        playing = [camera for camera in playing if not camera.runner.is_finished]
+        for camera, _ in itertools.product(playing, range(steps_per_frame)):
+            if not camera.runner.is_finished:
+                camera.runner.step(sample)
+                camera.look()
+
+
+def record(takes: Mapping[str, Match], dt: float, path: Path, sample: bool) -> None:
+    """Records the first episode of each match, at `dt` seconds a step, for at most `MAX_FRAMES`.
+
+    Args:
+        takes: By the caption that each gets, if there are several.
+    """
+    runners = [EpisodeRunner(env, players, 1, seed) for env, players, seed in takes.values()]
+    if not runners[0].env.info.can_render and _images(runners[0]) is None:
+        raise UsageError(
+            "This env has no renderer, and its agents see no image, so there is nothing to record. Give it a "
+            "render method (a function that makes a vector env must take render_mode), or an agent a camera."
+        )
     steps_per_frame = math.ceil(round(1 / (dt * _MAX_FPS), 6))
-    runners = [EpisodeRunner(take.env, take.players) for take in takes]
-
-    def frames() -> Iterator[Image.Image]:
-        images, playing = dict[EpisodeRunner, Image.Image](), runners
-        for runner in runners:
-            runner.start(seed)
-        while playing:
-            images |= {runner: render_image(runner.env) for runner in playing}  # an ended one's picture stays
-            yield _captioned(takes, runners, list(images.values())) if len(takes) > 1 else images[runners[0]]
-            playing = [runner for runner in runners if runner.playing[0]]
-            for runner, _ in itertools.product(playing, range(steps_per_frame)):
-                if runner.playing[0]:
-                    runner.step(sample)
-
+    frames = _frames(dict(zip(takes, map(Camera, runners), strict=True)), steps_per_frame, sample)
     write = _write_gif if path.suffix.lower() == ".gif" else _write_mp4
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.publishing(path.absolute()) as draft:
-            write(draft, itertools.islice(frames(), MAX_FRAMES), steps_per_frame * dt)
+            write(draft, itertools.islice(frames, MAX_FRAMES), steps_per_frame * dt)
     except OSError as error:
         raise UsageError(
             f"Cannot write {path}: {error.strerror or error}. Give --video another file."
         ) from None
-    if unfinished := [runner for runner in runners if runner.playing[0]]:
+    if unfinished := [runner for runner in runners if not runner.is_finished]:
         warn(
-            f"{path} ends at step {unfinished[0].lengths[0]:,}, since a video has at most {MAX_FRAMES:,} "
+            f"{path} ends at step {unfinished[0].tracker.now:,}, since a video has at most {MAX_FRAMES:,} "
             "frames."
         )
 

@@ -1,1 +1,1 @@
-"""This package writes a run's metrics to files, services and the terminal, and plots them."""
+"""Writes a run's metrics to files, services and the terminal, and plots them."""

@@ -1,4 +1,4 @@
-"""This module reads the curves of one metric from run directories, and groups them by settings."""
+"""Reads the curves of one metric from run directories, and groups them by settings."""
 
 import itertools
 import os
@@ -18,7 +18,7 @@ from ppo_jax.utils.console import warn
 
 @dataclass(frozen=True)
 class Curve:
-    """A Curve is one metric of one run. x is env steps, or seconds of training."""
+    """One metric of one run. x is env steps, or seconds of training."""
 
     training: np.ndarray  # [rows, 2]: x, value
     evaluations: np.ndarray  # [evaluations, 2]
@@ -29,7 +29,7 @@ class Curve:
 
 @dataclass(frozen=True)
 class Group:
-    """A Group holds the curves of runs that differ only in their seed. Often there is just one."""
+    """The curves of runs that differ only in their seed. Often there is just one."""
 
     label: str
     curves: list[Curve]
@@ -50,7 +50,7 @@ class Group:
 
 
 class _Run:
-    """A _Run holds the settings and the logs of one run."""
+    """The settings and the logs of one run."""
 
     def __init__(self, path: Path) -> None:
         self.directory = RunDirectory.open(path)
@@ -76,7 +76,7 @@ class _Run:
             elif len(training):  # evaluations do not measure this metric, so the mark sits on the line
                 best_x = float(np.interp(checkpoint.step, *_points(self.metrics, "step", x).T))
                 best = best_x, float(np.interp(best_x, *training.T))
-        restarts = [restart[x] for restart in self.directory.record.get("restarts", [])]
+        restarts = [getattr(restart, x) for restart in self.directory.record.restarts]
         names = {number: lesson["name"] for number, lesson in enumerate(self.settings["curriculum"])}
         lessons = [
             (previous[x], names.get(row["lesson"]) or f"lesson {row['lesson']}")

@@ -1,4 +1,4 @@
-"""This module writes a run's logs, metrics.jsonl and eval.jsonl. `run.logs` reads them."""
+"""Writes a run's logs, metrics.jsonl and eval.jsonl. `run.logs` reads them."""
 
 import contextlib
 import io
@@ -12,15 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from ppo_jax.config.schema import Config
-from ppo_jax.run.index import Checkpoint
-from ppo_jax.run.logs import EVALUATIONS, MAX_SAMPLED_ROWS, METRICS, Row, lines_backwards, sample_rows
+from ppo_jax.run.logs import EVALUATIONS, MAX_SAMPLED_ROWS, METRICS, lines_backwards, sample_rows
 from ppo_jax.utils import files
 from ppo_jax.utils.console import warn
 from ppo_jax.utils.json import json_safe
 
 
 class RunLogs:
-    """RunLogs appends rows to a run's two logs, and to TensorBoard if that is enabled.
+    """Appends rows to a run's two logs, and to TensorBoard if that is enabled.
 
     Opening it drops all rows after `step`, the step of the checkpoint that the run continues from. Rows are
     appended on the training thread. Only `sync` may be called from another.
@@ -32,10 +31,9 @@ class RunLogs:
     def __init__(self, run_dir: Path, config: Config, step: int, evaluation_is_due: bool = False) -> None:
         self._close_lock = threading.Lock()  # keeps `close` from taking a descriptor away under `sync`
         with contextlib.ExitStack() as opened:
-            opened.callback(self._close_files)
             self._files: dict[str, io.FileIO] = {}
             for log, last_step in {METRICS: step, EVALUATIONS: step - evaluation_is_due}.items():
-                self._files[log] = io.FileIO(run_dir / log, "a+")
+                self._files[log] = opened.enter_context(io.FileIO(run_dir / log, "a+"))
                 _truncate_after(last_step, self._files[log])
             self._sizes = {log: file.seek(0, os.SEEK_END) for log, file in self._files.items()}
             self.sync()
@@ -45,22 +43,24 @@ class RunLogs:
                 # A run without TensorBoard need not import its message types.
                 from ppo_jax.loggers.tensorboard import TensorBoardWriter
 
-                rows = [sample_rows(run_dir / log) for log in self._files]
-                self._tensorboard = TensorBoardWriter(run_dir / "tensorboard", config, *rows)
+                rows = {log: sample_rows(run_dir / log) for log in self._files}
+                self._tensorboard = TensorBoardWriter(run_dir / "tensorboard", config, rows)
                 opened.callback(self._tensorboard.close)
             self._opened = opened.pop_all()
 
     def metrics(self, row: Mapping[str, Any]) -> None:
         """Appends a row to metrics.jsonl."""
-        row = _append_row(self._files[METRICS], row)
-        if self._tensorboard:
-            self._tensorboard.metrics(row)
+        self._append(METRICS, row)
 
     def evaluation(self, row: Mapping[str, Any]) -> None:
         """Appends a row to eval.jsonl."""
-        row = _append_row(self._files[EVALUATIONS], row)
+        self._append(EVALUATIONS, row)
+
+    def _append(self, log: str, row: Mapping[str, Any]) -> None:
+        plain = json_safe(row)
+        files.write_all(self._files[log], json.dumps(plain, allow_nan=False).encode() + b"\n")
         if self._tensorboard:
-            self._tensorboard.evaluation(row)
+            self._tensorboard.append(log, plain)
 
     def sync(self) -> None:
         """Puts every row so far on the disk. TensorBoard needs no sync: opening rebuilds it from these."""
@@ -82,13 +82,9 @@ class RunLogs:
                 file.seek(0)
                 shutil.copyfileobj(file, copy)
             with self._close_lock:
-                self._files[log] = io.FileIO(path, "a+")
+                self._files[log] = self._opened.enter_context(io.FileIO(path, "a+"))
                 file.close()
             warn(f"{path} was deleted or replaced during training. It has been restored, with all its rows.")
-
-    def _close_files(self) -> None:
-        for file in self._files.values():
-            file.close()
 
     def close(self) -> None:
         try:
@@ -96,18 +92,6 @@ class RunLogs:
         finally:
             with self._close_lock:
                 self._opened.close()
-
-
-def drop_later_rows(run_dir: Path, config: Config, start: Checkpoint | None) -> None:
-    """Drops the rows that opening `RunLogs` would, for a run that continues from `start`."""
-    is_due = bool(start and start.evaluation_is_due and config.eval.enabled)
-    RunLogs(run_dir, Config(logging={"tensorboard": False}), start.step if start else 0, is_due).close()
-
-
-def _append_row(file: io.FileIO, row: Mapping[str, Any]) -> Row:
-    row = json_safe(row)
-    files.write_all(file, json.dumps(row, allow_nan=False).encode() + b"\n")
-    return row
 
 
 def _truncate_after(step: int, file: io.FileIO) -> None:

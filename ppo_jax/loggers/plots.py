@@ -1,4 +1,4 @@
-"""This module draws curves with matplotlib.
+"""Draws curves with matplotlib.
 
 It does not use pyplot, so it needs no display and leaves a notebook's figures alone.
 """
@@ -32,6 +32,7 @@ _DOT: dict[str, Any] = {"linestyle": "none", "marker": "o", "markersize": 4.5, "
 _STAR: dict[str, Any] = {"linestyle": "none", "marker": "*", "markersize": 14, "markeredgecolor": "black"}
 _RESTART: dict[str, Any] = {"linestyle": ":", "linewidth": 1}
 _LESSON: dict[str, Any] = {"linestyle": "--", "linewidth": 1}
+_LESSON_NAME: dict[str, Any] = {"fontsize": 8, "rotation": 90, "va": "center", "ha": "right"}
 _GREY = "0.45"
 
 
@@ -92,20 +93,9 @@ def _draw_marks(axes: Axes, group: Group, unit: int, color: str) -> None:
         for index, (position, name) in enumerate(curve.lessons):
             axes.axvline(position / unit, color=color, alpha=0.5, zorder=1, gid="lesson", **_LESSON)
             if len(group.curves) == 1:
-                placement: dict[str, Any] = {
-                    "transform": axes.get_xaxis_transform(),
-                    "rotation": 90,
-                    "va": "center",
-                    "ha": "right",
-                }
-                axes.text(
-                    position / unit,
-                    0.2 + 0.2 * (index % 4),
-                    shorten(name, 30),
-                    color=color,
-                    fontsize=8,
-                    **placement,
-                )
+                height = 0.2 + 0.2 * (index % 4)
+                placement: dict[str, Any] = _LESSON_NAME | {"transform": axes.get_xaxis_transform()}
+                axes.text(position / unit, height, shorten(name, 30), color=color, **placement)
         if curve.best:
             position, score = curve.best
             axes.plot(position / unit, score, color=color, markeredgewidth=0.7, zorder=4, gid="best", **_STAR)

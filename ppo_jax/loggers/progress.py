@@ -1,4 +1,4 @@
-"""This module shows a run's progress: a bar on a terminal, and a plain line every few seconds elsewhere."""
+"""Shows a run's progress: a bar on a terminal, and a plain line every few seconds elsewhere."""
 
 import collections
 import contextlib
@@ -22,7 +22,7 @@ _MIN_BAR_COLUMNS, _MAX_BAR_COLUMNS = 8, 40
 
 
 class Progress:
-    """A Progress is a context manager that shows a run's step, return, speed and time left.
+    """A context manager that shows a run's step, return, speed and time left.
 
     It has no thread, and draws only when it is updated. Of several in one process, the first gets the bar,
     and the others print lines above it.
@@ -111,7 +111,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class _BarLine:
-    """This rich renderable is one line: a bar, if the terminal is wide enough, and then the status."""
+    """One line for rich to draw: a bar, if the terminal is wide enough, and then the status."""
 
     step: int
     total: int

@@ -1,4 +1,4 @@
-"""This module writes a run's TensorBoard event file, which is rebuilt from the logs at every start.
+"""Writes a run's TensorBoard event file, which is rebuilt from the logs at every start.
 
 A TensorBoard that is already running remembers the rows that a restart drops. The rebuilt file has a later
 name, so that it is read from its start, and corrects both of TensorBoard's loaders: the Python one forgets
@@ -19,7 +19,7 @@ from typing import Any
 from ppo_jax.config.schema import Config
 from ppo_jax.config.values import dotted
 from ppo_jax.run.callbacks import CALLBACK_PREFIX
-from ppo_jax.run.logs import Row
+from ppo_jax.run.logs import EVALUATIONS, METRICS, Row
 from ppo_jax.utils import imports
 from ppo_jax.utils.files import write_all
 from ppo_jax.utils.json import infinity_as_text
@@ -31,6 +31,7 @@ with imports.without_init("tensorboardX"):
     from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
 
 _PREFIX = "events.out.tfevents.ppo_jax."
+_NOT_PLOTTED = {METRICS: ("step", "iteration"), EVALUATIONS: ("step", "iteration", "elapsed_seconds")}
 _GROUPS = {
     "episode_return": "episode",
     "episode_length": "episode",
@@ -47,28 +48,21 @@ _GROUPS = {
 
 
 class TensorBoardWriter:
-    """A TensorBoardWriter starts a new event file with the rows so far, and appends later rows to it.
+    """Starts a new event file with the rows so far, and appends later rows to it.
 
     It writes on the caller's thread, with one system call for each row.
     """
 
-    def __init__(
-        self, directory: Path, config: Config, metrics: Sequence[Row], evaluations: Sequence[Row]
-    ) -> None:
+    def __init__(self, directory: Path, config: Config, rows_by_log: Mapping[str, Sequence[Row]]) -> None:
         directory.mkdir(exist_ok=True)
         older_files = sorted(directory.glob(_PREFIX + "[0-9]" * 8))
         path = directory / f"{_PREFIX}{int(older_files[-1].name[-8:]) + 1 if older_files else 0:08}"
         # Rows are dated by training time, so that the time axes have no gaps at restarts.
-        elapsed_seconds = max(
-            (row.get("elapsed_seconds") or 0 for row in [*metrics, *evaluations]), default=0
-        )
-        self._start_time = time.time() - elapsed_seconds
+        times = (row.get("elapsed_seconds") or 0 for rows in rows_by_log.values() for row in rows)
+        self._start_time = time.time() - max(times, default=0)
 
-        events = heapq.merge(
-            (self._event(row, _training_scalars(row)) for row in metrics),
-            (self._event(row, _evaluation_scalars(row)) for row in evaluations),
-            key=lambda event: event.step,
-        )
+        by_log = ([self._event(log, row) for row in rows] for log, rows in rows_by_log.items())
+        events = heapq.merge(*by_log, key=lambda event: event.step)
         draft = directory / ".rebuilding"  # TensorBoard reads only names with "tfevents" in them
         try:
             with draft.open("wb") as file:
@@ -85,11 +79,8 @@ class TensorBoardWriter:
             os.truncate(older_files[-1], 0)
         self._file = io.FileIO(path, "a")
 
-    def metrics(self, row: Mapping[str, Any]) -> None:
-        write_all(self._file, _record(self._event(row, _training_scalars(row))))
-
-    def evaluation(self, row: Mapping[str, Any]) -> None:
-        write_all(self._file, _record(self._event(row, _evaluation_scalars(row))))
+    def append(self, log: str, row: Row) -> None:
+        write_all(self._file, _record(self._event(log, row)))
 
     def close(self) -> None:
         self._file.close()
@@ -110,33 +101,23 @@ class TensorBoardWriter:
             settings,
         ]
 
-    def _event(self, row: Mapping[str, Any], scalars: Mapping[str, Any]) -> Any:
+    def _event(self, log: str, row: Row) -> Any:
         event = Event(wall_time=self._start_time + (row.get("elapsed_seconds") or 0), step=row["step"])
-        for tag, value in scalars.items():
-            if isinstance(value, int | float):
-                event.summary.value.add(tag=tag, simple_value=value)
+        for key, value in row.items():
+            if isinstance(value, int | float) and key not in _NOT_PLOTTED[log]:
+                event.summary.value.add(tag=_tag(log, key), simple_value=value)
         return event
 
 
-def _training_scalars(row: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a row's values by tag. A tag is the key under a group, which TensorBoard shows as a pane."""
-    return {_tag(key): value for key, value in row.items() if key not in ("step", "iteration")}
-
-
-def _tag(key: str) -> str:
+def _tag(log: str, key: str) -> str:
+    """Returns a log's key under a group, which TensorBoard shows as a pane."""
+    if log == EVALUATIONS:
+        return f"eval/{key}"
     if key.startswith(("env/", CALLBACK_PREFIX)):
         return key
     if "/env/" in key:
         return f"env/{key.replace('/env/', '/', 1)}"
     return f"{_GROUPS.get(key.rpartition('/')[2], 'update')}/{key}"
-
-
-def _evaluation_scalars(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        f"eval/{key}": value
-        for key, value in row.items()
-        if key not in ("step", "iteration", "elapsed_seconds")
-    }
 
 
 def _set_value(field: Any, value: object) -> None:

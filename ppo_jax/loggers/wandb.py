@@ -1,4 +1,4 @@
-"""This module logs to Weights & Biases, with one W&B run for a run directory across all its restarts."""
+"""Logs to Weights & Biases, with one W&B run for a run directory across all its restarts."""
 
 import heapq
 import itertools
@@ -15,7 +15,7 @@ from ppo_jax.utils.json import json_safe
 
 
 class WandbCallback(Callback):
-    """This callback sends each row of the logs to W&B once.
+    """Sends each row of the logs to W&B once.
 
     W&B cannot take a row back, so the rows that a resumed run repeats are skipped. Rows that W&B never
     saw, because it was switched on later, are sent at the start.
@@ -94,7 +94,7 @@ class WandbCallback(Callback):
 
 
 class _SentSteps:
-    """_SentSteps holds the last step that W&B got from each log. It is a file, so it outlives a kill."""
+    """The last step that W&B got from each log. It is a file, so it outlives a kill."""
 
     def __init__(self, path: Path, destination: list[str | None]) -> None:
         self._path = path

@@ -1,4 +1,4 @@
-"""This package holds the policy: preprocessing, networks and action distributions.
+"""The policy: preprocessing, networks and action distributions.
 
 Start at policy.py. An observation passes through preprocessing.py (with frame_stack.py), networks.py (with
 encoders.py and recurrent.py) or user_network.py, distributions.py and actions.py. Flax module and parameter

@@ -1,4 +1,4 @@
-"""This module converts between the policy's flat actions and the leaves of the env's action space."""
+"""Converts between the policy's flat actions and the leaves of the env's action space."""
 
 import math
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ def _round_down(bounds: ArrayLike) -> np.ndarray:
 
 
 class ActionLayout:
-    """An ActionLayout says where each leaf of an action space lies in an `Action`.
+    """Says where each leaf of an action space lies in an `Action`.
 
     A branch is one discrete choice: a Discrete, or one element of a MultiDiscrete or MultiBinary.
 
@@ -36,6 +36,7 @@ class ActionLayout:
         squash: Whether continuous actions pass through tanh on their way to the env.
 
     Attributes:
+        leaves: Those of the space, by name.
         branches: The number of choices in each branch.
         size: The number of continuous elements.
         centre, scale: `[size]`, which map -1 and 1 to an element's bounds. An element that lacks a bound is
@@ -44,8 +45,8 @@ class ActionLayout:
 
     def __init__(self, space: Space, squash: bool = False) -> None:
         self._squash = squash
-        self._leaves = spaces.leaves(space, "action")
-        boxes = {name: leaf for name, leaf in self._leaves.items() if isinstance(leaf, Box)}
+        self.leaves = spaces.leaves(space, "action")
+        boxes = {name: leaf for name, leaf in self.leaves.items() if isinstance(leaf, Box)}
         for name, box in boxes.items():
             if not np.issubdtype(box.dtype, np.floating):
                 raise UsageError(f"{name} is a Box of {box.dtype}. For whole numbers, use MultiDiscrete.")
@@ -78,16 +79,19 @@ class ActionLayout:
     def to_env(self, action: Action) -> dict[str, jax.Array]:
         """Returns a batch of actions as the env takes them: by leaf, and clipped to the space."""
         continuous = jnp.tanh(action.continuous) if self._squash else action.continuous
-        continuous = jnp.clip(self.in_env_units(continuous), self._low, self._high)
+        return self.by_leaf(action.discrete, jnp.clip(self.in_env_units(continuous), self._low, self._high))
+
+    def by_leaf(self, discrete: Any, continuous: Any) -> dict[str, Any]:
+        """Cuts choices that count from 0, and continuous actions in the env's units, into the leaves."""
         leaves, next_continuous, next_discrete = {}, 0, 0
-        for name, leaf in self._leaves.items():
+        for name, leaf in self.leaves.items():
             assert leaf.shape is not None
             width = math.prod(leaf.shape)
             if isinstance(leaf, Box):
                 flat = continuous[:, next_continuous : next_continuous + width]
                 next_continuous += width
             else:
-                flat = action.discrete[:, next_discrete : next_discrete + width] + spaces.choices(leaf)[1]
+                flat = discrete[:, next_discrete : next_discrete + width] + spaces.choices(leaf)[1]
                 next_discrete += width
             leaves[name] = flat.reshape(flat.shape[0], *leaf.shape)
         return leaves
@@ -96,7 +100,7 @@ class ActionLayout:
         """Converts the env's actions `[rows, ...]` back to the policy's, in numpy. It undoes `to_env`."""
         rows = len(next(iter(leaves.values())))
         discrete, continuous = [np.zeros((rows, 0))], [np.zeros((rows, 0))]
-        for name, leaf in self._leaves.items():
+        for name, leaf in self.leaves.items():
             flat = leaves[name].reshape(rows, -1)
             if isinstance(leaf, Box):
                 continuous.append(flat)

@@ -1,4 +1,4 @@
-"""This module holds the one distribution for all action spaces: categoricals beside a diagonal Gaussian."""
+"""The one distribution for all action spaces: categoricals beside a diagonal Gaussian."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 MASKED_LOGIT = -1e9  # finite, so that a masked choice adds 0 and not NaN to the entropy
-_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 # The trapezoid rule for a mean over a standard normal. It converges very quickly for smooth functions.
 _NODES = np.linspace(-4.5, 4.5, 21, dtype=np.float32)
@@ -18,14 +18,14 @@ _NODE_WEIGHTS = np.exp(-0.5 * _NODES**2) / np.exp(-0.5 * _NODES**2).sum()
 
 
 class Action(NamedTuple):
-    """An Action is a batch of actions in the policy's flat form. Either part may have width 0."""
+    """A batch of actions in the policy's flat form. Either part may have width 0."""
 
     discrete: jax.Array  # int32 [batch, branches], counted from 0
     continuous: jax.Array  # [batch, size], before the clip or the tanh that brings it within -1 and 1
 
 
 class Noise(NamedTuple):
-    """Noise is the randomness for sampling a batch of actions.
+    """The randomness for sampling a batch of actions.
 
     It is drawn separately from the sampling, so that the noise of a whole rollout can be drawn at once.
     """
@@ -52,7 +52,7 @@ def _concatenate(parts: Sequence[jax.Array], batch: int, dtype: type) -> jax.Arr
 
 
 class Distribution:
-    """A Distribution is the policy's distribution over actions, for a batch of observations.
+    """The policy's distribution over actions, for a batch of observations.
 
     Args:
         branches: The number of choices in each discrete branch.
@@ -111,7 +111,7 @@ class Distribution:
     def log_prob(self, action: Action) -> jax.Array:
         """Returns the joint log probability of all parts of the action, `[batch]`."""
         z = (action.continuous - self.mean) * jnp.exp(-self.log_std)
-        total = (-0.5 * z * z - self.log_std - _HALF_LOG_TWO_PI).sum(-1)
+        total = (-0.5 * z * z - self.log_std - HALF_LOG_TWO_PI).sum(-1)
         if self._squash:
             total -= _log_tanh_slope(action.continuous).sum(-1)
         first = 0
@@ -123,7 +123,7 @@ class Distribution:
 
     def entropy(self) -> jax.Array:
         """Returns the entropy summed over all parts of the action, `[batch]`."""
-        total = jnp.full(self._batch, (self.log_std + 0.5 + _HALF_LOG_TWO_PI).sum(-1))
+        total = jnp.full(self._batch, (self.log_std + 0.5 + HALF_LOG_TWO_PI).sum(-1))
         if self._squash:  # this term has no closed form
             points = self.mean + jnp.exp(self.log_std) * _NODES[:, None, None]
             total += (_NODE_WEIGHTS[:, None, None] * _log_tanh_slope(points)).sum((0, 2))

@@ -1,4 +1,4 @@
-"""This module encodes features into the one vector that the dense layers read.
+"""Encodes features into the one vector that the dense layers read.
 
 Images go through a built-in CNN, unless `network.encoder` names a user's flax module for the observation.
 """
@@ -32,7 +32,7 @@ _relu.defjvps(lambda tangent, y, x: jnp.where(y != 0, tangent, 0))  # XLA would 
 
 
 class Cnn(nn.Module):
-    """A Cnn encodes images `[batch, height, width, channels]` as vectors `[batch, features]`."""
+    """Encodes images `[batch, height, width, channels]` as vectors `[batch, features]`."""
 
     encoder: stages.ImageEncoder
     dtype: Any

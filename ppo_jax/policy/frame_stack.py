@@ -1,4 +1,4 @@
-"""This module stacks the latest observations. The earlier ones are kept in the policy's memory."""
+"""Stacks the latest observations. The earlier ones are kept in the policy's memory."""
 
 import math
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ Leaves = Mapping[str, jax.Array]
 
 
 class FrameStack:
-    """A FrameStack gives the networks the last `count` observations, oldest first.
+    """Gives the networks the last `count` observations, oldest first.
 
     Its history is the last `size` columns of the memory: a 1 once the episode has had a step, and then each
     leaf's earlier frames. They are raw, so all frames are normalized by today's statistics. Until there are

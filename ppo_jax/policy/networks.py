@@ -1,4 +1,4 @@
-"""This module holds the actor and critic networks. Module names are part of the checkpoint format."""
+"""The actor and critic networks. Module names are part of the checkpoint format."""
 
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ _MAX_LOG_STD_SHIFT = 5.0  # so that no observation, however unusual, overflows a
 
 
 class Outputs(NamedTuple):
-    """Outputs are the results of one forward pass of both networks."""
+    """The results of one forward pass of both networks."""
 
     head: jax.Array  # [rows, head size]: logits, then means
     log_std: jax.Array  # [continuous size], or [rows, continuous size] if it depends on the state
@@ -31,7 +31,7 @@ def state_dependent_log_std(log_std: jax.Array, shift: jax.Array) -> jax.Array:
 
 
 class DenseLayers(nn.Module):
-    """DenseLayers are a body up to its memory: the encoders, and then the dense layers."""
+    """A body up to its memory: the encoders, and then the dense layers."""
 
     stages: Stages
     body: Body
@@ -50,7 +50,7 @@ class DenseLayers(nn.Module):
 
 
 class Head(nn.Module):
-    """A Head is an output layer, which accumulates in float32 whatever its input's precision."""
+    """An output layer, which accumulates in float32 whatever its input's precision."""
 
     size: int
     gain: float  # of the orthogonal initialization
@@ -63,7 +63,7 @@ class Head(nn.Module):
 
 
 class ActorCritic(nn.Module):
-    """An ActorCritic is the flax module of both networks. XLA drops the one whose outputs go unused."""
+    """The flax module of both networks. XLA drops the one whose outputs go unused."""
 
     stages: Stages
     log_std_init: float

@@ -1,4 +1,4 @@
-"""This module keeps running means and variances, and scales observations and rewards by them."""
+"""Keeps running means and variances, and scales observations and rewards by them."""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ OBS_LIMIT = 10.0  # normalized observations are clipped to this many standard de
 
 
 class Moments(NamedTuple):
-    """Moments are the running mean and variance of some data. The field names are checkpoint keys."""
+    """The running mean and variance of some data. The field names are checkpoint keys."""
 
     count: jax.Array  # type: ignore[assignment]  # []; a float, since int32 ends at 2.1 billion
     mean: jax.Array  # [...]

@@ -1,4 +1,4 @@
-"""This module holds a behavior's policy: the one inference path for training, evaluation and export."""
+"""A behavior's policy: the one inference path for training, evaluation and export."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ Forward = Callable[[Params, Features, jax.Array], Outputs]  # the last argument 
 
 
 class Weights(NamedTuple):
-    """Weights are all that a policy has learned. The field names are checkpoint keys."""
+    """All that a policy has learned. The field names are checkpoint keys."""
 
     params: Params  # of the networks
     obs_moments: dict[str, Moments]  # for each observation leaf that is normalized
@@ -32,7 +32,7 @@ class Weights(NamedTuple):
 
 
 class Inference(NamedTuple):
-    """An Inference is the policy's result for one step of a batch of observations."""
+    """The policy's result for one step of a batch of observations."""
 
     distribution: Distribution
     value: jax.Array  # [batch], in the env's reward units
@@ -40,7 +40,7 @@ class Inference(NamedTuple):
 
 
 class Policy:
-    """A Policy maps observations to action distributions and values.
+    """Maps observations to action distributions and values.
 
     It holds only the structure. Its methods are pure, and take the `Weights`.
 
@@ -102,12 +102,8 @@ class Policy:
 
     def blank_features(self, batch: int) -> Features:
         """Returns the features of a batch of all-zero observations, for when only shapes matter."""
-        obs = {
-            name: jnp.zeros((batch, *(leaf.shape or ())), spaces.dtype_of(leaf))
-            for name, leaf in self.featurize.leaves.items()
-        }
         history = jnp.zeros((batch, self.stack.size if self.stack else 0))
-        return self.features(self.featurize.empty_moments(), obs, history)
+        return self.features(self.featurize.empty_moments(), self.featurize.blank_obs(batch), history)
 
     def features(
         self, moments: Mapping[str, Moments], obs: Mapping[str, jax.Array], memory: jax.Array

@@ -1,4 +1,4 @@
-"""This module turns raw observations into the features that the networks read.
+"""Turns raw observations into the features that the networks read.
 
 It normalizes floats, counts discrete values from 0, and decides which leaves are images.
 """
@@ -30,7 +30,7 @@ _GRID_SIDE = 16  # up to here, bytes are more often the codes of a grid world's 
 
 
 class Features(NamedTuple):
-    """Features are preprocessed observations. Floats are normalized.
+    """Preprocessed observations. Floats are normalized.
 
     A discrete value is one column, which counts from 0: see `Columns`. For a user's flax code it is one-hot.
     """
@@ -72,7 +72,7 @@ def read_columns(features: Features, columns: Iterable[Columns]) -> jax.Array:
 
 
 class Featurizer:
-    """A Featurizer turns observations into `Features`.
+    """Turns observations into `Features`.
 
     It has no parameters to learn, so a rollout is featurized once for all its epochs.
 
@@ -92,12 +92,21 @@ class Featurizer:
         self._keeps_axes = config.encoder is not None or config.module is not None
         self._moment_shapes = _find_moment_shapes(self.leaves, self.images, config, normalize)
         self.uint8_images = {
-            name for name in self.images if _is_bytes(self.leaves[name]) and name not in self._moment_shapes
+            name for name in self.images if is_bytes(self.leaves[name]) and name not in self._moment_shapes
         }
 
     def empty_moments(self) -> dict[str, Moments]:
         """Returns empty statistics for each leaf that is normalized."""
         return {name: normalizer.empty_moments(shape) for name, shape in self._moment_shapes.items()}
+
+    def blank_obs(self, batch: int, given: Mapping[str, jax.Array] = {}) -> dict[str, jax.Array]:
+        """Returns a batch of observations, with zeros for each leaf that is not `given`."""
+        return {
+            name: given[name]
+            if name in given
+            else jnp.zeros((batch, *(leaf.shape or ())), spaces.dtype_of(leaf))
+            for name, leaf in self.leaves.items()
+        }
 
     def columns(self, frames: int = 1) -> dict[str, list[Columns]]:
         """Returns the columns of the vector, which holds so many `frames`, and of each flat separate leaf."""
@@ -202,7 +211,7 @@ def _find_critic_only(leaves: Collection[str], config: NetworkConfig) -> tuple[s
 
 @dataclass(frozen=True)
 class Image:
-    """An Image is the layout of an observation leaf that is read as an image.
+    """The layout of an observation leaf that is read as an image.
 
     Stacked frames count as more channels.
 
@@ -270,7 +279,7 @@ def _find_moment_shapes(
     for name, leaf in leaves.items():
         image = images.get(name)
         # Such an image reaches the networks as uint8, and is divided by 255 a minibatch at a time.
-        is_picture = image is not None and _is_bytes(leaf) and min(image.sides) > _GRID_SIDE
+        is_picture = image is not None and is_bytes(leaf) and min(image.sides) > _GRID_SIDE
         key, choice = chosen.get(name, ("", normalize and not is_picture))
         if choice is False or not isinstance(leaf, Box):
             continue
@@ -286,7 +295,7 @@ def _find_moment_shapes(
     return shapes
 
 
-def _is_bytes(leaf: spaces.Leaf) -> bool:
+def is_bytes(leaf: spaces.Leaf) -> bool:
     return isinstance(leaf, Box) and leaf.dtype == np.uint8 and bool((leaf.high == 255).all())
 
 
@@ -298,7 +307,7 @@ def _as_image(leaf: spaces.Leaf, config: NetworkConfig) -> Image | None:
     if len(shape) == 2:
         image = Image(shape, 0)
         # Most matrices are a history of vectors or a list of objects, where neighbours mean nothing.
-        looks_like_image = _is_bytes(leaf) and min(shape) > _GRID_SIDE
+        looks_like_image = is_bytes(leaf) and min(shape) > _GRID_SIDE
     else:
         channels_first = (
             _channels_first(*shape[-3:]) if config.channels == "auto" else config.channels == "first"

@@ -1,4 +1,4 @@
-"""This module holds the recurrent cells, which run over one step or over sequences."""
+"""The recurrent cells, which run over one step or over sequences."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -51,7 +51,7 @@ def mingru(from_input: jax.Array, from_hidden: jax.Array | None, state: jax.Arra
 
 
 class Cell(NamedTuple):
-    """A Cell is one kind of recurrent cell, with its widths in multiples of `memory.size`."""
+    """One kind of recurrent cell, with its widths in multiples of `memory.size`."""
 
     step: sequences.Step
     gates: int
@@ -72,7 +72,7 @@ def state_size(config: MemoryConfig) -> int:
 
 
 class Memory(nn.Module):
-    """A Memory is one recurrent layer. Its state is float32 whatever the precision of the products."""
+    """One recurrent layer. Its state is float32 whatever the precision of the products."""
 
     config: MemoryConfig
     dtype: Any

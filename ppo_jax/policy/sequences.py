@@ -14,7 +14,7 @@ Step = Callable[[jax.Array, Any, jax.Array], jax.Array]
 
 
 class Gates(NamedTuple):
-    """Gates are what a cell's gates read, beside its state."""
+    """What a cell's gates read, beside its state."""
 
     from_input: jax.Array  # float32 [batch, gates], or for sequences [length, batch, gates]
     kernel: jax.Array | None  # [size, gates] for the previous output, in the precision of the products

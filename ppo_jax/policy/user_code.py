@@ -1,4 +1,4 @@
-"""This module imports a user's flax module, as `network.encoder` or `network.module`, and tries it."""
+"""Imports a user's flax module, as `network.encoder` or `network.module`, and tries it."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""This module runs `network.module`, a user's flax module, in place of the built-in networks."""
+"""Runs `network.module`, a user's flax module, in place of the built-in networks."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ _BUILT_IN_ONLY = ("hidden", "critic_hidden", "activation", "layer_norm", "shared
 
 
 class UserNetwork:
-    """A UserNetwork gives a user's module the `init` and `apply` of an `ActorCritic`. Creating it checks it.
+    """Gives a user's module the `init` and `apply` of an `ActorCritic`. Creating it checks it.
 
     The module's contract is in docs/networks.md.
 

@@ -1,1 +1,1 @@
-"""This package manages a run on disk: its directory, checkpoints and logs, and how it continues."""
+"""Manages a run on disk: its directory, checkpoints and logs, and how it continues."""

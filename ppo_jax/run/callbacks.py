@@ -1,4 +1,4 @@
-"""This module defines the public Callback class, and the Result of a run."""
+"""The public Callback class, and the Result of a run."""
 
 import enum
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ CALLBACK_PREFIX = "callback/"  # of the key in the logs of a metric that a callb
 
 @dataclass(frozen=True)
 class Result:
-    """A Result says how a run ended. `Trainer.run()` returns it.
+    """Says how a run ended. `Trainer.run()` returns it.
 
     Attributes:
         status: `finished` when the budget is spent or an evaluation's stopping rule is met; `stopped` by
@@ -37,7 +37,7 @@ class Result:
 
 
 class CallbackAction(enum.Enum):
-    """A CallbackAction is what a callback may return to the trainer. None means that training goes on."""
+    """What a callback may return to the trainer. None means that training goes on."""
 
     STOP = "stop"
 
@@ -46,7 +46,7 @@ STOP = CallbackAction.STOP
 
 
 class Callback:
-    """A Callback receives a run's events. Override any method, and pass it to `Trainer(callbacks=[...])`.
+    """Receives a run's events. Override any method, and pass it to `Trainer(callbacks=[...])`.
 
     The methods are called on the thread that called `run()`, a moment after the event, and training waits
     for a slow one. Return `pj.STOP` to save, export and stop; a rerun continues from there.

@@ -1,4 +1,4 @@
-"""This module decides whether two commands mean the same run, and which settings a run may change."""
+"""Decides whether two commands mean the same run, and which settings a run may change."""
 
 import hashlib
 import json
@@ -112,7 +112,7 @@ def digest(config: Config, **extra: str | None) -> str:
 
 @dataclass(frozen=True)
 class Change:
-    """A Change is a setting whose value differs between a stored run and a new command."""
+    """A setting whose value differs between a stored run and a new command."""
 
     key: str
     old: Any

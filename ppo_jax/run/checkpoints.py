@@ -1,13 +1,11 @@
-"""This module writes and reads a checkpoint's arrays. It is the only module that uses orbax.
+"""Writes and reads a checkpoint's arrays. It is the only module that uses orbax.
 
 It uses only orbax's blocking save and load. orbax's checkpoint manager skips saves, loses errors, takes no
 lock and does not sync, so `run.writer` does the commits and the retention.
 """
 
 import threading
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -17,10 +15,9 @@ from orbax.checkpoint import v1 as ocp
 from ppo_jax.errors import UsageError
 from ppo_jax.run import index
 from ppo_jax.run.index import Checkpoint
+from ppo_jax.run.record import CheckpointRecord
+from ppo_jax.spaces import Arrays
 from ppo_jax.utils import files
-from ppo_jax.utils.json import record_text
-
-Arrays = dict[str, np.ndarray]
 
 _orbax_lock = threading.Lock()  # orbax numbers its operations by one counter for the whole process
 
@@ -53,12 +50,12 @@ def _save(folder: Path, arrays: Arrays) -> None:
         checkpointer.save(folder, v0.args.Composite(state=v0.args.PyTreeSave(arrays)))
 
 
-def write(path: Path, record: Mapping[str, Any], arrays: Arrays) -> Checkpoint:
+def write(path: Path, record: CheckpointRecord, arrays: Arrays) -> Checkpoint:
     """Commits a checkpoint by one rename, once all of it is on the disk."""
     with files.publishing(path) as draft:
         with _orbax_lock:
             _save(draft.absolute(), arrays)
-        (draft / index.RECORD).write_text(record_text(record), encoding="utf-8")
+        (draft / index.RECORD).write_text(record.text(), encoding="utf-8")
         index.write_checksums(draft)
     return Checkpoint(path, record)
 

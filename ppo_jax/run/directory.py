@@ -1,4 +1,4 @@
-"""This module knows the layout of a run directory, its run.json and its lock. It does not import jax."""
+"""Knows the layout of a run directory, its run.json and its lock. It does not import jax."""
 
 import contextlib
 import errno
@@ -7,18 +7,18 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import filelock
 
 from ppo_jax.config.load import dump_config
-from ppo_jax.config.schema import Config, stored_config
+from ppo_jax.config.schema import Config
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.run import history, index
 from ppo_jax.run.index import Checkpoint
+from ppo_jax.run.record import RunRecord, Unreadable
 from ppo_jax.utils import files
 from ppo_jax.utils.console import warn
-from ppo_jax.utils.json import read_record, record_text
+from ppo_jax.utils.json import read_record
 
 RECORD = "run.json"
 CONFIG = "config.yaml"
@@ -49,10 +49,10 @@ def is_run(path: Path) -> bool:
 
 @dataclass
 class RunDirectory:
-    """A RunDirectory is a run on disk. `record` holds run.json, whose keys docs/runs.md lists."""
+    """A run on disk, with the contents of its run.json."""
 
     path: Path
-    record: dict[str, Any]
+    record: RunRecord
 
     @classmethod
     def open(cls, where: PathLike) -> "RunDirectory":
@@ -69,30 +69,29 @@ class RunDirectory:
                 problem, hint = "holds the runs of a sweep", f"Give one of them, such as {runs_inside[0]}."
             raise UsageError(f"{path} {problem}. {hint}")
         try:
-            record = read_record((path / RECORD).read_bytes())
-            index.check_format(record, path)
-            if not isinstance(record["settings"], dict):
-                raise TypeError
-        except UsageError:
-            raise
+            return cls(path, RunRecord.read((path / RECORD).read_bytes(), path / RECORD))
         except OSError as error:
             raise UsageError(f"{path / RECORD} cannot be read: {error.strerror}.") from None
-        except (ValueError, TypeError, LookupError):
+        except Unreadable as error:
             steps = index.step_folders(path / "checkpoints")
             hint = f" Continue in a new directory, with --resume-from {steps[-1]}" if steps else ""
-            raise UsageError(f"{path / RECORD} is damaged, or is another program's.{hint}") from None
+            raise UsageError(f"{error}{hint}") from None
+
+    @classmethod
+    def write(cls, path: Path, record: RunRecord) -> "RunDirectory":
+        """Writes run.json and config.yaml. The caller must hold the lock."""
+        files.write_text(path / RECORD, record.text())
+        files.write_text(path / CONFIG, dump_config(record.config()))
         return cls(path, record)
 
     def config(self) -> Config:
         """Returns the run's resolved settings."""
-        return stored_config(self.record["settings"])
+        return self.record.config()
 
-    def save(self, **changes: Any) -> None:
-        """Updates run.json, and config.yaml if the settings change. The caller must hold the lock."""
-        self.record |= changes
-        files.write_text(self.path / RECORD, record_text(self.record))
-        if "settings" in changes:
-            files.write_text(self.path / CONFIG, dump_config(self.config()))
+    def save(self, **changes: object) -> None:
+        """Changes keys of run.json, other than the settings. The caller must hold the lock."""
+        self.record = self.record.model_copy(update=changes)
+        files.write_text(self.path / RECORD, self.record.text())
 
     def check_owner(self, error: type[Exception] = TrainingError) -> None:
         """Raises unless the directory is still where it was, and no later trainer has written to it."""
@@ -105,7 +104,7 @@ class RunDirectory:
             ) from None
         except (ValueError, TypeError, LookupError):  # it is written again at the end
             return
-        if start_id != self.record.get("start_id"):
+        if start_id != self.record.start_id:
             raise error(f"Another trainer or run has taken the place of {self.path}, so this one has stopped")
 
     @property
@@ -113,15 +112,7 @@ class RunDirectory:
         return self.path / "checkpoints"
 
     def checkpoints(self, verify: bool = False) -> list[Checkpoint]:
-        """Returns the checkpoints, oldest first, without those that are damaged or were pruned meanwhile.
-
-        With `verify`, their arrays are compared with the checksums too.
-        """
-        intact = []
-        for folder in index.step_folders(self.checkpoint_folder):
-            with contextlib.suppress(index.Damaged):
-                intact.append(Checkpoint.open(folder, verify))
-        return intact
+        return index.intact(self.checkpoint_folder, verify)
 
     def checkpoint(self, which: int | str = "latest") -> Checkpoint:
         """Returns the checkpoint at a step, or the `latest` or the `best`."""
@@ -155,12 +146,12 @@ class RunDirectory:
 
     def final_model(self, behavior: str) -> Path:
         """Returns the path of a behavior's model at the top of the run directory."""
-        several = len(self.record["behaviors"]) > 1
+        several = len(self.record.behaviors) > 1
         return self.path / (f"policy-{behavior}.onnx" if several else "policy.onnx")
 
     def in_use(self) -> bool:
         """Returns whether a trainer is running in this directory."""
-        if self.record["status"] != "running":
+        if self.record.status != "running":
             return False
         try:
             with filelock.FileLock(self.path / _LOCK, timeout=0, fallback_to_soft=False):

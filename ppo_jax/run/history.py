@@ -1,4 +1,4 @@
-"""This module chooses and lists the models that a run keeps from its whole course, without checkpoints."""
+"""Chooses and lists the models that a run keeps from its whole course, without checkpoints."""
 
 import re
 from pathlib import Path

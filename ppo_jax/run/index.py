@@ -1,19 +1,19 @@
-"""This module lists, verifies and ranks a run's checkpoints without loading their arrays or jax."""
+"""Lists, verifies and ranks a run's checkpoints without loading their arrays or jax."""
 
+import contextlib
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
-from ppo_jax.config.schema import Config, EvalConfig, stored_config
+from ppo_jax.config.schema import Config
 from ppo_jax.errors import UsageError
+from ppo_jax.run.record import CheckpointRecord
+from ppo_jax.run.scoring import Objective
 from ppo_jax.spaces import BehaviorSpec
 from ppo_jax.utils import files
-from ppo_jax.utils.json import read_record, record_text
-from ppo_jax.version import __version__
 
-FORMAT = 1  # of a run directory and its checkpoints
 RECORD = "checkpoint.json"
 CHECKSUMS = "SHA256SUMS"
 
@@ -22,45 +22,12 @@ class Damaged(UsageError):
     """This error says that a checkpoint's files are not those that were written."""
 
 
-def check_format(record: Mapping[str, Any], path: object) -> None:
-    """Raises UsageError if a later version of ppo_jax wrote `record` in a newer format."""
-    if record["format"] > FORMAT:
-        raise UsageError(
-            f"{path} has format {record['format']}, and ppo_jax {__version__} reads up to format {FORMAT}. "
-            "Nothing was changed. Upgrade ppo-jax to open it."
-        )
-
-
-class Objective(NamedTuple):
-    """An Objective says what a score measures, and which way is better. Only scores of one compare."""
-
-    metric: str = "episode_return"
-    minimize: bool = False
-
-    @classmethod
-    def of(cls, settings: EvalConfig) -> "Objective":
-        return cls(settings.metric, settings.minimize)
-
-    @classmethod
-    def of_record(cls, record: Mapping[str, Any]) -> "Objective":
-        """Returns that of a checkpoint's record. An older one has neither setting."""
-        settings = record["settings"]["eval"]
-        return cls(**{name: settings[name] for name in cls._fields if name in settings})
-
-    def merit(self, score: float) -> float:
-        """Returns the score with the sign that makes higher better."""
-        return -score if self.minimize else score
-
-    def __str__(self) -> str:
-        return "return" if self.metric == "episode_return" else self.metric
-
-
 @dataclass(frozen=True)
 class Checkpoint:
-    """A Checkpoint is a committed checkpoint on disk. docs/runs.md lists the keys of `record`."""
+    """A committed checkpoint on disk."""
 
     path: Path
-    record: Mapping[str, Any]
+    record: CheckpointRecord
 
     @classmethod
     def open(cls, path: Path, verify: bool = True) -> "Checkpoint":
@@ -79,30 +46,23 @@ class Checkpoint:
             changed = [CHECKSUMS]
         if changed:
             raise Damaged(f"The checkpoint {path} is damaged: {changed[0]} does not match its checksum.")
-        record = read_record((path / RECORD).read_bytes())
-        check_format(record, path)
-        return cls(path, record)
+        return cls(path, CheckpointRecord.read((path / RECORD).read_bytes(), path / RECORD))
 
     @property
     def step(self) -> int:
-        return self.record["step"]
+        return self.record.step
 
     @property
     def score(self) -> float | None:
-        return self.record["score"]
+        return self.record.score
 
     @property
     def objective(self) -> Objective:
-        return Objective.of_record(self.record)
+        return self.record.objective
 
-    @property
-    def evaluation_is_due(self) -> bool:
-        """Whether training stopped before the evaluation of this step was over."""
-        return self.record.get("evaluation_due", False)
-
-    def with_record(self, record: Mapping[str, Any]) -> "Checkpoint":
+    def with_record(self, record: CheckpointRecord) -> "Checkpoint":
         """Replaces the record on disk. In between both records have a checksum, so a kill damages nothing."""
-        text, sums = record_text(record), (self.path / CHECKSUMS).read_text(encoding="utf-8")
+        text, sums = record.text(), (self.path / CHECKSUMS).read_text(encoding="utf-8")
         line = f"{hashlib.sha256(text.encode()).hexdigest()}  {RECORD}\n"
         files.write_text(self.path / CHECKSUMS, line + sums)
         files.write_text(self.path / RECORD, text)
@@ -112,11 +72,11 @@ class Checkpoint:
 
     def config(self) -> Config:
         """Returns the resolved settings with which it was trained."""
-        return stored_config(self.record["settings"])
+        return self.record.config()
 
     def specs(self) -> dict[str, BehaviorSpec]:
         """Returns the spaces of each behavior."""
-        return {name: BehaviorSpec.from_json(spec) for name, spec in self.record["behaviors"].items()}
+        return {name: BehaviorSpec.from_json(spec) for name, spec in self.record.behaviors.items()}
 
 
 def read_files(path: Path) -> dict[str, bytes]:
@@ -160,8 +120,20 @@ def step_folders(folder: Path) -> list[Path]:
     return sorted(steps, key=lambda path: int(path.name))
 
 
+def intact(folder: Path, verify: bool = False) -> list[Checkpoint]:
+    """Returns the checkpoints in a run's `checkpoints`, oldest first, without any damaged or just pruned.
+
+    With `verify`, their arrays are compared with the checksums too.
+    """
+    found = []
+    for path in step_folders(folder):
+        with contextlib.suppress(Damaged):
+            found.append(Checkpoint.open(path, verify))
+    return found
+
+
 class Scored(Protocol):
-    """A Scored is anything with a step and an evaluation score, such as a checkpoint or a model."""
+    """Anything with a step and an evaluation score, such as a checkpoint or a model."""
 
     @property
     def step(self) -> int: ...

@@ -1,4 +1,4 @@
-"""This module holds a background thread with a queue of jobs, whose failure reaches the caller."""
+"""A background thread with a queue of jobs, whose failure reaches the caller."""
 
 import collections
 import threading
@@ -12,7 +12,7 @@ Job = TypeVar("Job")
 
 
 class JobThread(Generic[Job]):
-    """A JobThread runs jobs in order on its own thread. After one fails it runs no more, and `check` raises.
+    """Runs jobs in order on its own thread. After one fails it runs no more, and `check` raises.
 
     Attributes:
         longest: The seconds that the slowest job took.

@@ -1,4 +1,4 @@
-"""This module reads a run's logs, metrics.jsonl and eval.jsonl. `loggers.jsonl` writes them.
+"""Reads a run's logs, metrics.jsonl and eval.jsonl. `loggers.jsonl` writes them.
 
 Nothing here but `read_rows` holds a whole log, which may have millions of rows.
 """
@@ -24,7 +24,7 @@ Row = dict[str, Any]
 
 
 class LogLine(NamedTuple):
-    """A LogLine is one line of a log file."""
+    """One line of a log file."""
 
     row: Row | None  # None if the line is damaged or incomplete
     end: int  # the offset in bytes at which the next line starts

@@ -1,4 +1,4 @@
-"""This module converts between a pytree and a flat dict of named arrays, the form in which state is saved.
+"""Converts between a pytree and a flat dict of named arrays, the form in which state is saved.
 
 Names make a checkpoint independent of the classes that held it, and let an error say which array differs.
 """
@@ -38,7 +38,7 @@ STORED_NAMES: dict[type, dict[str, str]] = {
 
 
 class Mismatch(Exception):
-    """A Mismatch says that saved arrays do not fit a pytree. Its message is a clause about the first one.
+    """Says that saved arrays do not fit a pytree. Its message is a clause about the first one.
 
     Attributes:
         in_weights: Whether a policy's weights are among those that do not fit.

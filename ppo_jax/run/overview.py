@@ -1,4 +1,4 @@
-"""This module summarizes a run from its directory, for `ppo-jax status`. It does not import jax."""
+"""Summarizes a run from its directory, for `ppo-jax status`. It does not import jax."""
 
 import time
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 from ppo_jax.errors import UsageError
 from ppo_jax.run import index, recovery
 from ppo_jax.run.directory import RunDirectory
-from ppo_jax.run.index import Checkpoint, Objective
+from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.logs import METRICS, last_return, rows_backwards
-from ppo_jax.run.mirror.store import Manifest
+from ppo_jax.run.mirror.manifest import Manifest
 from ppo_jax.run.mirror.upload import HEARTBEAT_SECONDS
-from ppo_jax.run.timeline import why_finished
+from ppo_jax.run.timeline import final_step, why_finished
 
 _SILENT_SECONDS = 10 * HEARTBEAT_SECONDS  # after which a mirror's trainer counts as gone
 
@@ -18,11 +18,14 @@ _SILENT_SECONDS = 10 * HEARTBEAT_SECONDS  # after which a mirror's trainer count
 def overview(run: RunDirectory, manifest: Manifest | None = None) -> dict[str, Any]:
     """Returns the report that `ppo-jax status --json` prints. `manifest` is given for a mirror's copy."""
     is_running, refusal = run.in_use(), None
-    mirror = {"url": run.config().checkpoint.mirror, "complete": run.record.get("mirror_complete", False)}
+    mirror: dict[str, object] = {
+        "url": run.config().checkpoint.mirror,
+        "complete": run.record.mirror_complete,
+    }
     if manifest:
-        age = max(round(time.time() - manifest["updated"]), 0)
-        is_running = run.record["status"] == "running" and age < _SILENT_SECONDS
-        mirror |= {"complete": run.record["status"] != "running", "seconds_since_update": age}
+        age = max(round(time.time() - manifest.updated), 0)
+        is_running = run.record.status == "running" and age < _SILENT_SECONDS
+        mirror |= {"complete": run.record.status != "running", "seconds_since_update": age}
     try:
         kept, damaged = recovery.verify_checkpoints(run)
     except UsageError as error:
@@ -32,22 +35,22 @@ def overview(run: RunDirectory, manifest: Manifest | None = None) -> dict[str, A
     last_row = next(rows_backwards(run.path / METRICS), {})
     entries = [_describe_checkpoint(run, checkpoint, kept) for checkpoint in kept]
     entries += [{"step": step, "score": None, "marks": ["damaged"], "models": []} for step in damaged]
-    status = run.record["status"]
+    status = run.record.status
     if is_running and not manifest:
         refusal = "be refused, since a trainer is at work here"
     return {
         "run_dir": str(run.path),
-        "env": run.record["env"]["env_id"],
+        "env": run.record.env["env_id"],
         "status": "killed" if status == "running" and not is_running else status,
         "step": last_row["step"] if is_running and last_row else kept[-1].step if kept else 0,
-        "total_steps": run.config().total_steps,
-        "restarts": len(run.record["restarts"]),
-        "device": f"{run.record['device']}, {run.record['kernels']} kernels",
+        "total_steps": final_step(run.config(), run.record.behaviors),
+        "restarts": len(run.record.restarts),
+        "device": f"{run.record.device}, {run.record.kernels} kernels",
         "episode_return": last_return(rows_backwards(run.path / METRICS)),
-        "behaviors": list(run.record["behaviors"]),
-        "score": (kept[-1].objective if kept else Objective.of(run.config().eval))._asdict(),
+        "behaviors": list(run.record.behaviors),
+        "score": (kept[-1].objective if kept else run.record.objective)._asdict(),
         "lesson": last_row.get("lesson"),
-        "error": run.record["error"],
+        "error": run.record.error,
         "mirror": mirror if mirror["url"] else None,
         "checkpoints": sorted(entries, key=lambda entry: entry["step"]),
         "rerun": refusal or _describe_rerun(run, kept, damaged, entries),
@@ -55,7 +58,7 @@ def overview(run: RunDirectory, manifest: Manifest | None = None) -> dict[str, A
 
 
 def _describe_checkpoint(run: RunDirectory, checkpoint: Checkpoint, kept: list[Checkpoint]) -> dict[str, Any]:
-    models = [run.model(behavior, checkpoint.step) for behavior in run.record["behaviors"]]
+    models = [run.model(behavior, checkpoint.step) for behavior in run.record.behaviors]
     marks = {"latest": kept[-1], "best": index.best(kept)}
     return {
         "step": checkpoint.step,
@@ -75,7 +78,7 @@ def _describe_rerun(
         for entry in entries
         if entry["step"] not in damaged and not entry["models"]
     ]
-    if kept and kept[-1].evaluation_is_due and run.config().eval.enabled:
+    if kept and kept[-1].record.owes_evaluation(run.config().eval):
         actions.append(f"make up the evaluation of step {kept[-1].step:,}")
     if not kept:
         actions.append("start from the beginning")

@@ -1,9 +1,9 @@
-"""This module prepares a run directory for training to continue. The caller holds the run's lock."""
+"""Prepares a run directory for training to continue. The caller holds the run's lock."""
 
 import itertools
 
 from ppo_jax.errors import UsageError
-from ppo_jax.run import index
+from ppo_jax.run import history, index
 from ppo_jax.run.directory import RunDirectory, is_run
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.logs import EVALUATIONS, METRICS
@@ -35,7 +35,7 @@ def verify_checkpoints(run: RunDirectory) -> tuple[list[Checkpoint], dict[int, s
 
 def clean_up(run: RunDirectory, damaged: dict[int, str]) -> None:
     """Deletes half-written files, and moves damaged checkpoints and their models to `damaged/`."""
-    model_folders = [run.model_folder(behavior) for behavior in run.record["behaviors"]]
+    model_folders = [run.model_folder(behavior) for behavior in run.record.behaviors]
     for folder in (run.path, run.checkpoint_folder, *model_folders):
         folder.mkdir(parents=True, exist_ok=True)
         files.remove_partial_files(folder)
@@ -44,7 +44,7 @@ def clean_up(run: RunDirectory, damaged: dict[int, str]) -> None:
         destination = next(place for place in candidates if not place.exists())
         destination.parent.mkdir(exist_ok=True)
         (run.checkpoint_folder / str(step)).rename(destination)
-        for behavior in run.record["behaviors"]:
+        for behavior in run.record.behaviors:
             if (model := run.model(behavior, step)).exists():
                 model.rename(destination.with_name(f"{destination.name}-{behavior}.onnx"))
         warn(f"{cause} It was moved to {destination}.")
@@ -52,7 +52,7 @@ def clean_up(run: RunDirectory, damaged: dict[int, str]) -> None:
 
 def clean_up_history(run: RunDirectory, step: int) -> None:
     """Deletes what a killed trainer left in the history after the `step` of its last checkpoint."""
-    for behavior in run.record["behaviors"]:
+    for behavior in run.record.behaviors:
         files.remove_partial_files(run.history_folder(behavior))
         for later, path in run.history(behavior).items():
             if later > step:
@@ -69,13 +69,14 @@ def branch(source: Checkpoint, run: RunDirectory, keep_best: int) -> list[Checkp
         if (parent / log).is_file():
             files.copy(parent / log, run.path / log)
     if is_run(parent):
-        older = [c for c in RunDirectory(parent, {}).checkpoints(verify=True) if c.step < source.step]
+        older = [c for c in index.intact(parent / "checkpoints", verify=True) if c.step < source.step]
         earlier = index.ranked(older)[:keep_best]
-    for behavior in run.record["behaviors"]:
-        for step, model in RunDirectory(parent, {}).history(behavior).items():
+    for behavior in run.record.behaviors:
+        folder = run.history_folder(behavior)
+        for step, model in history.models_in(parent / folder.relative_to(run.path)).items():
             if step <= source.step:
-                run.history_folder(behavior).mkdir(exist_ok=True)
-                files.copy(model, run.history_folder(behavior) / model.name)
+                folder.mkdir(exist_ok=True)
+                files.copy(model, folder / model.name)
     # The source goes first: once there is any checkpoint, a rerun continues from the newest.
     for checkpoint in (source, *earlier):
         files.copy(checkpoint.path, run.checkpoint_folder / str(checkpoint.step))

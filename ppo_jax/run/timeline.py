@@ -1,19 +1,18 @@
-"""This module converts between env steps and iterations, and says when a run is over.
+"""Converts between env steps and iterations, and says when a run is over.
 
 It does not import jax.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
-from ppo_jax.config.schema import Config, EvalConfig
-from ppo_jax.run.index import Checkpoint, Objective
+from ppo_jax.config.schema import Config
+from ppo_jax.run.index import Checkpoint
 
 
 @dataclass(frozen=True)
 class Timeline:
-    """A Timeline converts between iterations and env steps.
+    """Converts between iterations and env steps.
 
     Steps are counted on the host, since an int32 on the device ends at 2.1 billion.
     """
@@ -26,7 +25,7 @@ class Timeline:
         """Returns the timeline of a resolved config, for a run that continues from `start` if it is given."""
         assert config.env.num_envs and config.ppo.rollout_steps
         batch = config.env.num_envs * config.ppo.rollout_steps
-        return cls(batch, start.step - start.record["iteration"] * batch if start else 0)
+        return cls(batch, start.step - start.record.iteration * batch if start else 0)
 
     def step(self, iteration: int) -> int:
         """Returns the number of env steps after `iteration` iterations."""
@@ -41,49 +40,28 @@ class Timeline:
         return self.reaching((self.step(iteration) // every + 1) * every)
 
 
-class EarlyStopping(NamedTuple):
-    """EarlyStopping is the state of the rules `eval.stop_at_return` and `eval.patience`.
+def final_step(config: Config, behaviors: Iterable[str]) -> int:
+    """Returns the step at which a run has spent its budget. `behaviors` are those that its env has shown.
 
-    It is saved in each checkpoint, with its field names as keys, so that the rules hold across restarts.
+    That is `total_steps`, unless every one that learns has a lower budget of its own.
     """
-
-    last: float | None = None  # the latest score
-    high: float | None = None  # the last score that was an improvement
-    stale: int = 0  # evaluations since then
-
-    @classmethod
-    def of(cls, record: Mapping[str, Any], settings: EvalConfig) -> "EarlyStopping":
-        """Returns the state that a checkpoint's record holds, or a new one if the objective has changed."""
-        return cls(**record["standing"]) if Objective.of_record(record) == Objective.of(settings) else cls()
-
-    def after(self, score: float | None, settings: EvalConfig) -> "EarlyStopping":
-        """Returns the state after one more evaluation."""
-        merit = Objective.of(settings).merit
-        if score is not None and (self.high is None or merit(score) > merit(self.high) + settings.min_delta):
-            return EarlyStopping(score, score, 0)
-        return EarlyStopping(score, self.high, self.stale + 1)
-
-    def stop_reason(self, settings: EvalConfig) -> str | None:
-        """Returns a clause that says why training should stop, or None if it should go on."""
-        target, objective = settings.stop_at_return, Objective.of(settings)
-        if (
-            target is not None
-            and self.last is not None
-            and objective.merit(self.last) >= objective.merit(target)
-        ):
-            return f"its evaluation {objective} of {self.last:.4g} reached eval.stop_at_return={target:g}"
-        if settings.patience is not None and self.stale >= settings.patience:
-            return (
-                f"its evaluation {objective} has not improved for eval.patience={settings.patience} "
-                f"evaluations"
-            )
-        return None
+    learners = [settings for settings in map(config.behavior, behaviors) if not settings.frozen]
+    budgets = [settings.total_steps or config.total_steps for settings in learners]
+    return min(max(budgets, default=config.total_steps), config.total_steps)
 
 
 def why_finished(config: Config, checkpoint: Checkpoint) -> str | None:
     """Returns a clause that says why training ends at `checkpoint` with these settings, or None."""
-    if checkpoint.evaluation_is_due and config.eval.enabled:
+    record = checkpoint.record
+    if record.owes_evaluation(config.eval):
         return None
-    if checkpoint.step >= config.total_steps:
+    if record.step >= config.total_steps:
         return f"it has reached total_steps={config.total_steps:,}"
-    return EarlyStopping.of(checkpoint.record, config.eval).stop_reason(config.eval)
+    if record.step >= final_step(config, record.behaviors):
+        budgets = ", ".join(
+            f"behaviors.{name}.total_steps={config.behavior(name).total_steps:,}"
+            for name in record.behaviors
+            if not config.behavior(name).frozen
+        )
+        return f"every behavior that learns has spent its budget ({budgets})"
+    return record.standing_under(config.eval).stop_reason(config.eval)

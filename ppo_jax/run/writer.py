@@ -1,4 +1,4 @@
-"""This module commits checkpoints on a background thread, and deletes those that are no longer kept."""
+"""Commits checkpoints on a background thread, and deletes those that are no longer kept."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,28 +8,21 @@ import numpy as np
 
 from ppo_jax.config.schema import CheckpointConfig
 from ppo_jax.run import checkpoints, index
-from ppo_jax.run.checkpoints import Arrays
 from ppo_jax.run.directory import RunDirectory
-from ppo_jax.run.index import Checkpoint, Objective
+from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.job_thread import JobThread
+from ppo_jax.run.record import CheckpointRecord
+from ppo_jax.spaces import Arrays
 from ppo_jax.utils import files
 
 
 @dataclass(frozen=True)
 class PendingCheckpoint:
-    """A PendingCheckpoint is a checkpoint that has yet to be written."""
+    """A checkpoint that has yet to be written."""
 
-    record: Mapping[str, Any]
+    record: CheckpointRecord
     arrays: Mapping[str, Any]  # a copy that no dispatch will donate; it may still be on the device
     only_if_best: bool  # it follows an evaluation, and no periodic save is due
-
-    @property
-    def step(self) -> int:
-        return self.record["step"]
-
-    @property
-    def score(self) -> float | None:
-        return self.record["score"]
 
 
 def prune(kept: Sequence[Checkpoint], settings: CheckpointConfig) -> list[Checkpoint]:
@@ -45,7 +38,7 @@ Job = PendingCheckpoint | Callable[[], None]
 
 
 class CheckpointWriter(JobThread[Job]):
-    """A CheckpointWriter saves checkpoints on a thread, in order of steps, and prunes only after a commit.
+    """Saves checkpoints on a thread, in order of steps, and prunes only after a commit.
 
     A function that is submitted runs in the same order, so no later checkpoint exists without its result.
 
@@ -64,22 +57,21 @@ class CheckpointWriter(JobThread[Job]):
     ) -> None:
         self.kept = list(kept)
         self._run, self._settings, self._sync_logs, self._on_commit = run, settings, sync_logs, on_commit
-        self._best = [_Score(c.step, c.score, c.objective) for c in index.ranked(kept)[: settings.keep_best]]
+        self._best = index.ranked(checkpoint.record for checkpoint in kept)[: settings.keep_best]
         super().__init__("checkpoint writer", self._write)
 
     def offer(self, save: PendingCheckpoint) -> bool:
         """Queues a save without waiting. Returns False if it is `only_if_best` and not among the best."""
-        entries = [*self._best, _Score(save.step, save.score, Objective.of_record(save.record))]
-        self._best = index.ranked(entries)[: self._settings.keep_best]
+        self._best = index.ranked([*self._best, save.record])[: self._settings.keep_best]
         best_steps = {entry.step for entry in self._best}
-        if save.only_if_best and save.step not in best_steps:
+        if save.only_if_best and save.record.step not in best_steps:
             return False
 
         def drop_beaten_saves(waiting: list[Job]) -> list[Job]:
             # Saves up to the last periodic one stay: a run that resumes from it must find the best before it.
             num_protected = max((i + 1 for i, job in enumerate(waiting) if _is_periodic(job)), default=0)
             return waiting[:num_protected] + [
-                job for job in waiting[num_protected:] if callable(job) or job.step in best_steps
+                job for job in waiting[num_protected:] if callable(job) or job.record.step in best_steps
             ]
 
         self.submit(save, drop_beaten_saves)
@@ -96,23 +88,16 @@ class CheckpointWriter(JobThread[Job]):
         arrays = {name: np.asarray(array) for name, array in save.arrays.items()}
         self._sync_logs()
         self._run.check_owner()
-        if self.kept and self.kept[-1].step == save.step:  # its evaluation has been made up
+        if self.kept and self.kept[-1].step == save.record.step:  # its evaluation has been made up
             checkpoint = self.kept[-1].with_record(save.record)
         else:
-            checkpoint = checkpoints.write(self._run.checkpoint_folder / str(save.step), save.record, arrays)
-        self.kept = [*(older for older in self.kept if older.step != save.step), checkpoint]
+            checkpoint = checkpoints.write(
+                self._run.checkpoint_folder / str(save.record.step), save.record, arrays
+            )
+        self.kept = [*(older for older in self.kept if older.step != save.record.step), checkpoint]
         self.kept = prune(self.kept, self._settings)
         self._on_commit(checkpoint, arrays, self.kept)
 
 
 def _is_periodic(job: Job) -> bool:
     return isinstance(job, PendingCheckpoint) and not job.only_if_best
-
-
-@dataclass(frozen=True)
-class _Score:
-    """A _Score ranks a checkpoint or a save without keeping its arrays in memory."""
-
-    step: int
-    score: float | None
-    objective: Objective

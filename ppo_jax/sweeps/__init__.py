@@ -1,1 +1,1 @@
-"""This package trains many seeds or settings at once, and ranks them."""
+"""Trains many seeds or settings at once, and ranks them."""

@@ -1,4 +1,4 @@
-"""This module does the work of `sweep` and of `train --seeds`."""
+"""Does the work of `sweep` and of `train --seeds`."""
 
 import argparse
 import hashlib
@@ -10,7 +10,7 @@ from ppo_jax.config.schema import Config
 from ppo_jax.errors import UsageError
 from ppo_jax.run.callbacks import Result
 from ppo_jax.run.changes import with_settings
-from ppo_jax.run.index import Objective
+from ppo_jax.run.scoring import Objective
 from ppo_jax.sweeps import ranking, trials
 from ppo_jax.utils import files, process
 from ppo_jax.utils.console import info

@@ -1,4 +1,4 @@
-"""This module ranks trials by the interquartile mean of their seeds' scores, as a table and a picture."""
+"""Ranks trials by the interquartile mean of their seeds' scores, as a table and a picture."""
 
 import io
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from ppo_jax.config.values import shorten
 from ppo_jax.run.callbacks import Result
-from ppo_jax.run.index import Objective
+from ppo_jax.run.scoring import Objective
 from ppo_jax.sweeps.trials import Trial, overrides
 
 _RESAMPLES = 5000

@@ -1,4 +1,4 @@
-"""This module trains many runs at once. Those with the same shapes share one vmapped program."""
+"""Trains many runs at once. Those with the same shapes share one vmapped program."""
 
 import contextlib
 import contextvars
@@ -12,24 +12,24 @@ from typing import Any
 
 from ppo_jax.config.resolve import MAX_RUNS
 from ppo_jax.config.schema import Config
+from ppo_jax.envs.host.base import HostEnv
+from ppo_jax.envs.jax_env import JaxEnv
 from ppo_jax.envs.source import EnvSource
 from ppo_jax.errors import Diverged, UsageError
 from ppo_jax.loggers.progress import Progress
 from ppo_jax.run.callbacks import Callback, Result
 from ppo_jax.run.directory import PathLike
 from ppo_jax.run.logs import last_return
-from ppo_jax.run.timeline import Timeline, why_finished
-from ppo_jax.training.active_run import ActiveRun
-from ppo_jax.training.batched import BatchedTrainingEnv
-from ppo_jax.training.build import checked_config
-from ppo_jax.training.env_base import TrainingEnv
-from ppo_jax.training.envs import JaxTrainingEnv, open_env
-from ppo_jax.training.outputs import CallbackList
+from ppo_jax.run.timeline import Timeline, final_step, why_finished
+from ppo_jax.training.builder import Builder, open_run_env
+from ppo_jax.training.env_settings import checked_config
+from ppo_jax.training.limits import Limits, Stop
+from ppo_jax.training.plan import make_plan
 from ppo_jax.training.program_key import program_key
 from ppo_jax.training.programs import multihost
-from ppo_jax.training.request import Limits, RunRequest
+from ppo_jax.training.request import RunRequest
 from ppo_jax.training.restore import restore_from_mirror
-from ppo_jax.training.resume import make_plan
+from ppo_jax.training.run import Run
 from ppo_jax.training.runner import train_runs
 from ppo_jax.training.signals import Signals
 from ppo_jax.utils import devices, imports
@@ -40,23 +40,24 @@ MAX_RUNS_IN_A_PROGRAM = 64  # each has two background threads and a few open fil
 
 @dataclass
 class _SweepRun:
-    """A _SweepRun is a run of the sweep, and how far it has come."""
+    """A run of the sweep, and how far it has come."""
 
-    run: ActiveRun
-    env: TrainingEnv
+    run: Run
+    env: JaxEnv | HostEnv | None  # one that runs share; any other is opened when its run's turn comes
     program_key: str  # equal for runs that can share a program
     was_finished: bool
     total_steps: int
     step: int
     episode_return: float | None = None
+    error: Exception | None = None
 
     def result(self) -> Result:
-        status = "failed" if self.run.error else self.run.callbacks.stop_status or "stopped"
+        status = "failed" if self.error else self.run.stop.status or "stopped"
         return self.run.result or Result(status, self.step, self.run.request.run_dir, None, None)
 
 
 class _ProgressCallback(Callback):
-    """A _ProgressCallback notes how far one run has come, for the progress display of its program."""
+    """Notes how far one run has come, for the progress display of its program."""
 
     def __init__(self, sweep_run: _SweepRun, show_progress: Callable[[], None]) -> None:
         self._sweep_run, self._show_progress = sweep_run, show_progress
@@ -88,7 +89,7 @@ def train_together(
         env: As for `Trainer`, like the other arguments.
     """
     imports.stop_if_importing()
-    limits = Limits.of(stop_at_step, time_limit)
+    limits = Limits.of(stop_at_step, time_limit, time.monotonic)
     if not isinstance(runs, Mapping) or not 1 <= len(runs) <= MAX_RUNS:
         raise UsageError(f"Give a dict of 1 to {MAX_RUNS:,} configs, by run directory.")
     if len({os.path.realpath(os.path.expanduser(path)) for path in runs}) < len(runs):
@@ -103,7 +104,7 @@ def train_together(
     if multihost.is_active():
         raise UsageError("Seeds and sweeps run in one process. Start a separate one on each host.")
     devices.prepare()
-    jax_envs: dict[str, TrainingEnv] = {}
+    jax_envs: dict[str, JaxEnv | HostEnv] = {}
     source = EnvSource.of(env)  # one for all runs, so that it is identified once
     sweep_runs = [
         _plan_run(RunRequest.of(source, config, path, init_from, None, allow_changes), limits, jax_envs)
@@ -114,22 +115,22 @@ def train_together(
     info(f"Training {len(runs)} runs in {programs}, on {devices.describe()}.")
 
     warned: set[str] = set()
-    with Signals.stopping([sweep_run.run.callbacks.request_stop for sweep_run in sweep_runs]) as signals:
+    with Signals.stopping([sweep_run.run.stop for sweep_run in sweep_runs]) as signals:
         for group in groups:
             if signals.received:
                 break
-            if time.monotonic() < limits.deadline or all(sweep_run.was_finished for sweep_run in group):
+            if limits.seconds_left() > 0 or all(sweep_run.was_finished for sweep_run in group):
                 _train_group(group, signals, warned)
             for sweep_run in group:
-                sweep_run.run.callbacks.request_stop("time_limit")  # the status of one that never started
+                sweep_run.run.stop.request("time_limit")  # the status of one that never started
     signals.pass_on()
     for sweep_run in sweep_runs:
-        if (error := sweep_run.run.error) and not isinstance(error, Diverged):
+        if (error := sweep_run.error) and not isinstance(error, Diverged):
             raise error
     return [sweep_run.result() for sweep_run in sweep_runs]
 
 
-def _plan_run(request: RunRequest, limits: Limits, jax_envs: dict[str, TrainingEnv]) -> _SweepRun:
+def _plan_run(request: RunRequest, limits: Limits, jax_envs: dict[str, JaxEnv | HostEnv]) -> _SweepRun:
     """Checks a run before any trains. `jax_envs` keeps those that are open, so that runs share them."""
     restore_from_mirror(request)
     plan = make_plan(request)
@@ -137,19 +138,21 @@ def _plan_run(request: RunRequest, limits: Limits, jax_envs: dict[str, TrainingE
         include={"env": True, "curriculum": True, "self_play": True, "eval": {"params"}},
         exclude={"env": {"params"}},
     )
-    env = jax_envs.get(env_key := json.dumps(env_settings)) or open_env(request.env, plan.config, plan.start)
-    if isinstance(env, JaxTrainingEnv):
+    env = jax_envs.get(env_key := json.dumps(env_settings)) or open_run_env(request.env, plan, launches=False)
+    if is_shared := env.info.traceable:
         jax_envs[env_key] = env
-    env = env.for_run(plan.config)
-    with contextlib.closing(env):  # a batched env is made again when its run's turn comes
-        config = checked_config(env, plan.config, device_count=1)
-    timeline = Timeline.of(config, plan.start)
+    with contextlib.closing(env := env.with_params(plan.config.env.params)):
+        config = checked_config(env.info, plan.config, device_count=1)
+    total_steps = config.total_steps  # a game's rollout may have no size yet
+    if config.ppo.rollout_steps and config.env.num_envs:
+        timeline = Timeline.of(config, plan.start)
+        total_steps = timeline.step(timeline.reaching(final_step(config, env.info.behaviors)))
     return _SweepRun(
-        ActiveRun(request, limits, CallbackList([])),
-        env,
-        program_key=program_key(config) if isinstance(env, JaxTrainingEnv) else str(request.run_dir),
+        Run(request, limits, Stop()),
+        env if is_shared else None,
+        program_key=program_key(config) if is_shared else str(request.run_dir),
         was_finished=bool(plan.start and why_finished(config, plan.start)),
-        total_steps=timeline.step(timeline.reaching(config.total_steps)),
+        total_steps=total_steps,
         step=plan.start.step if plan.start else 0,
     )
 
@@ -171,9 +174,8 @@ def _train_group(group: Sequence[_SweepRun], signals: Signals, warned: set[str])
             warned.add(text)
             warn(text)
 
-    def report_failure(run: ActiveRun) -> None:
-        if run.error:
-            warn(f"{run.request.run_dir} failed: {run.error}")
+    def report_failure(run: Run, error: Exception) -> None:
+        warn(f"{run.request.run_dir} failed: {error}")
 
     def show_progress() -> None:
         returns = [x.episode_return for x in group if x.episode_return is not None]
@@ -183,14 +185,11 @@ def _train_group(group: Sequence[_SweepRun], signals: Signals, warned: set[str])
     for sweep_run in group:
         sweep_run.run.callbacks.add(_ProgressCallback(sweep_run, show_progress))
     runs, env = [sweep_run.run for sweep_run in group], group[0].env
+    builder = Builder(runs[0].request.env, env, vmapped_runs=len(runs) if env else None)
     with (
         Progress(sum(x.total_steps for x in group), sum(x.step for x in group)) as progress,
         muted(warn_once),
     ):
-        train_runs(
-            runs,
-            signals,
-            env=None if isinstance(env, BatchedTrainingEnv) else env,
-            vmapped=isinstance(env, JaxTrainingEnv),
-            on_finish=report_failure,
-        )
+        errors = train_runs(runs, builder, signals, report_failure)
+    for sweep_run in group:
+        sweep_run.error = errors.get(sweep_run.run)

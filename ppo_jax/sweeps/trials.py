@@ -1,4 +1,4 @@
-"""This module lists the settings that a sweep tries, and checks its directory. It does not import jax."""
+"""Lists the settings that a sweep tries, and checks its directory. It does not import jax."""
 
 import itertools
 import json

@@ -1,4 +1,5 @@
-"""This package runs training: it builds a program for some runs, drives it, and saves what it gives.
+"""Runs training: builds a program for some runs, drives it, and saves what it gives.
 
-Start at `runner.py`.
+Start at `runner.py`. A `RunPlan` says where a run starts, a `Run` holds its directory, and a `TrainProgram`
+computes.
 """

@@ -1,6 +1,7 @@
-"""This module turns settings and an env into PPO and its program. Most bad input shows here."""
+"""Turns settings and an env into PPO and its program. Most bad input shows here."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,57 +14,54 @@ from ppo_jax.algo.hooks import IterationHook
 from ppo_jax.algo.hyperparams import BehaviorSettings, Hyperparams, TracedInputs
 from ppo_jax.algo.learner import Learner
 from ppo_jax.algo.ppo import PPO
-from ppo_jax.algo.self_play import SelfPlay, self_play_behavior
+from ppo_jax.algo.self_play import SelfPlay
 from ppo_jax.backends.base import Workload
-from ppo_jax.backends.select import previous_choice, select_backend
-from ppo_jax.config.defaults import with_env_defaults
-from ppo_jax.config.resolve import EnvShape, resolve
+from ppo_jax.backends.select import select_backend
 from ppo_jax.config.schema import Config
 from ppo_jax.demos import dataset
+from ppo_jax.envs.host.base import HostEnv
+from ppo_jax.envs.info import EnvInfo
+from ppo_jax.envs.jax_env import JaxEnv
 from ppo_jax.errors import UsageError
 from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.policy.policy import Policy
 from ppo_jax.run.timeline import Timeline
 from ppo_jax.training import env_advice, memory
-from ppo_jax.training.batched import BatchedTrainingEnv
-from ppo_jax.training.env_base import TrainingEnv
-from ppo_jax.training.envs import HostTrainingEnv, JaxTrainingEnv
+from ppo_jax.training.env_settings import checked_config, env_mesh, make_policies, resolve_config
 from ppo_jax.training.extensions import optimizers, rewards
 from ppo_jax.training.extensions.losses import custom_losses
 from ppo_jax.training.mesh import EnvMesh
+from ppo_jax.training.plan import RunPlan
 from ppo_jax.training.program_key import kept_for
 from ppo_jax.training.programs.base import AllGather, TrainingSetup, TrainProgram
-from ppo_jax.training.programs.batched_env import BatchedEnvProgram
-from ppo_jax.training.programs.host_env import HostEnvProgram
+from ppo_jax.training.programs.host.program import HostProgram
 from ppo_jax.training.programs.jax_env import JaxEnvProgram
-from ppo_jax.training.resume import ResumePlan
 from ppo_jax.utils import devices
 from ppo_jax.utils.collectives import SINGLE_DEVICE
 from ppo_jax.utils.console import warn
 
 
 def build_training(
-    env: TrainingEnv,
-    plan: ResumePlan,
+    opened: JaxEnv | HostEnv,
+    plan: RunPlan,
     vmapped_runs: int | None = None,
     all_gather: AllGather = lambda message: [message],
 ) -> TrainingSetup:
     """Builds PPO for a run, and for any others that share its program. Nothing is compiled or written."""
+    env = opened.info
     if not plan.start:
         env_advice.refuse_running_normalizer(env)
     mesh = EnvMesh.of(1) if vmapped_runs else env_mesh(env, plan.config)
     collectives, policies = mesh.collectives, make_policies(env, plan.config)
     config = resolve_config(env, plan.config, policies, collectives.count)
     assert config.env.num_envs and config.ppo.rollout_steps
-    memory.check_estimate(config, env.splitter, env.state_bytes, collectives.count)
+    memory.check_estimate(config, env, collectives.count)
     kept = kept_for(config)
-    exporters = {
-        name: OnnxExporter(name, spec, config, kept=kept) for name, spec in env.splitter.specs.items()
-    }
+    exporters = {name: OnnxExporter(name, spec, config, kept=kept) for name, spec in env.specs.items()}
 
     backends = _select_backends(env, config, plan, policies, collectives.count, bool(vmapped_runs))
     outside_xla = all(backend.outside_xla for backend in backends.values())
-    unroll = devices.unroll(config, env.step_operations, outside_xla and isinstance(env, JaxTrainingEnv))
+    unroll = devices.unroll(config, env.step_operations, outside_xla and env.traceable)
     learners, aux_data, hooks = {}, {}, list[IterationHook]()
     for name, policy in policies.items():
         aux_losses, aux_data[name] = _aux_losses(config, name, policies)
@@ -81,95 +79,60 @@ def build_training(
             collectives=collectives,
         )
     if config.curriculum:
-        hooks.append(Curriculum.from_config(config, env.splitter, collectives))
-    if config.self_play:
-        hooks.append(SelfPlay.from_config(config, env.splitter.agents, learners, env.has_teams))
+        hooks.append(Curriculum.from_config(config, env, collectives))
+    self_play = SelfPlay.from_config(config, env, learners) if config.self_play else None
+    _refuse_skipped_hooks(hooks, env)
+    hooks += [self_play] if self_play else []
     ppo = PPO(
         learners,
-        env.splitter.metric_names,
+        env.traced_metrics,
         config.env.num_envs,
         config.ppo.rollout_steps,
         unroll,
         collectives,
         hooks,
     )
-    traced = traced_inputs(ppo, env, config, Timeline.of(config, plan.start), aux_data)
+    traced = traced_inputs(ppo, opened, config, Timeline.of(config, plan.start), aux_data)
     options = devices.compiler_options(config, outside_xla, env.step_operations)
     builds = [(backend.name, backend.build, backend.precision) for backend in backends.values()]
     kept = kept.under(builds, unroll, vmapped_runs, jax.tree.map(jax.typeof, traced))
-    return TrainingSetup(config, env, ppo, traced, mesh, exporters, options, vmapped_runs, all_gather, kept)
+    return TrainingSetup(
+        config, opened, ppo, self_play, traced, mesh, exporters, options, vmapped_runs, all_gather, kept
+    )
 
 
 def make_program(setup: TrainingSetup) -> TrainProgram:
-    """Returns the program for the setup's kind of env."""
-    if isinstance(setup.env, JaxTrainingEnv):
-        return JaxEnvProgram(setup, setup.env)
-    if isinstance(setup.env, BatchedTrainingEnv):
-        return BatchedEnvProgram(setup, setup.env)
-    assert isinstance(setup.env, HostTrainingEnv)
-    return HostEnvProgram(setup, setup.env)
+    return (
+        HostProgram(setup, setup.env) if isinstance(setup.env, HostEnv) else JaxEnvProgram(setup, setup.env)
+    )
 
 
-def checked_config(env: TrainingEnv, config: Config, device_count: int | None = None) -> Config:
-    """Returns the resolved config, after the quick checks of its settings against its env.
-
-    Args:
-        device_count: The devices that share the run's envs. By default, as for a single run.
-    """
-    device_count = device_count or env_mesh(env, config).collectives.count
-    config = resolve_config(env, config, make_policies(env, config), device_count)
-    Curriculum.from_config(config, env.splitter, SINGLE_DEVICE)
-    self_play_behavior(config, env.splitter.agents, env.has_teams)
-    return config
-
-
-def check_training(env: TrainingEnv, config: Config) -> None:
+def check_training(env: EnvInfo, config: Config) -> None:
     """Raises what `build_training` would for a new run, without choosing or compiling any kernels."""
     env_advice.refuse_running_normalizer(env)
     config, policies = checked_config(env, config), make_policies(env, config)
-    memory.check_estimate(config, env.splitter, env.state_bytes, env_mesh(env, config).collectives.count)
-    for name, spec in env.splitter.specs.items():
+    memory.check_estimate(config, env, env_mesh(env, config).collectives.count)
+    for name, spec in env.specs.items():
         OnnxExporter(name, spec, config)
         _aux_losses(config, name, policies)
         optimizers.learner_arguments(config.for_behavior(name)[1], policies[name])
         rewards.reward_mixer(config, name, policies, SINGLE_DEVICE)
 
 
-def env_mesh(env: TrainingEnv, config: Config) -> EnvMesh:
-    """Returns the devices that share a single run's envs."""
-    return EnvMesh.of(config.devices, one_per_process=env.splitter.on_host)
-
-
-def make_policies(env: TrainingEnv, config: Config) -> dict[str, Policy]:
-    """Returns each behavior's policy."""
-    policies, config = {}, with_env_defaults(config, env.traits(config))
-    for name, spec in env.splitter.specs.items():
-        network, ppo = config.for_behavior(name)
-        dtype = devices.compute_dtype(config)
-        policies[name] = Policy(spec, network, ppo.normalize_obs, dtype, config.env.frame_stack)
-    return policies
-
-
-def resolve_config(
-    env: TrainingEnv, config: Config, policies: Mapping[str, Policy], device_count: int
-) -> Config:
-    """Returns the config with a value for every setting that follows the env or the budget."""
-    lengths = {name: policy.sequence_length for name, policy in policies.items()}
-    traits = env.traits(config)
-    shape = EnvShape(
-        lengths,
-        env.max_episode_steps,
-        traits.on_host,
-        env.splitter.agents,
-        device_count,
-        traits.num_envs,
-        traits.agents_per_game,
-    )
-    return resolve(with_env_defaults(config, traits), shape)
+def _refuse_skipped_hooks(hooks: Sequence[IterationHook], env: EnvInfo) -> None:
+    skipped = [] if env.traceable else ["override_actions"]
+    skipped += [] if env.lockstep else ["after_step", "end_rollout"]
+    for hook, method in itertools.product(hooks, skipped):
+        if getattr(type(hook), method) is not getattr(IterationHook, method):
+            raise UsageError(f"{hook.name} needs {method}, which {env.label} has no place for. Leave it out.")
 
 
 def traced_inputs(
-    ppo: PPO, env: TrainingEnv, config: Config, timeline: Timeline, aux_data: Mapping[str, Mapping[str, Any]]
+    ppo: PPO,
+    env: JaxEnv | HostEnv,
+    config: Config,
+    timeline: Timeline,
+    aux_data: Mapping[str, Mapping[str, Any]],
 ) -> TracedInputs:
     """Returns the settings of one run that its program takes as arguments. `config` is resolved."""
     behaviors = {}
@@ -210,9 +173,9 @@ def _aux_losses(
 
 
 def _select_backends(
-    env: TrainingEnv,
+    env: EnvInfo,
     config: Config,
-    plan: ResumePlan,
+    plan: RunPlan,
     policies: Mapping[str, Policy],
     device_count: int,
     vmapped: bool,
@@ -222,10 +185,10 @@ def _select_backends(
     for name, policy in policies.items():
         workload = Workload(
             ppo=config.for_behavior(name)[1],
-            num_agents=config.env.num_envs * env.splitter.agents[name] // device_count,
-            absent_agents=env.splitter.agent_spec is not None,
+            num_agents=config.env.num_envs * env.agents[name] // device_count,
+            absent_agents=env.has_absent_agents or not env.lockstep,
             vmapped=vmapped,
-            previous=previous_choice(plan.start.record, name) if plan.start else None,
+            previous=plan.previous_backend(name),
         )
         backends[name], remark = select_backend(policy, config.kernels, workload)
         if remark and remark not in remarks:

@@ -1,11 +1,10 @@
-"""This module keeps a run with its env: a changed task gets a new directory, or a refusal that names it."""
+"""Keeps a run with its env: a changed task gets a new directory, or a refusal that names it."""
 
 import contextlib
 import dataclasses
 import glob
 import itertools
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable
 
 from ppo_jax.config.schema import Config
 from ppo_jax.demos import dataset
@@ -15,34 +14,30 @@ from ppo_jax.errors import UsageError
 from ppo_jax.run import directory
 from ppo_jax.run.changes import Change
 from ppo_jax.run.directory import RunDirectory
+from ppo_jax.run.record import Record
 from ppo_jax.training.request import RunRequest
 
 _MAX_NAMED = 6
 _OTHERWISE = "If it is another task, give another --run-dir."
 
 
-class EnvChanges(NamedTuple):
-    """EnvChanges say how an env differs from that of a stored run, and what could not be told."""
-
-    changes: list[Change]
-    warnings: list[str]
-
-
-def find_changes(request: RunRequest, config: Config, record: Mapping[str, Any], where: object) -> EnvChanges:
-    """Compares the env that `config` builds with the one recorded by the run or checkpoint at `where`."""
-    stored, label = record.get("env_identity"), request.env.label(config)
+def find_changes(
+    request: RunRequest, config: Config, record: Record, where: object
+) -> tuple[list[Change], list[str]]:
+    """Returns how the env of `config` differs from the one in `record`, and warnings of what is unsure."""
+    stored, label = record.env_identity, request.env.label(config)
     if request.env.is_stock(config):
-        return EnvChanges([], [])
-    if record["env"].get("env_batched"):  # which is never made only to be looked at
-        codes = record["env_code"], request.env.code_digest(config)
+        return [], []
+    if not request.env.can_be_tried(config, record.env):
+        codes = record.env_code, request.env.code_digest(config)
         change = Change(f"the code of {label}", *(str(code)[:8] for code in codes))
-        return EnvChanges([change] if codes[0] != codes[1] else [], [])
-    if not (current := request.env.identity(config)):
-        return EnvChanges([], [f"{label} could not be built and tried, so it was not compared with {where}."])
+        return [change] if codes[0] != codes[1] else [], []
+    if not (current := request.env.identity(config, record.env)):
+        return [], [f"{label} could not be built and tried, so it was not compared with {where}."]
     changes, doubts, is_complete = compare(stored, current) if stored else ([], [], False)
     warnings = []
-    if not is_complete and record["env_code"] != (code := request.env.code_digest(config)):
-        changes.append((f"the code of {label}", str(record["env_code"])[:8], str(code)[:8]))
+    if not is_complete and record.env_code != (code := request.env.code_digest(config)):
+        changes.append((f"the code of {label}", str(record.env_code)[:8], str(code)[:8]))
     elif not is_complete:
         cause = "on another version of Python" if stored else "by a version of ppo_jax that did not record it"
         warnings.append(
@@ -53,7 +48,7 @@ def find_changes(request: RunRequest, config: Config, record: Mapping[str, Any],
         warnings.append(
             f"{label} differs from the env of {where} in {listed}. That may be harmless. {_OTHERWISE}"
         )
-    return EnvChanges([Change(*change) for change in changes[:_MAX_NAMED]], warnings)
+    return [Change(*change) for change in changes[:_MAX_NAMED]], warnings
 
 
 def encoder_code(config: Config, behaviors: Iterable[str]) -> dict[str, str | None]:
@@ -66,13 +61,13 @@ def encoder_code(config: Config, behaviors: Iterable[str]) -> dict[str, str | No
     }
 
 
-def other_file_warnings(config: Config, record: Mapping[str, Any]) -> list[str]:
+def other_file_warnings(config: Config, record: Record) -> list[str]:
     """Returns warnings about the user's files beside the env that differ from those of a stored run."""
     warnings = []
     with contextlib.suppress(UsageError):  # a file that is missing is reported if it is needed
-        if "encoder_code" in record and record["encoder_code"] != encoder_code(config, record["behaviors"]):
+        if record.encoder_code is not None and record.encoder_code != encoder_code(config, record.behaviors):
             warnings.append("The file of network.encoder has changed since the run was saved.")
-        if record.get("demos") != dataset.digest(config):
+        if record.demos != dataset.digest(config):
             warnings.append("The demonstrations have changed since the run was saved.")
     return warnings
 
@@ -100,7 +95,8 @@ def locate(request: RunRequest) -> RunRequest:
         run = RunDirectory.open(path)
         stored = run.config().env.model_copy(update={"id": request.config.env.id})
         config = request.config.model_copy(update={"env": stored})
-        if not (changes := find_changes(request, config, run.record, path).changes):
+        changes, _ = find_changes(request, config, run.record, path)
+        if not changes:
             return dataclasses.replace(request, run_dir=path)
         notes.append(
             f"This is a new run, since the env is not that of {path} ({changes[0]}). To continue that run, "

@@ -1,11 +1,11 @@
-"""This module refuses a rollout that cannot fit, before the operating system or the device does."""
+"""Refuses a rollout that cannot fit, before the operating system or the device does."""
 
 import math
 from typing import Any
 
 from ppo_jax import spaces
 from ppo_jax.config.schema import Config
-from ppo_jax.envs.behaviors import BehaviorSplitter
+from ppo_jax.envs.info import EnvInfo
 from ppo_jax.errors import UsageError
 from ppo_jax.policy.frame_stack import FrameStack
 from ppo_jax.policy.preprocessing import Featurizer
@@ -15,12 +15,12 @@ from ppo_jax.utils import devices
 _STEP_BYTES = 32  # action, log probability, reward, value, advantage, target, noise and flags
 
 
-def check_estimate(config: Config, splitter: BehaviorSplitter, env_bytes: int, device_count: int) -> None:
+def check_estimate(config: Config, env: EnvInfo, device_count: int) -> None:
     """Checks a lower bound, which is known at once, and so never refuses what would fit."""
     assert config.env.num_envs and config.ppo.rollout_steps
-    needed = config.env.num_envs * env_bytes
-    for name, spec in splitter.specs.items():
-        batch = config.env.num_envs * splitter.agents[name] * config.ppo.rollout_steps
+    needed = config.env.num_envs * env.state_bytes
+    for name, spec in env.specs.items():
+        batch = config.env.num_envs * env.agents[name] * config.ppo.rollout_steps
         network, ppo = config.for_behavior(name)
         featurize = Featurizer(spec.observation_space, network, ppo.normalize_obs)
         leaves = featurize.leaves.values()

@@ -1,4 +1,4 @@
-"""This module splits a program's arrays among devices. On one, it is compiled as if there were no mesh.
+"""Splits a program's arrays among devices. On one, it is compiled as if there were no mesh.
 
 A description of axes is a prefix of a pytree, with a number for each part: the axis that is cut among the
 devices, or `REPLICATED` for a part that each device holds whole.
@@ -15,7 +15,7 @@ from ppo_jax.utils.collectives import AXIS_NAME, REPLICATED, Collectives
 
 
 class EnvMesh:
-    """An EnvMesh is a row of devices, among which a run's envs, or the runs of a sweep, are split."""
+    """A row of devices, among which a run's envs, or the runs of a sweep, are split."""
 
     def __init__(self, devices: Sequence[Any]) -> None:
         self.collectives = Collectives(len(devices))

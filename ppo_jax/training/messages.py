@@ -1,32 +1,32 @@
-"""This module words what the trainer prints as it starts and ends."""
+"""Words what the trainer prints as it starts and ends."""
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
-from ppo_jax.config.schema import Config
-from ppo_jax.errors import TrainingError, UsageError
+from ppo_jax.errors import TrainingError
 from ppo_jax.run import index
 from ppo_jax.run.callbacks import Result
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.index import Checkpoint
-from ppo_jax.training.resume import ResumePlan
+from ppo_jax.run.record import Record, Timings
+from ppo_jax.run.timeline import final_step
+from ppo_jax.training.plan import RunPlan
 from ppo_jax.utils.units import format_count, format_duration
 
 _STOPPED = {"stopped": "Stopped", "time_limit": "Stopped for the time limit", "interrupted": "Interrupted"}
 
 
-def opening(run_dir: Path, config: Config, record: Mapping[str, Any], plan: ResumePlan) -> str:
-    """Returns the lines that open training. `record` is from `metadata.describe`."""
+def opening(plan: RunPlan, record: Record) -> str:
+    """Returns the lines that open training."""
+    run_dir, config = plan.run_dir, record.config()
     how = f"Resuming {run_dir} from step {plan.start.step:,}" if plan.start else f"Starting {run_dir}"
-    count = f"{record['device_count']} x " * (record["device_count"] > 1)
+    count = f"{record.device_count} x " * (record.device_count > 1)
     if plan.init_checkpoint:
         how += f" with the weights of {plan.init_checkpoint.path}"
     return (
-        f"{how}: {record['env']['env_id']}, {format_count(config.total_steps)} steps, "
+        f"{how}: {record.env['env_id']}, {format_count(final_step(config, record.behaviors))} steps, "
         f"{config.env.num_envs:,} env{'s' * (config.env.num_envs != 1)} x {config.ppo.rollout_steps} an "
-        f"iteration.\nDevice: {count}{record['device']}, {record['kernels']} kernels, "
-        f"{record['precision']}. Compiling..."
+        f"iteration.\nDevice: {count}{record.device}, {record.kernels} kernels, "
+        f"{record.precision}. Compiling..."
     )
 
 
@@ -35,22 +35,24 @@ def closing(
     run: RunDirectory | None,
     kept: Sequence[Checkpoint],
     finish_reason: str | None,
-    trained: bool,
+    timings: Timings | None,
 ) -> str:
     """Returns the summary that ends training.
 
     Args:
         finish_reason: From `why_finished`.
-        trained: Whether this start trained at all.
+        timings: None unless this start has trained.
     """
+    trained = timings is not None
     if run is None or not kept:
         return f"{_STOPPED[result.status]} before training began, with nothing to save."
     if finish_reason and trained:
         lines = [f"Finished at step {result.step:,}: {finish_reason}."]
     elif finish_reason:
-        hint = (
-            "raise total_steps" if "total_steps" in finish_reason else "change that rule with --allow-changes"
-        )
+        hint = "change that rule with --allow-changes"
+        if "total_steps" in finish_reason:
+            is_at_total = result.step >= run.config().total_steps
+            hint = "raise total_steps" if is_at_total else "raise a behavior's budget with --allow-changes"
         lines = [
             f"{run.path} is already finished, at step {result.step:,}: {finish_reason}. "
             f"To train on, give --run-dir and {hint}."
@@ -58,16 +60,16 @@ def closing(
     else:
         how = "Rerun without --stop-at-step" if result.status == "stopped" and not trained else "Rerun"
         lines = [f"{_STOPPED[result.status]} at step {result.step:,}, which is saved. {how} to continue."]
-    if trained and (timings := run.record.get("last_start")) and timings["steps"]:
-        steps, seconds = timings["steps"], max(timings["train_seconds"], 1e-4)
+    if timings and timings.steps:
+        steps, seconds = timings.steps, max(timings.train_seconds, 1e-4)
         lines.append(
             f"  trained   {format_count(steps)} steps in {format_duration(seconds)}, "
             f"{format_count(steps / seconds)} steps/s, "
-            f"after {format_duration(timings['prepare_seconds'])} to start"
+            f"after {format_duration(timings.prepare_seconds)} to start"
         )
-        if count := timings["checkpoints_put_off"]:
+        if count := timings.checkpoints_put_off:
             lines.append(f"  put off   {count:,} periodic checkpoints, as the writer was behind")
-    behaviors = list(run.record["behaviors"])
+    behaviors = list(run.record.behaviors)
     mean = ", as the mean of the behaviors'" * (len(behaviors) > 1)
     if result.episode_return is not None:
         lines.append(f"  return    {result.episode_return:.5g} in training{mean}")
@@ -80,24 +82,19 @@ def closing(
         lines.append(
             f"  best      {best.score:.5g}{metric} in evaluation{whose}, at step {best.step:,}: {model}"
         )
-    if trained and finish_reason and (gap := run.record.get("device_gap")) is not None:
+    if trained and finish_reason and (gap := run.record.device_gap) is not None:
         lines.append(f"  rounding  the policy as it trained is within {gap:.1g} of the float32 model")
-    if run.record.get("mirror_complete"):
+    if run.record.mirror_complete:
         lines.append(f"  mirror    {run.config().checkpoint.mirror}, complete")
     if result.model:
-        lines += [f"  model     {run.final_model(behavior)}" for behavior in run.record["behaviors"]]
+        lines += [f"  model     {run.final_model(behavior)}" for behavior in run.record.behaviors]
         if (profile := run.config().export.profile) != "default":
             models = [run.final_model(name).with_suffix(f".{profile}.onnx") for name in behaviors]
             lines += [f"  {profile.title():<10}{path}, for the game" for path in models if path.exists()]
     return "\n".join(lines)
 
 
-def cause(error: BaseException) -> str:
-    """Returns an error as one message, with its type unless it is one of ours."""
-    return str(error) if isinstance(error, TrainingError | UsageError) else f"{type(error).__name__}: {error}"
-
-
-def with_saved_state(error: BaseException, newest: Checkpoint | None) -> BaseException:
+def with_saved_state(error: Exception, newest: Checkpoint | None) -> Exception:
     """Returns the error with a sentence on what is saved. A callback's error keeps its type and message."""
     saved = (
         f"The checkpoint of step {newest.step:,} is intact, and a rerun continues from it." if newest else ""
@@ -106,9 +103,8 @@ def with_saved_state(error: BaseException, newest: Checkpoint | None) -> BaseExc
         if saved:
             error.add_note(saved)
         return error
-    text = (
-        f"{error}\n" if str(error).endswith("\n") else f"{str(error).rstrip('.')}. "
-    )  # after a game's output
+    ends_in_output = str(error).endswith("\n")  # a game's
+    text = f"{error}\n" if ends_in_output else f"{str(error).rstrip('.')}. "
     failure = type(error)(f"{text}{saved or 'No checkpoint was saved yet.'}")
     failure.__cause__ = error.__cause__
     return failure

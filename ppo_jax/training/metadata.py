@@ -1,128 +1,103 @@
-"""This module describes how a run is made, for run.json and checkpoint.json, and compares it on resume."""
+"""Fills in run.json as a run starts and ends, and compares how it is made now with how it was saved."""
 
-import importlib.metadata
-import platform
+import functools
 import uuid
-from typing import Any
 
 import jax
+import numpy as np
 
-from ppo_jax.config.values import dotted
-from ppo_jax.demos import dataset
-from ppo_jax.run import changes, index
-from ppo_jax.training import env_changes
+from ppo_jax.export import verify
+from ppo_jax.export.interface import model_outputs
+from ppo_jax.run import checkpoints
+from ppo_jax.run.index import Checkpoint
+from ppo_jax.run.record import Record, Restart, RunRecord, SettingChange
+from ppo_jax.training.plan import RunPlan
 from ppo_jax.training.programs.base import TrainingSetup
-from ppo_jax.training.request import RunRequest
-from ppo_jax.training.resume import ResumePlan
-from ppo_jax.training.run_setup import RunSetup
-from ppo_jax.utils import devices
-from ppo_jax.utils.json import infinity_as_text
-from ppo_jax.version import __version__
 
 _NUMERIC = ("jax", "jaxlib", "flax", "optax")  # another version of these may round differently
-_OTHERS = ("orbax-checkpoint", "onnx", "gymnasium")
+PACKAGES = (*_NUMERIC, "orbax-checkpoint", "onnx", "gymnasium")  # whose versions a run records
 _MAY_DIFFER = "Its state is restored exactly, but from here on it may differ from an unbroken run."
 
 
-def previous_record(plan: ResumePlan) -> dict[str, Any]:
-    """Returns the record that the run, or the checkpoint that it branches from, already has."""
-    return plan.record if plan.kept else dict(plan.start.record) if plan.start else {}
+def carried_over(plan: RunPlan) -> Record:
+    """Returns the record of a run that has nothing left to do, without building its env."""
+    assert plan.previous
+    return plan.previous.model_copy(update={"settings": plan.config.model_dump()})
 
 
-def describe(request: RunRequest, plan: ResumePlan, setup: TrainingSetup, run: RunSetup) -> dict[str, Any]:
-    """Returns the entries that run.json and each checkpoint.json have in common."""
-    config, splitter, before = run.config, run.env.splitter, previous_record(plan)
-    backends = [learner.backend for learner in setup.ppo.learners.values()]
-    precisions = {backend.precision for backend in backends}
-    packages = {name: importlib.metadata.version(name) for name in (*_NUMERIC, *_OTHERS)}
-    return {
-        "format": index.FORMAT,
-        "versions": {"ppo_jax": __version__, "python": platform.python_version(), **packages},
-        "device": devices.describe(),
-        "device_count": setup.mesh.collectives.count,
-        "process_count": jax.process_count(),
-        "platform": jax.default_backend(),
-        "kernels": "+".join(sorted({backend.name for backend in backends})),
-        "backends": setup.backend_names(),
-        "kernel_build": next((backend.build for backend in backends if backend.build), None),
-        "precision": precisions.pop() if len(precisions) == 1 else devices.compute_dtype(config).name,
-        "unroll": setup.ppo.unroll,
-        "env": infinity_as_text(
-            {"env_id": request.env.label(config), "env_kwargs": config.env.kwargs, **run.env.metadata}
-        ),
-        "env_code": request.env.code_digest(config),
-        "env_identity": None if "env_batched" in run.env.metadata else request.env.identity(config),
-        "encoder_code": env_changes.encoder_code(config, splitter.specs),
-        "demos": dataset.digest(config),
-        "agents": dict(splitter.agents),
-        "behaviors": {name: spec.to_json() for name, spec in splitter.specs.items()},
-        "preset": changes.preset_of(request.config) or before.get("preset"),
-        "given": sorted({*before.get("given", ()), *dotted(changes.explicit_settings(request.config))}),
-        "settings": config.model_dump(),
-    }
+def run_record(plan: RunPlan, record: Record, start_id: str, trains: bool) -> RunRecord:
+    """Returns the run.json of a run that starts."""
+    stored, step = plan.record, plan.start.step if plan.start else 0
+    restarts = [x for x in stored.restarts if x.step <= step] if stored and plan.start else []
+    if plan.start and trains and all(restart.step != step for restart in restarts):
+        restarts.append(Restart(step=step, elapsed_seconds=plan.start.record.elapsed_seconds))
+    changes = [SettingChange(step=step, key=x.key, old=x.old, new=x.new) for x in plan.changes]
+    started = RunRecord(
+        **record.shared(),
+        run_id=stored.run_id if stored else uuid.uuid4().hex[:12],
+        start_id=start_id,
+        mirror_complete=False,
+        status="running",
+        error=None,
+        step=step,
+        origin=plan.origin,
+        restarts=restarts,
+        changes=stored.changes + changes if stored else changes,
+    )
+    return RunRecord(**stored.to_json() | started.to_json()) if stored else started
 
 
-def carried_over(plan: ResumePlan) -> dict[str, Any]:
-    """Returns the entries of `describe` for a run that has nothing left to do, without building its env."""
-    of_one_checkpoint = ("step", "iteration", "score", "standing", "elapsed_seconds", "evaluation_due")
-    return {key: value for key, value in previous_record(plan).items() if key not in of_one_checkpoint} | {
-        "settings": plan.config.model_dump()
-    }
-
-
-def at_start(plan: ResumePlan, trains: bool) -> dict[str, Any]:
-    """Returns the entries that only run.json has, as a run starts."""
-    step = plan.start.step if plan.start else 0
-    restarts = [
-        restart for restart in plan.record.get("restarts", ()) if restart["step"] <= step and plan.start
-    ]
-    if plan.start and trains and all(restart["step"] != step for restart in restarts):
-        restarts.append({"step": step, "elapsed_seconds": plan.start.record["elapsed_seconds"]})
-    new_changes = [{"step": step, "key": c.key, "old": c.old, "new": c.new} for c in plan.changes]
-    return {
-        "run_id": plan.record.get("run_id") or uuid.uuid4().hex[:12],
-        "start_id": uuid.uuid4().hex[:12],
-        "mirror_complete": False,
-        "status": "running",
-        "error": None,
-        "step": step,
-        "origin": plan.origin,
-        "restarts": restarts,
-        "changes": [*plan.record.get("changes", ()), *new_changes],
-    }
-
-
-def _other_cores(before: dict[str, Any], current: dict[str, Any]) -> str | None:
-    """Returns a warning if the number of CPU cores has changed, and the run's rounding depends on it."""
-    native = current["kernels"] == "native"
-    if not before["platform"] == current["platform"] == "cpu" or (
-        native and current["settings"]["deterministic"]
-    ):
+def device_gap(setup: TrainingSetup, precision: str, checkpoint: Checkpoint) -> float | None:
+    """Returns how far the policy as it trained is from the float32 one that ships; None if they are one."""
+    if jax.default_backend() == "cpu" and precision == "float32":
         return None
-    if before["device"].replace("cores", "core") == current["device"].replace("cores", "core"):
+    saved, gaps = checkpoints.read(checkpoint), []
+    for name, exporter in setup.exporters.items():
+        learner = setup.ppo.learners[name]
+        arguments = (
+            exporter.weights(saved),
+            exporter.verification_inputs(saved, checkpoint.record.iteration),
+        )
+        as_trained = functools.partial(model_outputs, learner.policy, forward=learner.backend.forward)
+        actual, expected = jax.jit(as_trained)(*arguments), exporter.reference(*arguments)
+        compared = [key for key in ("action_probs", "action_mean") if key in expected]
+        gaps += [verify.gap(np.asarray(actual[key]), expected[key]) for key in compared]
+    return max(gaps)
+
+
+def _other_cores(before: Record, current: Record) -> str | None:
+    """Returns a warning if the number of CPU cores has changed, and the run's rounding depends on it."""
+    native = current.kernels == "native"
+    if not before.platform == current.platform == "cpu" or (native and current.settings["deterministic"]):
+        return None
+    if before.device.replace("cores", "core") == current.device.replace("cores", "core"):
         return None
     hint = " A run with deterministic=true is the same on any number of cores." if native else ""
-    return f"The run was saved on {before['device']}, and is now on {current['device']}. {_MAY_DIFFER}{hint}"
+    return f"The run was saved on {before.device}, and is now on {current.device}. {_MAY_DIFFER}{hint}"
 
 
-def drift_warnings(before: dict[str, Any], current: dict[str, Any]) -> list[str]:
+def drift_warnings(before: Record, current: Record) -> list[str]:
     """Returns warnings about what, beside the settings, differs from when the run was last trained."""
-    if not before:
-        return []
     differences = [
-        f"{name} {before['versions'].get(name)} (now {current['versions'][name]})"
+        f"{name} {before.versions.get(name)} (now {current.versions[name]})"
         for name in ("ppo_jax", *_NUMERIC)
-        if before["versions"].get(name) != current["versions"][name]
+        if before.versions.get(name) != current.versions[name]
     ]
     differences += [
-        f"{key} {before[key]} (now {current[key]})"
+        f"{key} {getattr(before, key)} (now {getattr(current, key)})"
         for key in ("platform", "device_count", "kernels")
-        if before[key] != current[key]
+        if getattr(before, key) != getattr(current, key)
     ]
-    builds = before.get("kernel_build"), current["kernel_build"]
+    builds = before.kernel_build, current.kernel_build
     if all(builds) and builds[0] != builds[1]:
         differences.append("kernel_build {} (now {})".format(*builds))
     warnings = [f"The run was saved with {', '.join(differences)}. {_MAY_DIFFER}"] if differences else []
+    for name, spec in before.behaviors.items():
+        if current.behaviors.get(name, spec)["masked"] and not spec["masked"]:
+            warnings.append(
+                "The run has ignored the env's action masks so far. They apply from here on, so its later "
+                "models have the input action_mask."
+            )
     if other_cores := _other_cores(before, current):
         warnings.append(other_cores)
     return warnings

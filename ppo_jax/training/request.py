@@ -1,9 +1,7 @@
-"""This module holds what the user asked for: a run, its directory, and the limits of this start."""
+"""Checks the arguments that name a run, and gives the run its default directory."""
 
-import math
 import os
 import re
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,32 +15,13 @@ from ppo_jax.errors import UsageError
 from ppo_jax.run import changes, directory
 from ppo_jax.run.directory import PathLike
 from ppo_jax.run.mirror.store import check_url
-from ppo_jax.utils.units import parse_duration
 
 RUNS = Path("runs")
 
 
 @dataclass(frozen=True)
-class Limits:
-    """Limits say when this start of a run stops at the latest. They change nothing of what is learned."""
-
-    stop_at_step: int | None
-    deadline: float  # on the clock of time.monotonic
-
-    @classmethod
-    def of(cls, stop_at_step: Any, time_limit: float | str | None) -> "Limits":
-        """Checks the two arguments. The time limit runs from this call."""
-        if stop_at_step is not None and not (
-            isinstance(stop_at_step, int | float) and 1 <= stop_at_step < 2**63
-        ):
-            raise UsageError(f"--stop-at-step is {stop_at_step!r}. Give a number of steps, from 1.")
-        seconds = math.inf if time_limit is None else parse_duration(time_limit)
-        return cls(None if stop_at_step is None else math.ceil(stop_at_step), time.monotonic() + seconds)
-
-
-@dataclass(frozen=True)
 class RunRequest:
-    """A RunRequest is the checked arguments of a `Trainer`, which name a run.
+    """The checked arguments of a `Trainer`. Each start makes a `RunPlan` from them and from the disk.
 
     Attributes:
         config: As the user gave it, with the env's id in it.

@@ -1,4 +1,4 @@
-"""This module brings a run back from its mirror before training, if the mirror is ahead of this machine."""
+"""Brings a run back from its mirror before training, if the mirror is ahead of this machine."""
 
 import concurrent.futures
 import os
@@ -6,13 +6,14 @@ import threading
 import time
 from pathlib import Path
 
-from ppo_jax.config.schema import stored_config
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.run import directory
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.mirror import download
-from ppo_jax.run.mirror.store import Manifest, Store, newest_step
-from ppo_jax.training import resume
+from ppo_jax.run.mirror.manifest import Manifest
+from ppo_jax.run.mirror.store import Store
+from ppo_jax.run.record import RunRecord
+from ppo_jax.training.plan import check_continues
 from ppo_jax.training.request import RunRequest
 from ppo_jax.utils import files, interrupts
 from ppo_jax.utils.console import info, warn
@@ -45,25 +46,23 @@ def restore_from_mirror(request: RunRequest) -> bool:
         return False
     if not manifest:
         return True
-    record = manifest["run"]
-    if newest_step(manifest):
+    record = manifest.run
+    if manifest.newest_step:
         _refuse_another_run(request, url, record, local.record if local and kept else None)
-    if record["status"] == "running" and record["start_id"] != (local and local.record.get("start_id")):
+    if record.status == "running" and record.start_id != (local and local.record.start_id):
         warn(
-            f"Another trainer wrote to {url} {format_duration(max(time.time() - manifest['updated'], 0))} "
+            f"Another trainer wrote to {url} {format_duration(max(time.time() - manifest.updated, 0))} "
             f"ago, and did not sign off. This one takes over, and that one stops if it is still running."
         )
-    if newest_step(manifest) > (kept[-1].step if kept else 0):
+    if manifest.newest_step > (kept[-1].step if kept else 0):
         if not local:
             directory.check_vacant(path)
         try:
-            resume.check_continues(
-                request, stored_config(record["settings"]), record, f"the run in the mirror {url}"
-            )
+            check_continues(request, record, f"the run in the mirror {url}")
         except UsageError as refusal:  # another directory would meet the same mirror
             raise UsageError(str(refusal).replace("another --run-dir", "another checkpoint.mirror")) from None
         with directory.locked(path), download.reaching(store):
-            info(f"Downloading {path} at step {newest_step(manifest):,} from {url}.")
+            info(f"Downloading {path} at step {manifest.newest_step:,} from {url}.")
             files.remove_partial_files(path)
             download.download(store, manifest, path)
     return True
@@ -93,14 +92,14 @@ def _read_manifest(store: Store, patience: float | None) -> Manifest | None:
 
 
 def _refuse_another_run(
-    request: RunRequest, url: str, record: Manifest, local_record: Manifest | None
+    request: RunRequest, url: str, record: RunRecord, local_record: RunRecord | None
 ) -> None:
     if local_record:
-        is_same = local_record["run_id"] == record["run_id"]
+        is_same = local_record.run_id == record.run_id
     else:  # a branch has its parent's settings, and must not be taken for it
         sources = {"init_from": request.init_from, "resume_from": request.resume_from}
         is_same = all(
-            Path(os.path.abspath(path)).name == Path(record["origin"].get(key, "")).name
+            Path(os.path.abspath(path)).name == Path(record.origin.get(key, "")).name
             for key, path in sources.items()
             if path
         )

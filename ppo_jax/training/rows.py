@@ -1,4 +1,4 @@
-"""This module turns the device's metrics and evaluations into rows of the logs."""
+"""Turns the device's metrics and evaluations into rows of the logs."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from ppo_jax.algo import space_check
-from ppo_jax.algo.evaluate import EpisodeStats
 from ppo_jax.algo.metrics import NAN_COLUMN, NAN_SOURCES, RUN_METRICS, Metrics
 from ppo_jax.config.schema import Config
+from ppo_jax.envs.host.episodes import EpisodeStats
 from ppo_jax.errors import Diverged, TrainingError
 from ppo_jax.run.callbacks import CALLBACK_PREFIX
-
-Row = dict[str, Any]
+from ppo_jax.run.logs import Row
 
 _ADVICE = {
     "observations": "They come from the env: look for a division by zero or an overflow in it.",
@@ -32,7 +31,7 @@ def _prefixed(by_behavior: Mapping[str, Mapping[str, Any]]) -> Row:
 
 
 class HostMetrics:
-    """HostMetrics are the metrics of a dispatch, fetched from the device. Creating them waits for it.
+    """The metrics of a dispatch, fetched from the device. Creating them waits for it.
 
     Attributes:
         num_valid: How many of its iterations came before any NaN, infinity or observation outside its space.

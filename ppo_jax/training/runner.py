@@ -1,141 +1,117 @@
-"""This module takes the runs of one program from their requests to their results."""
+"""Takes the runs of one program from their requests to their results: plan, build, compile, loop, end."""
 
 import contextlib
-import time
 from collections.abc import Callable, Sequence
 
-from ppo_jax.training.active_run import ActiveRun
-from ppo_jax.training.batched import BatchedTrainingEnv, BehaviorAppeared, open_batched_env
-from ppo_jax.training.build import build_training, make_program
-from ppo_jax.training.env_base import TrainingEnv
-from ppo_jax.training.envs import open_env
+from ppo_jax.training import messages, metadata
+from ppo_jax.training.builder import Builder, describe, prepare_run
+from ppo_jax.training.group import RunGroup
 from ppo_jax.training.loop import train_loop
-from ppo_jax.training.programs.base import TrainProgram, run_compile_jobs
-from ppo_jax.training.programs.multihost import Leader, MultiHostProgram
-from ppo_jax.training.resume import ResumePlan
+from ppo_jax.training.programs.base import BehaviorAppeared, TrainingSetup, TrainProgram, run_compile_jobs
+from ppo_jax.training.run import Run
 from ppo_jax.training.signals import Aborted, Signals
-from ppo_jax.utils import devices, interrupts
-from ppo_jax.utils.console import info
+from ppo_jax.utils import interrupts
+from ppo_jax.utils.console import info, warn
 
 _EXIT_SECONDS = 1.5  # kept in hand at a time limit, while there is nothing new to save
 
 
 def train_runs(
-    runs: Sequence[ActiveRun],
+    runs: Sequence[Run],
+    builder: Builder,
     signals: Signals,
-    *,
-    env: TrainingEnv | None = None,
-    vmapped: bool = False,
-    leader: Leader | None = None,
-    on_finish: Callable[[ActiveRun], None] = lambda run: None,
-) -> None:
-    """Trains runs in one program, and leaves each with its `result` or its `error`.
-
-    A failure of one run does not stop the others.
+    on_failure: Callable[[Run, Exception], None] = lambda run, error: None,
+) -> dict[Run, Exception]:
+    """Trains a run, or several of a sweep, in one program. Returns the error of each that failed.
 
     Args:
-        env: The runs' env, if it has been opened already.
-        vmapped: Whether the runs are those of a sweep in a JAX env. Otherwise there is a single run.
-        leader: For a run on several hosts, this process's link to the others.
-        on_finish: Called with each run as soon as it has ended.
+        on_failure: Called as soon as a run has ended with an error. The others go on.
     """
-    unfinished = dict(enumerate(runs))
-
-    def finish(index: int) -> None:
-        run = unfinished.pop(index)
-        run.finish()
-        on_finish(run)
-
-    def must_stop() -> bool:
-        for run in runs:
-            if time.monotonic() >= run.limits.deadline - _EXIT_SECONDS:
-                run.callbacks.request_stop("time_limit")
-        return all(run.callbacks.stop_status for run in runs)
-
-    def on_done(index: int) -> None:
-        if not isinstance(runs[index].callbacks.failure, BehaviorAppeared):
-            finish(index)
-
-    def start_env(plan: ResumePlan) -> TrainingEnv:
-        nonlocal env
-        if isinstance(env, BatchedTrainingEnv):  # a restart: the game runs on, and has more behaviors
-            env = open_batched_env(env.env, plan.config, plan.start.specs() if plan.start else {})
-        env = env or open_env(runs[0].request.env, plan.config, plan.start)
-        cleanup.callback(env.close)
-        return env
-
-    def train() -> None:
-        # On several hosts a start is never cut short, since the other processes would wait for this one.
-        with (
-            contextlib.nullcontext() if leader else signals.aborting(),
-            interrupts.interruptible(None if leader else must_stop),
-        ):
-            program = _prepare(runs, must_stop, signals, start_env, vmapped, leader, cleanup)
-        if program:
-            controllers = {index: controller for index, run in enumerate(runs) if (controller := run.begin())}
-            for index in unfinished.keys() - controllers.keys():
-                finish(index)
-            train_loop(program, controllers, on_done)
-
-    with contextlib.ExitStack() as cleanup:
-        for run in runs:
-            cleanup.callback(run.release)
+    with contextlib.closing(builder), RunGroup(runs, on_failure) as group:
         try:
-            train()
-            while isinstance(appeared := runs[0].callbacks.failure, BehaviorAppeared) and runs[0].restart():
+            while appeared := _train(group, builder, signals):
                 info(f"{appeared}, so training is compiled again.")
-                train()
         except interrupts.Interrupted:
             pass  # each run has its reason to stop
         except Aborted:
-            for run in unfinished.values():
-                run.callbacks.request_stop("interrupted")
+            for run in runs:
+                run.stop.request("interrupted")
         except Exception as error:
-            for run in unfinished.values():
-                run.callbacks.fail(error)
-        for index in list(unfinished):
-            finish(index)
+            group.fail_all(error)
+        for run in list(group.failures):
+            group.end(run)
+    return group.errors
 
 
-def _prepare(
-    runs: Sequence[ActiveRun],
-    must_stop: Callable[[], bool],
-    signals: Signals,
-    start_env: Callable[[ResumePlan], TrainingEnv],
-    vmapped: bool,
-    leader: Leader | None,
-    cleanup: contextlib.ExitStack,
-) -> TrainProgram | None:
-    """Returns the compiled program with the runs loaded, or None if there is no training to do.
+def _train(group: RunGroup, builder: Builder, signals: Signals) -> BehaviorAppeared | None:
+    """Compiles a program and trains with it. Returns why another program is needed, if one is."""
+    began = group.runs[0].limits.clock()
 
-    The directory of a run that is to train stays as it is until all its input has been found good.
-    """
-    if not (training := [run for run in runs if run.open()]):
-        return None
-    devices.prepare()
-    plan = training[0].plan
-    if leader:
-        leader.send_plan(plan)
-    env = start_env(plan)
-    if leader:
-        setup = build_training(env, plan, all_gather=leader.all_gather)
-        program: TrainProgram = MultiHostProgram(make_program(setup), leader, setup.backend_names())
-    else:
-        setup = build_training(env, plan, len(runs) if vmapped else None)
-        program = make_program(setup)
-    cleanup.callback(program.close)
-
-    starts = {run: start for run in training if (start := run.prepare(setup, program))}
-    if not starts:
-        return None
-    jobs = program.compile_jobs(needs_init=any(start.saved is None for start in starts.values()))
-    starts = {run: start for run, start in starts.items() if run.announce()}
+    def must_stop() -> bool:
+        for run in group.runs:
+            if run.limits.seconds_left() <= _EXIT_SECONDS:
+                run.stop.request("time_limit")
+        return builder.may_be_cut_short and all(run.stop.status for run in group.runs)
 
     def give_up() -> bool:
         signals.abort_if_asked()
-        return must_stop() and not leader
+        return must_stop()
 
-    if not (starts and run_compile_jobs([*jobs, *(x.compile for x in setup.exporters.values())], give_up)):
+    aborting = signals.aborting() if builder.may_be_cut_short else contextlib.nullcontext()
+    with aborting, interrupts.interruptible(must_stop):
+        prepared = _prepare(group, builder, give_up)
+    if not prepared:
         return None
-    program.load([starts.get(run) for run in runs])
-    return program
+    setup, program, training = prepared
+    for run in [run for run in group.failures if run not in training]:
+        group.end(run)
+    try:
+        train_loop(program, setup, group, began)
+    except BehaviorAppeared as appeared:
+        (run,) = training
+        with group.failures[run]:
+            run.close_writers()
+        if not (run.stop.status or group.failures[run].error):
+            return appeared
+    return None
+
+
+def _prepare(
+    group: RunGroup, builder: Builder, give_up: Callable[[], bool]
+) -> tuple[TrainingSetup, TrainProgram, list[Run]] | None:
+    """Returns the compiled program and the runs that are loaded into it, or None if none is to train.
+
+    The directory of a run that is to train stays as it is until all its input has been found good.
+    """
+    plans, starts, training = {}, {}, []
+    for run in group.runs:
+        with group.failures[run]:
+            plan = run.read_plan()
+            if plan.has_work(run.limits.stop_at_step):
+                plans[run] = plan
+            else:
+                run.begin(plan, metadata.carried_over(plan), setup=None)
+    if not plans:
+        return None
+
+    setup, program = builder.build(next(iter(plans.values())))
+    for run, plan in plans.items():
+        with group.failures[run]:
+            starts[run] = prepare_run(setup, program, plan)
+    if not starts:
+        return None
+
+    jobs = program.compile_jobs(needs_init=any(start.saved is None for start in starts.values()))
+    for run, start in starts.items():
+        with group.failures[run]:
+            record, warnings, notes = describe(run.request, plans[run], setup, start)
+            for warning in warnings:
+                warn(warning)
+            plans[run].notes += notes
+            run.begin(plans[run], record, setup)
+            info(messages.opening(plans[run], record))
+            training.append(run)
+    if not (training and run_compile_jobs([*jobs, *(x.compile for x in setup.exporters.values())], give_up)):
+        return None
+    program.load([starts[run] if run in training else None for run in group.runs])
+    return setup, program, training

@@ -1,4 +1,4 @@
-"""This module decides how many iterations the next dispatch runs, and what is due after it."""
+"""Decides how many iterations the next dispatch runs, and what is due after it."""
 
 import math
 from typing import NamedTuple
@@ -14,7 +14,7 @@ _BACKLOG_BYTES = 2**28
 
 
 class Due(NamedTuple):
-    """Due says what is to follow a dispatch."""
+    """What is to follow a dispatch."""
 
     evaluation: bool
     checkpoint: bool
@@ -22,18 +22,20 @@ class Due(NamedTuple):
 
 
 class DispatchScheduler:
-    """A DispatchScheduler sizes one run's dispatches, and places its evaluations and checkpoints.
+    """Sizes one run's dispatches, and places its evaluations and checkpoints.
 
     Evaluations and the history's models fall on fixed iterations. Nothing else that is decided here can
     change a result.
 
     Args:
-        history_count: How many models the run's history is to have.
+        iteration: The iterations that the run has behind it.
+        final_step: Where its budget is spent.
+        history_count: How many models its history is to have.
+        state_bytes: The size of a snapshot, which bounds how many saves may wait in memory.
 
     Attributes:
+        first, iteration: The run's iterations before this start, and with all that were dispatched since.
         last: The run's last iteration.
-        end: The last one for this start.
-        state_bytes: The size of a snapshot, which bounds the backlog.
         put_off: How many periodic checkpoints had to wait for the writer.
     """
 
@@ -42,16 +44,18 @@ class DispatchScheduler:
         config: Config,
         timeline: Timeline,
         iteration: int,
+        final_step: int,
         stop_at_step: int | None,
-        now: float,
         history_count: int,
+        state_bytes: int,
+        now: float,
     ) -> None:
-        self._config, self._timeline = config, timeline
-        self.last = timeline.reaching(config.total_steps)
-        self.end = self.last if stop_at_step is None else min(self.last, timeline.reaching(stop_at_step))
+        self._config, self._timeline, self.state_bytes = config, timeline, state_bytes
+        self.first = self.iteration = iteration
+        self.last = timeline.reaching(final_step)
+        self._end = timeline.reaching(min(final_step, stop_at_step or final_step))
         self.seconds_per_iteration: float | None = None
         self.put_off = 0
-        self.state_bytes = _BACKLOG_BYTES
         self._count = 1
         self._saved_at, self._owed = now, False
         self._history = history.iterations(self.last, history_count)
@@ -68,10 +72,13 @@ class DispatchScheduler:
         self._next_checkpoint = next_one(self._config.checkpoint.every_steps)
         self._next_in_history = next((x for x in self._history if x > iteration), math.inf)
 
-    def next_count(self, iteration: int) -> int:
+    def next_count(self) -> int:
         """Returns the iterations of the next dispatch, which ends no later than the next thing due."""
         next_due = min(self._next_evaluation, self._next_checkpoint, self._next_in_history)
-        return int(min(iteration + self._count, self.end, next_due)) - iteration
+        return max(int(min(self.iteration + self._count, self._end, next_due)) - self.iteration, 0)
+
+    def steps_taken(self) -> int:
+        return (self.iteration - self.first) * self._timeline.batch
 
     def observe(self, count: int, seconds: float) -> None:
         """Adapts the size of dispatches to how long one of `count` iterations took."""
@@ -90,8 +97,9 @@ class DispatchScheduler:
     def seconds_per_dispatch(self) -> float:
         return self._count * (self.seconds_per_iteration or 0)
 
-    def due(self, iteration: int, now: float, backlog: int) -> Due:
-        """Returns what is due at `iteration`, while `backlog` periodic saves wait for the writer."""
+    def advance(self, count: int, now: float, backlog: int) -> Due:
+        """Returns what is due after `count` more iterations, while `backlog` periodic saves are waiting."""
+        self.iteration = iteration = self.iteration + count
         every_seconds = self._config.checkpoint.every_seconds or math.inf
         evaluation, in_history = iteration >= self._next_evaluation, iteration >= self._next_in_history
         fell_due = iteration >= self._next_checkpoint or now - self._saved_at >= every_seconds

@@ -1,4 +1,4 @@
-"""This module turns signals into requests to save and stop. It does not import jax."""
+"""Turns signals into requests to save and stop. It does not import jax."""
 
 import contextlib
 import os
@@ -7,8 +7,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Self
 
+from ppo_jax.training.limits import Stop
 from ppo_jax.utils.console import warn
 
 _HANGUP = getattr(signal, "SIGHUP", None)
@@ -19,7 +20,7 @@ skip_exit_handlers = threading.Event()
 
 
 class Aborted(BaseException):
-    """Aborted is raised for a signal that comes while there was nothing to save."""
+    """Raised for a signal that comes while there was nothing to save."""
 
 
 def stopping_signals() -> list[int]:
@@ -39,7 +40,7 @@ def exit_at_once_on_signals() -> None:
 
 
 class Signals:
-    """Signals is a context in which the first stopping signal is noted. A second goes to the old handler.
+    """A context in which the first stopping signal is noted. A second goes to the old handler.
 
     Off the main thread Python delivers no signals, and this does nothing.
     """
@@ -53,12 +54,12 @@ class Signals:
         self._old_handlers: dict[int, Any] = {}
 
     @classmethod
-    def stopping(cls, request_stops: Sequence[Callable[[Literal["interrupted"]], None]]) -> Self:
+    def stopping(cls, stops: Sequence[Stop]) -> Self:
         """Returns a context in which the first signal asks each run to stop, and tells the user."""
 
         def on_first(received: signal.Signals) -> None:
-            for request_stop in request_stops:
-                request_stop("interrupted")
+            for stop in stops:
+                stop.request("interrupted")
             warn(f"{received.name}: saving and exporting. A second signal exits at once.")
 
         return cls(on_first)
@@ -78,9 +79,8 @@ class Signals:
     def aborting(self) -> Iterator[None]:
         """Makes a signal in this block raise `Aborted`, so that it need not wait for the compiler."""
         report = sys.unraisablehook
-        if (
-            self._old_handlers
-        ):  # Python drops an exception in a callback of the garbage collector, and reports that
+        # Python drops an exception in a callback of the garbage collector, and reports that.
+        if self._old_handlers:
             sys.unraisablehook = lambda dropped: None if dropped.exc_type is Aborted else report(dropped)
         self._aborting = True
         try:

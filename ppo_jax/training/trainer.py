@@ -1,6 +1,7 @@
-"""This module holds the Python API for training."""
+"""The Python API for training."""
 
 import functools
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,18 @@ from ppo_jax.errors import UsageError
 from ppo_jax.run.callbacks import Callback, Result
 from ppo_jax.run.directory import PathLike
 from ppo_jax.training import env_changes
-from ppo_jax.training.active_run import ActiveRun
-from ppo_jax.training.outputs import CallbackList
+from ppo_jax.training.builder import Builder
+from ppo_jax.training.limits import Limits, Stop
 from ppo_jax.training.programs import multihost
-from ppo_jax.training.request import Limits, RunRequest
+from ppo_jax.training.request import RunRequest
+from ppo_jax.training.run import Run
 from ppo_jax.training.runner import train_runs
 from ppo_jax.training.signals import Signals
 from ppo_jax.utils import imports
 
 
 class Trainer:
-    """A Trainer trains an agent with PPO. The same arguments mean the same run, which `run` continues.
+    """Trains an agent with PPO. The same arguments mean the same run, which `run` continues.
 
     Args:
         env: A `pj.Env`, or an env's id. By default `config.env.id`.
@@ -36,6 +38,10 @@ class Trainer:
         time_limit: Seconds, or text such as "5h50m". `run` stops early enough to return within it.
         stop_at_step: Stop at the end of the iteration that reaches this step.
     """
+
+    # What a subclass replaces to train with another program, or by another clock.
+    _make_builder = Builder
+    _clock = staticmethod(time.monotonic)
 
     def __init__(
         self,
@@ -53,11 +59,11 @@ class Trainer:
         imports.stop_if_importing()
         if isinstance(callbacks, Callback) or not all(isinstance(c, Callback) for c in callbacks):
             raise UsageError("callbacks must be a list of instances of a subclass of ppo_jax.Callback.")
-        self._limits = functools.partial(Limits.of, stop_at_step, time_limit)
+        self._limits = functools.partial(Limits.of, stop_at_step, time_limit, self._clock)
         self._limits()  # refuses bad ones now
         self._request = RunRequest.of(env, config, run_dir, init_from, resume_from, allow_changes)
         self._callbacks = list(callbacks)
-        self._callback_list = CallbackList(self._callbacks)
+        self._stop = Stop()
 
     @property
     def run_dir(self) -> Path:
@@ -71,36 +77,41 @@ class Trainer:
             TrainingError: If training failed. What was saved is intact.
             KeyboardInterrupt: After saving, for Ctrl-C. Other signals raise SystemExit(128 + signal).
         """
-        callbacks, limits = self._callback_list, self._limits()
-        self._request.env.identities.clear()  # the env may have changed since it was last looked at
+        limits, source = self._limits(), self._request.env
+        source.identities.clear()  # the env may have changed since it was last looked at
         try:
-            with Signals.stopping([callbacks.request_stop]) as signals:
-                if multihost.is_active() and jax.process_index():
-                    result = multihost.Follower(callbacks, signals).follow(self._request.env)
+            with Signals.stopping([self._stop]) as signals:
+                run = Run(self._request, limits, self._stop, self._callbacks)
+                if not multihost.is_active():
+                    result = _train(run, self._make_builder(source), signals)
+                elif jax.process_index():
+                    result = multihost.Follower(self._stop, signals).follow(source)
                 else:
-                    result = _train(ActiveRun(self._request, limits, callbacks), signals)
+                    result = _lead(run, signals)
         finally:
-            self._callback_list = CallbackList(self._callbacks)
+            self._stop = Stop()
         signals.pass_on()
         return result
 
     def stop(self) -> None:
         """Makes `run` save, export and return. Any thread may call it."""
-        self._callback_list.request_stop("stopped")
+        self._stop.request("stopped")
 
 
-def _train(run: ActiveRun, signals: Signals) -> Result:
-    """Trains a run in this process, and has any other processes end in the same way."""
-    leader = multihost.Leader(run.callbacks, signals) if multihost.is_active() else None
-    try:
-        train_runs([run], signals, leader=leader)
-        if run.error:
-            raise run.error
-    except BaseException as error:
-        if leader:
-            leader.end(error)
-        raise
+def _train(run: Run, builder: Builder, signals: Signals) -> Result:
+    if errors := train_runs([run], builder, signals):
+        raise errors[run]
     assert run.result
-    if leader:
-        leader.end(run.result)
     return run.result
+
+
+def _lead(run: Run, signals: Signals) -> Result:
+    """Trains a run on several hosts, and has the other processes end in the same way as this one."""
+    leader = multihost.Leader(run.stop, signals)
+    try:
+        result = _train(run, multihost.LeadingBuilder(run.request.env, leader), signals)
+    except BaseException as error:
+        leader.end(error)
+        raise
+    leader.end(result)
+    return result

@@ -1,1 +1,1 @@
-"""This package holds helpers that know nothing of RL."""
+"""Helpers that know nothing of RL."""

@@ -1,4 +1,4 @@
-"""This module holds sums and means over all devices, for code that sees one device's share of the envs."""
+"""Sums and averages over all devices, for code that sees one device's share of the envs."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ SECOND_AXIS: Any = 1
 
 @dataclass(frozen=True)
 class Collectives:
-    """Collectives are jax's collective operations over `count` devices. On one, they add no operation."""
+    """Wraps jax's collective operations over `count` devices. On one, they add no operation."""
 
     count: int = 1
 

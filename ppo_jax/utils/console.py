@@ -1,4 +1,4 @@
-"""This module prints messages for the user, and keeps a status line such as a progress bar below them.
+"""Prints messages for the user, and keeps a status line such as a progress bar below them.
 
 `info` and `warn` log to the logger "ppo_jax". Its handler prints information to stdout and warnings to
 stderr, as plain text. An application that wants a copy adds its own handler to that logger. The messages do
@@ -83,7 +83,7 @@ def _terminal_width() -> int | None:
 
 
 class _TolerantStream:
-    """This wrapper drops text that a stream cannot take, since lost output is no reason to stop training.
+    """Drops text that a stream cannot take, since lost output is no reason to stop training.
 
     rich would exit the process when a pipe closes, and raise when a terminal does.
     """
@@ -111,14 +111,14 @@ class _TolerantStream:
 
 
 class _VisibleCursorConsole(Console):
-    """This console never hides the cursor, which would stay hidden if the process were killed."""
+    """A console that never hides the cursor, which would stay hidden if the process were killed."""
 
     def show_cursor(self, show: bool = True) -> bool:
         return False
 
 
 class _ConsoleHandler(logging.Handler):
-    """This handler prints records above the status line, which rich draws.
+    """Prints records above the status line, which rich draws.
 
     Messages do not go through rich, which would send warnings to stdout, and change tabs and control codes.
     """

@@ -1,4 +1,4 @@
-"""This module describes the device that jax trains on, and the settings that suit it."""
+"""Describes the device that jax trains on, and the settings that suit it."""
 
 import contextlib
 import importlib.util
@@ -35,7 +35,7 @@ _SAME_ON_ANY_CORES = {
 
 
 class _Cuda(NamedTuple):
-    """A _Cuda is one of jax's builds for NVIDIA GPUs, with the oldest driver and GPU that it supports."""
+    """One of jax's builds for NVIDIA GPUs, with the oldest driver and GPU that it supports."""
 
     extra: str
     plugin: str

@@ -1,4 +1,4 @@
-"""This module writes files atomically: a kill or a power cut leaves the old file or the new one."""
+"""Writes files atomically: a kill or a power cut leaves the old file or the new one."""
 
 import contextlib
 import io

@@ -1,4 +1,4 @@
-"""This module imports users' code without starting its training, and points at the line that failed."""
+"""Imports users' code without starting its training, and points at the line that failed."""
 
 import contextlib
 import hashlib
@@ -11,7 +11,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from types import ModuleType
 from typing import Any
 
@@ -30,7 +30,7 @@ _objects: dict[str, Any] = {}
 
 
 class _StopImport(BaseException):
-    """This ends an import. It is no `Exception`, so that a script's `except Exception` lets it through."""
+    """Ends an import. It is no `Exception`, so that a script's `except Exception` lets it through."""
 
 
 def stop_if_importing() -> None:
@@ -99,7 +99,7 @@ def address_of(constructor: Any) -> str | None:
     except AttributeError:  # it was defined in a function
         return None
     # A file that we loaded by path has a made-up module name, wherever it lies.
-    by_path = constructor.__module__ == "__main__" or was_loaded_by_path(constructor.__module__)
+    by_path = constructor.__module__ == "__main__" or _BY_PATH in constructor.__module__
     if is_installed(path) and not by_path:
         return f"{constructor.__module__}:{constructor.__qualname__}"
     return f"{path.resolve()}:{constructor.__qualname__}" if path.suffix == ".py" else None
@@ -115,11 +115,6 @@ def _running_script(path: Path, name: str) -> ModuleType | None:
     """Returns `__main__` if it is the file at `path` and has `name` by now, so that it is not run twice."""
     main = sys.modules["__main__"]
     return main if script_path() == path.resolve() and hasattr(main, name.partition(".")[0]) else None
-
-
-def was_loaded_by_path(module_name: str) -> bool:
-    """Returns whether `resolve` imported this module from a file, and so made up its name."""
-    return _BY_PATH in module_name
 
 
 def is_installed(path: Path) -> bool:
@@ -281,3 +276,9 @@ def _importing(what: str, folders: list[Path]) -> Iterator[None]:
                 sys.path.remove(entry)
             if entry not in sys.path:
                 sys.path.append(entry)
+
+
+def without_directory(address: str) -> str:
+    """Returns `path/file.py:Name` as `file.py:Name`, and any other address as it is."""
+    match = re.fullmatch(r"(.+\.py)(:[^:/\\]*)?", address)
+    return PureWindowsPath(match[1]).name + (match[2] or "") if match else address  # it splits at / too

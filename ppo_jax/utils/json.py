@@ -1,4 +1,4 @@
-"""This module converts values to strict JSON, which has no NaN and no infinity."""
+"""Converts values to strict JSON, which has no NaN and no infinity."""
 
 import functools
 import json

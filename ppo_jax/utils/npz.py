@@ -1,4 +1,4 @@
-"""This module reads `.npz` files that may come from anyone: with a size limit, and without unpickling."""
+"""Reads `.npz` files that may come from anyone: with a size limit, and without unpickling."""
 
 import zipfile
 from pathlib import Path

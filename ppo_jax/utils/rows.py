@@ -1,4 +1,4 @@
-"""This module finds the row of a recording in which a check of `space_checks` first fails."""
+"""Finds the row of a recording in which a check of `space_checks` first fails."""
 
 from collections.abc import Callable
 

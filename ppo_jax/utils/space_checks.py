@@ -1,4 +1,4 @@
-"""This module names the values that do not fit a leaf of a space, wherever they come from. It needs no jax.
+"""Names the values that do not fit a leaf of a space, wherever they come from. It needs no jax.
 
 Each function takes values `[..., *leaf.shape]` in their original dtype, since a cast hides the mistake. It
 returns None, or a phrase that can follow "gave" or "has", and then a sentence with the way out.

@@ -1,4 +1,4 @@
-"""This module parses and formats durations and counts as people write them."""
+"""Parses and formats durations and counts as people write them."""
 
 import re
 

@@ -1,1 +1,1 @@
-"""This package is the live viewer. It runs in a process of its own, on the CPU, and only reads the run."""
+"""The live viewer. It runs in a process of its own, on the CPU, and only reads the run."""

@@ -40,12 +40,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         for stream in (sys.stdout, sys.stderr):  # the trainer reads one line, and the page shows any failure
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
-    from ppo_jax.inference.env_config import env_settings
-    from ppo_jax.watch.batched_panel import settings_to_watch
+    from ppo_jax.inference.env_config import env_settings, in_real_time
     from ppo_jax.watch.playback import PlaybackSession
 
     def settings(policy: "OnnxPolicy") -> "EnvConfig":
-        return settings_to_watch(env_settings(args.source, policy, args.env, args.overrides), args.overrides)
+        has_display = sys.platform != "linux" or any(
+            os.environ.get(x) for x in ("DISPLAY", "WAYLAND_DISPLAY")
+        )
+        return in_real_time(
+            env_settings(args.source, policy, args.env, args.overrides, has_display), args.overrides
+        )
 
     with contextlib.closing(PlaybackSession(model_index, settings, args.seed)) as session:
         if not args.trainer:

@@ -1,4 +1,4 @@
-"""This module reads any one metric of a run's logs as two curves: of training and of evaluations."""
+"""Reads any one metric of a run's logs as two curves: of training and of evaluations."""
 
 import contextlib
 from pathlib import Path
@@ -14,7 +14,7 @@ _NOT_METRICS = ("step", "iteration")
 
 
 class CurveChoice(NamedTuple):
-    """A CurveChoice says which curve is wanted."""
+    """Says which curve is wanted."""
 
     behavior: str | None = None
     behaviors: tuple[str, ...] = ()  # all of the run's
@@ -29,7 +29,7 @@ class CurveChoice(NamedTuple):
 
 
 class CurveReader:
-    """A CurveReader reads the logs again only if they or the choice have changed."""
+    """Reads the logs again only if they or the choice have changed."""
 
     def __init__(self, run: Path) -> None:
         self._logs = {"training": run / METRICS, "evaluation": run / EVALUATIONS}

@@ -1,4 +1,4 @@
-"""This module starts the viewer for `train --watch`, as a process that does not end with the trainer."""
+"""Starts the viewer for `train --watch`, as a process that does not end with the trainer."""
 
 import os
 import subprocess
@@ -6,20 +6,20 @@ import sys
 from pathlib import Path
 
 from ppo_jax.config.schema import Config
-from ppo_jax.envs.batched.factory import is_editor
+from ppo_jax.envs.simulators import exists_once
 from ppo_jax.run.callbacks import Callback, Result
 from ppo_jax.utils.console import info, warn
 
 
 class Launcher(Callback):
-    """A Launcher starts the viewer when training starts, or at once for a run that was already finished."""
+    """Starts the viewer when training starts, or at once for a run that was already finished."""
 
     def __init__(self) -> None:
         self._viewer: subprocess.Popen[str] | None = None
         self._has_second_env = True
 
     def on_start(self, run_dir: Path, config: Config, step: int) -> None:
-        if config.env.exclusive or is_editor(config.env.id):
+        if exists_once(config.env):
             self._has_second_env = False
             warn(
                 "The viewer needs a second copy of the env, and this one exists only once. Watch the env "

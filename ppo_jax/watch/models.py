@@ -1,4 +1,4 @@
-"""This module lists the models and the status of a run that may change at any moment. It needs no jax."""
+"""Lists the models and the status of a run that may change at any moment. It needs no jax."""
 
 import os
 from pathlib import Path
@@ -10,11 +10,12 @@ from ppo_jax.inference.load import behavior_of, default_behavior, load_policy
 from ppo_jax.run import directory, history, index
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.logs import EVALUATIONS, sample_rows
+from ppo_jax.run.timeline import final_step
 from ppo_jax.watch.curve import modified_ns
 
 
 class ModelFile(NamedTuple):
-    """A ModelFile is an .onnx file that the viewer can play."""
+    """An .onnx file that the viewer can play."""
 
     path: Path
     step: int
@@ -22,7 +23,7 @@ class ModelFile(NamedTuple):
 
 
 class ModelIndex:
-    """A ModelIndex lists one behavior's models in a run, with its history, or stands for a single file.
+    """Lists one behavior's models in a run, with its history, or stands for a single file.
 
     Attributes:
         source: The run's directory, or the file.
@@ -56,7 +57,7 @@ class ModelIndex:
             "failure": failure,
         }
         self._best_step: int | None = None
-        self._version: Any = None
+        self._version: object = None
 
     def refresh(self) -> None:
         if self._is_file:
@@ -70,20 +71,20 @@ class ModelIndex:
                 self._forget("deleted")
 
     def _read(self, run: RunDirectory) -> None:
-        behaviors, status = list(run.record["behaviors"]), run.record["status"]
+        behaviors, status = list(run.record.behaviors), str(run.record.status)
         behavior = self._behavior if self._behavior in behaviors else default_behavior(run)
         if status == "running" and not run.in_use():  # unless it has ended since its record was read
-            status = RunDirectory.open(self.source).record["status"].replace("running", "killed")
-        settings, config = run.record["settings"], run.config()
+            status = RunDirectory.open(self.source).record.status.replace("running", "killed")
+        config = run.config()
         self.facts = {
             "name": self.facts["name"],
-            "run_id": run.record["run_id"],
+            "run_id": run.record.run_id,
             "status": status,
-            "failure": run.record["error"],
-            "total_steps": settings["total_steps"],
+            "failure": run.record.error,
+            "total_steps": final_step(config, behaviors),
             "behavior": behavior,
             "behaviors": behaviors,
-            "score": str(index.Objective.of(config.eval)),
+            "score": str(run.record.objective),
         }
         paths = {name: run.history(name) | history.models_in(run.model_folder(name)) for name in behaviors}
         # The newest step waits until all behaviors have it. An older one may be from before one appeared.

@@ -1,25 +1,21 @@
-"""This module keeps the viewer's one or two panels on the chosen models, and plays them on the same seeds."""
+"""Keeps the viewer's one or two panels on the chosen models, and plays them on the same seeds."""
 
+import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from ppo_jax.config.schema import EnvConfig
-from ppo_jax.envs.batched.vector import NotSingle
+from ppo_jax.envs.opener import ForPlaying, open_env
 from ppo_jax.errors import UsageError
 from ppo_jax.export.runtime import OnnxPolicy
-from ppo_jax.inference.envs import open_episode_env
-from ppo_jax.inference.players import model_players, policies_by_behavior
+from ppo_jax.inference.players import model_players
 from ppo_jax.inference.video import seconds_per_step
-from ppo_jax.watch.batched_panel import BatchedPanel
 from ppo_jax.watch.models import ModelFile, ModelIndex
-from ppo_jax.watch.panel import Panel, describe
+from ppo_jax.watch.panel import Panel
 from ppo_jax.watch.readout import rounded
-
-_BATCHED_STEP_SECONDS = 1 / 30
 
 
 class Panels:
-    """Panels own what is playing: the envs, the models in them, the episode and the tally.
+    """Owns what is playing: the envs, the models in them, the episode and the tally.
 
     Args:
         settings: Returns the env that a policy is played in.
@@ -34,7 +30,7 @@ class Panels:
     def __init__(self, index: ModelIndex, settings: Callable[[OnnxPolicy], EnvConfig], seed: int) -> None:
         self._index, self._settings_of = index, settings
         self.seed = self._first_seed = seed
-        self._panels: list[Panel | BatchedPanel] = []
+        self._panels: list[Panel] = []
         self._settings: list[EnvConfig] = []  # of each panel's env
         self._results: dict[int, list[float]] = {}  # by seed, each panel's return
         self.frame, self.dt = 0, 0.0
@@ -52,8 +48,9 @@ class Panels:
         return self._settings[0] if self._settings else None
 
     @property
-    def is_game(self) -> bool:
-        return any(panel.is_game for panel in self._panels)
+    def keeps_own_pace(self) -> bool:
+        """Whether the env runs by its own clock, and in its own window, as a game does."""
+        return not all(panel.env.info.lockstep for panel in self._panels)
 
     @property
     def ended(self) -> bool:
@@ -66,7 +63,7 @@ class Panels:
 
     @property
     def _keeps_tally(self) -> bool:
-        return len(self._panels) == 2 and all(isinstance(panel, Panel) for panel in self._panels)
+        return len(self._panels) == 2 and not self.keeps_own_pace
 
     def show(self, models: Sequence[ModelFile | None], switch: bool) -> bool:
         """Opens or closes panels to have one for each model. Returns whether the episode must start again.
@@ -93,12 +90,15 @@ class Panels:
         """Puts a model in a panel. Returns whether that took a new env."""
         source, settings = self._index.source, self._settings_of(policy)
         if self._settings[position : position + 1] == [settings]:
-            if isinstance(panel := self._panels[position], BatchedPanel):
-                panel.switch(model, policies_by_behavior(source, policy))
-            else:
-                panel.switch(model, model_players(panel.env, source, policy, self.seed))
+            panel = self._panels[position]
+            panel.switch(model, model_players(panel.env.info, source, policy, self.seed))
             return False
-        panel = self._open(settings, model, policy)
+        with contextlib.ExitStack() as on_failure:
+            purpose = ForPlaying(self.seed, renders=True, behavior=policy.metadata["behavior"])
+            env = on_failure.enter_context(contextlib.closing(open_env(settings, purpose)))
+            panel = Panel(env, model, model_players(env.info, source, policy, self.seed), self.seed)
+            on_failure.pop_all()
+        self.dt = seconds_per_step(env, policy) if env.info.lockstep else 0
         for replaced in self._panels[position : position + 1]:
             replaced.env.close()
         self._panels[position : position + 1], self._settings[position : position + 1] = [panel], [settings]
@@ -106,20 +106,6 @@ class Panels:
         if position == 0:
             self.env_id = policy.metadata.get("env_id")
         return True
-
-    def _open(self, settings: EnvConfig, model: ModelFile, policy: OnnxPolicy) -> Panel | BatchedPanel:
-        try:
-            env = open_episode_env(settings, render=True)
-        except NotSingle:
-            panel = BatchedPanel(settings, model, policies_by_behavior(self._index.source, policy), self.seed)
-            self.dt = 0 if panel.is_game else _BATCHED_STEP_SECONDS
-            return panel
-        try:
-            self.dt = seconds_per_step(env, policy)
-            return Panel(env, model, model_players(env, self._index.source, policy, self.seed))
-        except BaseException:
-            env.close()
-            raise
 
     def forget_results(self) -> None:
         """Clears the last returns and the tally, which were those of other models."""
@@ -142,20 +128,20 @@ class Panels:
         if self.ended and self._keeps_tally:
             self._results[self.seed] = [x.last_episode[1] for x in self._panels if x.last_episode]
 
-    def scenes(self) -> list[dict[str, Any]]:
+    def scenes(self) -> list[dict[str, object]]:
         return [panel.scene() for panel in self._panels]
 
-    def seats(self) -> list[dict[str, Any]]:
+    def seats(self) -> list[dict[str, object]]:
         """Returns each panel's entry in the page's JSON."""
         kept = {model.step for model in self._index.models}
         return [
-            describe(panel)
+            panel.describe()
             | self._index.describe(panel.model.step)
             | {"pruned": panel.model.step not in kept, "tally": self._tally(position)}
             for position, panel in enumerate(self._panels)
         ]
 
-    def _tally(self, position: int) -> dict[str, Any] | None:
+    def _tally(self, position: int) -> dict[str, object] | None:
         if not self._keeps_tally:
             return None
         pairs = [(returns[position], returns[1 - position]) for returns in self._results.values()]

@@ -1,4 +1,4 @@
-"""This module holds the loop that plays the chosen models in real time, and owns all that the page shows.
+"""Plays the chosen models in real time, and owns all that the page shows.
 
 It has the main thread, since some renderers work on no other. The server's thread only reads `state` and
 posts `Controls`.
@@ -27,14 +27,12 @@ _ENDING_SECONDS = 0.5  # an episode's last picture stays for this long
 
 
 class PlaybackSession:
-    """A PlaybackSession is the `ViewerSession` of `watch`. Its arguments are those of `Panels`."""
+    """The `ViewerSession` of `watch`. Its arguments are those of `Panels`."""
 
     def __init__(self, index: ModelIndex, settings: Callable[[OnnxPolicy], EnvConfig], seed: int) -> None:
-        self._index, self._panels, self._curve = (
-            index,
-            Panels(index, settings, seed),
-            CurveReader(index.source),
-        )
+        self._index = index
+        self._panels = Panels(index, settings, seed)
+        self._curve = CurveReader(index.source)
         self._controls, self._posted = Controls(), queue.SimpleQueue[Controls]()
         self._run_id = index.facts.get("run_id")
         self._error = self._notice = ""  # what stops the playing, and what has changed by itself
@@ -81,7 +79,7 @@ class PlaybackSession:
 
     def _is_watched(self, now: float) -> bool:
         """Returns whether the page is open, or a game's own window may be."""
-        return now - self._last_request_at < _UNWATCHED_SECONDS or self._panels.is_game
+        return now - self._last_request_at < _UNWATCHED_SECONDS or self._panels.keeps_own_pace
 
     def _chosen_models(self) -> list[ModelFile | None]:
         return [self._index.find(choice) for choice in self._controls.models]
@@ -177,7 +175,7 @@ class PlaybackSession:
             **self._controls.model_dump(exclude={"advance", "restart", "keys"}),
             **index.facts,
             "env": panels.env_id if panels else None,
-            "is_game": panels.is_game,
+            "is_game": panels.keeps_own_pace,
             "step": panels.steps[0] if panels else None,
             "frame": panels.frame,
             "seed": panels.seed,

@@ -1,4 +1,4 @@
-"""This module turns one agent's observations and its model's outputs into what the page shows."""
+"""Turns one agent's observations and its model's outputs into what the page shows."""
 
 import base64
 import collections
@@ -11,14 +11,14 @@ from gymnasium.spaces import Box
 from PIL import Image
 
 from ppo_jax import spaces
-from ppo_jax.spaces import BehaviorSpec
+from ppo_jax.spaces import Arrays, BehaviorSpec
 
 TRACE_STEPS = 120
 MAX_SHOWN = 16  # features in the traces, and branches or continuous actions
 
 
 class Readout:
-    """A Readout holds an agent's present outputs, and its observations of the last `TRACE_STEPS` steps.
+    """An agent's present outputs, and its observations of the last `TRACE_STEPS` steps.
 
     Args:
         names: The env's `action_names`, or None.
@@ -27,14 +27,14 @@ class Readout:
         note: Why the names are not used, if they do not fit.
     """
 
-    def __init__(self, spec: BehaviorSpec, behavior: str, names: Any = None) -> None:
+    def __init__(self, spec: BehaviorSpec, behavior: str, names: object = None) -> None:
         self._obs_leaves = spaces.leaves(spec.observation_space, "obs")
         leaves = spaces.leaves(spec.action_space, "action")
         self._boxes = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Box)}
         self._discrete = {name: leaf for name, leaf in leaves.items() if not isinstance(leaf, Box)}
         self._branch_sizes = spaces.branches(spec.action_space)
         self._trace: collections.deque[np.ndarray] = collections.deque(maxlen=TRACE_STEPS)
-        self._outputs: dict[str, Any] = {}
+        self._outputs: Arrays = {}
         self._names, self.note = self._default_names(), ""
         if (names := names.get(behavior) if isinstance(names, Mapping) else names) is None:
             return
@@ -58,24 +58,24 @@ class Readout:
             for i in range(box.low.size)
         ]
 
-    def observe(self, obs: Mapping[str, Any], agent: int) -> None:
+    def observe(self, obs: Arrays, agent: int) -> None:
         """Takes one agent's row of a batch of observations. The outputs for the last one no longer hold."""
         features = [np.ravel(obs[name][agent])[:MAX_SHOWN] for name in self._obs_leaves]
         self._trace.append(np.concatenate(features, dtype=float)[:MAX_SHOWN])
         self._outputs = {}
 
-    def set_outputs(self, outputs: Mapping[str, Any], agent: int) -> None:
+    def set_outputs(self, outputs: Arrays, agent: int) -> None:
         """Takes one agent's row of a model's outputs for the present observations."""
         self._outputs = {name: output[agent] for name, output in outputs.items()}
 
-    def numbers(self) -> dict[str, Any]:
+    def numbers(self) -> dict[str, object]:
         return {
             "value": rounded(self._outputs.get("value")),
             "branches": self._branches() if "action_probs" in self._outputs else [],
             "continuous": self._continuous() if "action_mean" in self._outputs else [],
         }
 
-    def _branches(self) -> list[dict[str, Any]]:
+    def _branches(self) -> list[dict[str, object]]:
         """Returns each discrete branch's probabilities and names, and the index of its choice."""
         choices = [
             np.ravel(self._outputs[name]) - spaces.choices(leaf)[1] for name, leaf in self._discrete.items()
@@ -88,7 +88,7 @@ class Readout:
             )
         ]
 
-    def _continuous(self) -> list[dict[str, Any]]:
+    def _continuous(self) -> list[dict[str, object]]:
         """Returns each continuous action's name, value, bounds and distribution."""
         columns = {
             "taken": np.concatenate([np.ravel(self._outputs[name]) for name in self._boxes]),
@@ -103,7 +103,7 @@ class Readout:
             for i, name in enumerate(names)
         ]
 
-    def traces(self) -> dict[str, Any]:
+    def traces(self) -> dict[str, object]:
         """Returns the scene of an env that has no picture."""
         names = [
             f"{name}[{i}]" if leaf.shape else name
@@ -114,7 +114,7 @@ class Readout:
         return {"traces": traces, "trace_steps": TRACE_STEPS}
 
 
-def picture(image: Image.Image) -> dict[str, Any]:
+def picture(image: Image.Image) -> dict[str, object]:
     """Returns the scene that shows an image."""
     image.save(file := io.BytesIO(), "JPEG", quality=88, subsampling=0)
     return {"picture": f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"}

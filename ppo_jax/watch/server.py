@@ -1,4 +1,4 @@
-"""This module holds the viewer's routes, and decides who may call them. No route takes a file's path."""
+"""The viewer's routes, and who may call them. No route takes a file's path."""
 
 import contextlib
 import ipaddress
@@ -42,7 +42,7 @@ _MAX_BODY = 4096
 
 
 class Controls(BaseModel):
-    """Controls is what the page posts. `advance` plays one step, and `restart` begins the episode again."""
+    """What the page posts. `advance` plays one step, and `restart` begins the episode again."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -58,7 +58,7 @@ class Controls(BaseModel):
 
 
 class ViewerSession(Protocol):
-    """A ViewerSession is what the page shows and controls. The server calls it from a thread of its own."""
+    """What the page shows and controls. The server calls it from a thread of its own."""
 
     def state(self, scenes: bool) -> dict[str, Any]:
         """Returns the JSON of /api/state. Only with `scenes` does it hold the pictures or traces."""

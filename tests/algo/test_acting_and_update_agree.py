@@ -110,7 +110,6 @@ def test_so_it_does_with_stacked_frames_and_the_other_options(tmp_path, env, net
 
 
 @pytest.mark.parametrize("env", ["Relay", "HostRelay"])
-@pytest.mark.slow
 def test_unrolled_loops_give_the_same_training(tmp_path, env):
     network = {"memory": {"size": 4, "sequence_length": 4}}
     plain, unrolled = (rows(tmp_path / str(n), env, unroll=n, network=network) for n in (1, 3))

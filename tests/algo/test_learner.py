@@ -31,10 +31,10 @@ class Probe:
         setup = in_memory.build(pj.Config(**merged(SETTINGS, settings)), env)
         learner = dataclasses.replace(setup.ppo.learners["agent"], **learner_fields or {})
         self.ppo, self.traced = dataclasses.replace(setup.ppo, learners={"agent": learner}), setup.traced
-        self.first = jax.jit(functools.partial(self.ppo.init_with_envs, setup.env.vector))(
+        self.first = jax.jit(functools.partial(self.ppo.init_with_envs, setup.env.for_training))(
             np.uint32(0), self.traced
         )
-        self.advance = jax.jit(functools.partial(self.ppo.advance, setup.env.vector))
+        self.advance = jax.jit(functools.partial(self.ppo.advance, setup.env.for_training))
 
     def train(self, iterations=ITERATIONS, env_params=None, aux=None, **coefficients):
         settings = self.traced.behaviors["agent"]
@@ -191,9 +191,9 @@ def test_a_dispatch_lowers_for_accelerators_with_its_state_donated_and_no_call_t
     config = pj.Config(**SETTINGS, precision="bfloat16", unroll=8)
     setup = in_memory.build(config, env())
     state = jax.eval_shape(
-        functools.partial(setup.ppo.init_with_envs, setup.env.vector), np.uint32(0), setup.traced
+        functools.partial(setup.ppo.init_with_envs, setup.env.for_training), np.uint32(0), setup.traced
     )
-    advance = jax.jit(functools.partial(setup.ppo.advance, setup.env.vector), donate_argnums=0)
+    advance = jax.jit(functools.partial(setup.ppo.advance, setup.env.for_training), donate_argnums=0)
     traced = advance.trace(state, setup.traced, np.int32(1))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert "bf16" in text

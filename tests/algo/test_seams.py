@@ -161,9 +161,9 @@ def test_a_hook_changes_the_rollout_and_has_its_state_saved_and_its_metric_logge
     assert setup.ppo.metric_columns()[""] == ["steps_seen"] and metrics[""][:3, 0].tolist() == [32, 64, 96]
     assert saved["hook_states.bonus.steps"] == 96
 
-    init = functools.partial(setup.ppo.init_with_envs, setup.env.vector)
+    init = functools.partial(setup.ppo.init_with_envs, setup.env.for_training)
     state = named_arrays.from_arrays(jax.eval_shape(init, np.uint32(0), setup.traced), saved)
-    _, rollouts = jax.jit(functools.partial(setup.ppo.collect, setup.env.vector))(state, setup.traced)
+    _, rollouts = jax.jit(functools.partial(setup.ppo.collect, setup.env.for_training))(state, setup.traced)
     assert_array_equal(rollouts["agent"].trajectory.reward[:, 0], 1 + np.arange(32))  # CartPole pays 1
 
 

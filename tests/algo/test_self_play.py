@@ -39,13 +39,15 @@ def test_each_env_meets_its_snapshot_whose_transitions_are_not_trained_on_and_se
         self_play=pool, env={"num_envs": 64, "max_episode_steps": 3}, eval={"enabled": False}
     )
     setup = in_memory.build(config, Duel())
-    state = jax.jit(functools.partial(setup.ppo.init_with_envs, setup.env.vector))(np.uint32(0), setup.traced)
+    state = jax.jit(functools.partial(setup.ppo.init_with_envs, setup.env.for_training))(
+        np.uint32(0), setup.traced
+    )
     # The learner always picks 1. Snapshot 0 picks 1 too, and snapshot 1 picks 2.
     state.learners["duelist"].weights.params["actor_head"]["bias"] = jnp.array([0, 99.0, 0])
     state.hook_states["self_play"].snapshots.params["actor_head"]["bias"] = jnp.array(
         [[0, 99.0, 0], [0, 0, 99.0]]
     )
-    after, rollouts = jax.jit(functools.partial(setup.ppo.collect, setup.env.vector))(
+    after, rollouts = jax.jit(functools.partial(setup.ppo.collect, setup.env.for_training))(
         state._replace(iteration=jnp.int32(1)), setup.traced
     )
     steps = rollouts["duelist"].trajectory  # of which the first game is not rated, and the last not over

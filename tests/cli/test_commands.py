@@ -85,7 +85,6 @@ def test_bench_recommends_one_of_the_counts_that_it_timed(tmp_path, capsys):
     assert report["recommended"] == 8 and report["trials"][0]["steps_per_second"] > 0
 
 
-@pytest.mark.slow
 def test_a_run_moves_between_the_fused_kernels_and_xla(run):
     small.train(run, {"kernels": "fused"}, stop_at_step=14 * BATCH)
     assert small.record(run)["kernels"] == "fused"
@@ -114,7 +113,6 @@ def test_a_run_of_format_1_opens_resumes_and_exports(tmp_path, capsys):
     small.assert_tidy(run)
 
 
-@pytest.mark.slow
 def test_a_script_that_trains_at_its_top_level_is_evaluated_without_training_again(tmp_path):
     script = Path("envs/corridor.py").read_text().replace('if __name__ == "__main__":', "if True:")
     (tmp_path / "mine.py").write_text(script.replace("1_000_000", "30_000"))

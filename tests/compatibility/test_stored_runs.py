@@ -31,6 +31,7 @@ ARCHIVES = {
     "format-1-runs.zip": SINGLE_RUNS + SWEEP,
     "format-1-networks.tar.xz": NETWORKS,
     "format-1-envs.tar.xz": EXACT + NEW_EPISODES,
+    "format-1-masks.tar.xz": ["missed-masks"],
 }
 BATCH, HALFWAY, TOTAL_STEPS = 64, 192, 384
 # The `kernels` that the stored networks resume with, and the backend that must then train them.
@@ -212,6 +213,19 @@ def test_a_run_that_starts_new_episodes_restores_its_state(run, enter):
         assert last_row["elo"] != pytest.approx(1200, abs=1e-2)  # where a new run starts
         for name in (*named(before, "league.pool."), "league.ratings"):  # two snapshots had been taken
             np.testing.assert_array_equal(after[name][:2], before[name][:2], name)
+
+
+def test_a_run_whose_masks_were_missed_continues_with_them(enter, capsys):
+    enter(run := Path("missed-masks"))
+    assert_opens_and_exports(run, capsys)
+    assert "action_mask" not in pj.load_policy(run).inputs
+
+    pj.Trainer(None, stored_config(run), run).run()
+
+    assert "has ignored the env's action masks so far" in capsys.readouterr().err
+    returns = [row["episode_return"] for row in small.rows(run)]
+    assert max(returns[:3]) < 0.5 and returns[3:] == [1, 1, 1]
+    assert "action_mask" in pj.load_policy(run).inputs
 
 
 @pytest.mark.parametrize("run", [Path(name) for name in NETWORKS], ids=str)

@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppo_jax import Config, UsageError
-from ppo_jax.config.resolve import EnvShape, resolve
+from ppo_jax.config.defaults import EnvTraits
+from ppo_jax.config.resolve import resolve
 
 
 @given(
@@ -13,19 +14,19 @@ from ppo_jax.config.resolve import EnvShape, resolve
     st.booleans(),
 )
 def test_sizes_left_unset_fit_together_and_resolving_again_changes_nothing(total, num_envs, length, on_host):
-    env_shape = EnvShape({"agent": length}, 200, on_host)
-    config = resolve(Config(total_steps=total, env={"num_envs": num_envs}), env_shape)
+    env_shape = EnvTraits(on_host, 0, 200), {"agent": length}
+    config = resolve(Config(total_steps=total, env={"num_envs": num_envs}), *env_shape)
     ppo, envs = config.ppo, config.env.num_envs
     assert num_envs in (None, envs)
     assert envs % ppo.shuffle_block == ppo.rollout_steps % length == 0
     assert envs * ppo.rollout_steps % (length * ppo.shuffle_block * ppo.minibatches) == 0
-    assert resolve(config, env_shape) == config
+    assert resolve(config, *env_shape) == config
 
 
 @pytest.mark.parametrize("on_host", [False, True])
 @pytest.mark.parametrize("total", [1e5, 1e6, 1e9])
 def test_a_short_run_still_gets_many_updates(total, on_host):
-    config = resolve(Config(total_steps=total), EnvShape({"agent": 1}, 200, on_host))
+    config = resolve(Config(total_steps=total), EnvTraits(on_host, 0, 200), {"agent": 1})
     assert total / (config.env.num_envs * config.ppo.rollout_steps) >= 200
 
 
@@ -41,4 +42,4 @@ def test_a_short_run_still_gets_many_updates(total, on_host):
 )
 def test_sizes_that_do_not_fit(settings, message):
     with pytest.raises(UsageError, match=message):
-        resolve(Config(**settings), EnvShape({"agent": 1}, 200))
+        resolve(Config(**settings), EnvTraits(False, 0, 200), {"agent": 1})

@@ -75,7 +75,7 @@ FILES = {
 
 def identity(env):
     source = EnvSource.of(env)
-    return json.loads(json.dumps(source.identity(pj.Config(env=source.settings or {})), allow_nan=False))
+    return json.loads(json.dumps(source.identity(pj.Config(env=source.settings or {}), {}), allow_nan=False))
 
 
 def changes(old, new):

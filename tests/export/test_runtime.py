@@ -85,7 +85,7 @@ def test_the_action_is_in_its_space(observation_space, action_space, obs, expect
 
 
 def test_an_actor_takes_any_row_of_a_finished_env_but_no_frames_in_0_to_1():
-    first = np.ones(1, bool)
-    assert OnnxActor(echo(Discrete(3))).act({"obs": np.array([7])}, None, first, False)["action"] == 7
+    memory = np.zeros((1, 0), np.float32)
+    assert OnnxActor(echo(Discrete(3))).act({"obs": np.array([7])}, None, memory, False)["action"] == 7
     with pytest.raises(UsageError, match=r"obs\[0\] = 0.5"):
-        OnnxActor(echo(BYTES)).act({"obs": np.array([[0.5, 1]])}, None, first, False)
+        OnnxActor(echo(BYTES)).act({"obs": np.array([[0.5, 1]])}, None, memory, False)

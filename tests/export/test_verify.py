@@ -216,8 +216,8 @@ def test_a_checkpoint_with_grown_weights_is_published(halfway, tmp_path, monkeyp
 
 def test_a_checkpoint_is_not_exported_with_an_edited_encoder(run, tmp_path):
     stored, source = RunDirectory.open(run).checkpoint("latest"), tmp_path / "encoder.py"
-    settings = merged(stored.record["settings"], {"network": {"encoder": f"{source}:Encoder"}})
-    checkpoint = Checkpoint(stored.path, {**stored.record, "settings": settings})
+    settings = merged(stored.record.settings, {"network": {"encoder": f"{source}:Encoder"}})
+    checkpoint = Checkpoint(stored.path, stored.record.model_copy(update={"settings": settings}))
 
     def export(result, path):
         source.write_text(

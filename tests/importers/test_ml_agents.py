@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 import ppo_jax as pj
 from ppo_jax import import_config
-from ppo_jax.config.resolve import EnvShape, resolve
+from ppo_jax.config.defaults import EnvTraits
+from ppo_jax.config.resolve import resolve
 from ppo_jax.importers.ml_agents.convert import convert
 
 FILE = """
@@ -82,7 +83,9 @@ def test_the_sizes_always_fit_together(batch_size, buffer_size, length, num_envs
     config = pj.Config(
         **convert({"behaviors": {"A": trainer}, "env_settings": {"num_envs": num_envs}}).settings
     )
-    ppo = resolve(config, EnvShape({"A": length or 1}, None, True, num_envs=num_envs, agents_per_game=1)).ppo
+    ppo = resolve(
+        config, EnvTraits(True, 0, None, num_envs=num_envs, agents_per_game=1), {"A": length or 1}
+    ).ppo
     assert ppo.rollout_steps * num_envs % (ppo.minibatches * (length or 1)) == 0
 
 

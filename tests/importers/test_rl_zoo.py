@@ -9,7 +9,8 @@ import pytest
 import yaml
 
 from ppo_jax import load_config
-from ppo_jax.config.resolve import EnvShape, resolve
+from ppo_jax.config.defaults import EnvTraits
+from ppo_jax.config.resolve import resolve
 from ppo_jax.import_config import main
 
 TUNED = """\
@@ -163,7 +164,7 @@ def test_a_recurrent_entry_gives_sizes_that_fit_together(run):
     config = load_config("a.yaml")
     memory = config.network.memory
     assert (memory.cell, memory.size, memory.sequence_length) == ("lstm", 40, 32)
-    ppo = resolve(config, EnvShape({"agent": memory.sequence_length}, None)).ppo
+    ppo = resolve(config, EnvTraits(False, 0, None), {"agent": memory.sequence_length}).ppo
     assert (ppo.rollout_steps, ppo.minibatches) == (128, 4)
 
 
@@ -201,7 +202,7 @@ def test_what_atari_loses_is_noted_and_its_rewards_are_scaled(convert):
     ],
 )
 def test_a_retired_id_becomes_the_next_version(convert, monkeypatch, name, env_id):
-    monkeypatch.setattr("ppo_jax.import_config._action_scales", lambda env_id: [])
+    monkeypatch.setattr("ppo_jax.importers.rl_zoo.convert.action_scales", lambda env_id: [])
     settings, notes = convert("", name)
     assert settings["env"]["id"] == env_id and f"{name} is retired" in notes
 
@@ -229,7 +230,7 @@ def test_log_std_init_says_when_it_cannot_be_exact(convert, monkeypatch):
 
     monkeypatch.setattr(gymnasium, "make", uninstalled)
     assert "action space is not known" in convert("", "Humanoid-v5")[1]
-    monkeypatch.setattr("ppo_jax.import_config._action_scales", lambda env_id: [1.0, 4.0])
+    monkeypatch.setattr("ppo_jax.importers.rl_zoo.convert.action_scales", lambda env_id: [1.0, 4.0])
     settings, notes = convert("", "Humanoid-v5")
     assert settings["network"]["log_std_init"] == -0.693 and "on average" in notes
 

@@ -1,6 +1,7 @@
 """These tests show that an episode is the same whoever plays it: training's evaluation, or any command."""
 
 import contextlib
+import dataclasses
 import json
 
 import gymnasium as gym
@@ -16,15 +17,15 @@ import ppo_jax as pj
 from ppo_jax.__main__ import main
 from ppo_jax.config.schema import EnvConfig, EvalConfig
 from ppo_jax.envs import episode_rules
+from ppo_jax.envs.host.episodes import EpisodeStats
+from ppo_jax.envs.opener import ForPlaying, ForTraining, open_env
 from ppo_jax.inference.actors import FunctionActor, Players
 from ppo_jax.inference.env_config import env_settings
-from ppo_jax.inference.envs import GymnasiumEpisodeEnv, HostEpisodeEnv, JaxEpisodeEnv, open_episode_env
 from ppo_jax.inference.episodes import EpisodeRunner, run_episodes
 from ppo_jax.inference.players import model_players
 from ppo_jax.inference.scores import default_seed, score
 from ppo_jax.watch.models import ModelFile
 from ppo_jax.watch.panel import Panel
-from tests.envs.host.test_contract import LADDER, Ladder, Ladders, pool
 from tests.training import small
 from tests.training.features import reported
 
@@ -34,7 +35,7 @@ ACTIONS = Box(-9, 9, (1,))
 
 
 class Drift(pj.Env):
-    """A Drift ends at random, and pays by the action, so its return shows any change in seed or memory."""
+    """Ends at random, and pays by the action, so its return shows any change in seed or memory."""
 
     observation_space, action_space = OBSERVATIONS, ACTIONS
     max_episode_steps, dt = 9, 0.1
@@ -63,7 +64,7 @@ class HostDrift(gym.Env):
 
 
 class Crowd(pj.MultiAgentEnv):
-    """A Crowd has walkers that leave and come back at random, and a guide that stays."""
+    """Has walkers that leave and come back at random, and a guide that stays."""
 
     behaviors = {"walker": pj.Behavior(OBSERVATIONS, ACTIONS, 3), "guide": pj.Behavior(OBSERVATIONS, ACTIONS)}
     max_episode_steps = 9
@@ -78,7 +79,7 @@ class Crowd(pj.MultiAgentEnv):
 
 
 class Sides(pj.MultiAgentEnv):
-    """Sides pays its second agent 1, and its first the same at random, whatever they do."""
+    """Pays its second agent 1, and its first the same at random, whatever they do."""
 
     behaviors = {"player": pj.Behavior(OBSERVATIONS, Discrete(2), 2)}
     max_episode_steps = 3
@@ -109,8 +110,9 @@ def drift(tmp_path_factory):
 
 def play(run, behavior=None, max_envs=1):
     policy = pj.load_policy(run, behavior=behavior)
-    with contextlib.closing(open_episode_env(env_settings(run, policy, None), max_envs)) as env:
-        return run_episodes(env, model_players(env, run, policy, SEED), EPISODES, SEED)
+    with contextlib.closing(open_env(env_settings(run, policy, None), ForPlaying(SEED, max_envs))) as env:
+        played = run_episodes(env, model_players(env.info, run, policy, SEED), EPISODES, SEED)
+    return {name: EpisodeStats.of(episodes, env.info.metrics) for name, episodes in played.items()}
 
 
 def assert_scores_as_logged(results, run):
@@ -161,8 +163,8 @@ def test_every_command_plays_the_same_episodes(drift, tmp_path, capsys):
     assert_allclose([episode.sum() for episode in rewards], expected.returns, 1e-4)
 
     policy = pj.load_policy(drift)
-    env = open_episode_env(env_settings(drift, policy, None))
-    panel = Panel(env, ModelFile(drift, 0), model_players(env, drift, policy, SEED))
+    env = open_env(env_settings(drift, policy, None), ForPlaying(SEED))
+    panel = Panel(env, ModelFile(drift, 0), model_players(env.info, drift, policy, SEED), SEED)
     for _ in range(2):  # the second time shows that its memory was cleared
         panel.start(SEED, swap_sides=False)
         while not panel.ended:
@@ -170,35 +172,49 @@ def test_every_command_plays_the_same_episodes(drift, tmp_path, capsys):
         assert panel.last_episode[1] == pytest.approx(expected.returns[0], rel=1e-4)
 
 
+class Ladder(gym.Env):
+    """Starts on rung `seed % 3`, climbs by the action, pays its rung, and terminates on rung 4."""
+
+    observation_space, action_space = Box(0, 4, (1,)), Discrete(2)
+
+    def __init__(self, declared=None):
+        self.max_episode_steps = declared
+
+    def reset(self, *, seed=None, options=None):
+        self.rung = seed % 3
+        return np.float32([self.rung]), {}
+
+    def step(self, action):
+        self.rung += int(action)
+        return np.float32([self.rung]), float(self.rung), self.rung == 4, False, {}
+
+
 class Counter:
-    """A Counter stays on its rung for the two steps after its memory was cleared, and then climbs."""
+    """Stays on its rung for the two steps after its memory was cleared, and then climbs."""
 
-    steps = 0
+    memory_size = 1
 
-    def act(self, obs, mask, first, sample):
-        self.steps = np.where(first, 0, self.steps) + 1
-        return {"action": 1 * (self.steps > 2)}
+    def act(self, obs, mask, memory, sample):
+        return {"action": 1 * (memory[:, 0] >= 2), "next_memory": memory + 1}
 
 
-@pytest.mark.parametrize(
-    "make_env",
-    [
-        lambda: open_episode_env(EnvConfig(**LADDER)),
-        lambda: HostEpisodeEnv(pool(2)),
-        lambda: HostEpisodeEnv(Ladders(3)),
-    ],
-    ids=["one env", "pool", "numpy"],
-)
-def test_seeds_memory_and_the_step_limit_on_the_host(make_env, monkeypatch, capsys):
+def returns_and_lengths(env, players, episodes, seed):
+    played = run_episodes(env, players, episodes, seed)["agent"]
+    return [x.episode_return for x in played], [x.length for x in played]
+
+
+@pytest.mark.parametrize("copies", [None, 2, 3])
+def test_seeds_memory_and_the_step_limit_on_the_host(copies, monkeypatch, capsys):
     monkeypatch.setattr(episode_rules, "MAX_EPISODE_STEPS", 4)
-    env, players = make_env(), Players({"agent": Counter()})
+    config = small.config(env={"id": f"{__file__}:Ladder", "max_episode_steps": 5, "workers": 0})
+    env = open_env(config.env, ForTraining(config) if copies else ForPlaying())
+    env.launch(copies or 1)
+    players = Players({"agent": Counter()})
     # Seeds 1 to 5 start on the rungs 1, 2, 0, 1, 2. From 1 the rewards are 1, 1, 2, 3, 4.
-    stats = run_episodes(env, players, 5, seed=1)["agent"]
-    assert (stats.returns.tolist(), stats.lengths.tolist()) == ([11, 11, 6, 11, 11], [5, 4, 5, 5, 4])
+    assert returns_and_lengths(env, players, 5, seed=1) == ([11, 11, 6, 11, 11], [5, 4, 5, 5, 4])
     assert not capsys.readouterr().err
-    env.max_episode_steps = None  # so that the episodes are cut before the env truncates them
-    stats = run_episodes(env, players, 5, seed=1)["agent"]
-    assert (stats.returns.tolist(), stats.lengths.tolist()) == ([7, 11, 3, 7, 11], [4, 4, 4, 4, 4])
+    env.info = dataclasses.replace(env.info, max_episode_steps=None)  # so that the cut comes first
+    assert returns_and_lengths(env, players, 5, seed=1) == ([7, 11, 3, 7, 11], [4, 4, 4, 4, 4])
     assert score(env, players, 5, 1, sample=False)["episodes_cut"] == 3  # the other two end at that step
     (warning,) = capsys.readouterr().err.splitlines()
     assert "cut after 4 steps" in warning and "env.max_episode_steps" in warning
@@ -207,39 +223,47 @@ def test_seeds_memory_and_the_step_limit_on_the_host(make_env, monkeypatch, caps
 @pytest.mark.parametrize(("declared", "length"), [(6, 6), (2, 4), (None, 4), (np.inf, 4)])
 def test_a_limit_that_only_an_attribute_declares(monkeypatch, declared, length):
     monkeypatch.setattr(episode_rules, "MAX_EPISODE_STEPS", 4)
-    ladder = Ladder()
-    ladder.max_episode_steps = declared
-    env = GymnasiumEpisodeEnv(episode_rules.with_declared_limit(ladder))
-    players = Players({"agent": FunctionActor(env.splitter.specs["agent"], lambda obs, mask: 0)})
-    assert run_episodes(env, players, 1, seed=0)["agent"].lengths.tolist() == [length]
+    env = open_env(EnvConfig(id=f"{__file__}:Ladder", kwargs={"declared": declared}), ForPlaying())
+    players = Players({"agent": FunctionActor(env.info.specs["agent"], lambda obs, mask: 0)})
+    assert returns_and_lengths(env, players, 1, seed=0)[1] == [length]
 
 
 def test_the_default_seed_has_none_of_trainings_episodes():
-    host_env, jax_env = open_episode_env(EnvConfig(**LADDER)), object.__new__(JaxEpisodeEnv)
-    assert default_seed(host_env, 100, None) == 1_000_000
+    host_env, jax_env = (open_env(EnvConfig(id=f"{__file__}:{x}"), ForPlaying()) for x in ("Ladder", "Drift"))
+    on_host, in_jax = host_env.info.seeds_overlap, jax_env.info.seeds_overlap
+    assert default_seed(100, None, on_host) == 1_000_000
     for seed, expected in [
         (0, 1_000_000),
         (999_990, 1_000_000),
         (999_991, 1_000_001),
         (1_000_099, 1_000_109),
     ]:
-        assert default_seed(host_env, 100, EvalConfig(seed=seed, episodes=10)) == expected
-    assert [default_seed(jax_env, 100, EvalConfig(seed=seed)) for seed in (0, 1, 2)] == [1, 2, 1]
+        assert default_seed(100, EvalConfig(seed=seed, episodes=10), on_host) == expected
+    assert [default_seed(100, EvalConfig(seed=seed), in_jax) for seed in (0, 1, 2)] == [1, 2, 1]
 
 
 def test_a_video_of_sampled_actions_shows_the_first_scored_episode(drift, tmp_path, capsys, monkeypatch):
     first_episodes, step = [], EpisodeRunner.step
 
     def watched_step(runner, sample):
-        result = step(runner, sample)
-        if result.ended[0] and result.episodes[0] == 0:
-            first_episodes.append(result.totals["agent"].returns[0])
-        return result
+        ended = step(runner, sample)
+        first_episodes.extend(episode.episode_return for episode in ended if episode.number == 0)
+        return ended
 
     monkeypatch.setattr(EpisodeRunner, "step", watched_step)
     reported(capsys, "evaluate", drift, "--episodes", "3", "--sample", "--video", tmp_path / "a.gif")
     recorded, scored = first_episodes
     assert recorded == scored != 0
+
+
+class Broken(Drift):
+    def step(self, key, t, action, params):
+        return t + 1, pj.TimeStep(jnp.ones(2), jnp.where(t == 7, jnp.nan, 0.0))
+
+
+def test_a_jax_env_that_gives_nan_stops_the_play(drift, capsys):
+    assert main(["evaluate", str(drift), "--env", f"{__file__}:Broken"]) != 0
+    assert "gave a reward that is NaN" in capsys.readouterr().err
 
 
 class EndlessDrift(Drift):

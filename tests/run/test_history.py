@@ -7,7 +7,7 @@ from PIL import Image
 import ppo_jax as pj
 from ppo_jax import evaluate
 from ppo_jax.run import history
-from tests.training import small
+from tests.training import fake, small
 from tests.training.small import BATCH
 
 SETTINGS = {"export": {"history": 4}}
@@ -19,19 +19,19 @@ def models(run):
 
 
 def test_it_is_the_same_after_a_kill_a_move_to_another_machine_and_a_branch(tmp_path):
-    small.train(whole := tmp_path / "whole", SETTINGS)
+    fake.train(whole := tmp_path / "whole", SETTINGS)
     assert list(models(whole)) == STEPS and not set(STEPS[:2]) & set(small.steps(whole))
 
     mirrored = SETTINGS | {"checkpoint": {"mirror": (tmp_path / "mirror").as_uri()}}
-    small.train(first := tmp_path / "first", mirrored, stop_at_step=3 * BATCH)
+    fake.train(first := tmp_path / "first", mirrored, stop_at_step=3 * BATCH)
     weights, obs = pj.load_policy(first), np.float32([0.1, 0.2, 0, 0])
     np.testing.assert_equal(
         weights.outputs(obs)["value"], pj.load_policy(whole, 3 * BATCH).outputs(obs)["value"]
     )
-    small.train(moved := tmp_path / "moved", mirrored, stop_at_step=12 * BATCH)
-    small.train(branch := tmp_path / "branch", SETTINGS, resume_from=moved)
+    fake.train(moved := tmp_path / "moved", mirrored, stop_at_step=12 * BATCH)
+    fake.train(branch := tmp_path / "branch", SETTINGS, resume_from=moved)
     (moved / f"exports/agent/history/step-{13 * BATCH}.onnx").write_text("from beyond the last checkpoint")
-    small.train(moved, mirrored)
+    fake.train(moved, mirrored)
     assert models(moved) == models(branch) == models(whole)
 
 

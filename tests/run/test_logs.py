@@ -47,11 +47,11 @@ READERS = {
 
 
 @pytest.mark.parametrize("reader", READERS)
-def test_no_reader_holds_a_long_log(run, reader):
-    write(run / "metrics.jsonl", 200_000)  # which take 60 MB as dicts
+def test_no_reader_holds_a_long_log(fake_run, reader):
+    write(fake_run / "metrics.jsonl", 200_000)  # which take 60 MB as dicts
     tracemalloc.start()
     try:
-        assert READERS[reader](run) == pytest.approx(100_000, rel=0.01)
+        assert READERS[reader](fake_run) == pytest.approx(100_000, rel=0.01)
         assert tracemalloc.get_traced_memory()[1] < 6e6
     finally:
         tracemalloc.stop()

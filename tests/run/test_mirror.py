@@ -17,9 +17,9 @@ from ppo_jax.__main__ import main
 from ppo_jax.run import directory
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.mirror import download, upload
-from ppo_jax.run.mirror.store import Store, listed_names, newest_step
+from ppo_jax.run.mirror.store import Store
 from ppo_jax.run.mirror.upload import MirrorThread
-from tests.training import small
+from tests.training import fake, small
 from tests.training.small import BATCH
 
 pytestmark = pytest.mark.skipif(not s3_server.is_available(), reason="needs rclone 1.65 or later")
@@ -49,8 +49,8 @@ def outage(server):
         server.start()
 
 
-def train(run, url, settings=None, **options):
-    return small.train(run, {"checkpoint": {"mirror": url}, **(settings or {})}, **options)
+def train(run, url, settings=None, trainer=fake, **options):
+    return trainer.train(run, {"checkpoint": {"mirror": url}, **(settings or {})}, **options)
 
 
 def mirror_as_it_is(run, url):
@@ -73,8 +73,8 @@ def test_an_empty_machine_continues_exactly_and_the_mirror_keeps_what_the_run_ke
     run, unbroken, url, tmp_path
 ):
     mirror_as_it_is(run, url)
-    train(second := tmp_path / "second", url, stop_at_step=18 * BATCH)
-    assert train(run, url).status == "finished"  # the first machine is back, and behind
+    train(second := tmp_path / "second", url, trainer=small, stop_at_step=18 * BATCH)
+    assert train(run, url, trainer=small).status == "finished"  # the first machine is back, and behind
     assert [restart["step"] for restart in small.record(run)["restarts"]] == [13 * BATCH, 18 * BATCH]
     small.assert_same(run, unbroken)
     third = tmp_path / "third"
@@ -83,8 +83,8 @@ def test_an_empty_machine_continues_exactly_and_the_mirror_keeps_what_the_run_ke
     small.assert_tidy(third)
 
     manifest, stored = Store(url).manifest(), objects(url)
-    assert [entry["step"] for entry in manifest["checkpoints"]] == small.steps(run)
-    assert set(stored) == listed_names(manifest) | {"mirror.json", "owner.json"}
+    assert [entry.step for entry in manifest.checkpoints] == small.steps(run)
+    assert set(stored) == manifest.listed_names() | {"mirror.json", "owner.json"}
     assert stored["policy.onnx"] == (unbroken / "policy.onnx").read_bytes()
     written = [*stored.values(), *small.contents(second).values()]
     assert not any(
@@ -92,10 +92,10 @@ def test_an_empty_machine_continues_exactly_and_the_mirror_keeps_what_the_run_ke
     )
 
 
-def test_commands_take_the_url(run, url, tmp_path, capsys):
-    mirror_as_it_is(run, url)
+def test_commands_take_the_url(fake_run, url, tmp_path, capsys):
+    mirror_as_it_is(fake_run, url)
     before, reports = objects(url), []
-    for source in (str(run), url):
+    for source in (str(fake_run), url):
         for command in (["status"], ["evaluate", "--episodes", "3"]):
             capsys.readouterr()
             assert main([*command, source, "--json"]) == 0
@@ -108,17 +108,19 @@ def test_commands_take_the_url(run, url, tmp_path, capsys):
     )
     assert reports[1] == reports[3]
     assert main(["export", url, "-o", str(tmp_path / "a.onnx")]) == 0
-    assert (tmp_path / "a.onnx").read_bytes() == (run / "policy.onnx").read_bytes()
+    assert (tmp_path / "a.onnx").read_bytes() == (fake_run / "policy.onnx").read_bytes()
     assert pj.load_policy(url).step == 13 * BATCH and objects(url) == before
     assert main(["status", f"{url}-other"]) == 2 and "holds no run" in capsys.readouterr().err
 
 
-def test_an_upload_cut_at_any_write_leaves_a_whole_checkpoint(run, unbroken, url, tmp_path, monkeypatch):
+def test_an_upload_cut_at_any_write_leaves_a_whole_checkpoint(
+    fake_run, fake_unbroken, url, tmp_path, monkeypatch
+):
     """The mirror goes from step 13 to 24, and after each of its changes a new machine downloads it."""
-    monkeypatch.setattr(upload, "LOG_PART_BYTES", 4096)
-    assert follow(run, url).close(time.monotonic() + 60) is None
-    later = shutil.copytree(unbroken, tmp_path / "later")
-    RunDirectory.open(later).save(run_id=small.record(run)["run_id"])
+    monkeypatch.setattr(upload, "LOG_PART_BYTES", 2048)
+    assert follow(fake_run, url).close(time.monotonic() + 60) is None
+    later = shutil.copytree(fake_unbroken, tmp_path / "later")
+    RunDirectory.open(later).save(run_id=small.record(fake_run)["run_id"])
     seen = []
 
     def checking(method):
@@ -127,7 +129,7 @@ def test_an_upload_cut_at_any_write_leaves_a_whole_checkpoint(run, unbroken, url
                 method(store, dict([part]) if isinstance(argument, dict) else [part])
                 manifest = store.manifest()
                 if manifest not in seen or not store.names() >= {
-                    x for x in listed_names(manifest) if "onnx" not in x
+                    x for x in manifest.listed_names() if "onnx" not in x
                 }:
                     seen.append(manifest)
                     (copy := tmp_path / f"copy-{len(seen)}").mkdir()
@@ -138,15 +140,17 @@ def test_an_upload_cut_at_any_write_leaves_a_whole_checkpoint(run, unbroken, url
     monkeypatch.setattr(Store, "write", checking(Store.write))
     monkeypatch.setattr(Store, "delete", checking(Store.delete))
     assert follow(later, url).close(time.monotonic() + 60) is None
-    assert [newest_step(manifest) for manifest in seen][:2] == [13 * BATCH, 24 * BATCH]
-    assert all(newest_step(manifest) == 24 * BATCH for manifest in seen[1:])
-    assert small.steps(tmp_path / "copy-1") == small.steps(run)
-    assert len(seen[1]["logs"]["metrics.jsonl"]) > 2
+    assert [manifest.newest_step for manifest in seen][:2] == [13 * BATCH, 24 * BATCH]
+    assert all(manifest.newest_step == 24 * BATCH for manifest in seen[1:])
+    assert small.steps(tmp_path / "copy-1") == small.steps(fake_run)
+    assert len(seen[1].logs["metrics.jsonl"]) > 2
     assert (tmp_path / "copy-2/metrics.jsonl").read_bytes() == (later / "metrics.jsonl").read_bytes()
 
 
-def test_training_goes_on_through_an_outage_and_the_mirror_catches_up(run, unbroken, url, server, capsys):
-    mirror_as_it_is(run, url)
+def test_training_goes_on_through_an_outage_and_the_mirror_catches_up(
+    fake_run, fake_unbroken, url, server, capsys
+):
+    mirror_as_it_is(fake_run, url)
     capsys.readouterr()  # rclone at times fails one of two uploads that make the same folder
 
     class Outage(pj.Callback):
@@ -157,11 +161,11 @@ def test_training_goes_on_through_an_outage_and_the_mirror_catches_up(run, unbro
             if row["iteration"] == 24:
                 threading.Timer(2, server.start).start()
 
-    assert train(run, url, callbacks=[Outage()]).status == "finished"
+    assert train(fake_run, url, callbacks=[Outage()]).status == "finished"
     said = capsys.readouterr()
     # One upload may get through while the server shuts down, and that makes two outages.
     assert 1 <= said.err.count("cannot be written") == said.out.count("has caught up") <= 2
-    assert newest_step(Store(url).manifest()) == 24 * BATCH
+    assert Store(url).manifest().newest_step == 24 * BATCH
 
 
 def test_an_upload_that_gets_no_answer_fails_and_does_not_wait_for_ever(url, monkeypatch):
@@ -173,40 +177,40 @@ def test_an_upload_that_gets_no_answer_fails_and_does_not_wait_for_ever(url, mon
 
 
 def test_a_mirror_that_stays_behind_fails_the_run_and_a_rerun_completes_it(
-    run, url, server, monkeypatch, capsys, tmp_path
+    fake_run, url, server, monkeypatch, capsys, tmp_path
 ):
     monkeypatch.setattr(upload, "PATIENCE_SECONDS", 1.0)
     with outage(server):
         with pytest.raises(pj.TrainingError, match="is not complete"):
-            mirror_as_it_is(run, url)
+            mirror_as_it_is(fake_run, url)
         with pytest.raises(pj.TrainingError, match="cannot be used"):  # and does not start from step 0
             train(tmp_path / "empty", url)
-    assert main(["status", str(run)]) == 0 and "NOT complete" in capsys.readouterr().out
+    assert main(["status", str(fake_run)]) == 0 and "NOT complete" in capsys.readouterr().out
     assert not (tmp_path / "empty").exists()
     monkeypatch.setattr(upload, "PATIENCE_SECONDS", 30.0)
-    mirror_as_it_is(run, url)
-    assert small.record(run)["mirror_complete"] and newest_step(Store(url).manifest()) == 13 * BATCH
+    mirror_as_it_is(fake_run, url)
+    assert small.record(fake_run)["mirror_complete"] and Store(url).manifest().newest_step == 13 * BATCH
 
 
-def test_another_runs_mirror_is_left_alone(run, unbroken, url, tmp_path):
-    mirror_as_it_is(run, url)
+def test_another_runs_mirror_is_left_alone(fake_run, fake_unbroken, url, tmp_path):
+    mirror_as_it_is(fake_run, url)
     before = objects(url)
     with pytest.raises(pj.UsageError, match="holds another run"):
-        train(shutil.copytree(unbroken, tmp_path / "other"), url)
+        train(shutil.copytree(fake_unbroken, tmp_path / "other"), url)
     with pytest.raises(pj.UsageError, match=r"(?s)in the mirror.*seed: 0 -> 1.*another checkpoint.mirror"):
         train(tmp_path / "new", url, {"seed": 1})
     with pytest.raises(pj.UsageError, match="holds another run"):
-        train(tmp_path / "new", url, resume_from=run)
+        train(tmp_path / "new", url, resume_from=fake_run)
     with pytest.raises(pj.UsageError, match="is not empty"):
         train(tmp_path / "new", f"{url}/checkpoints")
     assert objects(url) == before and not (tmp_path / "new").exists()
 
 
-def test_of_two_trainers_the_earlier_one_stops(run, url, tmp_path):
-    earlier = follow(run, url)
+def test_of_two_trainers_the_earlier_one_stops(fake_run, url, tmp_path):
+    earlier = follow(fake_run, url)
     while not Store(url).manifest():
         time.sleep(0.02)
-    assert follow(shutil.copytree(run, tmp_path / "copy"), url).close(time.monotonic() + 60) is None
+    assert follow(shutil.copytree(fake_run, tmp_path / "copy"), url).close(time.monotonic() + 60) is None
     before = objects(url)
     assert earlier.close(time.monotonic() + 60)
     with pytest.raises(pj.TrainingError, match="Another trainer has taken over"):
@@ -214,31 +218,31 @@ def test_of_two_trainers_the_earlier_one_stops(run, url, tmp_path):
     assert objects(url) == before
 
 
-def test_a_damaged_checkpoint_in_the_mirror_is_passed_over(run, url, tmp_path, capsys):
-    mirror_as_it_is(run, url)
+def test_a_damaged_checkpoint_in_the_mirror_is_passed_over(fake_run, url, tmp_path, capsys):
+    mirror_as_it_is(fake_run, url)
     store = Store(url)
-    entries = store.manifest()["checkpoints"]
-    store.write({f"{entries[-1]['folder']}/checkpoint.json": b"{}"})
-    assert pj.load_policy(url).step == entries[-2]["step"] and "is damaged" in capsys.readouterr().err
-    store.delete(f"{entry['folder']}/SHA256SUMS" for entry in entries)
+    entries = store.manifest().checkpoints
+    store.write({f"{entries[-1].folder}/checkpoint.json": b"{}"})
+    assert pj.load_policy(url).step == entries[-2].step and "is damaged" in capsys.readouterr().err
+    store.delete(f"{entry.folder}/SHA256SUMS" for entry in entries)
     for _ in range(2):
         with pytest.raises(pj.UsageError, match=r"No checkpoint in the mirror .* is intact"):
             train(tmp_path / "new", url)
 
 
-def test_a_manifest_cannot_name_a_file_outside_the_run(run, url):
-    mirror_as_it_is(run, url)
+def test_a_manifest_cannot_name_a_file_outside_the_run(fake_run, url):
+    mirror_as_it_is(fake_run, url)
     manifest = Store(url).manifest()
-    manifest["checkpoints"][0]["files"].append("../../../escaped")
+    manifest.checkpoints[0].files.append("../../../escaped")
     Store(url).commit(manifest)
     with pytest.raises(pj.UsageError, match="is damaged, or is another program's"):
         pj.load_policy(url)
 
 
-def test_a_folder_can_be_a_mirror_and_a_branch_does_not_inherit_it(run, tmp_path):
-    train(run, folder := str(tmp_path / "shared/a"), stop_at_step=14 * BATCH)
+def test_a_folder_can_be_a_mirror_and_a_branch_does_not_inherit_it(fake_run, tmp_path):
+    train(fake_run, folder := str(tmp_path / "shared/a"), stop_at_step=14 * BATCH)
     assert pj.load_policy(f"file://{folder}").step == pj.load_policy(folder).step == 14 * BATCH
-    small.train(tmp_path / "branch", resume_from=run, stop_at_step=1)
+    fake.train(tmp_path / "branch", resume_from=fake_run, stop_at_step=1)
     assert small.record(tmp_path / "branch")["settings"]["checkpoint"]["mirror"] is None
 
 

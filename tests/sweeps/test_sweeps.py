@@ -121,7 +121,6 @@ def test_bad_input_is_refused_before_any_run_starts(tmp_path, monkeypatch, capsy
     assert message in capsys.readouterr().err and not list(tmp_path.iterdir())
 
 
-@pytest.mark.slow
 def test_optuna_drives_batches(tmp_path):
     tiny = ["total_steps=1024", "env.num_envs=8", "network.hidden=[4]", "eval.episodes=2"]
     words = ["examples/optuna_search.py", *tiny, "--batches=2", "--batch-size=2", f"--folder={tmp_path}"]

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 import ppo_jax as pj
 from ppo_jax.__main__ import main
 from ppo_jax.loggers.curves import read_curves
+from ppo_jax.run.timeline import final_step
 from tests.known_envs import Shifts
 from tests.training import small
 from tests.training.features import reported, trained_twice
@@ -55,6 +56,22 @@ def test_a_behavior_rests_after_its_own_budget(shifts):
     rates = [row["boss/learning_rate"] for row in small.rows(shifts)]
     assert_allclose(rates, 0.01 * np.maximum(1 - np.arange(80) / 20, 0), atol=1e-8)
     assert weights(shifts, "boss")["params.actor.dense_0.kernel"].shape == (1, 3)
+
+
+def test_a_run_ends_with_the_longest_budget_of_its_behaviors_and_keeps_their_schedules(shifts, tmp_path):
+    behaviors = SETTINGS["behaviors"] | {"worker": {"total_steps": 10 * BATCH}}
+    result = small.train(tmp_path, SETTINGS | {"behaviors": behaviors})
+    assert (result.status, result.step) == ("finished", 20 * BATCH)
+    rates = [[row["boss/learning_rate"] for row in small.rows(run)] for run in (tmp_path, shifts)]
+    assert rates[0] == rates[1][:20]
+
+
+def test_a_behavior_that_the_env_has_not_shown_keeps_no_run_going():
+    config = pj.Config(
+        total_steps=900, behaviors={"here": {"total_steps": 50}, "there": {"total_steps": 700}}
+    )
+    shown = (["here"], ["here", "there"], ["here", "unnamed"])
+    assert [final_step(config, behaviors) for behaviors in shown] == [50, 700, 900]
 
 
 def test_a_frozen_behavior_keeps_the_weights_of_another_run(shifts, tmp_path):

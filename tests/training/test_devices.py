@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import ppo_jax as pj
 from bench.traffic import collectives
-from ppo_jax.config.resolve import EnvShape, resolve
+from ppo_jax.config.defaults import EnvTraits
+from ppo_jax.config.resolve import resolve
 from tests.training import small
 from tests.training.small import BATCH
 
@@ -31,7 +32,6 @@ def test_one_two_and_four_devices_give_the_same_raw_gradients_and_statistics(tmp
             np.testing.assert_allclose(other[name], one[name], 1e-4, 2e-6, err_msg=name)
 
 
-@pytest.mark.slow
 def test_a_run_of_four_devices_resumes_exactly_and_goes_on_with_two_and_then_one(tmp_path):
     small.train(alone := tmp_path / "alone")
     run, branch = tmp_path / "run", tmp_path / "branch"
@@ -54,13 +54,16 @@ def test_an_env_count_that_does_not_divide_names_the_nearest():
     with pytest.raises(
         pj.UsageError, match=r"num_envs=10 does not divide among 4 devices. Try 8 or 12, or devices=2"
     ):
-        resolve(small.config(env={"num_envs": 10}), EnvShape({"agent": 1}, 200, num_devices=4))
+        resolve(small.config(env={"num_envs": 10}), EnvTraits(False, 0, 200), {"agent": 1}, 4)
 
 
 @given(st.integers(1, 64), st.integers(10**3, 10**9), st.sampled_from([1, 16]), st.integers(1, 5))
 def test_automatic_sizes_fit_any_number_of_devices(collectives, steps, length, agents):
     config = resolve(
-        pj.Config(total_steps=steps), EnvShape({"a": length}, 200, False, {"a": agents}, collectives)
+        pj.Config(total_steps=steps),
+        EnvTraits(False, 0, 200, agents={"a": agents}),
+        {"a": length},
+        collectives,
     )
     rows, ppo = config.env.num_envs * agents, config.ppo
     assert config.env.num_envs % collectives == 0 and rows // collectives % ppo.shuffle_block == 0

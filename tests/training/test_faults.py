@@ -14,7 +14,7 @@ from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.export.lowering.template import Template
 from ppo_jax.run import checkpoints, directory
 from ppo_jax.utils import files
-from tests.training import small
+from tests.training import fake, small
 from tests.training.small import BATCH
 
 
@@ -28,23 +28,23 @@ def flip(data):
 
 
 @pytest.mark.parametrize("damage", [flip, lambda data: data[:-9]], ids=["flipped", "truncated"])
-def test_a_damaged_checkpoint_is_set_aside(run, unbroken, damage, capsys):
-    path = largest_file(run, 13 * BATCH)
+def test_a_damaged_checkpoint_is_set_aside(fake_run, fake_unbroken, damage, capsys):
+    path = largest_file(fake_run, 13 * BATCH)
     path.write_bytes(damage(path.read_bytes()))
-    small.train(run)
+    fake.train(fake_run)
     said = capsys.readouterr()
     assert "does not match its checksum" in said.err and "from step 3,072" in said.out
-    assert (run / "damaged" / str(13 * BATCH) / "checkpoint.json").exists()
-    small.assert_same(run, unbroken)
+    assert (fake_run / "damaged" / str(13 * BATCH) / "checkpoint.json").exists()
+    small.assert_same(fake_run, fake_unbroken)
 
 
-def test_a_run_with_no_sound_checkpoint_is_not_started_over(run):
-    for step in small.steps(run):
-        largest_file(run, step).unlink()
-    before = small.contents(run)
+def test_a_run_with_no_sound_checkpoint_is_not_started_over(fake_run):
+    for step in small.steps(fake_run):
+        largest_file(fake_run, step).unlink()
+    before = small.contents(fake_run)
     with pytest.raises(pj.UsageError, match="no checkpoint to continue from"):
-        small.train(run)
-    assert small.contents(run) == before
+        fake.train(fake_run)
+    assert small.contents(fake_run) == before
 
 
 # Each kills the process in the middle of one job, after the job has begun to change the disk.
@@ -75,9 +75,9 @@ def test_a_disk_that_takes_no_more(run, unbroken):
     saved = small.steps(run)
     fill = """
 import resource
-from ppo_jax.training.loop import RunController as c
-start = c.on_start
-c.on_start = lambda *args: (resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000)), start(*args))"""
+from ppo_jax.training.loop import DispatchQueue as q
+start = q.make_up_evaluation
+q.make_up_evaluation = lambda *x: (resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000)), start(*x))"""
     process = small.patched(run, fill)
     said = process.communicate()[0]
     assert process.returncode == 1 and "Traceback" not in said
@@ -95,22 +95,22 @@ c.on_start = lambda *args: (resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 600
         (files, "write_text", errno.EROFS, "Writing the run failed.*Read-only file system"),
     ],
 )
-def test_a_failure_to_write_reaches_the_user(run, unbroken, monkeypatch, owner, job, code, message):
+def test_a_failure_to_write_reaches_the_user(fake_run, fake_unbroken, monkeypatch, owner, job, code, message):
     def fail(*_):
         raise OSError(code, os.strerror(code))
 
     with monkeypatch.context() as patch, pytest.raises(pj.TrainingError, match=message):
         patch.setattr(owner, job, fail)
-        small.train(run)
-    assert small.steps(run)[-1] >= 13 * BATCH
-    small.train(run)
-    small.assert_same(run, unbroken)
-    small.assert_tidy(run)
+        fake.train(fake_run)
+    assert small.steps(fake_run)[-1] >= 13 * BATCH
+    fake.train(fake_run)
+    small.assert_same(fake_run, fake_unbroken)
+    small.assert_tidy(fake_run)
 
 
-def test_a_second_trainer_is_refused(run):
-    with directory.locked(run), pytest.raises(pj.UsageError, match="Another trainer is running"):
-        small.train(run)
+def test_a_second_trainer_is_refused(fake_run):
+    with directory.locked(fake_run), pytest.raises(pj.UsageError, match="Another trainer is running"):
+        fake.train(fake_run)
 
 
 def test_a_directory_with_other_files_is_left_alone(tmp_path):
@@ -166,7 +166,7 @@ def test_parameters_that_diverge_are_named(run):
 
 
 @pytest.mark.parametrize(("owner", "job"), [(checkpoints, "write"), (OnnxExporter, "publish")])
-def test_a_blocked_thread_does_not_hold_up_training(tmp_path, unbroken, monkeypatch, owner, job):
+def test_a_blocked_thread_does_not_hold_up_training(tmp_path, fake_unbroken, monkeypatch, owner, job):
     trained, real, waits = threading.Event(), getattr(owner, job), []
 
     def blocked(*args):
@@ -179,10 +179,10 @@ def test_a_blocked_thread_does_not_hold_up_training(tmp_path, unbroken, monkeypa
                 trained.set()
 
     monkeypatch.setattr(owner, job, blocked)
-    small.train(tmp_path, {"checkpoint": {"every_steps": BATCH}}, callbacks=[Release()])
+    fake.train(tmp_path, {"checkpoint": {"every_steps": BATCH}}, callbacks=[Release()])
     assert waits and all(waits)
     assert owner is not checkpoints or small.record(tmp_path)["last_start"]["checkpoints_put_off"] > 0
-    small.assert_same(tmp_path, unbroken)
+    small.assert_same(tmp_path, fake_unbroken)
     small.assert_tidy(tmp_path)
 
 

@@ -14,8 +14,8 @@ from ppo_jax.training import signals
 from ppo_jax.training.programs.jax_env import JaxEnvProgram
 from ppo_jax.utils import files, interrupts
 from tests import gymnasium_envs
-from tests.envs.host.test_contract import pool
-from tests.training import small
+from tests.envs import opening
+from tests.training import fake, small
 from tests.training.small import BATCH
 
 HOST = {
@@ -72,9 +72,8 @@ def test_a_compiled_evaluation_is_cut_short_and_made_up_once(run, unbroken, monk
         patch.setattr(JaxEnvProgram, "evaluate", lambda program: (trainer.stop(), real(program))[1])
         assert trainer.run().step == 16 * BATCH
     assert small.rows(run, "eval.jsonl")[-1]["step"] == 12 * BATCH
-    with (run / "eval.jsonl").open(
-        "a"
-    ) as log:  # as if a kill came between the row and the checkpoint's score
+    # As if a kill came between the row and the checkpoint's score.
+    with (run / "eval.jsonl").open("a") as log:
         log.write(f'{{"step": {16 * BATCH}}}\n')
     small.train(run)
     assert "Making up the evaluation of step 4,096" in capsys.readouterr().out
@@ -82,19 +81,19 @@ def test_a_compiled_evaluation_is_cut_short_and_made_up_once(run, unbroken, monk
 
 
 @pytest.mark.parametrize("writes", [1, 2, 3])
-def test_a_checkpoint_is_intact_at_every_moment_of_getting_its_score(run, monkeypatch, writes):
-    checkpoint, real, left = RunDirectory.open(run).checkpoint(), files.write_text, iter(range(writes))
+def test_a_checkpoint_is_intact_at_every_moment_of_getting_its_score(fake_run, monkeypatch, writes):
+    checkpoint, real, left = RunDirectory.open(fake_run).checkpoint(), files.write_text, iter(range(writes))
     monkeypatch.setattr(files, "write_text", lambda *args: next(left, None) is None or real(*args))
-    checkpoint.with_record({**checkpoint.record, "score": 7.0})
+    checkpoint.with_record(checkpoint.record.model_copy(update={"score": 7.0}))
     assert index.Checkpoint.open(checkpoint.path).score == (7.0 if writes > 1 else None)
 
 
 def test_a_replay_is_cut_short():
-    env = pool(2)
-    env.reset(0)
-    env.step()
-    with pytest.raises(interrupts.Interrupted), interrupts.interruptible(lambda: True):
-        pool(2).load_state_dict(env.state_dict(), 0)
+    with opening.for_training(id="gymnasium:CartPole-v1", workers=0) as env:
+        env.reset(0)
+        env.step()
+        with pytest.raises(interrupts.Interrupted), interrupts.interruptible(lambda: True):
+            env.load_state_dict(env.state_dict(), 0)
 
 
 def test_hangup_stops_training_unless_it_is_ignored_and_a_second_one_is_no_reason_for_haste():
@@ -133,31 +132,31 @@ def at_iteration(iteration, action):
     return [At()]
 
 
-def test_a_run_that_is_moved_stops_and_stays_one_run(run, unbroken, tmp_path):
+def test_a_run_that_is_moved_stops_and_stays_one_run(fake_run, fake_unbroken, tmp_path):
     with pytest.raises(pj.TrainingError, match="was moved or deleted"):
-        small.train(run, callbacks=at_iteration(14, lambda: run.rename(tmp_path / "there")))
+        fake.train(fake_run, callbacks=at_iteration(14, lambda: fake_run.rename(tmp_path / "there")))
     assert [path.name for path in tmp_path.iterdir()] == ["there"]
-    small.train(tmp_path / "there")
-    small.assert_same(tmp_path / "there", unbroken)
+    fake.train(tmp_path / "there")
+    small.assert_same(tmp_path / "there", fake_unbroken)
 
 
-def test_a_deleted_log_is_put_back(run, unbroken, capsys):
-    small.train(run, callbacks=at_iteration(15, (run / "metrics.jsonl").unlink))
+def test_a_deleted_log_is_put_back(fake_run, fake_unbroken, capsys):
+    fake.train(fake_run, callbacks=at_iteration(15, (fake_run / "metrics.jsonl").unlink))
     assert "has been restored" in capsys.readouterr().err
-    small.assert_same(run, unbroken)
+    small.assert_same(fake_run, fake_unbroken)
 
 
 def test_without_locks_a_dead_trainer_blocks_nothing_and_a_live_one_notices_the_next(
-    run, monkeypatch, capsys
+    fake_run, monkeypatch, capsys
 ):
     def no_flock(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr("fcntl.flock", no_flock)
-    first = RunDirectory.open(run)
-    with directory.locked(run):
+    first = RunDirectory.open(fake_run)
+    with directory.locked(fake_run):
         first.check_owner()
-        assert small.train(run, stop_at_step=1).status == "stopped"
+        assert fake.train(fake_run, stop_at_step=1).status == "stopped"
     assert "has no locks" in capsys.readouterr().err
     with pytest.raises(pj.TrainingError, match="Another trainer"):
         first.check_owner()

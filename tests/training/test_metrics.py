@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import jax.numpy as jnp
@@ -16,26 +17,27 @@ from ppo_jax.algo.evaluate import AgentMetrics, EpisodeStats
 from ppo_jax.algo.trajectory import Trajectory
 from ppo_jax.config.schema import EnvConfig, EvalConfig
 from ppo_jax.config.values import merged
-from ppo_jax.envs.behaviors import BehaviorSplitter, Observation, Transition
+from ppo_jax.envs.behaviors import Observation, Transition
 from ppo_jax.envs.host.metrics import EpisodeMetrics
+from ppo_jax.envs.info import EnvInfo
+from ppo_jax.envs.multi_agent import BehaviorGroup
+from ppo_jax.envs.opener import ForPlaying, ForTraining, open_env
 from ppo_jax.envs.source import EnvSource
 from ppo_jax.inference.actors import Players
-from ppo_jax.inference.envs import JaxEpisodeEnv
 from ppo_jax.inference.episodes import run_episodes
 from ppo_jax.loggers.curves import read_curves
 from ppo_jax.run import index
 from ppo_jax.run.directory import RunDirectory
-from ppo_jax.run.index import Checkpoint, Objective
-from ppo_jax.run.timeline import EarlyStopping
+from ppo_jax.run.index import Checkpoint
+from ppo_jax.run.scoring import EarlyStopping, Objective
 from ppo_jax.spaces import BehaviorSpec
 from ppo_jax.sweeps import ranking
 from ppo_jax.training import rows
-from ppo_jax.training.build import checked_config
-from ppo_jax.training.envs import open_env
-from ppo_jax.training.outputs import CallbackList
-from ppo_jax.training.programs.host_metrics import HostEnvMetrics
+from ppo_jax.training.callback_list import CallbackList
+from ppo_jax.training.env_settings import checked_config
+from ppo_jax.training.limits import Stop
+from ppo_jax.training.programs.host.metrics import HostEnvMetrics
 from ppo_jax.utils.collectives import SINGLE_DEVICE
-from tests.envs.host.test_metrics import Idle
 from tests.training import in_memory, small
 
 
@@ -133,15 +135,19 @@ def test_hosts_pool_their_episodes_and_an_absent_name_ends_no_lesson(capsys):
     env = {"num_envs": 2, "metrics": {"time": "last"}}
     config = pj.Config(env=env, ppo={"rollout_steps": 2}, curriculum=[*lessons, {}])
     other_host = {"agent": {"episodes": 2, "metrics": {"cost": [9.0, 2], "is_success": [1.0, 2]}}}
-    splitter = BehaviorSplitter(BehaviorSpec(Cue.observation_space, Cue.action_space), on_host=True)
-    tracked = HostEnvMetrics(config, splitter, 1, lambda message: [message, other_host])
-    episodes = [(1, EpisodeMetrics(0, "agent", 0, {"cost": 3.0, "time": 7.0}))]
-    means = tracked.end_iteration(tracked.add_rollout(episodes, np.ones((2, 1), bool)), is_logged=True)
+    group = BehaviorGroup(BehaviorSpec(Cue.observation_space, Cue.action_space), 1)
+    info = EnvInfo("cue", {"agent": group}, metrics={"time": "last"})
+    tracked = HostEnvMetrics(config, info, 1, lambda message: [message, other_host])
+    ended = [EpisodeMetrics(0, "agent", 0, {"cost": 3.0, "time": 7.0})]
+    tracked.add_step(1, SimpleNamespace(episode_metrics=ended, statistics=()))
+    tracked.end_rollout({"agent": 2})
+    tracked.gather()
+    means = tracked.end_iteration(is_logged=True)
     assert means == {"agent/env/cost": [3.0], "agent/env/is_success": [0.25], "agent/env/time": [7.0]}
     expected = {"cost": [[0], [3]], "costs": [[np.nan], [np.nan]], "time": [[np.nan], [7]]}
     np.testing.assert_equal(tracked.measures["agent"], expected)
     assert "the metric costs so far. Did you mean cost?" in capsys.readouterr().err
-    played = tracked.with_zeros({"agent": EpisodeStats(np.ones(2), np.ones(2), {})})
+    played = tracked.completed({"agent": EpisodeStats(np.ones(2), np.ones(2), {})})
     np.testing.assert_equal(played["agent"].metrics, {"cost": [0, 0], "is_success": [0, 0]})
 
 
@@ -168,8 +174,8 @@ def test_a_jax_env_has_the_same_reductions_in_training_and_both_evaluators():
     setup = in_memory.build(config, Wave())
     program = in_memory.started(setup)
     logged = rows.HostMetrics(setup.ppo.metric_columns(), program.advance(2)[0], 2).row(1)  # spans both
-    players = Players({"agent": Idle()}, focus="agent")
-    played = run_episodes(JaxEpisodeEnv(Wave(), EnvConfig(metrics=WAVE), 2), players, 3, 0)
+    env = open_env(EnvConfig(id=f"{__file__}:Wave", metrics=WAVE), ForPlaying(num_envs=2))
+    played = {"agent": EpisodeStats.of(run_episodes(env, Players({}), 3, 0)["agent"], env.info.metrics)}
     expected = {"env/total": -15, "env/average": -5, "env/peak": -2, "env/is_success": -15}
     for row in (logged, rows.evaluation_row(program.evaluate()[0]), rows.evaluation_row(played)):
         assert {key: row[key] for key in expected} == expected
@@ -192,8 +198,8 @@ def test_an_absent_agent_adds_nothing_to_a_reduction():
     agents = AgentMetrics.empty(reductions, np.zeros(3))
     for step in range(3):
         transition = Transition(*[None] * 3, dict.fromkeys(reductions, values[step]), {}, None, acted[step])
-        agents = agents.after(transition, np.ones(1, bool), reductions, np)
-    assert agents.by_env(1, None, reductions, np) == expected
+        agents = agents.after(transition, np.ones(1, bool), reductions)
+    assert {name: x.tolist() for name, x in agents.by_env(1, None, reductions).items()} == expected
 
 
 @pytest.mark.parametrize(
@@ -212,7 +218,7 @@ def test_an_absent_agent_adds_nothing_to_a_reduction():
 def test_a_wrong_name_is_refused(env, settings, message):
     config = small.config(**settings)
     with pytest.raises(pj.UsageError, match=message):
-        checked_config(open_env(EnvSource(env), config), config)
+        checked_config(open_env(config.env, ForTraining(config, EnvSource(env))).info, config)
 
 
 def test_minimizing_turns_the_stopping_rules_and_the_ranking_of_trials():
@@ -227,14 +233,19 @@ def test_minimizing_turns_the_stopping_rules_and_the_ranking_of_trials():
     assert [x["iqm"] for x in ranking.rank([{}] * 3, results, Objective.of(settings))] == [2, 3, None]
 
 
-def test_scores_of_another_objective_no_longer_count():
-    cost = EvalConfig(metric="env/cost", minimize=True)
-    records = [
-        {"step": step, "score": score, "settings": {"eval": settings}, "standing": {"last": score}}
-        for step, (score, settings) in enumerate([(-9, {}), (1, cost.model_dump()), (2, cost.model_dump())])
-    ]
+def test_scores_of_another_objective_no_longer_count(halfway):
+    cost, stored = (
+        EvalConfig(metric="env/cost", minimize=True),
+        RunDirectory.open(halfway).checkpoint().record,
+    )
+
+    def record(step, score, settings):
+        keys = {"step": step, "score": score, "standing": EarlyStopping(last=score)}
+        return stored.model_copy(update=keys | {"settings": {"eval": settings.model_dump()}})
+
+    records = [record(0, -9, EvalConfig()), record(1, 1, cost), record(2, 2, cost)]
     assert [x.step for x in index.ranked(Checkpoint(Path(), record) for record in records)] == [1, 2]
-    assert [EarlyStopping.of(record, cost).last for record in records] == [None, 1, 2]
+    assert [record.standing_under(cost).last for record in records] == [None, 1, 2]
 
 
 def test_the_score_of_several_behaviors_is_the_mean_of_those_that_have_the_metric():
@@ -252,6 +263,8 @@ def test_a_callback_that_adds_no_numbers_fails_the_run(added, cause):
         def add_metrics(self, row):
             return added
 
-    callbacks = CallbackList([Bad()])
+    callbacks = CallbackList([Bad()], stop := Stop())
     assert callbacks.extend("add_metrics", {"step": 1}) == {"step": 1}
-    assert str(callbacks.failure).startswith("Bad.add_metrics") and cause in str(callbacks.failure)
+    with pytest.raises(pj.UsageError, match=f"^Bad.add_metrics.*{cause}"):
+        callbacks.check()
+    assert stop.status == "failed"

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import ppo_jax as pj
 from ppo_jax import train
-from tests.training import small
+from tests.training import fake, small
 from tests.training.small import BATCH
 
 
@@ -24,13 +24,13 @@ def test_a_run_stopped_twice_and_moved_ends_as_an_unbroken_one(run, unbroken, ca
     assert "from step 3,328" in capsys.readouterr().out
 
 
-def test_rows_after_the_restored_checkpoint_are_dropped_everywhere(run, unbroken):
-    shutil.rmtree(run / "checkpoints" / str(13 * BATCH))
-    with (run / "metrics.jsonl").open("a") as log:
+def test_rows_after_the_restored_checkpoint_are_dropped_everywhere(fake_run, fake_unbroken):
+    shutil.rmtree(fake_run / "checkpoints" / str(13 * BATCH))
+    with (fake_run / "metrics.jsonl").open("a") as log:
         log.write('{"step": 3584, "episode_ret')
-    small.train(run)
-    small.assert_same(run, unbroken)
-    events = EventAccumulator(str(run / "tensorboard")).Reload()
+    fake.train(fake_run)
+    small.assert_same(fake_run, fake_unbroken)
+    events = EventAccumulator(str(fake_run / "tensorboard")).Reload()
     assert [event.step for event in events.Scalars("loss/value_loss")] == [BATCH * i for i in range(1, 25)]
 
 
@@ -91,16 +91,16 @@ def test_init_from_takes_the_weights_and_starts_at_step_0(unbroken, tmp_path):
     assert ours[count] == pytest.approx(theirs[count] + BATCH)
 
 
-def test_another_version_warns_and_a_newer_format_is_refused_untouched(run, capsys):
-    record = small.record(run)
-    (run / "run.json").write_text(json.dumps(record | {"format": 2}))
-    before = small.contents(run)
+def test_another_version_warns_and_a_newer_format_is_refused_untouched(fake_run, capsys):
+    record = small.record(fake_run)
+    (fake_run / "run.json").write_text(json.dumps(record | {"format": 2}))
+    before = small.contents(fake_run)
     with pytest.raises(pj.UsageError, match="has format 2"):
-        small.train(run)
-    assert small.contents(run) == before
+        fake.train(fake_run)
+    assert small.contents(fake_run) == before
     record["versions"]["jax"] = "0.1.0"
-    (run / "run.json").write_text(json.dumps(record))
-    small.train(run)
+    (fake_run / "run.json").write_text(json.dumps(record))
+    fake.train(fake_run)
     assert "jax 0.1.0" in capsys.readouterr().err
 
 
@@ -118,8 +118,8 @@ def test_the_default_directory_follows_what_is_learned(tmp_path, monkeypatch):
 @pytest.mark.parametrize("rule", [{"stop_at_return": 5}, {"patience": 4, "min_delta": 1000}])
 def test_a_stopping_rule_finishes_the_run(tmp_path, rule):
     last = 4 * BATCH if "stop_at_return" in rule else 20 * BATCH
-    small.train(tmp_path, {"eval": rule}, stop_at_step=9 * BATCH)
-    result = small.train(tmp_path, {"eval": rule})
+    fake.train(tmp_path, {"eval": rule}, stop_at_step=9 * BATCH)
+    result = fake.train(tmp_path, {"eval": rule})
     assert (result.status, result.step, small.rows(tmp_path)[-1]["step"]) == ("finished", last, last)
 
 
@@ -137,7 +137,7 @@ def test_callbacks_hear_each_event_off_the_main_thread_and_may_stop_the_run(tmp_
     events = ["start", "metrics", "evaluation", "checkpoint", "export", "end"]
     listener = type("Listener", (pj.Callback,), {f"on_{event}": hook(event) for event in events})()
     thread = threading.Thread(
-        target=lambda: small.train(tmp_path, {"total_steps": 10**9}, callbacks=[listener])
+        target=lambda: fake.train(tmp_path, {"total_steps": 10**9}, callbacks=[listener])
     )
     thread.start()
     thread.join()

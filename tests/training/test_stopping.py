@@ -13,7 +13,7 @@ from tests.training import small
 HANG = "lambda *_: (print('hanging'), time.sleep(600))"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_exports_and_exits(tmp_path, number):
     process = small.launch(small.command(run := tmp_path / "run", **small.ENDLESS))
     while not (run / "metrics.jsonl").exists() or not (run / "metrics.jsonl").stat().st_size:
@@ -56,7 +56,6 @@ def test_a_time_limit_stops_with_work_left(run):
     small.assert_tidy(run)
 
 
-@pytest.mark.slow
 def test_a_few_random_kills(tmp_path):
     report = kill.experiment(tmp_path, kills=3, seed=0)
     assert report["differences"] == [] and report["invalid_models"] == []

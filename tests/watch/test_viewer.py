@@ -1,15 +1,19 @@
 """These tests run the viewer as a process, and use it through HTTP and in a headless browser."""
 
+import base64
+import io
 import os
 import subprocess
 
 import psutil
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
 from ppo_jax.run import history
 from ppo_jax.watch.__main__ import main
 from ppo_jax.watch.server import is_allowed_host
+from tests.inference import walks
 from tests.training import small
 from tests.watch.serving import call, ending, viewer, viewer_process, wait_for
 
@@ -120,4 +124,23 @@ def test_a_game_plays_in_a_second_copy_in_real_time_which_ends_with_the_viewer(u
         process.terminate()
         process.wait(20)
     assert state["is_game"] and state["seats"][0]["last_return"] > 0.5 and not game.is_running()
-    assert report.read_text() == '{"time_scale": 1.0}\n'
+    assert set(report.read_text().splitlines()) == {'{"time_scale": 1.0}'}  # which each reset sends
+
+
+@pytest.mark.parametrize(("mode", "last_shade"), [("NextStep", 80), ("SameStep", 40)])
+def test_a_vector_envs_first_env_is_shown_to_the_end_of_its_episode(walk_run, mode, last_shade):
+    def shade(state):
+        encoded = state["scenes"][0]["picture"].partition(",")[2]
+        return Image.open(io.BytesIO(base64.b64decode(encoded))).getpixel((0, 0))[0]
+
+    with viewer(walk_run, "--env", f"{walks.__file__}:three_walks", f"env.kwargs.mode={mode}") as url:
+        frame = wait_for(url, lambda state: state["scenes"])["frame"]
+        call(f"{url}api/control", {"paused": True, "restart": True})
+        state = wait_for(url, lambda state: state["paused"] and state["frame"] > frame)
+        shades = [shade(state)]
+        for step in (1, 2):
+            call(f"{url}api/control", {"advance": True})
+            state = wait_for(url, lambda state, step=step: state["seats"][0]["episode_step"] == step)
+            shades.append(shade(state))
+    assert shades == [0, 40, last_shade] and not state["is_game"]
+    assert state["seats"][0]["ended"] and state["seats"][0]["last_return"] == 4

@@ -14,7 +14,7 @@ _FORWARD_SHARE = 0.2  # of the loss, as in the paper
 
 
 class Curiosity(RewardSignal):
-    """Curiosity pays the error in predicting the next observation's encoding from this one's and the action.
+    """Pays the error in predicting the next observation's encoding from this one's and the action.
 
     An inverse model, which tells the action from the two encodings, is all that trains the encoder. So that
     keeps to what the agent can affect.

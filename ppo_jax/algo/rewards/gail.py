@@ -14,7 +14,7 @@ from ppo_jax.policy.preprocessing import Features
 
 
 class Gail(RewardSignal):
-    """Gail pays -log(1 - D), where a discriminator D tells demonstrated steps from the policy's.
+    """Pays -log(1 - D), where a discriminator D tells demonstrated steps from the policy's.
 
     Its data are `Demos`.
     """

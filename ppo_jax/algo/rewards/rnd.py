@@ -12,7 +12,7 @@ _OUTPUTS = 32
 
 
 class Rnd(RewardSignal):
-    """Rnd pays for reaching observations at which a network has not yet learned to imitate a random one."""
+    """Pays for reaching observations at which a network has not yet learned to imitate a random one."""
 
     is_bonus = True
 

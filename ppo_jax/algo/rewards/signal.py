@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from gymnasium.spaces import Box, Dict
 
-from ppo_jax import spaces
 from ppo_jax.config.extensions import SignalConfig
 from ppo_jax.config.schema import NetworkConfig
 from ppo_jax.policy import normalizer
@@ -67,15 +66,15 @@ class RewardSignal(abc.ABC):
 
 
 class SignalInputs:
-    """SignalInputs turns what the actor sees and does into the inputs of a signal's networks.
+    """Turns what the actor sees and does into the inputs of a signal's networks.
 
     Its statistics are its own, and always on, since a prediction error means little on raw observations.
     """
 
     def __init__(self, policy: Policy) -> None:
-        leaves = spaces.leaves(policy.spec.observation_space, "obs")
+        leaves = policy.featurize.leaves
         self._names = {f"obs.{name}": name for name in policy.actor_inputs}
-        self._actions, self._action_leaves = policy.actions, spaces.leaves(policy.spec.action_space, "action")
+        self._actions = policy.actions
         self.cnn = policy.config.cnn
         config = NetworkConfig(cnn=policy.config.cnn, channels=policy.config.channels)
         self._featurize = Featurizer(
@@ -101,9 +100,7 @@ class SignalInputs:
     def action_parts(self, action: Action) -> list[jax.Array]:
         """Returns each branch one-hot, and last the continuous actions that the env got, scaled to -1..1."""
         layout, taken = self._actions, self._actions.to_env(action)
-        boxes = [
-            flattened(taken[name]) for name, leaf in self._action_leaves.items() if isinstance(leaf, Box)
-        ]
+        boxes = [flattened(taken[name]) for name, leaf in layout.leaves.items() if isinstance(leaf, Box)]
         continuous = jnp.concatenate([jnp.zeros((len(action.discrete), 0)), *boxes], 1)
         scaled = (continuous - layout.centre) / jnp.where(layout.scale > 0, layout.scale, 1)
         return [*(jax.nn.one_hot(action.discrete[:, i], n) for i, n in enumerate(layout.branches)), scaled]

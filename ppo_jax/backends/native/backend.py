@@ -11,23 +11,22 @@ from jax.flatten_util import ravel_pytree
 from jax.interpreters import mlir
 
 from ppo_jax.algo import epochs
-from ppo_jax.algo.backend import Sampled, in_pieces
+from ppo_jax.algo.backend import Backend, Sampled, in_pieces
 from ppo_jax.algo.epochs import UpdateState
 from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.algo.losses import GradFn, LossStats
 from ppo_jax.algo.minibatches import Minibatch, TrainBatch, as_rows, gather
-from ppo_jax.backends.convolutions import with_channels_last
 from ppo_jax.backends.native import threefry, user_encoder
 from ppo_jax.backends.native.build import Library
 from ppo_jax.backends.native.layout import layout_of
-from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.policy.distributions import Action, Noise
-from ppo_jax.policy.networks import ActorCritic, Outputs
+from ppo_jax.policy.networks import ActorCritic
 from ppo_jax.policy.normalizer import Moments
 from ppo_jax.policy.policy import Params, Policy, Weights
 from ppo_jax.policy.preprocessing import Features
 from ppo_jax.policy.stages import Body
+from ppo_jax.utils.convolutions import with_channels_last
 
 _ABSENT = np.zeros(0, bool)  # in place of an array that this env does not have
 
@@ -40,7 +39,7 @@ class ActingWeights(NamedTuple):
     obs_moments: dict[str, Moments]
 
 
-class NativeBackend(XlaBackend):
+class NativeBackend(Backend):
     """Computes a built-in network on the CPU, in float32, with C++ kernels that XLA calls.
 
     XLA computes a user's encoder, and takes the gradient of its output from the kernels.
@@ -88,10 +87,6 @@ class NativeBackend(XlaBackend):
             *(self._packed(own), *self._inputs(features, memory)),
             *self._encoder_inputs(encoders, features, self._network.stages.bodies[:1]),
         )
-
-    def forward(self, params: Params, features: Features, memory: jax.Array) -> Outputs:
-        # XLA drops its own networks here, unless the caller reads their other outputs.
-        return super().forward(params, features, memory)._replace(head=self.head(params, features, memory))
 
     def values(
         self,

@@ -1,4 +1,4 @@
-"""This module compiles the native kernels for the machine's CPU at their first use, and caches the result.
+"""Compiles the native kernels for the machine's CPU at their first use, and caches the result.
 
 Compiling on the machine, and not in the wheel, serves a clone and an installed package alike, and uses the
 FFI header of the jax that is installed.
@@ -37,7 +37,7 @@ _HOW_TO_INSTALL = "Install one (apt install g++, or xcode-select --install on a 
 
 
 class InstructionSet(NamedTuple):
-    """An InstructionSet is a kind of CPU that the kernels are built for.
+    """A kind of CPU that the kernels are built for.
 
     Attributes:
         needs: The CPU features that it uses, by archspec's names.
@@ -62,7 +62,7 @@ INSTRUCTION_SETS = (  # the best first
 
 @dataclass(frozen=True)
 class Library:
-    """A Library is a build of the kernels that XLA can call.
+    """A build of the kernels that XLA can call.
 
     Attributes:
         build: The instruction set's name and a hash of the machine code, such as `avx2-1f0c33d7`.

@@ -147,12 +147,9 @@ class _Builder:
         self, body: stages.Body, sources: list[_Source]
     ) -> tuple[list[records.Dense], list[_Source]]:
         """Returns the layers, and what the last of them gives."""
-        layers, chunk, activation, has_norm = (
-            [],
-            self._chunk,
-            self._stages.activation,
-            self._stages.layer_norm,
-        )
+        layers = []
+        chunk = self._chunk
+        activation, has_norm = self._stages.activation, self._stages.layer_norm
         for i, width in enumerate(body.hidden):
             norm_paths = [(body.name, f"norm_{i}", name) for name in ("bias", "scale") if has_norm]
             layers.append(

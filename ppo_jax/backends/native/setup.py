@@ -1,4 +1,4 @@
-"""This module makes the native backend for a run, once it has been built and has passed its check."""
+"""Makes the native backend for a run, once it has been built and has passed its check."""
 
 import dataclasses
 import functools

@@ -15,7 +15,7 @@ from ppo_jax.backends.pallas import distribution, triton
 from ppo_jax.backends.pallas.forward import for_own_rows, forward_grid
 from ppo_jax.backends.pallas.layers import Network, Packed
 from ppo_jax.backends.pallas.layout import Layout
-from ppo_jax.backends.pallas.mlp import Mlp
+from ppo_jax.backends.pallas.mlp import Mlp, widths
 from ppo_jax.backends.pallas.ops import Ref, Slice, block_index, iota
 from ppo_jax.backends.pallas.tuning import Tuning
 from ppo_jax.policy import normalizer
@@ -64,7 +64,7 @@ def prepare(policy: Policy, layout: Layout, weights: Weights) -> ActingWeights:
         scale = jax.jvp(standardize, (moments.mean,), (ones,))[1]
         columns.append(jnp.stack([moments.mean, scale, normalizer.OBS_LIMIT * ones]).reshape(3, -1))
     columns *= policy.frame_stack
-    columns.append(jnp.zeros((3, layout.widths[0] - layout.mlp.features)))
+    columns.append(jnp.zeros((3, layout.widths[0] - widths(layout.last_body)[0])))
     return ActingWeights(layout.pack(ravel_pytree(weights.params)[0]), jnp.concatenate(columns, 1))
 
 

@@ -8,30 +8,27 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from ppo_jax.algo.backend import Sampled
+from ppo_jax.algo.backend import Backend, Sampled
 from ppo_jax.algo.epochs import UpdateState
 from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.algo.losses import GradFn, LossStats
 from ppo_jax.algo.minibatches import Minibatch, TrainBatch
 from ppo_jax.backends.base import Unusable
-from ppo_jax.backends.pallas import acting, scan, step_buffer, update
-from ppo_jax.backends.pallas.eligibility import exceeded_limit
+from ppo_jax.backends.pallas import acting, eligibility, scan, step_buffer, update
 from ppo_jax.backends.pallas.forward import forward
 from ppo_jax.backends.pallas.gradient import Gradient, Inputs, stack_coefficients, tabulate
 from ppo_jax.backends.pallas.layers import Packed
 from ppo_jax.backends.pallas.layout import Layout
-from ppo_jax.backends.pallas.mlp import describe
+from ppo_jax.backends.pallas.mlp import body_input, describe
 from ppo_jax.backends.pallas.ops import Slice
 from ppo_jax.backends.pallas.tuning import Tuning
-from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.policy.distributions import Noise
-from ppo_jax.policy.networks import Outputs
 from ppo_jax.policy.policy import Params, Policy, Weights
 from ppo_jax.policy.preprocessing import Features
 
 
-class FusedBackend(XlaBackend):
+class FusedBackend(Backend):
     """Computes an MLP policy with Pallas kernels. It raises `Unusable` for any other policy.
 
     Args:
@@ -43,9 +40,9 @@ class FusedBackend(XlaBackend):
 
     def __init__(self, policy: Policy, tuning: Tuning | None = None, interpret: bool = False) -> None:
         super().__init__(policy)
-        self.mlp = mlp = describe(policy)
-        if reason := exceeded_limit(mlp):
+        if reason := eligibility.unsupported(policy):
             raise Unusable(reason)
+        self.mlp = mlp = describe(policy)
         self.precision = "float16"
         self.tuning = tuning or Tuning.of(mlp)
         self.interpret = interpret
@@ -60,7 +57,7 @@ class FusedBackend(XlaBackend):
         self, acting_weights: acting.ActingWeights, observation: Observation, memory: jax.Array, noise: Noise
     ) -> Sampled:
         # With no moments, nothing is normalized.
-        raw = self.mlp.actor_input(self.policy.features({}, observation.obs, memory))
+        raw = body_input(self.mlp.bodies[0], self.policy.features({}, observation.obs, memory))
         action, log_prob = acting.act(
             self._actor, self.tuning, self.interpret, acting_weights, raw, observation.mask, noise
         )
@@ -72,10 +69,8 @@ class FusedBackend(XlaBackend):
     def unpack_steps(self, packed: step_buffer.StepBuffer) -> Any:
         return step_buffer.unpack(packed)
 
-    def forward(self, params: Params, features: Features, memory: jax.Array) -> Outputs:
-        head = self._outputs(self._actor, params, self.mlp.actor_input(features), (0, self.mlp.head))
-        # XLA drops its own networks here, unless the caller reads the value.
-        return super().forward(params, features, memory)._replace(head=head)
+    def head(self, params: Params, features: Features, memory: jax.Array) -> jax.Array:
+        return self._outputs(self._actor, params, features, (0, self.mlp.head))
 
     def values(
         self,
@@ -86,8 +81,7 @@ class FusedBackend(XlaBackend):
         wanted: jax.Array | None = None,
     ) -> jax.Array:
         """Runs the critic in one piece, since no hidden layer is stored."""
-        columns = (self.mlp.value_column, 1)
-        return self._outputs(self._critic, params, self.mlp.critic_input(features), columns)[:, 0]
+        return self._outputs(self._critic, params, features, (self.mlp.value_column, 1))[:, 0]
 
     def scan_steps(
         self, step: Callable[[Any, Any], Any], start: Any, inputs: Any, reverse: bool = False, unroll: int = 1
@@ -119,9 +113,10 @@ class FusedBackend(XlaBackend):
         gradient = self._gradient(batch, minibatches)
         return update.run_epochs(gradient, ravel_pytree(params)[0], adam, inputs, stops_early)
 
-    def _outputs(self, layout: Layout, params: Params, features: jax.Array, columns: Slice) -> jax.Array:
+    def _outputs(self, layout: Layout, params: Params, features: Features, columns: Slice) -> jax.Array:
+        inputs = body_input(layout.last_body, features)
         packed = Packed.of(layout.pack(ravel_pytree(params)[0]), self.tuning)
-        return forward(layout, self.tuning, self.interpret, packed, features, columns)
+        return forward(layout, self.tuning, self.interpret, packed, inputs, columns)
 
     def _gradient(self, batch: TrainBatch, minibatches: Minibatch) -> Gradient:
         tiles, block = minibatches.tiles.shape[-1], batch.log_prob.shape[2]

@@ -12,8 +12,7 @@ import jax.numpy as jnp
 
 from ppo_jax.backends.pallas.mlp import Mlp
 from ppo_jax.backends.pallas.ops import iota
-
-HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+from ppo_jax.policy.distributions import HALF_LOG_TWO_PI
 
 
 def branch_bounds(mlp: Mlp) -> list[tuple[int, int]]:

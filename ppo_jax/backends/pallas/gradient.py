@@ -20,6 +20,7 @@ from ppo_jax.backends.pallas import triton
 from ppo_jax.backends.pallas.layers import Chunk, Network, Packed, block_offsets, for_backward
 from ppo_jax.backends.pallas.layout import STATS, Layout
 from ppo_jax.backends.pallas.loss import actor_loss, line_up_actions
+from ppo_jax.backends.pallas.mlp import body_input
 from ppo_jax.backends.pallas.ops import Ref, Slice, dot, iota, repeat, vector_of
 from ppo_jax.backends.pallas.reduction import MeanGradient, reduce_partials
 from ppo_jax.backends.pallas.tuning import MIN_SIDE, Tuning
@@ -62,7 +63,7 @@ def tabulate(layout: Layout, batch: TrainBatch) -> Table:
         return jnp.pad(x, [(0, 0), (0, width - x.shape[1])])
 
     rows = jax.tree.map(lambda x: x.reshape(batch.log_prob.size, *x.shape[3:]), batch)
-    features = padded(layout.mlp.critic_input(rows.features), layout.widths[0])
+    features = padded(body_input(layout.last_body, rows.features), layout.widths[0])
     taken = padded(line_up_actions(layout.mlp, rows), layout.widths[-1])
     table = Table(features, taken, rows.log_prob, rows.advantage, rows.target, rows.active)
     return jax.tree.map(lambda x: x.astype(jnp.float32), table)

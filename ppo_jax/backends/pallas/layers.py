@@ -32,7 +32,7 @@ class Chunk(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """Packed parameters are what a kernel is given. Arrays are `[bodies, layout.size]`."""
+    """Packed parameters, as a kernel is given them. Arrays are `[bodies, layout.size]`."""
 
     exact: Any
     rounded: tuple[Any, ...] = ()  # see `round_weights`; without them, each program rounds for itself

@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppo_jax.backends.pallas.mlp import Mlp
+from ppo_jax.backends.pallas.mlp import Mlp, widest
 from ppo_jax.backends.pallas.tuning import MIN_SIDE, side, slices
+from ppo_jax.policy.stages import Body
 
 STATS = MIN_SIDE  # the places at the start of a gradient that hold the loss's statistics
 ALIGNMENT = MIN_SIDE**2  # divides the size of a vector, and the offset of each layer's weights
@@ -37,9 +38,10 @@ class Layout:
         is_param: bool `[bodies, size]`, False for padding.
     """
 
-    def __init__(self, mlp: Mlp, bodies: Sequence[str], chunk: int) -> None:
+    def __init__(self, mlp: Mlp, bodies: Sequence[Body], chunk: int) -> None:
         self.mlp, self.bodies = mlp, len(bodies)
-        self.slices = [slices(width, chunk) for width in mlp.widest(bodies)]
+        self.last_body = bodies[-1]  # whose input holds that of any other
+        self.slices = [slices(width, chunk) for width in widest(bodies)]
         self.slices.append([(0, side(mlp.outputs))])  # in one piece, since the loss reduces across it
         self.widths = [sum(size for _, size in chunks) for chunks in self.slices]
         self.shapes = list(itertools.pairwise(self.widths))
@@ -61,12 +63,13 @@ class Layout:
         places = np.flatnonzero(self.is_param)
         return _take(packed.ravel(), places[np.argsort(self._flat_index.ravel()[places])])
 
-    def _arrange(self, numbered: Any, body: str) -> np.ndarray:
+    def _arrange(self, numbered: Any, body: Body) -> np.ndarray:
         """Returns the flat index of the parameter at each place of one body's vector."""
-        head = jax.tree.map(lambda *parts: np.concatenate(parts, -1), *(numbered[x] for x in _HEADS[body]))
-        layers = [*(numbered[body][f"dense_{i}"] for i in range(len(self.mlp.hidden))), head]
+        heads = [numbered[name] for name in _HEADS[body.name]]
+        head = jax.tree.map(lambda *parts: np.concatenate(parts, -1), *heads)
+        layers = [*(numbered[body.name][f"dense_{i}"] for i in range(len(body.hidden))), head]
         vector = np.full(self.size, _PADDING, np.int32)
-        if body != "critic":
+        if body.name != "critic":
             vector[self.log_std_at + self.mlp.logits :][: self.mlp.continuous] = numbered["log_std"]
         for i, layer in enumerate(layers):
             inputs, outputs = layer["kernel"].shape

@@ -12,7 +12,7 @@ from ppo_jax.algo.minibatches import TrainBatch
 from ppo_jax.backends.pallas import distribution
 from ppo_jax.backends.pallas.mlp import Mlp
 from ppo_jax.backends.pallas.ops import iota
-from ppo_jax.policy.distributions import MASKED_LOGIT
+from ppo_jax.policy.distributions import HALF_LOG_TWO_PI, MASKED_LOGIT
 
 _CHOSEN, _MASKED = 1.0, 2.0  # added together under each logit in `taken`
 
@@ -67,7 +67,7 @@ def actor_loss(
         continuous, precision = distribution.is_mean(mlp, head.shape), jnp.exp(-log_std)
         z = (taken - head) * precision
         log_prob = jnp.where(continuous, distribution.normal_log_density(z, log_std), log_prob)
-        entropy = jnp.where(continuous, zeros + log_std + (0.5 + distribution.HALF_LOG_TWO_PI), entropy)
+        entropy = jnp.where(continuous, zeros + log_std + (0.5 + HALF_LOG_TWO_PI), entropy)
         log_prob_grad = jnp.where(continuous, z * precision, log_prob_grad)
 
     log_ratio = log_prob.sum(1) - old_log_prob

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppo_jax.algo.backend import Backend
 from ppo_jax.backends.base import Unusable, Workload
-from ppo_jax.backends.xla import XlaBackend
 
 _SUMS = 3  # not a power of two, so that the kernel has to pad them
 
 
-def require_same_scans(backend: XlaBackend, workload: Workload) -> None:
+def require_same_scans(backend: Backend, workload: Workload) -> None:
     """Raises `Unusable` unless `backend.scan_steps` agrees with `jax.lax.scan`, in both directions."""
     assert workload.ppo.rollout_steps
     rng, steps, agents = np.random.default_rng(0), workload.ppo.rollout_steps, workload.num_agents

@@ -4,13 +4,12 @@ from typing import Any
 
 import jax
 
+from ppo_jax.algo.backend import Backend
 from ppo_jax.backends import self_check
 from ppo_jax.backends.base import BackendOption, Unusable, Workload
-from ppo_jax.backends.pallas import scan_check, timing
-from ppo_jax.backends.pallas.eligibility import exceeded_limit
-from ppo_jax.backends.pallas.mlp import describe, why_not_an_mlp
+from ppo_jax.backends.pallas import eligibility, scan_check, timing
+from ppo_jax.backends.pallas.mlp import describe
 from ppo_jax.backends.pallas.tuning import Tuning
-from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.policy.policy import Policy
 
 TOLERANCE = 0.03  # several times what 16-bit rounding does, and far less than what a mistake does
@@ -26,10 +25,10 @@ def _unsupported(policy: Policy, workload: Workload, device: Any) -> str | None:
         device.platform == "gpu" and major.isdigit() and int(major) >= _AMPERE
     ):
         return f"they need an NVIDIA GPU from Ampere on, and the device is {device.device_kind}"
-    return why_not_an_mlp(policy) or exceeded_limit(describe(policy))
+    return eligibility.unsupported(policy)
 
 
-def _create(policy: Policy, workload: Workload, device: Any, required: bool) -> XlaBackend:
+def _create(policy: Policy, workload: Workload, device: Any, required: bool) -> Backend:
     """Unless `required`, the streamed form must beat XLA on this device, or have been the run's choice."""
     interpret = device.platform == "cpu"
     tuning = Tuning.of(describe(policy), _capability(device))
@@ -54,8 +53,8 @@ def _create(policy: Policy, workload: Workload, device: Any, required: bool) -> 
     return backend
 
 
-def _require_faster_than_xla(backend: XlaBackend, workload: Workload) -> None:
-    fused, xla = timing.iteration_seconds([backend, XlaBackend(backend.policy)], workload)
+def _require_faster_than_xla(backend: Backend, workload: Workload) -> None:
+    fused, xla = timing.iteration_seconds([backend, Backend(backend.policy)], workload)
     if not fused < xla:
         raise Unusable(
             f"on this device an iteration's networks took them {1000 * fused:,.2f} ms, and XLA "

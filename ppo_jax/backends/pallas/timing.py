@@ -8,17 +8,17 @@ import jax
 import numpy as np
 from jax import lax
 
+from ppo_jax.algo.backend import Backend
 from ppo_jax.algo.minibatches import as_rows
 from ppo_jax.backends.base import Workload
 from ppo_jax.backends.trial import Trial, make_trial
-from ppo_jax.backends.xla import XlaBackend
 
 _TURNS = 5
 _UNROLL = 8  # as in a rollout
 
 
 def iteration_seconds(
-    backends: Sequence[XlaBackend], workload: Workload, clock: Callable[[], float] = time.perf_counter
+    backends: Sequence[Backend], workload: Workload, clock: Callable[[], float] = time.perf_counter
 ) -> list[float]:
     """Returns the time that each backend of one policy takes for an iteration, without the env.
 
@@ -38,7 +38,7 @@ def iteration_seconds(
     return np.min(turns, axis=0).tolist()
 
 
-def _iteration(backend: XlaBackend, workload: Workload) -> Callable[[Trial], Any]:
+def _iteration(backend: Backend, workload: Workload) -> Callable[[Trial], Any]:
     """Returns a function that acts for a rollout, computes its values, and makes a whole update."""
     ppo = workload.ppo
     assert ppo.minibatches

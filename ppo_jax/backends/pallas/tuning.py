@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass
 
-from ppo_jax.backends.pallas.mlp import Mlp
+from ppo_jax.backends.pallas.mlp import Mlp, widest
 from ppo_jax.errors import UsageError
 
 MIN_SIDE = 16  # of any operand of a matrix product in Triton
@@ -46,7 +46,7 @@ class Tuning:
     @classmethod
     def of(cls, mlp: Mlp, capability: str = "") -> "Tuning":
         """Returns a tuning for a GPU of this compute capability, or by default for any from Ampere on."""
-        widths = [sum(size for _, size in slices(width, cls.chunk)) for width in mlp.widest(mlp.bodies)]
+        widths = [sum(size for _, size in slices(width, cls.chunk)) for width in widest(mlp.bodies)]
         features, *hidden, outputs = (*widths, side(mlp.outputs))
         first, *later = (a * b for a, b in itertools.pairwise((features, *hidden, outputs)))
         # Fitted from above to what XLA's compiler allots: the weights' 16-bit copies, and a pass's rows.

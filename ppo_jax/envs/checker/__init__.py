@@ -1,7 +1,7 @@
-"""This package finds the usual mistakes in a custom env, and says how to fix each.
+"""Finds the usual mistakes in a custom env, and says how to fix each.
 
 For a JAX env, `trace` checks shapes and dtypes, `purity` looks for side effects, and `rollout` checks the
-values of a random rollout. `host` checks a Gymnasium env.
+values of a random rollout. `host` checks any other env.
 """
 
 from collections.abc import Iterator
@@ -10,17 +10,26 @@ from typing import Any
 import numpy as np
 
 from ppo_jax.envs.base import Env, EnvParams
-from ppo_jax.envs.checker import purity, rollout, trace
+from ppo_jax.envs.checker import host, purity, rollout, trace
 from ppo_jax.envs.checker.findings import EnvCheckError, EnvFinding
+from ppo_jax.envs.host.base import HostEnv
+from ppo_jax.envs.jax_env import JaxEnv
 from ppo_jax.utils import imports
 
-__all__ = ["EnvCheckError", "EnvFinding", "check", "quick_check"]
+__all__ = ["EnvCheckError", "EnvFinding", "check", "check_opened", "quick_check"]
 
 
 def quick_check(env: Env, params: EnvParams) -> None:
     """Raises an `EnvCheckError` that lists every mistake that tracing shows. It compiles nothing."""
     if problems := trace.find_problems(env, params):
         raise EnvCheckError(env, problems)
+
+
+def check_opened(env: JaxEnv | HostEnv, steps: int, seed: int) -> list[EnvFinding]:
+    """Returns the findings for an env from `open_env`."""
+    if isinstance(env, HostEnv):
+        return host.check(env, steps, seed)
+    return check(env.env, env.params, max_episode_steps=env.info.max_episode_steps, steps=steps, seed=seed)
 
 
 def check(

@@ -1,4 +1,4 @@
-"""This module holds the forms in which the env checker reports a mistake."""
+"""The forms in which the env checker reports a mistake."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from ppo_jax.errors import UsageError
 
 @dataclass(frozen=True)
 class EnvFinding:
-    """An EnvFinding is a mistake in an env, and how to fix it. What an env may do on purpose is a warning."""
+    """A mistake in an env, and how to fix it. What an env may do on purpose is a warning."""
 
     severity: Literal["error", "warning"]
     message: str
@@ -21,7 +21,7 @@ class EnvFinding:
 
 
 class EnvCheckError(UsageError):
-    """An EnvCheckError lists the mistakes that tracing an env has shown. `problems` has their messages."""
+    """Lists the mistakes that tracing an env has shown. `problems` has their messages."""
 
     def __init__(self, env: object, problems: Sequence[str]) -> None:
         count = "a problem" if len(problems) == 1 else f"{len(problems)} problems"

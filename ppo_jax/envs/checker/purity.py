@@ -1,4 +1,4 @@
-"""This module finds side effects of `reset` and `step`. Under jit those happen only once, while tracing."""
+"""Finds side effects of `reset` and `step`. Under jit those happen only once, while tracing."""
 
 import random
 import re

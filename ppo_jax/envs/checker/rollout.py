@@ -1,6 +1,6 @@
-"""This module finds the mistakes that show only in values, from one compiled rollout with random actions.
+"""Finds the mistakes that show only in values, from one compiled rollout with random actions.
 
-It does not use `VectorEnv`, which casts observations and so would hide some of them.
+It does not use `EnvBatch`, which casts observations and so would hide some of them.
 """
 
 from collections.abc import Iterator, Mapping
@@ -14,8 +14,8 @@ from gymnasium.spaces import Box
 
 from ppo_jax import spaces
 from ppo_jax.envs.base import Env, EnvParams, TimeStep
+from ppo_jax.envs.batch import strip_weak_type
 from ppo_jax.envs.checker.findings import EnvFinding, state_leaves
-from ppo_jax.envs.vector import strip_weak_type
 from ppo_jax.utils.space_checks import bounds
 
 NUM_ENVS = 16
@@ -26,7 +26,7 @@ _NAN_ADVICE = "Look for a division by zero, the root or log of a negative number
 
 
 class _BadValue(NamedTuple):
-    """A _BadValue is the first bad element of an array, so that a rollout need not keep the whole array."""
+    """The first bad element of an array, so that a rollout need not keep the whole array."""
 
     exists: jax.Array  # if false, the array has no bad element and the other fields are meaningless
     flat_index: jax.Array
@@ -34,7 +34,7 @@ class _BadValue(NamedTuple):
 
 
 class RolloutRecord(NamedTuple):
-    """A RolloutRecord is what the checks need from each step of a rollout. Arrays are `[steps, envs]`."""
+    """What the checks need from each step of a rollout. Arrays are `[steps, envs]`."""
 
     bad_values: dict[tuple[str, str, str], _BadValue]  # by (kind of mistake, array's name, method)
     episode_step: jax.Array  # the step's number within its episode
@@ -45,7 +45,7 @@ class RolloutRecord(NamedTuple):
 
 
 class _Episode(NamedTuple):
-    """An _Episode is the running episode of one env."""
+    """The running episode of one env."""
 
     state: Any
     mask: jax.Array | None
@@ -53,7 +53,7 @@ class _Episode(NamedTuple):
 
 
 class _Output(NamedTuple):
-    """An _Output is the result of `reset` or `step`, as strongly typed arrays."""
+    """The result of `reset` or `step`, as strongly typed arrays."""
 
     state: Any
     obs: dict[str, jax.Array]  # in the env's own dtypes

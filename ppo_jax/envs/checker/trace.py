@@ -1,4 +1,4 @@
-"""This module finds the mistakes that show when an env is traced. Nothing here compiles or runs the env.
+"""Finds the mistakes that show when an env is traced. Nothing here compiles or runs the env.
 
 A problem is a message that states a mistake and how to fix it.
 """
@@ -57,7 +57,7 @@ _TRACING_MISTAKES: dict[type[Exception], str] = {
 
 
 class _Traced(NamedTuple):
-    """A _Traced is what tracing one call of `reset` or `step` has shown."""
+    """What tracing one call of `reset` or `step` has shown."""
 
     problems: list[str]
     usable: bool = False  # whether it returned a state made of arrays

@@ -1,4 +1,4 @@
-"""This package holds the classic control tasks, with the spaces, dynamics and time limits of Gymnasium's.
+"""The classic control tasks, with the spaces, dynamics and time limits of Gymnasium's.
 
 States are tuples of scalars, so that a batch of them is a few contiguous vectors. In a state, `spin` is an
 angular velocity. The names of the fields are checkpoint keys.

@@ -1,4 +1,4 @@
-"""This module holds Acrobot-v1."""
+"""The Acrobot-v1 task, in JAX."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ _HIGH = np.array([1, 1, 1, 1, MAX_SHOULDER_SPIN, MAX_ELBOW_SPIN], np.float32)
 
 
 class State(NamedTuple):
-    """A State is the angles and angular velocities of the two joints."""
+    """The angles and angular velocities of the two joints."""
 
     shoulder: jax.Array  # counterclockwise from hanging down
     elbow: jax.Array  # relative to the upper link
@@ -70,7 +70,7 @@ def _runge_kutta_step(state: State, torque: jax.Array, params: EnvParams) -> Sta
 
 
 class Acrobot(Env):
-    """The task is to swing the tip of a two-link chain above a line, with a motor at the elbow only."""
+    """Swing the tip of a two-link chain above a line, with a motor at the elbow only."""
 
     observation_space = Box(-_HIGH, _HIGH)
     action_space = Discrete(3)

@@ -1,4 +1,4 @@
-"""This module draws anti-aliased shapes in world coordinates, for the built-in envs' pictures."""
+"""Draws anti-aliased shapes in world coordinates, for the built-in envs' pictures."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,7 +25,7 @@ def direction(angle: ArrayLike) -> np.ndarray:
 
 
 class Canvas:
-    """A Canvas is a picture around `centre` that is `span` world units wide. Up is +y."""
+    """A picture around `centre` that is `span` world units wide. Up is +y."""
 
     def __init__(self, centre: tuple[float, float], span: float) -> None:
         from PIL import Image  # training never draws, so it does not pay for the import

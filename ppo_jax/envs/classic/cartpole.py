@@ -1,4 +1,4 @@
-"""This module holds CartPole-v1."""
+"""The CartPole-v1 task, in JAX."""
 
 import math
 from typing import NamedTuple
@@ -17,7 +17,7 @@ _HIGH = np.array([2 * MAX_POSITION, np.inf, 2 * MAX_ANGLE, np.inf], np.float32)
 
 
 class State(NamedTuple):
-    """A State is the cart's position and velocity, and the pole's angle and angular velocity."""
+    """The cart's position and velocity, and the pole's angle and angular velocity."""
 
     position: jax.Array
     velocity: jax.Array
@@ -26,7 +26,7 @@ class State(NamedTuple):
 
 
 class CartPole(Env):
-    """The task is to keep a pole upright on a cart, by pushing the cart left or right."""
+    """Keep a pole upright on a cart, by pushing the cart left or right."""
 
     observation_space = Box(-_HIGH, _HIGH)
     action_space = Discrete(2)

@@ -1,4 +1,4 @@
-"""This module holds MountainCar-v0 and MountainCarContinuous-v0, which share their dynamics and picture."""
+"""MountainCar-v0 and MountainCarContinuous-v0, which share their dynamics and picture."""
 
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ MAX_SPEED = 0.07
 
 
 class State(NamedTuple):
-    """A State is the car's horizontal position and velocity."""
+    """The car's horizontal position and velocity."""
 
     position: jax.Array
     velocity: jax.Array  # per step: these tasks have no unit of time
@@ -37,7 +37,7 @@ def _ground(x: Any) -> np.ndarray:
 
 
 class _MountainCarBase(Env):
-    """This base class has what the two tasks share: the observation, the reset and the picture."""
+    """What the two tasks share: the observation, the reset and the picture."""
 
     observation_space = Box(
         np.array([MIN_POSITION, -MAX_SPEED], np.float32), np.array([MAX_POSITION, MAX_SPEED], np.float32)
@@ -75,7 +75,7 @@ class _MountainCarBase(Env):
 
 
 class MountainCar(_MountainCarBase):
-    """The task is to rock a weak car out of a valley, in as few steps as possible."""
+    """Rock a weak car out of a valley, in as few steps as possible."""
 
     action_space = Discrete(3)
     action_names = ("left", "coast", "right")
@@ -90,7 +90,7 @@ class MountainCar(_MountainCarBase):
 
 
 class MountainCarContinuous(_MountainCarBase):
-    """The task is to rock a weak car out of a valley, on as little fuel as possible."""
+    """Rock a weak car out of a valley, on as little fuel as possible."""
 
     action_space = Box(-1.0, 1.0, (1,))
     action_names = ("throttle",)

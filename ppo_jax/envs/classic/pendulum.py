@@ -1,4 +1,4 @@
-"""This module holds Pendulum-v1."""
+"""The Pendulum-v1 task, in JAX."""
 
 import math
 from typing import NamedTuple
@@ -17,7 +17,7 @@ _HIGH = np.array([1, 1, MAX_SPIN], np.float32)
 
 
 class State(NamedTuple):
-    """A State is the rod's angle and angular velocity."""
+    """The rod's angle and angular velocity."""
 
     angle: jax.Array  # counterclockwise from upright, within [-pi, pi]
     spin: jax.Array
@@ -33,7 +33,7 @@ def _observe(state: State) -> jax.Array:
 
 
 class Pendulum(Env):
-    """The task is to swing a rod up with a weak motor, and hold it there."""
+    """Swing a rod up with a weak motor, and hold it there."""
 
     observation_space = Box(-_HIGH, _HIGH)
     action_space = Box(-MAX_TORQUE, MAX_TORQUE, (1,))

@@ -1,5 +1,5 @@
-"""This package holds host envs: those that step outside JAX, such as Gymnasium's and PettingZoo's.
+"""`HostEnv`, the one interface to envs that step outside JAX, and whatever holds for all of them.
 
-Training sees them only through `base.HostVectorEnv`. `pool.EnvPool` implements that with copies of one
-Gymnasium env. Worker processes import this package, so only `transitions` may import jax.
+Start at `base.py`. The implementations are in `envs/adapters/`. Worker processes import this package, so
+nothing in it imports jax.
 """

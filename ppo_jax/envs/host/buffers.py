@@ -1,116 +1,242 @@
-"""This module lays out the arrays of a step end to end, as 32-bit words, so that one copy moves them all."""
+"""Holds what passes between a `HostEnv` and its caller for one behavior, and checks every value in it."""
 
-import math
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
-from gymnasium import Space
-from numpy.typing import DTypeLike
+from gymnasium.spaces import Box
+from numpy.typing import ArrayLike
 
 from ppo_jax import spaces
+from ppo_jax.envs.behaviors import Transition
+from ppo_jax.envs.host.checks import EnvApiError, EnvError, can_write
+from ppo_jax.envs.host.layout import Layout, Shapes
+from ppo_jax.envs.multi_agent import BehaviorGroup, placeholder
 from ppo_jax.spaces import BehaviorSpec
+from ppo_jax.utils import space_checks
 
-Shapes = Mapping[str, tuple[tuple[int, ...], DTypeLike]]
+Slots = np.ndarray | slice  # some rows of the buffers, by their numbers
+ALL = slice(None)
 
-_ALIGNMENT = 64  # bytes
-
-
-class Field(NamedTuple):
-    """A Field is the place of one array in a `Layout`."""
-
-    words: slice
-    shape: tuple[int, ...]
-    dtype: np.dtype
+_FLAGS = ("terminated", "truncated", "done", "decides")
 
 
-class Layout:
-    """A Layout places named arrays in a vector of `size` words. Each dtype takes one byte or four.
+class BufferLayout:
+    """Places the arrays of `AgentBuffers` in three vectors of words.
 
-    A layout that begins with another's fields has them in the same place.
-    """
-
-    def __init__(self, shapes: Shapes) -> None:
-        self.shapes = dict(shapes)
-        self.fields: dict[str, Field] = {}
-        self.size = 0
-        for name, (shape, dtype) in shapes.items():
-            words = math.ceil(math.prod(shape) * np.dtype(dtype).itemsize / 4)
-            self.fields[name] = Field(slice(self.size, self.size + words), shape, np.dtype(dtype))
-            self.size += words
-
-    def zeros(self, *leading: int) -> np.ndarray:
-        return np.zeros((*leading, self.size), np.uint32)
-
-    def views(self, words: np.ndarray) -> dict[str, np.ndarray]:
-        """Returns the arrays in `[..., size]`, each `[..., *shape]`. Writing to them writes to `words`."""
-        return {
-            name: words[..., span].view(dtype)[..., : math.prod(shape)].reshape(*words.shape[:-1], *shape)
-            for name, (span, shape, dtype) in self.fields.items()
-        }
-
-
-class StepLayouts:
-    """StepLayouts holds the three layouts of one step of `num_envs` envs. See `StepBuffers` for the arrays.
+    Args:
+        agents: The slots that belong to one env, and lie side by side.
+        has_own_score: As in `EnvInfo`. Without it, `score` is another name for `reward`.
 
     Attributes:
         action: The actions.
-        report: `obs`, `mask`, `reward`, `terminated` and `truncated`.
-        final: `final_obs`.
+        report: `obs`, and then all else that a step reports but `final_obs`.
+        obs: `obs` alone, which is also the layout of `final_obs`.
         size: The words of all three.
     """
 
-    def __init__(self, spec: BehaviorSpec, num_envs: int) -> None:
-        self.spec, self.num_envs = spec, num_envs
-        obs = _batched_shapes(spec.observation_space, "obs", num_envs)
-        mask = {"mask": ((num_envs, sum(spaces.branches(spec.action_space))), bool)} if spec.masked else {}
-        outcome = {"reward": np.float32, "terminated": bool, "truncated": bool}
-        self.action = Layout(_batched_shapes(spec.action_space, "action", num_envs))
+    def __init__(self, spec: BehaviorSpec, slots: int, agents: int = 1, has_own_score: bool = False) -> None:
+        self.spec, self.slots, self.agents, self.has_own_score = spec, slots, agents, has_own_score
+        self.obs_leaves = spaces.leaves(spec.observation_space, "obs")
+        self.action_leaves = spaces.leaves(spec.action_space, "action")
+        self.branches = spaces.branches(spec.action_space)
+        self.action = Layout(self._shapes(self.action_leaves))
+        self.obs = Layout(self._shapes(self.obs_leaves))
         self.report = Layout(
-            {**obs, **mask, **{name: ((num_envs,), dtype) for name, dtype in outcome.items()}}
+            {
+                **self.obs.shapes,
+                **{name: ((slots,), np.float32) for name in ("reward", "score")[: 1 + has_own_score]},
+                **({"mask": ((slots, sum(self.branches)), bool)} if spec.masked else {}),
+                **{name: ((slots,), bool) for name in _FLAGS},
+            }
         )
-        self.final = Layout(obs)
-        self.size = self.action.size + self.report.size + self.final.size
+        self.size = self.action.size + self.report.size + self.obs.size
+
+    def _shapes(self, leaves: Mapping[str, spaces.Leaf]) -> Shapes:
+        return {
+            name: ((self.slots, *map(int, leaf.shape or ())), spaces.dtype_of(leaf))
+            for name, leaf in leaves.items()
+        }
 
 
-class StepBuffers:
-    """StepBuffers holds what passes between a `HostVectorEnv` and its caller in one step.
+class AgentBuffers:
+    """One behavior's arrays, with a row for each slot. An agent keeps its slot until its episode ends.
 
-    Every array leads with the env axis, and is written in place. Observations and actions are dicts of
-    leaves, as in `spaces.flatten`.
+    They are written in place. Observations and actions are dicts of leaves, as in `spaces.flatten`. A step
+    may both end a slot's episode and ask for the first action of its next. `reset` and `restart` zero the
+    outcome.
 
     Attributes:
-        actions: What the next step applies.
-        obs, mask: What each env shows after any reset. `mask` is bool `[envs, choices]`, or None.
-        reward, terminated, truncated: The outcome of the last step. No env is both terminated and
-            truncated, and `reset` and `restart` set all three to 0.
+        decides: Which slots ask for an action. The others hold valid values that mean nothing.
+        obs, mask: What each of those shows. `mask` is bool `[slots, choices]`, or None.
+        actions: What the next step applies to them.
+        reward: What the last step paid for the slot's latest decision.
+        terminated, truncated: Whether its episode ended there. No slot is both.
         final_obs: The last observation of an episode that was truncated. Other rows mean nothing.
-        action_words, report_words, final_words: The same memory, as the words of `layouts`.
+        score, done: The reward and the ending as they are scored. `done` is that of the slot's env, so it
+            waits for all the env's agents, and for the last of an Atari game's lives.
+        team: Each agent's side, in an env that has teams.
+        action_words, report_words, final_words: The same memory, as the words of `layout`.
     """
 
-    def __init__(self, layouts: StepLayouts, words: np.ndarray | None = None) -> None:
-        self.layouts = layouts
-        words = np.zeros(layouts.size, np.uint32) if words is None else words
-        ends = np.cumsum([layouts.action.size, layouts.report.size])
-        self.action_words, self.report_words, self.final_words = np.split(words, ends)
-        self.actions = layouts.action.views(self.action_words)
-        self.final_obs = layouts.final.views(self.final_words)
-        report = layouts.report.views(self.report_words)
+    def __init__(self, layout: BufferLayout, words: np.ndarray | None = None) -> None:
+        self.layout = layout
+        memory = np.zeros(layout.size, np.uint32) if words is None else words
+        ends = np.cumsum([layout.action.size, layout.report.size])
+        self.action_words, self.report_words, self.final_words = np.split(memory, ends)
+        self.actions = layout.action.views(self.action_words)
+        self.final_obs = layout.obs.views(self.final_words)
+        self.report = report = layout.report.views(self.report_words)
         self.obs, self.mask = {name: report[name] for name in self.final_obs}, report.get("mask")
-        self.reward = report["reward"]
-        self.terminated, self.truncated = report["terminated"], report["truncated"]
+        self.reward, self.score = report["reward"], report.get("score", report["reward"])
+        self.terminated, self.truncated, self.done, self.decides = (report[name] for name in _FLAGS)
+        self.team = np.zeros(layout.slots, np.int64)
+
+        # What the checks of every step look at. A leaf of bytes can hold nothing invalid.
+        self._continuous_actions = [x for x in self.actions.values() if x.dtype.kind == "f"]
+        self._floats = _float_runs(layout.report, self.report_words)
+        self._discrete = [
+            (self.obs[name], *space_checks.bounds(leaf))
+            for name, leaf in layout.obs_leaves.items()
+            if not isinstance(leaf, Box)
+        ]
+        self._branch_starts = np.cumsum([0, *layout.branches[:-1]])
+        if words is None:
+            self.clear_obs(ALL)
+            for name, leaf in layout.action_leaves.items():
+                self.actions[name][...] = placeholder(leaf)
+
+    @classmethod
+    def of_group(cls, group: BehaviorGroup, num_envs: int) -> "AgentBuffers":
+        """Returns those of a behavior in a batch of envs. The later half of each env's agents is team 1."""
+        buffers = cls(BufferLayout(group.spec, num_envs * group.size, group.size))
+        buffers.team[:] = np.arange(len(buffers)) % group.size >= group.size // 2
+        return buffers
+
+    def __len__(self) -> int:
+        return self.layout.slots
+
+    def shown(self) -> dict[str, np.ndarray]:
+        """Returns what an agent decides on: the leaves of `obs`, and any `mask`."""
+        return self.obs if self.mask is None else self.obs | {"mask": self.mask}
+
+    def grown(self, slots: int) -> "AgentBuffers":
+        """Returns a copy with more slots."""
+        larger = AgentBuffers(BufferLayout(self.layout.spec, slots))
+        for new, old in ((larger.report, self.report), (larger.final_obs, self.final_obs)):
+            for name, array in old.items():
+                new[name][: len(self)] = array
+        larger.team[: len(self)] = self.team
+        return larger
+
+    # Writing what an env gave. These raise `EnvApiError` for whatever a cast would hide.
+
+    def write_obs(self, slots: Slots, obs: Mapping[str, np.ndarray], final: bool = False) -> None:
+        count = len(self.reward[slots])
+        for name, view in (self.final_obs if final else self.obs).items():
+            if (values := obs[name]).shape != (shape := (count, *view.shape[1:])):
+                raise EnvApiError(f"gave {name} of shape {values.shape} for {count} agents, and not {shape}")
+            is_checked_later = can_write(values.dtype, view.dtype) and not final
+            leaf = self.layout.obs_leaves[name]
+            if not is_checked_later and (problem := space_checks.invalid_value(leaf, values, name)):
+                raise EnvApiError(f"gave {problem}")
+            view[slots] = values
+
+    def clear_obs(self, slots: Slots) -> None:
+        """Puts valid values in the observations and masks of slots that do not decide."""
+        for name, leaf in self.layout.obs_leaves.items():
+            self.obs[name][slots] = placeholder(leaf)
+        if self.mask is not None:
+            self.mask[slots] = True
+
+    def write_outcome(
+        self, slots: Slots, reward: ArrayLike, terminated: ArrayLike, truncated: ArrayLike
+    ) -> None:
+        """Writes a step's rewards and endings, for agents that are scored as they are learned from."""
+        count = len(self.reward[slots])
+        try:
+            rewards = np.asarray(reward)
+        except ValueError:  # ragged
+            rewards = np.asarray(None)
+        if rewards.shape != (count,) or rewards.dtype.kind not in "biuf":
+            given = f"of shape {rewards.shape}" if rewards.ndim > 1 else f"{reward!r:.200}"
+            raise EnvApiError(f"gave the rewards {given}, and not one number for each of {count} agents")
+        if not np.shape(terminated) == np.shape(truncated) == (count,):
+            raise EnvApiError(f"must give terminated and truncated for each of {count} agents")
+        self.reward[slots] = self.score[slots] = rewards
+        self.terminated[slots] = terminated
+        self.done[slots] = np.logical_or(terminated, truncated)
+        self.truncated[slots] = self.done[slots] & ~self.terminated[slots]
+
+    def write_transition(self, transition: Transition) -> None:
+        """Writes all slots from a step of a joint agent or a JAX env, whose arrays fit already."""
+        obs, mask, active = transition.next
+        for name in self.obs:
+            self.obs[name][...], self.final_obs[name][...] = obs[name], transition.final_obs[name]
+        if self.mask is not None:
+            self.mask[...] = mask
+        self.reward[:], self.terminated[:], self.truncated[:] = transition[:3]
+        self.done[:] = (
+            self.terminated | self.truncated if transition.env_done is None else transition.env_done
+        )
+        self.decides[:] = True if active is None else active
+
+    def clear_outcome(self, slots: Slots = ALL) -> None:
+        for array in (self.reward, self.score, self.terminated, self.truncated, self.done):
+            array[slots] = 0
+
+    # The checks of every step. They look at all slots at once, and for the slot only if something is wrong.
+
+    def check_actions(self) -> None:
+        """Raises `EnvError` for an action that is not finite."""
+        for actions in self._continuous_actions:
+            if np.count_nonzero(np.isfinite(actions)) < actions.size:
+                for slot in range(len(self)):
+                    verb = "was not stepped, since the policy gave"
+                    self._check_slot(slot, self.layout.action_leaves, self.actions, verb)
+
+    def check_report(self, envs: np.ndarray | None = None) -> None:
+        """Raises `EnvError` for an invalid observation, reward or mask, in all envs or those numbered."""
+        if self._report_is_valid():
+            return
+        agents = self.layout.agents
+        for slot in range(len(self)) if envs is None else self.slots_of(envs).tolist():
+            self._check_slot(slot, self.layout.obs_leaves, self.obs, "gave")
+            if not np.isfinite([self.reward[slot], self.score[slot]]).all():
+                problem = "gave a reward that is NaN or infinite. Look for a division by zero or an overflow."
+                raise EnvError(slot // agents, problem, broke_api=True)
+            if self.mask is None or np.logical_or.reduceat(self.mask[slot], self._branch_starts).all():
+                continue
+            if self.decides[slot]:
+                problem = "gave an action mask that allows no action. Allow one, or end the episode."
+                raise EnvError(slot // agents, problem, broke_api=True)
+            self.mask[slot] = True
+
+    def slots_of(self, envs: np.ndarray) -> np.ndarray:
+        """Returns the slots of the envs with these numbers."""
+        return (self.layout.agents * envs[:, None] + np.arange(self.layout.agents)).ravel()
+
+    def _report_is_valid(self) -> bool:
+        for floats in self._floats:
+            if np.count_nonzero(np.isfinite(floats)) < floats.size:
+                return False
+        for values, low, high in self._discrete:
+            if np.count_nonzero((low <= values) & (values <= high)) < values.size:
+                return False
+        return self.mask is None or bool(np.logical_or.reduceat(self.mask, self._branch_starts, 1).all())
+
+    def _check_slot(
+        self, slot: int, leaves: Mapping[str, spaces.Leaf], arrays: Mapping[str, np.ndarray], verb: str
+    ) -> None:
+        for name, leaf in leaves.items():
+            if problem := space_checks.invalid_value(leaf, arrays[name][slot], name):
+                raise EnvError(slot // self.layout.agents, f"{verb} {problem}.", broke_api=True)
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """Returns zeros at an address from which XLA reads on a CPU without making a copy."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)
-
-
-def _batched_shapes(space: Space, name: str, num_envs: int) -> Shapes:
-    return {
-        path: ((num_envs, *map(int, leaf.shape or ())), spaces.dtype_of(leaf))
-        for path, leaf in spaces.leaves(space, name).items()
-    }
+def _float_runs(layout: Layout, words: np.ndarray) -> list[np.ndarray]:
+    """Returns the float fields as few flat arrays, with neighbours joined, since each check is a call."""
+    runs: list[slice] = []
+    for place, _, dtype in layout.fields.values():
+        if dtype.kind == "f":
+            start = runs.pop().start if runs and runs[-1].stop == place.start else place.start
+            runs.append(slice(start, place.stop))
+    return [words[run].view(np.float32) for run in runs]

@@ -1,4 +1,4 @@
-"""This module checks what a Gymnasium env returns, before anything is cast to fit."""
+"""Checks the form of what an env returns, before anything is cast to fit."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,16 +7,40 @@ import numpy as np
 from gymnasium import Space
 
 from ppo_jax import spaces
+from ppo_jax.errors import UsageError
 from ppo_jax.utils import space_checks
 
 NEW_INTERFACE = (
     "Write reset(self, *, seed=None, options=None), which returns (obs, info), and step(self, action), "
     "which returns (obs, reward, terminated, truncated, info)"
 )
+# By the kind of a buffer's dtype, the kinds of value that can be written to it and be checked there.
+_CHECKED_AFTERWARDS = {"f": "fiub", "i": "iub", "u": "b"}
 
 
 class EnvApiError(Exception):
-    """An EnvApiError means that the env broke Gymnasium's interface. Its message is a clause on how."""
+    """The env broke its interface. The message is a clause on how."""
+
+
+class EnvMistake(UsageError):
+    """A look at an env, before any training, has shown a mistake in it."""
+
+
+class EnvError(Exception):
+    """Says what went wrong with the env in `row` of a batch, as a clause that follows the env's name.
+
+    Attributes:
+        broke_api: The env gave something invalid, and did not fail by itself.
+    """
+
+    def __init__(self, row: int, clause: str, broke_api: bool = False) -> None:
+        super().__init__(clause)
+        self.row, self.broke_api = row, broke_api
+
+
+def can_write(given: np.dtype, held: np.dtype) -> bool:
+    """Returns whether values can go into a buffer without a cast that could hide a mistake."""
+    return given is held or given.kind in _CHECKED_AFTERWARDS[held.kind] or given == held
 
 
 def checked_step(result: Any) -> tuple[Any, Any, Any, Any, Any]:

@@ -1,4 +1,4 @@
-"""This module reads action masks, by any of the conventions that Gymnasium envs follow."""
+"""Finds and reads action masks, by any of the conventions that envs follow."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,51 +12,57 @@ from ppo_jax.envs.host.checks import EnvApiError
 from ppo_jax.utils.space_checks import invalid_mask
 
 KEY = "action_mask"
-_METHOD = "action_masks"
+METHOD = "action_masks"
 
-MaskReader = Callable[[Mapping[str, Any]], Any]  # from a step's info to the mask as the env gives it
+MaskMethod = Callable[[], object]
 
 
-def action_mask(env: gymnasium.Env, info: Mapping[str, Any]) -> np.ndarray | None:
-    """Returns the choices that the next action may take, as bools with the branches end to end.
+def find(obs: object, info: object, method: MaskMethod | None = None) -> object:
+    """Returns a mask as the env gives it: in the observation, the info or by `action_masks`. Else None.
 
-    Args:
-        env: An env from `EnvFactory.make`.
-        info: The info of its last reset or step.
+    The arguments may be those of one agent, or of a whole batch.
     """
-    read = find_reader(env, info)
-    return None if read is None else MaskChecker(env.action_space)(read(info))
+    for place in (obs, info):
+        if isinstance(place, Mapping) and place.get(KEY) is not None:
+            return place[KEY]
+    return method() if method else None
 
 
-def find_reader(env: gymnasium.Env, info: Mapping[str, Any]) -> MaskReader | None:
-    """Returns a function that reads this env's masks, from `info` or `action_masks`. None without any."""
-    if info.get(KEY) is not None:
-        return lambda info: info.get(KEY)
-    if not env.has_wrapper_attr(_METHOD):
+def method_of(env: gymnasium.Env) -> MaskMethod | None:
+    """Returns a single env's `action_masks`, which may also be a plain attribute."""
+    if not env.has_wrapper_attr(METHOD):
         return None
-    if callable(method := env.get_wrapper_attr(_METHOD)):
-        return lambda _: method()
-    return lambda _: env.get_wrapper_attr(_METHOD)
+    method = env.get_wrapper_attr(METHOD)
+    return method if callable(method) else lambda: env.get_wrapper_attr(METHOD)
 
 
-class MaskChecker:
-    """A MaskChecker flattens a mask of an action space, and raises `EnvApiError` unless it can be used."""
+def checked(space: gymnasium.Space, choices: int, mask: object) -> np.ndarray:
+    """Returns one agent's mask as bools `[choices]`. Raises `EnvApiError` unless it fits the action space."""
+    if mask is None:
+        raise EnvApiError("gave an action mask at its first reset and none now. Give one at every step")
+    if (flat := flattened(space, mask)).size != choices:
+        raise EnvApiError(f"gave an action mask of {flat.size} values, and {space} has {choices} choices")
+    return flat
 
-    def __init__(self, space: gymnasium.Space) -> None:
-        branches = spaces.branches(space)
-        self._space, self._choices, self._branch_starts = space, sum(branches), np.cumsum([0, *branches[:-1]])
 
-    def __call__(self, raw_mask: Any) -> np.ndarray:
-        if raw_mask is None:
-            raise EnvApiError("gave an action mask at its first reset and none now. Give one at every step")
-        mask = flattened(self._space, raw_mask)
-        if mask.size != self._choices:
-            raise EnvApiError(
-                f"gave an action mask of {mask.size} values, and {self._space} has {self._choices} choices"
-            )
-        if not np.logical_or.reduceat(mask, self._branch_starts).all():
-            raise EnvApiError("gave an action mask that allows no action. Allow one, or end the episode")
-        return mask
+def checked_batch(space: gymnasium.Space, shape: tuple[int, ...], masks: Any, rows: np.ndarray) -> np.ndarray:
+    """Returns some `rows` of a batch's masks, as `checked` does. `shape` is `[agents, choices]`."""
+    if isinstance(masks, np.ndarray) and masks.shape == shape and masks.dtype.kind in "biuf":
+        return flattened(None, masks[rows]).reshape(len(rows), shape[1])
+    try:
+        by_agent = [_row_of(masks, row) for row in rows.tolist()]
+    except (IndexError, TypeError):
+        raise EnvApiError(
+            f"gave the action masks {masks!r:.200}. Give one for each of {shape[0]} agents"
+        ) from None
+    return np.array([checked(space, shape[1], mask) for mask in by_agent], bool).reshape(len(rows), shape[1])
+
+
+def _row_of(masks: Any, row: int) -> object:
+    """Returns one agent's mask. A vector env's info batches a dict key by key, and flags each as `_key`."""
+    if isinstance(masks, Mapping):
+        return {key: _row_of(part, row) for key, part in masks.items() if not key.startswith("_")}
+    return None if masks is None else masks[row]
 
 
 def flattened(space: Any, mask: Any) -> np.ndarray:
@@ -80,19 +86,10 @@ def flattened(space: Any, mask: Any) -> np.ndarray:
     return np.concatenate(parts) if parts else np.zeros(0, bool)
 
 
-def with_mask_in_info(env: gymnasium.Env) -> gymnasium.Env:
-    """Makes a mask that is part of a Dict observation show in `info` as well."""
-    space = env.observation_space
-    return MaskFromObservation(env) if isinstance(space, Dict) and KEY in space.spaces else env
+def is_in_observations(space: gymnasium.Space) -> bool:
+    return isinstance(space, Dict) and KEY in space.spaces
 
 
-class MaskFromObservation(gymnasium.Wrapper):
-    """This wrapper copies the observation's `action_mask` into `info`."""
-
-    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        obs, info = self.env.reset(**kwargs)
-        return obs, {**info, KEY: obs[KEY]}
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        return obs, reward, terminated, truncated, {**info, KEY: obs[KEY]}
+def is_masked(space: gymnasium.Space, mask: object) -> bool:
+    """Returns whether an env with this action space, and this first mask, is trained with masks."""
+    return bool(spaces.branches(space)) and mask is not None

@@ -1,4 +1,4 @@
-"""This module reads the metrics in a host env's `info`, and reduces them over each episode.
+"""Reads the metrics in a host env's `info`, and reduces them over each episode.
 
 That happens where the env steps, and by name, since a metric may first appear at any time. It needs no place
 in a checkpoint: replaying an episode brings its metrics back too.
@@ -21,7 +21,7 @@ AGENT_INFOS = "ppo_jax.agent_infos"
 
 
 class EpisodeMetrics(NamedTuple):
-    """EpisodeMetrics are the metrics that one agent gave in an episode that has ended."""
+    """The metrics that one agent gave in an episode that has ended."""
 
     row: int  # of its env in the batch
     behavior: str
@@ -29,18 +29,46 @@ class EpisodeMetrics(NamedTuple):
     values: dict[str, float]
 
 
+class Statistic(NamedTuple):
+    """A number that a game reports, and that belongs to no episode."""
+
+    name: str
+    value: float
+    reduction: str  # over a row of the logs: "mean", "last" or "sum"
+
+
+class Statistics:
+    """Holds what a game has reported, until it is cleared."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, tuple[float, int]] = {}  # a total, and what to divide it by
+
+    def add(self, statistics: Sequence[Statistic]) -> None:
+        for name, value, reduction in statistics:
+            total, count = (0.0, 0) if reduction == "last" else self._totals.get(name, (0.0, 0))
+            self._totals[name] = total + value, count + 1 if reduction == "mean" else 1
+
+    def values(self) -> dict[str, float]:
+        """Returns the value of each that was ever reported, or NaN if it has not been since `clear`."""
+        return {name: total / count if count else math.nan for name, (total, count) in self._totals.items()}
+
+    def clear(self) -> None:
+        self._totals = dict.fromkeys(self._totals, (0.0, 0))
+
+
 class MetricReport(NamedTuple):
-    """A MetricReport is what a `MetricRecorder` has found since it was last asked."""
+    """What a `MetricRecorder` has found since it was last asked."""
 
     episodes: Sequence[EpisodeMetrics] = ()
     warnings: Sequence[str] = ()
 
 
 class MetricRecorder:
-    """A MetricRecorder follows the metrics of the running episodes of some envs.
+    """Follows the metrics of the running episodes of some envs.
 
     Args:
         declared: The setting `env.metrics`.
+        behavior: That of an env with a single agent.
 
     Attributes:
         running: By row, by behavior and agent, and by name: a metric's total, and its number of values.
@@ -48,8 +76,8 @@ class MetricRecorder:
         has_report: Whether `take_report` would return anything.
     """
 
-    def __init__(self, declared: Reductions) -> None:
-        self.declared, self.has_report = declared, False
+    def __init__(self, declared: Reductions, behavior: str = AGENT) -> None:
+        self.declared, self._behavior, self.has_report = declared, behavior, False
         self.running: dict[int, dict[tuple[str, int], dict[str, tuple[float, int]]]] = {}
         self._episodes: list[EpisodeMetrics] = []
         self._warnings: list[str] = []
@@ -59,7 +87,9 @@ class MetricRecorder:
         """Adds the `info` of a step. Raises `EnvApiError` if a declared metric is not a number."""
         if not isinstance(info, Mapping):
             return
-        for behavior, agent, agent_info, has_left in info.get(AGENT_INFOS, [(AGENT, 0, info, False)]):
+        for behavior, agent, agent_info, has_left in info.get(
+            AGENT_INFOS, [(self._behavior, 0, info, False)]
+        ):
             values = self._read(agent_info) if agent_info and isinstance(agent_info, Mapping) else {}
             if not (values or AGENT_INFOS in info):
                 continue

@@ -1,4 +1,4 @@
-"""This module interrupts an env in the trainer's own process that hangs, or that holds up a stop."""
+"""Interrupts an env in the trainer's own process that hangs, or that holds up a stop."""
 
 import signal
 import threading
@@ -15,7 +15,7 @@ _ALARM = getattr(signal, "SIGURG", None)  # which nothing else uses, and which i
 
 
 class EnvTimeout(BaseException):
-    """An EnvTimeout carries the stack of the call that it interrupted. `except Exception` lets it through."""
+    """Carries the stack of the call that it interrupted. `except Exception` lets it through."""
 
 
 def describe_timeout(timeout: float, stack: str) -> str:
@@ -27,7 +27,7 @@ def describe_timeout(timeout: float, stack: str) -> str:
 
 
 class Watchdog:
-    """A Watchdog raises `EnvTimeout` on the main thread once `progress` has stood still for the timeout.
+    """Raises `EnvTimeout` on the main thread once `progress` has stood still for the timeout.
 
     Python runs a signal's handler only there, so elsewhere this does nothing.
 

@@ -1,12 +1,11 @@
-"""This module looks through a Gymnasium env's wrappers for what training or the model would get wrong."""
+"""Looks through the wrappers of an env or a vector env for what training or the model would get wrong."""
 
 import inspect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
-from gymnasium.spaces import Dict
 
 from ppo_jax.envs.host import masks
 from ppo_jax.envs.host.checks import NEW_INTERFACE
@@ -14,6 +13,7 @@ from ppo_jax.errors import UsageError
 
 # Gymnasium's wrappers that keep running statistics, and the setting of `ppo` that does the same.
 _NORMALIZERS = {"NormalizeObservation": "normalize_obs", "NormalizeReward": "normalize_reward"}
+_STATISTICS = {"NormalizeObservation": "obs_rms", "NormalizeReward": "return_rms"}  # their attributes
 # These do the same to raw values as to normalized ones.
 _SCALE_FREE = {
     *_NORMALIZERS,
@@ -22,9 +22,12 @@ _SCALE_FREE = {
 }
 
 
-def layers(env: gymnasium.Env) -> list[gymnasium.Env]:
-    """Returns an env's wrappers, outermost first, and then the env inside them."""
-    return [env, *layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
+def layers(env: Any) -> list[Any]:
+    """Returns the wrappers of an env or a vector env, outermost first, and then the env inside them."""
+    if isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        return [env, *layers(env.env)]
+    is_vec_env_wrapper = "venv" in getattr(env, "__dict__", ())  # of Stable-Baselines3
+    return [env, *layers(env.venv)] if is_vec_env_wrapper else [env]
 
 
 def time_limit(env: gymnasium.Env) -> int | None:
@@ -45,14 +48,13 @@ def refuse_old_interface(env: gymnasium.Env, label: str) -> None:
             ) from None
 
 
-def hidden_mask(env: gymnasium.Env, label: str) -> str | None:
+def hidden_mask(env: Any, label: str) -> str | None:
     """Returns a warning if the env has an action mask in its observation that a wrapper has removed.
 
     The caller has found no mask at the outermost layer.
     """
-    stack = layers(env)
-    for wrapper, inner in itertools.pairwise(stack):
-        if isinstance(space := inner.observation_space, Dict) and masks.KEY in space.spaces:
+    for wrapper, inner in itertools.pairwise(layers(env)):
+        if masks.is_in_observations(inner.observation_space):
             name = type(wrapper).__name__
             return (
                 f"{name} hides the {masks.KEY} in the observations of {label}, so masked actions will be "
@@ -61,28 +63,35 @@ def hidden_mask(env: gymnasium.Env, label: str) -> str | None:
     return None
 
 
-def running_normalizers(env: gymnasium.Env) -> list[str]:
-    """Returns the names of the env's wrappers that normalize by statistics which they go on updating."""
-    return [
-        name
-        for layer in layers(env)
-        for name in _NORMALIZERS
-        if isinstance(layer, getattr(gymnasium.wrappers, name)) and layer.update_running_mean
-    ]
+def running_normalizers(attribute: Callable[[str], Any]) -> list[str]:
+    """Returns the names of the wrappers that normalize by statistics which they go on updating.
+
+    Args:
+        attribute: Returns an attribute of a wrapper or an env, or None. It may ask another process.
+    """
+    if attribute("ret_rms") is not None and (attribute("norm_obs") or attribute("norm_reward")):
+        return ["VecNormalize"]
+    if not attribute("_update_running_mean"):
+        return []
+    return [name for name, statistics in _STATISTICS.items() if attribute(statistics) is not None]
 
 
-def needed_by_the_model(env: gymnasium.Env) -> list[str]:
+def normalizers_around(env: Any) -> list[str]:
+    """Returns the `running_normalizers` among the layers of an env in this process."""
+    return [name for layer in layers(env) for name in running_normalizers(getattr(layer, "__dict__", {}).get)]
+
+
+def needed_by_the_model(env: Any) -> list[str]:
     """Returns the names of the wrappers that change observations or actions, innermost first."""
-    changing = (gymnasium.ObservationWrapper, gymnasium.ActionWrapper)
+    changing = (
+        *(gymnasium.ObservationWrapper, gymnasium.ActionWrapper),
+        *(gymnasium.vector.VectorObservationWrapper, gymnasium.vector.VectorActionWrapper),
+    )
     return [
-        type(layer).__name__
-        for layer in reversed(layers(env))
-        if isinstance(layer, gymnasium.Wrapper)
-        and (
-            isinstance(layer, changing)
-            or (layer.observation_space, layer.action_space)
-            != (layer.env.observation_space, layer.env.action_space)
-        )
+        type(wrapper).__name__
+        for wrapper, inner in reversed(list(itertools.pairwise(layers(env))))
+        if isinstance(wrapper, changing)
+        or (wrapper.observation_space, wrapper.action_space) != (inner.observation_space, inner.action_space)
     ]
 
 

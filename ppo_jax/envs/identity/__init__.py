@@ -1,4 +1,4 @@
-"""This package records what makes an env the task that it is, so that a run can tell when that has changed.
+"""Records what makes an env the task that it is, so that a run can tell when that has changed.
 
 `definition` reads the user's code and values, `trace` what the env does, and `compare` compares two records.
 """
@@ -14,23 +14,28 @@ import jax
 import numpy as np
 
 from ppo_jax import spaces
+from ppo_jax.envs.adapters.copies.commands import SharedBuffers
+from ppo_jax.envs.adapters.copies.describe import behavior_spec
+from ppo_jax.envs.adapters.copies.slice import EnvSlice
 from ppo_jax.envs.base import Env
 from ppo_jax.envs.factory import EnvFactory
 from ppo_jax.envs.host import wrappers
-from ppo_jax.envs.host.buffers import StepLayouts
-from ppo_jax.envs.host.commands import SharedBuffers
-from ppo_jax.envs.host.probe import behavior_spec
-from ppo_jax.envs.host.sync import EnvError, EnvSlice, Guard
+from ppo_jax.envs.host.buffers import BufferLayout
+from ppo_jax.envs.host.checks import EnvError
+from ppo_jax.envs.host.guard import Guard
 from ppo_jax.envs.identity import trace
 from ppo_jax.envs.identity.definition import Definition, short_hash
 from ppo_jax.envs.joint_agent import JointAgentWrapper
-from ppo_jax.version import __version__
+
+# The release since which our own part of a JAX env's traced program, such as `JointAgentWrapper`, has not
+# changed. Programs are compared only while it is the same.
+_TRACED_SINCE = "0.1.0"
 
 Identity = dict[str, Any]  # JSON, which a run stores as `env_identity`
 
 
 class _Copy(NamedTuple):
-    """A _Copy is what one newly built copy of the env has shown."""
+    """What one newly built copy of the env has shown."""
 
     definition: Definition
     program: dict[str, Any] | None = None
@@ -60,7 +65,7 @@ def identify(factory: EnvFactory, timeout: float | None) -> Identity:
     return {
         "versions": {
             "python": ".".join(platform.python_version_tuple()[:2]),
-            "program": f"jax {jax.__version__} on {jax.default_backend()}, ppo_jax {__version__}",
+            "program": f"jax {jax.__version__} on {jax.default_backend()}, ppo_jax {_TRACED_SINCE}",
             "steps": f"numpy {np.__version__}, gymnasium {gymnasium.__version__}",
         },
         "in_jax": first.program is not None,
@@ -86,14 +91,12 @@ def _examine(factory: EnvFactory, timeout: float | None, again: bool) -> _Copy:
     try:
         return _examine_host_env(env, factory, guard, again)
     finally:
-        with contextlib.suppress(EnvError):
-            guard(env.close)
-        guard.close()
+        guard.close(env.close)
 
 
 def _examine_host_env(env: gymnasium.Env, factory: EnvFactory, guard: Guard, again: bool) -> _Copy:
     with _seeded_global_generators():
-        buffers = SharedBuffers(StepLayouts(behavior_spec(env, guard), 1), seed_stride=1000)
+        buffers = SharedBuffers(BufferLayout(behavior_spec(env, guard), 1), seed_stride=1000)
     layers = [*wrappers.layers(env), getattr(env.unwrapped, "parallel_env", None)]
     roots = {type(layer).__name__: layer for layer in layers if layer is not None}
     definition = Definition({"env": factory.constructor, **roots})  # just after a seeded reset

@@ -1,4 +1,4 @@
-"""This module compares the identity that a run stored with that of its env today."""
+"""Compares the identity that a run stored with that of its env today."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ Difference = tuple[str, Any, Any]  # what differs, and its old and new value
 
 
 class Comparison(NamedTuple):
-    """A Comparison lists the differences between two envs.
+    """Lists the differences between two envs.
 
     Attributes:
         changes: Those that make it another task, as far as anything can tell.

@@ -1,4 +1,4 @@
-"""This module lists the user's code that an env reaches, and the values that this code reads."""
+"""Lists the user's code that an env reaches, and the values that this code reads."""
 
 import argparse
 import contextlib
@@ -42,7 +42,7 @@ def summary(array: np.ndarray) -> list[float]:
 
 
 class Definition:
-    """A Definition is what can be reached from some objects without running them.
+    """What can be reached from some objects without running them.
 
     It follows classes, functions, closures, globals and attributes through the user's own modules, and stops
     at installed code.

@@ -1,4 +1,4 @@
-"""This module records what an env does: a JAX env's traced program, or a host env's first steps."""
+"""Records what an env does: a JAX env's traced program, or a host env's first steps."""
 
 import itertools
 import re
@@ -12,10 +12,11 @@ from gymnasium.spaces import Box
 from jax.extend.core import ClosedJaxpr, Literal
 
 from ppo_jax import spaces
+from ppo_jax.envs.adapters.copies.commands import RESET, STEP, SharedBuffers
+from ppo_jax.envs.adapters.copies.slice import EnvSlice
 from ppo_jax.envs.base import Env, abstract_action
-from ppo_jax.envs.host.buffers import StepBuffers
-from ppo_jax.envs.host.commands import RESET, STEP, SharedBuffers
-from ppo_jax.envs.host.sync import EnvSlice, Guard
+from ppo_jax.envs.host.buffers import AgentBuffers
+from ppo_jax.envs.host.guard import Guard
 from ppo_jax.envs.identity.definition import short_hash, summary
 from ppo_jax.envs.params import resolve_params
 
@@ -65,17 +66,18 @@ def host_steps(envs: EnvSlice, buffers: SharedBuffers, guard: Guard) -> list[lis
             buffers.seed[0] = seed
         buffers.command[0] = STEP if step else RESET
         guard(envs.run)
+        buffers.check_report()
         _, *obs = summary(np.concatenate([leaf.ravel() for leaf in buffers.obs.values()]))
         ending = buffers.terminated[0] + 2 * buffers.truncated[0]
-        rows.append([float(f"{x:.6g}") for x in (np.nan_to_num(buffers.reward[0]), ending, *obs)])
+        rows.append([float(f"{x:.6g}") for x in (buffers.reward[0], ending, *obs)])
         if time.monotonic() > deadline:
             break
     return rows
 
 
-def _write_action(buffers: StepBuffers, fractions: Iterator[float]) -> None:
+def _write_action(buffers: AgentBuffers, fractions: Iterator[float]) -> None:
     offset = 0
-    for name, leaf in spaces.leaves(buffers.layouts.spec.action_space, "action").items():
+    for name, leaf in spaces.leaves(buffers.layout.spec.action_space, "action").items():
         action = buffers.actions[name].reshape(-1)
         if isinstance(leaf, Box):
             low, high = (bound.ravel().astype(float) for bound in (leaf.low, leaf.high))

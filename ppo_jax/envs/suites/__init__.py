@@ -1,4 +1,4 @@
-"""This package adapts the envs of other JAX libraries to `Env`.
+"""Adapts the envs of other JAX libraries to `Env`.
 
 Each suite has a module with `tasks()` and `make(task, **kwargs)`, which is imported only when one of its envs
 is asked for. An adapter calls its suite's raw reset and step. The suites' auto-reset wrappers are not used,

@@ -1,4 +1,4 @@
-"""This module adapts Brax's envs, whose ids are `brax:ID`."""
+"""Adapts Brax's envs, whose ids are `brax:ID`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,7 +23,7 @@ def make(task: str, /, **kwargs: Any) -> Env:
 
 
 class BraxEnv(PhysicsEnv):
-    """A BraxEnv is one Brax task. `kwargs` go to the task's constructor."""
+    """One Brax task. `kwargs` go to the task's constructor."""
 
     def __init__(self, task: str, kwargs: Mapping[str, Any]) -> None:
         known = [name for name in constructor_arguments(envs._envs[task]) if name != "sys"]

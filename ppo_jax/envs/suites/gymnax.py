@@ -1,4 +1,4 @@
-"""This module adapts the envs of gymnax 0.0.9 and 1.x, whose ids are `gymnax:ID`."""
+"""Adapts the envs of gymnax 0.0.9 and 1.x, whose ids are `gymnax:ID`."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ def make(task: str, /, **kwargs: Any) -> Env:
 
 
 class GymnaxEnv(Env):
-    """A GymnaxEnv is one gymnax task. Its params are the numeric fields of gymnax's params dataclass."""
+    """One gymnax task. Its params are the numeric fields of gymnax's params dataclass."""
 
     def __init__(self, task: str, kwargs: Mapping[str, Any]) -> None:
         try:
@@ -49,7 +49,7 @@ class GymnaxEnv(Env):
         self.dt = float(self.default_params.get("dt", self.default_params.get("tau", 0))) or None
 
         # gymnax 0.0.9 reports its time limit as termination. Lifting it leaves only true terminations,
-        # and `VectorEnv` applies the limit as truncation.
+        # and `EnvBatch` applies the limit as truncation.
         if not hasattr(self._env, "is_truncated") and task not in _OBSERVES_ITS_LIMIT:
             self._defaults = self._defaults.replace(**{_TIME_LIMIT_FIELD: _NO_TIME_LIMIT})
 
@@ -65,7 +65,7 @@ class GymnaxEnv(Env):
 
 
 class MinAtarEnv(GymnaxEnv):
-    """A MinAtarEnv is a game whose observation is a grid with one binary channel for each kind of object."""
+    """A game whose observation is a grid with one binary channel for each kind of object."""
 
     _PIXELS_PER_CELL = 40
 

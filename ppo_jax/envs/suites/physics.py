@@ -1,4 +1,4 @@
-"""This module holds what Brax and MuJoCo Playground share: the state, actions in [-1, 1] and the renderer."""
+"""What Brax and MuJoCo Playground share: the state, actions in [-1, 1] and the renderer."""
 
 import atexit
 import math
@@ -21,7 +21,7 @@ _opengl_failures: list[Exception] = []
 
 
 class PhysicsEnv(Env):
-    """A PhysicsEnv wraps an env with `reset(rng)` and `step(state, action)`, as Brax and Playground have.
+    """Wraps an env with `reset(rng)` and `step(state, action)`, as Brax and Playground have.
 
     Both return a state with `obs`, `reward`, `done` and `metrics`. Unwrapped, such an env has no time limit,
     so `done` is termination.

@@ -1,9 +1,9 @@
-"""This module adapts MuJoCo Playground's envs, whose ids are `playground:ID`."""
+"""Adapts MuJoCo Playground's envs, whose ids are `playground:ID`."""
 
 import contextlib
 import copy
 import io
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from gymnasium.spaces import Dict
 from mujoco_playground import registry
 from mujoco_playground.config import dm_control_suite_params, locomotion_params, manipulation_params
 
+from ppo_jax.config.values import dotted
 from ppo_jax.envs.base import Env, EnvParams
 from ppo_jax.envs.suites import check_kwargs
 from ppo_jax.envs.suites.physics import PhysicsEnv
@@ -55,11 +56,11 @@ def domain_randomizer(task: str) -> Randomizer | None:
 
 
 class PlaygroundEnv(PhysicsEnv):
-    """A PlaygroundEnv is one MuJoCo Playground task. `kwargs` override the task's config."""
+    """One MuJoCo Playground task. `kwargs` override the task's config."""
 
     def __init__(self, task: str, kwargs: Mapping[str, Any], randomize: bool) -> None:
-        config, overrides = registry.get_default_config(task), dict(_flatten(kwargs))
-        check_kwargs(f"playground:{task}", overrides, dict(_flatten(config.to_dict())))
+        config, overrides = registry.get_default_config(task), dotted(kwargs)
+        check_kwargs(f"playground:{task}", overrides, dotted(config.to_dict()))
         # Warp shares its buffers between envs, so one of them cannot be reset or restored alone.
         if overrides.get("impl", "jax") != "jax" or overrides.get("vision"):
             raise UsageError(
@@ -89,7 +90,7 @@ class PlaygroundEnv(PhysicsEnv):
 
 
 class _RandomizedTask:
-    """A _RandomizedTask draws a physics model for each episode, and keeps what differs in the state."""
+    """Draws a physics model for each episode, and keeps what differs in the state."""
 
     def __init__(self, task: Any, randomizer: Randomizer) -> None:
         self._task, self._randomizer = task, randomizer
@@ -117,12 +118,3 @@ class _RandomizedTask:
         task = copy.copy(self._task)
         task._mjx_model = self._task.mjx_model.tree_replace(fields)  # where Playground's own wrapper puts it
         return task
-
-
-def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields each value of a nested dict with its dotted key."""
-    for name, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value

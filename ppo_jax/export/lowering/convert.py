@@ -1,4 +1,4 @@
-"""This module traces a jax function once, with a symbolic batch size, and lowers it to an ONNX template."""
+"""Traces a jax function once, with a symbolic batch size, and lowers it to an ONNX template."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,12 +12,10 @@ from ppo_jax.export.lowering.graph import Dim, Graph, Value, graph_proto
 from ppo_jax.export.lowering.interpreter import DTYPES, Result, Unexportable, interpret
 from ppo_jax.export.lowering.template import Template, WeightSlot
 
-Arrays = dict[str, jax.Array]
-
 
 @dataclass(frozen=True)
 class NoiseSpec:
-    """A NoiseSpec describes float32 `[batch, width]` noise that is drawn inside the graph.
+    """Describes float32 `[batch, width]` noise that is drawn inside the graph.
 
     The noise is uniform on [0, 1), or standard normal.
     """
@@ -27,7 +25,7 @@ class NoiseSpec:
 
 
 def lower(
-    fn: Callable[[Any, Arrays, Arrays], Mapping[str, jax.Array]],
+    fn: Callable[[Any, dict[str, jax.Array], dict[str, jax.Array]], Mapping[str, jax.Array]],
     weights: Any,
     inputs: Mapping[str, jax.ShapeDtypeStruct],
     noise: Mapping[str, NoiseSpec],

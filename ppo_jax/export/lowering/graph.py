@@ -1,4 +1,4 @@
-"""This module holds an ONNX graph under construction, which simplifies itself as it grows."""
+"""An ONNX graph under construction, which simplifies itself as it grows."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ Shape = tuple[Dim, ...]
 
 
 class Unsupported(Exception):
-    """Unsupported says that this use of a primitive has no ONNX form here.
+    """Says that this use of a primitive has no ONNX form here.
 
     Its message follows the primitive's name in the error that the user sees, as in "on an empty array".
     """
@@ -24,7 +24,7 @@ class Unsupported(Exception):
 
 @dataclass(eq=False)
 class Value:
-    """A Value is a tensor: a node's output, a constant, or (with neither) an input or a weight."""
+    """A tensor: a node's output, a constant, or (with neither) an input or a weight."""
 
     shape: Shape
     dtype: np.dtype
@@ -48,7 +48,7 @@ class Value:
 
 @dataclass(eq=False)
 class Node:
-    """A Node is one use of an ONNX operator."""
+    """One use of an ONNX operator."""
 
     op: str
     inputs: tuple[Value, ...]
@@ -106,7 +106,7 @@ def _aliases(x: Value | None) -> Iterator[Value]:
 
 
 class Graph:
-    """A Graph is a list of ONNX nodes, with numpy-like methods that add to it.
+    """A list of ONNX nodes, with numpy-like methods that add to it.
 
     Every method returns a value of exactly the shape and dtype asked for. Most look through the node that
     computed their operand (a reshape of a reshape, a sum with a broadcast) and leave that node unused. Only

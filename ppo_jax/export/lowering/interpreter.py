@@ -1,17 +1,19 @@
-"""This module walks a jaxpr and adds it to a graph: it inlines calls, unrolls scans and folds constants."""
+"""Walks a jaxpr and adds it to a graph: it inlines calls, unrolls scans and folds constants."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import jaxprs_in_params
 
 from ppo_jax.export.lowering.graph import Graph, Unsupported, Value, constant_array, is_static
 from ppo_jax.export.lowering.rules import BUILT_IN, REGISTERED, apply_registered
 from ppo_jax.export.lowering.rules.math import select
 from ppo_jax.export.lowering.rules.shape import stack, unstack
+from ppo_jax.utils.jaxprs import Equation, unroll_scan, walk
 
 MAX_SCAN_LENGTH = 128
 DTYPES = ("float32", "int32", "int64", "int16", "int8", "uint32", "uint16", "uint8", "bool")
@@ -38,32 +40,24 @@ _SELF_FOLDING = {
 
 @dataclass(frozen=True)
 class Unexportable:
-    """An Unexportable stands in for a value with no ONNX form. It is an error only if an output needs it."""
+    """Stands in for a value with no ONNX form. It is an error only if an output needs it."""
 
     message: str
 
 
 Result = Value | Unexportable
-Equation = Any  # a JaxprEqn, whose own annotations give its variables no shape or dtype
 
 
 def interpret(g: Graph, closed: Any, args: Sequence[Result]) -> list[Result]:
     """Adds a jaxpr, closed or not, to the graph. Returns its results for these arguments."""
-    jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
-    bindings: dict[Any, Result] = dict(zip(jaxpr.invars, args, strict=True))
-    for var, const in zip(jaxpr.constvars, consts, strict=True):
-        bindings[var] = _constant(g, const, var.aval)
 
-    def read(var: Any) -> Result:
-        return _constant(g, var.val, var.aval) if isinstance(var, Literal) else bindings[var]
-
-    for eqn in jaxpr.eqns:
+    def lower(eqn: Equation, operands: list[Result]) -> Sequence[Result]:
         try:
-            results = _lower_equation(g, eqn, [read(var) for var in eqn.invars])
+            return _lower_equation(g, eqn, operands)
         except Unsupported as detail:
-            results = [_unexportable(eqn, str(detail))] * len(eqn.outvars)
-        bindings.update(zip(eqn.outvars, results, strict=True))
-    return [read(var) for var in jaxpr.outvars]
+            return [_unexportable(eqn, str(detail))] * len(eqn.outvars)
+
+    return walk(closed, args, lower, partial(_constant, g))
 
 
 def _unexportable(eqn: Equation, detail: str) -> Unexportable:
@@ -94,7 +88,7 @@ def _lower_equation(g: Graph, eqn: Equation, args: list[Result]) -> Sequence[Res
         if name in CALLS:
             return interpret(g, eqn.params[CALLS[name]], args)
         if name == "scan":
-            return _unroll_scan(g, eqn, args)
+            return _lower_scan(g, eqn, args)
         if name == "cond":
             return _lower_cond(g, eqn, args)
 
@@ -143,32 +137,18 @@ def _fold_constants(
     return [g.constant(x) for x in (results if eqn.primitive.multiple_results else [results])]
 
 
-def scan_counts(eqn: Equation) -> tuple[int, int]:
-    """Returns how many of a scan's operands are constants, and how many are carried."""
-    # The operands are (*consts, *carry, *xs) and the results (*carry, *ys). Versions of jax record the counts
-    # differently, but in all of them only xs and ys have one more axis outside the body than inside.
-    body = eqn.params["jaxpr"]
-    num_xs = sum(var.aval.ndim > aval.ndim for var, aval in zip(eqn.invars, body.in_avals, strict=True))
-    num_carry = sum(var.aval.ndim == aval.ndim for var, aval in zip(eqn.outvars, body.out_avals, strict=True))
-    return len(eqn.invars) - num_xs - num_carry, num_carry
-
-
-def _unroll_scan(g: Graph, eqn: Equation, args: list[Result]) -> list[Result]:
-    body, length = eqn.params["jaxpr"], eqn.params["length"]
+def _lower_scan(g: Graph, eqn: Equation, args: list[Result]) -> list[Result]:
+    length = eqn.params["length"]
     if not is_static(length) or length > MAX_SCAN_LENGTH:
         raise Unsupported(f"over {length} steps (it is unrolled, up to {MAX_SCAN_LENGTH})")
-    num_consts, num_carry = scan_counts(eqn)
-    consts, carry = args[:num_consts], args[num_consts : num_consts + num_carry]
-    xs = [unstack(g, x, 0) if isinstance(x, Value) else [x] * length for x in args[num_consts + num_carry :]]
 
-    steps: dict[int, list[Result]] = {}
-    for t in reversed(range(length)) if eqn.params["reverse"] else range(length):
-        results = interpret(g, body, [*consts, *carry, *(x[t] for x in xs)])
-        carry, steps[t] = results[:num_carry], results[num_carry:]
+    def rows(x: Result) -> Sequence[Result]:
+        return unstack(g, x, 0) if isinstance(x, Value) else [x] * length
 
+    carry, outputs = unroll_scan(eqn, args, rows, partial(interpret, g))
     ys: list[Result] = []
-    for index, var in enumerate(eqn.outvars[num_carry:]):
-        out, parts = Value(var.aval.shape, var.aval.dtype), [steps[t][index] for t in range(length)]
+    for var, parts in zip(eqn.outvars[len(carry) :], outputs, strict=True):
+        out = Value(var.aval.shape, var.aval.dtype)
         values = [x for x in parts if isinstance(x, Value)]
         if out.empty:
             ys.append(out)

@@ -1,4 +1,4 @@
-"""This module writes ONNX files from a template, without holding up the training thread.
+"""Writes ONNX files from a template, without holding up the training thread.
 
 Protobuf holds the GIL for as long as it serializes. So all but the weights is serialized once, and `write`
 frames each weight's buffer by hand and passes it to the file, which releases the GIL.
@@ -25,7 +25,7 @@ _CHUNK_BYTES = 2**20  # a file in memory keeps the GIL while it copies
 
 @dataclass(frozen=True)
 class WeightSlot:
-    """A WeightSlot describes one leaf of the weights. An unused one is checked, but not written."""
+    """Describes one leaf of the weights. An unused one is checked, but not written."""
 
     name: str
     shape: tuple[int, ...]
@@ -54,7 +54,7 @@ def _initializer_header(slot: WeightSlot) -> bytes:
 
 
 class Template:
-    """A Template is a serialized ONNX model that lacks only the values of its weights.
+    """A serialized ONNX model that lacks only the values of its weights.
 
     Args:
         graph: The graph, without initializers.
@@ -70,6 +70,7 @@ class Template:
         slots: Sequence[WeightSlot],
         tree: PyTreeDef,
     ) -> None:
+        self.graph = graph
         self._slots, self._tree = tuple(slots), tree
         self._headers = {index: _initializer_header(slot) for index, slot in enumerate(slots) if slot.used}
         body = [graph.SerializeToString()]

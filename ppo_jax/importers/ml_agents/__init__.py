@@ -1,1 +1,1 @@
-"""This package converts the trainer configs of Unity ML-Agents. docs/unity.md has the mapping."""
+"""Converts the trainer configs of Unity ML-Agents. docs/unity.md has the mapping."""

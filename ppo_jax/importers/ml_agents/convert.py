@@ -1,16 +1,17 @@
-"""This module converts a whole config of ML-Agents. What it leaves out is set to ML-Agents' default."""
+"""Converts a whole config of ML-Agents. What it leaves out is set to ML-Agents' default."""
 
 import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ppo_jax.config.errors import validated
 from ppo_jax.config.foreign import behavior_name
 from ppo_jax.config.load import validate_config
 from ppo_jax.config.values import SettingError, merged, shorten
 from ppo_jax.importers.imported import Imported
 from ppo_jax.importers.ml_agents import parameters, trainer
-from ppo_jax.importers.ml_agents.schema import File, Trainer, read
+from ppo_jax.importers.ml_agents.schema import File, Trainer
 
 _DEFAULT = "default_settings"  # in place of the name of any behavior that the file does not list
 _OTHER_TRAINERS = {
@@ -20,7 +21,7 @@ _OTHER_TRAINERS = {
 
 
 def convert(written: Mapping[str, Any]) -> Imported:
-    file = read(File, written, ())
+    file = validated(File, written, ())
     notes = list(file.left_out(()))
     trainers = _read_trainers(file, notes)
     first, total_steps = next(iter(trainers.values())), max(x.max_steps for x in trainers.values())
@@ -65,7 +66,8 @@ def _read_trainers(file: File, notes: list[str]) -> dict[str, Trainer]:
         entry = merged(file.default_settings or {}, entry or {})
         if entry.get("trainer_type") == "sac":
             entry = entry | {"hyperparameters": {}}
-        trainers[name] = settings = read(Trainer, entry, (name,) if name == _DEFAULT else ("behaviors", name))
+        key = (name,) if name == _DEFAULT else ("behaviors", name)
+        trainers[name] = settings = validated(Trainer, entry, key)
         if settings.trainer_type in _OTHER_TRAINERS:
             notes.append(f"trainer_type={settings.trainer_type}: {_OTHER_TRAINERS[settings.trainer_type]}")
         notes += settings.left_out(())

@@ -1,4 +1,4 @@
-"""This module converts `environment_parameters` to `env.params` and `curriculum`.
+"""Converts `environment_parameters` to `env.params` and `curriculum`.
 
 ML-Agents has a curriculum for each parameter, and ppo_jax has one for all.
 """
@@ -6,9 +6,10 @@ ML-Agents has a curriculum for each parameter, and ppo_jax has one for all.
 from collections.abc import Mapping
 from typing import Any
 
+from ppo_jax.config.errors import validated
 from ppo_jax.config.foreign import behavior_name
 from ppo_jax.config.values import SettingError, shorten
-from ppo_jax.importers.ml_agents.schema import Criteria, Curriculum, Lesson, Value, read
+from ppo_jax.importers.ml_agents.schema import Criteria, Curriculum, Lesson, Value
 
 _POINTS = 64  # that stand for a sampler of several ranges
 
@@ -72,10 +73,10 @@ def convert(
 def _lessons(name: str, written: Any, notes: list[str]) -> list[Lesson]:
     key = ("environment_parameters", name)
     if not (isinstance(written, dict) and "curriculum" in written):
-        value = read(Value, written, key)
+        value = validated(Value, written, key)
         notes += value.left_out(key)
         return [Lesson(value=value)]
-    course = read(Curriculum, written, key)
+    course = validated(Curriculum, written, key)
     notes += dict.fromkeys(note.rpartition("].")[2] for note in course.left_out(key))  # once for all lessons
     criteria = [lesson.completion_criteria for lesson in course.curriculum[:-1]]
     if None in criteria:

@@ -1,11 +1,10 @@
-"""This module holds the keys of ML-Agents' config that are converted, with ML-Agents' defaults."""
+"""The keys of ML-Agents' config that are converted, with ML-Agents' defaults."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from ppo_jax.config.errors import to_setting_error
 from ppo_jax.config.section import Count, Flag, Fraction, Integer, NonNegative, Number, Positive
 from ppo_jax.config.values import Key, format_key, format_value
 
@@ -13,7 +12,7 @@ Schedule = Literal["linear", "constant"]
 
 
 class Block(BaseModel):
-    """A Block is a mapping of the file. It keeps the keys that it does not know, for the notes."""
+    """A mapping of the file. It keeps the keys that it does not know, for the notes."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -31,17 +30,6 @@ class Block(BaseModel):
             for index, child in enumerate(value) if isinstance(value, list) else [(None, value)]:
                 if isinstance(child, Block):
                     yield from child.left_out((*key, name) if index is None else (*key, name, index))
-
-
-Kind = TypeVar("Kind", bound=Block)
-
-
-def read(kind: type[Kind], written: Any, key: Key) -> Kind:
-    """Checks a part of the file, which is at `key` in it."""
-    try:
-        return kind.model_validate(written)
-    except ValidationError as error:
-        raise to_setting_error(error, kind, key) from None
 
 
 class Hyperparameters(Block):

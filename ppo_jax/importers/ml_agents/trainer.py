@@ -1,10 +1,11 @@
-"""This module converts the settings of one behavior's trainer."""
+"""Converts the settings of one behavior's trainer."""
 
 import math
 import os
 from pathlib import Path
 from typing import Any
 
+from ppo_jax.config.batch_shape import divisors
 from ppo_jax.config.values import format_value
 from ppo_jax.importers.ml_agents.schema import Gail, Trainer
 
@@ -44,10 +45,8 @@ def ppo(trainer: Trainer, batch: int) -> dict[str, Any]:
     settings, signals = trainer.hyperparameters, trainer.reward_signals
     discounted = signals.extrinsic or signals.gail or signals.curiosity or signals.rnd
     sequences = batch // sequence_length(trainer)
-    lower = [n for n in range(1, math.isqrt(sequences) + 1) if sequences % n == 0]
-    divisors = [*lower, *(sequences // n for n in lower)]
     return {
-        "minibatches": min(divisors, key=lambda n: abs(math.log(batch / n / settings.batch_size))),
+        "minibatches": min(divisors(sequences), key=lambda n: abs(math.log(batch / n / settings.batch_size))),
         "epochs": settings.num_epoch,
         "learning_rate": settings.learning_rate,
         "learning_rate_schedule": settings.learning_rate_schedule,

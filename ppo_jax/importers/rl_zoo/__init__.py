@@ -1,1 +1,1 @@
-"""This package converts the PPO entries of RL Baselines3 Zoo to configs."""
+"""Converts the PPO entries of RL Baselines3 Zoo to configs."""

@@ -1,4 +1,4 @@
-"""This module converts an entry of an RL Zoo PPO hyperparameter file to ppo_jax's settings.
+"""Converts an entry of an RL Zoo PPO hyperparameter file to ppo_jax's settings.
 
 What an entry leaves out is set explicitly to Stable-Baselines3's default, since ours differ. docs/from-sb3.md
 has the mapping.
@@ -7,14 +7,15 @@ has the mapping.
 import math
 import re
 import statistics
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ppo_jax.config.batch_shape import divisors
 from ppo_jax.config.load import validate_config
 from ppo_jax.config.resolve import MAX_BATCH
 from ppo_jax.config.values import SettingError, format_key
 from ppo_jax.importers.imported import Imported
-from ppo_jax.importers.rl_zoo.env import env_section
+from ppo_jax.importers.rl_zoo.env import action_scales, env_section
 from ppo_jax.importers.rl_zoo.network import network_section
 from ppo_jax.importers.rl_zoo.parse import Entry
 
@@ -54,18 +55,8 @@ _REASONS = {
 }
 
 
-def convert(
-    name: str,
-    zoo_settings: Mapping[str, Any],
-    built_in: Collection[str] = (),
-    action_scales: Callable[[str], Sequence[float] | None] = lambda env_id: None,
-) -> Imported:
-    """Converts the entry `name`. A bad value raises a SettingError that carries RL Zoo's key.
-
-    Args:
-        built_in: The ids of the envs that also exist in JAX.
-        action_scales: From an `env.id`, half the range of each continuous action, or None if it is unknown.
-    """
+def convert(name: str, zoo_settings: Mapping[str, Any]) -> Imported:
+    """Converts the entry `name`. A bad value raises a SettingError that carries RL Zoo's key."""
     entry = Entry(dict(zoo_settings))
     if other_keys := sorted(_OTHER_ALGORITHMS_KEYS.intersection(zoo_settings)):
         entry.notes.append(
@@ -77,7 +68,7 @@ def convert(
     if "n_timesteps" not in zoo_settings:
         entry.notes.append("There is no n_timesteps, so total_steps is set to 1,000,000.")
     settings["total_steps"] = entry.take_count("n_timesteps", 1_000_000)
-    env, clips_rewards = env_section(entry, name, built_in)
+    env, clips_rewards = env_section(entry, name)
     settings["env"] = env
     network = settings["network"] = network_section(entry)
 
@@ -146,8 +137,7 @@ def _convert_batch(entry: Entry, num_envs: int, memory: dict[str, Any] | None) -
     batch = num_envs * steps
     if batch > MAX_BATCH:
         raise entry.error("n_steps", steps, f"With n_envs, it is past the limit of {MAX_BATCH:,} steps.")
-    small = [n for n in range(1, math.isqrt(batch) + 1) if batch % n == 0]
-    nearest = min([*small, *(batch // n for n in small)], key=lambda divisor: abs(math.log(divisor / size)))
+    nearest = min(divisors(batch), key=lambda divisor: abs(math.log(divisor / size)))
     if nearest != min(size, batch):
         entry.note(
             "batch_size", size, f"replaced by {nearest:,}, which divides the batch of {batch:,} steps."

@@ -1,14 +1,16 @@
-"""This module converts an RL Zoo entry's name, wrappers and env arguments to the `env` section."""
+"""Converts an RL Zoo entry's name, wrappers and env arguments to the `env` section."""
 
 import importlib.util
 import re
-from collections.abc import Collection
+import warnings
 from typing import Any
 
 import gymnasium
 
 from ppo_jax.config.values import format_value
+from ppo_jax.envs.ids import BUILT_IN_IDS
 from ppo_jax.importers.rl_zoo.parse import Entry
+from ppo_jax.policy.actions import ActionLayout
 
 _SHARED_ENTRIES = ("default", "atari")  # each serves many envs
 _ATARI_WRAPPER = "stable_baselines3.common.atari_wrappers.AtariWrapper"
@@ -20,11 +22,8 @@ _ATARI_REASONS = dict.fromkeys(
 ) | {"action_repeat_probability": "Set env.kwargs.repeat_action_probability."}
 
 
-def env_section(entry: Entry, name: str, built_in: Collection[str]) -> tuple[dict[str, Any], bool]:
-    """Returns the `env` section, and whether the entry clips rewards, which that section does not.
-
-    `built_in` has the ids that also exist in JAX, where they run faster.
-    """
+def env_section(entry: Entry, name: str) -> tuple[dict[str, Any], bool]:
+    """Returns the `env` section, and whether the entry clips rewards, which that section does not."""
     kwargs = entry.take("env_kwargs") or {}
     if not isinstance(kwargs, dict):
         raise entry.error("env_kwargs", kwargs, "Give the arguments as a YAML mapping.")
@@ -32,14 +31,31 @@ def env_section(entry: Entry, name: str, built_in: Collection[str]) -> tuple[dic
     env: dict[str, Any] = {}
     if name in _SHARED_ENTRIES:
         entry.notes.append(f"{format_value(name)} names no env: train with env.id=gymnasium:ID.")
-    elif (env_id := _current_id(entry, name)) in built_in and not kwargs and not wrappers:
-        env["id"] = env_id
+    elif (env_id := _current_id(entry, name)) in BUILT_IN_IDS and not kwargs and not wrappers:
+        env["id"] = env_id  # it also exists in JAX, where it runs faster
         entry.notes.append(f"{env_id} is the JAX version. For Gymnasium's, set env.id=gymnasium:{env_id}.")
     else:
         env["id"] = f"gymnasium:{env_id}"
     env["num_envs"] = entry.take_count("n_envs", 1)
     env |= {key: value for key, value in [("kwargs", kwargs), ("wrappers", wrappers)] if value}
     return env, clips_rewards
+
+
+def action_scales(env_id: str) -> list[float] | None:
+    """Returns half the range of each continuous action, or None if the env cannot be made to find out.
+
+    It makes only Gymnasium's own envs, and with no arguments, so that the file chooses no code to run.
+    """
+    spec = gymnasium.registry.get(env_id.removeprefix("gymnasium:"))
+    if spec is None or not str(spec.entry_point).startswith("gymnasium.envs."):
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about newer versions of the env
+            env = gymnasium.make(spec)
+    except (ImportError, gymnasium.error.DependencyNotInstalled):
+        return None
+    env.close()
+    return [float(scale) for scale in ActionLayout(env.action_space).scale]
 
 
 def _current_id(entry: Entry, name: str) -> str:

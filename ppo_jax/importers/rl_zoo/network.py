@@ -1,4 +1,4 @@
-"""This module converts an RL Zoo entry's `policy` and `policy_kwargs` to the `network` section."""
+"""Converts an RL Zoo entry's `policy` and `policy_kwargs` to the `network` section."""
 
 from typing import Any
 

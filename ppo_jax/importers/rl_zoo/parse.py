@@ -1,4 +1,4 @@
-"""This module reads the settings of an RL Zoo entry, and its Python expressions, without running code."""
+"""Reads the settings of an RL Zoo entry, and its Python expressions, without running code."""
 
 import ast
 import difflib
@@ -13,7 +13,7 @@ _MAX_EXPRESSION_LENGTH = 2_000
 
 @dataclass
 class Entry:
-    """An Entry is an RL Zoo entry, or a part of one, that is being converted.
+    """An RL Zoo entry, or a part of one, that is being converted.
 
     Each conversion rule takes the settings that it knows, and `finish` reports the rest.
 
@@ -77,7 +77,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Code:
-    """A Code is an expression whose value only running it would give, such as `nn.ReLU`."""
+    """An expression whose value only running it would give, such as `nn.ReLU`."""
 
     text: str
 

@@ -1,4 +1,4 @@
-"""This package keeps a copy of a run at an fsspec URL, from which another machine can continue it.
+"""Keeps a copy of a run at an fsspec URL, from which another machine can continue it.
 
 `store` knows the layout there, `upload` follows a live run, and `download` brings a run back.
 """

@@ -1,27 +1,19 @@
-"""This module copies a run from its mirror, for a trainer to continue or for a command to read."""
+"""Copies a run from its mirror, for a trainer to continue or for a command to read."""
 
 import contextlib
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.run import history, index
 from ppo_jax.run.directory import PathLike, RunDirectory, is_url
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.logs import EVALUATIONS, METRICS
-from ppo_jax.run.mirror.store import (
-    MANIFEST,
-    Manifest,
-    Store,
-    checkpoint_folder,
-    describe_failure,
-    newest_step,
-    sha256,
-)
+from ppo_jax.run.mirror.manifest import Manifest, MirroredCheckpoint
+from ppo_jax.run.mirror.store import MANIFEST, Store, checkpoint_folder, describe_failure, sha256
 from ppo_jax.utils import files
 from ppo_jax.utils.console import warn
 
@@ -54,7 +46,7 @@ def download(store: Store, manifest: Manifest, path: Path, whole_logs: bool = Tr
         if not current or current == manifest or attempt == _ATTEMPTS:
             break
         manifest = current
-    if newest_step(manifest) and not RunDirectory.open(path).checkpoints(verify=True):
+    if manifest.newest_step and not RunDirectory.open(path).checkpoints(verify=True):
         raise UsageError(
             f"No checkpoint in the mirror {store.url} is intact, and it was left as it is. Restore it from a "
             "backup, or start again with another checkpoint.mirror."
@@ -66,26 +58,25 @@ def download(store: Store, manifest: Manifest, path: Path, whole_logs: bool = Tr
 
 def _download(store: Store, manifest: Manifest, path: Path, whole_logs: bool) -> list[str]:
     """Returns the names of what could not be had."""
-    run, problems = RunDirectory(path, {}), []
-    run.save(**manifest["run"])
+    run, problems = RunDirectory.write(path, manifest.run), []
     for log in (METRICS, EVALUATIONS):
         with files.publishing(path / log) as draft, draft.open("wb") as file:
-            for part in manifest["logs"][log][0 if whole_logs else -2 :]:
+            for part in manifest.logs[log][0 if whole_logs else -2 :]:
                 if (data := _read(store, part, part.rpartition("-")[2])) is None:
                     problems.append(part)
                 file.write(b"\n" if data is None else data)
-    for name, digest in manifest["models"].items():  # no rerun could make these again
+    for name, digest in manifest.models.items():  # no rerun could make these again
         is_history = re.fullmatch(rf"exports/[\w-]+/{history.FOLDER}/step-\d+\.onnx", name)
         if is_history and not _download_model(store, name, digest, path):
             problems.append(name)
     run.checkpoint_folder.mkdir(exist_ok=True)
-    for entry in manifest["checkpoints"]:
+    for entry in manifest.checkpoints:
         try:
-            _download_checkpoint(store, entry, run.checkpoint_folder / str(int(entry["step"])))
+            _download_checkpoint(store, entry, run.checkpoint_folder / str(entry.step))
         except (FileNotFoundError, index.Damaged):
-            problems.append(entry["folder"])
+            problems.append(entry.folder)
     steps = {checkpoint.step for checkpoint in run.checkpoints()}
-    for name, digest in manifest["models"].items():
+    for name, digest in manifest.models.items():
         # A rerun makes the aliases again, and any model that is missing.
         step = re.fullmatch(r"exports/.+/step-(\d+)\.onnx", name)
         if step and int(step[1]) in steps:
@@ -109,15 +100,15 @@ def _read(store: Store, name: str, digest: str) -> bytes | None:
     return None
 
 
-def _download_checkpoint(store: Store, entry: Mapping[str, Any], path: Path) -> None:
+def _download_checkpoint(store: Store, entry: MirroredCheckpoint, path: Path) -> None:
     with contextlib.suppress(index.Damaged):
         Checkpoint.open(path)
-        if entry["folder"] == checkpoint_folder(entry["step"], (path / index.CHECKSUMS).read_bytes()):
+        if entry.folder == checkpoint_folder(entry.step, (path / index.CHECKSUMS).read_bytes()):
             return
     with files.publishing(path) as draft:
-        for name in entry["files"]:
+        for name in entry.files:
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            (draft / name).write_bytes(store.read(f"{entry['folder']}/{name}"))
+            (draft / name).write_bytes(store.read(f"{entry.folder}/{name}"))
         Checkpoint.open(draft)
         if path.exists():
             files.remove(path)

@@ -1,4 +1,4 @@
-"""This module reads and writes the files of a mirror. It is the only module that uses fsspec.
+"""Reads and writes the files of a mirror. It is the only module that uses fsspec.
 
 A mirror holds what its manifest lists. The manifest is written last, in one piece, and the checkpoints and
 log parts that it lists are named after their contents. So an upload that is cut short changes nothing.
@@ -15,15 +15,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ppo_jax.errors import UsageError
-from ppo_jax.run import index
-from ppo_jax.utils.json import read_record, record_text
+from ppo_jax.run.mirror.manifest import DRAFT, Manifest
+from ppo_jax.run.record import Unreadable
 
 MANIFEST = "mirror.json"
 OWNER = "owner.json"
-_DRAFT = ".partial"
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-
-Manifest = dict[str, Any]  # docs/mirror.md lists the keys
 
 
 def check_url(url: str) -> None:
@@ -44,7 +41,7 @@ def sha256(data: bytes) -> str:
 
 
 class Store:
-    """A Store is the place that a mirror's URL names. Names are relative to it, with forward slashes.
+    """The place that a mirror's URL names. Names are relative to it, with forward slashes.
 
     Its methods raise whatever the file system raises, which is not always an `OSError`.
     """
@@ -87,7 +84,7 @@ class Store:
         """Replaces a file, so that a reader gets the old one or the new one."""
         if self._files.async_impl:  # an object appears whole or not at all
             return self.write({name: data})
-        self.write({(draft := posixpath.join(posixpath.dirname(name), f".{uuid.uuid4().hex}{_DRAFT}")): data})
+        self.write({(draft := posixpath.join(posixpath.dirname(name), f".{uuid.uuid4().hex}{DRAFT}")): data})
         self._files.mv(self._path(draft), self._path(name))
 
     def delete(self, names: Iterable[str]) -> None:
@@ -100,22 +97,14 @@ class Store:
     def manifest(self) -> Manifest | None:
         """Returns the manifest, or None if nothing is mirrored here yet."""
         try:
-            manifest = read_record(self.read(MANIFEST))
-            index.check_format(manifest, self.url)
-            if not all(map(_is_inside, listed_names(manifest))):
-                raise ValueError
+            return Manifest.read(self.read(MANIFEST), f"{self.url}/{MANIFEST}")
         except FileNotFoundError:
             return None
-        except UsageError:
-            raise
-        except (ValueError, TypeError, KeyError, AttributeError):
-            raise UsageError(
-                f"{self.url}/{MANIFEST} is damaged, or is another program's. Give another checkpoint.mirror."
-            ) from None
-        return manifest
+        except Unreadable as error:
+            raise UsageError(f"{error} Give another checkpoint.mirror.") from None
 
     def commit(self, manifest: Manifest) -> None:
-        self.publish(MANIFEST, record_text(manifest).encode())
+        self.publish(MANIFEST, manifest.text().encode())
 
     def owner(self) -> str | None:
         """Returns the `start_id` of the trainer that claimed the mirror last."""
@@ -129,7 +118,7 @@ class Store:
 
     def check_vacant(self) -> None:
         """Raises UsageError if a place without a manifest holds files that no trainer has put there."""
-        names = {name for name in self.names() if name != "." and not name.endswith(_DRAFT)}
+        names = {name for name in self.names() if name != "." and not name.endswith(DRAFT)}
         if names and OWNER not in names:
             raise UsageError(
                 f"{self.url} is not empty (it holds {min(names)}) and is not a mirror, so it was left alone. "
@@ -137,7 +126,7 @@ class Store:
             )
 
     def check_writable(self) -> None:
-        self.write({(draft := f".{uuid.uuid4().hex}{_DRAFT}"): b"{}"})
+        self.write({(draft := f".{uuid.uuid4().hex}{DRAFT}"): b"{}"})
         self.delete([draft])
 
     def _path(self, name: str) -> str:
@@ -154,26 +143,5 @@ def checkpoint_folder(step: int, checksums: bytes) -> str:
     return f"checkpoints/{step}-{sha256(checksums)[:8]}"
 
 
-def listed_names(manifest: Manifest) -> set[str]:
-    """Returns the names of all files that a manifest lists."""
-    names = {f"{entry['folder']}/{name}" for entry in manifest["checkpoints"] for name in entry["files"]}
-    return names | set(manifest["models"]) | {part for parts in manifest["logs"].values() for part in parts}
-
-
-def is_ours(name: str) -> bool:
-    """Returns whether a trainer writes files of such a name, and so may delete this one."""
-    return bool(re.fullmatch(rf"(checkpoints|exports|logs)/.+|policy[^/]*\.onnx|\.\w+\{_DRAFT}", name))
-
-
-def newest_step(manifest: Manifest | None) -> int:
-    """Returns the step of a mirror's newest checkpoint, or 0 if it has none."""
-    return max((entry["step"] for entry in manifest["checkpoints"]), default=0) if manifest else 0
-
-
 def describe_failure(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200].rstrip('.')}"
-
-
-def _is_inside(name: str) -> bool:
-    """Returns whether a name stays in the run's directory when it is downloaded, whoever wrote it."""
-    return is_ours(name) and not re.search(r"(^|/)\.\.(/|$)|//|[\\:]", name)

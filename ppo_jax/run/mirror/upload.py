@@ -1,4 +1,4 @@
-"""This module holds the background thread that keeps a mirror in line with a live run."""
+"""The background thread that keeps a mirror in line with a live run."""
 
 import contextlib
 import math
@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.run import index
@@ -14,7 +13,9 @@ from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.logs import EVALUATIONS, METRICS
 from ppo_jax.run.mirror import store as stores
-from ppo_jax.run.mirror.store import Manifest, Store, sha256
+from ppo_jax.run.mirror.manifest import Manifest, MirroredCheckpoint, is_ours
+from ppo_jax.run.mirror.store import Store, sha256
+from ppo_jax.run.record import FORMAT
 from ppo_jax.utils.console import info, warn
 
 HEARTBEAT_SECONDS = 30.0  # without a checkpoint, the logs are uploaded this often
@@ -25,15 +26,15 @@ _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 30.0
 
 
 class _Conflict(Exception):
-    """A _Conflict says why this trainer may not write to the mirror. Trying again cannot help."""
+    """Says why this trainer may not write to the mirror. Trying again cannot help."""
 
 
 class _Outdated(Exception):
-    """_Outdated ends an upload whose checkpoints were pruned meanwhile, or that nobody waits for any more."""
+    """Ends an upload whose checkpoints were pruned meanwhile, or that nobody waits for any more."""
 
 
 class MirrorThread:
-    """A MirrorThread uploads whatever the run has and the mirror lacks, commits that, and deletes the rest.
+    """Uploads whatever the run has and the mirror lacks, commits that, and deletes the rest.
 
     It always works towards the run's latest state, so an outage or a slow link builds up no queue.
 
@@ -55,7 +56,7 @@ class MirrorThread:
         self._outage: str | None = None
         self._failed_at = 0.0
         self._conflict: str | None = None
-        self._entries: dict[str, dict[str, Any]] = {}  # the manifest's checkpoints, by folder
+        self._entries: dict[str, MirroredCheckpoint] = {}  # the manifest's checkpoints, by folder
         self._models: dict[str, str] = {}  # the hashes of the uploaded models
         self._model_versions: dict[str, tuple[int, int]] = {}
         self._full_log_parts: dict[str, list[str]] = {METRICS: [], EVALUATIONS: []}
@@ -146,52 +147,53 @@ class MirrorThread:
             with contextlib.suppress(*() if checkpoint in needed else (_Outdated,)):
                 folder = self._folder(checkpoint)
                 entry = self._entries.get(folder)
-                if entry and present.issuperset(f"{folder}/{name}" for name in entry["files"]):
+                if entry and present.issuperset(f"{folder}/{name}" for name in entry.files):
                     entries[folder] = entry
                 elif checkpoint in needed or self._kept is kept:  # or else a newer one is waiting
                     entries[folder] = self._put_checkpoint(
                         checkpoint, folder, loaded.pop(checkpoint.step, None)
                     )
-        manifest: Manifest = {
-            "format": index.FORMAT,
-            "checkpoints": sorted(entries.values(), key=lambda entry: entry["step"]),
-            "logs": {log: self._put_log(log, present) for log in self._full_log_parts},
-            "models": self._put_models(present),
-            "run": RunDirectory.open(self._run.path).record,
-            "updated": round(time.time()),
-        }
+        manifest = Manifest(
+            format=FORMAT,
+            checkpoints=sorted(entries.values(), key=lambda entry: entry.step),
+            logs={log: self._put_log(log, present) for log in self._full_log_parts},
+            models=self._put_models(present),
+            run=RunDirectory.open(self._run.path).record,
+            updated=round(time.time()),
+        )
         self._keep_or_take_ownership()
         self._store.commit(manifest)
         self._entries = entries
-        for name in sorted(filter(stores.is_ours, present - stores.listed_names(manifest))):
+        for name in sorted(filter(is_ours, present - manifest.listed_names())):
             self._begin_transfer(0)
             self._store.delete([name])
 
     def _keep_or_take_ownership(self) -> None:
         """Claims the mirror, or checks the claim. The later trainer wins, as the earlier may be gone."""
         store, record = self._store, self._run.record
+        assert record.start_id
         if self._is_abandoned:
             raise _Outdated
         if self._is_claimed and (owner := store.owner()):
-            if owner != record["start_id"]:
+            if owner != record.start_id:
                 raise _Conflict(
                     f"Another trainer has taken over the mirror {store.url}, so this one has stopped"
                 )
             return
         if not (manifest := store.manifest()):
             store.check_vacant()
-        elif stores.newest_step(manifest) and manifest["run"]["run_id"] != record["run_id"]:
+        elif manifest.newest_step and manifest.run.run_id != record.run_id:
             raise _Conflict(
                 f"The mirror {store.url} holds another run. Give this one its own checkpoint.mirror"
             )
-        elif stores.newest_step(manifest) > self._start_step:
+        elif manifest.newest_step > self._start_step:
             raise _Conflict(
                 f"The mirror {store.url} is ahead of this machine's copy. Rerun to continue from it"
             )
-        store.claim(record["start_id"])
+        store.claim(record.start_id)
         if manifest:
-            self._entries = {entry["folder"]: entry for entry in manifest["checkpoints"]}
-            self._models = manifest["models"]
+            self._entries = {entry.folder: entry for entry in manifest.checkpoints}
+            self._models = dict(manifest.models)
         self._is_claimed = True
 
     def _begin_transfer(self, size: int) -> None:
@@ -217,13 +219,15 @@ class MirrorThread:
 
     def _put_checkpoint(
         self, checkpoint: Checkpoint, folder: str, contents: dict[str, bytes] | None
-    ) -> dict[str, Any]:
+    ) -> MirroredCheckpoint:
         contents = contents or self._read(checkpoint)
         if folder != stores.checkpoint_folder(checkpoint.step, contents[index.CHECKSUMS]):
             raise _Outdated  # it has just been given its score
         self._begin_transfer(sum(map(len, contents.values())))
         self._store.write({f"{folder}/{name}": data for name, data in contents.items()})
-        self._entries[folder] = {"step": checkpoint.step, "folder": folder, "files": sorted(contents)}
+        self._entries[folder] = MirroredCheckpoint(
+            step=checkpoint.step, folder=folder, files=sorted(contents)
+        )
         return self._entries[folder]
 
     def _put_log(self, log: str, present: set[str]) -> list[str]:

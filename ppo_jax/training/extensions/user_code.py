@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ppo_jax import spaces
 from ppo_jax.errors import UsageError, suggest
 from ppo_jax.policy.policy import Policy
 from ppo_jax.utils import imports
@@ -45,10 +44,7 @@ def applies_to(behavior: str, chosen: str | None, policies: Mapping[str, Policy]
 
 
 def example_obs(policy: Policy) -> dict[str, jax.Array]:
-    return {
-        name: jnp.zeros((EXAMPLE_ROWS, *(leaf.shape or ())), spaces.dtype_of(leaf))
-        for name, leaf in spaces.leaves(policy.spec.observation_space, "obs").items()
-    }
+    return policy.featurize.blank_obs(EXAMPLE_ROWS)
 
 
 def check_shape(result: Any, shape: tuple[int, ...], what: str, hint: str) -> jax.Array:

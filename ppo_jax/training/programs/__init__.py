@@ -1,1 +1,1 @@
-"""This package holds the compiled programs that the training loop drives, one for each kind of env."""
+"""Holds the compiled programs that the training loop drives, one for each kind of env."""

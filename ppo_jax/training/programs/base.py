@@ -1,4 +1,4 @@
-"""This module holds the interface between the training loop and a compiled program, and compiles one."""
+"""Defines the interface between the training loop and a compiled program, and compiles one."""
 
 import concurrent.futures
 from collections.abc import Callable, Mapping, Sequence
@@ -7,16 +7,19 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ppo_jax.algo.evaluate import EpisodeStats
 from ppo_jax.algo.hyperparams import TracedInputs
 from ppo_jax.algo.metrics import Metrics
 from ppo_jax.algo.ppo import PPO
+from ppo_jax.algo.self_play import SelfPlay
 from ppo_jax.config.schema import Config
+from ppo_jax.envs.host.base import HostEnv
+from ppo_jax.envs.host.episodes import EpisodeStats
+from ppo_jax.envs.jax_env import JaxEnv
+from ppo_jax.errors import TrainingError
 from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.policy.policy import Weights
-from ppo_jax.run.checkpoints import Arrays
+from ppo_jax.spaces import Arrays
 from ppo_jax.training import memory, signals
-from ppo_jax.training.env_base import TrainingEnv
 from ppo_jax.training.mesh import EnvMesh
 from ppo_jax.utils.kept import Kept
 
@@ -26,10 +29,11 @@ AllGather = Callable[[Any], list[Any]]
 
 @dataclass(frozen=True)
 class TrainingSetup:
-    """A TrainingSetup is what all runs of one program have in common. `build_training` makes it.
+    """What all runs of one program have in common. `build_training` makes it.
 
     Attributes:
         config, traced: Those of the first run, resolved. The others differ only in what is traced.
+        self_play: That hook of `ppo`, if it has one.
         mesh: The devices that share one run's envs.
         exporters: By behavior.
         compiler_options: XLA's options for all that is compiled.
@@ -39,8 +43,9 @@ class TrainingSetup:
     """
 
     config: Config
-    env: TrainingEnv
+    env: JaxEnv | HostEnv
     ppo: PPO
+    self_play: SelfPlay | None
     traced: TracedInputs
     mesh: EnvMesh
     exporters: Mapping[str, OnnxExporter]
@@ -61,9 +66,18 @@ class TrainingSetup:
         return compiled
 
 
-class RunStart(NamedTuple):
-    """A RunStart is what a program needs to begin or continue one run."""
+class BehaviorAppeared(TrainingError):
+    """Raised by `advance` for a behavior that the program lacks. The run is saved, and gets a new program."""
 
+    def __init__(self, behavior: str) -> None:
+        super().__init__(f"The behavior {behavior} has appeared")
+
+
+class RunStart(NamedTuple):
+    """What one run brings to a program, to begin or to continue."""
+
+    config: Config  # resolved
+    env_metadata: Mapping[str, object]  # with this run's `env.params`
     seed: np.uint32
     traced: TracedInputs
     saved: Arrays | None  # the arrays of the checkpoint to continue; None to begin at step 0
@@ -71,7 +85,7 @@ class RunStart(NamedTuple):
 
 
 class TrainProgram(Protocol):
-    """A TrainProgram holds the state of one or more runs on the device, and advances them together.
+    """Holds the state of one or more runs on the device, and advances them together.
 
     Its methods return a result for each run. Arrays in those may still be on their way from the device.
 

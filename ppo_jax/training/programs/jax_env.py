@@ -1,4 +1,4 @@
-"""This module holds the program for JAX envs, in which whole iterations run on the device."""
+"""Trains on a JAX env, with whole iterations on the device."""
 
 import functools
 import time
@@ -10,17 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.stages import Compiled, Lowered
 
-from ppo_jax.algo.evaluate import EpisodeStats, Evaluator
+from ppo_jax.algo.evaluate import Evaluator
 from ppo_jax.algo.hyperparams import TracedInputs
 from ppo_jax.algo.metrics import Metrics
 from ppo_jax.algo.ppo import MAX_ITERATIONS_PER_DISPATCH
-from ppo_jax.algo.self_play import self_play_behavior
 from ppo_jax.algo.state import TrainState
 from ppo_jax.envs import episode_rules
+from ppo_jax.envs.host.episodes import EpisodeStats
+from ppo_jax.envs.jax_env import JaxEnv
 from ppo_jax.run import named_arrays
-from ppo_jax.run.checkpoints import Arrays
+from ppo_jax.spaces import Arrays
 from ppo_jax.training import memory
-from ppo_jax.training.envs import JaxTrainingEnv
 from ppo_jax.training.mesh import EnvMesh
 from ppo_jax.training.programs.base import CompileJob, RunStart, TrainingSetup, TrainProgram
 from ppo_jax.utils import interrupts
@@ -31,7 +31,7 @@ _EVALUATION_CALL_SECONDS = 0.1
 
 
 class JaxEnvProgram(TrainProgram):
-    """A JaxEnvProgram trains one run, or several with the same shapes under `jax.vmap`.
+    """Trains one run, or several with the same shapes under `jax.vmap`.
 
     The devices split a single run's envs. Vmapped runs they split whole, with no communication. A vmapped
     run that has ended goes on computing, and nothing reads its results.
@@ -43,14 +43,14 @@ class JaxEnvProgram(TrainProgram):
     asynchronous = True
     max_iterations = MAX_ITERATIONS_PER_DISPATCH
 
-    def __init__(self, setup: TrainingSetup, env: JaxTrainingEnv) -> None:
+    def __init__(self, setup: TrainingSetup, env: JaxEnv) -> None:
         self._setup, self._env, self._num_runs = setup, env, setup.vmapped_runs
         if self._num_runs is None:
             self._mesh, self._state_axes, self._run_axis = setup.mesh, setup.ppo.env_axes(), REPLICATED
         else:
             self._mesh = EnvMesh.dividing(self._num_runs, setup.config.devices)
             self._state_axes = self._run_axis = FIRST_AXIS
-        self._init = jax.jit(functools.partial(setup.ppo.init_with_envs, env.vector))
+        self._init = jax.jit(functools.partial(setup.ppo.init_with_envs, env.for_training))
         self._abstract_state: TrainState = setup.kept.value(
             "state-shapes", lambda: self._init.eval_shape(np.uint32(0), setup.traced)
         )
@@ -73,7 +73,7 @@ class JaxEnvProgram(TrainProgram):
         def advance(state: TrainState, traced: TracedInputs, aux_data: Any, iterations: jax.Array) -> Any:
             def advance_run(state: TrainState, traced: TracedInputs) -> tuple[TrainState, Metrics]:
                 return setup.ppo.advance(
-                    self._env.vector, state, traced._replace(aux_data=aux_data), iterations
+                    self._env.for_training, state, traced._replace(aux_data=aux_data), iterations
                 )
 
             return self._over_runs(advance_run)(state, traced)
@@ -146,10 +146,10 @@ class JaxEnvProgram(TrainProgram):
 
     def _evaluation(self) -> tuple[Any, Any]:
         """Returns the evaluator's `start` and `play`, jitted."""
-        config, settings = self._setup.config, self._setup.config.eval
+        settings, self_play = self._setup.config.eval, self._setup.self_play
         assert settings.episodes is not None
-        two_sided = self_play_behavior(config, self._env.splitter.agents)
-        evaluator = Evaluator(self._env.eval_vector, settings.episodes, settings.seed, two_sided)
+        two_sided = self_play.behavior if self_play else None
+        evaluator = Evaluator(self._env.for_evaluation, settings.episodes, settings.seed, two_sided)
         policies = {name: learner.policy for name, learner in self._setup.ppo.learners.items()}
         start = functools.partial(evaluator.start, policies)
         play = functools.partial(evaluator.play, policies, settings.sample)
@@ -201,7 +201,7 @@ class JaxEnvProgram(TrainProgram):
 
 
 class _LazySlice:
-    """A _LazySlice is one run's part of an array that may still be on its way. jax fetches the whole once."""
+    """One run's part of an array that may still be on its way. jax fetches the whole once."""
 
     def __init__(self, run: int, stacked: jax.Array) -> None:
         self._run, self._stacked, self.nbytes = run, stacked, stacked.nbytes // len(stacked)

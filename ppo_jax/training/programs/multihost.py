@@ -1,10 +1,11 @@
-"""This module runs one run on several processes of `jax.distributed`.
+"""Runs one run on several processes of `jax.distributed`.
 
 Process 0 is the leader: it runs the ordinary trainer, holds the run's directory and makes every decision.
 Before each call that takes all devices it broadcasts a command, and the followers make the same call and no
 other. They answer in the same exchange, which is how a signal or an error of theirs reaches the leader.
 """
 
+import contextlib
 import dataclasses
 import io
 import json
@@ -16,21 +17,19 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from ppo_jax.algo.evaluate import EpisodeStats
 from ppo_jax.algo.metrics import Metrics
 from ppo_jax.config.schema import Config
+from ppo_jax.envs.host.episodes import EpisodeStats
 from ppo_jax.envs.source import EnvSource
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.run.callbacks import Result
-from ppo_jax.run.checkpoints import Arrays
 from ppo_jax.run.index import Checkpoint
-from ppo_jax.training import messages
-from ppo_jax.training.build import build_training, make_program
-from ppo_jax.training.envs import open_env
-from ppo_jax.training.outputs import CallbackList
-from ppo_jax.training.programs.base import CompileJob, RunStart, TrainProgram, run_compile_jobs
-from ppo_jax.training.resume import ResumePlan
-from ppo_jax.training.run_setup import prepare_run
+from ppo_jax.spaces import Arrays
+from ppo_jax.training import failure
+from ppo_jax.training.builder import Builder, prepare_run
+from ppo_jax.training.limits import Stop
+from ppo_jax.training.plan import RunPlan
+from ppo_jax.training.programs.base import CompileJob, RunStart, TrainingSetup, TrainProgram, run_compile_jobs
 from ppo_jax.training.signals import Signals, skip_exit_handlers
 from ppo_jax.utils import devices, interrupts
 from ppo_jax.utils.console import muted, warn
@@ -47,10 +46,10 @@ def is_active() -> bool:
 
 
 class _Process:
-    """A _Process is one process's end of the exchange of messages among all."""
+    """One process's end of the exchange of messages among all."""
 
-    def __init__(self, callbacks: CallbackList, signals: Signals) -> None:
-        self._callbacks, self._signals = callbacks, signals
+    def __init__(self, stop: Stop, signals: Signals) -> None:
+        self._stop, self._signals = stop, signals
         self._disconnected: TrainingError | None = None
 
     def all_gather(self, message: Any) -> list[Any]:
@@ -86,10 +85,10 @@ class _Process:
 
 
 class Leader(_Process):
-    """The Leader is process 0's link to the followers."""
+    """Process 0's link to the followers."""
 
-    def __init__(self, callbacks: CallbackList, signals: Signals) -> None:
-        super().__init__(callbacks, signals)
+    def __init__(self, stop: Stop, signals: Signals) -> None:
+        super().__init__(stop, signals)
         self._warned: set[str] = set()
 
     def broadcast(self, command: str, **arguments: Any) -> None:
@@ -98,7 +97,7 @@ class Leader(_Process):
         for process, answer in answers.items():
             self._signals.relay(answer["signal"])
             if answer["stop"]:
-                self._callbacks.request_stop(answer["stop"])
+                self._stop.request(answer["stop"])
             for text in (text for text in answer["warnings"] if text not in self._warned):
                 self._warned.add(text)
                 warn(f"Process {process}: {text}")
@@ -106,18 +105,12 @@ class Leader(_Process):
             if answer["error"] and command != "end":
                 raise TrainingError(f"Process {process} failed: {answer['error']}")
 
-    def send_plan(self, plan: ResumePlan) -> None:
-        """Has the followers build and compile the same program."""
-        sources = {"start": plan.start, "init_checkpoint": plan.init_checkpoint}
-        paths = {key: str(checkpoint.path.absolute()) for key, checkpoint in sources.items() if checkpoint}
-        self.broadcast("prepare", settings=plan.config.model_dump(exclude_unset=True), paths=paths)
-
     def end(self, outcome: Result | BaseException) -> None:
         """Has the followers return the same result, or raise the same error."""
         if isinstance(outcome, Result):
             arguments = {"result": json.loads(json.dumps(dataclasses.asdict(outcome), default=str))}
         else:
-            arguments = {"cause": messages.cause(outcome), "bad_input": isinstance(outcome, UsageError)}
+            arguments = {"cause": failure.cause(outcome), "bad_input": isinstance(outcome, UsageError)}
         try:
             self.broadcast("end", signal=self._signals.cause, **arguments)
         except TrainingError:
@@ -125,8 +118,25 @@ class Leader(_Process):
                 raise
 
 
+class LeadingBuilder(Builder):
+    """Builds the leader's program, and has the followers build and compile the same one."""
+
+    may_be_cut_short = False  # the followers would wait for this process
+
+    def __init__(self, source: EnvSource, leader: Leader) -> None:
+        super().__init__(source, all_gather=leader.all_gather)
+        self._leader = leader
+
+    def build(self, plan: RunPlan) -> tuple[TrainingSetup, TrainProgram]:
+        sources = {"start": plan.start, "init_checkpoint": plan.init_checkpoint}
+        paths = {key: str(checkpoint.path.absolute()) for key, checkpoint in sources.items() if checkpoint}
+        self._leader.broadcast("prepare", settings=plan.config.model_dump(exclude_unset=True), paths=paths)
+        setup, program = super().build(plan)
+        return setup, MultiHostProgram(program, self._leader, setup.backend_names())
+
+
 class MultiHostProgram(TrainProgram):
-    """A MultiHostProgram wraps the leader's program, and broadcasts each call that takes all devices."""
+    """Wraps the leader's program, and broadcasts each call that takes all devices."""
 
     def __init__(self, program: TrainProgram, leader: Leader, backend_names: dict[str, str]) -> None:
         self._program, self._leader, self._backend_names = program, leader, backend_names
@@ -161,7 +171,7 @@ class MultiHostProgram(TrainProgram):
 
 
 class _Replica(NamedTuple):
-    """A _Replica is a follower's copy of the program."""
+    """A follower's copy of the program."""
 
     program: TrainProgram
     backend_names: dict[str, str]
@@ -169,35 +179,34 @@ class _Replica(NamedTuple):
 
 
 class Follower(_Process):
-    """A Follower is any process but the first. It prints nothing, and ends as the leader does."""
+    """Any process but the first. It prints nothing, and ends as the leader does."""
 
     def follow(self, source: EnvSource) -> Result:
         """Executes the leader's commands until the run ends."""
         warnings: list[str] = []
         error, replica = None, None
-        with muted(warnings.append):
-            try:
-                while True:
-                    new_warnings = [warnings.pop(0) for _ in range(len(warnings))]
-                    status = {"signal": self._signals.cause, "stop": self._callbacks.stop_status}
-                    message, *answers = self.all_gather(status | {"error": error, "warnings": new_warnings})
-                    error = None
-                    if message["command"] == "end":
-                        return self._end(message)
-                    if any(answer["error"] for answer in answers):
-                        continue
-                    if replica:
-                        error = self._execute(message, replica)
-                        continue
-                    try:
-                        replica = self._prepare(message, source)
-                    except Exception as failure:
-                        error = messages.cause(failure)
-            finally:
+        with (
+            muted(warnings.append),
+            contextlib.closing(Builder(source, all_gather=self.all_gather)) as builder,
+        ):
+            while True:
+                new_warnings = [warnings.pop(0) for _ in range(len(warnings))]
+                status = {"signal": self._signals.cause, "stop": self._stop.status}
+                message, *answers = self.all_gather(status | {"error": error, "warnings": new_warnings})
+                error = None
+                if message["command"] == "end":
+                    return self._end(message)
+                if any(answer["error"] for answer in answers):
+                    continue
                 if replica:
-                    replica.program.close()
+                    error = self._execute(message, replica)
+                    continue
+                try:
+                    replica = self._prepare(message, builder)
+                except Exception as raised:
+                    error = failure.cause(raised)
 
-    def _prepare(self, message: Mapping[str, Any], source: EnvSource) -> _Replica:
+    def _prepare(self, message: Mapping[str, Any], builder: Builder) -> _Replica:
         opened: dict[str, Any] = {}
         for key, path in message["paths"].items():
             if not Path(path).exists():
@@ -205,10 +214,9 @@ class Follower(_Process):
                     f"it does not see {path}. Keep the run on a file system that all hosts share"
                 )
             opened[key] = Checkpoint.open(Path(path))
-        plan = ResumePlan(Config(**message["settings"]), **opened)
-        setup = build_training(open_env(source, plan.config), plan, all_gather=self.all_gather)
-        program = make_program(setup)
-        _, start = prepare_run(setup, program, plan)
+        plan = RunPlan(Config(**message["settings"]), **opened)
+        setup, program = builder.build(plan)
+        start = prepare_run(setup, program, plan)
         run_compile_jobs(program.compile_jobs(needs_init=start.saved is None))
         return _Replica(program, setup.backend_names(), [start])
 

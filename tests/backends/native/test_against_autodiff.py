@@ -13,12 +13,12 @@ from gymnasium.spaces import Box, Dict, MultiDiscrete
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
+from ppo_jax.algo.backend import Backend
 from ppo_jax.backends import self_check
 from ppo_jax.backends.base import Workload
 from ppo_jax.backends.native import build
 from ppo_jax.backends.native.backend import NativeBackend
 from ppo_jax.backends.trial import make_trial
-from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.config.schema import NetworkConfig, PPOConfig
 from ppo_jax.policy.policy import Policy
 from ppo_jax.spaces import BehaviorSpec
@@ -337,7 +337,7 @@ def test_a_discrete_observation_is_never_made_one_hot():
                 trial
             )
         )
-        for x in (native(policy), XlaBackend(policy))
+        for x in (native(policy), Backend(policy))
     )
     assert ",4999]" in theirs and ",4999]" not in ours
 

@@ -168,7 +168,6 @@ def test_a_resume_warns_of_another_core_count_or_build(tmp_path, monkeypatch, ca
 
 
 @pytest.mark.skipif(len(getattr(os, "sched_getaffinity", lambda _: ())(0)) < 2, reason="needs two cores")
-@pytest.mark.slow
 def test_a_deterministic_run_has_the_same_bits_on_any_number_of_cores(tmp_path):
     """It is large enough that both the kernels and XLA would cut their work up."""
     settings = merged(

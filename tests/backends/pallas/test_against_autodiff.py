@@ -8,13 +8,13 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 from jax.flatten_util import ravel_pytree
 
+from ppo_jax.algo.backend import Backend
 from ppo_jax.backends import self_check
 from ppo_jax.backends.base import Workload
 from ppo_jax.backends.pallas.backend import FusedBackend
 from ppo_jax.backends.pallas.tuning import Tuning
 from ppo_jax.backends.select import select_backend
 from ppo_jax.backends.trial import make_trial
-from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.config.schema import PPOConfig
 from ppo_jax.policy.preprocessing import VECTOR
 
@@ -147,7 +147,7 @@ def test_an_update_stops_at_the_first_minibatch_past_the_target_kl(make_policy, 
 
         return update
 
-    fused, exact = updater(FusedBackend(policy, interpret=True)), updater(XlaBackend(policy))
+    fused, exact = updater(FusedBackend(policy, interpret=True)), updater(Backend(policy))
     near, far, hp = [0, 1], [2, 3], trial.hp._replace(target_kl=np.float32(1))
     for tiles, observation, steps in (
         ([near, near, near, near], 4, 4),
@@ -183,7 +183,7 @@ def test_a_pool_of_snapshots_acts_under_vmap(make_policy):
 
     found, expected = (
         jax.jit(jax.vmap(functools.partial(act, backend)))(pool)
-        for backend in (FusedBackend(policy, interpret=jax.default_backend() != "gpu"), XlaBackend(policy))
+        for backend in (FusedBackend(policy, interpret=jax.default_backend() != "gpu"), Backend(policy))
     )
     np.testing.assert_array_equal(found.action.discrete, expected.action.discrete)
     assert gap(found.action.continuous, expected.action.continuous) < 2e-3

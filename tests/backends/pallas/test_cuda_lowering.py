@@ -17,9 +17,9 @@ from ppo_jax.backends.pallas import triton
 from ppo_jax.backends.pallas.backend import FusedBackend
 from ppo_jax.backends.trial import make_trial
 from ppo_jax.config.schema import EnvConfig, PPOConfig
+from ppo_jax.envs.batch import EnvBatch
 from ppo_jax.envs.params import resolve_params
 from ppo_jax.envs.registry import make_env
-from ppo_jax.envs.vector import VectorEnv
 from ppo_jax.spaces import AGENT
 
 pytestmark = pytest.mark.skipif(not triton.is_available(), reason="this jax has no Triton back end")
@@ -69,7 +69,7 @@ def test_the_kernels_lower_to_valid_triton_with_no_atomics(
 
 def test_a_whole_dispatch_lowers_with_no_product_left_to_xla(make_policy):
     cartpole = make_env(EnvConfig(id="CartPole-v1"))
-    env = VectorEnv(cartpole, params := resolve_params(cartpole, {}))
+    env = EnvBatch(cartpole, params := resolve_params(cartpole, {}))
     ppo = PPOConfig(rollout_steps=64, minibatches=8, shuffle_block=64)
     policy = make_policy()
     algorithm = PPO({AGENT: Learner(policy, FusedBackend(policy), ppo)}, env.splitter.metric_names, 4096, 64)

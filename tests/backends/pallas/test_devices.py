@@ -6,7 +6,6 @@ import sys
 from unittest import mock
 
 import numpy as np
-import pytest
 
 from ppo_jax.backends import self_check
 from ppo_jax.config.schema import Config
@@ -30,7 +29,6 @@ def one_iteration(**settings):
     return program.snapshot()[0]
 
 
-@pytest.mark.slow
 def test_two_devices_with_the_kernels_end_where_one_with_xla_does(tmp_path):
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
     subprocess.run(

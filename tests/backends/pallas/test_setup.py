@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete, MultiBinary
 
+from ppo_jax.algo.backend import Backend
 from ppo_jax.backends import select, self_check
 from ppo_jax.backends.base import Workload
 from ppo_jax.backends.pallas import gradient, scan, scan_check, timing, triton
 from ppo_jax.backends.pallas.backend import FusedBackend
 from ppo_jax.backends.pallas.mlp import describe
 from ppo_jax.backends.pallas.tuning import Tuning
-from ppo_jax.backends.xla import XlaBackend
 from ppo_jax.config.schema import PPOConfig
 from ppo_jax.errors import UsageError
 
@@ -173,7 +173,7 @@ def test_several_processes_time_nothing(pick, timed, monkeypatch):
 
 def test_a_timing_is_the_best_of_alternating_turns(make_policy):
     policy = make_policy(hidden=[8], shared=True)
-    backends = [FusedBackend(policy, Tuning(streamed=True), interpret=True), XlaBackend(policy)]
+    backends = [FusedBackend(policy, Tuning(streamed=True), interpret=True), Backend(policy)]
     turns = [(9, 4), (5, 7), (6, 3), (8, 8), (7, 5)]
     readings = itertools.accumulate(step for turn in turns for seconds in turn for step in (100, seconds))
     assert timing.iteration_seconds(backends, Workload(PPO, 8), readings.__next__) == [5, 3]

@@ -1,20 +1,17 @@
 """A host env's metrics, from its `info` to the figures of its episodes."""
 
-import contextlib
-
 import numpy as np
 import pytest
 
 import ppo_jax as pj
 from ppo_jax.config.schema import EnvConfig
-from ppo_jax.envs import episode_rules, registry
+from ppo_jax.envs import episode_rules
 from ppo_jax.envs.checker import host
+from ppo_jax.envs.host.episodes import EpisodeStats
 from ppo_jax.envs.host.metrics import MetricRecorder
-from ppo_jax.envs.host.pool import EnvPool, WorkerConfig
-from ppo_jax.envs.host.probe import probe
-from ppo_jax.inference.actors import Players
-from ppo_jax.inference.envs import HostEpisodeEnv, open_episode_env
+from ppo_jax.inference.actors import Actor, Players
 from ppo_jax.inference.episodes import run_episodes
+from tests.envs import opening
 from tests.envs.host import metric_envs
 from tests.envs.host.metric_envs import Race, Tour
 
@@ -25,29 +22,24 @@ def settings_of(env, **settings):
     return EnvConfig(**{"id": f"{metric_envs.__file__}:{env.__name__}", "metrics": REDUCTIONS, **settings})
 
 
-def make_pool(settings, workers=0):
-    factory = registry.env_factory(settings)
-    probed = probe(factory.make(), "it", None)
-    return EnvPool(WorkerConfig(factory, probed, workers, None, False, settings.metrics), 2)
+class Idle(Actor):
+    def act(self, obs, mask, memory, sample):
+        return {"action": np.zeros(len(memory), int)}
 
 
-class Idle:
-    def act(self, obs, mask, first, sample):
-        return {"action": np.zeros(len(first), int)}
-
-
-def play(env):
+def play(opened):
     """Returns the means of the metrics over the episodes of seeds 0 to 3."""
-    with contextlib.closing(env):
-        (name,) = env.splitter.specs
-        summary = run_episodes(env, Players({name: Idle()}, focus=name), 4, 0)[name].summary()
+    with opened as env:
+        (name,) = env.info.specs
+        played = run_episodes(env, Players({name: Idle()}, focus=name), 4, 0)[name]
+    summary = EpisodeStats.of(played, env.info.metrics).summary()
     return {key.removeprefix("env/"): x for key, x in summary.items() if key.startswith("env/")}
 
 
 OPENERS = {
-    "single": open_episode_env,
-    "pool": lambda settings: HostEpisodeEnv(make_pool(settings)),
-    "workers": lambda settings: HostEpisodeEnv(make_pool(settings, 2)),
+    "single": lambda settings: opening.for_playing(**settings.model_dump()),
+    "pool": lambda settings: opening.for_training(**settings.model_dump() | {"workers": 0}),
+    "workers": lambda settings: opening.for_training(**settings.model_dump() | {"workers": 2}),
 }
 
 
@@ -88,5 +80,6 @@ def test_a_declared_key_that_holds_no_number_is_refused_before_training(tmp_path
 
 
 def test_check_names_an_absent_key():
-    (finding,) = host.check(settings_of(Tour, metrics=["level", "costs"]), steps=2, seed=0)
+    with OPENERS["pool"](settings_of(Tour, metrics=["level", "costs"])) as env:
+        (finding,) = host.check(env, steps=2, seed=0)
     assert "No episode has given the metric costs so far. Did you mean cost?" in str(finding)

@@ -1,6 +1,5 @@
 """Nothing that a host env gives is cast to fit, and it never gets an action outside its space."""
 
-import contextlib
 import importlib.util
 import json
 
@@ -15,12 +14,10 @@ import ppo_jax as pj
 from ppo_jax.__main__ import main
 from ppo_jax.config.schema import EnvConfig
 from ppo_jax.envs import registry
-from ppo_jax.envs.host.pool import EnvPool, WorkerConfig
-from ppo_jax.envs.host.probe import probe
 from ppo_jax.envs.source import EnvSource
-from ppo_jax.inference.envs import GymnasiumEpisodeEnv
-from ppo_jax.training import env_advice
+from ppo_jax.inference.env_config import without_normalizers
 from tests import gymnasium_envs
+from tests.envs import opening
 from tests.training import small
 
 BYTES, FLOATS = Box(0, 255, (2,), np.uint8), Box(-1, 1, (2,))
@@ -44,11 +41,8 @@ class Shows(gym.Env):
         return obs, 0.0, False, False, {"action_mask": self.mask}
 
 
-def pool(make, num_envs=2):
-    factory = registry.env_factory(EnvConfig(), python_env=make, label="Shows")
-    return contextlib.closing(
-        EnvPool(WorkerConfig(factory, probe(make(), "Shows", None), 0, None, True), num_envs)
-    )
+def copies(make, num_envs=2):
+    return opening.for_training(num_envs, make, workers=0)
 
 
 BAD = [
@@ -66,23 +60,23 @@ BAD = [
 
 
 @pytest.mark.parametrize(("arguments", "message"), BAD)
-def test_a_value_that_does_not_fit_is_named_in_training_and_in_play(arguments, message):
+def test_a_value_that_does_not_fit_is_named_before_training_and_in_it(arguments, message):
     with pytest.raises(pj.UsageError, match=message):
-        probe(Shows(**arguments), "Shows", None)
-    env = GymnasiumEpisodeEnv(Shows(**arguments))
-    env.start(0, np.zeros(1, int), np.ones(1, bool))
-    with pytest.raises(pj.TrainingError, match=message):
-        env.step({"agent": {"action": np.zeros(1, int)}}, np.ones(1, bool))
+        copies(lambda: Shows(**arguments))
+    with opening.for_training(env=lambda: Shows(**arguments), exclusive=True) as env:
+        env.reset(0)
+        with pytest.raises(pj.TrainingError, match=message):
+            env.step()
 
 
 @pytest.mark.parametrize(
     ("space", "obs"), [(BYTES, np.float64([3, 255])), (BYTES, [3, 255]), (FLOATS, [3, 255])]
 )
 def test_a_value_that_only_has_another_type_is_taken_as_it_is(space, obs):
-    with pool(lambda: Shows(space, obs)) as env:
+    with copies(lambda: Shows(space, obs)) as env:
         env.reset(0)
         env.step()
-        assert env.buffers.obs["obs"].tolist() == [[3, 255]] * 2
+        assert env.buffers["agent"].obs["obs"].tolist() == [[3, 255]] * 2
 
 
 def test_nan_stops_the_step_that_would_pass_it_on():
@@ -92,13 +86,13 @@ def test_nan_stops_the_step_that_would_pass_it_on():
         made.append(Shows(obs=np.float32([np.nan, 0]), action_space=Box(-1, 1, (1,)), at=20))
         return made[-1]
 
-    with pool(make) as env:
+    with copies(make) as env:
         env.reset(0)
-        env.buffers.actions["action"][1] = np.nan
+        env.buffers["agent"].actions["action"][1] = np.nan
         with pytest.raises(pj.TrainingError, match=r"(?s)not stepped.*action\[0\] = nan.*copy 1"):
             env.step()
         assert made[-1].actions == made[-2].actions == []
-        env.buffers.actions["action"][:] = 0
+        env.buffers["agent"].actions["action"][:] = 0
         with pytest.raises(pj.TrainingError, match=r"gave obs\[0\] = nan"):
             for _ in range(20):
                 env.step()
@@ -226,7 +220,7 @@ def test_a_normalizer_stays_if_a_later_wrapper_may_need_its_scale():
     config = pj.Config(
         env={"wrappers": ["gymnasium.wrappers:NormalizeReward", "gymnasium.wrappers:ClipReward"]}
     )
-    assert env_advice.without_normalizers(config) == (config, [])
+    assert without_normalizers(config) == (config, [])
 
 
 def test_a_replay_that_pays_otherwise_says_so(capsys):
@@ -235,12 +229,12 @@ def test_a_replay_that_pays_otherwise_says_so(capsys):
     def make():
         return gym.wrappers.TransformReward(gymnasium_envs.Chain(), lambda reward: reward + bonus[0])
 
-    with pool(make) as env:
+    with copies(make) as env:
         env.reset(0)
         env.step()
         saved = env.state_dict()
     for bonus[0], warns in [(0.0, False), (1.0, True)]:
-        with pool(make) as env:
+        with copies(make) as env:
             assert env.load_state_dict(saved, 0).all()
         assert ("another reward" in capsys.readouterr().err) == warns
 
@@ -260,7 +254,7 @@ class Port(gymnasium_envs.Chain):
 def test_an_env_that_exists_only_once_is_found_out_before_training(tmp_path):
     with pytest.raises(pj.TrainingError, match=r"(?s)port is busy.*env.exclusive=true"):
         small.train(tmp_path, {"env": {"id": None, "num_envs": 1}}, lambda: Port())
-    assert not (tmp_path / "metrics.jsonl").exists()
+    assert not small.rows(tmp_path)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("ale_py"), reason="needs ale_py")

@@ -10,12 +10,12 @@ import pytest
 
 from ppo_jax import UsageError
 from ppo_jax.config.schema import EnvConfig
+from ppo_jax.envs.batch import EnvBatch
 from ppo_jax.envs.checker import quick_check
 from ppo_jax.envs.params import resolve_params
 from ppo_jax.envs.registry import make_env
 from ppo_jax.envs.source import describe_env
 from ppo_jax.envs.suites import PACKAGES
-from ppo_jax.envs.vector import VectorEnv
 
 pytestmark = pytest.mark.filterwarnings("ignore:scatter inputs", "ignore:Explicitly requested dtype")
 
@@ -32,7 +32,7 @@ def make(task, **kwargs):
 def play(env, action, steps, params=None, limit=None):
     """The transitions of two envs under auto-reset, `[steps, 2, ...]`."""
     params = resolve_params(env, params or {})
-    vector = VectorEnv(env, params, limit)
+    vector = EnvBatch(env, params, limit)
     actions = {"agent": {"action": jnp.stack([jnp.asarray(action)] * 2)}}
 
     @jax.jit

@@ -9,10 +9,10 @@ import pytest
 import ppo_jax as pj
 from ppo_jax import UsageError, import_config
 from ppo_jax.config.schema import EnvConfig
+from ppo_jax.envs.batch import EnvBatch
 from ppo_jax.envs.checker import quick_check
 from ppo_jax.envs.registry import make_env
 from ppo_jax.envs.suites import PACKAGES
-from ppo_jax.envs.vector import VectorEnv
 from ppo_jax.inference.env_config import env_settings
 from ppo_jax.run.directory import RunDirectory
 
@@ -30,7 +30,7 @@ def make(id, **kwargs):
 def play(env, steps, limit=None):
     """The transitions of two envs that push to one side, under auto-reset, `[steps, 2, ...]`."""
     quick_check(env, {})
-    vector, actions = VectorEnv(env, {}, limit), {"agent": {"action": jnp.ones((2, 1))}}
+    vector, actions = EnvBatch(env, {}, limit), {"agent": {"action": jnp.ones((2, 1))}}
 
     @jax.jit
     def run(key):

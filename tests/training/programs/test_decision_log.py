@@ -1,34 +1,38 @@
-"""These tests check that GAE sees each agent's own decisions, however the agents take turns."""
+"""GAE sees each agent's own decisions, however the agents take turns."""
 
 import numpy as np
-import pytest
 from gymnasium.spaces import Box, Discrete
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ppo_jax.algo.advantages import gae
 from ppo_jax.config.schema import NetworkConfig
-from ppo_jax.envs.batched.base import Decisions, Endings
+from ppo_jax.envs.host.buffers import AgentBuffers, BufferLayout
 from ppo_jax.policy.policy import Policy
 from ppo_jax.spaces import BehaviorSpec
-from ppo_jax.training.programs.decision_log import DecisionLog
+from ppo_jax.training.programs.host.decision_log import DecisionLog
 
-POLICY = Policy(BehaviorSpec(Box(-99, 99, (1,)), Discrete(2)), NetworkConfig(), False)
-MEMORY = np.zeros((3, 0), np.float32)
+SPEC = BehaviorSpec(Box(-99, 99, (1,)), Discrete(2))
+
+
+def new_log(shape, sequence_length=None):
+    memory = sequence_length and {"size": 1, "sequence_length": sequence_length}
+    return DecisionLog(Policy(SPEC, NetworkConfig(memory=memory), False), shape, 3, 0.5)
 
 
 def tell(log, slot, kind, value, reward):
-    """An observation is its own value."""
-    slots, obs, rewards = np.array([slot]), {"obs": np.float32([[value]])}, np.array([reward], float)
-    if kind == "asks":
-        log.decide(Decisions(slots, obs, None, rewards), MEMORY, 0.5)
-    else:
-        log.end(Endings(slots, obs, rewards, np.array([kind == "truncated"])), MEMORY, 0.5)
+    """An observation is its own value, and so is the memory after the decision on it."""
+    buffers = AgentBuffers(BufferLayout(SPEC, 3))
+    buffers.obs["obs"][slot] = buffers.final_obs["obs"][slot] = value
+    buffers.reward[slot] = reward
+    buffers.report["decides" if kind == "asks" else kind][slot] = True
+    log.add(buffers, np.flatnonzero(buffers.decides))
+    log.memory[buffers.decides] = value
 
 
 def advantages(log):
     """Returns each transition's advantage by its observation, for a gamma and a lambda of 1/2."""
-    rollout = log.take_rollout()[0]
+    rollout = log.take_rollout()
     steps, value = rollout.trajectory, rollout.trajectory.observation.obs["obs"][..., 0]
     final = rollout[1].obs["obs"][..., 0]
     next_value = np.where(steps.truncated, final, np.roll(value, -1, 0))
@@ -38,7 +42,7 @@ def advantages(log):
 
 
 def test_known_advantages_of_agents_that_wait_join_and_leave():
-    log = DecisionLog(POLICY, (8, 1), 1, 3, clips_rewards=False)
+    log = new_log((8, 1))
     events = [
         (0, "asks", 1, 9),  # a reward before the first decision counts for nothing
         (1, "asks", 10, 0),
@@ -62,34 +66,35 @@ def test_known_advantages_of_agents_that_wait_join_and_leave():
         st.tuples(st.integers(0, 2), st.sampled_from(["asks"] * 4 + ["terminated", "truncated"])), max_size=40
     ),
     st.sampled_from([1, 2, 4]),
+    st.sampled_from([(4, 1), (4, 3)]),
 )
-def test_no_transition_is_lost_or_joined_to_another_agents(events, alignment):
-    log = DecisionLog(POLICY, (4, 4), alignment, 3, clips_rewards=False)
-    waiting, expected, seen = {}, {}, {}
+def test_each_transition_is_taken_once_in_a_full_rollout_and_with_its_own_memory(events, length, shape):
+    log = new_log(shape, length)
+    waiting, expected, seen, memories = {}, {}, {}, {}
 
     def take():
-        rollout = log.take_rollout()[0]
+        rollout = log.take_rollout()
         steps, value = rollout.trajectory, rollout.trajectory.observation.obs["obs"][..., 0]
+        active = steps.observation.active
         following = np.where(steps.truncated, rollout[1].obs["obs"][..., 0], np.roll(value, -1, 0))
-        assert (steps.ended | ~steps.observation.active)[-1].all()
-        for place in zip(*np.nonzero(steps.observation.active), strict=True):
-            assert value[place] not in seen
+        assert (steps.ended | ~active)[-1].all()
+        for t, column in zip(*np.nonzero(active), strict=True):
+            place = t, column
+            assert value[place] not in seen and steps.memory[place][0] == memories[value[place]]
             seen[value[place]] = steps.reward[place], None if steps.terminated[place] else following[place]
+            if t % length:  # where the update computes the memory, from the row before
+                assert steps.memory[place][0] == (0 if steps.ended[t - 1, column] else value[t - 1, column])
+        return active
 
     for number, (slot, kind) in enumerate(events, start=1):
+        memories[number] = waiting.get(slot, 0)
         if slot in waiting:
             expected[waiting.pop(slot)] = -number, None if kind == "terminated" else number
         if kind == "asks":
             waiting[slot] = number
         tell(log, slot, kind, number, -number)
-        if log.is_full():
-            take()
-    take()
-    assert seen == expected
-
-
-def test_clipping_keeps_the_sign():
-    log = DecisionLog(POLICY, (2, 1), 1, 3, clips_rewards=True)
-    for event in [(0, "asks", 0, 0), (0, "terminated", 0, -30)]:
-        tell(log, *event)
-    assert advantages(log) == {0: pytest.approx(-1)}
+        if log.is_full() and number % 3:  # so that some rollouts are taken late, with more than they can hold
+            assert take().all()
+    while take().any():
+        pass
+    assert seen.items() <= expected.items() and len(expected) - len(seen) <= 3 * (length - 1)

@@ -49,9 +49,8 @@ def wait_for_a_checkpoint(run, processes, after=0):
         time.sleep(0.05)
 
 
-@pytest.mark.slow
 def test_a_signal_to_one_stops_both_a_kill_ends_the_other_and_a_rerun_continues_exactly(tmp_path):
-    run, endless = tmp_path / "run", {"total_steps": 10**9, "eval": {"every_steps": 50 * BATCH}}
+    run, endless = tmp_path / "run", {"total_steps": 10**9, "eval": {"every_steps": 10 * BATCH}}
     with pair(run, **endless) as processes:
         wait_for_a_checkpoint(run, processes)
         processes[1].send_signal(signal.SIGTERM)
@@ -66,7 +65,7 @@ def test_a_signal_to_one_stops_both_a_kill_ends_the_other_and_a_rerun_continues_
         statuses, said = ended(processes, timeout=2 * HEARTBEAT_SECONDS)
     assert statuses[0] != 0 and "Traceback" not in said[0][1], said
 
-    last = f"--stop-at-step={small.steps(run)[-1] + 60 * BATCH}"
+    last = f"--stop-at-step={small.steps(run)[-1] + 12 * BATCH}"
     finish(run, last, **endless)
     finish(tmp_path / "unbroken", last, **endless)
     small.assert_same(run, tmp_path / "unbroken")
@@ -92,7 +91,6 @@ def test_bad_input_is_told_once_and_ends_both(tmp_path):
     assert statuses == [2, 2] and "Try 6 or 8" in said[0][1] and "error" not in said[1][1]
 
 
-@pytest.mark.slow
 def test_hosts_that_took_different_kernels_do_not_train(tmp_path):
     no_compiler = {"CXX": "no-such-compiler", "XDG_CACHE_HOME": str(tmp_path / "cache")}
     with pair(tmp_path / "run", second_env=no_compiler) as processes:

@@ -1,4 +1,4 @@
-// This file takes a chunk through a body's stages above its encoders, forward and backward.
+// Takes a chunk through a body's stages above its encoders, forward and backward.
 #pragma once
 
 #include "memory.h"
@@ -15,7 +15,7 @@ inline void each_chunk(const Network& net, const Sequences& sequences, Visit vis
   }
 }
 
-// A Pass runs bodies on one chunk of a wave.
+// Runs bodies on one chunk of a wave.
 class Pass {
  public:
   Pass(const Network& net, const Weights& weights, const Wave& wave, const Chunk& chunk)

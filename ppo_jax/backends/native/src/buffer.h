@@ -1,4 +1,4 @@
-// This file holds the arrays that the kernels allocate.
+// The arrays that the kernels allocate.
 #pragma once
 
 #include <sys/mman.h>
@@ -7,7 +7,7 @@
 
 #include "simd.h"
 
-// A Buffer is an array that starts on a cache line. Its contents are undefined until they are written.
+// An array that starts on a cache line. Its contents are undefined until they are written.
 template <class Element>
 class Buffer {
  public:

@@ -1,4 +1,4 @@
-// This file reads a call from XLA's foreign function interface (FFI).
+// Reads a call from XLA's foreign function interface (FFI).
 //
 // It uses the FFI's C header, which compiles several times faster than the C++ one. Only `backend.py` makes
 // these calls, and it sees to their types and shapes.
@@ -7,7 +7,7 @@
 #include "network.h"
 #include "threads.h"
 
-// A Call is the arrays of one FFI call. Under `vmap` each has leading axes, with an entry for each run.
+// The arrays of one FFI call. Under `vmap` each has leading axes, with an entry for each run.
 class Call {
  public:
   Threads threads;

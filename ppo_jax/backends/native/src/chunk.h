@@ -1,4 +1,4 @@
-// This file holds the memory in which a thread works on samples, and the copies into and out of it.
+// The memory in which a thread works on samples, and the copies into and out of it.
 //
 // Samples are taken in chunks of whole sequences, small enough to stay in the cache. Without a memory a
 // sequence is one step. Layers hold a row for each sample. The heads' outputs and the loss are few numbers
@@ -9,7 +9,7 @@
 #include "matmul.h"
 #include "network.h"
 
-// Sequences are some of those in the arrays that XLA passes, which are [tiles, steps, block, ...].
+// Some of the sequences in the arrays that XLA passes, which are [tiles, steps, block, ...].
 struct Sequences {
   Range range;  // counted through `tiles`
   Index steps = 1, block = 1;
@@ -35,7 +35,7 @@ struct Sequences {
   Index start_of(Index row) const { return row / (steps * block) * block + row % block; }
 };
 
-// Rows are a matrix with a row for each sample.
+// A matrix with a row for each sample.
 struct Rows {
   float* data;
   Index stride;
@@ -50,7 +50,7 @@ struct Rows {
   Result result() const { return {data, {stride}}; }
 };
 
-// A Panel is a matrix with a column for each sample.
+// A matrix with a column for each sample.
 struct Panel {
   float* data;
   Index stride;
@@ -61,7 +61,7 @@ struct Panel {
   void set(Index line, Index row, Vec x) const { store((*this)[line] + row, x); }
 };
 
-// A Chunk is some sequences, and the calling thread's memory for them, which it keeps between calls.
+// Some sequences, and the calling thread's memory for them, which it keeps between calls.
 class Chunk {
  public:
   const Sequences sequences;

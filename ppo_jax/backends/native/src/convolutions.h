@@ -1,4 +1,4 @@
-// This file holds the layers of an image encoder, forward and backward, on a group of a few images.
+// The layers of an image encoder, forward and backward, on a group of a few images.
 //
 // A convolution is the matrix product of patches and weights. The product reads the patches where they lie,
 // through tables of offsets, so they are never copied. A group is small enough to stay in the cache.
@@ -6,7 +6,7 @@
 
 #include "layers.h"
 
-// Images are one of the call's arrays [rows, height, width, channels], of bytes or of floats.
+// One of the call's arrays [rows, height, width, channels], of bytes or of floats.
 struct Images {
   EncoderInput all;
   const Index* rows;  // of a group's images
@@ -22,7 +22,7 @@ struct Images {
   for (; i < count; ++i) target[i] = bytes[i] * (1.0f / 255);
 }
 
-// An ImageGroup runs an encoder's layers on `count` images.
+// Runs an encoder's layers on `count` images.
 class ImageGroup {
  public:
   // `kept` is the wave's memory, which has room for `capacity` images, and the group starts at image `first`.
@@ -78,7 +78,7 @@ class ImageGroup {
   }
 
  private:
-  // A Place is a map, with its values or its gradient.
+  // A map, with its values or its gradient.
   struct Place {
     const Map& map;
     float* data;
@@ -86,7 +86,7 @@ class ImageGroup {
     float* at(Index image, Index y, Index x = 0) const { return data + map.offset(image, y, x); }
   };
 
-  // Patches are the offsets that a convolution's products need.
+  // The offsets that a convolution's products need.
   struct Patches {
     Index count, size;
     const int32_t *corners, *elements;  // of each patch in the source, and of each element in a patch

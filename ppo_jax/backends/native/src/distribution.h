@@ -1,4 +1,4 @@
-// This file holds the distribution over actions, as `policy/distributions.py` defines it.
+// The distribution over actions, as `policy/distributions.py` defines it.
 #pragma once
 
 #include "heads.h"
@@ -7,7 +7,7 @@ constexpr float kMaskedLogit = -1e9f;
 constexpr float kLogTwo = 0.693147181f, kHalfLogTwoPi = 0.918938533f;
 constexpr float kMaxLogStdShift = 5.0f;
 
-// ActionPanels are a chunk's panels for the distribution.
+// A chunk's panels for the distribution.
 struct ActionPanels {
   Panel head, head_grad;       // the logits and then the means, and the loss's gradient on them
   Panel shift, shift_grad;     // of log_std, if it depends on the state
@@ -34,7 +34,7 @@ struct ActionPanels {
   }
 };
 
-// A Squashed is tanh at some points, with the logarithm of its slope, which stays finite where tanh is 1.
+// The tanh at some points, with the logarithm of its slope, which stays finite where tanh is 1.
 struct Squashed {
   Vec value, log_slope;
 
@@ -44,7 +44,7 @@ struct Squashed {
   }
 };
 
-// A Distribution is categorical branches beside a diagonal Gaussian, for the kLanes samples from `row` on.
+// Categorical branches beside a diagonal Gaussian, for the kLanes samples from `row` on.
 class Distribution {
  public:
   [[gnu::noinline]] Distribution(const Network& net, const Weights& weights, const ActionPanels& panels,

@@ -1,4 +1,4 @@
-// This file holds the gradient of PPO's loss on a whole minibatch.
+// The gradient of PPO's loss on a whole minibatch.
 //
 // Every sum is cut into pieces that the shapes alone decide, and the pieces are added in order. So the bits
 // of a result do not depend on the number of threads.
@@ -6,7 +6,7 @@
 
 #include "loss.h"
 
-// A Gradient computes the packed gradient and the statistics of minibatches of one size.
+// Computes the packed gradient and the statistics of minibatches of one size.
 //
 // A wave is cut into parts. A task takes one part through one body, or through one encoder's convolutions,
 // and has a partial gradient of its own. The actor's tasks come first, so with few threads each keeps to one
@@ -89,7 +89,7 @@ class Gradient {
   }
 
  private:
-  // A Sum is the partial gradients of a range of parameters. The loss's statistics follow each.
+  // The partial gradients of a range of parameters. The loss's statistics follow each.
   struct Sum {
     Range params;
     Index parts, at;

@@ -1,4 +1,4 @@
-// This file holds the heads, which turn a chunk's rows into a panel, forward and backward.
+// The heads, which turn a chunk's rows into a panel, forward and backward.
 #pragma once
 
 #include "layers.h"

@@ -1,4 +1,4 @@
-// This file holds the native kernels that XLA calls. `backend.py` has the other side of each call.
+// The native kernels that XLA calls. `backend.py` has the other side of each call.
 
 #include "call.h"
 #include "threefry.h"
@@ -138,7 +138,7 @@ void act(Call& call) {
   });
 }
 
-// These are the own arguments of `gradient`, which end at kTiles, and of `epochs`. The parameters are flat.
+// The own arguments of `gradient`, which end at kTiles, and of `epochs`. The parameters are flat.
 enum TrainArgument {
   kCoefficients = kOwn,
   kEnded,  // this and the other samples are [tiles, steps, block, ...], and the memory [tiles, block, ...]

@@ -1,4 +1,4 @@
-// This file holds the dense layers, forward and backward, on a chunk.
+// The dense layers, forward and backward, on a chunk.
 //
 // A backward function reads what its forward one has left in the chunk, and adds to the parameters' gradient.
 #pragma once

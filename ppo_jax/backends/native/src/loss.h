@@ -1,13 +1,13 @@
-// This file holds the gradient of PPO's loss on one chunk. `algo/losses.py` defines the loss.
+// The gradient of PPO's loss on one chunk. `algo/losses.py` defines the loss.
 #pragma once
 
 #include "body.h"
 #include "distribution.h"
 
-// These are the fields of `LossStats`, in its order.
+// The fields of `LossStats`, in its order.
 enum Stat { kPolicyLoss, kValueLoss, kEntropy, kApproxKl, kClipFraction, kStats };
 
-// A TrainBatch is what the loss reads beside the network's inputs, with a row for each sample.
+// What the loss reads beside the network's inputs, with a row for each sample.
 struct TrainBatch {
   const bool* mask;  // null where the env has none
   const int32_t* discrete;
@@ -15,7 +15,7 @@ struct TrainBatch {
   const bool* active;  // null where no agent is ever absent
 };
 
-// LossScalars are the numbers that weigh the terms of the loss on one minibatch.
+// The numbers that weigh the terms of the loss on one minibatch.
 struct LossScalars {
   float clip, entropy_coef, value_coef;
   float value_clip;  // 0 where it is off
@@ -23,10 +23,10 @@ struct LossScalars {
   float weight;  // of an active sample in the minibatch's means
 };
 
-// Terms are those of the loss that a task takes. Separate bodies can be differentiated apart.
+// The terms of the loss that a task takes. Separate bodies can be differentiated apart.
 enum Terms { kActorTerms = 1, kCriticTerms = 2, kAllTerms = 3 };
 
-// A ChunkLoss adds one chunk's share to a minibatch's gradient and statistics.
+// Adds one chunk's share to a minibatch's gradient and statistics.
 class ChunkLoss {
  public:
   ChunkLoss(const Network& net, const Weights& weights, const Wave& wave, const TrainBatch& batch,

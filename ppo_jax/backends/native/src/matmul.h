@@ -1,4 +1,4 @@
-// This file holds the layers' matrix product, forward and backward. `sparse.h` has one that skips zeros.
+// The layers' matrix product, forward and backward. `sparse.h` has one that skips zeros.
 #pragma once
 
 #include "simd.h"
@@ -9,7 +9,7 @@ constexpr int kBlockVectors = BLOCK_VECTORS;
 // Weights are stored in strips of a block's width, so that the product reads them in the order of memory.
 constexpr Index kStrip = kBlockVectors * kLanes;
 
-// Offsets are the places of a matrix's rows or columns. A table lets a convolution read patches in place.
+// The places of a matrix's rows or columns. A table lets a convolution read patches in place.
 struct Offsets {
   Index stride;
   const int32_t* table = nullptr;
@@ -53,7 +53,7 @@ struct Result {
   float* at(Index row, Index vector) const { return data + rows[row] + column(vector); }
 };
 
-// A Product is `out = a * b + bias`, or `out += a * b`, for a [rows, depth] and b [depth, vectors * kLanes].
+// `out = a * b + bias`, or `out += a * b`, for a [rows, depth] and b [depth, vectors * kLanes].
 //
 // Where anything has a table, the depth of `a` must have one.
 // The bits of a row of the result depend on that row of `a` alone, and not on its place among the others.

@@ -1,4 +1,4 @@
-// This file holds the recurrent cells of `policy/recurrent.py`, forward and backward through a chunk's steps.
+// The recurrent cells of `policy/recurrent.py`, forward and backward through a chunk's steps.
 //
 // Only the product with the previous output runs a step at a time. That with the input, and the gradients of
 // both kernels, are taken for all steps at once. The gates' gradients overwrite the gates.
@@ -8,7 +8,7 @@
 
 constexpr float kForgetBias = 1.0f;
 
-// A Recurrence runs one memory on a chunk.
+// Runs one memory on a chunk.
 class Recurrence {
  public:
   // `ended` says after which rows the state is cleared. It is null for single steps.

@@ -1,11 +1,11 @@
-// This file holds the description of a network's stages. `layout.py` writes it, as one array of integers.
+// The description of a network's stages. `layout.py` writes it, as one array of integers.
 //
 // A vector holds neighbouring units of one sample, so widths are padded to whole vectors, with zeros.
 #pragma once
 
 #include "simd.h"
 
-// A List is items that lie elsewhere in the same array.
+// Items that lie elsewhere in the same array.
 template <class Item>
 struct List {
   Index offset, size;
@@ -15,7 +15,7 @@ struct List {
   const Item& operator[](Index i) const { return begin()[i]; }
 };
 
-// A Matrix is parameters [rows, groups * width]. `weights.h` says how they are packed.
+// Parameters [rows, groups * width]. `weights.h` says how they are packed.
 struct Matrix {
   Index rows, groups, width;  // each group, such as a gate, is padded by itself
   Index is_head;
@@ -25,7 +25,7 @@ struct Matrix {
   Index vectors() const { return groups * divide_up(width, kLanes); }
 };
 
-// A Tensor is an array [samples, width] in a chunk's memory, or a wave's.
+// An array [samples, width] in a chunk's memory, or a wave's.
 struct Tensor {
   Index width, stride;
   Index at, grad_at;  // where it and its gradient start, in floats for each sample; -1 for none
@@ -36,7 +36,7 @@ struct Tensor {
 // What the backward pass does with the gradient of a term's input.
 enum class Flow : Index { kStops, kSets, kAdds };
 
-// A Term is one input of a layer, with its rows of the layer's kernel.
+// One input of a layer, with its rows of the layer's kernel.
 struct Term {
   Tensor input;
   Matrix weights;
@@ -44,7 +44,7 @@ struct Term {
   Flow flow;
 };
 
-// An Affine is a bias plus the sum of its terms.
+// A bias plus the sum of its terms.
 struct Affine {
   List<Term> terms;
   Matrix bias;
@@ -74,14 +74,14 @@ struct Memory {
   Tensor squashed_cell;
 };
 
-// An Input is copied into a chunk from some columns of the features, or from an encoder's output.
+// An input, copied into a chunk from some columns of the features, or from an encoder's output.
 struct Input {
   Index encoder;  // -1 for the features
   Index column;
   Tensor tensor;
 };
 
-// A Map is an array [images, height, width, channels]. Zeros surround each image for padded convolutions.
+// An array [images, height, width, channels]. Zeros surround each image for padded convolutions.
 struct Map {
   Index height, width, channels, border;
   Index stride;    // from one image to the next
@@ -106,13 +106,13 @@ struct ImageLayer {
   List<Matrix> params;  // a convolution's kernel and bias
 };
 
-// An EncoderInput is an array of a call: images, or the output of the user's encoder.
+// An array of a call: images, or the output of the user's encoder.
 struct EncoderInput {
   const void* data;
   bool is_bytes;  // or else floats
 };
 
-// An Encoder gives a vector for each sample. One that has no layers is the user's, and XLA computes it.
+// Gives a vector for each sample. One that has no layers is the user's, and XLA computes it.
 struct Encoder {
   Index argument;  // its images or its output, among the call's last arguments
   List<ImageLayer> layers;

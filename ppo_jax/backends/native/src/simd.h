@@ -1,4 +1,4 @@
-// This file holds the vector type that all kernels compute with, and its elementary functions.
+// The vector type that all kernels compute with, and its elementary functions.
 //
 // It uses the vector extension of GCC and Clang, so one source serves every instruction set. The build
 // defines LANES, the floats in a register. Every function here turns NaN into NaN, so that a diverged run
@@ -139,7 +139,7 @@ inline Vec sqrt(Vec x) {
   return root;
 }
 
-// An Exponential is e^x in the form power_of_two * (1 + excess), where |excess| is below 0.42.
+// The value e^x in the form power_of_two * (1 + excess), where |excess| is below 0.42.
 struct Exponential {
   Vec power_of_two, excess;
 

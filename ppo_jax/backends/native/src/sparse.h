@@ -1,4 +1,4 @@
-// This file holds the matrix product whose left factor has come through a ReLU, and so is mostly zeros.
+// The matrix product whose left factor has come through a ReLU, and so is mostly zeros.
 //
 // It skips them. That takes under half the time of `multiply` where a quarter of the numbers are not 0, as
 // much at two thirds, and 1.3 times as much where none is 0. Each sum is one chain in the order of the depth,

@@ -1,4 +1,4 @@
-// This file shares numbered tasks between the calling thread and XLA's thread pool.
+// Shares numbered tasks between the calling thread and XLA's thread pool.
 //
 // The caller takes tasks too, and waits only for tasks that another thread has begun. So a busy pool, or one
 // with no other thread, slows a call down but cannot block it. A task's result must not depend on its thread.
@@ -49,7 +49,7 @@ inline void wait_briefly(int attempts) {
   }
 }
 
-// A Callable refers to a lambda, so that the code which calls it is compiled only once.
+// Refers to a lambda, so that the code which calls it is compiled only once.
 template <class... Arguments>
 class Callable {
  public:
@@ -66,7 +66,7 @@ class Callable {
   void (*call_)(const void*, Arguments...);
 };
 
-// A TaskQueue is what the caller and the workers share. The last of them to let go of it deletes it.
+// What the caller and the workers share. The last of them to let go of it deletes it.
 struct TaskQueue {
   // Claims are counted on through all loops of a call, so a worker that is late cannot make one too many.
   alignas(64) std::atomic<Index> claimed{0};
@@ -115,7 +115,7 @@ struct TaskQueue {
   }
 };
 
-// Threads are those that one FFI call may use. By default that is the calling thread alone.
+// The threads that one FFI call may use. By default that is the calling thread alone.
 class Threads {
  public:
   Threads() = default;

@@ -1,4 +1,4 @@
-// This file holds Threefry-2x32 with 20 rounds (Salmon et al., 2011), the hash behind jax's random numbers.
+// Threefry-2x32 with 20 rounds (Salmon et al., 2011), the hash behind jax's random numbers.
 #pragma once
 
 #include "simd.h"

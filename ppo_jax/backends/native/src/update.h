@@ -1,9 +1,9 @@
-// This file holds the epochs of `algo/epochs.py`, with Adam.
+// The epochs of `algo/epochs.py`, with Adam.
 #pragma once
 
 #include "gradient.h"
 
-// Hyperparams are the traced scalars of an update, in the order in which `backend.py` stacks them.
+// The traced scalars of an update, in the order in which `backend.py` stacks them.
 struct Hyperparams {
   float clip, entropy_coef, value_coef;
   float value_clip;  // 0 where it is off
@@ -12,7 +12,7 @@ struct Hyperparams {
   float beta1, one_less_beta1, beta2, one_less_beta2, epsilon;
 };
 
-// A Minibatch is the tiles that a gradient is taken on, as in `algo/minibatches.py`.
+// The tiles that a gradient is taken on, as in `algo/minibatches.py`.
 struct Minibatch {
   Sequences sequences;
   float advantage_mean, advantage_factor, active_factor;
@@ -23,7 +23,7 @@ struct Minibatch {
   }
 };
 
-// An Adam is the parameters and Adam's state during an update, packed.
+// The parameters and Adam's state during an update, packed.
 class Adam {
  public:
   Adam(const Network& net, const float* params, const float* mu, const float* nu, int32_t count)

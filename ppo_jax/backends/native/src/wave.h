@@ -1,4 +1,4 @@
-// This file holds the encoders' pass over a wave: the sequences whose images are encoded together.
+// The encoders' pass over a wave: the sequences whose images are encoded together.
 //
 // An encoder's dense layer is too large for each thread to have a gradient of its own. So all threads encode
 // a wave, then take its chunks through the bodies, and then take the gradient back through the encoders.
@@ -8,7 +8,7 @@
 #include "convolutions.h"
 #include "sparse.h"
 
-// Samples are the network's inputs in the arrays that XLA passes.
+// The network's inputs in the arrays that XLA passes.
 struct Samples {
   const float *features, *features_end;
   Index feature_width;

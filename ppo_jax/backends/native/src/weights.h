@@ -1,4 +1,4 @@
-// This file holds the layout in which the kernels keep parameters, their gradients and Adam's moments.
+// The layout in which the kernels keep parameters, their gradients and Adam's moments.
 //
 // A matrix is cut into strips of columns, each of which is contiguous. A head has few columns, so it is kept
 // transposed instead, with a row for each output. All padding is 0, and stays so, since its gradient is 0.
@@ -24,7 +24,7 @@ inline Result packed_transpose(const Matrix& matrix, float* all) {
   return in_strips(all + matrix.transposed_at, matrix.vectors() * kLanes, divide_up(matrix.rows, kLanes));
 }
 
-// Weights are the packed parameters, and for a backward pass their transposes.
+// The packed parameters, and for a backward pass their transposes.
 struct Weights {
   const float *params, *transposes = nullptr;
 
@@ -42,7 +42,7 @@ struct Weights {
   }
 };
 
-// Grads are the gradient of the packed parameters from `first` on.
+// The gradient of the packed parameters from `first` on.
 struct Grads {
   float* data;
   Index first;

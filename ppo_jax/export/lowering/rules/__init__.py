@@ -1,4 +1,4 @@
-"""This package holds the rules that lower jax primitives to ONNX, both built-in and registered by users.
+"""The rules that lower jax primitives to ONNX, both built-in and registered by users.
 
 A built-in rule is `rule(graph, out, *inputs, **params)`, where `out` has the shape and dtype of the
 primitive's first result. It returns a value or a list of them, and raises `Unsupported` where it cannot. A
@@ -44,7 +44,7 @@ def register_onnx_rule(primitive: str, rule: Callable[..., Any]) -> None:
 
 
 class Tensor:
-    """A Tensor is all that a user's rule sees of a value: its `shape` and `dtype`."""
+    """All that a user's rule sees of a value: its `shape` and `dtype`."""
 
     def __init__(self, value: Value) -> None:
         self._value = value

@@ -1,4 +1,4 @@
-"""This module holds the rules for matrix products, convolutions and pooling."""
+"""The rules for matrix products, convolutions and pooling."""
 
 import math
 from collections.abc import Callable, Sequence

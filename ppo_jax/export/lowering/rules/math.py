@@ -1,4 +1,4 @@
-"""This module holds the rules for elementwise primitives and reductions."""
+"""The rules for elementwise primitives and reductions."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""This module holds the rules for primitives that rearrange elements: reshapes, slices, pads and gathers."""
+"""The rules for primitives that rearrange elements: reshapes, slices, pads and gathers."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,0 +1,1 @@
+"""Speaks the protocol of Unity ML-Agents. Only `link` needs the `unity` extra."""

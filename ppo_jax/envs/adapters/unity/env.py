@@ -1,0 +1,236 @@
+"""Presents a Unity editor, or copies of a build, as a `HostEnv`."""
+
+import heapq
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ppo_jax.config.foreign import behavior_name
+from ppo_jax.config.schema import EnvConfig
+from ppo_jax.config.section import Count
+from ppo_jax.envs.adapters.game import GameEnv, GameOptions, GameProcess, read_options
+from ppo_jax.envs.adapters.unity import messages, side_channels
+from ppo_jax.envs.adapters.unity.behavior import UnityBehavior
+from ppo_jax.envs.adapters.unity.link import UnityLink
+from ppo_jax.envs.host.checks import EnvApiError
+from ppo_jax.envs.multi_agent import MAX_AGENTS
+from ppo_jax.errors import UsageError
+from ppo_jax.version import __version__
+
+EDITOR_PORT = 5004
+_TIME_SCALE = 20.0
+_CAPABILITIES = ("base", "joined_pngs", "channel_map", "hybrid_actions", "variable_length", "groups")
+
+
+class UnityOptions(GameOptions):
+    """The `env.kwargs` of a Unity game."""
+
+    num_areas: Count = 1  # for its Training Area Replicator
+
+
+class _Slots:
+    """Numbers the agents of one behavior that are in an episode, using the lowest free numbers."""
+
+    def __init__(self) -> None:
+        self._by_agent: dict[tuple[int, int], int] = {}  # by a copy's port and an agent's id
+        self._free: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self._by_agent)
+
+    def take(self, agents: Sequence[tuple[int, int]]) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each agent's slot, and whether it had one already."""
+        by_agent = self._by_agent
+        slots = np.array([by_agent.get(agent, -1) for agent in agents])
+        had_one = slots >= 0
+        for i in np.flatnonzero(~had_one).tolist():
+            slots[i] = by_agent[agents[i]] = heapq.heappop(self._free) if self._free else len(by_agent)
+        return slots, had_one
+
+    def release(self, agent: tuple[int, int]) -> int | None:
+        if (slot := self._by_agent.pop(agent, None)) is not None:
+            heapq.heappush(self._free, slot)
+        return slot
+
+
+class _Request(NamedTuple):
+    """One list of a game's message, which is one team of a behavior."""
+
+    key: str  # Name?team=N
+    behavior: str
+    slots: np.ndarray  # of its agents that ask for an action
+
+
+class UnityEnv(GameEnv):
+    """`unity:editor` or `unity:PATH`. All teams of a behavior share its policy.
+
+    Args:
+        lessons: The params of each lesson of the curriculum.
+    """
+
+    def __init__(
+        self, path: str, label: str, settings: EnvConfig, lessons: Sequence[Mapping[str, Any]] = ()
+    ) -> None:
+        self._options = options = read_options(UnityOptions, settings, label)
+        defaults = {"export": {"profile": "unity"}, "network": {"channels": "first"}}
+        time_scale = options.time_scale or _TIME_SCALE
+        super().__init__(
+            path, label, settings, options, time_scale=time_scale, has_teams=True, defaults=defaults
+        )
+        self._parameters = side_channels.Parameters(settings.params, lessons)
+        self._statistics = side_channels.StatisticsReader()
+        self._descriptions: dict[str, Any] = {}  # by key
+        self._teams: dict[str, tuple[str, int]] = {}  # by key: the behavior and the team
+        self._behaviors: dict[str, UnityBehavior] = {}
+        self._slots: dict[str, _Slots] = {}
+        self._requests: dict[UnityLink, list[_Request]] = {}
+        self._lesson_changed = self._episode_ended = False  # since the last reply
+
+    def _launch(self, seed: int) -> None:
+        self._parameters.seed(seed)
+        for index in range(self._num_copies):
+            link = UnityLink(self._port(self._options, EDITOR_PORT, index), self._timeout)
+            self._copies.append(link)
+            link.process = (
+                None if self._is_editor else GameProcess(self._command(Path(self._path), link.port))
+            )
+        self._ask_for_play()
+        self._ask(lambda link: self._shake_hands(link, seed + self._copies.index(link)))
+
+    def _command(self, build: Path, port: int) -> list[str]:
+        if build.suffix == ".app":  # a folder, on macOS
+            build = next(build.glob("Contents/MacOS/*"), build)
+        headless = [] if self._options.graphics else ["-batchmode", "-nographics"]
+        log = [] if "-logfile" in map(str.lower, self._options.arguments) else ["-logFile", "-"]
+        return [
+            str(build.absolute()),
+            "--mlagents-port",
+            str(port),
+            *headless,
+            *log,
+            *self._options.arguments,
+        ]
+
+    def _shake_hands(self, link: UnityLink, seed: int) -> None:
+        hello = link.receive().init
+        if hello.protocol.partition(".")[0] != messages.PROTOCOL_VERSION.partition(".")[0]:
+            raise EnvApiError(
+                f"speaks version {hello.protocol or 'none'!s:.20} of the ML-Agents protocol, and ppo_jax "
+                f"speaks {messages.PROTOCOL_VERSION}. Use a version of com.unity.ml-agents with the same "
+                "major protocol"
+            )
+        self._declares_channels_first = hello.package.partition(".")[0] not in ("0", "1", "2")
+        self._has_old_actions = not hello.capabilities.hybrid_actions
+        init = {
+            "seed": seed % 2**31,
+            "protocol": messages.PROTOCOL_VERSION,
+            "package": __version__,
+            "capabilities": dict.fromkeys(_CAPABILITIES, True),
+            "areas": self._options.num_areas,
+        }
+        link.send(messages.Envelope(input={"init": init}))
+        link.receive()  # an empty call, which the first reset answers
+
+    def set_lesson(self, lesson: int) -> None:
+        self._lesson_changed |= self._parameters.select(lesson)
+
+    def _send_reset(self) -> None:
+        assert self.info.time_scale
+        self._slots.clear()
+        for link in self._copies:
+            settings = side_channels.engine_settings(self.info.time_scale) + self._parameters.records(
+                only_drawn=False
+            )
+            link.send(
+                messages.Envelope(input={"step": {"command": messages.RESET, "side_channels": settings}})
+            )
+        self._receive()
+
+    def _step(self) -> None:
+        for link, requests in self._requests.items():
+            envelope = messages.Envelope()
+            step = envelope.input.step
+            step.SetInParent()
+            for key, name, slots in requests:
+                replies = step.behaviors.add(key=key).value.actions
+                actions = {path: leaf[slots] for path, leaf in self.buffers[name].actions.items()}
+                self._behaviors[name].write_actions(replies, actions, self._has_old_actions)
+            if self._lesson_changed or self._episode_ended:
+                step.side_channels = self._parameters.records(only_drawn=not self._lesson_changed)
+            link.send(envelope)
+        self._receive()
+
+    def _receive(self) -> None:
+        self._lesson_changed = self._episode_ended = False
+        self.statistics = statistics = []
+        self._clear_reports()
+
+        def read(link: UnityLink) -> None:
+            output = link.receive()
+            if not output.HasField("step"):
+                raise EnvApiError(
+                    "sent a message that holds no step. Check that no other game uses this port"
+                )
+            self._descriptions |= {description.name: description for description in output.init.behaviors}
+            self._requests[link] = []
+            for entry in output.step.behaviors:
+                if agents := entry.value.agents[:]:
+                    self._read_list(link, entry.key, agents)
+            if data := output.step.side_channels:
+                statistics.extend(self._statistics.read(data))
+
+        self._ask(read)
+
+    def _read_list(self, link: UnityLink, key: str, agents: Sequence[Any]) -> None:
+        """Writes one team's agents into their behavior's buffers."""
+        name, team = self._teams.get(key) or self._add_team(key, agents[0])
+        behavior, slots, port = self._behaviors[name], self._slots.setdefault(name, _Slots()), link.port
+        asking = [agent for agent in agents if not agent.done]
+        if len(asking) < len(agents):
+            released = [(slots.release((port, agent.id)), agent) for agent in agents if agent.done]
+            # An agent has no slot if it has not decided since its last ending, and then nothing has ended.
+            if ended := [agent for slot, agent in released if slot is not None]:
+                rows = np.array([slot for slot, _ in released if slot is not None])
+                buffers = self.buffers[name]
+                truncated = np.array([agent.truncated for agent in ended])
+                buffers.write_outcome(rows, behavior.rewards(ended), ~truncated, truncated)
+                if cut_short := [agent for agent in ended if agent.truncated]:
+                    buffers.write_obs(rows[truncated], behavior.observations(cut_short), final=True)
+                self._episode_ended = True
+        if not asking:
+            return
+        ids = [(port, agent.id) for agent in asking]
+        if len(set(ids)) < len(ids):
+            raise EnvApiError(f"asked twice at once for the action of one agent of {name}")
+        rows, plays_on = slots.take(ids)
+        if len(slots) > self.max_slots(name):
+            raise EnvApiError(f"has more than the limit of {MAX_AGENTS:,} agents of {name} in an episode")
+        buffers = self._buffers_for(name, behavior.spec, int(rows.max()) + 1)
+        self._requests[link].append(_Request(key, name, rows))
+        buffers.write_obs(rows, behavior.observations(asking))
+        if buffers.mask is not None:
+            buffers.mask[rows] = behavior.masks(asking)
+        # A reward before an episode's first decision counts for nothing.
+        buffers.reward[rows[plays_on]] = behavior.rewards(asking)[plays_on]
+        buffers.decides[rows], buffers.team[rows] = True, team
+
+    def _add_team(self, key: str, agent: Any) -> tuple[str, int]:
+        team = key.partition("?team=")[2] or "0"
+        if key not in self._descriptions or not team.removeprefix("-").isdecimal() or len(team) > 11:
+            raise EnvApiError(f"sent agents of {key!r:.80}, a behavior that it has not described")
+        behavior = UnityBehavior(self._descriptions[key], agent, self._declares_channels_first)
+        name = behavior_name(behavior.name)
+        known = self._behaviors.setdefault(name, behavior)
+        if (known.name, known.spec) != (behavior.name, behavior.spec):
+            raise EnvApiError(f"has two different behaviors that are both called {name}. Rename one")
+        pngs = [sensor.name for sensor in behavior.sensors if sensor.is_png]
+        if pngs and self._options.graphics is None and not self._is_editor:
+            raise UsageError(
+                f"The sensor {pngs[0]} of {name} sends images, and a build's cameras see nothing without "
+                "graphics. Set env.kwargs.graphics=true, or =false if it is a grid sensor, which needs "
+                "none."
+            )
+        self._teams[key] = name, int(team)
+        return self._teams[key]

@@ -1,0 +1,108 @@
+"""Decodes the observations of a Unity agent's sensors. An image always becomes channels first."""
+
+import io
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+from PIL import Image
+
+from ppo_jax.envs.adapters.unity.messages import PNG
+from ppo_jax.envs.host.checks import EnvApiError
+
+MAX_VALUES = 2**24  # in one observation of one sensor
+
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_TRANSLATIONAL = 2  # the kind of an image's height and width
+
+
+class Sensor:
+    """The layout of one of an agent's observations, as the first of them showed it.
+
+    Args:
+        channels_first: How the game declares three axes, for an observation that does not show it.
+
+    Attributes:
+        space: uint8 for a PNG, and otherwise float32.
+    """
+
+    def __init__(self, observation: Any, channels_first: bool) -> None:
+        shape, self.is_png = tuple(observation.shape), observation.compression == PNG
+        self.name = observation.name or "without a name"
+        if not (1 <= len(shape) <= 3 and min(shape) > 0) or (self.is_png and len(shape) != 3):
+            raise EnvApiError(f"sent the sensor {self.name} with the shape {shape}, which no sensor has")
+        if math.prod(shape) > MAX_VALUES:
+            raise EnvApiError(
+                f"sent the sensor {self.name} with {math.prod(shape):,} values. The limit is {MAX_VALUES:,}"
+            )
+        self._declared_shape = shape
+        self._channels_last = len(shape) == 3 and not self._is_channels_first(observation, channels_first)
+        shape = (shape[2], *shape[:2]) if self._channels_last else shape
+        self.space = Box(0, 255, shape, np.uint8) if self.is_png else Box(-np.inf, np.inf, shape, np.float32)
+
+    def _is_channels_first(self, observation: Any, default: bool) -> bool:
+        shape, kinds = self._declared_shape, list(observation.axis_kinds)
+        if len(kinds) == 3 and kinds.count(_TRANSLATIONAL) == 2:
+            return kinds[0] != _TRANSLATIONAL
+        if self.is_png and shape[:2] != shape[1:]:
+            return self._open(observation.pngs).size == (shape[2], shape[1])
+        return default
+
+    def decode(self, observations: Sequence[Any]) -> np.ndarray:
+        """Returns several agents' observations, `[agents, *space.shape]`."""
+        if self.is_png:
+            return np.stack([self._decode_pngs(observation) for observation in observations])
+        parts, size = [observation.floats.data for observation in observations], math.prod(self.space.shape)
+        if wrong := set(map(len, parts)) - {4 * size}:
+            raise EnvApiError(
+                f"sent {wrong.pop() // 4:,} values for the sensor {self.name}, which has {size:,}"
+            )
+        values = np.frombuffer(b"".join(parts), "<f4").reshape(-1, *self._declared_shape)
+        return np.moveaxis(values, 3, 1) if self._channels_last else values
+
+    def _open(self, data: bytes) -> Image.Image:
+        try:
+            return Image.open(io.BytesIO(data), formats=["PNG"])
+        except (OSError, ValueError, Image.DecompressionBombError):
+            raise EnvApiError(
+                f"sent an image for the sensor {self.name} that is not a PNG of its size"
+            ) from None
+
+    def _decode_pngs(self, observation: Any) -> np.ndarray:
+        """Decodes RGB images that lie end to end, and gathers their channels into the sensor's."""
+        (channels, height, width), targets = self.space.shape, list(observation.channel_map)
+        files = _split_pngs(observation.pngs)
+        if not 0 < len(files) <= channels:
+            raise EnvApiError(f"sent {len(files)} PNGs for the {channels} channels of the sensor {self.name}")
+        planes = []
+        for image in map(self._open, files):
+            if image.size != (width, height):
+                raise EnvApiError(
+                    f"sent an image of {image.width} x {image.height} for the sensor {self.name}, which is "
+                    f"{width} x {height}"
+                )
+            try:
+                planes += list(np.moveaxis(np.asarray(image.convert("RGB")), 2, 0))
+            except (OSError, ValueError, SyntaxError):
+                raise EnvApiError(f"sent a damaged PNG for the sensor {self.name}") from None
+        targets = targets or ([0, 0, 0] if channels == 1 else list(range(channels)))
+        if len(targets) > len(planes) or set(targets) - {-1} != set(range(channels)):
+            raise EnvApiError(
+                f"sent images that do not fill the {channels} channels of the sensor {self.name}"
+            )
+        sources = [[planes[i] for i, target in enumerate(targets) if target == c] for c in range(channels)]
+        return np.stack([x[0] if len(x) == 1 else np.rint(np.mean(x, 0)).astype(np.uint8) for x in sources])
+
+
+def _split_pngs(data: bytes) -> list[bytes]:
+    """Returns the files that lie end to end in `data`, by following their chunks."""
+    files, start = [], 0
+    while data.startswith(_PNG_SIGNATURE, start):
+        end, kind = start + len(_PNG_SIGNATURE), b""
+        while kind != b"IEND" and end < len(data):
+            kind, end = data[end + 4 : end + 8], end + 12 + int.from_bytes(data[end : end + 4])
+        files.append(data[start:end])
+        start = end
+    return files

@@ -1,0 +1,195 @@
+"""Runs a batch of copies of a JAX env, and adds the time limit and auto-reset."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, jaxprs_in_params
+
+from ppo_jax import spaces
+from ppo_jax.envs.base import Env, EnvParams, TimeStep, abstract_action
+from ppo_jax.envs.behaviors import BehaviorSplitter, Leaves, Observation, Transition
+from ppo_jax.envs.metrics import Reductions
+from ppo_jax.envs.multi_agent import multi_agent_spec
+from ppo_jax.errors import UsageError, suggest
+from ppo_jax.spaces import BehaviorSpec
+
+# If an env's state and observation take no more than this, a reset for every step of a rollout is computed
+# ahead in one batch. That keeps random number generation out of the sequential loop.
+_BULK_RESET_BYTES = 256
+
+
+class EnvState(NamedTuple):
+    """The state of a batch of envs."""
+
+    inner: Any  # the state that the env's `reset` and `step` return, with a leading env axis
+    steps: jax.Array  # int32 [envs]: the steps taken in the current episode
+
+
+class StepRandomness(NamedTuple):
+    """What `EnvBatch.step` draws from. It has either `reset_keys` or `resets`."""
+
+    step_keys: jax.Array  # [envs]
+    reset_keys: jax.Array | None  # [envs]
+    resets: tuple[Any, Observation] | None  # for a small env, each env's next episode, in case this one ends
+
+
+class EnvBatch:
+    """Resets and steps a batch of envs, as pure functions. Results and actions are by behavior.
+
+    Args:
+        params: Only their shapes and dtypes are used here. The methods take the values.
+        max_episode_steps: Replaces the env's time limit.
+        as_joint_agent: Treats a multi-agent env as its one joint agent, and does not split it by behavior.
+        metrics: The setting `env.metrics`.
+
+    Attributes:
+        splitter: Converts between the batch of envs and each behavior's batch of agents.
+        truncation_gap: The fewest steps between two truncations of one env; None if it is never truncated.
+        state_bytes: The size of one env's state and observation.
+        narrowed: The leaves of the observation that the env gives in wider integers than their uint8.
+        step_operations: The number of equations in the jaxpr of a step, as a measure of its cost to compile.
+    """
+
+    def __init__(
+        self,
+        env: Env,
+        params: EnvParams,
+        max_episode_steps: int | None = None,
+        as_joint_agent: bool = False,
+        metrics: Reductions | None = None,
+    ) -> None:
+        self.env = env
+        self.max_episode_steps = max_episode_steps or env.max_episode_steps
+        self._obs_leaves = spaces.leaves(env.observation_space, "obs")
+        self.narrowed: set[str] = set()
+        key = jax.eval_shape(jax.random.key, 0)
+        state, observation = jax.eval_shape(self._reset_one, key, params)
+        spec = BehaviorSpec(env.observation_space, env.action_space, observation.mask is not None)
+        self.state_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((state, observation)))
+
+        # The time step is read inside the trace, where a Python `False` can still be told from an array.
+        def inspect_step(key: jax.Array, state: Any, action: Any, params: EnvParams) -> Any:
+            state, time_step = env.step(key, state, action, params)
+            self.truncation_gap = self.max_episode_steps if time_step.truncated is False else 1
+            agent_spec = None if as_joint_agent else multi_agent_spec(env)
+            self.splitter = BehaviorSplitter(spec, sorted(time_step.metrics), agent_spec, metrics)
+            return state, time_step
+
+        traced_step = jax.make_jaxpr(inspect_step)(key, state, abstract_action(env.action_space), params)
+        self.step_operations = _count_equations(traced_step.jaxpr)
+        given = sorted({name for names in self.splitter.metric_names.values() for name in names})
+        for name in metrics or ():
+            if name not in given:
+                raise UsageError(
+                    f"env.metrics has {name}, which is not among the metrics of the env's step. "
+                    f"{suggest(name, given)}"
+                )
+
+    def reset(self, keys: jax.Array, params: EnvParams) -> tuple[EnvState, dict[str, Observation]]:
+        """Starts one env for each of `keys`."""
+        inner, observation = self._reset_batch(keys, params)
+        return EnvState(inner, jnp.zeros(len(keys), jnp.int32)), self.splitter.observations(observation)
+
+    def sample_randomness(self, keys: jax.Array, steps: int, params: EnvParams) -> StepRandomness:
+        """Returns the `StepRandomness` of a whole rollout, `[steps, envs, ...]`, from a key for each env."""
+        step_keys, reset_keys = jax.vmap(lambda key: jax.random.split(key, (2, steps)), out_axes=2)(keys)
+        if self.state_bytes > _BULK_RESET_BYTES:
+            return StepRandomness(step_keys, reset_keys, resets=None)
+        resets = jax.vmap(self._reset_batch, (0, None))(reset_keys, params)
+        return StepRandomness(step_keys, reset_keys=None, resets=resets)
+
+    def step(
+        self, draws: StepRandomness, state: EnvState, actions: Mapping[str, Leaves], params: EnvParams
+    ) -> tuple[EnvState, dict[str, Transition]]:
+        """Takes one step, and then resets the envs whose episode ended."""
+        state, transition = self._step_batch(draws.step_keys, state, self.splitter.actions(actions), params)
+        ended = transition.terminated | transition.truncated
+        stepped = (state.inner, transition.next)
+
+        def replace_ended(resets: tuple[Any, Observation]) -> tuple[Any, Observation]:
+            return jax.tree.map(lambda new, old: jax.vmap(jax.lax.select)(ended, new, old), resets, stepped)
+
+        if draws.resets is not None:
+            inner, observation = replace_ended(draws.resets)
+        else:
+            reset_keys = draws.reset_keys
+            assert reset_keys is not None
+            inner, observation = jax.lax.cond(
+                ended.any(), lambda: replace_ended(self._reset_batch(reset_keys, params)), lambda: stepped
+            )
+        state = EnvState(inner, jnp.where(ended, 0, state.steps))
+        return state, self.splitter.transitions(transition._replace(next=observation))
+
+    def advance(
+        self, keys: jax.Array, state: EnvState, actions: Mapping[str, Leaves], params: EnvParams
+    ) -> tuple[EnvState, dict[str, Transition]]:
+        """Takes one step without auto-reset, for callers that play a single episode in each env."""
+        state, transition = self._step_batch(keys, state, self.splitter.actions(actions), params)
+        return state, self.splitter.transitions(transition)
+
+    def _reset_batch(self, keys: jax.Array, params: EnvParams) -> tuple[Any, Observation]:
+        return jax.vmap(self._reset_one, (0, None))(keys, params)
+
+    def _step_batch(
+        self, keys: jax.Array, state: EnvState, action: Leaves, params: EnvParams
+    ) -> tuple[EnvState, Transition]:
+        return jax.vmap(self._step_one, (0, 0, 0, None))(keys, state, action, params)
+
+    def _reset_one(self, key: jax.Array, params: EnvParams) -> tuple[Any, Observation]:
+        state, time_step = self.env.reset(key, params)
+        return jax.tree.map(strip_weak_type, state), self._to_observation(time_step)
+
+    def _step_one(
+        self, key: jax.Array, state: EnvState, action: Leaves, params: EnvParams
+    ) -> tuple[EnvState, Transition]:
+        nested_action = spaces.unflatten(self.env.action_space, action, "action")
+        inner, time_step = self.env.step(key, state.inner, nested_action, params)
+        steps = state.steps + 1
+        terminated = jnp.asarray(time_step.terminated, bool)
+        truncated = jnp.asarray(time_step.truncated, bool)
+        if self.max_episode_steps is not None:
+            truncated |= steps >= self.max_episode_steps
+        observation = self._to_observation(time_step)
+        metrics = {name: jnp.asarray(value, jnp.float32) for name, value in time_step.metrics.items()}
+        transition = Transition(
+            reward=jnp.asarray(time_step.reward, jnp.float32),
+            terminated=terminated,
+            truncated=truncated & ~terminated,
+            metrics=metrics,
+            final_obs=observation.obs,
+            next=observation,
+        )
+        return EnvState(jax.tree.map(strip_weak_type, inner, state.inner), steps), transition
+
+    def _to_observation(self, time_step: TimeStep) -> Observation:
+        """Returns a time step's observation and mask, flat and in the dtypes of the space."""
+        flat = spaces.flatten(self.env.observation_space, time_step.obs, "obs")
+        obs = {
+            name: jnp.asarray(flat[name], spaces.dtype_of(leaf)) for name, leaf in self._obs_leaves.items()
+        }
+        self.narrowed |= {
+            name
+            for name, x in obs.items()
+            if x.dtype == jnp.uint8 and jnp.asarray(flat[name]).dtype not in (jnp.uint8, jnp.bool_)
+        }
+        mask = time_step.action_mask
+        return Observation(obs, None if mask is None else jnp.asarray(mask, bool))
+
+
+def strip_weak_type(leaf: Any, previous: Any = None) -> jax.Array:
+    """Returns a leaf of an env's state as a strongly typed array, in the dtype of `previous` if given.
+
+    Python scalars are weakly typed, and in a state they would cause a second compile.
+    """
+    leaf = jnp.asarray(leaf)
+    if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return leaf
+    return jnp.asarray(leaf, (leaf if previous is None else previous).dtype)
+
+
+def _count_equations(jaxpr: Jaxpr) -> int:
+    """Returns the number of equations in a jaxpr, with those inside its calls, loops and branches."""
+    nested = (inner for equation in jaxpr.eqns for inner in jaxprs_in_params(equation.params))
+    return len(jaxpr.eqns) + sum(map(_count_equations, nested))

@@ -1,1 +1,0 @@
-"""This package speaks the protocol of Godot RL Agents."""

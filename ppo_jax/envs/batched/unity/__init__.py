@@ -1,1 +1,0 @@
-"""This package speaks the protocol of Unity ML-Agents. Only `link` needs the `unity` extra."""

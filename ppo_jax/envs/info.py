@@ -1,0 +1,94 @@
+"""Says what an env has and what it can do, so that no other code needs to know what kind it is."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ppo_jax.envs.metrics import Reductions
+from ppo_jax.envs.multi_agent import BehaviorGroup
+from ppo_jax.spaces import BehaviorSpec
+
+
+@dataclass(frozen=True)
+class EnvInfo:
+    """The facts about an opened env. The defaults are those of a plain host env with one agent.
+
+    Attributes:
+        label: Its name in messages.
+        behaviors: Each one's spaces, and its agents in one env. In a game every agent counts as an env.
+        max_episode_steps: Its time limit, if it has one that is known.
+        dt: The seconds of a step, if it says.
+        time_scale: For a game that was given one, how many times faster than real time it runs.
+        action_names: Whatever the env has under that name, unchecked.
+        metrics: How each metric is reduced over an episode, as far as that is known ahead.
+        num_envs: The setting `env.num_envs`, if the env was made with it. None if the run may choose.
+        agents_per_game: In a game, the most agents of one behavior that one copy was seen to have.
+
+        traceable: It steps inside the compiled program, and all its metrics are known ahead.
+        lockstep: It has a fixed number of agents, which all step together. A game's agents take turns.
+        seeds_episodes: Each episode starts from a `reset` with its own `episode_seed`.
+        seeds_overlap: Near seeds may share episodes, since it adds to a seed and does not hash it.
+        ignores_batch_size: It plays the same episodes in a batch of any size.
+        has_several_agents: An env's episode spans several agents' episodes.
+        has_absent_agents: In lockstep, some agent may not decide at a step.
+        has_teams: `AgentBuffers.team` says which side each agent is on.
+        has_own_score: Its episodes are scored otherwise than they are learned from, as Atari's are.
+        can_copy: `HostEnv.copy` works, so that evaluations have envs of their own.
+        can_render: `HostEnv.render` gives pictures.
+
+        defaults: Settings that suit it, for those that a config leaves out.
+        critic_only: The keys of its observation that are meant for the critic.
+        metadata: What runs and models record of it beside its id, as strict JSON.
+        normalizers: The wrappers in it that normalize by statistics which they go on updating.
+        model_wrappers: Those that change observations or actions, innermost first.
+        warnings: What the user should know before training in it.
+        state_bytes, step_operations: The device memory of one env, and the traced operations in its step.
+    """
+
+    label: str
+    behaviors: Mapping[str, BehaviorGroup]
+    max_episode_steps: int | None = None
+    dt: float | None = None
+    time_scale: float | None = None
+    action_names: object = None
+    metrics: Reductions = field(default_factory=dict)
+    num_envs: int | None = None
+    agents_per_game: int | None = None
+
+    traceable: bool = False
+    lockstep: bool = True
+    seeds_episodes: bool = False
+    seeds_overlap: bool = True
+    ignores_batch_size: bool = False
+    has_several_agents: bool = False
+    has_absent_agents: bool = False
+    has_teams: bool = False
+    has_own_score: bool = False
+    can_copy: bool = False
+    can_render: bool = False
+
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    critic_only: tuple[str, ...] = ()
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    normalizers: Sequence[str] = ()
+    model_wrappers: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    state_bytes: int = 0
+    step_operations: int = 0
+
+    @property
+    def specs(self) -> dict[str, BehaviorSpec]:
+        return {name: group.spec for name, group in self.behaviors.items()}
+
+    @property
+    def agents(self) -> dict[str, int]:
+        """Each behavior's number of agents in one env."""
+        return {name: group.size for name, group in self.behaviors.items()}
+
+    @property
+    def traced_metrics(self) -> dict[str, Reductions]:
+        """By behavior, the metrics that a traceable env's transitions hold."""
+        return {
+            name: {metric: self.metrics[metric] for metric in group.metrics}
+            for name, group in self.behaviors.items()
+        }

@@ -1,0 +1,203 @@
+"""What run.json and checkpoint.json hold, and how the files of earlier releases are read.
+
+docs/runs.md explains each key. A release that adds one gives older files their value for it in `upgrade`.
+"""
+
+from typing import Any, Literal, Self
+
+import pydantic
+
+from ppo_jax.config.schema import Config, EvalConfig
+from ppo_jax.config.values import merged
+from ppo_jax.errors import UsageError
+from ppo_jax.run.callbacks import Status
+from ppo_jax.run.scoring import EarlyStopping, Objective
+from ppo_jax.utils.json import read_record, record_text
+from ppo_jax.version import __version__
+
+FORMAT = 1  # of a run directory, its checkpoints and its mirror
+
+JsonObject = dict[str, Any]
+
+
+def upgrade(record: JsonObject) -> JsonObject:
+    """Returns a stored record with the keys that its release did not write yet. It may be a damaged one."""
+    behaviors = record["behaviors"] if isinstance(record.get("behaviors"), dict) else {}
+    kernels = str(record.get("kernels"))
+    added: JsonObject = {
+        "process_count": 1,
+        "agents": dict.fromkeys(behaviors, 1),
+        "demos": None,
+        "backends": {} if "+" in kernels else dict.fromkeys(behaviors, kernels),
+        "kernel_build": None,
+        "env_identity": None,
+        "encoder_code": None,
+    }
+    if "run_id" in record:
+        added |= {"start_id": None, "mirror_complete": False}
+    if isinstance(settings := record.get("settings"), dict):
+        as_it_trained = {"env": {"randomize": False}, "eval": {"metric": "episode_return", "minimize": False}}
+        record = record | {"settings": merged(as_it_trained, settings)}
+    return added | record
+
+
+class Unreadable(UsageError):
+    """A file that is not JSON, lacks a key, or has a value of the wrong kind."""
+
+
+class Stored(pydantic.BaseModel, frozen=True, extra="allow"):
+    """A JSON file of a run, or an object in one. Keys that a later release has added are kept."""
+
+    @classmethod
+    def read(cls, text: bytes, file: object) -> Self:
+        """Parses the contents of `file`. Raises `Unreadable`, or UsageError for a newer format."""
+        damaged = f"{file} is damaged, or is another program's"
+        try:
+            data = read_record(text)
+        except (ValueError, TypeError, LookupError) as error:
+            raise Unreadable(f"{damaged}: {error}.") from None
+        if isinstance(found := data.get("format"), int) and found > FORMAT:
+            raise UsageError(
+                f"{file} has format {found}, and ppo_jax {__version__} reads up to format {FORMAT}. "
+                "Nothing was changed. Upgrade ppo-jax to open it."
+            )
+        try:
+            return cls.model_validate(data, context="stored")
+        except pydantic.ValidationError as invalid:
+            raise Unreadable(f"{damaged}: {_first_problem(invalid)}.") from None
+
+    def to_json(self) -> JsonObject:
+        """Returns its keys, without the optional ones that were never set."""
+        return self.model_dump(exclude_unset=True)
+
+    def text(self) -> str:
+        return record_text(self.to_json())
+
+
+def _first_problem(invalid: pydantic.ValidationError) -> str:
+    problem = invalid.errors()[0]
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "missing":
+        return f"the key {key} is missing"
+    if problem["type"] == "value_error":
+        cause = str(problem["ctx"]["error"]).rstrip(".")
+        return f"in {key}, {cause}" if key else cause
+    return f"{key} is {problem['input']!r:.60}. {problem['msg']}"
+
+
+class Record(Stored, frozen=True):
+    """How a run is made: the keys that run.json and every checkpoint.json share."""
+
+    format: int
+    versions: dict[str, str]
+    device: str
+    device_count: int
+    process_count: int
+    platform: str
+    kernels: str
+    backends: dict[str, str]  # by behavior, as far as it is known
+    kernel_build: str | None
+    precision: str
+    unroll: int
+    env: JsonObject  # `env_id` and the env's metadata, which models carry too
+    env_code: str | None
+    env_identity: JsonObject | None
+    encoder_code: dict[str, str | None] | None  # None if it was not recorded
+    demos: str | None
+    agents: dict[str, int]
+    behaviors: dict[str, JsonObject]  # the spaces of each behavior that the env has shown
+    preset: str | None
+    given: list[str]
+    settings: JsonObject
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _upgraded(cls, data: object, info: pydantic.ValidationInfo) -> object:
+        return upgrade(data) if info.context == "stored" and isinstance(data, dict) else data
+
+    @pydantic.field_validator("env")
+    @classmethod
+    def _has_id(cls, env: JsonObject) -> JsonObject:
+        if "env_id" not in env:
+            raise ValueError("the key env_id is missing")
+        return env
+
+    @pydantic.field_validator("settings")
+    @classmethod
+    def _are_valid(cls, settings: JsonObject, info: pydantic.ValidationInfo) -> JsonObject:
+        if info.context == "stored":
+            Config(**settings)
+        return settings
+
+    def config(self) -> Config:
+        """Returns the resolved settings."""
+        return Config(**self.settings)
+
+    def shared(self) -> JsonObject:
+        """Returns the keys that both files have, to make a record of either kind from."""
+        return {key: getattr(self, key) for key in Record.model_fields}
+
+    @property
+    def objective(self) -> Objective:
+        return Objective(self.settings["eval"]["metric"], self.settings["eval"]["minimize"])
+
+
+class CheckpointRecord(Record, frozen=True):
+    """The contents of checkpoint.json."""
+
+    step: int
+    iteration: int
+    elapsed_seconds: float
+    score: float | None
+    standing: EarlyStopping
+    evaluation_due: bool = False  # training stopped before the evaluation of this step was over
+
+    def owes_evaluation(self, settings: EvalConfig) -> bool:
+        """Returns whether a run that continues with these settings first makes up this step's evaluation."""
+        return self.evaluation_due and settings.enabled
+
+    def standing_under(self, settings: EvalConfig) -> EarlyStopping:
+        """Returns the state of the stopping rules, which starts anew if the objective has changed."""
+        return self.standing if self.objective == Objective.of(settings) else EarlyStopping()
+
+
+class Restart(Stored, frozen=True):
+    """A point from which the run was resumed."""
+
+    step: int
+    elapsed_seconds: float
+
+
+class SettingChange(Stored, frozen=True):
+    """A setting, or a part of the env, that changed when the run was resumed at `step`."""
+
+    step: int
+    key: str
+    old: object
+    new: object
+
+
+class Timings(Stored, frozen=True):
+    """How one start of the trainer spent its time."""
+
+    prepare_seconds: float
+    steps: int
+    train_seconds: float
+    longest_gap_seconds: float
+    checkpoints_put_off: int
+
+
+class RunRecord(Record, frozen=True):
+    """The contents of run.json."""
+
+    run_id: str
+    start_id: str | None
+    mirror_complete: bool
+    status: Literal["running", Status]
+    error: str | None
+    step: int
+    origin: dict[str, str]
+    restarts: list[Restart]
+    changes: list[SettingChange]
+    last_start: Timings | None = None
+    device_gap: float | None = None

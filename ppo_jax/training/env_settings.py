@@ -1,0 +1,108 @@
+"""Fits a run's settings to its env: it gives them their defaults and sizes, and refuses what cannot apply."""
+
+from collections.abc import Mapping
+
+import jax
+
+from ppo_jax.algo.curriculum import Curriculum
+from ppo_jax.algo.self_play import self_play_behavior
+from ppo_jax.config.defaults import EnvTraits, with_env_defaults
+from ppo_jax.config.resolve import resolve
+from ppo_jax.config.schema import Config
+from ppo_jax.envs.info import EnvInfo
+from ppo_jax.envs.metrics import PREFIX, SUCCESS
+from ppo_jax.errors import UsageError, suggest
+from ppo_jax.policy.actions import ActionLayout
+from ppo_jax.policy.policy import Policy
+from ppo_jax.run.callbacks import CALLBACK_PREFIX
+from ppo_jax.run.changes import with_settings
+from ppo_jax.training.mesh import EnvMesh
+from ppo_jax.training.rows import scored_behaviors
+from ppo_jax.utils import devices
+from ppo_jax.utils.collectives import SINGLE_DEVICE
+
+
+def checked_config(env: EnvInfo, config: Config, device_count: int | None = None) -> Config:
+    """Returns the resolved config, after the quick checks of its settings against its env.
+
+    For a game that was not launched, the settings that depend on its agents stay unset.
+
+    Args:
+        device_count: The devices that share the run's envs. By default, as for a single run.
+    """
+    if not env.behaviors:
+        return with_settings(with_env_defaults(config, _traits(env)), {"env": {"num_envs": env.num_envs}})
+    device_count = device_count or env_mesh(env, config).collectives.count
+    config = resolve_config(env, config, make_policies(env, config), device_count)
+    Curriculum.from_config(config, env, SINGLE_DEVICE)
+    self_play_behavior(config, env)
+    return config
+
+
+def env_mesh(env: EnvInfo, config: Config) -> EnvMesh:
+    """Returns the devices that share a single run's envs."""
+    return EnvMesh.of(config.devices, one_per_process=not env.traceable)
+
+
+def make_policies(env: EnvInfo, config: Config) -> dict[str, Policy]:
+    """Returns each behavior's policy."""
+    policies, config = {}, with_env_defaults(config, _traits(env))
+    for name, spec in env.specs.items():
+        network, ppo = config.for_behavior(name)
+        dtype = devices.compute_dtype(config)
+        policies[name] = Policy(spec, network, ppo.normalize_obs, dtype, config.env.frame_stack)
+    return policies
+
+
+def resolve_config(env: EnvInfo, config: Config, policies: Mapping[str, Policy], device_count: int) -> Config:
+    """Returns the config with a value for every setting that follows the env or the budget."""
+    _refuse_what_cannot_apply(env, config)
+    _check_eval_metric(env, config)
+    traits, lengths = _traits(env), {name: policy.sequence_length for name, policy in policies.items()}
+    return resolve(with_env_defaults(config, traits), traits, lengths, device_count)
+
+
+def _traits(env: EnvInfo) -> EnvTraits:
+    layouts = [ActionLayout(spec.action_space) for spec in env.specs.values()]
+    is_continuous = not any(layout.branches for layout in layouts)
+    return EnvTraits(
+        steps_in_python=not env.traceable,
+        continuous_actions=max((layout.size for layout in layouts), default=0) if is_continuous else 0,
+        max_episode_steps=env.max_episode_steps,
+        critic_only=env.critic_only,
+        settings=env.defaults,
+        agents=env.agents,
+        num_envs=env.num_envs,
+        can_copy=env.can_copy,
+        agents_per_game=env.agents_per_game,
+    )
+
+
+def _refuse_what_cannot_apply(env: EnvInfo, config: Config) -> None:
+    if env.num_envs and jax.process_count() > 1:
+        raise UsageError(f"{env.label} trains on one host. Start a single process.")
+    if env.num_envs and config.env.num_envs not in (None, env.num_envs):
+        way_out = "make the env in a function that takes num_envs, with no default"
+        raise UsageError(
+            f"env.num_envs is {config.env.num_envs:,}, and the env has {env.num_envs:,}. Leave env.num_envs "
+            f"out, or {'env.exclusive, which allows no copies' if config.env.exclusive else way_out}."
+        )
+    if config.eval.params and not env.can_copy:
+        raise UsageError(
+            "This env is scored by its training episodes, so eval.params cannot apply. Leave it out."
+        )
+
+
+def _check_eval_metric(env: EnvInfo, config: Config) -> None:
+    """Raises UsageError if `eval.metric` cannot be a key of the evaluations. Some show only as they run."""
+    metric = config.eval.metric
+    if metric.startswith(CALLBACK_PREFIX) or (metric.startswith(PREFIX) and not env.traceable):
+        return
+    behaviors = scored_behaviors(config, env.behaviors)
+    if not behaviors or not set(behaviors) <= set(env.behaviors):  # which resolving the config refuses
+        return
+    names = [name for behavior in behaviors for name in env.traced_metrics[behavior]]
+    names += [] if env.traceable else [SUCCESS, *env.metrics]
+    keys = ["episode_return", "episode_return_std", "episode_length", *(PREFIX + name for name in names)]
+    if metric not in keys:
+        raise UsageError(f"eval.metric={metric} is not measured in an evaluation. {suggest(metric, keys)}")

@@ -1,0 +1,204 @@
+"""Decides where a run starts, given what its directory already holds. It writes nothing."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import jax
+
+from ppo_jax.config.schema import Config
+from ppo_jax.config.values import dotted
+from ppo_jax.errors import UsageError
+from ppo_jax.inference.env_config import without_normalizers
+from ppo_jax.run import changes, checkpoints, directory, recovery
+from ppo_jax.run.changes import Change
+from ppo_jax.run.directory import RunDirectory
+from ppo_jax.run.index import Checkpoint
+from ppo_jax.run.record import Record, RunRecord
+from ppo_jax.run.timeline import why_finished
+from ppo_jax.training import env_changes
+from ppo_jax.training.request import RunRequest
+from ppo_jax.utils.units import format_count
+
+_TASK_SETTINGS = (
+    "env.id",
+    "env.randomize",
+    "env.kwargs",
+    "env.params",
+    "env.wrappers",
+    "env.max_episode_steps",
+)
+
+
+@dataclass
+class RunPlan:
+    """Where a run trains, from which checkpoint, and with which settings.
+
+    Attributes:
+        config: The settings to train with, not yet resolved.
+        record: The run's run.json so far; None for a new one.
+        kept, damaged: The run's intact checkpoints, and by step what is wrong with the others.
+        start: The checkpoint to continue from, which is another run's if `kept` is empty.
+        init_checkpoint: The checkpoint whose weights a new run starts with.
+        changes: The settings that differ from those of `start`.
+        notes, warnings: For the user, if the run is not refused.
+    """
+
+    config: Config
+    run_dir: Path = Path()
+    record: RunRecord | None = None
+    kept: list[Checkpoint] = field(default_factory=list)
+    damaged: dict[int, str] = field(default_factory=dict)
+    start: Checkpoint | None = None
+    init_checkpoint: Checkpoint | None = None
+    changes: list[Change] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    origin: dict[str, str] = field(default_factory=dict)  # init_from or resume_from, as an absolute path
+
+    @property
+    def previous(self) -> Record | None:
+        """How the run, or the checkpoint that it branches from, was last trained."""
+        return self.record if self.kept else self.start.record if self.start else None
+
+    @property
+    def owes_evaluation(self) -> bool:
+        return bool(self.start and self.start.record.owes_evaluation(self.config.eval))
+
+    def has_work(self, stop_at_step: int | None) -> bool:
+        """Returns whether there is anything to train or to evaluate."""
+        if not self.start or self.owes_evaluation:
+            return True
+        return not why_finished(self.config, self.start) and self.start.step < (stop_at_step or 2**63)
+
+    def previous_backend(self, behavior: str) -> str | None:
+        """Returns the backend that `kernels: auto` took for `start`, if it did so on this platform."""
+        record = self.start.record if self.start else None
+        if (
+            record
+            and record.settings["kernels"] == "auto"
+            and record.platform == jax.local_devices()[0].platform
+        ):
+            return record.backends.get(behavior)
+        return None
+
+
+def make_plan(request: RunRequest) -> RunPlan:
+    """Returns the plan for a request, or refuses one that would continue a run with other settings."""
+    checkpoints.check_path(request.run_dir)
+    config, notes = without_normalizers(request.config)
+    plan = RunPlan(config, request.run_dir, notes=notes)
+    sources = {"init_from": request.init_from, "resume_from": request.resume_from}
+    if directory.is_run(request.run_dir):
+        run = RunDirectory.open(request.run_dir)
+        plan.record = run.record
+        plan.kept, plan.damaged = recovery.verify_checkpoints(run)
+        if plan.kept:
+            plan.start, plan.origin = plan.kept[-1], run.record.origin
+            _continue(plan, request, run.config(), run.record, request.run_dir)
+            return plan
+        # Nothing was saved, so any settings will do. Unless they differ, it starts as it did before.
+        continued, differences = changes.continue_config(run.config(), config, False)
+        if not any(sources.values()) and not differences:
+            plan.config = continued
+            sources |= run.record.origin
+    else:
+        directory.check_vacant(request.run_dir)
+        plan.notes += request.notes or _notes_on_unfinished_runs(request)
+    plan.origin = {key: os.path.abspath(os.path.expanduser(path)) for key, path in sources.items() if path}
+    if path := sources["resume_from"]:
+        plan.start = directory.find_checkpoint(path)
+        parent = changes.with_settings(plan.start.config(), {"checkpoint": {"mirror": None}})
+        _continue(plan, request, parent, plan.start.record, plan.start.path)
+    elif path := sources["init_from"]:
+        plan.init_checkpoint = directory.find_checkpoint(path)
+        network = plan.config.network
+        if (
+            "critic_only" not in network.model_fields_set
+            and not plan.init_checkpoint.config().network.critic_only
+        ):
+            # The env's default would give the actor fewer inputs than the checkpoint has weights for.
+            plan.config = changes.with_settings(plan.config, {"network": {"critic_only": []}})
+    return plan
+
+
+def check_continues(request: RunRequest, record: Record, where: object) -> None:
+    """Raises UsageError unless the request may continue the run that has this record."""
+    plan = RunPlan(without_normalizers(request.config)[0])
+    _continue(plan, request, record.config(), record, where)
+
+
+def _continue(plan: RunPlan, request: RunRequest, stored: Config, record: Record, where: object) -> None:
+    """Fills in the settings and notes of a plan that continues the run or checkpoint at `where`."""
+    if stored.env.wrappers == request.config.env.wrappers:  # its policy has learned from their output
+        plan.config, plan.notes = request.config, []
+    same_preset = changes.preset_of(request.config) == record.preset
+    plan.config, plan.changes = changes.continue_config(changes.anchored(stored), plan.config, same_preset)
+    stored_env, requested_env = record.env["env_id"], request.env.label(plan.config)
+    if requested_env is None:
+        raise UsageError(
+            f"{where} was trained on {stored_env}, which cannot be imported. "
+            "Continue it from the Python that started it, or name the env's file: env.id=file.py:Name."
+        )
+    if request.env.name:
+        plan.config = Config(
+            **plan.config.model_dump() | {"env": plan.config.env.model_dump() | {"id": None}}
+        )
+    if stored_env != requested_env and all(change.key != "env.id" for change in plan.changes):
+        plan.changes.append(Change("env", stored_env, requested_env))
+    if not request.allow_changes:
+        changes.refuse_changes(plan.changes, where)
+    if not any(change.key == "env" or change.key.startswith(_TASK_SETTINGS) for change in plan.changes):
+        differences, plan.warnings = env_changes.find_changes(request, plan.config, record, where)
+        if not request.allow_changes:
+            env_changes.refuse_changes(differences, where)
+        plan.changes += differences
+    plan.warnings += env_changes.other_file_warnings(plan.config, record)
+    for change in plan.changes:
+        extends = change.key == "total_steps" and change.new > change.old and plan.start
+        plan.notes.append(_extension_note(plan, change) if extends else f"Changing {change}")
+    if kept := changes.left_out(stored, record.given, request.config):
+        plan.notes.append(f"Keeping the run's own {', '.join(kept)}.")
+
+
+def _extension_note(plan: RunPlan, change: Change) -> str:
+    assert plan.start is not None
+    names = {
+        "learning_rate_schedule": "learning rate",
+        "clip_schedule": "clip",
+        "entropy_schedule": "entropy",
+    }
+    settings = dotted(plan.config.model_dump())
+    decaying = {
+        names[name]
+        for key, value in settings.items()
+        if (name := key.rpartition(".")[2]) in names and value in ("linear", "cosine")
+    }
+    text = f"Extending the run from {format_count(change.old)} to {format_count(change.new)} steps."
+    if not decaying:
+        return f"{text} No schedule depends on its length."
+    before, after = (min(plan.start.step / total, 1) for total in (change.old, change.new))
+    return (
+        f"{text} The schedule of the {' and the '.join(sorted(decaying))} stretches to the new end, "
+        f"so it goes back from {before:.0%} done to {after:.0%}."
+    )
+
+
+def _notes_on_unfinished_runs(request: RunRequest) -> list[str]:
+    notes = []
+    for path in sorted(request.run_dir.parent.glob(f"{request.default_name}-{'[0-9a-f]' * 8}")):
+        try:
+            run = RunDirectory.open(path)
+        except UsageError:
+            continue
+        if (
+            request.default_name
+            and run.record.status != "finished"
+            and run.checkpoints()
+            and not run.in_use()
+        ):
+            notes.append(
+                f"This is a new run. To continue the unfinished {path}, which has other settings or env "
+                f"code, add --run-dir {path}"
+            )
+    return notes[-3:]

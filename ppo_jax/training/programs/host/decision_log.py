@@ -1,0 +1,160 @@
+"""Records a game's decisions as they come, and lays them out as a rollout.
+
+The learner takes a rollout as columns of consecutive steps. Here each agent's transitions go into the columns
+end to end, in its own order. Where they stop, or a column does, the last one is marked as truncated, so that
+its value is bootstrapped from the agent's next observation. So GAE never runs from one agent into another,
+however they take turns.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from ppo_jax.algo.trajectory import Rollout, Trajectory, TruncationObs
+from ppo_jax.envs.behaviors import Observation
+from ppo_jax.envs.host.buffers import AgentBuffers, BufferLayout
+from ppo_jax.policy.distributions import Action
+from ppo_jax.policy.policy import Policy
+from ppo_jax.spaces import Arrays
+
+_BLANK = 0  # the record that absent rows repeat, and that stands for none
+
+
+class DecisionLog:
+    """Holds one behavior's decisions that have not been learned from, each as a numbered record.
+
+    A record is open until its agent decides again or ends, and then it is a transition. A truncated episode's
+    last observation gets a record too, which is never either. A rollout takes the oldest transitions, in
+    whole sequences for a policy with memory, and the others stay for the next. So any number of agents fits.
+
+    Args:
+        shape: `[steps, columns]` of a rollout.
+
+    Attributes:
+        memory: By slot, after each agent's last decision.
+    """
+
+    def __init__(self, policy: Policy, shape: tuple[int, int], max_slots: int, gamma: float) -> None:
+        self._shape, self._length, self._gamma = shape, policy.sequence_length, gamma
+        self._sequences = shape[0] * shape[1] // self._length  # in a rollout
+        blank = AgentBuffers(BufferLayout(policy.spec, 1))
+        self._obs_names = list(blank.obs)
+        self._records: Arrays = {
+            **blank.shown(),
+            "memory": np.zeros((1, policy.memory_size), np.float32),
+            "discrete": np.zeros((1, len(policy.actions.branches)), np.int32),
+            "continuous": np.zeros((1, policy.actions.size), np.float32),
+            **{name: np.zeros(1, np.float32) for name in ("log_prob", "reward", "discounted")},
+            **{name: np.zeros(1, bool) for name in ("is_transition", "terminated", "truncated")},
+            **{name: np.zeros(1, np.int64) for name in ("slot", "successor")},
+        }
+        self._count = 1
+        self.memory = np.zeros((max_slots, policy.memory_size), np.float32)
+        # By slot: its open record, its transitions, and its discounted return so far.
+        self._open, self._transitions = np.zeros((2, max_slots), np.int64)
+        self._discounted = np.zeros(max_slots, np.float32)
+        self._used_slots = 0
+
+    def add(self, buffers: AgentBuffers, deciding: np.ndarray) -> None:
+        """Takes the env's report. `deciding` are the slots whose new decisions are to be learned from."""
+        self._used_slots = len(buffers)
+        records = self._records
+        opened = self._open[: len(buffers)]
+        ended = buffers.terminated | buffers.truncated
+        records["reward"][opened] += buffers.reward * (opened != _BLANK)
+        slots = np.flatnonzero((opened != _BLANK) & (ended | buffers.decides))
+        closed = opened[slots]
+        self._discounted[slots] = self._gamma * self._discounted[slots] + records["reward"][closed]
+        records["discounted"][closed], records["is_transition"][closed] = self._discounted[slots], True
+        self._transitions[slots] += 1
+        opened[slots] = _BLANK
+        if ended.any():
+            records["terminated"][closed] = buffers.terminated[slots]
+            records["truncated"][closed] = buffers.truncated[slots]
+            is_cut = buffers.truncated[slots]
+            last_records = self._append(slots[is_cut], buffers.final_obs)
+            self._records["successor"][closed[is_cut]] = last_records
+            self.memory[: len(buffers)][ended] = self._discounted[: len(buffers)][ended] = 0
+            slots, closed = slots[~ended[slots]], closed[~ended[slots]]
+        opened[deciding] = self._append(deciding, buffers.shown())
+        self._records["successor"][closed] = opened[slots]
+
+    def store_actions(self, slots: np.ndarray, outputs: Arrays) -> None:
+        """Adds to the open records of `slots` what the policy chose."""
+        for name in ("discrete", "continuous", "log_prob"):
+            self._records[name][self._open[slots]] = outputs[name]
+
+    def is_full(self) -> bool:
+        return bool((self._transitions[: self._used_slots] // self._length).sum() >= self._sequences)
+
+    def take_rollout(self) -> Rollout:
+        """Removes the oldest transitions, and returns them. Rows that they do not fill are absent."""
+        rows, is_cut = self._lay_out()
+        taken: dict[str, Any] = {name: array[rows] for name, array in self._records.items()}
+        truncated = taken["truncated"] | (is_cut & ~taken["terminated"])
+        successors = np.where(truncated, taken["successor"], _BLANK)
+        final: dict[str, Any] = {
+            name: self._records[name][successors] for name in (*self._obs_names, "memory")
+        }
+        trajectory = Trajectory(
+            observation=Observation(
+                {name: taken[name] for name in self._obs_names}, taken.get("mask"), taken["is_transition"]
+            ),
+            memory=taken["memory"],
+            action=Action(taken["discrete"], taken["continuous"]),
+            log_prob=taken["log_prob"],
+            reward=taken["reward"],
+            terminated=taken["terminated"],
+            truncated=truncated,
+            metrics={},
+            env_done=None,
+        )
+        self._remove(rows)
+        memory = final.pop("memory")
+        return Rollout(trajectory, TruncationObs(final, memory), taken["discounted"])
+
+    def _lay_out(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each row's record, and whether it is the last of its piece, both `[steps, columns]`."""
+        slot_of, counts = self._records["slot"], self._transitions[: max(self._used_slots, 1)]
+        records = np.flatnonzero(self._records["is_transition"][: self._count])
+        records = records[np.argsort(slot_of[records], kind="stable")]
+        rank = np.arange(len(records)) - (counts.cumsum() - counts)[slot_of[records]]
+        sequence_ends = records[(rank + 1) % self._length == 0]
+        oldest_sequences = np.sort(sequence_ends)[: self._sequences]
+        taken = self._length * np.bincount(slot_of[oldest_sequences], minlength=len(counts))
+        counts -= taken
+        of_slot = taken[slot_of[records]]
+        steps, columns = self._shape
+        rows, is_cut = np.full(steps * columns, _BLANK), np.zeros(steps * columns, bool)
+        rows[: taken.sum()] = records[rank < of_slot]
+        is_cut[: taken.sum()] = (rank + 1 == of_slot)[rank < of_slot]
+        is_cut[steps - 1 : taken.sum() : steps] = True
+        return rows.reshape(columns, steps).T.copy(), is_cut.reshape(columns, steps).T.copy()
+
+    def _remove(self, taken: np.ndarray) -> None:
+        """Keeps the other transitions, their successors and the open records, and numbers them anew."""
+        records = self._records
+        records["is_transition"][taken] = False
+        is_kept = records["is_transition"][: self._count].copy()
+        is_kept[records["successor"][: self._count][is_kept]] = is_kept[self._open] = is_kept[_BLANK] = True
+        new_numbers, self._count = is_kept.cumsum() - 1, int(is_kept.sum())
+        for array in records.values():
+            array[: self._count] = array[: len(is_kept)][is_kept]
+        records["successor"][: self._count] = new_numbers[records["successor"][: self._count]]
+        self._open = new_numbers[self._open]
+
+    def _append(self, slots: np.ndarray, shown: Arrays) -> np.ndarray:
+        """Adds a record for each slot, with its row of the arrays `shown`, and returns their numbers."""
+        new = slice(self._count, self._count + len(slots))
+        if new.stop > len(self._records["slot"]):
+            self._records = {
+                name: np.resize(x, (2 * new.stop, *x.shape[1:])) for name, x in self._records.items()
+            }
+        for name, array in shown.items():
+            self._records[name][new] = array[slots]
+        for name in ("reward", "is_transition", "terminated", "truncated", "successor"):
+            self._records[name][new] = 0
+        self._records["memory"][new] = self.memory[slots]
+        self._records["slot"][new] = slots
+        self._count = new.stop
+        return np.arange(new.start, new.stop)

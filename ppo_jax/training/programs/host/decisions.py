@@ -1,0 +1,126 @@
+"""Collects the rollouts of a game, whose agents decide when it asks them to."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppo_jax.algo.hyperparams import TracedInputs
+from ppo_jax.algo.state import TrainState
+from ppo_jax.algo.trajectory import EpisodeSums, Rollout
+from ppo_jax.envs.behaviors import Observation
+from ppo_jax.envs.host.buffers import AgentBuffers
+from ppo_jax.envs.host.episodes import Episode
+from ppo_jax.training.programs.base import BehaviorAppeared
+from ppo_jax.training.programs.host.actor import Act
+from ppo_jax.training.programs.host.collector import Collector
+from ppo_jax.training.programs.host.decision_log import DecisionLog
+from ppo_jax.training.programs.host.episodes import TrainingEpisodes
+from ppo_jax.training.programs.host.opponents import LEARNER
+
+
+class DecisionCollector(Collector):
+    """Plays until one behavior has a whole rollout of transitions. The others learn from what they have."""
+
+    episodes: TrainingEpisodes
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        ppo, env = self._ppo, self._env
+        self._behaviors = env.info.behaviors
+        self._logs = {
+            name: DecisionLog(
+                x.policy, (ppo.rollout_steps, ppo.num_envs), env.max_slots(name), x.config.gamma
+            )
+            for name, x in ppo.learners.items()
+        }
+        # By slot, each agent's last continuous noise; NaN before its first.
+        self._last_noise = {
+            name: np.full((env.max_slots(name), x.policy.actions.size), np.nan, np.float32)
+            for name, x in ppo.learners.items()
+            if x.config.noise_correlation
+        }
+        self._has_begun = False
+        self._rollouts = {name: self._take_rollout(name, [], []) for name in self._logs}
+
+    def observations(self) -> dict[str, Observation]:
+        """The state holds none of a game's, since each piece of a column is bootstrapped by itself."""
+        return {
+            name: jax.tree.map(lambda x: x[0], x.trajectory.observation) for name, x in self._rollouts.items()
+        }
+
+    def collect(self, acts: Mapping[str, Act], drawn: Any, iteration: int) -> None:
+        self._random, step = np.random.default_rng([self._config.seed, iteration]), 0
+        if not self._has_begun:
+            self._has_begun = True
+            self.observe(-1)
+        while not any(log.is_full() for log in self._logs.values()):
+            for name in self._logs:
+                self._act(name, self._env.buffers[name], acts[name])
+            self._env.step()
+            self.observe(step)
+            step += 1
+        ended = {name: self.episodes.take_ended(name) for name in self._logs}
+        self._metrics.end_rollout({name: len(episodes) for name, (episodes, _) in ended.items()})
+        self._rollouts = {name: self._take_rollout(name, *ended[name]) for name in self._logs}
+
+    def observe(self, step: int) -> None:
+        if (behaviors := self._env.info.behaviors) is not self._behaviors:
+            raise BehaviorAppeared(next(x for x in behaviors if behaviors[x] is not self._behaviors.get(x)))
+        super().observe(step)
+        for name, log in self._logs.items():
+            buffers = self._env.buffers[name]
+            slots = np.flatnonzero(buffers.decides)
+            log.add(buffers, slots[self._players(name, slots) == LEARNER])
+
+    def experience(self) -> tuple[dict[str, Rollout], np.ndarray]:
+        return self._rollouts, self._opponents.results if self._opponents else np.zeros((1, 2, 1), np.float32)
+
+    def rollouts(
+        self, state: TrainState, traced: TracedInputs, experience: Any
+    ) -> tuple[TrainState, dict[str, Rollout]]:
+        (state, _), (rollouts, results) = self._ppo.begin_rollout(state), experience
+        return self._opponents.rated(state, results) if self._opponents else state, rollouts
+
+    def _take_rollout(self, behavior: str, ended: list[Episode], in_lesson: list[Episode]) -> Rollout:
+        returns, lengths = sum(x.episode_return for x in ended), sum(x.length for x in ended)
+        totals = np.array([len(ended), returns, lengths], np.float32)
+        sums = EpisodeSums(totals, self._metrics.measure(behavior, in_lesson))  # type: ignore[arg-type]
+        return self._logs[behavior].take_rollout()._replace(episodes=sums)
+
+    def _players(self, behavior: str, slots: np.ndarray) -> np.ndarray:
+        if self._opponents and self._opponents.behavior == behavior:
+            return self._opponents.players[slots]
+        return np.full(len(slots), LEARNER)
+
+    def _act(self, behavior: str, buffers: AgentBuffers, act: Act) -> None:
+        log, actor, deciding = self._logs[behavior], self._actors[behavior], np.flatnonzero(buffers.decides)
+        players = self._players(behavior, deciding)
+        for player in set(players.tolist()):
+            slots = deciding[players == player]
+            inputs = {name: x[slots] for name, x in buffers.shown().items()}
+            inputs |= {"memory": log.memory[slots], **self._noise(behavior, slots)}
+            outputs = actor.choose(
+                self._opponents.snapshot(player) if self._opponents and player != LEARNER else act, inputs
+            )
+            log.memory[slots] = outputs["memory"]
+            for name, actions in buffers.actions.items():
+                actions[slots] = outputs[name]
+            if player == LEARNER:
+                log.store_actions(slots, outputs)
+
+    def _noise(self, behavior: str, slots: np.ndarray) -> dict[str, np.ndarray]:
+        """Draws exploration noise, whose normal part `ppo.noise_correlation` ties to each agent's last."""
+        learner = self._ppo.learners[behavior]
+        gumbel = -np.log(
+            self._random.standard_exponential((len(slots), sum(learner.policy.actions.branches)))
+        )
+        normal = self._random.standard_normal((len(slots), learner.policy.actions.size))
+        if correlation := learner.config.noise_correlation:
+            last = self._last_noise[behavior][slots]
+            normal = np.where(
+                np.isnan(last), normal, correlation * last + np.sqrt(1 - correlation**2) * normal
+            )
+            self._last_noise[behavior][slots] = normal
+        return {"gumbel": gumbel, "normal": normal}

@@ -1,0 +1,112 @@
+"""Turns the results of a run's dispatches into its logs, its progress display and its scores."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ppo_jax.config.schema import Config
+from ppo_jax.envs.host.episodes import EpisodeStats
+from ppo_jax.errors import suggest
+from ppo_jax.loggers.progress import Progress
+from ppo_jax.run.index import Checkpoint
+from ppo_jax.run.record import CheckpointRecord, Record
+from ppo_jax.run.scoring import EarlyStopping
+from ppo_jax.run.timeline import Timeline
+from ppo_jax.training import rows
+from ppo_jax.training.limits import Clock
+from ppo_jax.training.writers import Writers
+from ppo_jax.utils.console import info, warn
+from ppo_jax.utils.json import json_safe
+
+Evaluation = Mapping[str, EpisodeStats]
+
+
+class Outcome(NamedTuple):
+    """Where a run stands after an iteration: what a checkpoint adds to the run's record."""
+
+    step: int
+    iteration: int
+    elapsed_seconds: float
+    score: float | None
+    standing: EarlyStopping
+    evaluation_due: bool
+
+    def checkpoint_record(self, run: Record) -> CheckpointRecord:
+        keys = self._asdict()
+        if not self.evaluation_due:
+            del keys["evaluation_due"]
+        return CheckpointRecord(**run.shared(), **keys)
+
+
+class Reporter(contextlib.ExitStack):
+    """Logs one run's rows, shows its progress until it is closed, and follows its stopping rules.
+
+    Args:
+        start: The checkpoint that the run continues from.
+        last: The run's last iteration.
+
+    Attributes:
+        has_met_a_rule: Whether an evaluation has finished the run.
+    """
+
+    def __init__(
+        self, writers: Writers, config: Config, start: Checkpoint | None, last: int, clock: Clock
+    ) -> None:
+        super().__init__()
+        self._writers, self._config, self._last = writers, config, last
+        self._timeline = Timeline.of(config, start)
+        self._time_zero = clock() - (start.record.elapsed_seconds if start else 0.0)
+        self._standing = start.record.standing_under(config.eval) if start else EarlyStopping()
+        self.has_met_a_rule = False
+        self._lesson: int | None = None
+        self._has_warned_of_score = False
+        progress = Progress(self._timeline.step(last), start.step if start else 0, clock)
+        self._progress = self.enter_context(progress)
+
+    def log_metrics(
+        self, metrics: rows.HostMetrics, first: int, count: int, began: float, seconds: float
+    ) -> None:
+        """Logs the `count` iterations after `first`. Raises at the first NaN, so that it is never saved."""
+        timeline, log_every = self._timeline, self._config.logging.every_iterations or 1
+        for index in range(metrics.num_valid):
+            iteration = first + index + 1
+            if iteration % log_every == 0 or iteration == self._last:
+                row = {"step": timeline.step(iteration), "iteration": iteration, **metrics.row(index)}
+                row["elapsed_seconds"] = self._elapsed(began + seconds * (index + 1) / count)
+                row["steps_per_second"] = round(timeline.batch * count / seconds, 1)
+                self._writers.log_metrics(row)
+                self._announce_lesson(row)
+                self._progress.note(json_safe(row))
+        if metrics.num_valid < count:
+            raise metrics.error(timeline.step(first + metrics.num_valid + 1))
+        self._progress.update(timeline.step(first + count))
+
+    def outcome(self, iteration: int, at: float, evaluation: Evaluation | None, was_due: bool) -> Outcome:
+        """Logs any evaluation of an iteration. One that `was_due` and is missing is left for a rerun."""
+        config, step, elapsed, score = self._config, self._timeline.step(iteration), self._elapsed(at), None
+        if evaluation:
+            figures = rows.evaluation_row(evaluation)
+            row = {"step": step, "iteration": iteration, **figures, "elapsed_seconds": elapsed}
+            score = self._score(self._writers.log_evaluation(row), rows.score_keys(config, evaluation))
+            self._standing = self._standing.after(score, config.eval)
+            self.has_met_a_rule = self._standing.stop_reason(config.eval) is not None
+        score = score if config.checkpoint.keep_best else None
+        return Outcome(step, iteration, elapsed, score, self._standing, was_due and not evaluation)
+
+    def _score(self, row: rows.Row, keys: Sequence[str]) -> float | None:
+        if not (self._has_warned_of_score or any(key in row for key in keys)):
+            self._has_warned_of_score = True
+            warn(
+                f"The evaluation of step {row['step']:,} has no {keys[0]}, so eval.metric gives it no score. "
+                f"{suggest(keys[0], row)} A key of a host env's info needs an entry in env.metrics."
+            )
+        return rows.score(row, keys)
+
+    def _announce_lesson(self, row: rows.Row) -> None:
+        if (lesson := row.get("lesson")) != self._lesson and lesson is not None:
+            self._lesson, lessons = lesson, self._config.curriculum
+            name = lessons[min(lesson, len(lessons) - 1)].name
+            info(f"At step {row['step']:,} it is in lesson {lesson}{f', {name}' if name else ''}.")
+
+    def _elapsed(self, at: float) -> float:
+        return round(at - self._time_zero, 4)
