@@ -83,8 +83,9 @@ def test_train_starts_a_viewer_that_outlives_it_and_shows_traces_for_want_of_a_r
     try:
         output = subprocess.run(words, capture_output=True, text=True, check=True).stdout
         url = next(line for line in output.splitlines() if line.startswith("Watch at")).split()[-1]
+        wait_for(url, lambda state: state["step"] == 24 * small.BATCH)  # it polls, so it lags the trainer
         state = wait_for(url, lambda state: state["scenes"] and state["scenes"][0]["traces"])
-        assert list(state["scenes"][0]["traces"]) == ["obs[0]"] and state["step"] == 24 * small.BATCH
+        assert list(state["scenes"][0]["traces"]) == ["obs[0]"]
     finally:  # the viewer is no child of ours, and also outlives a trainer that fails
         for process in psutil.process_iter(["cmdline"]):
             if str(tmp_path / "run") in (process.info["cmdline"] or ()):
