@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from ppo_jax.algo.backend import Sampled
 from ppo_jax.algo.hooks import IterationHook
@@ -19,6 +18,7 @@ from ppo_jax.algo.learner import Learner
 from ppo_jax.algo.state import AgentState, TrainState, stream_key
 from ppo_jax.algo.trajectory import Rollout, Trajectory, where_rows
 from ppo_jax.config.schema import Config
+from ppo_jax.envs.episode_rules import other_side
 from ppo_jax.envs.info import EnvInfo
 from ppo_jax.errors import UsageError, suggest
 from ppo_jax.policy.distributions import Noise
@@ -64,11 +64,6 @@ def self_play_behavior(config: Config, env: EnvInfo) -> str | None:
             "Make both sides agents of one behavior of a pj.MultiAgentEnv, a PettingZoo env or a Unity game."
         )
     return name
-
-
-def other_side(side: Any, agents: int) -> Any:
-    """Returns which agents are the opponent's, `[envs * agents]`, from the `side` of `Games`."""
-    return ((np.arange(agents) >= agents // 2) != side[:, None]).ravel()
 
 
 @dataclass(frozen=True)

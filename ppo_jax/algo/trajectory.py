@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from ppo_jax.algo.backend import Sampled
 from ppo_jax.algo.state import AgentState
 from ppo_jax.envs.behaviors import Observation, Transition
+from ppo_jax.envs.episode_rules import clears_memory
 from ppo_jax.policy.distributions import Action
 
 Tree = TypeVar("Tree")
@@ -84,9 +85,6 @@ def store_transition(
     agents: AgentState, sampled: Sampled, transition: Transition
 ) -> tuple[AgentState, Trajectory]:
     """Returns the agents after a step, and that step of the trajectory. An episode's end clears memory."""
-    clears_memory = transition.terminated | transition.truncated
-    if transition.acted is not None:
-        clears_memory |= ~transition.acted  # so that an agent that joins starts with none
     step = Trajectory(
         agents.observation,
         agents.memory,
@@ -98,7 +96,7 @@ def store_transition(
         transition.metrics,
         transition.env_done,
     )
-    memory = jnp.where(clears_memory[:, None], 0.0, sampled.memory)
+    memory = jnp.where(clears_memory(transition)[:, None], 0.0, sampled.memory)
     return agents._replace(observation=transition.next, memory=memory), step
 
 

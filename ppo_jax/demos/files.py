@@ -4,7 +4,6 @@ Demonstrations are named arrays `[steps, ...]`, with the episodes concatenated. 
 """
 
 import hashlib
-import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import numpy as np
 from ppo_jax import spaces
 from ppo_jax.errors import UsageError
 from ppo_jax.spaces import Arrays
-from ppo_jax.utils import files
+from ppo_jax.utils import files, imports
 from ppo_jax.utils.npz import read_npz
 
 MAX_BYTES = 2**32
@@ -101,10 +100,7 @@ def _read_npz(path: Path) -> Arrays:
 
 
 def _read_minari(source: str, path: Path) -> Arrays:
-    if not importlib.util.find_spec("minari"):
-        raise UsageError(
-            f"{source} needs a package that is not installed. Run: pip install 'ppo-jax[minari]'"
-        )
+    imports.require_extra(source, "minari", "minari")
     import minari
 
     try:

@@ -68,10 +68,15 @@ def clears_memory(transition: Transition) -> Any:
     return ended if transition.acted is None else ended | ~transition.acted
 
 
-def opponent_agents(episodes: Any, agents_per_env: int) -> Any:
+def other_side(side: Any, agents_per_env: int) -> Any:
     """Returns which agents of a two-sided behavior the opponent plays, bool `[envs * agents_per_env]`.
 
-    It has the second half of them in even episodes, and the first half in odd ones.
+    Args:
+        side: `[envs]`, true where the scored side is the second half of the agents.
     """
-    in_second_half = np.arange(agents_per_env) >= agents_per_env // 2
-    return ((episodes[:, None] % 2 == 0) == in_second_half).ravel()
+    return ((np.arange(agents_per_env) >= agents_per_env // 2) != side[:, None]).ravel()
+
+
+def opponent_agents(episodes: Any, agents_per_env: int) -> Any:
+    """Returns the `other_side` in these episodes: the second half in even ones, and the first in odd ones."""
+    return other_side(episodes % 2 == 1, agents_per_env)

@@ -5,7 +5,6 @@ it. No other module tells them apart.
 """
 
 import contextlib
-import importlib.util
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, overload
@@ -35,13 +34,14 @@ from ppo_jax.envs.simulators import SimulatorId
 from ppo_jax.envs.source import EnvSource
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.spaces import BehaviorSpec
+from ppo_jax.utils import imports
 from ppo_jax.utils.console import warn
 from ppo_jax.utils.kept import Kept
 
 MAX_COPIES = 4096  # of a single env, each of which is a Python object that steps by itself
 _DEFAULT_VECTOR_SIZE = 16
-# By prefix: the module that it needs, and the extra that installs it.
-_EXTRAS = {"unity": ("grpc", "unity"), "ale-vector": ("ale_py", "atari"), "envpool": ("envpool", "envpool")}
+# By prefix: the extra that it needs, and the module which that installs.
+_EXTRAS = {"unity": ("unity", "grpc"), "ale-vector": ("atari", "ale_py"), "envpool": ("envpool", "envpool")}
 # A game is played at random for a moment, to see its behaviors and count its agents.
 _STEPS_TO_COUNT = 16
 _STEPS_TO_WAIT = 2000  # for a behavior that is wanted
@@ -100,7 +100,8 @@ def open_env(settings: EnvConfig, purpose: ForTraining | ForPlaying) -> JaxEnv |
         seed = purpose.seed
         size, render_mode = min(size, purpose.num_envs), "rgb_array" if purpose.renders else None
     if isinstance(env_id := factory.constructor, SimulatorId):
-        _require_extra(env_id.prefix, factory.label)
+        if env_id.prefix in _EXTRAS:
+            imports.require_extra(factory.label, *_EXTRAS[env_id.prefix])
         if env_id.prefix in simulators.GAMES:
             return _open_game(_make_game(env_id, factory, settings), seed, purpose)
     # Only an env shows whether it can be drawn, so it is made again for that, unless it exists only once.
@@ -158,14 +159,6 @@ def _open_single_env(
             "Lower it: 8 to 64 is usual."
         )
     return ManyCopies(probed, settings.workers, in_python=purpose.source.python_env is not None)
-
-
-def _require_extra(prefix: str, label: str) -> None:
-    module, extra = _EXTRAS.get(prefix, ("gymnasium", ""))
-    if not importlib.util.find_spec(module):
-        raise UsageError(
-            f"{label} needs a package that is not installed. Run: pip install 'ppo-jax[{extra}]'"
-        )
 
 
 def _make_game(game: SimulatorId, factory: EnvFactory, settings: EnvConfig) -> GameEnv:

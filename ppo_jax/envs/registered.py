@@ -85,7 +85,5 @@ def _suggestion(name: str, built_in: Collection[str]) -> str:
 
 def _require_extra(name: str, entry_point: str) -> None:
     for prefix, (extra, modules) in _EXTRAS.items():
-        if entry_point.startswith(prefix) and not all(map(importlib.util.find_spec, modules)):
-            raise UsageError(
-                f"{name} needs a package that is not installed. Run: pip install 'ppo-jax[{extra}]'"
-            )
+        if entry_point.startswith(prefix):
+            imports.require_extra(name, extra, *modules)

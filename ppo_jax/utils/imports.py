@@ -282,3 +282,11 @@ def without_directory(address: str) -> str:
     """Returns `path/file.py:Name` as `file.py:Name`, and any other address as it is."""
     match = re.fullmatch(r"(.+\.py)(:[^:/\\]*)?", address)
     return PureWindowsPath(match[1]).name + (match[2] or "") if match else address  # it splits at / too
+
+
+def require_extra(needed_by: str, extra: str, *modules: str) -> None:
+    """Raises UsageError, with the command that installs the extra, unless all of its `modules` are there."""
+    if not all(map(importlib.util.find_spec, modules)):
+        raise UsageError(
+            f"{needed_by} needs a package that is not installed. Run: pip install 'ppo-jax[{extra}]'"
+        )

@@ -38,14 +38,15 @@ class BufferLayout:
         self.spec, self.slots, self.agents, self.has_own_score = spec, slots, agents, has_own_score
         self.obs_leaves = spaces.leaves(spec.observation_space, "obs")
         self.action_leaves = spaces.leaves(spec.action_space, "action")
-        self.branches = spaces.branches(spec.action_space)
+        branches = spaces.branches(spec.action_space)
+        self.branch_starts = np.cumsum([0, *branches[:-1]])  # in a mask
         self.action = Layout(self._shapes(self.action_leaves))
         self.obs = Layout(self._shapes(self.obs_leaves))
         self.report = Layout(
             {
                 **self.obs.shapes,
                 **{name: ((slots,), np.float32) for name in ("reward", "score")[: 1 + has_own_score]},
-                **({"mask": ((slots, sum(self.branches)), bool)} if spec.masked else {}),
+                **({"mask": ((slots, sum(branches)), bool)} if spec.masked else {}),
                 **{name: ((slots,), bool) for name in _FLAGS},
             }
         )
@@ -99,7 +100,6 @@ class AgentBuffers:
             for name, leaf in layout.obs_leaves.items()
             if not isinstance(leaf, Box)
         ]
-        self._branch_starts = np.cumsum([0, *layout.branches[:-1]])
         if words is None:
             self.clear_obs(ALL)
             for name, leaf in layout.action_leaves.items():
@@ -204,7 +204,7 @@ class AgentBuffers:
             if not np.isfinite([self.reward[slot], self.score[slot]]).all():
                 problem = "gave a reward that is NaN or infinite. Look for a division by zero or an overflow."
                 raise EnvError(slot // agents, problem, broke_api=True)
-            if self.mask is None or np.logical_or.reduceat(self.mask[slot], self._branch_starts).all():
+            if self.mask is None or np.logical_or.reduceat(self.mask[slot], self.layout.branch_starts).all():
                 continue
             if self.decides[slot]:
                 problem = "gave an action mask that allows no action. Allow one, or end the episode."
@@ -222,7 +222,9 @@ class AgentBuffers:
         for values, low, high in self._discrete:
             if np.count_nonzero((low <= values) & (values <= high)) < values.size:
                 return False
-        return self.mask is None or bool(np.logical_or.reduceat(self.mask, self._branch_starts, 1).all())
+        return self.mask is None or bool(
+            np.logical_or.reduceat(self.mask, self.layout.branch_starts, 1).all()
+        )
 
     def _check_slot(
         self, slot: int, leaves: Mapping[str, spaces.Leaf], arrays: Mapping[str, np.ndarray], verb: str

@@ -77,7 +77,7 @@ def host_steps(envs: EnvSlice, buffers: SharedBuffers, guard: Guard) -> list[lis
 
 def _write_action(buffers: AgentBuffers, fractions: Iterator[float]) -> None:
     offset = 0
-    for name, leaf in spaces.leaves(buffers.layout.spec.action_space, "action").items():
+    for name, leaf in buffers.layout.action_leaves.items():
         action = buffers.actions[name].reshape(-1)
         if isinstance(leaf, Box):
             low, high = (bound.ravel().astype(float) for bound in (leaf.low, leaf.high))

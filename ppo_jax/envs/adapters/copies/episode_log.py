@@ -119,13 +119,13 @@ def _steps_to_replay(episode_steps: np.ndarray) -> int:
 
 def _mask_allows_action(buffers: SharedBuffers) -> np.ndarray:
     """Returns for each env whether its mask allows the action in `buffers`."""
-    num_envs, space = buffers.layout.slots, buffers.layout.spec.action_space
+    num_envs, layout = len(buffers), buffers.layout
     if buffers.mask is None:
         return np.ones(num_envs, bool)
     choices = [
         buffers.actions[name].reshape(num_envs, -1) - spaces.choices(leaf)[1]
-        for name, leaf in spaces.leaves(space, "action").items()
+        for name, leaf in layout.action_leaves.items()
         if not isinstance(leaf, Box)
     ]
-    branch_starts = np.cumsum([0, *spaces.branches(space)[:-1]])
-    return np.logical_and.reduce(np.take_along_axis(buffers.mask, np.hstack(choices) + branch_starts, 1), 1)
+    taken = np.hstack(choices) + layout.branch_starts
+    return np.logical_and.reduce(np.take_along_axis(buffers.mask, taken, 1), 1)

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppo_jax.algo.self_play import OpponentPool, SelfPlay, expected_score, other_side
+from ppo_jax.algo.self_play import OpponentPool, SelfPlay, expected_score
 from ppo_jax.algo.state import TrainState
+from ppo_jax.envs.episode_rules import other_side
 from ppo_jax.envs.host.buffers import AgentBuffers
 from ppo_jax.envs.host.episodes import Episode
 from ppo_jax.errors import UsageError

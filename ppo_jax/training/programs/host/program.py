@@ -212,8 +212,12 @@ class HostProgram(TrainProgram):
     # Starting and resuming.
 
     def check(self, saved: Arrays) -> None:
-        initial = jax.eval_shape(named_arrays.to_arrays, self._abstract_state)
-        named_arrays.check(self._abstract_state, self._state_arrays(saved, initial))
+        named_arrays.check(self._abstract_state, self._state_arrays(saved, self._array_shapes))
+
+    @functools.cached_property
+    def _array_shapes(self) -> Mapping[str, jax.ShapeDtypeStruct]:
+        """Those of the state's arrays, by their names in a checkpoint."""
+        return jax.eval_shape(named_arrays.to_arrays, self._abstract_state)
 
     def load(self, starts: Sequence[RunStart | None]) -> None:
         (start,) = starts
@@ -258,7 +262,7 @@ class HostProgram(TrainProgram):
         parts = {part for name in new for part in (named_arrays.escaped(name), f"rewards_{name}")}
         added = {key: array for key, array in initial.items() if parts & set(key.split(".")[:3])}
         arrays = added | {key: x for key, x in saved.items() if not key.startswith(_ENV_PREFIX)}
-        return _fit_format_1(arrays, jax.eval_shape(named_arrays.to_arrays, self._abstract_state))
+        return _fit_format_1(arrays, self._array_shapes)
 
     def _restore(self, saved: Arrays) -> None:
         env = self._env
