@@ -45,7 +45,8 @@ class OnnxActor(Actor):
     """Plays an exported model."""
 
     def __init__(self, policy: OnnxPolicy) -> None:
-        self.policy, (self.memory_size,) = policy, policy.inputs.get("memory", (0,))
+        self.policy = policy
+        (self.memory_size,) = policy.inputs.get("memory", (0,))
         self._action_names = list(spaces.leaves(policy.action_space, "action"))
 
     def act(self, obs: Arrays, mask: np.ndarray | None, memory: np.ndarray, sample: bool) -> Arrays:

@@ -86,10 +86,6 @@ class TorchAdapter(GymnasiumVectorAdapter):
             self._write_obs(self._last_obs)
         return self._shared
 
-    def _reset_envs(self, seed: int) -> tuple[Any, object]:
-        obs, mask = super()._reset_envs(seed)
-        return obs, to_numpy(mask)
-
     def _actions(self) -> Any:
         leaves = self._buffers.layout.action_leaves
         if self._shared and self._shared.actions:

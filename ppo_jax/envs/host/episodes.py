@@ -118,10 +118,13 @@ class EpisodeTracker:
         """Starts an episode wherever an agent decides outside of one."""
         env, lockstep = self._env, self._env.info.lockstep
         asking = {name: x.decides.reshape(-1, x.layout.agents).any(1) for name, x in env.buffers.items()}
+        if lockstep:  # an env's episode is that of all its behaviors
+            in_any: np.ndarray = np.logical_or.reduce(list(asking.values()))
+            asking = dict.fromkeys(asking, in_any)
         for name, buffers in env.buffers.items():
             tally, envs = self[name], len(buffers) // buffers.layout.agents
-            if lockstep:  # an env's episode is that of all its behaviors
-                asks = np.logical_or.reduce(list(asking.values()))
+            if lockstep:
+                asks = asking[name]
                 new = np.flatnonzero(asks & ~tally.playing & (tally.numbers < self.limit))
             else:
                 asks = asking[name] & tally.scored[:envs]

@@ -53,7 +53,8 @@ class HostActor:
     ) -> None:
         self.layout, self.shared, self._weight_shapes = layout, shared, weight_shapes
         self.seen: list[Leaves] = []
-        self._policy, self._backend = policy, _ = learner.policy, learner.backend
+        self._policy = policy = learner.policy
+        self._backend = learner.backend
         products = layout.slots * sum(leaf.size for leaf in jax.tree.leaves(weight_shapes.params))
         is_small = products <= _CPU_PRODUCTS and not (policy.featurize.images or shared)
         self._device = jax.local_devices(backend="cpu" if is_small else None)[0]
