@@ -3,17 +3,24 @@
 import * as ort from "onnxruntime-web";
 
 const ARRAYS = { float32: Float32Array, int64: BigInt64Array, uint8: Uint8Array, bool: Uint8Array };
+const METADATA_PROPS = 14; // the number of that field in ONNX's ModelProto
+const LENGTH_DELIMITED = 2; // protobuf's wire type for text and messages
 
 /** A Policy runs a model on one observation at a time, and keeps its memory if it has one. */
 export class Policy {
   /** Loads a model from the file's bytes, or from its URL. */
   static async load(model) {
     ort.env.wasm.numThreads = 1; // more would need a page that is cross-origin isolated
-    return new Policy(await ort.InferenceSession.create(model));
+    const isUrl = typeof model === "string" || model instanceof URL;
+    const bytes = new Uint8Array(isUrl ? await download(model) : model);
+    return new Policy(await ort.InferenceSession.create(bytes), readMetadata(bytes));
   }
 
-  constructor(session) {
+  constructor(session, metadata) {
+    if (!metadata.observation_space) throw new Error("The model lacks ppo_jax's metadata. Give one that it exported.");
     this.session = session;
+    this.metadata = metadata;
+    this.leaves = leavesOf(JSON.parse(metadata.observation_space), "obs");
     this.reset();
   }
 
@@ -25,14 +32,18 @@ export class Policy {
 
   /**
    * Runs one step. `inputs` has `obs`, or each `obs.<key>`, and any `action_mask`: numbers or arrays, raw.
-   * Returns every output by name, as a number or a flat array.
+   * Returns every output by name, as a number or a flat array. It throws for a value that an input cannot
+   * hold, such as NaN, and the memory then stays as it was.
    */
   async act(inputs) {
     const feeds = {};
     for (const { name, type, shape } of this.session.inputMetadata) {
       const value = name === "memory" ? this.memory : inputs[name];
       if (value === undefined) throw new Error(`The model needs ${name}.`);
-      const flat = ArrayBuffer.isView(value) ? value : [value].flat(Infinity);
+      const flat = flatten(value);
+      const size = shape.slice(1).reduce((a, b) => a * b, 1);
+      if (flat.length !== size) throw new Error(`${name} has ${flat.length} values, and the model takes ${size}.`);
+      checkValues(name, flat, type, this.leaves[name]);
       const data = ARRAYS[type].from(flat, type === "int64" ? (x) => BigInt(x) : (x) => Number(x));
       feeds[name] = new ort.Tensor(type, data, [1, ...shape.slice(1)]);
     }
@@ -43,4 +54,73 @@ export class Policy {
     this.memory = outputs.next_memory;
     return outputs;
   }
+}
+
+/** Returns the numbers of a value, which may be nested arrays, as one array. */
+function flatten(value) {
+  if (ArrayBuffer.isView(value)) return value;
+  return [value].flat(Infinity).flatMap((x) => (ArrayBuffer.isView(x) ? Array.from(x) : x));
+}
+
+/** Throws for a value that a typed array would change, or that the model would answer with nonsense. */
+function checkValues(name, values, type, leaf) {
+  if (type === "uint8" && (values instanceof Uint8Array || values instanceof Uint8ClampedArray)) return;
+  const rangeOf = wholeRanges(type, leaf);
+  values.forEach((value, i) => {
+    const x = ["number", "bigint", "boolean"].includes(typeof value) ? Number(value) : NaN;
+    const [low, high] = rangeOf?.(i) ?? [];
+    if (rangeOf ? Number.isInteger(x) && low <= x && x <= high : Number.isFinite(Math.fround(x))) return;
+    const shown = typeof value === "string" ? JSON.stringify(value) : value;
+    const wanted = rangeOf ? `a whole number from ${low} to ${high}` : "a finite float32 number";
+    throw new Error(`The policy was given ${name}[${i}] = ${shown}. Give ${wanted}.`);
+  });
+}
+
+/** Returns a function from an element's index to its lowest and highest value, or null for floats. */
+function wholeRanges(type, leaf) {
+  if (type === "float32") return null;
+  if (type === "uint8") return () => [0, 255];
+  if (type === "bool" || leaf.type === "MultiBinary") return () => [0, 1];
+  const [starts, counts] = [flatten(leaf.start), flatten(leaf.n ?? leaf.nvec)];
+  return (i) => [starts[i], starts[i] + counts[i] - 1];
+}
+
+/** Returns the leaves of a space in the metadata, under the names of the model's inputs. */
+function leavesOf(space, name) {
+  if (!space.spaces) return { [name]: space };
+  const parts = space.type === "Dict" ? space.spaces : [...space.spaces.entries()];
+  return Object.assign({}, ...parts.map(([key, part]) => leavesOf(part, `${name}.${key}`)));
+}
+
+async function download(url) {
+  const response = await fetch(url);
+  if (!response.ok) throw new Error(`${url} cannot be loaded: HTTP status ${response.status}.`);
+  return response.arrayBuffer();
+}
+
+/** Returns the metadata of a valid ONNX file as text by key, which onnxruntime-web does not give. */
+export function readMetadata(bytes) {
+  const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
+  const text = (entry, number) => decoder.decode(fields(entry, number).at(-1));
+  return Object.fromEntries(fields(bytes, METADATA_PROPS).map((entry) => [text(entry, 1), text(entry, 2)]));
+}
+
+/** Returns the contents of each field with this number, in a protobuf message of integers and bytes. */
+function fields(message, number) {
+  let at = 0;
+  function varint() {
+    for (let value = 0, scale = 1; ; scale *= 128) {
+      const byte = message[at++];
+      value += (byte & 127) * scale;
+      if (!(byte & 128)) return value;
+    }
+  }
+  const found = [];
+  while (at < message.length) {
+    const [tag, value] = [varint(), varint()];
+    if (tag % 8 !== LENGTH_DELIMITED) continue;
+    if (tag >> 3 === number) found.push(message.subarray(at, at + value));
+    at += value;
+  }
+  return found;
 }

@@ -3,6 +3,7 @@
 python play.py policy.onnx CartPole-v1 [EPISODES]
 """
 
+import json
 import sys
 from typing import Any
 
@@ -23,6 +24,8 @@ class Policy:
 
     def __init__(self, path: str) -> None:
         self.session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        space = json.loads(self.session.get_modelmeta().custom_metadata_map["observation_space"])
+        self.leaves = leaves_of(space, "obs")
         self.reset()
 
     def reset(self) -> None:
@@ -35,13 +38,36 @@ class Policy:
         available = {**flatten(obs, "obs"), "action_mask": action_mask, "memory": self.memory}
         feed = {}
         for model_input in self.session.get_inputs():
-            if available.get(model_input.name) is None:
-                raise ValueError(f"The model needs {model_input.name}.")
-            feed[model_input.name] = np.asarray(available[model_input.name], DTYPES[model_input.type])[None]
+            name, dtype = model_input.name, DTYPES[model_input.type]
+            if available.get(name) is None:
+                raise ValueError(f"The model needs {name}.")
+            feed[name] = checked(name, np.asarray(available[name]), dtype, self.leaves.get(name, {}))[None]
         names = [output.name for output in self.session.get_outputs()]
         outputs = {name: batch[0] for name, batch in zip(names, self.session.run(None, feed), strict=True)}
         self.memory = outputs.get("next_memory", self.memory)
         return unflatten(outputs, "action", space)
+
+
+def checked(name: str, values: np.ndarray, dtype: str, leaf: dict[str, Any]) -> np.ndarray:
+    """Returns an input as `dtype`. Raises for a value that the cast would change, or that has no meaning."""
+    if dtype == "float32":
+        is_valid, wanted = np.abs(values, dtype=float) <= np.finfo(dtype).max, "a finite float32 number"
+    else:
+        low, count = np.array(leaf.get("start", 0)), 256 if dtype == "uint8" else 2
+        high = low + leaf.get("n", leaf.get("nvec", count)) - 1
+        is_valid = (values == np.round(1.0 * values)) & (low <= values) & (values <= high)
+        wanted = f"a whole number from {low} to {high}"
+    if not is_valid.all():
+        raise ValueError(f"The policy was given {values[~is_valid][0]} in {name}. Give {wanted}.")
+    return values.astype(dtype)
+
+
+def leaves_of(space: dict[str, Any], name: str) -> dict[str, dict[str, Any]]:
+    """Returns the leaves of a space in the metadata, under the names of the model's inputs."""
+    if "spaces" not in space:
+        return {name: space}
+    parts = space["spaces"] if space["type"] == "Dict" else enumerate(space["spaces"])
+    return {path: leaf for key, part in parts for path, leaf in leaves_of(part, f"{name}.{key}").items()}
 
 
 def flatten(value: Any, name: str) -> dict[str, Any]:
