@@ -53,6 +53,7 @@ class EnvConfig(Section):
     exclusive: Flag = False
     workers: Annotated[Integer, Field(ge=0)] | None = None
     timeout_seconds: Positive | None = 120.0
+    max_fault_rate: Fraction = 0.1
 
 
 def _index_as_text(value: Any) -> Any:
@@ -99,6 +100,7 @@ class NetworkConfig(Section):
     memory: MemoryConfig | None = None
     critic_only: list[Annotated[str, BeforeValidator(_index_as_text)]] = []
     obs_normalization: dict[str, Normalization] = {}
+    keep_symmetry: Flag = True
     log_std_init: Number = 0.0
     state_dependent_std: Flag = False
     squash: Flag = False
@@ -148,6 +150,8 @@ class ImitationConfig(Section):
     coef: NonNegative = 0.1
     decay_steps: Count | None = None
     batch_size: Annotated[Count, Field(le=2**20)] = 256
+    clip_actions: Flag = False
+    gail_baseline: Flag = True
 
 
 class SelfPlayConfig(Section):
