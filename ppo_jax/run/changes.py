@@ -26,9 +26,31 @@ _FREE_TO_CHANGE = (
     "env.timeout_seconds",
 )
 
+# These say what is to be learned, or what an evaluation measures. The others say how.
+_TASK = ("env", "curriculum", "rewards", "losses", "self_play.behavior", "eval.params", "eval.behavior")
+_NOT_THE_TASK = ("env.num_envs", "env.max_fault_rate", "env.kwargs.port", "env.kwargs.graphics")
+
 
 def _is_free_to_change(key: str) -> bool:
-    return key in _FREE_TO_CHANGE or key.split(".")[0] in _FREE_TO_CHANGE
+    return _is_within(key, _FREE_TO_CHANGE)
+
+
+def is_part_of_the_task(key: str) -> bool:
+    """Returns whether scores from before and after a change of this setting cannot be compared."""
+    return _is_within(key, _TASK) and not _is_within(key, _NOT_THE_TASK + _FREE_TO_CHANGE)
+
+
+def _is_within(key: str, sections: Collection[str]) -> bool:
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
+
+
+def task_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns, by dotted key, those settings that are part of the task and are in use."""
+    return {
+        key: _comparable(key, value)
+        for key, value in dotted(settings).items()
+        if is_part_of_the_task(key) and value not in (None, [], {})
+    }
 
 
 def _comparable(key: str, value: Any) -> Any:

@@ -112,7 +112,8 @@ class RunDirectory:
         return self.path / "checkpoints"
 
     def checkpoints(self, verify: bool = False) -> list[Checkpoint]:
-        return index.intact(self.checkpoint_folder, verify)
+        """Returns the intact ones, oldest first. Those from before a change of the task have no score."""
+        return [x.in_task(self.record.task_id) for x in index.intact(self.checkpoint_folder, verify)]
 
     def checkpoint(self, which: int | str = "latest") -> Checkpoint:
         """Returns the checkpoint at a step, or the `latest` or the `best`."""

@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar
 from ppo_jax.config.schema import Config
 from ppo_jax.errors import UsageError
 from ppo_jax.run.record import CheckpointRecord
-from ppo_jax.run.scoring import Objective
+from ppo_jax.run.scoring import EarlyStopping, Objective
 from ppo_jax.spaces import BehaviorSpec
 from ppo_jax.utils import files
 
@@ -59,6 +59,13 @@ class Checkpoint:
     @property
     def objective(self) -> Objective:
         return self.record.objective
+
+    def in_task(self, task_id: str) -> "Checkpoint":
+        """Returns it as a run with this task sees it: without any score that it got in another."""
+        if self.record.task_id == task_id:
+            return self
+        unscored = {"task_id": task_id, "score": None, "standing": EarlyStopping()}
+        return Checkpoint(self.path, self.record.model_copy(update=unscored))
 
     def with_record(self, record: CheckpointRecord) -> "Checkpoint":
         """Replaces the record on disk. In between both records have a checksum, so a kill damages nothing."""

@@ -3,6 +3,8 @@
 docs/runs.md explains each key. A release that adds one gives older files their value for it in `upgrade`.
 """
 
+import hashlib
+import json
 from typing import Any, Literal, Self
 
 import pydantic
@@ -10,6 +12,7 @@ import pydantic
 from ppo_jax.config.schema import Config, EvalConfig
 from ppo_jax.config.values import merged
 from ppo_jax.errors import UsageError
+from ppo_jax.run import changes
 from ppo_jax.run.callbacks import Status
 from ppo_jax.run.scoring import EarlyStopping, Objective
 from ppo_jax.utils.json import read_record, record_text
@@ -32,12 +35,15 @@ def upgrade(record: JsonObject) -> JsonObject:
         "kernel_build": None,
         "env_identity": None,
         "encoder_code": None,
+        "task_id": "",
     }
     if "run_id" in record:
         added |= {"start_id": None, "mirror_complete": False}
     if isinstance(settings := record.get("settings"), dict):
         as_it_trained = {"env": {"randomize": False}, "eval": {"metric": "episode_return", "minimize": False}}
         record = record | {"settings": merged(as_it_trained, settings)}
+        task = [changes.task_settings(record["settings"]), record.get("env_code")]
+        added["task_id"] = hashlib.sha256(json.dumps(task, sort_keys=True).encode()).hexdigest()[:12]
     return added | record
 
 
@@ -104,6 +110,7 @@ class Record(Stored, frozen=True):
     env_identity: JsonObject | None
     encoder_code: dict[str, str | None] | None  # None if it was not recorded
     demos: str | None
+    task_id: str  # replaced when the task changes; a checkpoint's score counts only under its run's
     agents: dict[str, int]
     behaviors: dict[str, JsonObject]  # the spaces of each behavior that the env has shown
     preset: str | None
@@ -140,6 +147,12 @@ class Record(Stored, frozen=True):
     @property
     def objective(self) -> Objective:
         return Objective(self.settings["eval"]["metric"], self.settings["eval"]["minimize"])
+
+    @property
+    def was_scored_unfairly(self) -> bool:
+        """Whether 0.1.0 scored it by those episodes of a vector env or a game that ended first."""
+        is_batch = bool(self.env.get("env_batched")) and not self.settings["env"].get("exclusive")
+        return is_batch and self.versions.get("ppo_jax") == "0.1.0"
 
 
 class CheckpointRecord(Record, frozen=True):

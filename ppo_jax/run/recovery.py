@@ -20,7 +20,7 @@ def verify_checkpoints(run: RunDirectory) -> tuple[list[Checkpoint], dict[int, s
     intact, damaged = [], {}
     for folder in index.step_folders(run.checkpoint_folder):
         try:
-            intact.append(Checkpoint.open(folder))
+            intact.append(Checkpoint.open(folder).in_task(run.record.task_id))
         except index.Damaged as error:
             damaged[int(folder.name)] = str(error)
     models = itertools.chain(run.path.glob("policy*.onnx"), run.path.glob("exports/*/*.onnx"))
@@ -70,7 +70,7 @@ def branch(source: Checkpoint, run: RunDirectory, keep_best: int) -> list[Checkp
             files.copy(parent / log, run.path / log)
     if is_run(parent):
         older = [c for c in index.intact(parent / "checkpoints", verify=True) if c.step < source.step]
-        earlier = index.ranked(older)[:keep_best]
+        earlier = index.ranked(c.in_task(run.record.task_id) for c in older)[:keep_best]
     for behavior in run.record.behaviors:
         folder = run.history_folder(behavior)
         for step, model in history.models_in(parent / folder.relative_to(run.path)).items():

@@ -123,6 +123,7 @@ def describe(
         env_identity=source.identity(config, env.metadata),
         encoder_code=env_changes.encoder_code(config, env.specs),
         demos=dataset.digest(config),
+        task_id=plan.task_id,
         agents=dict(env.agents),
         behaviors={name: spec.to_json() for name, spec in env.specs.items()},
         preset=changes.preset_of(request.config) or (before.preset if before else None),

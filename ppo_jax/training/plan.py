@@ -1,6 +1,7 @@
 """Decides where a run starts, given what its directory already holds. It writes nothing."""
 
 import os
+import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -30,6 +31,10 @@ _TASK_SETTINGS = (
 )
 
 
+def _new_task_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
 @dataclass
 class RunPlan:
     """Where a run trains, from which checkpoint, and with which settings.
@@ -41,6 +46,7 @@ class RunPlan:
         start: The checkpoint to continue from, which is another run's if `kept` is empty.
         init_checkpoint: The checkpoint whose weights a new run starts with.
         changes: The settings that differ from those of `start`.
+        task_id: The one in which `kept` and `start` have their scores, and new ones are earned.
         notes, warnings: For the user, if the run is not refused.
     """
 
@@ -52,6 +58,7 @@ class RunPlan:
     start: Checkpoint | None = None
     init_checkpoint: Checkpoint | None = None
     changes: list[Change] = field(default_factory=list)
+    task_id: str = field(default_factory=_new_task_id)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     origin: dict[str, str] = field(default_factory=dict)  # init_from or resume_from, as an absolute path
@@ -70,6 +77,18 @@ class RunPlan:
         if not self.start or self.owes_evaluation:
             return True
         return not why_finished(self.config, self.start) and self.start.step < (stop_at_step or 2**63)
+
+    def forget_scores(self, cause: str) -> None:
+        """Starts the choice of the best, and the stopping rules, anew."""
+        self.task_id = _new_task_id()
+        self.record = self.record and self.record.model_copy(update={"task_id": self.task_id})
+        self.kept = [checkpoint.in_task(self.task_id) for checkpoint in self.kept]
+        if self.start:
+            self.start = self.start.in_task(self.task_id)
+            self.notes = [
+                *self.notes,
+                f"{cause}, so the scores up to step {self.start.step:,} no longer count.",
+            ]
 
     def previous_backend(self, behavior: str) -> str | None:
         """Returns the backend that `kernels: auto` took for `start`, if it did so on this platform."""
@@ -132,6 +151,7 @@ def _continue(plan: RunPlan, request: RunRequest, stored: Config, record: Record
     """Fills in the settings and notes of a plan that continues the run or checkpoint at `where`."""
     if stored.env.wrappers == request.config.env.wrappers:  # its policy has learned from their output
         plan.config, plan.notes = request.config, []
+    plan.task_id = record.task_id
     same_preset = changes.preset_of(request.config) == record.preset
     plan.config, plan.changes = changes.continue_config(changes.anchored(stored), plan.config, same_preset)
     stored_env, requested_env = record.env["env_id"], request.env.label(plan.config)
@@ -148,17 +168,35 @@ def _continue(plan: RunPlan, request: RunRequest, stored: Config, record: Record
         plan.changes.append(Change("env", stored_env, requested_env))
     if not request.allow_changes:
         changes.refuse_changes(plan.changes, where)
+    has_another_task = any(changes.is_part_of_the_task(change.key) for change in plan.changes)
     if not any(change.key == "env" or change.key.startswith(_TASK_SETTINGS) for change in plan.changes):
         differences, plan.warnings = env_changes.find_changes(request, plan.config, record, where)
         if not request.allow_changes:
             env_changes.refuse_changes(differences, where)
         plan.changes += differences
+        has_another_task |= bool(differences)
     plan.warnings += env_changes.other_file_warnings(plan.config, record)
     for change in plan.changes:
         extends = change.key == "total_steps" and change.new > change.old and plan.start
         plan.notes.append(_extension_note(plan, change) if extends else f"Changing {change}")
     if kept := changes.left_out(stored, record.given, request.config):
         plan.notes.append(f"Keeping the run's own {', '.join(kept)}.")
+    if has_another_task:
+        _enter_another_task(plan, where)
+    elif record.was_scored_unfairly and plan.start:
+        unscored = plan.start.in_task(_new_task_id())
+        if not why_finished(plan.config, unscored):  # or else nothing would replace its best
+            plan.forget_scores("ppo_jax 0.1.0 scored this env by the episodes that ended first")
+
+
+def _enter_another_task(plan: RunPlan, where: object) -> None:
+    """Raises UsageError if the earlier task's model would be handed over as the result of the new one."""
+    plan.forget_scores("The task has changed")
+    if plan.start and (reason := why_finished(plan.config, plan.start)):
+        raise UsageError(
+            f"{where} would not train in the changed task, since {reason}. Raise that to train on, or give "
+            "another --run-dir for a new run."
+        )
 
 
 def _extension_note(plan: RunPlan, change: Change) -> str:
