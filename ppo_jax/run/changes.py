@@ -24,11 +24,12 @@ _FREE_TO_CHANGE = (
     "kernels",
     "env.workers",
     "env.timeout_seconds",
+    "env.max_fault_rate",
 )
 
 # These say what is to be learned, or what an evaluation measures. The others say how.
 _TASK = ("env", "curriculum", "rewards", "losses", "self_play.behavior", "eval.params", "eval.behavior")
-_NOT_THE_TASK = ("env.num_envs", "env.max_fault_rate", "env.kwargs.port", "env.kwargs.graphics")
+_NOT_THE_TASK = ("env.num_envs", "env.kwargs.port", "env.kwargs.graphics")
 
 
 def _is_free_to_change(key: str) -> bool:

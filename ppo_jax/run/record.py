@@ -40,7 +40,12 @@ def upgrade(record: JsonObject) -> JsonObject:
     if "run_id" in record:
         added |= {"start_id": None, "mirror_complete": False}
     if isinstance(settings := record.get("settings"), dict):
-        as_it_trained = {"env": {"randomize": False}, "eval": {"metric": "episode_return", "minimize": False}}
+        as_it_trained = {
+            "env": {"randomize": False},
+            "network": {"keep_symmetry": False},
+            "imitation": {"clip_actions": True, "gail_baseline": False},
+            "eval": {"metric": "episode_return", "minimize": False},
+        }
         record = record | {"settings": merged(as_it_trained, settings)}
         task = [changes.task_settings(record["settings"]), record.get("env_code")]
         added["task_id"] = hashlib.sha256(json.dumps(task, sort_keys=True).encode()).hexdigest()[:12]
@@ -164,6 +169,8 @@ class CheckpointRecord(Record, frozen=True):
     score: float | None
     standing: EarlyStopping
     evaluation_due: bool = False  # training stopped before the evaluation of this step was over
+    env_faults: int = 0  # episodes of training so far that ended in a fault of the env
+    undone_updates: int = 0  # updates so far that went non-finite
 
     def owes_evaluation(self, settings: EvalConfig) -> bool:
         """Returns whether a run that continues with these settings first makes up this step's evaluation."""
