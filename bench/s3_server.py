@@ -1,4 +1,4 @@
-"""This module runs a real S3 server on loopback, for the tests and for `bench.kill`: rclone's `serve s3`."""
+"""Runs rclone as a real S3 or SFTP server on loopback, for the tests and for `bench.kill`."""
 
 import os
 import shutil
@@ -20,20 +20,43 @@ def is_available() -> bool:
     )
 
 
-class S3Server:
-    """An S3Server keeps one bucket in `folder`. It can be stopped, and started again at the same address.
+class _Server:
+    """Serves `folder`. It can be stopped, and started again at the same address."""
+
+    def __init__(self, folder: Path, protocol: str, *options: str) -> None:
+        self.folder = folder
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        address = f"127.0.0.1:{self.port}"
+        self._command = ["rclone", "serve", protocol, "--addr", address, "--config", os.devnull, *options]
+        self.start()
+
+    def start(self) -> None:
+        self._process = subprocess.Popen([*self._command, self.folder], stderr=subprocess.DEVNULL)
+        while self._process.poll() is None:
+            with socket.socket() as client:
+                if client.connect_ex(("127.0.0.1", self.port)) == 0:
+                    return
+            time.sleep(0.02)
+        raise RuntimeError(f"rclone ended with status {self._process.returncode}.")
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+
+class S3Server(_Server):
+    """Keeps one bucket in `folder`.
 
     Attributes:
         environment: The variables that lead a client to it, and keep the client from looking anywhere else.
     """
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
         (folder / BUCKET).mkdir(parents=True)
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self._port = free.getsockname()[1]
+        super().__init__(folder, "s3", "--auth-key", f"{KEY},{SECRET}")
         self.environment = {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self._port}",
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}",
             "AWS_ACCESS_KEY_ID": KEY,
             "AWS_SECRET_ACCESS_KEY": SECRET,
             "AWS_DEFAULT_REGION": "us-east-1",
@@ -42,27 +65,13 @@ class S3Server:
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
             "no_proxy": "127.0.0.1",
         }
-        self.start()
 
-    def start(self) -> None:
-        options = [
-            "--addr",
-            f"127.0.0.1:{self._port}",
-            "--auth-key",
-            f"{KEY},{SECRET}",
-            "--config",
-            os.devnull,
-        ]
-        self._process = subprocess.Popen(
-            ["rclone", "serve", "s3", *options, self.folder], stderr=subprocess.DEVNULL
-        )
-        while self._process.poll() is None:
-            with socket.socket() as client:
-                if client.connect_ex(("127.0.0.1", self._port)) == 0:
-                    return
-            time.sleep(0.02)
-        raise RuntimeError(f"rclone ended with status {self._process.returncode}.")
 
-    def stop(self) -> None:
-        self._process.kill()
-        self._process.wait()
+class SftpServer(_Server):
+    """Serves `folder` at `url`, to a client with the password `SECRET`. Its host keys lie beside it."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir()
+        login = ["--user", KEY, "--pass", SECRET, "--authorized-keys", ""]
+        super().__init__(folder, "sftp", *login, "--cache-dir", f"{folder}-keys")
+        self.url = f"sftp://{KEY}@127.0.0.1:{self.port}"

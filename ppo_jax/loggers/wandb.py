@@ -11,6 +11,7 @@ from ppo_jax.config.schema import Config, WandbConfig
 from ppo_jax.errors import UsageError
 from ppo_jax.run.callbacks import Callback, Result
 from ppo_jax.run.logs import EVALUATIONS, METRICS, iter_rows
+from ppo_jax.run.sent_steps import SentSteps
 from ppo_jax.utils.json import json_safe
 
 
@@ -57,9 +58,7 @@ class WandbCallback(Callback):
         self._run.define_metric("step")
         self._run.define_metric("*", step_metric="step")
 
-        self._sent = _SentSteps(
-            run_dir / "wandb" / "sent.json", [self._settings.entity, self._settings.project, run_id]
-        )
+        self._sent = SentSteps(run_dir, self._settings, run_id)
         logged = (zip(itertools.repeat(log), iter_rows(run_dir / log)) for log in (METRICS, EVALUATIONS))
         for log, row in heapq.merge(*logged, key=lambda entry: entry[1]["step"]):
             if row["step"] <= step:
@@ -90,26 +89,4 @@ class WandbCallback(Callback):
             prefix = "eval/" if log == EVALUATIONS else ""
             # `step` is a column, and not W&B's own counter, which refuses an evaluation that arrives late.
             self._run.log({"step": step} | {prefix + key: value for key, value in values.items()})
-            self._sent.save(log, step)
-
-
-class _SentSteps:
-    """The last step that W&B got from each log. It is a file, so it outlives a kill."""
-
-    def __init__(self, path: Path, destination: list[str | None]) -> None:
-        self._path = path
-        try:
-            self._record = json.loads(path.read_bytes())
-        except (FileNotFoundError, ValueError):
-            self._record = {}
-        if self._record.get("destination") != destination:
-            self._record = {"destination": destination}
-
-    def step(self, log: str) -> int:
-        return self._record.get(log, -1)
-
-    def save(self, log: str, step: int) -> None:
-        self._record[log] = step
-        draft = self._path.with_suffix(".tmp")
-        draft.write_text(json.dumps(self._record), encoding="utf-8")
-        draft.replace(self._path)
+            self._sent.add({log: step})

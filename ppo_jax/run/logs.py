@@ -33,7 +33,7 @@ class LogLine(NamedTuple):
 def iter_rows(path: str | os.PathLike[str]) -> Iterator[Row]:
     """Yields a log's rows. A half-written line is left out, so this is safe while a trainer writes."""
     with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-        yield from filter(None, map(_parse, file))
+        yield from filter(None, map(parse_row, file))
 
 
 def read_rows(path: str | os.PathLike[str]) -> list[Row]:
@@ -45,13 +45,13 @@ def sample_rows(path: Path) -> list[Row]:
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         lines = list(itertools.islice(file, MAX_SAMPLED_ROWS + 1))
         if len(lines) <= MAX_SAMPLED_ROWS:
-            return list(filter(None, map(_parse, lines)))
+            return list(filter(None, map(parse_row, lines)))
         size, lines = file.seek(0, os.SEEK_END), lines[:1]
         for index in range(1, MAX_SAMPLED_ROWS - 1):
             file.seek(size * index // (MAX_SAMPLED_ROWS - 1))
             file.readline()  # the rest of the line that the offset falls in
             lines.append(file.readline())
-        rows = filter(None, [*map(_parse, lines), next(rows_backwards(path), None)])
+        rows = filter(None, [*map(parse_row, lines), next(rows_backwards(path), None)])
         return list({row["step"]: row for row in rows}.values())
     return []
 
@@ -68,7 +68,7 @@ def lines_backwards(path: Path) -> Generator[LogLine, None, None]:
                 unread = file.read(size).ljust(size) + unread  # a resumed run may have shortened the file
                 continue
             unread, line = unread[: newline + 1], unread[newline + 1 :]
-            yield LogLine(_parse(line), end)
+            yield LogLine(parse_row(line), end)
             end -= len(line)
 
 
@@ -76,7 +76,8 @@ def rows_backwards(path: Path) -> Iterator[Row]:
     return (line.row for line in lines_backwards(path) if line.row)
 
 
-def _parse(line: bytes) -> Row | None:
+def parse_row(line: bytes) -> Row | None:
+    """Returns a line's row, or None if it is damaged or incomplete."""
     try:
         row = json.loads(line)
     except ValueError:

@@ -10,6 +10,7 @@ from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.logs import METRICS, last_return, rows_backwards
 from ppo_jax.run.mirror.manifest import Manifest
 from ppo_jax.run.mirror.upload import HEARTBEAT_SECONDS
+from ppo_jax.run.mirror.url import holds_credential
 from ppo_jax.run.timeline import final_step, why_finished
 
 _SILENT_SECONDS = 10 * HEARTBEAT_SECONDS  # after which a mirror's trainer counts as gone
@@ -18,8 +19,9 @@ _SILENT_SECONDS = 10 * HEARTBEAT_SECONDS  # after which a mirror's trainer count
 def overview(run: RunDirectory, manifest: Manifest | None = None) -> dict[str, Any]:
     """Returns the report that `ppo-jax status --json` prints. `manifest` is given for a mirror's copy."""
     is_running, refusal = run.in_use(), None
+    url = run.config().checkpoint.mirror  # an earlier release may have stored one with a token
     mirror: dict[str, object] = {
-        "url": run.config().checkpoint.mirror,
+        "url": "a URL with a credential" if url and holds_credential(url) else url,
         "complete": run.record.mirror_complete,
     }
     if manifest:

@@ -1,19 +1,23 @@
 """Brings a run back from its mirror before training, if the mirror is ahead of this machine."""
 
 import concurrent.futures
+import dataclasses
 import os
+import sys
 import threading
 import time
 from pathlib import Path
 
 from ppo_jax.errors import TrainingError, UsageError
-from ppo_jax.run import directory
+from ppo_jax.run import changes, directory
 from ppo_jax.run.directory import RunDirectory
-from ppo_jax.run.mirror import download
+from ppo_jax.run.index import Checkpoint
+from ppo_jax.run.mirror import download, lineage
 from ppo_jax.run.mirror.manifest import Manifest
 from ppo_jax.run.mirror.store import Store
+from ppo_jax.run.mirror.url import place
 from ppo_jax.run.record import RunRecord
-from ppo_jax.training.plan import check_continues
+from ppo_jax.training.plan import check_continues, make_plan
 from ppo_jax.training.request import RunRequest
 from ppo_jax.utils import files, interrupts
 from ppo_jax.utils.console import info, warn
@@ -33,10 +37,12 @@ def restore_from_mirror(request: RunRequest) -> bool:
     if (url := (request.config if is_given or not local else local.config()).checkpoint.mirror) is None:
         return True
     store, kept = Store(url), local.checkpoints(verify=True) if local else []
-    if Path(os.path.realpath(os.path.expanduser(url.removeprefix("file://")))).is_relative_to(path.resolve()):
+    if Path(place(url)).is_relative_to(path.resolve()):
         raise UsageError(
             f"The mirror {url} is inside the run's directory. Give it a place that outlives that."
         )
+    if local:
+        _refuse_changed_copy(request, url, local)
     try:
         manifest = _read_manifest(store, WAIT_SECONDS if kept else None)
     except TrainingError as error:
@@ -49,12 +55,13 @@ def restore_from_mirror(request: RunRequest) -> bool:
     record = manifest.run
     if manifest.newest_step:
         _refuse_another_run(request, url, record, local.record if local and kept else None)
+    is_superseded = bool(local and kept and _check_lineage(request, store, manifest, local, kept))
     if record.status == "running" and record.start_id != (local and local.record.start_id):
         warn(
             f"Another trainer wrote to {url} {format_duration(max(time.time() - manifest.updated, 0))} "
             f"ago, and did not sign off. This one takes over, and that one stops if it is still running."
         )
-    if manifest.newest_step > (kept[-1].step if kept else 0):
+    if is_superseded or manifest.newest_step > (kept[-1].step if kept else 0):
         if not local:
             directory.check_vacant(path)
         try:
@@ -62,9 +69,76 @@ def restore_from_mirror(request: RunRequest) -> bool:
         except UsageError as refusal:  # another directory would meet the same mirror
             raise UsageError(str(refusal).replace("another --run-dir", "another checkpoint.mirror")) from None
         with directory.locked(path), download.reaching(store):
+            if local and is_superseded:
+                warn(
+                    f"This machine had reached step {kept[-1].step:,} when it was cut off, and another has "
+                    f"since gone on from the mirror. What was here is now in {lineage.set_aside(local)}."
+                )
             info(f"Downloading {path} at step {manifest.newest_step:,} from {url}.")
             files.remove_partial_files(path)
             download.download(store, manifest, path)
+    return True
+
+
+def _refuse_changed_copy(request: RunRequest, url: str, local: RunDirectory) -> None:
+    """Keeps a copy that was made to try something from taking the original's place in the mirror."""
+    if not (original := lineage.original_of(local, url)):
+        return
+    if lineage.changes_only_in(local.record, original.record, sys.maxsize) or make_plan(request).changes:
+        raise UsageError(
+            f"{local.path} is a copy of {original.path}, and with other settings it would replace that run "
+            f"in the mirror {url}. Give the copy a checkpoint.mirror of its own, or checkpoint.mirror=null."
+        )
+
+
+def _check_lineage(
+    request: RunRequest, store: Store, manifest: Manifest, local: RunDirectory, kept: list[Checkpoint]
+) -> bool:
+    """Raises UsageError unless the mirror and the directory are one run, as the request means it.
+
+    Returns whether the directory ends in work that another machine had to do again, as it was never uploaded.
+    """
+    ways_out = (
+        f"Both were left alone. To continue {local.path}, give it a checkpoint.mirror of its own, or "
+        "checkpoint.mirror=null. To continue the mirror's run, give a new --run-dir."
+    )
+    theirs = lineage.changes_only_in(manifest.run, local.record, manifest.newest_step)
+    ours = lineage.changes_only_in(local.record, manifest.run, kept[-1].step)
+    differences = "".join(
+        f"\n  {where}, from step {x.step:,}: {changes.Change(x.key, x.old, x.new)}"
+        for where, own_changes in (("in the mirror", theirs), ("here", ours))
+        for x in own_changes
+    )
+    with download.reaching(store):
+        have_diverged = lineage.have_diverged(store, manifest, local, kept)
+    was_cut_off = (
+        local.record.status not in ("finished", "stopped")
+        and not local.record.mirror_complete
+        and place(local.config().checkpoint.mirror or "") == place(store.url)
+    )
+    if have_diverged and (ours or not was_cut_off):
+        raise UsageError(
+            f"{local.path}, at step {kept[-1].step:,}, and the run in the mirror {store.url}, at step "
+            f"{manifest.newest_step:,}, were trained apart and have diverged.{differences}\n{ways_out}"
+        )
+    if theirs and not _asks_for(request, local, manifest.run, {change.key for change in theirs}):
+        raise UsageError(
+            f"The run in the mirror {store.url} has gone on with changes that this command does not make:"
+            f"{differences}\n{ways_out}"
+        )
+    return have_diverged
+
+
+def _asks_for(request: RunRequest, local: RunDirectory, record: RunRecord, keys: set[str]) -> bool:
+    """Returns whether the request would make of the local run what the changes of `keys` made of `record`."""
+    same_preset = changes.preset_of(request.config) == local.record.preset
+    wanted, _ = changes.continue_config(local.config(), request.config, same_preset)
+    _, differences = changes.continue_config(record.config(), wanted, same_preset=True)
+    try:
+        changes.refuse_changes([change for change in differences if change.key in keys], local.path)
+        check_continues(dataclasses.replace(request, allow_changes=False), record, local.path)
+    except UsageError:
+        return False
     return True
 
 

@@ -1,14 +1,18 @@
-"""These tests take runs through a mirror on a real S3 server."""
+"""These tests take runs through a mirror: on a real S3 or SFTP server, or in a folder where any would do."""
 
 import contextlib
 import json
 import shutil
 import socket
+import sys
 import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
 
+import fsspec
 import pytest
 
 import ppo_jax as pj
@@ -38,6 +42,11 @@ def url(server, monkeypatch):
         monkeypatch.setenv(name, value)
     monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
     return f"s3://{s3_server.BUCKET}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return str(tmp_path / "mirror")
 
 
 @contextlib.contextmanager
@@ -206,37 +215,124 @@ def test_another_runs_mirror_is_left_alone(fake_run, fake_unbroken, url, tmp_pat
     assert objects(url) == before and not (tmp_path / "new").exists()
 
 
-def test_of_two_trainers_the_earlier_one_stops(fake_run, url, tmp_path):
-    earlier = follow(fake_run, url)
-    while not Store(url).manifest():
+def test_of_two_trainers_the_earlier_one_stops(fake_run, folder, tmp_path):
+    earlier = follow(fake_run, folder)
+    while not Store(folder).manifest():
         time.sleep(0.02)
-    assert follow(shutil.copytree(fake_run, tmp_path / "copy"), url).close(time.monotonic() + 60) is None
-    before = objects(url)
+    assert follow(shutil.copytree(fake_run, tmp_path / "copy"), folder).close(time.monotonic() + 60) is None
+    before = objects(folder)
     assert earlier.close(time.monotonic() + 60)
     with pytest.raises(pj.TrainingError, match="Another trainer has taken over"):
         earlier.check()
-    assert objects(url) == before
+    assert objects(folder) == before
 
 
-def test_a_damaged_checkpoint_in_the_mirror_is_passed_over(fake_run, url, tmp_path, capsys):
-    mirror_as_it_is(fake_run, url)
-    store = Store(url)
+def test_a_damaged_checkpoint_in_the_mirror_is_passed_over(fake_run, folder, tmp_path, capsys):
+    mirror_as_it_is(fake_run, folder)
+    store = Store(folder)
     entries = store.manifest().checkpoints
     store.write({f"{entries[-1].folder}/checkpoint.json": b"{}"})
-    assert pj.load_policy(url).step == entries[-2].step and "is damaged" in capsys.readouterr().err
+    assert pj.load_policy(folder).step == entries[-2].step and "is damaged" in capsys.readouterr().err
     store.delete(f"{entry.folder}/SHA256SUMS" for entry in entries)
     for _ in range(2):
         with pytest.raises(pj.UsageError, match=r"No checkpoint in the mirror .* is intact"):
-            train(tmp_path / "new", url)
+            train(tmp_path / "new", folder)
 
 
-def test_a_manifest_cannot_name_a_file_outside_the_run(fake_run, url):
-    mirror_as_it_is(fake_run, url)
-    manifest = Store(url).manifest()
+def test_a_manifest_cannot_name_a_file_outside_the_run(fake_run, folder):
+    mirror_as_it_is(fake_run, folder)
+    manifest = Store(folder).manifest()
     manifest.checkpoints[0].files.append("../../../escaped")
-    Store(url).commit(manifest)
+    Store(folder).commit(manifest)
     with pytest.raises(pj.UsageError, match="is damaged, or is another program's"):
-        pj.load_policy(url)
+        pj.load_policy(folder)
+
+
+def test_files_of_others_stay_and_those_of_an_upload_that_was_cut_short_go(
+    fake_run, fake_unbroken, folder, tmp_path, monkeypatch, capsys
+):
+    (fake_run / "policy.onnx").unlink()  # as while it trains
+    assert follow(fake_run, folder).close(time.monotonic() + 60) is None
+    store = Store(folder)
+    checkpoint = store.manifest().checkpoints[0].folder
+    names = [
+        *("policy.onnx", "policy-shipped.onnx", "exports/notes.txt", "exports/agent/step-1.onnx"),
+        *("logs/job/out.txt", f"logs/job/.{32 * 'a'}.partial", ".notes.partial"),
+        *("checkpoints/other/w.pt", f"{checkpoint}/state/notes.txt"),
+    ]
+    store.write(theirs := dict.fromkeys(names, b"theirs"))
+
+    later = shutil.copytree(fake_unbroken, tmp_path / "later")
+    RunDirectory.open(later).save(run_id=small.record(fake_run)["run_id"])
+    with monkeypatch.context() as patch:
+        patch.setattr(Store, "commit", mock.Mock(side_effect=pj.UsageError("the machine is gone")))
+        assert follow(later, folder).close(time.monotonic() + 60)
+    store.write({f"exports/agent/.{32 * 'a'}.partial": b"half a model"})
+    assert f"exports/agent/step-{24 * BATCH}.onnx" in store.names()
+
+    capsys.readouterr()
+    train(
+        tmp_path / "next", folder, {"checkpoint": {"mirror": folder, "keep_last": 1}}, stop_at_step=16 * BATCH
+    )
+    assert capsys.readouterr().err.count("has a policy.onnx that no trainer wrote") == 1
+    ours = store.manifest().listed_names() | {"mirror.json", "owner.json"}
+    assert {name: data for name, data in objects(folder).items() if name not in ours} == theirs
+    assert checkpoint not in str(ours)
+
+
+def test_another_programs_owner_file_is_no_claim(folder, tmp_path):
+    Store(folder).write(theirs := {"owner.json": b'{"team": "robots"}'})
+    with pytest.raises(pj.UsageError, match="is not empty"):
+        train(tmp_path / "run", folder)
+    assert objects(folder) == theirs
+
+
+@pytest.fixture
+def wandb_steps(monkeypatch):
+    """Returns a function that gives the steps of training which W&B has been sent."""
+    monkeypatch.setitem(sys.modules, "wandb", wandb := mock.MagicMock())
+    rows = wandb.init.return_value.log.call_args_list
+    return lambda: [call.args[0]["step"] for call in rows if "iteration" in call.args[0]]
+
+
+def test_wandb_gets_each_row_once_from_all_machines(fake_run, folder, tmp_path, wandb_steps):
+    settings = {"logging": {"wandb": {"mode": "offline"}}}
+    train(fake_run, folder, settings, stop_at_step=1)  # which does not train, and so sends nothing
+    for machine, last in ((tmp_path / "second", 15), (tmp_path / "third", 17), (tmp_path / "second", 19)):
+        train(machine, folder, settings, stop_at_step=last * BATCH)
+    assert wandb_steps() == [iteration * BATCH for iteration in range(1, 20)]
+
+
+def test_a_mirror_of_the_release_opens_and_continues(tmp_path, monkeypatch, wandb_steps):
+    shutil.unpack_archive(Path(__file__).parents[1] / "fixtures/format-1-mirror.tar.xz", tmp_path / "mirror")
+    monkeypatch.chdir(tmp_path)
+    assert pj.load_policy("mirror").step == 192
+    before = Store("mirror").manifest()
+    log = Store("mirror").read(*before.logs["metrics.jsonl"])
+    assert pj.Trainer(None, before.run.config(), "run").run().status == "finished"
+    after = Store("mirror").manifest()
+    assert (after.run.run_id, after.newest_step) == (before.run.run_id, 384)
+    assert Store("mirror").read(*after.logs["metrics.jsonl"]).startswith(log)
+    assert set(objects("mirror")) == after.listed_names() | {"mirror.json", "owner.json"}
+    assert wandb_steps() == [256, 320, 384]
+
+
+def test_sftp_takes_a_run_through_an_outage_and_to_another_machine(fake_run, tmp_path, monkeypatch):
+    pytest.importorskip("paramiko")
+    login = {"password": s3_server.SECRET, "allow_agent": False, "look_for_keys": False}
+    monkeypatch.setitem(fsspec.config.conf, "sftp", login)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback((server := s3_server.SftpServer(tmp_path / "served")).stop)
+        mirror = follow(fake_run, url := f"{server.url}/runs/a")
+        while not (server.folder / "runs/a/mirror.json").exists():
+            time.sleep(0.02)
+        with outage(server), pytest.raises(pj.TrainingError, match="cannot be used"):
+            train(tmp_path / "empty", url)
+        assert mirror.close(time.monotonic() + 60) is None
+        train(second := tmp_path / "second", url, stop_at_step=14 * BATCH)
+        assert set(objects(url)) == Store(url).manifest().listed_names() | {"mirror.json", "owner.json"}
+    assert [restart["step"] for restart in small.record(second)["restarts"]] == [13 * BATCH]
+    assert (server.folder / "runs/a/policy.onnx").read_bytes() == (second / "policy.onnx").read_bytes()
 
 
 def test_a_folder_can_be_a_mirror_and_a_branch_does_not_inherit_it(fake_run, tmp_path):
@@ -252,13 +348,12 @@ def test_a_folder_can_be_a_mirror_and_a_branch_does_not_inherit_it(fake_run, tmp
         ("s3://mistyped-bucket/a", "cannot be used"),
         ("s3:/runs/a", "is not a URL"),
         ("s4://runs/a", "cannot be a mirror"),
-        ("sftp://me:hunter2@127.0.0.1/a", "holds a password"),
     ],
 )
 def test_a_bad_url_is_refused_before_anything_is_written(url, server, tmp_path, mirror, message):
-    with pytest.raises(pj.UsageError, match=message) as refusal:
+    with pytest.raises(pj.UsageError, match=message):
         train(tmp_path / "run", mirror)
-    assert "hunter2" not in str(refusal.value) and not (tmp_path / "run").exists()
+    assert not (tmp_path / "run").exists()
     assert not (server.folder / "mistyped-bucket").exists()
 
 

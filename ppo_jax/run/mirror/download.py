@@ -11,9 +11,10 @@ from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.run import history, index
 from ppo_jax.run.directory import PathLike, RunDirectory, is_url
 from ppo_jax.run.index import Checkpoint
-from ppo_jax.run.logs import EVALUATIONS, METRICS
+from ppo_jax.run.logs import EVALUATIONS, METRICS, rows_backwards
 from ppo_jax.run.mirror.manifest import Manifest, MirroredCheckpoint
 from ppo_jax.run.mirror.store import MANIFEST, Store, checkpoint_folder, describe_failure, sha256
+from ppo_jax.run.sent_steps import SentSteps
 from ppo_jax.utils import files
 from ppo_jax.utils.console import warn
 
@@ -65,6 +66,7 @@ def _download(store: Store, manifest: Manifest, path: Path, whole_logs: bool) ->
                 if (data := _read(store, part, part.rpartition("-")[2])) is None:
                     problems.append(part)
                 file.write(b"\n" if data is None else data)
+    _note_sent_steps(manifest, path)
     for name, digest in manifest.models.items():  # no rerun could make these again
         is_history = re.fullmatch(rf"exports/[\w-]+/{history.FOLDER}/step-\d+\.onnx", name)
         if is_history and not _download_model(store, name, digest, path):
@@ -82,6 +84,16 @@ def _download(store: Store, manifest: Manifest, path: Path, whole_logs: bool) ->
         if step and int(step[1]) in steps:
             _download_model(store, name, digest, path)
     return problems
+
+
+def _note_sent_steps(manifest: Manifest, path: Path) -> None:
+    """Keeps W&B from being sent what it has from other machines."""
+    if settings := manifest.run.config().logging.wandb:
+        # An earlier release did not note that in the mirror. It sent each row as it logged it.
+        logged = {
+            log: next(rows_backwards(path / log), {"step": -1})["step"] for log in (METRICS, EVALUATIONS)
+        }
+        SentSteps(path, settings, manifest.run.run_id).add(logged if manifest.sent is None else manifest.sent)
 
 
 def _download_model(store: Store, name: str, digest: str, run: Path) -> bool:

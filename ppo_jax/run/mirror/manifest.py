@@ -6,9 +6,10 @@ from typing import Self
 import pydantic
 
 from ppo_jax.run.logs import EVALUATIONS, METRICS
-from ppo_jax.run.record import RunRecord, Stored
+from ppo_jax.run.record import JsonObject, RunRecord, Stored
 
 DRAFT = ".partial"  # ends the name of a file that is being uploaded
+_RUN_FILE = re.compile(r"(checkpoints|exports|logs)/.+|policy[^/]*\.onnx")
 
 
 class MirroredCheckpoint(Stored, frozen=True):
@@ -24,12 +25,13 @@ class Manifest(Stored, frozen=True):
     models: dict[str, str]  # the hash of each model, by its name
     run: RunRecord
     updated: int
+    sent: JsonObject | None = None  # what W&B has of the logs; None if an earlier release wrote the mirror
 
     @pydantic.model_validator(mode="after")
     def _can_be_downloaded(self) -> Self:
         """Refuses a name that would leave the run's directory, whoever wrote it."""
         for name in self.listed_names():
-            if not is_ours(name) or re.search(r"(^|/)\.\.(/|$)|//|[\\:]", name):
+            if not _RUN_FILE.fullmatch(name) or re.search(r"(^|/)\.\.(/|$)|//|[\\:]", name):
                 raise ValueError(f"it lists {name!r}, which is no file of a run")
         if missing := {METRICS, EVALUATIONS} - self.logs.keys():
             raise ValueError(f"the key logs.{min(missing)} is missing")
@@ -43,8 +45,3 @@ class Manifest(Stored, frozen=True):
     def newest_step(self) -> int:
         """The step of the newest checkpoint, or 0 if there is none."""
         return max((entry.step for entry in self.checkpoints), default=0)
-
-
-def is_ours(name: str) -> bool:
-    """Returns whether a trainer writes files of such a name, and so may delete this one."""
-    return bool(re.fullmatch(rf"(checkpoints|exports|logs)/.+|policy[^/]*\.onnx|\.\w+\{DRAFT}", name))

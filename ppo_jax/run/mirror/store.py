@@ -5,35 +5,24 @@ log parts that it lists are named after their contents. So an upload that is cut
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import posixpath
-import re
-import urllib.parse
 import uuid
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ppo_jax.errors import UsageError
 from ppo_jax.run.mirror.manifest import DRAFT, Manifest
+from ppo_jax.run.mirror.url import EXTRAS, check_url
 from ppo_jax.run.record import Unreadable
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 MANIFEST = "mirror.json"
 OWNER = "owner.json"
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-
-
-def check_url(url: str) -> None:
-    """Refuses a URL that is mistyped or holds a secret. The message never repeats the latter."""
-    if "?" in url or re.search(r"://[^/@]*:[^@]*@", url):
-        raise UsageError(
-            "The mirror's URL holds a password or a query, which would be stored with the run's settings. "
-            "Give credentials in the environment, or in the cloud's own configuration files."
-        )
-    if not url.strip() or re.match(r"\w{2,}:(?!//|:)", url):
-        raise UsageError(f"The mirror {url!r} is not a URL. Write one such as s3://bucket/runs/a.")
-    if urllib.parse.urlsplit(url).scheme in _EXTRAS and not re.match(r"\w+://[^/]", url):
-        raise UsageError(f"The mirror {url} names no bucket. Write one such as s3://bucket/runs/a.")
 
 
 def sha256(data: bytes) -> str:
@@ -47,25 +36,39 @@ class Store:
     """
 
     def __init__(self, url: str) -> None:
-        import fsspec
-
         check_url(url)
         self.url = url
+
+    @functools.cached_property
+    def _connection(self) -> tuple["AbstractFileSystem", str]:
+        """The file system and the mirror's path in it. Some, such as SFTP's, connect as they are made."""
+        import fsspec
+
         try:
-            self._files, root = fsspec.core.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
+            file_system, root = fsspec.core.url_to_fs(self.url, skip_instance_cache=True)
         except ImportError as error:
-            extra = _EXTRAS.get(url.partition(":")[0])
+            extra = EXTRAS.get(self.url.partition(":")[0])
             hint = f"Run: pip install 'ppo-jax[{extra}]'" if extra else str(error)
-            raise UsageError(f"{url} needs a package that is not installed. {hint}") from None
+            raise UsageError(f"{self.url} needs a package that is not installed. {hint}") from None
         except ValueError as error:
             raise UsageError(
-                f"{url} cannot be a mirror: {error}. Give an s3://, gs:// or fsspec URL."
+                f"{self.url} cannot be a mirror: {error}. Give an s3://, gs:// or fsspec URL."
             ) from None
-        self._root = root.rstrip("/")
+        file_system.dircache.use_listings_cache = False  # as an argument, some would pass it to their client
+        return file_system, root.rstrip("/")
+
+    @property
+    def _files(self) -> "AbstractFileSystem":
+        return self._connection[0]
+
+    def disconnect(self) -> None:
+        """Has the next call connect anew. A connection over SSH does not outlive an outage."""
+        vars(self).pop("_connection", None)
 
     def names(self) -> set[str]:
         """Lists all files."""
-        return {posixpath.relpath(path, self._root) for path in self._files.find(self._root)}
+        file_system, root = self._connection
+        return {posixpath.relpath(path, root) for path in file_system.find(root)}
 
     def read(self, name: str) -> bytes:
         return self._files.cat_file(self._path(name))
@@ -110,7 +113,7 @@ class Store:
         """Returns the `start_id` of the trainer that claimed the mirror last."""
         try:
             return json.loads(self.read(OWNER))["start_id"]
-        except FileNotFoundError:
+        except (FileNotFoundError, ValueError, TypeError, KeyError):  # it may be another program's file
             return None
 
     def claim(self, start_id: str) -> None:
@@ -119,7 +122,7 @@ class Store:
     def check_vacant(self) -> None:
         """Raises UsageError if a place without a manifest holds files that no trainer has put there."""
         names = {name for name in self.names() if name != "." and not name.endswith(DRAFT)}
-        if names and OWNER not in names:
+        if names and not (OWNER in names and self.owner()):
             raise UsageError(
                 f"{self.url} is not empty (it holds {min(names)}) and is not a mirror, so it was left alone. "
                 "Give checkpoint.mirror a place of its own."
@@ -130,7 +133,7 @@ class Store:
         self.delete([draft])
 
     def _path(self, name: str) -> str:
-        return f"{self._root}/{name}"
+        return f"{self._connection[1]}/{name}"
 
 
 def _send_body_at_once(request: Any, **_: Any) -> None:

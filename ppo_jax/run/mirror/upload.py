@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ppo_jax.errors import TrainingError, UsageError
-from ppo_jax.run import index
+from ppo_jax.run import index, sent_steps
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.logs import EVALUATIONS, METRICS
+from ppo_jax.run.mirror import lineage
 from ppo_jax.run.mirror import store as stores
-from ppo_jax.run.mirror.manifest import Manifest, MirroredCheckpoint, is_ours
+from ppo_jax.run.mirror.journal import Journal
+from ppo_jax.run.mirror.manifest import Manifest, MirroredCheckpoint
 from ppo_jax.run.mirror.store import Store, sha256
 from ppo_jax.run.record import FORMAT
 from ppo_jax.utils.console import info, warn
@@ -34,7 +36,7 @@ class _Outdated(Exception):
 
 
 class MirrorThread:
-    """Uploads whatever the run has and the mirror lacks, commits that, and deletes the rest.
+    """Uploads whatever the run has and the mirror lacks, commits that, and deletes what the run has dropped.
 
     It always works towards the run's latest state, so an outage or a slow link builds up no queue.
 
@@ -56,11 +58,14 @@ class MirrorThread:
         self._outage: str | None = None
         self._failed_at = 0.0
         self._conflict: str | None = None
+        self._committed: Manifest | None = None
+        self._foreign_models: set[str] = set()  # which the user has been told of
         self._entries: dict[str, MirroredCheckpoint] = {}  # the manifest's checkpoints, by folder
         self._models: dict[str, str] = {}  # the hashes of the uploaded models
         self._model_versions: dict[str, tuple[int, int]] = {}
         self._full_log_parts: dict[str, list[str]] = {METRICS: [], EVALUATIONS: []}
         self.longest = 0.0
+        lineage.mark_as_original(run, store.url)
         threading.Thread(target=self._follow, name="ppo_jax mirror", daemon=True).start()
 
     def update(self, kept: Sequence[Checkpoint] | None = None) -> None:
@@ -122,6 +127,7 @@ class MirrorThread:
                         "Training goes on, and the upload is tried again."
                     )
                 self._outage = stores.describe_failure(error)
+                self._store.disconnect()
                 self._completed = min(self._completed, request - 1)
                 self._failed_at = time.monotonic()
                 with self._changed:
@@ -143,6 +149,7 @@ class MirrorThread:
         loaded = {c.step: self._read(c) for c in needed if self._folder(c) not in self._entries}
         self._keep_or_take_ownership()
         present, entries = self._store.names(), {}
+        journal = Journal(self._store, str(self._run.record.start_id), present, self._committed)
         for checkpoint in sorted(kept, key=lambda c: (c in needed, c.step), reverse=True):
             with contextlib.suppress(*() if checkpoint in needed else (_Outdated,)):
                 folder = self._folder(checkpoint)
@@ -151,20 +158,22 @@ class MirrorThread:
                     entries[folder] = entry
                 elif checkpoint in needed or self._kept is kept:  # or else a newer one is waiting
                     entries[folder] = self._put_checkpoint(
-                        checkpoint, folder, loaded.pop(checkpoint.step, None)
+                        checkpoint, folder, loaded.pop(checkpoint.step, None), journal
                     )
         manifest = Manifest(
             format=FORMAT,
             checkpoints=sorted(entries.values(), key=lambda entry: entry.step),
-            logs={log: self._put_log(log, present) for log in self._full_log_parts},
-            models=self._put_models(present),
+            logs={log: self._put_log(log, present, journal) for log in self._full_log_parts},
+            models=self._put_models(present, journal),
             run=RunDirectory.open(self._run.path).record,
             updated=round(time.time()),
+            sent=sent_steps.stored(self._run.path),
         )
+        journal.note_dropped(manifest)
         self._keep_or_take_ownership()
         self._store.commit(manifest)
-        self._entries = entries
-        for name in sorted(filter(is_ours, present - manifest.listed_names())):
+        self._committed, self._entries = manifest, entries
+        for name in journal.obsolete(manifest):
             self._begin_transfer(0)
             self._store.delete([name])
 
@@ -190,7 +199,12 @@ class MirrorThread:
             raise _Conflict(
                 f"The mirror {store.url} is ahead of this machine's copy. Rerun to continue from it"
             )
+        elif lineage.changes_only_in(manifest.run, record, manifest.newest_step) or lineage.have_diverged(
+            store, manifest, self._run, self._kept
+        ):
+            raise _Conflict(f"The run in the mirror {store.url} has gone another way, and was left alone")
         store.claim(record.start_id)
+        self._committed = manifest
         if manifest:
             self._entries = {entry.folder: entry for entry in manifest.checkpoints}
             self._models = dict(manifest.models)
@@ -218,19 +232,20 @@ class MirrorThread:
             raise _Outdated from None
 
     def _put_checkpoint(
-        self, checkpoint: Checkpoint, folder: str, contents: dict[str, bytes] | None
+        self, checkpoint: Checkpoint, folder: str, contents: dict[str, bytes] | None, journal: Journal
     ) -> MirroredCheckpoint:
         contents = contents or self._read(checkpoint)
         if folder != stores.checkpoint_folder(checkpoint.step, contents[index.CHECKSUMS]):
             raise _Outdated  # it has just been given its score
         self._begin_transfer(sum(map(len, contents.values())))
+        journal.note(f"{folder}/{name}" for name in contents)
         self._store.write({f"{folder}/{name}": data for name, data in contents.items()})
         self._entries[folder] = MirroredCheckpoint(
             step=checkpoint.step, folder=folder, files=sorted(contents)
         )
         return self._entries[folder]
 
-    def _put_log(self, log: str, present: set[str]) -> list[str]:
+    def _put_log(self, log: str, present: set[str], journal: Journal) -> list[str]:
         """Uploads a log in parts, of which only the last one changes, and returns their names."""
         full_parts = self._full_log_parts[log]
         if not present.issuperset(full_parts):
@@ -242,18 +257,28 @@ class MirrorThread:
             while data := file.read(LOG_PART_BYTES):
                 if (name := f"logs/{log}/{len(full_parts):06}-{sha256(data)[:16]}") not in present:
                     self._begin_transfer(len(data))
+                    journal.note([name])
                     self._store.publish(name, data)
                 if len(data) < LOG_PART_BYTES:
                     return [*full_parts, name]
                 full_parts.append(name)
         return list(full_parts)
 
-    def _put_models(self, present: set[str]) -> dict[str, str]:
+    def _put_models(self, present: set[str], journal: Journal) -> dict[str, str]:
         """Uploads the models under the names that they have in the run, and returns their hashes."""
-        hashes = {}
-        for path in (*self._run.path.glob("exports/**/*.onnx"), *self._run.path.glob("policy*.onnx")):
-            name = path.relative_to(self._run.path).as_posix()
-            if (digest := self._put_model(path, name, name in present)) is not None:
+        run, hashes = self._run.path, {}
+        paths = (*run.glob("exports/**/*.onnx"), *run.glob("policy*.onnx"))
+        names = {path.relative_to(run).as_posix() for path in paths}
+        foreign = set(filter(journal.is_foreign, names))
+        for name in sorted(foreign - self._foreign_models):
+            warn(
+                f"The mirror {self._store.url} has a {name} that no trainer wrote, and it stays. Move it "
+                "away to have the run's own model there."
+            )
+        self._foreign_models = foreign
+        journal.note(names - present)
+        for name in sorted(names - foreign):
+            if (digest := self._put_model(run / name, name, name in present)) is not None:
                 hashes[name] = digest
         self._models = hashes
         return hashes
