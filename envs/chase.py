@@ -30,11 +30,13 @@ class State(NamedTuple):
 class Chase(pj.MultiAgentEnv):
     behaviors = {
         # A hunter observes its position, and the offsets to the nearest runner and to the other hunter.
-        # Its action is a velocity.
         "hunter": pj.Behavior(gym.spaces.Box(-2.0, 2.0, (6,)), gym.spaces.Box(-1.0, 1.0, (2,)), HUNTERS),
         # A runner observes its position, and the offset to each hunter, nearest first.
-        # It stands still, or runs in one of four directions.
         "runner": pj.Behavior(gym.spaces.Box(-2.0, 2.0, (6,)), gym.spaces.Discrete(len(MOVES)), RUNNERS),
+    }
+    action_names = {
+        "hunter": ("x velocity", "y velocity"),
+        "runner": ("stand", "left", "right", "down", "up"),
     }
     max_episode_steps = 150
     dt = 0.05
@@ -73,13 +75,18 @@ class Chase(pj.MultiAgentEnv):
         image = Image.new("RGB", (1200, 800), "#f7f5f0")  # twice the size, for smooth edges
         draw = ImageDraw.Draw(image)
         draw.rounded_rectangle((220, 20, 980, 780), 30, "#d5e8cf", "#8fbb8c", 6)
-        for place in state.hunters:
-            draw.circle((place * (345, -345) + (600, 400)).tolist(), 28, "#d64e46")
+
+        def draw_agent(index: int, centre: list[float], radius: int, colour: str) -> None:
+            draw.circle(centre, radius, colour)
+            draw.text(centre, str(index + 1), "white", anchor="mm", font_size=32)  # as the viewer counts
+
+        for index, place in enumerate(state.hunters):
+            draw_agent(index, (place * (345, -345) + (600, 400)).tolist(), 28, "#d64e46")
         for index, (place, wait) in enumerate(zip(state.runners, state.waits, strict=True)):
             if wait:  # a caught runner is drawn beside the field
-                draw.circle((1080, 330 + 70 * index), 18, "#b4c8e8")
+                draw_agent(index, [1080, 330 + 70 * index], 20, "#8fa9d4")
             else:
-                draw.circle((place * (345, -345) + (600, 400)).tolist(), 18, "#3a6ebe")
+                draw_agent(index, (place * (345, -345) + (600, 400)).tolist(), 20, "#3a6ebe")
         return np.array(image.reduce(2))
 
 

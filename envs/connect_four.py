@@ -37,12 +37,13 @@ class State(NamedTuple):
 
 
 class ConnectFour(pj.MultiAgentEnv):
-    # See `observe`. The last action is to wait.
+    # `observe` explains the observation.
     behaviors = {
         "player": pj.Behavior(
             gym.spaces.MultiBinary(2 * (ROWS + 3) * COLUMNS + 1), gym.spaces.Discrete(COLUMNS + 1), 2
         )
     }
+    action_names = (*(f"column {column + 1}" for column in range(COLUMNS)), "wait")
     max_episode_steps = ROWS * COLUMNS
     dt = 0.4
 
@@ -72,7 +73,10 @@ class ConnectFour(pj.MultiAgentEnv):
             draw.circle((270 + 110 * column, 645 - 110 * row), 44, colours[owner])
         for column in range(COLUMNS):
             draw.text((270 + 110 * column, 760), str(column + 1), "#2d3442", anchor="mm", font_size=40)
-        draw.circle((1100, 95), 30, colours[1 + int(state.mover)])  # whose turn it is
+        for player in (0, 1):  # numbered as in the viewer, with a ring round the one to move
+            ring = "#2d3442" if player == state.mover else None
+            draw.circle((1100, 95 + 110 * player), 44, colours[1 + player], ring, 6)
+            draw.text((1100, 95 + 110 * player), str(player + 1), "#2d3442", anchor="mm", font_size=44)
         return np.array(image.reduce(2))
 
 

@@ -17,7 +17,8 @@ Params = Mapping[str, Any]
 
 class Corridor(pj.Env):
     observation_space = gym.spaces.Box(-1.0, 1.0, (1,))  # the position, from the wall to the door
-    action_space = gym.spaces.Discrete(2)  # left, right
+    action_space = gym.spaces.Discrete(2)
+    action_names = ("left", "right")  # for the viewer
     max_episode_steps = 200
     default_params = {"stride": 0.1}
 

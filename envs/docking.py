@@ -24,7 +24,8 @@ EDGE = 35.0  # metres from the port; a pod that goes further is lost
 
 class Docking(pj.Env):
     observation_space = gym.spaces.Box(-np.inf, np.inf, (4,))  # the position and the velocity
-    action_space = gym.spaces.Box(-1.0, 1.0, (2,))  # the thrust
+    action_space = gym.spaces.Box(-1.0, 1.0, (2,))
+    action_names = ("thrust right", "thrust up")
     max_episode_steps = 100
     dt = 0.1
     default_params = {"distance": 25.0, "thrust": 2.0, "reach": 0.4, "safe_speed": 0.6}

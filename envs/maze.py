@@ -23,7 +23,7 @@ S........
 G........
 """
 CELLS = np.array([list(row) for row in PLAN.split()])
-MOVES = np.array([[-1, 0], [0, 1], [1, 0], [0, -1]])  # up, right, down, left
+MOVES = np.array([[-1, 0], [0, 1], [1, 0], [0, -1]])
 
 
 class Maze(pj.Env):
@@ -31,6 +31,7 @@ class Maze(pj.Env):
 
     observation_space = gym.spaces.MultiDiscrete(list(CELLS.shape))
     action_space = gym.spaces.Discrete(len(MOVES))
+    action_names = ("up", "right", "down", "left")
     max_episode_steps = 70
 
     def reset(self, key: jax.Array, params: Mapping[str, Any]) -> tuple[jax.Array, pj.TimeStep]:

@@ -35,6 +35,7 @@ class Recall(pj.Env):
         {"lamp": gym.spaces.Discrete(DARK + 1), "at_doors": gym.spaces.Discrete(2)}
     )
     action_space = gym.spaces.Discrete(len(COLOURS))  # a door; ignored on the way there
+    action_names = ("red", "green", "blue", "yellow")
     dt = 0.25
     default_params = {"shortest": 5, "longest": 10}
 

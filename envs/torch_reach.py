@@ -6,7 +6,8 @@ import torch
 
 
 class Reach:
-    num_actions = 2  # a velocity, which is clipped to ±1
+    num_actions = 2  # clipped to ±1
+    action_names = ("x velocity", "y velocity")
     max_episode_length = 50
 
     def __init__(self, num_envs: int, device: str = "cpu") -> None:

@@ -74,6 +74,7 @@ class Acrobot(Env):
 
     observation_space = Box(-_HIGH, _HIGH)
     action_space = Discrete(3)
+    action_names = ("clockwise", "coast", "counterclockwise")
     max_episode_steps = 500
     dt = 0.2
     default_params = {
