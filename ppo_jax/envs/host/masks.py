@@ -76,14 +76,37 @@ def flattened(space: Any, mask: Any) -> np.ndarray:
     else:
         flat = np.ravel(mask)
         if isinstance(space, MultiBinary) and flat.size == np.prod(space.shape):
-            # 0 and 1 force a bit, and 2 leaves it free.
-            flat, allowed = flat[flat != 2], np.stack([flat != 1, flat != 0], 1).ravel()
-        else:
-            allowed = flat.astype(bool)
-        if problem := invalid_mask(flat):
-            raise EnvApiError(f"gave {problem}")
-        return allowed
+            return _of_switches(flat)
+        return _as_bools(flat)
     return np.concatenate(parts) if parts else np.zeros(0, bool)
+
+
+def _as_bools(mask: np.ndarray) -> np.ndarray:
+    if problem := invalid_mask(mask):
+        raise EnvApiError(f"gave {problem}")
+    return mask.astype(bool)
+
+
+def _of_switches(mask: np.ndarray) -> np.ndarray:
+    """Returns whether each switch of a MultiBinary may be off and on, from one value for each.
+
+    A bool says that it may be on. Numbers are Gymnasium's codes: 0 and 1 force it, and 2 leaves it free.
+    """
+    if mask.dtype == bool:
+        return np.stack([np.ones_like(mask), mask], 1).ravel()
+    _as_bools(mask[mask != 2])
+    if mask.dtype != np.int8:  # which is all that `space.sample` takes
+        _refuse_ambiguous(mask)
+    return np.stack([mask != 1, mask != 0], 1).ravel()
+
+
+def _refuse_ambiguous(mask: np.ndarray) -> None:
+    if (mask == 1).any() and not (mask == 2).any():
+        raise EnvApiError(
+            f"gave the action mask {mask.tolist()!r:.100} as {mask.dtype} for a MultiBinary, where a 1 could "
+            "allow a switch or force it on. Give a bool for each switch, true where it may be on, or two: "
+            "whether it may be off, and whether it may be on"
+        )
 
 
 def is_in_observations(space: gymnasium.Space) -> bool:
@@ -91,5 +114,13 @@ def is_in_observations(space: gymnasium.Space) -> bool:
 
 
 def is_masked(space: gymnasium.Space, mask: object) -> bool:
-    """Returns whether an env with this action space, and this first mask, is trained with masks."""
+    """Returns whether an env with this action space, and this first mask, is trained with masks.
+
+    The mask may be a batch's. As Gymnasium's codes, one of only 0 and 1 would leave the agent no choice at
+    all, so it raises `EnvApiError`.
+    """
+    if isinstance(space, MultiBinary) and isinstance(mask, np.ndarray | tuple | list):
+        values = np.asarray(mask)
+        if values.dtype != bool and values.shape[-len(space.shape) :] == space.shape:
+            _refuse_ambiguous(values)
     return bool(spaces.branches(space)) and mask is not None
