@@ -26,7 +26,7 @@ REFERENCES: dict[str, float | None] = {
     "Walker2d-v4": 3479,
     "Ant-v4": 1327,
     "Swimmer-v4": 282,
-    "BipedalWalker-v3": 213,
+    "BipedalWalker-v3": 288,
     "Humanoid-v4": 716,
     "Reacher-v4": None,
     "InvertedDoublePendulum-v4": None,

@@ -7,12 +7,22 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from ppo_jax.envs.adapters.vector import GymnasiumVectorAdapter, Origin
+from ppo_jax.errors import UsageError, suggest
 from ppo_jax.utils.console import warn
 
 # ALE's arguments for whole games and raw rewards.
 RAW: dict[str, Any] = {"reward_clipping": False, "episodic_life": False, "life_loss_info": False}
 IS_RAW = "is_raw"  # among those of a spec: the env was made with `RAW`, and the others say how to treat it
 _DEFAULTS = {"eval": {"episodes": 10}}  # a game takes thousands of steps
+
+
+def rom_of(game: str, roms: Sequence[str]) -> str:
+    """Returns the ROM of a game, which may be named as in `ALE/UpNDown-v5` or as the ROM `up_n_down`."""
+    by_letters = {rom.replace("_", ""): rom for rom in roms}
+    if (rom := by_letters.get(game.replace("_", "").lower())) is None:
+        names = [rom.title().replace("_", "") for rom in roms]
+        raise UsageError(f"ALE has no game {game}. {suggest(game, names)}")
+    return rom
 
 
 class AleAdapter(GymnasiumVectorAdapter):

@@ -1,7 +1,6 @@
 """Makes a vector env from its settings, and chooses its adapter."""
 
 import dataclasses
-import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -127,9 +126,7 @@ def _make_ale(game: str, num_envs: int, kwargs: dict[str, Any]) -> Any:
     import ale_py
 
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    rom, roms = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", game).lower(), ale_py.roms.get_all_rom_ids()
-    if rom not in roms:
-        raise UsageError(f"ALE has no game {game}. {suggest(rom, roms)}")
+    rom = atari.rom_of(game, ale_py.roms.get_all_rom_ids())
     for name in kwargs.keys() & _FIXED_FOR_ALE:
         raise UsageError(f"env.kwargs.{name} cannot be set for ale-vector:{game}. Leave it out.")
     env = ale_py.AtariVectorEnv(rom, num_envs, **kwargs | atari.RAW)

@@ -5,6 +5,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
+from ppo_jax import UsageError
+from ppo_jax.envs.adapters.atari import rom_of
 from ppo_jax.envs.host.episodes import EpisodeTracker
 from ppo_jax.envs.host.random import RandomPlay
 from tests.envs import opening
@@ -95,3 +97,13 @@ def test_a_users_own_env_is_left_as_it_was_and_one_without_its_arguments_gets_a_
         assert (
             np.all(env.buffers["agent"].decides) and "does not say how it was made" in capsys.readouterr().err
         )
+
+
+def test_every_game_is_found_by_its_name_in_gymnasium():
+    roms = ale_py.roms.get_all_rom_ids()
+    games = {x.name: x.kwargs["game"] for x in gym.registry.values() if x.namespace == "ALE"}
+    assert "UpNDown" in games and all(
+        rom_of(name, roms) == rom == rom_of(rom, roms) for name, rom in games.items()
+    )
+    with pytest.raises(UsageError, match="Did you mean UpNDown"):
+        rom_of("UpAndDown", roms)
