@@ -81,13 +81,13 @@ def _optimizer(settings: PPOConfig, policy: Policy) -> tuple[optax.GradientTrans
     with explaining("ppo.optimizer"):
         if callable(optimizer):
             optimizer = optimizer(**kwargs if has_own_rate else kwargs | {"learning_rate": 1.0})
-        if not isinstance(optimizer, optax.GradientTransformation):
+        if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):  # as `optax.MultiSteps` has
             raise UsageError(
                 f"ppo.optimizer gives a {type(optimizer).__name__}. Give an optax transformation."
             )
         params = jax.eval_shape(policy.init, jax.random.key(0)).params
         jax.eval_shape(lambda params: optimizer.update(params, optimizer.init(params), params), params)
-    return optimizer, has_own_rate
+    return optax.GradientTransformation(optimizer.init, optimizer.update), has_own_rate
 
 
 def _schedule(source: str) -> optax.Schedule:
