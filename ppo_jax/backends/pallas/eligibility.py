@@ -18,6 +18,7 @@ _UNDERSTOOD = (
     *("hidden", "activation", "shared", "critic_only", "log_std_init"),
     *("critic_hidden", "obs_normalization"),
     *("cnn", "channels"),  # these do nothing where no observation is an image
+    "keep_symmetry",  # nor this without an encoder or a module
 )
 
 
