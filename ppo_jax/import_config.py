@@ -65,9 +65,11 @@ def _convert_file(path: Path, entry: str | None) -> tuple[str, Imported]:
     """Returns what kind of file it is, and its conversion."""
     from ppo_jax.config.foreign import is_ml_agents
     from ppo_jax.config.load import locate, read_yaml_file
+    from ppo_jax.utils.foreign_files import refuse_foreign_model
 
     if path.suffix == ".py":
         raise UsageError(f"{path} is Python, which this command never runs. Write the entry as YAML.")
+    refuse_foreign_model(path, path)
     written, lines = read_yaml_file(path)
     try:
         if is_ml_agents(written):

@@ -20,6 +20,7 @@ Leaf = Box | Discrete | MultiDiscrete | MultiBinary
 Arrays = dict[str, np.ndarray]  # by name, such as the leaves of a space
 
 AGENT = "agent"  # the one behavior of a single-agent env
+NO_BOUND = 1e30  # envs write the largest float where they mean infinity
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,12 @@ def branches(action_space: Space) -> tuple[int, ...]:
     """Returns the number of choices in each discrete branch. An action mask concatenates the branches."""
     discrete = [leaf for leaf in leaves(action_space, "action").values() if not isinstance(leaf, Box)]
     return tuple(int(count) for leaf in discrete for count in choices(leaf)[0])
+
+
+def choice_ranges(space: Space) -> list[tuple[int, int]]:
+    """Returns the number of choices and the first choice, for each discrete element of a space."""
+    discrete = [leaf for leaf in leaves(space, "value").values() if not isinstance(leaf, Box)]
+    return [pair for leaf in discrete for pair in zip(*(x.tolist() for x in choices(leaf)), strict=True)]
 
 
 def random_action(

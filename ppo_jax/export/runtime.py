@@ -1,7 +1,7 @@
 """Runs an exported model with onnxruntime. It does not import jax."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from ppo_jax.errors import UsageError
 from ppo_jax.spaces import in_space
 from ppo_jax.utils import space_checks
 from ppo_jax.utils.console import warn
+from ppo_jax.utils.foreign_files import refuse_foreign_model
 
 MODEL_FORMAT = 1  # the newest version of the metadata entry `format` that can be read
 
@@ -102,6 +103,7 @@ class OnnxPolicy:
         try:
             self._session = Session(model)
         except Exception as error:  # onnxruntime's errors share no base class
+            refuse_foreign_model(model, name)
             raise UsageError(f"{name} is not an ONNX model, or is damaged: {error}") from None
         self.metadata = dict(self._session.metadata)
         if (profile := self.metadata.get("profile")) in ("unity", "godot"):
@@ -158,7 +160,7 @@ class OnnxPolicy:
             inputs["action_mask"] = action_mask
         required = [name for name in shapes if name != "memory"]
         if missing := [name for name in required if name not in inputs]:
-            raise UsageError(f"The observation lacks {missing[0]}. Give a value of {self.observation_space}.")
+            raise lacking(missing[0], self._checks)
         inputs = {name: np.asarray(inputs[name]) for name in required}
         unbatched = inputs[required[0]].ndim == len(shapes[required[0]])
         batch = () if unbatched else inputs[required[0]].shape[:1]
@@ -193,7 +195,8 @@ class OnnxPolicy:
                 {path: leaf.shape for path, leaf in spaces.leaves(space, name).items()}
                 for space in (model_space, env_space)
             )
-            if model_shapes != env_shapes or spaces.branches(model_space) != spaces.branches(env_space):
+            has_same_choices = spaces.choice_ranges(model_space) == spaces.choice_ranges(env_space)
+            if model_shapes != env_shapes or not has_same_choices:
                 raise UsageError(
                     f"The model's {name} space is {model_space}, and the env's is {env_space}. Check --env."
                 )
@@ -216,6 +219,12 @@ def outputs_with_memory(
     for name, input_check in policy._checks.items():
         input_check.check_cast(inputs[name])
     return policy._session.run(inputs | {"memory": memory})
+
+
+def lacking(name: str, taken: Iterable[str]) -> UsageError:
+    """Returns the error for an observation without a leaf. `taken` leaves out what only the critic saw."""
+    keys = ", ".join(leaf.removeprefix("obs.") for leaf in taken)
+    return UsageError(f"The observation lacks {name}. Nest it as the env does, with these parts: {keys}.")
 
 
 def flatten_present(space: Any, value: Any, name: str) -> list[tuple[str, Any]]:

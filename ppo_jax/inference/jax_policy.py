@@ -12,7 +12,7 @@ from ppo_jax import spaces
 from ppo_jax.errors import UsageError
 from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.export.interface import model_inputs, model_outputs
-from ppo_jax.export.runtime import flatten_present
+from ppo_jax.export.runtime import flatten_present, lacking
 from ppo_jax.inference.load import ATTEMPTS, choose_behavior
 from ppo_jax.policy.policy import Policy, Weights
 from ppo_jax.run import checkpoints, index
@@ -82,7 +82,7 @@ class JaxPolicy:
         given, inputs = dict(flatten_present(self.observation_space, obs, "obs")), {}
         for name, leaf in self._obs_leaves.items():
             if name not in given:
-                raise UsageError(f"The observation lacks {name}. Give a value of {self.observation_space}.")
+                raise lacking(name, self._obs_leaves)
             x, dtype = _as_array(name, given[name], self._inputs[name].shape), spaces.dtype_of(leaf)
             if isinstance(x, np.ndarray):
                 if problem := space_checks.invalid_value(leaf, x, name):

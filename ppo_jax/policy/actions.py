@@ -15,7 +15,6 @@ from ppo_jax import spaces
 from ppo_jax.errors import UsageError
 from ppo_jax.policy.distributions import Action
 
-_NO_BOUND = 1e30  # envs write the largest float where they mean infinity
 _MAX_SQUASHED = 0.99  # tanh never reaches a bound, so `from_env` takes an action there to be this far out
 
 
@@ -56,7 +55,7 @@ class ActionLayout:
         self.size = len(self._low)
         if not self.head_size:
             raise UsageError("The action space is empty. For an env with nothing to choose, use Discrete(1).")
-        bounded = (self._low > -_NO_BOUND) & (self._high < _NO_BOUND)
+        bounded = (self._low > -spaces.NO_BOUND) & (self._high < spaces.NO_BOUND)
         if squash and not bounded.all():
             name = [name for name, box in boxes.items() for _ in box.low.flat][bounded.argmin()]
             raise UsageError(

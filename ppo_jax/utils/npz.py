@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ppo_jax.errors import UsageError
+from ppo_jax.utils.foreign_files import refuse_foreign_model
 
 
 def read_npz(path: Path, max_bytes: int, size_hint: str) -> dict[str, np.ndarray]:
@@ -17,7 +18,10 @@ def read_npz(path: Path, max_bytes: int, size_hint: str) -> dict[str, np.ndarray
         max_bytes: The limit on the unpacked size. It is checked before any array is read.
         size_hint: A sentence that tells the user how to get under the limit.
     """
+    refuse_foreign_model(path, path)
     with path.open("rb") as file:
+        if file.read(2) not in (b"PK", b""):
+            raise UsageError(f"{path} is not an .npz file. Save the arrays with numpy.savez.")
         try:
             with zipfile.ZipFile(file) as archive:
                 # zipfile never unpacks more than the size that a member declares.

@@ -1,6 +1,6 @@
 """Names the values that do not fit a leaf of a space, wherever they come from. It needs no jax.
 
-Each function takes values `[..., *leaf.shape]` in their original dtype, since a cast hides the mistake. It
+A check takes values `[..., *leaf.shape]` in their original dtype, since a cast hides the mistake. It
 returns None, or a phrase that can follow "gave" or "has", and then a sentence with the way out.
 """
 
@@ -12,6 +12,7 @@ from gymnasium.spaces import Box
 from ppo_jax import spaces
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+ROUNDING = 1e-6  # the share of a bound by which float32 arithmetic may pass it, as in a unit vector
 
 
 def invalid_value(leaf: spaces.Leaf, values: Any, name: str) -> str | None:
@@ -31,10 +32,7 @@ def invalid_value(leaf: spaces.Leaf, values: Any, name: str) -> str | None:
             f"{scale}, or make the space a float32 Box"
         )
     if (outside := (values < low) | (values > high)).any():
-        return (
-            f"{_first(outside, leaf, values, name)}, outside its space, {_brief(leaf)}. "
-            "Correct the value or the space"
-        )
+        return f"{first_outside(outside, leaf, values, name)}. Correct the value or the space"
     return None
 
 
@@ -44,12 +42,26 @@ def out_of_bounds(leaf: spaces.Leaf, values: Any, name: str) -> str | None:
         return None
     values = np.asarray(values)
     if leaf.low.dtype.kind in "iu" and values.dtype.kind == "f" and (fraction := values % 1 > 0).any():
-        return f"{_first(fraction, leaf, values, name)}, outside its space, {_brief(leaf)}. Make that float32"
-    with np.errstate(over="ignore"):  # in float32, where a value that is at a float64 bound is not past it
-        low, high, rounded = (x.astype(np.float32) for x in (leaf.low, leaf.high, values))
-    if not (outside := (rounded < low) | (rounded > high)).any():
+        return f"{first_outside(fraction, leaf, values, name)}. Make that float32"
+    if not (outside := past_bounds(leaf, values)).any():
         return None
-    return f"{_first(outside, leaf, values, name)}, outside its space, {_brief(leaf)}. Widen the space"
+    return f"{first_outside(outside, leaf, values, name)}. Widen the space"
+
+
+def past_bounds(leaf: spaces.Leaf, values: np.ndarray, rounding: float = ROUNDING) -> np.ndarray:
+    """Returns which values lie further past their bounds than `rounding` explains."""
+    low, high = rounded_bounds(leaf, rounding)
+    return (values < low) | (values > high)
+
+
+def rounded_bounds(leaf: spaces.Leaf, rounding: float = ROUNDING) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a leaf's bounds. Those of floats are wider, by `rounding` times the larger of the two."""
+    low, high = bounds(leaf)
+    if low.dtype.kind != "f":
+        return low, high
+    sizes = np.abs([low, high], dtype=float)
+    margin = rounding * np.where(sizes < spaces.NO_BOUND, sizes, 0).max(0)
+    return low - margin, high + margin
 
 
 def invalid_mask(mask: Any) -> str | None:
@@ -69,6 +81,11 @@ def bounds(leaf: spaces.Leaf) -> tuple[np.ndarray, np.ndarray]:
         return leaf.low, leaf.high
     counts, starts = (x.reshape(leaf.shape or ()) for x in spaces.choices(leaf))
     return starts, starts + counts - 1
+
+
+def first_outside(bad: np.ndarray, leaf: spaces.Leaf, values: np.ndarray, name: str) -> str:
+    """Describes the first bad value as lying outside the leaf, with no way out."""
+    return f"{_first(bad, leaf, values, name)}, outside its space, {_brief(leaf)}"
 
 
 def _first(bad: np.ndarray, leaf: spaces.Leaf, values: np.ndarray, name: str) -> str:

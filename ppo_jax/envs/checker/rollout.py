@@ -16,11 +16,10 @@ from ppo_jax import spaces
 from ppo_jax.envs.base import Env, EnvParams, TimeStep
 from ppo_jax.envs.batch import strip_weak_type
 from ppo_jax.envs.checker.findings import EnvFinding, state_leaves
-from ppo_jax.utils.space_checks import bounds
+from ppo_jax.utils.space_checks import bounds, rounded_bounds
 
 NUM_ENVS = 16
 
-_ROUNDING = 1e-6  # the relative error by which float32 may exceed a bound, as in a unit vector
 _NO_BOUND = 1e30  # envs write the largest float where they mean infinity
 _NAN_ADVICE = "Look for a division by zero, the root or log of a negative number, or physics that blows up."
 
@@ -224,9 +223,7 @@ def _find_bad_values(
 
     for name, leaf in spaces.leaves(env.observation_space, "obs").items():
         value = output.obs[name]
-        low, high = (bound.astype(np.float64) for bound in bounds(leaf))
-        if jnp.issubdtype(value.dtype, jnp.floating):
-            low, high = low - _ROUNDING * np.abs(low), high + _ROUNDING * np.abs(high)
+        low, high = rounded_bounds(leaf)
         with np.errstate(over="ignore"):  # a bound beyond float32 becomes infinite, which is right
             outside = (value < low.astype(np.float32)) | (value > high.astype(np.float32))
         bad_values["outside", name, method] = _first_bad_value(outside & jnp.isfinite(value), value)
