@@ -27,6 +27,7 @@ class Demos(NamedTuple):
     action: Action
     ended: Any
     starts: Any  # int32: the steps at which a sequence may begin
+    terminated: Any = None  # the ends that are not known to be truncations
 
 
 class BCSchedule(NamedTuple):

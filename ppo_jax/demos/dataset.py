@@ -1,22 +1,24 @@
 """Turns the `imitation` settings into the cloning loss and its data, which it checks."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from ppo_jax import spaces
 from ppo_jax.algo.imitation import CloningLoss, Demos
 from ppo_jax.config.schema import Config, ImitationConfig
-from ppo_jax.demos import files
+from ppo_jax.demos import files, godot
 from ppo_jax.errors import UsageError
 from ppo_jax.policy.policy import Policy
 from ppo_jax.utils.console import warn
 from ppo_jax.utils.rows import first_bad_row
-from ppo_jax.utils.space_checks import invalid_mask, invalid_value, out_of_bounds
+from ppo_jax.utils.space_checks import first_outside, invalid_mask, invalid_value, out_of_bounds, past_bounds
 
 _MAX_SEQUENCE_LENGTH = 128
 _MIN_SEQUENCES = 8
+_ACTION_ROUNDING = 1e-3  # of a bound, so that a file may have been saved as float16, or with three decimals
 
 
 def digest(config: Config) -> str | None:
@@ -26,11 +28,20 @@ def digest(config: Config) -> str | None:
     return files.digest(sorted({source for section in sections for source in section.demos}))
 
 
-def load(policy: Policy, settings: ImitationConfig, behavior: str | None) -> tuple[CloningLoss, Demos]:
-    """Reads one behavior's demonstrations. `behavior` is its name for messages, if the env has others."""
+def load(
+    policy: Policy, settings: ImitationConfig, behavior: str | None, time_limit: int | None = None
+) -> tuple[CloningLoss, Demos]:
+    """Reads one behavior's demonstrations.
+
+    Args:
+        behavior: Its name for messages, if the env has others.
+        time_limit: The env's. An episode of that length was truncated, whether or not its file says so.
+    """
     warned: set[str] = set()
     try:
-        arrays = files.concatenate([_read_checked(policy, source, warned) for source in settings.demos])
+        arrays = files.concatenate(
+            [_read_checked(policy, source, settings.clip_actions, warned) for source in settings.demos]
+        )
     except UsageError as error:
         if behavior is None:
             raise
@@ -46,24 +57,30 @@ def load(policy: Policy, settings: ImitationConfig, behavior: str | None) -> tup
         )
     sequences = max(settings.batch_size // length, _MIN_SEQUENCES) if length > 1 else settings.batch_size
     obs, action = {name: arrays[name] for name in policy.actor_inputs}, policy.actions.from_env(arrays)
-    data = Demos(obs, arrays.get("action_mask"), action, arrays["ended"], starts.astype(np.int32))
+    terminated = arrays["ended"] & ~arrays["truncated"]
+    if time_limit:
+        terminated[ends[ends - firsts >= time_limit] - 1] = False
+    mask = arrays.get("action_mask")
+    data = Demos(obs, mask, action, arrays["ended"], starts.astype(np.int32), terminated)
     return CloningLoss(policy, length, sequences, settings.only), data
 
 
-def _read_checked(policy: Policy, source: str, warned: set[str]) -> spaces.Arrays:
+def _read_checked(policy: Policy, source: str, clips_actions: bool, warned: set[str]) -> spaces.Arrays:
     """Returns the arrays of one source in the shapes and dtypes of the policy's spaces.
 
     Args:
-        warned: The leaves that were found past their bounds so far. Each gets one warning, and is added.
+        clips_actions: Whether an action may be past its bounds, to which `from_env` then clips it.
+        warned: The observation's leaves that were found past their bounds. Each gets one warning.
     """
     stored, spec = files.read(source), policy.spec
-    steps, arrays = len(stored["ended"]), {"ended": stored["ended"]}
+    stored.setdefault("truncated", np.zeros_like(stored["ended"]))
+    steps, arrays = len(stored["ended"]), {name: stored.pop(name) for name in ("ended", "truncated")}
+    if godot.FLAT_ACTION in stored:
+        stored |= _by_leaf(stored.pop(godot.FLAT_ACTION), policy.actions.leaves, source)
 
     def shaped(name: str, shape: tuple[int, ...]) -> np.ndarray:
         if name not in stored:
-            present = ", ".join(
-                f"{key} of shape {x.shape[1:]}" for key, x in stored.items() if key != "ended"
-            )
+            present = ", ".join(f"{key} of shape {x.shape[1:]}" for key, x in stored.items())
             raise UsageError(
                 f"The env has {name} of shape {shape}, and {source} has: {present}. Save it as {name}."
             )
@@ -88,12 +105,13 @@ def _read_checked(policy: Policy, source: str, warned: set[str]) -> spaces.Array
         array = shaped(name, leaf.shape or ())
         if message := misfit(functools.partial(invalid_value, leaf, name=name), array):
             raise UsageError(message)
-        if name not in warned and (
+        if name not in observed and not clips_actions:
+            _refuse_past_bounds(leaf, array, name, source)
+        elif name in observed.keys() - warned and (
             message := misfit(functools.partial(out_of_bounds, leaf, name=name), array)
         ):
             warned.add(name)
-            outcome = "used as they are" if name in observed else "clipped"
-            warn(f"{message} Until then such values are {outcome}.")
+            warn(f"{message} Until then such values are used as they are.")
         arrays[name] = array.astype(spaces.dtype_of(leaf))
     if spec.masked:
         branches = policy.actions.branches
@@ -108,3 +126,24 @@ def _read_checked(policy: Policy, source: str, warned: set[str]) -> spaces.Array
                 f"At step {allowed.argmin():,} of {source}, the action is one that its mask forbids."
             )
     return arrays
+
+
+def _refuse_past_bounds(leaf: spaces.Leaf, actions: np.ndarray, name: str, source: str) -> None:
+    if (outside := past_bounds(leaf, actions, _ACTION_ROUNDING)).any():
+        steps = outside.reshape(len(outside), -1).any(1)
+        raise UsageError(
+            f"Step {steps.argmax():,} of {source} has {first_outside(outside, leaf, actions, name)}. That is "
+            f"so in {steps.sum():,} of {len(actions):,} steps. Convert the actions to the env's units, or, "
+            "if the env clipped them to these bounds, set imitation.clip_actions=true."
+        )
+
+
+def _by_leaf(flat: np.ndarray, leaves: Mapping[str, spaces.Leaf], source: str) -> spaces.Arrays:
+    """Cuts actions `[steps, elements]` into the leaves of their space."""
+    sizes = [math.prod(leaf.shape or ()) for leaf in leaves.values()]
+    if flat.shape[1:] != (sum(sizes),):
+        raise UsageError(
+            f"An action has shape {flat.shape[1:]} in {source}, and the env takes {sum(sizes)} numbers, for "
+            f"{', '.join(leaves)}. Have get_action() return those, in that order."
+        )
+    return dict(zip(leaves, np.split(flat, np.cumsum(sizes[:-1], dtype=int), 1), strict=True))

@@ -4,12 +4,13 @@ Demonstrations are named arrays `[steps, ...]`, with the episodes concatenated. 
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from ppo_jax import spaces
+from ppo_jax.demos.godot import read_godot_demos
 from ppo_jax.errors import UsageError
 from ppo_jax.spaces import Arrays
 from ppo_jax.utils import files, imports
@@ -20,29 +21,24 @@ MINARI = "minari:"
 
 _SYNONYMS = {"observations": "obs", "observation": "obs", "actions": "action", "acts": "action"}
 _SYNONYMS |= {"action_masks": "action_mask", "rewards": "reward"}
-_END_FLAGS = (
-    "ended",
-    "done",
-    "dones",
-    "terminated",
-    "truncated",
-    "terminations",
-    "truncations",
-    "terminals",
-    "timeouts",
-)
+_END_FLAGS = ("ended", "done", "dones", "episode_starts")
+_TERMINATION_FLAGS = ("terminated", "terminations", "terminals")
+_TRUNCATION_FLAGS = ("truncated", "truncations", "timeouts")
 
 
 def read(source: str) -> Arrays:
-    """Returns the demonstrations of an `.npz` file, `.demo` files, a Minari directory or `minari:ID`.
+    """Returns the demonstrations of an `.npz`, `.json` or `.demo` file, a folder, or `minari:ID`.
 
-    The result has `ended`, which is true at each episode's last step, and whichever of `obs...`, `action...`,
-    `action_mask` and `reward` the source has.
+    The result has `ended`, which is true at each episode's last step; `truncated`, at those which the source
+    shows to be cut short; and whichever of `obs...`, `action...`, `action_mask` and `reward` the source has.
     """
     path = Path(source).expanduser()
     if demo_files := _demo_files(path):
         return _read_demo_files(demo_files)
-    stored = _read_minari(source, path) if source.startswith(MINARI) or path.is_dir() else _read_npz(path)
+    if source.startswith(MINARI) or path.is_dir():
+        stored = _read_minari(source, path)
+    else:
+        stored = read_godot_demos(path) if path.suffix.lower() == ".json" else _read_npz(path)
     arrays = {}
     for name, array in stored.items():
         root, dot, rest = name.partition(".")
@@ -52,19 +48,38 @@ def read(source: str) -> Arrays:
         raise UsageError(
             f"{source} has no actions. It holds: {', '.join(stored) or 'nothing'}. Save obs and action."
         )
-    ended = np.arange(len(actions[0])) == len(actions[0]) - 1
-    for name in (*_END_FLAGS, "episode_starts"):
-        if (flags := arrays.pop(name, None)) is not None:
-            if flags.size != len(ended):
-                raise UsageError(f"{source} has {len(ended):,} actions, and {name} has shape {flags.shape}.")
-            if (other := ~np.isin(flags, (0, 1))).any():
-                raise UsageError(
-                    f"Step {other.argmax():,} of {source} has {name} = {flags[other].tolist()[0]!r:.60}. "
-                    "Give 1 or True, and 0 or False."
-                )
-            flags = flags.ravel() != 0
-            ended |= np.roll(flags, -1) if name == "episode_starts" else flags
-    return arrays | {"ended": ended}
+    steps = len(actions[0])
+    flags = {
+        name: _checked_flags(arrays.pop(name), name, steps, source)
+        for name in (*_END_FLAGS, *_TERMINATION_FLAGS, *_TRUNCATION_FLAGS)
+        if name in arrays
+    }
+    return arrays | _ends(flags, steps)
+
+
+def _checked_flags(flags: np.ndarray, name: str, steps: int, source: str) -> np.ndarray:
+    if flags.size != steps:
+        raise UsageError(f"{source} has {steps:,} actions, and {name} has shape {flags.shape}.")
+    if (other := ~np.isin(flags, (0, 1))).any():
+        raise UsageError(
+            f"Step {other.argmax():,} of {source} has {name} = {flags[other].tolist()[0]!r:.60}. "
+            "Give 1 or True, and 0 or False."
+        )
+    return flags.ravel() != 0
+
+
+def _ends(flags: Arrays, steps: int) -> Arrays:
+    """Returns `ended` and `truncated`, from whichever flags a source has."""
+
+    def any_of(names: Iterable[str]) -> np.ndarray:
+        return np.any([np.zeros(steps, bool), *(flags[name] for name in names if name in flags)], 0)
+
+    if "episode_starts" in flags:
+        flags = flags | {"episode_starts": np.roll(flags["episode_starts"], -1)}
+    ended = any_of(flags) | (np.arange(steps) == steps - 1)
+    if flags.keys() & _TERMINATION_FLAGS:
+        return {"ended": ended, "truncated": ended & ~any_of(_TERMINATION_FLAGS)}
+    return {"ended": ended, "truncated": any_of(_TRUNCATION_FLAGS) | (ended & ~any_of(flags))}
 
 
 def _demo_files(path: Path) -> list[Path]:
@@ -94,8 +109,8 @@ def _read_npz(path: Path) -> Arrays:
         return read_npz(path, MAX_BYTES, "Keep fewer episodes.")
     except OSError as error:
         raise UsageError(
-            f"{path} cannot be read: {error.strerror}. Give imitation.demos an .npz or .demo file, the "
-            f"directory of a Minari dataset, or {MINARI}ID."
+            f"{path} cannot be read: {error.strerror}. Give imitation.demos an .npz, .demo or .json file, "
+            f"the directory of a Minari dataset, or {MINARI}ID."
         ) from None
 
 
@@ -117,7 +132,8 @@ def _read_minari(source: str, path: Path) -> Arrays:
             arrays = {name: np.asarray(x)[: len(episode)] for name, x in observed.items()}
             arrays |= spaces.flatten(dataset.action_space, episode.actions, "action")
             ended = np.arange(len(episode)) == len(episode) - 1
-            episodes.append(arrays | {"reward": episode.rewards, "ended": ended})
+            flags = {"ended": ended, "terminated": episode.terminations}
+            episodes.append(arrays | flags | {"reward": episode.rewards})
             num_bytes += sum(np.asarray(x).nbytes for x in arrays.values())
             if num_bytes > MAX_BYTES:
                 raise UsageError(f"{source} holds over the limit of 4 GiB. Make a dataset of fewer episodes.")

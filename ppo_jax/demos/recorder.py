@@ -43,6 +43,7 @@ class DemoRecorder:
                 del self._running[slot]
                 episode = {name: np.stack([step[name] for step in steps]) for name in steps[0]}
                 episode["ended"] = np.arange(len(steps)) == len(steps) - 1
+                episode["terminated"] = episode["ended"] & buffers.terminated[slot]
                 bisect.insort(self._episodes, (number, episode), key=lambda x: x[0])
 
     def discard_unfinished(self) -> None:

@@ -70,6 +70,7 @@ def test_cloning_alone_learns_to_remember_from_a_recorded_function(tmp_path, cap
     file, run = tmp_path / "d.npz", tmp_path / "run"
     assert main(["record", "tests/known_envs.py:recaller", "--env", "envs/recall.yaml", f"-o{file}"]) == 0
     assert "100 episodes" in capsys.readouterr().out and np.load(file)["reward"].sum() == 100
+    assert np.load(file)["terminated"].sum() == 100
     words = [
         f"imitation.demos={file}",
         "imitation.only=true",
@@ -111,8 +112,8 @@ def test_minari_datasets_are_read_by_id_and_by_directory(tmp_path, monkeypatch):
             observations=np.arange(n + 1, dtype=np.float32)[:, None],
             actions=np.ones(n, int),
             rewards=[1.0] * n,
-            terminations=[False] * (n - 1) + [True],
-            truncations=[False] * n,
+            terminations=[False] * (n - 1) + [n == 2],
+            truncations=[False] * (n - 1) + [n == 3],
         )
         for n in (2, 3)
     ]
@@ -122,6 +123,7 @@ def test_minari_datasets_are_read_by_id_and_by_directory(tmp_path, monkeypatch):
     for source in ("minari:ours-v0", str(tmp_path / "ours-v0")):
         found = files.read(source)
         assert (found["obs"][:, 0].tolist(), found["ended"].tolist()) == ([0, 1, 0, 1, 2], [0, 1, 0, 0, 1])
+        assert found["truncated"].tolist() == [0, 0, 0, 0, 1]
     with pytest.raises(pj.UsageError, match="minari download absent-v0"):
         files.read("minari:absent-v0")
 
@@ -132,7 +134,7 @@ def test_minari_datasets_are_read_by_id_and_by_directory(tmp_path, monkeypatch):
         files.read("minari:ours-v0")
 
 
-def test_frames_in_0_to_1_are_refused_and_floats_past_their_bounds_warn_once(tmp_path, capsys):
+def test_frames_in_0_to_1_are_refused(tmp_path):
     policy = Policy(
         BehaviorSpec(Box(0, 255, (2,), np.uint8), Box(-1, 1, (1,))), NetworkConfig(hidden=[4]), True
     )
@@ -140,11 +142,45 @@ def test_frames_in_0_to_1_are_refused_and_floats_past_their_bounds_warn_once(tmp
     np.savez(path, obs=frames, action=[[0], [0]])
     with pytest.raises(pj.UsageError, match=r"Step 1 of .* has obs\[1\] = 0.25.*0..255"):
         dataset.load(policy, ImitationConfig(demos=[path]), None)
-    np.savez(path, obs=frames.round(), action=[[0], [1.5]])
+    np.savez(path, obs=frames.round(), action=[[0], [1]])
     _, demos = dataset.load(policy, ImitationConfig(demos=[path, path]), None)
     assert demos.obs["obs"].tolist() == [[0, 255], [1, 0]] * 2
+
+
+def loaded(path, obs, action, time_limit=None, clip_actions=False, **flags):
+    policy = Policy(BehaviorSpec(Box(-1, 1, ()), Box(-np.pi, np.pi, ())), NetworkConfig(), True)
+    np.savez(path / "d.npz", obs=obs, action=action, **flags)
+    settings = ImitationConfig(demos=[str(path / "d.npz")] * 2, clip_actions=clip_actions)
+    return dataset.load(policy, settings, None, time_limit)[1]
+
+
+def test_actions_past_their_bounds_are_refused_unless_they_are_rounded_or_to_be_clipped(tmp_path, capsys):
+    with pytest.raises(pj.UsageError, match=r"Step 1 of .* action = 90, outside .* 2 of 3 steps.*units"):
+        loaded(tmp_path, [0] * 3, [0, 90, -180])
+    for demos in (loaded(tmp_path, [0, 0], [3.142, -3.142]), loaded(tmp_path, [0, 0], [9, -9], None, True)):
+        assert demos.action.continuous.ravel().tolist() == [1, -1] * 2
+    assert not capsys.readouterr().err
+    assert loaded(tmp_path, [1.5], [0]).obs["obs"].tolist() == [1.5] * 2
     (warning,) = capsys.readouterr().err.splitlines()
-    assert "action[0] = 1.5" in warning and "clipped" in warning
+    assert "obs = 1.5" in warning
+
+
+@pytest.mark.parametrize(
+    ("flags", "terminated"),
+    [
+        ({}, [0, 0, 0, 0, 0]),
+        ({"ended": [0, 1, 0, 0, 1]}, [0, 1, 0, 0, 1]),
+        ({"ended": [0, 1, 0, 0, 1], "time_limit": 3}, [0, 1, 0, 0, 0]),
+        ({"dones": [0, 1, 0, 0, 0]}, [0, 1, 0, 0, 0]),
+        ({"episode_starts": [1, 0, 1, 0, 0]}, [0, 1, 0, 0, 1]),
+        ({"dones": [0, 1, 0, 0, 1], "timeouts": [0, 1, 0, 0, 0]}, [0, 0, 0, 0, 1]),
+        ({"ended": [0, 1, 0, 0, 1], "terminated": [0, 1, 0, 0, 0]}, [0, 1, 0, 0, 0]),
+    ],
+)
+def test_an_end_is_a_termination_unless_the_file_or_the_time_limit_says_otherwise(
+    tmp_path, flags, terminated
+):
+    assert loaded(tmp_path, [0] * 5, [0] * 5, **flags).terminated.tolist() == terminated * 2
 
 
 @pytest.mark.parametrize(

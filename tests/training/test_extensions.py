@@ -54,6 +54,17 @@ def test_muon_evens_out_a_hidden_matrix_and_leaves_the_heads_to_adam():
     assert_allclose(update["actor_head"]["kernel"], -np.eye(4), atol=1e-4)
 
 
+def test_multisteps_accumulates_the_gradient():
+    def accumulate(learning_rate):
+        return optax.MultiSteps(optax.sgd(learning_rate), 2)
+
+    for given in (accumulate, accumulate(1.0)):
+        optimizer = arguments(optimizer=given)["optimizer"]
+        step = jax.jit(optimizer.update)
+        first, state = step(jnp.float32(1), optimizer.init(jnp.float32(0)))
+        assert (first, step(jnp.float32(3), state)[0]) == (0, -2)
+
+
 def test_only_a_function_of_the_learning_rate_takes_the_trainers(capsys):
     assert arguments() == {} and not arguments(optimizer="optax:lion")["has_own_rate"]
     assert arguments(optimizer=optax.sgd(0.1))["has_own_rate"] and capsys.readouterr().err == ""
@@ -143,6 +154,7 @@ def test_the_manuals_script_trains_with_each_of_its_parts(tmp_path, monkeypatch)
     assert [row["learning_rate"] for row in rows] == pytest.approx(expected, rel=1e-4)
     assert rows[-1]["smoothness_loss"] > 0 > rows[-1]["effort_reward"] and rows[-1]["smoothness_coef"] == 0.5
     assert rows[-1]["surprise_loss"] < rows[0]["surprise_loss"] and result.model.exists()
+    assert "effort_loss" not in rows[-1]
 
 
 def test_a_run_with_every_option_is_killed_and_resumes_exactly(tmp_path):

@@ -21,8 +21,9 @@ class Gail(RewardSignal):
 
     settings: GailConfig
 
-    def __init__(self, settings: GailConfig, inputs: SignalInputs) -> None:
+    def __init__(self, settings: GailConfig, inputs: SignalInputs, has_baseline: bool) -> None:
         super().__init__("gail", settings)
+        self.has_baseline = has_baseline
         self._inputs, self._network = inputs, Network(settings.hidden, 1, inputs.cnn)
 
     def init(self, key: jax.Array, moments: ObsMoments, example: Transitions) -> Any:

@@ -10,6 +10,7 @@ import optax
 from ppo_jax.algo.hooks import IterationHook
 from ppo_jax.algo.hyperparams import TracedInputs
 from ppo_jax.algo.minibatches import as_rows
+from ppo_jax.algo.rewards import baseline
 from ppo_jax.algo.rewards.signal import ObsMoments, RewardSignal, SignalInputs, Transitions
 from ppo_jax.algo.state import AgentState, TrainState, stream_key
 from ppo_jax.algo.trajectory import Rollout, Trajectory, where_rows
@@ -35,6 +36,7 @@ class MixerState(NamedTuple):
     signals: dict[str, SignalState]
     obs_moments: ObsMoments
     discounted_return: jax.Array  # [agents], of the mixed reward, for its normalizer
+    recent: baseline.RecentEpisodes | None  # if a signal has a baseline
 
 
 class RewardMixer(IterationHook):
@@ -54,7 +56,12 @@ class RewardMixer(IterationHook):
         prefix: str = "",
     ) -> None:
         self.name = f"rewards_{behavior}"
-        self.metric_names = tuple(f"{prefix}{x.name}_{stat}" for x in signals for stat in ("reward", "loss"))
+        self._logged = {  # by key in the logs, a signal and a place in its `stats`
+            f"{prefix}{signal.name}_{stat}": (signal.name, index)
+            for signal in signals
+            for index, stat in enumerate(("reward", "loss") if signal.learns else ("reward",))
+        }
+        self.metric_names = tuple(self._logged)
         self._behavior, self._policy, self._inputs = behavior, policy, SignalInputs(policy)
         self._signals, self._env_strength, self._collectives = signals, env_strength, collectives
 
@@ -65,7 +72,9 @@ class RewardMixer(IterationHook):
             params = signal.init(stream_key(state, f"{self.name} {signal.name} init"), moments, example)
             opt_state = None if params is None else optax.adam(signal.settings.learning_rate).init(params)
             signals[signal.name] = SignalState(params, opt_state, normalizer.empty_moments(()), jnp.zeros(2))
-        return MixerState(signals, moments, jnp.zeros(len(agents.memory)))
+        has_baseline = any(signal.has_baseline for signal in self._signals)
+        recent = baseline.first_episodes(len(agents.memory)) if has_baseline else None
+        return MixerState(signals, moments, jnp.zeros(len(agents.memory)), recent)
 
     def example(self, obs: Mapping[str, jax.Array]) -> Transitions:
         """Returns transitions that have these observations, and zeros for all else."""
@@ -74,7 +83,7 @@ class RewardMixer(IterationHook):
         return Transitions(dict(obs), action, dict(obs), jnp.zeros(rows), *jnp.zeros((2, rows), bool))
 
     def env_axes(self) -> Any:
-        return MixerState(signals=REPLICATED, obs_moments=REPLICATED, discounted_return=FIRST_AXIS)
+        return MixerState(REPLICATED, REPLICATED, discounted_return=FIRST_AXIS, recent=REPLICATED)
 
     def shape_rewards(
         self, hook_state: MixerState, state: TrainState, rollouts: dict[str, Rollout], traced: TracedInputs
@@ -86,18 +95,21 @@ class RewardMixer(IterationHook):
         active = jnp.ones_like(trajectory.ended) if active is None else active
         rows = jax.tree.map(as_rows, steps)
         moments = self._inputs.update_moments(hook_state.obs_moments, rows.obs, active.ravel(), collectives)
+        recent = hook_state.recent and baseline.add_rollout(hook_state.recent, rollout, active, collectives)
+        gamma = traced.behaviors[self._behavior].hyperparams.gamma
 
         total, signals = self._env_strength * trajectory.reward, {}
         for signal in self._signals:
             old, counted = hook_state.signals[signal.name], active & ~(trajectory.ended & signal.is_bonus)
             reward, mean, bonus_moments = self._pay(signal, old, moments, steps, counted)
+            data: Any = traced.aux_data.get(self._behavior, {}).get(signal.name)
+            if recent and signal.has_baseline:
+                highest, ends = collectives.pmax(reward.max()), data.terminated.mean()
+                reward -= counted * baseline.baseline(mean, highest, recent, ends, self._env_strength, gamma)
             total += signal.settings.strength * reward
             key = stream_key(state, f"{self.name} {signal.name}")
-            data = traced.aux_data.get(self._behavior, {}).get(signal.name)
             params, opt_state, loss = self._train(signal, old, moments, rows, counted.ravel(), data, key)
             signals[signal.name] = SignalState(params, opt_state, bonus_moments, jnp.stack([mean, loss]))
-
-        gamma = traced.behaviors[self._behavior].hyperparams.gamma
 
         def discount(so_far: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             so_far = gamma * so_far + step[0]
@@ -105,13 +117,12 @@ class RewardMixer(IterationHook):
 
         discounted, returns = jax.lax.scan(discount, hook_state.discounted_return, (total, trajectory.ended))
         shaped = rollout._replace(trajectory=trajectory._replace(reward=total), running_returns=returns)
-        return MixerState(signals, moments, discounted), rollouts | {self._behavior: shaped}
+        return MixerState(signals, moments, discounted, recent), rollouts | {self._behavior: shaped}
 
     def end_iteration(
         self, hook_state: MixerState, state: TrainState, rollouts: Mapping[str, Rollout], traced: TracedInputs
     ) -> tuple[MixerState, dict[str, jax.Array]]:
-        stats = [stat for signal in self._signals for stat in hook_state.signals[signal.name].stats]
-        return hook_state, dict(zip(self.metric_names, stats, strict=True))
+        return hook_state, {key: hook_state.signals[name].stats[i] for key, (name, i) in self._logged.items()}
 
     def _pay(
         self,

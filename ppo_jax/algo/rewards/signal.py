@@ -41,11 +41,16 @@ class RewardSignal(abc.ABC):
     """Computes a reward from transitions, with parameters that it may learn from them.
 
     Attributes:
+        learns: Whether it has parameters, and so a loss.
         is_bonus: Whether it is an exploration bonus. That is standardized, so that it gives no reason to
             prolong an episode, and is 0 at an episode's last step.
+        has_baseline: Whether its reward is positive, and is paid less `baseline.baseline`. Its data are then
+            `Demos`.
     """
 
+    learns = True
     is_bonus = False
+    has_baseline = False
 
     def __init__(self, name: str, settings: SignalConfig) -> None:
         self.name, self.settings = name, settings

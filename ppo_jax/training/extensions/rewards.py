@@ -27,19 +27,19 @@ class CustomSignal(RewardSignal):
         super().__init__(name, settings)
         self._policy, self._setting = policy, f"rewards.{name}"
         self._code = user_code.load(settings.source, self._setting, settings.model_extra or {})
-        self._learns = hasattr(self._code, "reward")
-        if self._learns and not (hasattr(self._code, "init") and hasattr(self._code, "loss")):
+        self.learns = hasattr(self._code, "reward")
+        if self.learns and not (hasattr(self._code, "init") and hasattr(self._code, "loss")):
             raise UsageError(
                 f"{self._setting} needs init(key, batch), reward(params, batch) and loss(params, batch). A "
                 "reward that learns nothing is a function of the batch."
             )
 
     def init(self, key: jax.Array, moments: ObsMoments, example: Transitions) -> Any:
-        return self._code.init(key, self._nested(example)) if self._learns else None
+        return self._code.init(key, self._nested(example)) if self.learns else None
 
     def reward(self, params: Any, moments: ObsMoments, batch: Transitions) -> jax.Array:
         nested = self._nested(batch)
-        reward = self._code.reward(params, nested) if self._learns else self._code(nested)
+        reward = self._code.reward(params, nested) if self.learns else self._code(nested)
         hint = f"Return one number for each of the batch's {len(batch.reward)} rows."
         return user_code.check_shape(reward, batch.reward.shape, self._setting, hint)
 
@@ -70,9 +70,17 @@ class CustomSignal(RewardSignal):
 
 
 def reward_mixer(
-    config: Config, behavior: str, policies: Mapping[str, Policy], collectives: Collectives
+    config: Config,
+    behavior: str,
+    policies: Mapping[str, Policy],
+    collectives: Collectives,
+    time_limit: int | None = None,
 ) -> tuple[RewardMixer | None, dict[str, Any]]:
-    """Returns a behavior's mixer, or None if the env's reward is all, and the signals' data."""
+    """Returns a behavior's mixer, or None if the env's reward is all, and the signals' data.
+
+    Args:
+        time_limit: The env's, which tells GAIL which of its demonstrations were truncated.
+    """
     entries: dict[str, Any] = {
         name: entry
         for name, entry in sorted(config.rewards.items())
@@ -94,10 +102,10 @@ def reward_mixer(
         elif name == "rnd":
             signals.append(Rnd(BuiltInSignalConfig(**entry), inputs))
         elif name == "gail":
-            signals.append(Gail(GailConfig(**entry), inputs))
-            _, data[name] = dataset.load(
-                policy, ImitationConfig(demos=entry["demos"]), behavior if several else None
-            )
+            imitation = config.imitation_for(behavior)
+            signals.append(Gail(GailConfig(**entry), inputs, imitation.gail_baseline))
+            demos = ImitationConfig(demos=entry["demos"], clip_actions=imitation.clip_actions)
+            _, data[name] = dataset.load(policy, demos, behavior if several else None, time_limit)
         else:
             signals.append(CustomSignal(name, CustomSignalConfig(**entry), policy))
     mixer = RewardMixer(behavior, policy, signals, env_strength, collectives, f"{behavior}/" * several)
