@@ -1,5 +1,6 @@
 """A behavior's policy: the one inference path for training, evaluation and export."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from ppo_jax.policy.frame_stack import FrameStack
 from ppo_jax.policy.networks import ActorCritic, Outputs
 from ppo_jax.policy.normalizer import Moments
 from ppo_jax.policy.preprocessing import Features, Featurizer
+from ppo_jax.policy.symmetry import Symmetry
 from ppo_jax.policy.user_network import UserNetwork
 
 Params = dict[str, Any]
@@ -112,6 +114,18 @@ class Policy:
         if self.stack is None:
             return self.featurize(moments, obs)
         return self.stack.features(moments, obs, self.stack.frames(obs, memory))
+
+    def keep_symmetry(self, moments: Mapping[str, Moments]) -> dict[str, Moments]:
+        """Returns the moments, pooled over the elements that a user's encoder or module treats alike."""
+        has_user_code = self.config.encoder or self.config.module
+        return self._symmetry.pool(moments) if has_user_code and self.config.keep_symmetry else dict(moments)
+
+    @functools.cached_property
+    def _symmetry(self) -> Symmetry:
+        # With no layers above an encoder, the heads show its output however large that is.
+        bare = {"hidden": [], "critic_hidden": None, "memory": None} if self.config.encoder else {}
+        config = self.config.model_copy(update=bare)
+        return Symmetry(Policy(self.spec, config, self.featurize.normalize, frame_stack=self.frame_stack))
 
     def next_memory(self, obs: Mapping[str, jax.Array], memory: jax.Array, recurrent: jax.Array) -> jax.Array:
         """Returns the memory after a step, from that before it and the networks' `Outputs.memory`."""
