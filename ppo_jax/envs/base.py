@@ -87,6 +87,10 @@ class Env(abc.ABC):
         """Returns a uint8 `[height, width, 3]` picture of a state. It runs on the host, on numpy arrays."""
         return None
 
+    def _carry_over(self, last_state: Any, state: Any) -> Any:
+        """Returns the state that training starts an episode in, given `reset`'s and the last episode's."""
+        return state
+
 
 @dataclasses.dataclass(frozen=True)
 class Behavior:

@@ -12,6 +12,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from gymnax.environments import spaces as gymnax_spaces
 
+from ppo_jax.envs import action_names
 from ppo_jax.envs.base import Env, EnvParams, TimeStep
 from ppo_jax.envs.suites import check_kwargs, constructor_arguments
 from ppo_jax.errors import UsageError
@@ -44,6 +45,7 @@ class GymnaxEnv(Env):
             raise
         self.observation_space = _to_gymnasium_space(self._env.observation_space(self._defaults))
         self.action_space = _to_gymnasium_space(self._env.action_space(self._defaults))
+        self.action_names = action_names.of_task(task, self.action_space)
         self.max_episode_steps = int(getattr(self._defaults, _TIME_LIMIT_FIELD))
         self.default_params = _traced_fields(self._defaults)
         self.dt = float(self.default_params.get("dt", self.default_params.get("tau", 0))) or None

@@ -28,6 +28,9 @@ _PPO_SETTINGS = (
 )
 _PRIVILEGED = "privileged_state"  # the key of what only the simulator knows, in every task that has such
 _MODEL_FIELDS = "randomized_model"  # a key of the state's `info`
+# The keys of `info` in which a task keeps its curriculum from one episode to the next: that of
+# PandaRobotiqPushCube, and the one that Playground offers to any task.
+_KEPT = {"curriculum_id", "AutoResetWrapper_preserve_info"}
 
 
 def tasks() -> list[str]:
@@ -82,6 +85,11 @@ class PlaygroundEnv(PhysicsEnv):
         self._is_randomized = randomizer is not None
         if isinstance(self.observation_space, Dict) and _PRIVILEGED in self.observation_space.spaces:
             self._critic_only = (_PRIVILEGED,)
+
+    def _carry_over(self, last_state: Any, state: Any) -> Any:
+        return state.replace(
+            info=state.info | {key: last_state.info[key] for key in _KEPT & state.info.keys()}
+        )
 
     def render(self, state: Any, params: EnvParams) -> np.ndarray:
         return self._render_pose(

@@ -120,3 +120,7 @@ def test_minatar_takes_kwargs_and_draws_its_grid(gymnax, monkeypatch):
 def test_bad_settings_are_named(gymnax, task, kwargs, words):
     with pytest.raises(UsageError, match=words):
         make(task, **kwargs)
+
+
+def test_a_classic_task_names_its_actions(gymnax):
+    assert make("CartPole-v1").action_names == ("left", "right")
