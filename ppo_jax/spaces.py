@@ -125,7 +125,7 @@ def choices(leaf: Discrete | MultiDiscrete | MultiBinary) -> tuple[np.ndarray, n
 def branches(action_space: Space) -> tuple[int, ...]:
     """Returns the number of choices in each discrete branch. An action mask concatenates the branches."""
     discrete = [leaf for leaf in leaves(action_space, "action").values() if not isinstance(leaf, Box)]
-    return tuple(int(count) for leaf in discrete for count in choices(leaf)[0])
+    return tuple(count for leaf in discrete for count in choices(leaf)[0].tolist())
 
 
 def choice_ranges(space: Space) -> list[tuple[int, int]]:

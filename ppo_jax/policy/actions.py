@@ -15,6 +15,8 @@ from ppo_jax import spaces
 from ppo_jax.errors import UsageError
 from ppo_jax.policy.distributions import Action
 
+MAX_OUTPUTS = 2**20  # of the actor; each has a column of weights, and its own noise at every step
+
 _MAX_SQUASHED = 0.99  # tanh never reaches a bound, so `from_env` takes an action there to be this far out
 
 
@@ -24,6 +26,18 @@ def _round_down(bounds: ArrayLike) -> np.ndarray:
     with np.errstate(over="ignore"):
         nearest = exact.astype(np.float32)
     return np.where(nearest > exact, np.nextafter(nearest, np.float32(-np.inf)), nearest)
+
+
+def _check_size(leaves: Mapping[str, spaces.Leaf]) -> None:
+    size = sum(
+        math.prod(leaf.shape) if isinstance(leaf, Box) else int(spaces.choices(leaf)[0].sum())
+        for leaf in leaves.values()
+    )
+    if size > MAX_OUTPUTS:
+        raise UsageError(
+            f"The action space has {size:,} choices and numbers, and the limit is {MAX_OUTPUTS:,}. Split a "
+            "large choice into the smaller ones of a MultiDiscrete, or use a smaller space."
+        )
 
 
 class ActionLayout:
@@ -45,13 +59,14 @@ class ActionLayout:
     def __init__(self, space: Space, squash: bool = False) -> None:
         self._squash = squash
         self.leaves = spaces.leaves(space, "action")
+        _check_size(self.leaves)
         boxes = {name: leaf for name, leaf in self.leaves.items() if isinstance(leaf, Box)}
         for name, box in boxes.items():
             if not np.issubdtype(box.dtype, np.floating):
                 raise UsageError(f"{name} is a Box of {box.dtype}. For whole numbers, use MultiDiscrete.")
         self.branches = spaces.branches(space)
-        self._low = -_round_down([-x for box in boxes.values() for x in box.low.flat])
-        self._high = _round_down([x for box in boxes.values() for x in box.high.flat])
+        self._low = -_round_down(-np.concatenate([[], *(box.low.ravel() for box in boxes.values())]))
+        self._high = _round_down(np.concatenate([[], *(box.high.ravel() for box in boxes.values())]))
         self.size = len(self._low)
         if not self.head_size:
             raise UsageError("The action space is empty. For an env with nothing to choose, use Discrete(1).")

@@ -86,7 +86,8 @@ def encode(
                 assert actor_memory is not None
                 return jax.lax.stop_gradient(actor_memory)
 
-    return jnp.concatenate([part(stage) for stage in inputs], 1).astype(jnp.float32)
+    parts = [part(stage) for stage in inputs] or [jnp.zeros((features.vector.shape[0], 0))]
+    return jnp.concatenate(parts, 1).astype(jnp.float32)
 
 
 def user_encoder_input(features: Features) -> Any:

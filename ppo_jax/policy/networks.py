@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from ppo_jax.policy import lookup
 from ppo_jax.policy.encoders import RELU_INIT, MakeEncoder, encode
 from ppo_jax.policy.preprocessing import Features
 from ppo_jax.policy.recurrent import Memory, remember, state_size
@@ -40,9 +41,16 @@ class DenseLayers(nn.Module):
 
     @nn.compact
     def __call__(self, features: Features, actor_memory: jax.Array | None) -> jax.Array:
-        x = encode(features, self.body.inputs, self.dtype, self.encoder, actor_memory)
+        inputs = self.body.inputs
+        looked_up = lookup.wide_inputs(inputs) if self.body.hidden else []
+        x = encode(
+            features, [s for s in inputs if s not in looked_up], self.dtype, self.encoder, actor_memory
+        )
         for i, width in enumerate(self.body.hidden):
-            x = nn.Dense(width, dtype=self.dtype, kernel_init=RELU_INIT, name=f"dense_{i}")(x)
+            if looked_up and not i:
+                x = lookup.LookupDense(width, inputs, self.dtype, name="dense_0")(x, features)
+            else:
+                x = nn.Dense(width, dtype=self.dtype, kernel_init=RELU_INIT, name=f"dense_{i}")(x)
             if self.stages.layer_norm:
                 x = nn.LayerNorm(dtype=self.dtype, use_fast_variance=False, name=f"norm_{i}")(x)
             x = ACTIVATIONS[self.stages.activation](x)

@@ -58,12 +58,14 @@ class Columns(NamedTuple):
         """The inputs that they give a dense layer."""
         return self.size * (self.choices or 1)
 
+    def values(self, features: Features) -> jax.Array:
+        """Returns them as they are stored, `[..., size]`."""
+        x = features.vector if self.leaf == VECTOR else features.separate[self.leaf]
+        return x[..., self.first : self.first + self.size] if self.size < x.shape[-1] else x
+
     def read(self, features: Features) -> jax.Array:
         """Returns them as `[..., width]`, with each choice one-hot."""
-        x = features.vector if self.leaf == VECTOR else features.separate[self.leaf]
-        if self.size < x.shape[-1]:
-            x = x[..., self.first : self.first + self.size]
-        return _one_hot(x, self.choices) if self.choices else x
+        return _one_hot(self.values(features), self.choices) if self.choices else self.values(features)
 
 
 def read_columns(features: Features, columns: Iterable[Columns]) -> jax.Array:
@@ -160,15 +162,15 @@ def _one_hot(x: jax.Array, choices: int) -> jax.Array:
 
 def _runs(name: str, leaves: Iterable[spaces.Leaf]) -> list[Columns]:
     """Returns the columns of leaves that lie side by side, in as few runs as possible."""
-    choices = list[int]()
+    pieces = list[tuple[int, int]]()  # the choices of some columns, and how many those are
     for leaf in leaves:
-        if isinstance(leaf, Box | MultiBinary):
-            choices += [0] * math.prod(leaf.shape)
-        else:
-            choices += spaces.choices(leaf)[0].tolist()
+        if not isinstance(leaf, Box | MultiBinary):
+            pieces += [(count, 1) for count in spaces.choices(leaf)[0].tolist()]
+        elif size := math.prod(leaf.shape):
+            pieces.append((0, size))
     runs, first = [], 0
-    for count, run in itertools.groupby(choices):
-        runs.append(Columns(name, first, len(list(run)), count))
+    for count, run in itertools.groupby(pieces, lambda piece: piece[0]):
+        runs.append(Columns(name, first, sum(size for _, size in run), count))
         first += runs[-1].size
     return runs
 

@@ -156,13 +156,17 @@ def _cuda_advice(driver: str, capability: str) -> str:
 
 
 def memory_limit() -> int:
-    """Returns the bytes that the training device can hold."""
+    """Returns the bytes that the training device can hold, beside the program itself."""
     if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
         return int(limit)
-    total = psutil.virtual_memory().total
+    process, total = psutil.Process(), psutil.virtual_memory().total
     with contextlib.suppress(OSError, ValueError):  # a container's own limit; "max" where it has none
-        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_bytes()))
-    return total
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_bytes()))
+    used = process.memory_info()
+    limit = total - used.rss
+    if psutil.LINUX and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:  # `ulimit -v`
+        limit = min(limit, cap - used.vms)
+    return max(limit, 0)
 
 
 def compute_dtype(config: Config) -> Any:
