@@ -123,8 +123,8 @@ class Policy:
     @functools.cached_property
     def _symmetry(self) -> Symmetry:
         # With no layers above an encoder, the heads show its output however large that is.
-        bare = {"hidden": [], "critic_hidden": None, "memory": None} if self.config.encoder else {}
-        config = self.config.model_copy(update=bare)
+        bare = self.config.model_copy(update={"hidden": [], "critic_hidden": None, "memory": None})
+        config = bare if self.config.encoder else self.config
         return Symmetry(Policy(self.spec, config, self.featurize.normalize, frame_stack=self.frame_stack))
 
     def next_memory(self, obs: Mapping[str, jax.Array], memory: jax.Array, recurrent: jax.Array) -> jax.Array:

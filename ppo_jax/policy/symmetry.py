@@ -24,7 +24,7 @@ MAX_STATISTICS = 8192  # of a leaf that is tried, since each takes a forward pas
 
 # Each has the raw value of all elements, their normalized value, the move, and the gain of random weights.
 # A mask may hide all objects in some, and a sum over many may saturate the layers above it in others.
-_TRIALS = np.float32([[1, 1, 2, 1], [0, -1, -2, 1], [1, 0.6, -2, 0.1], [0, -0.4, 3, 0.3]])
+_TRIALS = np.array([[1, 1, 2, 1], [0, -1, -2, 1], [1, 0.6, -2, 0.1], [0, -0.4, 3, 0.3]], np.float32)
 _ROUNDING = 1e-5  # of the outputs' size
 _MIN_EFFECT = 20  # in units of that. An element with less is alike to none.
 

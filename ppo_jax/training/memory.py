@@ -33,7 +33,7 @@ def check_estimate(config: Config, env: EnvInfo, device_count: int) -> None:
         values, observation = _observation_size(featurize, config, bool(network.encoder or network.module))
         outputs = ActionLayout(spec.action_space).head_size
         # The noise is drawn before the rollout is filled. A game's is drawn for each decision.
-        action = (outputs - 1) * (_noise_bytes(config) if env.lockstep else spec.masked)
+        action = (outputs - 1) * (_noise_bytes(config, env) if env.lockstep else spec.masked)
         needed += batch * (max(observation, action) + _STEP_BYTES)
         needed += batch // (ppo.minibatches or 1) * activations
         by_space.append((batch * observation, values, "observation", "values"))
@@ -47,11 +47,12 @@ def check_estimate(config: Config, env: EnvInfo, device_count: int) -> None:
     _check(needed // device_count, "at least ", config, cause)
 
 
-def _noise_bytes(config: Config) -> int:
+def _noise_bytes(config: Config, env: EnvInfo) -> int:
     """Returns what drawing a rollout's noise takes for each number. A CPU also stores the hash's words."""
     if jax.default_backend() != "cpu":
         return 4
-    return 16 if config.kernels == "xla" or config.network.module else 24
+    drawing = 16 if config.kernels == "xla" or config.network.module else 24
+    return drawing if env.traceable else drawing + 4  # and the host's copy
 
 
 def _observation_size(featurize: Featurizer, config: Config, is_one_hot: bool) -> tuple[int, int]:
