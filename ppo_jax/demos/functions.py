@@ -13,7 +13,9 @@ from ppo_jax.errors import UsageError, suggest
 from ppo_jax.inference.actors import ActionFunction, FunctionActor, Players, RandomActor
 from ppo_jax.utils import imports
 from ppo_jax.utils.console import warn
-from ppo_jax.utils.space_checks import invalid_value, out_of_bounds
+from ppo_jax.utils.space_checks import first_outside, invalid_value, out_of_bounds, past_bounds
+
+_MAX_OVERSHOOT = 4  # times a bound. A controller may saturate, but an action further out is in other units.
 
 
 def recorded_behavior(env: EnvInfo, behavior: str | None) -> str:
@@ -59,7 +61,7 @@ def load_function(address: str, action_space: gymnasium.Space) -> ActionFunction
 
 
 def checked_action(space: gymnasium.Space, action: object, origin: str, warned: set[str]) -> object:
-    """Returns a user's action in the space's dtypes. Continuous values are clipped, as a policy's are.
+    """Returns a user's action in the space's dtypes. What overshoots a little is clipped, as a policy's is.
 
     Args:
         origin: Begins a message about the action, as in "expert returned".
@@ -72,6 +74,10 @@ def checked_action(space: gymnasium.Space, action: object, origin: str, warned: 
     leaves = {}
     for name, leaf in spaces.leaves(space, "action").items():
         values = _checked_leaf(leaf, raw_leaves[name], name, origin)
+        if (far := past_bounds(leaf, values, _MAX_OVERSHOOT)).any():
+            raise UsageError(
+                f"{origin} {first_outside(far, leaf, values, name)}. Give it in the env's units, or clip it."
+            )
         if name not in warned and (problem := out_of_bounds(leaf, values, name)):
             warned.add(name)
             warn(f"{origin} {problem}. Until then such values are clipped.")

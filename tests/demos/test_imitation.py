@@ -189,6 +189,7 @@ def test_an_end_is_a_termination_unless_the_file_or_the_time_limit_says_otherwis
         (Dial.action_space, {"knob": 15, "gear": 4}, "action.gear = 4, outside"),
         (Dial.action_space, {"knob": np.inf, "gear": 1}, r"action.knob\[0\] = inf"),
         (Dial.action_space, {"knob": 15}, "which is not in Dict"),
+        (Box(-1, 1, (1,)), 45, r"action\[0\] = 45, outside.*units"),
         (Discrete(2), None, "action = None, which is not a number"),
         (Box(0, 9, (1,), np.int32), 2.5, r"\[2.5\].*whole numbers"),
         (Box(0, 9, (2, 3)), np.ones((3, 2)), r"of shape \(3, 2\). Give \(2, 3\)"),
