@@ -47,6 +47,7 @@ def _find_mistakes(config: "Config", steps: int, is_config_file: bool) -> "list[
     """
     from ppo_jax.envs.checker import EnvCheckError, EnvFinding, check_opened
     from ppo_jax.envs.host.checks import EnvMistake
+    from ppo_jax.envs.identity.examiner import examiner_of
     from ppo_jax.envs.opener import ForTraining, open_env
     from ppo_jax.training import env_advice
     from ppo_jax.training.build import check_training
@@ -55,7 +56,10 @@ def _find_mistakes(config: "Config", steps: int, is_config_file: bool) -> "list[
     purpose, findings, warnings = ForTraining(config), list[EnvFinding](), list[str]()
     in_this_process = config.env.model_copy(update={"workers": 0})
     try:
-        with muted(warnings.append), contextlib.closing(open_env(in_this_process, purpose)) as env:
+        with muted(warnings.append), contextlib.ExitStack() as opened:
+            examiner = examiner_of(purpose.source, config)
+            with examiner.watching_env():
+                env = opened.enter_context(contextlib.closing(open_env(in_this_process, purpose)))
             warnings += env.info.warnings
             findings = check_opened(env, steps, config.seed)
             if not any(finding.severity == "error" for finding in findings):
@@ -65,9 +69,8 @@ def _find_mistakes(config: "Config", steps: int, is_config_file: bool) -> "list[
                     if is_config_file:
                         raise
                     return [*findings, EnvFinding("error", str(error))]
-                warnings += env_advice.warnings(
-                    env.info, config, purpose.source.identity(config, env.info.metadata)
-                )
+                examiner.note_opened(env.info)
+                warnings += env_advice.warnings(env.info, config, examiner.keeps_state)
     except EnvCheckError as error:
         findings = [EnvFinding("error", problem) for problem in error.problems]
     except (EnvMistake, TrainingError) as error:

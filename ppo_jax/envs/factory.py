@@ -1,9 +1,11 @@
 """Builds an env from its constructor and wrappers. Worker processes import it, so it does not import jax."""
 
+import contextlib
+import contextvars
 import copy
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +15,7 @@ from ppo_jax.envs import registered
 from ppo_jax.envs.adapters import atari_wrappers, pettingzoo
 from ppo_jax.envs.adapters.reset_options import ResetOptionsWrapper
 from ppo_jax.envs.host.checks import NEW_INTERFACE
+from ppo_jax.envs.identity import paths
 from ppo_jax.envs.registered import Registered
 from ppo_jax.errors import UsageError
 from ppo_jax.utils import imports
@@ -26,6 +29,8 @@ WHAT_TO_NAME = "Name a subclass of ppo_jax.Env or gymnasium.Env, or a function t
 _ATARI = "gymnasium.wrappers:AtariPreprocessing"
 _STACK = "gymnasium.wrappers:FrameStackObservation"
 _WRAPPER_NAME = r"(.+\.py|\w+(\.\w+)*):\w+(\.\w+)*"
+
+_note_env = contextvars.ContextVar[Callable[[object], None] | None]("note_env", default=None)
 
 
 @dataclass(frozen=True)
@@ -76,10 +81,13 @@ class EnvFactory:
 
     def to_json(self) -> dict[str, Any]:
         """Returns what `from_json` needs in a worker process."""
-        return {name: value for name, value in vars(self).items() if name != "constructor"}
+        fields = {name: value for name, value in vars(self).items() if name != "constructor"}
+        return fields | {"journals": paths.journaled_runs()}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "EnvFactory":
+        data = dict(data)
+        paths.join_journals(data.pop("journals"))
         if (address := data["address"]).startswith(registered.PREFIX):
             return cls(registered.find(address.removeprefix(registered.PREFIX)), **data)
         return cls(imports.resolve(address, "env.id"), **data)
@@ -95,6 +103,9 @@ class EnvFactory:
             getattr(env, "close", lambda: None)()
             raise UsageError(f"{self.label} is a vector env, and this needs a single one.")
         return self.wrap(env)
+
+    def wrapper_addresses(self) -> list[str]:
+        return [_parse_wrapper(entry)[0] for entry in self.wrappers]
 
     def wrapper_names(self) -> list[Any]:
         """Returns `wrappers` without their files' directories, for models that others get."""
@@ -129,6 +140,8 @@ class EnvFactory:
         ):
             kwargs["render_mode"] = render_mode
         env = call_user_code(f"Making {self.label}", constructor, **kwargs)
+        if note := _note_env.get():
+            note(env)
         modes = getattr(env, "metadata", {}).get("render_modes", ()) if _is_host_env(env) else ()
         if render_mode in modes and getattr(env.unwrapped, "render_mode", None) is None:
             env.unwrapped.render_mode = render_mode
@@ -178,6 +191,16 @@ class EnvFactory:
                 f"env.wrappers is for Gymnasium envs, and {label} is a JAX env. {hint} them out."
             )
         return as_single_agent(env)
+
+
+@contextlib.contextmanager
+def noting_envs(note: Callable[[object], None]) -> Iterator[None]:
+    """Calls `note` with whatever a constructor gives in the block."""
+    token = _note_env.set(note)
+    try:
+        yield
+    finally:
+        _note_env.reset(token)
 
 
 def is_vec_env(env: object) -> bool:

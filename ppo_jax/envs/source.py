@@ -4,25 +4,28 @@ import ast
 import contextlib
 import inspect
 import json
+import os
 import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
 
 from ppo_jax.config.schema import Config
-from ppo_jax.envs import registry, suites
+from ppo_jax.envs import registered, registry, suites
 from ppo_jax.envs.base import Env
 from ppo_jax.envs.classic import BUILT_IN
 from ppo_jax.envs.digest import digest_tree
 from ppo_jax.envs.factory import EnvFactory, is_vector_env
-from ppo_jax.envs.identity import Identity, identify
 from ppo_jax.envs.registered import Registered
 from ppo_jax.envs.simulators import Instance
 from ppo_jax.errors import UsageError
-from ppo_jax.utils import devices, imports
+from ppo_jax.utils import imports
+
+if TYPE_CHECKING:
+    from ppo_jax.envs.identity.examiner import Examiner
 
 
 @dataclass(frozen=True)
@@ -33,13 +36,13 @@ class EnvSource:
         python_env: The JAX env or the constructor that was passed, unless an id was.
         settings: The keys of the `env` section that the argument stands for.
         name: The name of an env that has no id, since no other process could import it.
-        identities: What `identity` has found, by the settings that it depends on.
+        examiners: What has been found out about its task, by the settings that this depends on.
     """
 
     python_env: Any = None
     settings: Mapping[str, Any] | None = None
     name: str | None = None
-    identities: dict[tuple[str, str], Identity | None] = field(default_factory=dict, compare=False)
+    examiners: dict[tuple[str, str], "Examiner"] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, env: Any) -> "EnvSource":
@@ -80,47 +83,27 @@ class EnvSource:
         return self.name or (config.env.id and registry.env_name(config.env.id))
 
     def is_stock(self, config: Config) -> bool:
-        """Returns whether the env holds no code of the user's, so that the settings say all about it."""
-        env_id = str(config.env.id)
-        if self.python_env is not None or any(
-            "gymnasium.wrappers" not in str(x) for x in config.env.wrappers
+        """Returns whether the env has no code or file of the user's, so that the settings say it all."""
+        env_id, settings = str(config.env.id), config.env
+        if (
+            self.python_env is not None
+            or any("gymnasium.wrappers" not in str(x) for x in settings.wrappers)
+            or any(isinstance(x, str) and os.path.isfile(x) for x in settings.kwargs.values())
         ):
             return False
-        if env_id in BUILT_IN or env_id.partition(":")[0] in suites.PACKAGES:
+        prefix, _, name = env_id.partition(":")
+        if env_id in BUILT_IN or prefix in (*suites.PACKAGES, "ale-vector", "envpool"):
             return True
         with contextlib.suppress(UsageError):
-            constructor = self.factory(config).constructor
-            entry_point = constructor.spec.entry_point if isinstance(constructor, Registered) else ""
-            return str(entry_point).startswith(("gymnasium.envs.", "ale_py."))
+            found = (
+                registered.find(name) if prefix == "gymnasium-vector" else self.factory(config).constructor
+            )
+            if isinstance(found, Registered) and found.name.rpartition(":")[0] in ("", "ale_py"):
+                return str(found.spec.entry_point).startswith(("gymnasium.envs.", "ale_py."))
         return False
 
-    def can_be_tried(self, config: Config, metadata: Mapping[str, Any]) -> bool:
-        """Returns whether the env has an `identity`, given what a run records of it.
-
-        A stock env needs none. A game, a vector env or an exclusive env is never made only to be looked at.
-        """
-        return not (metadata.get("env_batched") or self.is_stock(config))
-
-    def identity(self, config: Config, metadata: Mapping[str, Any]) -> Identity | None:
-        """Returns what makes the env its task. None unless it `can_be_tried`, and if that fails."""
-        if not self.can_be_tried(config, metadata):
-            return None
-        settings = json.dumps(
-            config.env.model_dump(include={"id", "kwargs", "wrappers", "max_episode_steps"})
-        )
-        for (other_settings, _), identity in self.identities.items():
-            if other_settings == settings and identity and identity["in_jax"]:  # whose params are arguments
-                return identity
-        key = settings, json.dumps(config.env.params)
-        if key not in self.identities:
-            devices.prepare()
-            self.identities[key] = None
-            with contextlib.suppress(Exception):  # opening the env for training says what is wrong with it
-                self.identities[key] = identify(self.factory(config), config.env.timeout_seconds)
-        return self.identities[key]
-
     def code_digest(self, config: Config) -> str | None:
-        """Returns a hash of the user's own code for the env, as far as Python can show its source."""
+        """Returns a hash of the env's own file or functions, which is part of a default directory's name."""
         if self.name is None:
             return config.env.id and code_digest(config.env.id)
         # A notebook keeps the source of functions, but not of classes.

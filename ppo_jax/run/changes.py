@@ -55,7 +55,7 @@ def task_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _comparable(key: str, value: Any) -> Any:
-    """Returns the value to compare. A user's file may move with its project, so only its name counts."""
+    """Returns the value to compare. A user's file may move, and its content is compared elsewhere."""
     if (
         key.endswith(CODE_SETTINGS)
         and not key.startswith(("env.kwargs", "env.params"))
@@ -68,9 +68,21 @@ def _comparable(key: str, value: Any) -> Any:
     if key.endswith(("imitation.demos", "rewards.gail.demos")) and value:
         return [PureWindowsPath(path).name for path in ([value] if isinstance(value, str) else value)]
     if key.endswith(".init_from") and isinstance(value, str):
-        parts = PureWindowsPath(value).parts
-        return parts[-3:] if parts[-2:-1] == ("checkpoints",) else parts[-1:]
+        return checkpoint_name(value)
+    if key == "env.wrappers" and isinstance(value, list):
+        return [
+            {imports.without_directory(name): x for name, x in entry.items()}
+            if isinstance(entry, dict)
+            else imports.without_directory(str(entry))
+            for entry in value
+        ]
     return value
+
+
+def checkpoint_name(place: str | Path) -> tuple[str, ...]:
+    """Returns the end of a path that names a run, or a checkpoint and its run."""
+    parts = PureWindowsPath(place).parts
+    return parts[-3:] if parts[-2:-1] == ("checkpoints",) else parts[-1:]
 
 
 def _without(settings: Mapping[str, Any], keys: Collection[str], prefix: str = "") -> dict[str, Any]:

@@ -12,6 +12,7 @@ import filelock
 
 from ppo_jax.config.load import dump_config
 from ppo_jax.config.schema import Config
+from ppo_jax.envs.identity.paths import journaled_marks
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.run import history, index
 from ppo_jax.run.index import Checkpoint
@@ -69,13 +70,17 @@ class RunDirectory:
                 problem, hint = "holds the runs of a sweep", f"Give one of them, such as {runs_inside[0]}."
             raise UsageError(f"{path} {problem}. {hint}")
         try:
-            return cls(path, RunRecord.read((path / RECORD).read_bytes(), path / RECORD))
+            record = RunRecord.read((path / RECORD).read_bytes(), path / RECORD)
         except OSError as error:
             raise UsageError(f"{path / RECORD} cannot be read: {error.strerror}.") from None
         except Unreadable as error:
             steps = index.step_folders(path / "checkpoints")
             hint = f" Continue in a new directory, with --resume-from {steps[-1]}" if steps else ""
             raise UsageError(f"{error}{hint}") from None
+        if marks := journaled_marks(path):
+            task = record.task.model_copy(update={"written": sorted({*record.task.written, *marks})})
+            record = record.model_copy(update={"task": task})
+        return cls(path, record)
 
     @classmethod
     def write(cls, path: Path, record: RunRecord) -> "RunDirectory":

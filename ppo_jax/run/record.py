@@ -3,7 +3,9 @@
 docs/runs.md explains each key. A release that adds one gives older files their value for it in `upgrade`.
 """
 
+import contextlib
 import hashlib
+import itertools
 import json
 from typing import Any, Literal, Self
 
@@ -11,6 +13,7 @@ import pydantic
 
 from ppo_jax.config.schema import Config, EvalConfig
 from ppo_jax.config.values import merged
+from ppo_jax.envs.identity.task import Task
 from ppo_jax.errors import UsageError
 from ppo_jax.run import changes
 from ppo_jax.run.callbacks import Status
@@ -33,8 +36,6 @@ def upgrade(record: JsonObject) -> JsonObject:
         "demos": None,
         "backends": {} if "+" in kernels else dict.fromkeys(behaviors, kernels),
         "kernel_build": None,
-        "env_identity": None,
-        "encoder_code": None,
         "task_id": "",
     }
     if "run_id" in record:
@@ -49,7 +50,32 @@ def upgrade(record: JsonObject) -> JsonObject:
         record = record | {"settings": merged(as_it_trained, settings)}
         task = [changes.task_settings(record["settings"]), record.get("env_code")]
         added["task_id"] = hashlib.sha256(json.dumps(task, sort_keys=True).encode()).hexdigest()[:12]
-    return added | record
+    if "task" not in record:
+        with contextlib.suppress(AttributeError, LookupError, TypeError):
+            added["task"] = _older_task(record)
+    return added | {key: value for key, value in record.items() if key != "env_identity"}
+
+
+def _older_task(record: JsonObject) -> JsonObject:
+    """Returns what 0.1.0 knew of a task by its content."""
+    encoders = {f"encoder of {name}": x for name, x in (record.get("encoder_code") or {}).items()}
+    digests = {key: x for key, x in {"env": record.get("env_code"), **encoders}.items() if x}
+    if not (identity := record.get("env_identity")):
+        return {"older_digests": digests}
+    versions, rows, program, steps = identity["versions"], identity["steps"], identity["program"], None
+    if rows and record.get("agents") == {"agent": 1}:  # it saw several agents as one
+        # It had 13 rows for each seed, and other seeds than today after an ending.
+        episodes = (rows[first : first + 13] for first in range(0, len(rows), 13))
+        cut = [list(itertools.takewhile(lambda row: not row[1], episode)) for episode in episodes]
+        steps = {"libraries": versions["steps"], "episodes": cut}
+    values = identity["values"]
+    return {
+        "older_digests": digests,
+        "facts": {"the time limit": values["the time limit"]} if steps and "the time limit" in values else {},
+        "can_be_tried": True,
+        "program": program and program | {"traced_by": versions["program"], "exact": None},
+        "steps": steps,
+    }
 
 
 class Unreadable(UsageError):
@@ -111,9 +137,7 @@ class Record(Stored, frozen=True):
     precision: str
     unroll: int
     env: JsonObject  # `env_id` and the env's metadata, which models carry too
-    env_code: str | None
-    env_identity: JsonObject | None
-    encoder_code: dict[str, str | None] | None  # None if it was not recorded
+    task: Task
     demos: str | None
     task_id: str  # replaced when the task changes; a checkpoint's score counts only under its run's
     agents: dict[str, int]

@@ -48,12 +48,23 @@ def run(
 
     with process.loading_libraries():
         from ppo_jax.sweeps.together import train_together
+        from ppo_jax.training import env_changes
         from ppo_jax.training.request import RunRequest
 
-    folder = RunRequest.of(None, base, args.run_dir, args.init_from, None, False).run_dir
+    request = RunRequest.of(None, base, args.run_dir, args.init_from, None, False)
+    folder = request.run_dir
     if args.run_dir is None:
         grid = hashlib.sha256(json.dumps(varied).encode()).hexdigest()[:8]
-        folder = Path(f"{folder}-sweep-{grid}" if varied else f"{folder}-seeds")
+        requests = {
+            name: RunRequest.of(request.env, config, name, args.init_from, None, False)
+            for name, config in configs.items()
+        }
+        folder, note = env_changes.choose(
+            Path(f"{folder}-sweep-{grid}" if varied else f"{folder}-seeds"),
+            lambda path: [(run, path / name) for name, run in requests.items()],
+        )
+        if note:
+            info(note)
     trials.check_folder(folder)
     if mirror := base.checkpoint.mirror:
         configs = {
@@ -62,6 +73,7 @@ def run(
         }
     results = train_together(
         {folder / name: config for name, config in configs.items()},
+        request.env,
         init_from=args.init_from,
         allow_changes=args.allow_changes,
         time_limit=seconds(),

@@ -12,6 +12,8 @@ from ppo_jax.config.schema import Config
 from ppo_jax.config.values import dotted
 from ppo_jax.demos import dataset
 from ppo_jax.envs.host.base import HostEnv
+from ppo_jax.envs.identity import paths
+from ppo_jax.envs.identity.examiner import examiner_of
 from ppo_jax.envs.jax_env import JaxEnv
 from ppo_jax.envs.opener import ForTraining, open_env
 from ppo_jax.envs.source import EnvSource
@@ -24,10 +26,10 @@ from ppo_jax.run.named_arrays import Mismatch
 from ppo_jax.run.record import FORMAT, Record
 from ppo_jax.run.timeline import Timeline
 from ppo_jax.spaces import Arrays
-from ppo_jax.training import env_advice, env_changes, metadata
+from ppo_jax.training import env_advice, metadata
 from ppo_jax.training.build import build_training, make_program, traced_inputs
 from ppo_jax.training.env_settings import resolve_config
-from ppo_jax.training.plan import RunPlan
+from ppo_jax.training.plan import RunPlan, check_opened_task, task_to_store
 from ppo_jax.training.program_key import kept_for
 from ppo_jax.training.programs.base import AllGather, RunStart, TrainingSetup, TrainProgram
 from ppo_jax.training.request import RunRequest
@@ -60,10 +62,16 @@ class Builder:
     def build(self, plan: RunPlan) -> tuple[TrainingSetup, TrainProgram]:
         """Returns a program that is not compiled yet. It is called again after `BehaviorAppeared`."""
         devices.prepare()
+        examiner = examiner_of(self._source, plan.config)
         if not self._env:  # after `BehaviorAppeared` the game runs on
-            self._env = open_run_env(self._source, plan)
+            if not examiner.is_stock:
+                self._opened.enter_context(paths.journaling(plan.run_dir))
+            with examiner.watching_env():
+                self._env = open_run_env(self._source, plan)
             self._opened.callback(self._env.close)
-        setup = build_training(self._env, plan, self._vmapped_runs, self._all_gather)
+        check_opened_task(plan, self._env.info)
+        with examiner.watching_other_code():
+            setup = build_training(self._env, plan, self._vmapped_runs, self._all_gather)
         program = make_program(setup)
         self._opened.callback(program.close)
         return setup, program
@@ -119,9 +127,7 @@ def describe(
         env=infinity_as_text(
             {"env_id": source.label(config), "env_kwargs": config.env.kwargs, **start.env_metadata}
         ),
-        env_code=source.code_digest(config),
-        env_identity=source.identity(config, env.metadata),
-        encoder_code=env_changes.encoder_code(config, env.specs),
+        task=task_to_store(plan, env),
         demos=dataset.digest(config),
         task_id=plan.task_id,
         agents=dict(env.agents),
@@ -133,10 +139,8 @@ def describe(
     warnings = [
         devices.unused_gpu(),
         *(metadata.drift_warnings(before, record) if before else ()),
-        *env_advice.warnings(env, config, record.env_identity),
+        *env_advice.warnings(env, config, examiner_of(source, plan.config).keeps_state),
     ]
-    if not record.env_identity and source.can_be_tried(config, env.metadata):
-        warnings.append("The env failed when it was tried out, so a later change to it may go unnoticed.")
     return record, list(filter(None, warnings)), env_advice.notes(env)
 
 

@@ -6,7 +6,6 @@ from gymnasium.spaces import Box
 
 from ppo_jax import spaces
 from ppo_jax.config.schema import Config
-from ppo_jax.envs.identity import Identity
 from ppo_jax.envs.info import EnvInfo
 from ppo_jax.errors import UsageError
 from ppo_jax.policy.actions import ActionLayout
@@ -24,7 +23,7 @@ def refuse_running_normalizer(env: EnvInfo) -> None:
         )
 
 
-def warnings(env: EnvInfo, config: Config, identity: Identity | None) -> list[str]:
+def warnings(env: EnvInfo, config: Config, keeps_state: bool) -> list[str]:
     """Returns what the user should know of an env that can be trained in."""
     texts = list(env.warnings)
     if env.normalizers:
@@ -33,7 +32,7 @@ def warnings(env: EnvInfo, config: Config, identity: Identity | None) -> list[st
             f"scores and a resumed run depend on what they have seen. Leave such wrappers out: the trainer "
             f"normalizes."
         )
-    elif identity and identity["keeps_state"]:
+    elif keeps_state:
         texts.append(
             "The env or a wrapper keeps state from one episode to the next: reset twice with one seed, it "
             "acts differently. Neither a checkpoint nor the model holds that state, so a resumed run will "

@@ -9,6 +9,9 @@ import jax
 
 from ppo_jax.config.schema import Config
 from ppo_jax.config.values import dotted
+from ppo_jax.envs.identity.examiner import examiner_of
+from ppo_jax.envs.identity.task import Task
+from ppo_jax.envs.info import EnvInfo
 from ppo_jax.errors import UsageError
 from ppo_jax.inference.env_config import without_normalizers
 from ppo_jax.run import changes, checkpoints, directory, recovery
@@ -17,18 +20,9 @@ from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.record import Record, RunRecord
 from ppo_jax.run.timeline import why_finished
-from ppo_jax.training import env_changes
+from ppo_jax.training import env_changes, parents, task_changes
 from ppo_jax.training.request import RunRequest
 from ppo_jax.utils.units import format_count
-
-_TASK_SETTINGS = (
-    "env.id",
-    "env.randomize",
-    "env.kwargs",
-    "env.params",
-    "env.wrappers",
-    "env.max_episode_steps",
-)
 
 
 def _new_task_id() -> str:
@@ -41,23 +35,27 @@ class RunPlan:
 
     Attributes:
         config: The settings to train with, not yet resolved.
+        request: None on a host that only follows another's plan.
         record: The run's run.json so far; None for a new one.
         kept, damaged: The run's intact checkpoints, and by step what is wrong with the others.
         start: The checkpoint to continue from, which is another run's if `kept` is empty.
         init_checkpoint: The checkpoint whose weights a new run starts with.
         changes: The settings that differ from those of `start`.
+        is_same_task: Whether it continues `previous` in a task that has not been seen to differ.
         task_id: The one in which `kept` and `start` have their scores, and new ones are earned.
         notes, warnings: For the user, if the run is not refused.
     """
 
     config: Config
     run_dir: Path = Path()
+    request: RunRequest | None = None
     record: RunRecord | None = None
     kept: list[Checkpoint] = field(default_factory=list)
     damaged: dict[int, str] = field(default_factory=dict)
     start: Checkpoint | None = None
     init_checkpoint: Checkpoint | None = None
     changes: list[Change] = field(default_factory=list)
+    is_same_task: bool = False
     task_id: str = field(default_factory=_new_task_id)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -106,7 +104,7 @@ def make_plan(request: RunRequest) -> RunPlan:
     """Returns the plan for a request, or refuses one that would continue a run with other settings."""
     checkpoints.check_path(request.run_dir)
     config, notes = without_normalizers(request.config)
-    plan = RunPlan(config, request.run_dir, notes=notes)
+    plan = RunPlan(config, request.run_dir, request, notes=notes)
     sources = {"init_from": request.init_from, "resume_from": request.resume_from}
     if directory.is_run(request.run_dir):
         run = RunDirectory.open(request.run_dir)
@@ -114,6 +112,7 @@ def make_plan(request: RunRequest) -> RunPlan:
         plan.kept, plan.damaged = recovery.verify_checkpoints(run)
         if plan.kept:
             plan.start, plan.origin = plan.kept[-1], run.record.origin
+            _refuse_other_parents(request, run.record, request.run_dir)
             _continue(plan, request, run.config(), run.record, request.run_dir)
             return plan
         # Nothing was saved, so any settings will do. Unless they differ, it starts as it did before.
@@ -141,10 +140,53 @@ def make_plan(request: RunRequest) -> RunPlan:
     return plan
 
 
-def check_continues(request: RunRequest, record: Record, where: object) -> None:
+def check_continues(request: RunRequest, record: RunRecord, where: object) -> None:
     """Raises UsageError unless the request may continue the run that has this record."""
     plan = RunPlan(without_normalizers(request.config)[0])
+    _refuse_other_parents(request, record, where)
     _continue(plan, request, record.config(), record, where)
+    is_over = record.status == "finished"
+    if request.default_name and is_over and not env_changes.judge(request, record, is_over).is_certain:
+        raise UsageError(
+            f"Nothing was trained, since {where} {env_changes.UNKNOWN}. To keep that run, add "
+            f"--run-dir {request.run_dir}. For a new run, give another --run-dir."
+        )
+
+
+def check_opened_task(plan: RunPlan, env: EnvInfo) -> None:
+    """Compares the task again, with what only opening its env shows. It may raise `AnotherTask`."""
+    if not (request := plan.request):
+        return
+    examiner_of(request.env, plan.config).note_opened(env)
+    if plan.is_same_task and plan.previous and plan.start:
+        where = plan.run_dir if plan.kept else plan.start.path
+        found = task_changes.find_changes(request.env, plan.config, plan.previous, where, builds=False)
+        if found.changes and (not request.allow_changes or (request.default_name and plan.kept)):
+            raise task_changes.AnotherTask.of(found.changes, where)
+        if found.changes:
+            plan.changes += found.changes
+            plan.notes += [f"Changing {change}" for change in found.changes]
+            _enter_another_task(plan, where)
+
+
+def task_to_store(plan: RunPlan, env: EnvInfo) -> Task:
+    assert plan.request
+    examiner_of(plan.request.env, plan.config).note_opened(env)  # a sweep opens one env for several runs
+    stored = plan.previous.task if plan.previous else Task()
+    if not plan.kept:
+        places = parents.named_by(plan.request) | plan.origin
+        found = {key: parent for key, place in places.items() if (parent := parents.parent_at(place))}
+        stored = stored.model_copy(update={"parents": found})
+    return task_changes.current_task(plan.request.env, plan.config, stored, plan.is_same_task)
+
+
+def _refuse_other_parents(request: RunRequest, record: Record, where: object) -> None:
+    if not request.allow_changes and (others := parents.compare(request, record)[0]):
+        raise UsageError(
+            "\n  ".join([f"This command starts from another checkpoint than {where} did:", *map(str, others)])
+            + "\nPass --allow-changes to go on from that run's own checkpoint, or give another "
+            "--run-dir for a new run."
+        )
 
 
 def _continue(plan: RunPlan, request: RunRequest, stored: Config, record: Record, where: object) -> None:
@@ -168,20 +210,19 @@ def _continue(plan: RunPlan, request: RunRequest, stored: Config, record: Record
         plan.changes.append(Change("env", stored_env, requested_env))
     if not request.allow_changes:
         changes.refuse_changes(plan.changes, where)
-    has_another_task = any(changes.is_part_of_the_task(change.key) for change in plan.changes)
-    if not any(change.key == "env" or change.key.startswith(_TASK_SETTINGS) for change in plan.changes):
-        differences, plan.warnings = env_changes.find_changes(request, plan.config, record, where)
-        if not request.allow_changes:
-            env_changes.refuse_changes(differences, where)
+    plan.is_same_task = not any(changes.is_part_of_the_task(change.key) for change in plan.changes)
+    if plan.is_same_task:
+        differences, plan.warnings, _ = task_changes.find_changes(request.env, plan.config, record, where)
+        if differences and not request.allow_changes:
+            raise task_changes.AnotherTask.of(differences, where)
         plan.changes += differences
-        has_another_task |= bool(differences)
-    plan.warnings += env_changes.other_file_warnings(plan.config, record)
+        plan.is_same_task = not differences
     for change in plan.changes:
         extends = change.key == "total_steps" and change.new > change.old and plan.start
         plan.notes.append(_extension_note(plan, change) if extends else f"Changing {change}")
     if kept := changes.left_out(stored, record.given, request.config):
         plan.notes.append(f"Keeping the run's own {', '.join(kept)}.")
-    if has_another_task:
+    if not plan.is_same_task:
         _enter_another_task(plan, where)
     elif record.was_scored_unfairly and plan.start:
         unscored = plan.start.in_task(_new_task_id())
@@ -191,6 +232,7 @@ def _continue(plan: RunPlan, request: RunRequest, stored: Config, record: Record
 
 def _enter_another_task(plan: RunPlan, where: object) -> None:
     """Raises UsageError if the earlier task's model would be handed over as the result of the new one."""
+    plan.is_same_task = False
     plan.forget_scores("The task has changed")
     if plan.start and (reason := why_finished(plan.config, plan.start)):
         raise UsageError(

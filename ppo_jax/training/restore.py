@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import dataclasses
-import os
 import sys
 import threading
 import time
@@ -17,6 +16,7 @@ from ppo_jax.run.mirror.manifest import Manifest
 from ppo_jax.run.mirror.store import Store
 from ppo_jax.run.mirror.url import place
 from ppo_jax.run.record import RunRecord
+from ppo_jax.training import parents
 from ppo_jax.training.plan import check_continues, make_plan
 from ppo_jax.training.request import RunRequest
 from ppo_jax.utils import files, interrupts
@@ -172,11 +172,7 @@ def _refuse_another_run(
         is_same = local_record.run_id == record.run_id
     else:  # a branch has its parent's settings, and must not be taken for it
         sources = {"init_from": request.init_from, "resume_from": request.resume_from}
-        is_same = all(
-            Path(os.path.abspath(path)).name == Path(record.origin.get(key, "")).name
-            for key, path in sources.items()
-            if path
-        )
+        is_same = all(parents.is_origin(record, key, path) for key, path in sources.items() if path)
     if not is_same:
         raise UsageError(
             f"The mirror {url} holds another run than {request.run_dir}, and was left alone. Give this run a "

@@ -20,6 +20,7 @@ from ppo_jax.training.request import RunRequest
 from ppo_jax.training.run import Run
 from ppo_jax.training.runner import train_runs
 from ppo_jax.training.signals import Signals
+from ppo_jax.training.task_changes import AnotherTask
 from ppo_jax.utils import imports
 
 
@@ -30,11 +31,11 @@ class Trainer:
         env: A `pj.Env`, or an env's id. By default `config.env.id`.
         config: By default, settings that learn.
         run_dir: By default `runs/<name>-<digest of the settings and the env's code>`, with a number
-            added if another env has a run there.
+            added if a run there is of another task, or is finished and may be.
         callbacks: See `pj.Callback`.
         init_from: A run or a checkpoint whose weights and normalizer a new run starts with.
         resume_from: A run or a checkpoint that a new run continues, with its step, optimizer and curve.
-        allow_changes: Continue even if the settings or the env differ from the run's.
+        allow_changes: Continue even if the settings or the task differ from the run's.
         time_limit: Seconds, or text such as "5h50m". `run` stops early enough to return within it.
         stop_at_step: Stop at the end of the iteration that reaches this step.
     """
@@ -64,10 +65,12 @@ class Trainer:
         self._request = RunRequest.of(env, config, run_dir, init_from, resume_from, allow_changes)
         self._callbacks = list(callbacks)
         self._stop = Stop()
+        self._run: Run | None = None
 
     @property
     def run_dir(self) -> Path:
-        return env_changes.locate(self._request).run_dir
+        """Where `run` has last trained, or else where it would."""
+        return self._run.request.run_dir if self._run else env_changes.locate(self._request).run_dir
 
     def run(self) -> Result:
         """Trains until the run is finished or stopped. By then every kept checkpoint has its model.
@@ -78,20 +81,35 @@ class Trainer:
             KeyboardInterrupt: After saving, for Ctrl-C. Other signals raise SystemExit(128 + signal).
         """
         limits, source = self._limits(), self._request.env
-        source.identities.clear()  # the env may have changed since it was last looked at
+        source.examiners.clear()  # the task may have changed since it was last looked at
         try:
             with Signals.stopping([self._stop]) as signals:
-                run = Run(self._request, limits, self._stop, self._callbacks)
                 if not multihost.is_active():
-                    result = _train(run, self._make_builder(source), signals)
+                    result = self._train_alone(limits, signals)
                 elif jax.process_index():
                     result = multihost.Follower(self._stop, signals).follow(source)
                 else:
-                    result = _lead(run, signals)
+                    result = _lead(self._new_run(limits), signals)
         finally:
             self._stop = Stop()
         signals.pass_on()
         return result
+
+    def _new_run(self, limits: Limits) -> Run:
+        self._run = Run(self._request, limits, self._stop, self._callbacks)
+        return self._run
+
+    def _train_alone(self, limits: Limits, signals: Signals) -> Result:
+        """An env that exists only once shows that it is another task only after a directory was chosen."""
+        refused = set()
+        while True:
+            run = self._new_run(limits)
+            try:
+                return _train(run, self._make_builder(self._request.env), signals)
+            except AnotherTask:
+                if run.directory or not self._request.default_name or run.request.run_dir in refused:
+                    raise
+                refused.add(run.request.run_dir)
 
     def stop(self) -> None:
         """Makes `run` save, export and return. Any thread may call it."""

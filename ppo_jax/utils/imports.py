@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from ppo_jax.errors import UsageError, suggest
+from ppo_jax.utils import opened
 
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _OURS = Path(__file__).resolve().parents[1]
@@ -27,6 +28,7 @@ _OBJECT = "python:"
 
 _this_thread = threading.local()
 _objects: dict[str, Any] = {}
+_opened_on_import: dict[str, opened.OpenedFiles] = {}  # by the path or the name of the module
 
 
 class _StopImport(BaseException):
@@ -46,7 +48,7 @@ def resolve(address: str, setting: str, is_candidate: Callable[[Any], bool] = ca
         setting: The setting or argument that holds the address, for error messages.
         is_candidate: Picks the module's members that an error suggests, if the name is not found.
     """
-    if address.startswith(_OBJECT):
+    if is_object(address):
         if address not in _objects:
             raise UsageError(
                 f"{setting} was given as an object in Python ({address}), which this process does not have. "
@@ -89,6 +91,18 @@ def register(name: str, value: Any) -> str:
     return _OBJECT + name
 
 
+def is_object(address: str) -> bool:
+    """Returns whether an address is from `register`."""
+    return address.startswith(_OBJECT)
+
+
+def files_opened_by(address: str) -> opened.OpenedFiles:
+    """Returns the files that were opened as `resolve` imported the module of an address."""
+    place = address.rpartition(":")[0]
+    module = str(Path(place).expanduser().resolve()) if place.endswith(".py") else place
+    return _opened_on_import.get(module, opened.OpenedFiles())
+
+
 def address_of(constructor: Any) -> str | None:
     """Returns the address of a class or a function, or None if another process could not import it."""
     module = sys.modules.get(getattr(constructor, "__module__", ""))
@@ -122,6 +136,12 @@ def is_installed(path: Path) -> bool:
     path = path.resolve()
     in_packages = not _PACKAGE_FOLDERS.isdisjoint(path.parts)
     return in_packages or path.is_relative_to(_OURS) or path.is_relative_to(_STANDARD_LIBRARY)
+
+
+def within_packages(path: Path) -> str | None:
+    """Returns the path of an installed package's file from the folder of packages, or None for another."""
+    folder = next((above for above in path.parents if above.name in _PACKAGE_FOLDERS), None)
+    return path.relative_to(folder).as_posix() if folder else None
 
 
 def culprit(error: BaseException) -> str:
@@ -255,7 +275,8 @@ def _importing(what: str, folders: list[Path]) -> Iterator[None]:
     before = getattr(_this_thread, "importing", False)
     _this_thread.importing = True
     try:
-        yield
+        with opened.watching(_opened_on_import.setdefault(what, opened.OpenedFiles())):
+            yield
     except _StopImport as stop:
         raise UsageError(
             f"Importing {what} starts training at {culprit(stop)}. "

@@ -1,70 +1,132 @@
-"""Compares the identity that a run stored with that of its env today."""
+"""Compares the task that a run has stored with what is found today."""
 
-import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import contextlib
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
 
-from ppo_jax.envs.identity import trace
+from ppo_jax.envs.identity import paths
+from ppo_jax.envs.identity.code import module_digest
+from ppo_jax.envs.identity.task import FirstSteps, Program, Task
 
-Difference = tuple[str, Any, Any]  # what differs, and its old and new value
+Difference = tuple[str, object, object]  # what differs, and its old and new value
+
+
+class Found(NamedTuple):
+    """Today's task.
+
+    Attributes:
+        incidental: Those of its files that another start in the same task may not be seen to open.
+        was_built: Whether the env has been built, so that the files which it reads are listed.
+        is_complete: Whether nothing else can decide what is learned.
+    """
+
+    task: Task
+    incidental: Collection[str]
+    was_built: bool
+    is_complete: bool
 
 
 class Comparison(NamedTuple):
-    """Lists the differences between two envs.
+    """How two tasks differ.
 
     Attributes:
-        changes: Those that make it another task, as far as anything can tell.
-        doubts: Those that may well be harmless.
-        is_complete: Whether the code could be compared. Bytecode differs between versions of Python.
+        doubts: Differences that an upgrade of a library may have caused.
+        is_certain: Whether they are known to be the same, and not merely not known to differ.
+        unread: The stored files that are unchanged, although the env has not read them this time.
     """
 
     changes: list[Difference]
     doubts: list[Difference]
-    is_complete: bool
+    is_certain: bool
+    unread: dict[str, str]
 
 
-def compare(old: Mapping[str, Any], new: Mapping[str, Any]) -> Comparison:
-    def is_comparable(part: str) -> bool:
-        return old["versions"][part] == new["versions"][part]
-
-    values = [
-        (name, value, new["values"][name])
-        for name, value in old["values"].items()
-        if not _agree(value, new["values"].get(name, value))
-    ]
-    incidental = {*old["incidental"], *new["incidental"]}
-    changes = [difference for difference in values if difference[0] not in incidental]
-    doubts = [difference for difference in values if difference[0] in incidental]
-    if is_comparable("python"):
-        changes += [
-            (f"the code of {name}", old["code"].get(name), new["code"].get(name))
-            for name in {**old["code"], **new["code"]}
-            if old["code"].get(name) != new["code"].get(name)
-        ]
-    if old["program"] and new["program"] and is_comparable("program"):
-        return Comparison(_jax_changes(old["program"], new["program"], changes + doubts), [], True)
-    if step := trace.first_difference(old["steps"] or [], new["steps"] or []):
-        (changes if is_comparable("steps") else doubts).append(step)
-    return Comparison(changes, doubts, is_comparable("python"))
+def compare(old: Task, found: Found) -> Comparison:
+    new = found.task
+    changes, unread, all_match = _in_files(old, found)
+    changes += [(name, x, new.facts[name]) for name, x in old.facts.items() if new.facts.get(name, x) != x]
+    doubts: list[Difference] = []
+    if old.program and new.program and old.program.traced_by == new.program.traced_by:
+        changes += _in_programs(old.program, new.program)
+    if old.steps and new.steps:
+        (changes if old.steps.libraries == new.steps.libraries else doubts).extend(
+            in_steps(old.steps, new.steps)
+        )
+    is_certain = (
+        found.is_complete and all_match and not changes and _exactly(old.program) == _exactly(new.program)
+    )
+    return Comparison(changes, doubts, is_certain, unread)
 
 
-def _jax_changes(
-    old: Mapping[str, Any], new: Mapping[str, Any], suspects: list[Difference]
-) -> list[Difference]:
-    """Lets a JAX env's program decide, since it is all of `reset` and `step`. Suspects name a cause."""
-    if old["operations"] != new["operations"]:
-        return suspects or [("what reset and step compute", old["operations"], new["operations"])]
-    for before, after in zip(old["constants"], new["constants"], strict=False):
-        if not _agree(before, after):
-            return suspects or [("an array that reset or step reads", before, after)]
-    outside_the_program = ("the time limit", "the observation space", "the action space", "default_params")
-    return [suspect for suspect in suspects if suspect[0].startswith(outside_the_program)]
+def _in_files(old: Task, found: Found) -> tuple[list[Difference], dict[str, str], bool]:
+    """Returns the changes, the `unread` files, and whether every file has its match. Names may differ."""
+    new, written = found.task.files or {}, set(found.task.written)
+    if old.files is None:
+        return [], {}, not new
+    old_digests, new_digests = set(old.files.values()), set(new.values())
+    own = {name for name in old.files if paths.marks(Path(os.path.abspath(name))) & written}
+    changed: dict[str, str | None] = {}
+    unread: dict[str, str] = {}
+    all_match = True
+    for name, digest in old.files.items():
+        if name in own or (name not in new and digest in new_digests):
+            continue
+        now = new.get(name) or _digest_now(name)
+        if now == digest:
+            unread |= {} if name in new else {name: digest}
+        elif now or (found.was_built and _is_deleted(name)):
+            changed[name] = now
+        else:
+            all_match = False
+    for name, digest in new.items():
+        if name not in old.files and digest not in old_digests:
+            all_match = False
+            if not (name in found.incidental or own):  # an env that makes its cache again reads more for that
+                changed[name] = digest
+    return (
+        [(f"the file {name}", old.files.get(name), now) for name, now in changed.items()],
+        unread,
+        all_match,
+    )
 
 
-def _agree(old: Any, new: Any) -> bool:
-    """Compares two values of a `Definition`. Floats may have been rounded by another machine."""
-    if isinstance(old, list) and isinstance(new, list):
-        return old[0] == new[0] and all(abs(a - b) <= 1e-6 * old[1] for a, b in zip(old, new, strict=True))
-    if isinstance(old, float) and isinstance(new, float):
-        return math.isclose(old, new, rel_tol=1e-6)
-    return old == new
+def _digest_now(name: str) -> str | None:
+    with contextlib.suppress(OSError, ValueError):
+        return module_digest(Path(name)) if os.path.isfile(name) else None
+    return None
+
+
+def _is_deleted(name: str) -> bool:
+    """A file whose whole folder is missing has rather been moved, or is on another machine."""
+    return not (name.startswith("${") or os.path.exists(name)) and Path(name).parent.is_dir()
+
+
+def _exactly(program: Program | None) -> object:
+    return program and (program.traced_by, program.operations, program.exact)
+
+
+def _in_programs(old: Program, new: Program) -> list[Difference]:
+    if old.operations != new.operations:
+        return [("what reset and step compute", old.operations, new.operations)]
+    for before, after in zip(old.constants, new.constants, strict=False):
+        if any(abs(a - b) > 1e-6 * before[1] for a, b in zip(before, after, strict=True)):
+            return [("the size and sums of values that reset or step reads", before, after)]
+    return []
+
+
+def in_steps(old: FirstSteps, new: FirstSteps) -> list[Difference]:
+    """Returns what first differs by more than rounding, if anything does."""
+    for seed, episodes in enumerate(zip(old.episodes, new.episodes, strict=False)):
+        for step, (before, after) in enumerate(zip(*episodes, strict=False)):
+            tolerances = {
+                "the reward": 1e-4 * abs(before[0]) + 1e-6,
+                "the ending (1 terminated, 2 truncated)": 0,
+                "the size of the observation": 1e-3 * before[2] + 1e-6,
+                "a weighted sum of the observation": 1e-3 * before[2] + 1e-6,
+            }
+            for (what, tolerance), a, b in zip(tolerances.items(), before, after, strict=True):
+                if abs(a - b) > tolerance:
+                    return [(f"{what} at step {step} after reset(seed={seed})", a, b)]
+    return []

@@ -1,43 +1,58 @@
 """Records what an env does: a JAX env's traced program, or a host env's first steps."""
 
+import hashlib
 import itertools
 import re
 import time
 from collections.abc import Iterator
 from typing import Any
 
+import gymnasium
 import jax
 import numpy as np
-from gymnasium.spaces import Box
 from jax.extend.core import ClosedJaxpr, Literal
 
 from ppo_jax import spaces
-from ppo_jax.envs.adapters.copies.commands import RESET, STEP, SharedBuffers
-from ppo_jax.envs.adapters.copies.slice import EnvSlice
 from ppo_jax.envs.base import Env, abstract_action
+from ppo_jax.envs.host.base import HostEnv
 from ppo_jax.envs.host.buffers import AgentBuffers
-from ppo_jax.envs.host.guard import Guard
-from ppo_jax.envs.identity.definition import short_hash, summary
+from ppo_jax.envs.identity.task import FirstSteps, Program, Steps, short_hash
 from ppo_jax.envs.params import resolve_params
+from ppo_jax.errors import TrainingError
 
-_EPISODES, _STEPS, _SECONDS = 3, 12, 1.0
+# The release since which our own part of a JAX env's traced program, such as `JointAgentWrapper`, has not
+# changed.
+_TRACED_SINCE = "0.1.0"
+_CALLS_OUT = r"\b(pure_callback|io_callback|ffi_call)\["
+
+_EPISODES, _STEPS, _SECONDS, _SLOTS = 3, 12, 1.0, 8
 _GOLDEN_RATIO = 0.6180339887498949
 
 
-def jax_program(env: Env) -> dict[str, Any]:
-    """Returns a hash of the operations of `reset` and `step`, and a summary of each of their constants."""
-
+def program_of(env: Env) -> Program:
     def reset_and_step(key: jax.Array, action: Any, params: Any) -> Any:
         state, first = env.reset(key, params)
         return first, env.step(key, state, action, params)
 
-    key = jax.eval_shape(jax.random.key, 0)
-    traced = jax.make_jaxpr(reset_and_step)(key, abstract_action(env.action_space), resolve_params(env, {}))
-    numeric = [x for x in _constants(traced) if isinstance(getattr(x, "dtype", None), np.dtype)]
-    return {
-        "operations": short_hash(re.sub(r" at \S+", "", str(traced.jaxpr))),  # without addresses and paths
-        "constants": [summary(np.asarray(x)) for x in numeric if np.ndim(x)],
-    }
+    key, params = jax.eval_shape(jax.random.key, 0), resolve_params(env, {})
+    traced = jax.make_jaxpr(reset_and_step)(key, abstract_action(env.action_space), params)
+    text = re.sub(r" at \S+", "", str(traced.jaxpr))  # without addresses and paths
+    constants = [x for x in _constants(traced) if hasattr(x, "dtype")]
+    is_key = [jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) for x in constants]
+    numbers = [np.asarray(x) for x, skipped in zip(constants, is_key, strict=True) if not skipped]
+    keys = [np.asarray(jax.random.key_data(x)) for x in itertools.compress(constants, is_key)]
+    # Stored runs rely on this order: 0.1.0 has only the first part.
+    arrays = [*(x for x in numbers if x.ndim), *keys, *map(np.asarray, params.values())]
+    arrays.append(np.array([x.astype(float) for x in numbers if not x.ndim]))
+    exact = hashlib.sha256()
+    for array in arrays:
+        exact.update(array.tobytes())
+    return Program(
+        traced_by=f"jax {jax.__version__} on {jax.default_backend()}, ppo_jax {_TRACED_SINCE}",
+        operations=short_hash(text),
+        constants=list(map(_summary, arrays)),
+        exact=None if re.search(_CALLS_OUT, text) else exact.hexdigest()[:16],
+    )
 
 
 def _constants(part: Any) -> Iterator[Any]:
@@ -51,58 +66,63 @@ def _constants(part: Any) -> Iterator[Any]:
         yield from _constants(list(equation.params.values()))
 
 
-def host_steps(envs: EnvSlice, buffers: SharedBuffers, guard: Guard) -> list[list[float]]:
-    """Plays the start of a few seeded episodes in a batch of one env, for about a second at most.
+def _summary(array: np.ndarray) -> list[float]:
+    """Returns an array's size, its total magnitude and a weighted sum, to be compared with a tolerance."""
+    flat = np.clip(np.nan_to_num(array.astype(np.float64).ravel()), -1e30, 1e30)
+    return [flat.size, float(np.abs(flat).sum()), float(flat @ np.cos(np.arange(flat.size)))]
 
-    Returns a row for each step: the reward, how the episode ended, and a summary of the observation. The
-    actions follow a formula, so that no upgrade of a library changes them.
+
+def first_steps(env: HostEnv) -> FirstSteps:
+    """Plays a few steps from each of a few seeds, for about a second at most, and until any failure.
+
+    The actions follow a formula, so that no upgrade of a library changes them.
     """
-    rows, deadline = list[list[float]](), time.monotonic() + _SECONDS
+    episodes: Steps = []
+    deadline = time.monotonic() + _SECONDS
     fractions = (count * _GOLDEN_RATIO % 1 for count in itertools.count(1))
-    for seed, step in itertools.product(range(_EPISODES), range(1 + _STEPS)):
-        if step:
-            _write_action(buffers, fractions)
-        else:
-            buffers.seed[0] = seed
-        buffers.command[0] = STEP if step else RESET
-        guard(envs.run)
-        buffers.check_report()
-        _, *obs = summary(np.concatenate([leaf.ravel() for leaf in buffers.obs.values()]))
-        ending = buffers.terminated[0] + 2 * buffers.truncated[0]
-        rows.append([float(f"{x:.6g}") for x in (buffers.reward[0], ending, *obs)])
-        if time.monotonic() > deadline:
-            break
-    return rows
+    seeds = range(_EPISODES if env.info.seeds_episodes else 1)  # a vector env may be made again for another
+    try:
+        for seed, step in itertools.product(seeds, range(1 + _STEPS)):
+            if step:
+                for buffers in env.buffers.values():
+                    _write_actions(buffers, fractions)
+                env.step()
+            else:
+                env.reset(seed)
+                episodes.append([])
+            episodes[-1].append(_row(list(env.buffers.values())))
+            if time.monotonic() > deadline:
+                break
+    except TrainingError:
+        pass  # training deals with it
+    return FirstSteps(
+        libraries=f"numpy {np.__version__}, gymnasium {gymnasium.__version__}", episodes=episodes
+    )
 
 
-def _write_action(buffers: AgentBuffers, fractions: Iterator[float]) -> None:
+def _row(behaviors: list[AgentBuffers]) -> list[float]:
+    leaves = [leaf[:_SLOTS].ravel() for buffers in behaviors for leaf in buffers.obs.values()]
+    _, *obs = _summary(np.concatenate(leaves))
+    _, _, reward = _summary(np.concatenate([buffers.reward[:_SLOTS] for buffers in behaviors]))
+    ending = sum(int(np.sum(x.terminated[:_SLOTS] + 2 * x.truncated[:_SLOTS])) for x in behaviors)
+    return [float(f"{x:.6g}") for x in (reward, ending, *obs)]
+
+
+def _write_actions(buffers: AgentBuffers, fractions: Iterator[float]) -> None:
+    """Gives each slot the same action, as far as its mask allows."""
     offset = 0
     for name, leaf in buffers.layout.action_leaves.items():
-        action = buffers.actions[name].reshape(-1)
-        if isinstance(leaf, Box):
+        actions = buffers.actions[name].reshape(len(buffers), -1)
+        if isinstance(leaf, gymnasium.spaces.Box):
             low, high = (bound.ravel().astype(float) for bound in (leaf.low, leaf.high))
             centre = np.clip(0, low, high)
             low, high = np.maximum(low, centre - 1), np.minimum(high, centre + 1)
-            action[:] = low + (high - low) * (0.01 + 0.98 * np.fromiter(fractions, float, len(action)))
+            actions[:] = low + (high - low) * (0.01 + 0.98 * np.fromiter(fractions, float, len(low)))
             continue
         for branch, (count, start) in enumerate(zip(*spaces.choices(leaf), strict=True)):
-            mask = np.ones(count) if buffers.mask is None else buffers.mask[0, offset : offset + count]
-            allowed = np.flatnonzero(mask)
-            action[branch] = start + allowed[int(next(fractions) * len(allowed))]
+            mask = np.ones((1, count)) if buffers.mask is None else buffers.mask[:, offset : offset + count]
+            allowed_so_far = np.cumsum(mask, axis=1)
+            actions[:, branch] = start + np.argmax(
+                allowed_so_far > next(fractions) * allowed_so_far[:, -1:], 1
+            )
             offset += count
-
-
-def first_difference(old: list[list[float]], new: list[list[float]]) -> tuple[str, float, float] | None:
-    """Returns what first differs by more than rounding between two `host_steps`, and its two values."""
-    for index, (before, after) in enumerate(zip(old, new, strict=False)):
-        episode, step = divmod(index, 1 + _STEPS)
-        tolerances = {
-            "the reward": 1e-4 * abs(before[0]) + 1e-6,
-            "the ending (1 terminated, 2 truncated)": 0,
-            "the size of the observation": 1e-3 * before[2] + 1e-6,
-            "a weighted sum of the observation": 1e-3 * before[2] + 1e-6,
-        }
-        for (what, tolerance), a, b in zip(tolerances.items(), before, after, strict=True):
-            if abs(a - b) > tolerance:
-                return f"{what} at step {step} after reset(seed={episode})", a, b
-    return None

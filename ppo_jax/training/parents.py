@@ -1,0 +1,63 @@
+"""Knows the checkpoints that a run has started from by their weights, wherever they lie."""
+
+import contextlib
+import hashlib
+from pathlib import Path
+
+from ppo_jax.envs.identity.task import Parent
+from ppo_jax.errors import UsageError
+from ppo_jax.run import changes, checkpoints, directory
+from ppo_jax.run.changes import Change
+from ppo_jax.run.directory import RunDirectory
+from ppo_jax.run.record import Record, RunRecord
+from ppo_jax.training.request import RunRequest
+
+
+def named_by(request: RunRequest) -> dict[str, str]:
+    """Returns the path of each parent, by the argument or setting that gives it."""
+    places = {"init_from": request.init_from, "resume_from": request.resume_from}
+    places |= {f"behaviors.{name}.init_from": x.init_from for name, x in request.config.behaviors.items()}
+    return {key: place for key, place in places.items() if place}
+
+
+def parent_at(place: str) -> Parent | None:
+    """Returns None if there is no checkpoint, as on another machine."""
+    try:
+        checkpoint = directory.find_checkpoint(place)
+        arrays = checkpoints.read(checkpoint)
+    except UsageError:
+        return None
+    weights = hashlib.sha256()
+    for name in sorted(name for name in arrays if ".weights." in name):
+        weights.update(arrays[name].tobytes())
+    alias, name = None, Path(place).name
+    if not name.isdigit():
+        with contextlib.suppress(UsageError):
+            run_id = RunDirectory.open(checkpoint.path.parent.parent).record.run_id
+            alias = f"{run_id}/{'best' if name == 'best' else 'latest'}"
+    return Parent(weights=weights.hexdigest()[:16], alias=alias)
+
+
+def compare(request: RunRequest, record: Record) -> tuple[list[Change], bool]:
+    """Returns the parents that are not a run's own, and whether all still have the same weights."""
+    others, are_unchanged = [], True
+    for key, place in named_by(request).items():
+        if (stored := record.task.parents.get(key)) and (parent := parent_at(place)):
+            are_unchanged &= parent.weights == stored.weights
+            if not _is_same(stored, parent):
+                others.append(Change(f"the weights of {key}={place}", stored.weights, parent.weights))
+    return others, are_unchanged
+
+
+def is_origin(record: RunRecord, key: str, place: str) -> bool:
+    """Returns whether a run has started from `place`. Where no weights can tell, the folders' names do."""
+    if (stored := record.task.parents.get(key)) and (parent := parent_at(place)):
+        return _is_same(stored, parent)
+    return changes.checkpoint_name(Path(place).absolute()) == changes.checkpoint_name(
+        record.origin.get(key, "")
+    )
+
+
+def _is_same(stored: Parent, parent: Parent) -> bool:
+    """A run stays with a parent that has trained on since."""
+    return stored.weights == parent.weights or (bool(stored.alias) and stored.alias == parent.alias)
