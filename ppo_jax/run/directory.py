@@ -19,6 +19,7 @@ from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.record import RunRecord, Unreadable
 from ppo_jax.utils import files
 from ppo_jax.utils.console import warn
+from ppo_jax.utils.foreign_files import refuse_foreign_model
 from ppo_jax.utils.json import read_record
 
 RECORD = "run.json"
@@ -61,6 +62,7 @@ class RunDirectory:
         refuse_url(where)
         path = Path(where).expanduser()
         if not is_run(path):
+            refuse_foreign_model(path, path)
             runs_inside = sorted(run.parent for run in path.glob(f"*/{RECORD}"))
             problem = "is not a run directory" if os.path.exists(path) else "does not exist"
             hint = (

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from ppo_jax.config.schema import Config
 from ppo_jax.config.values import dotted
 from ppo_jax.demos import dataset
 from ppo_jax.envs.host.base import HostEnv
@@ -18,15 +17,13 @@ from ppo_jax.envs.jax_env import JaxEnv
 from ppo_jax.envs.opener import ForTraining, open_env
 from ppo_jax.envs.source import EnvSource
 from ppo_jax.errors import UsageError
-from ppo_jax.export.exporter import OnnxExporter
-from ppo_jax.policy.policy import Weights
-from ppo_jax.run import changes, checkpoints, directory
+from ppo_jax.run import changes, checkpoints
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.named_arrays import Mismatch
 from ppo_jax.run.record import FORMAT, Record
 from ppo_jax.run.timeline import Timeline
-from ppo_jax.spaces import Arrays
-from ppo_jax.training import env_advice, metadata
+from ppo_jax.spaces import Arrays, BehaviorSpec
+from ppo_jax.training import env_advice, metadata, transfer
 from ppo_jax.training.build import build_training, make_program, traced_inputs
 from ppo_jax.training.env_settings import resolve_config
 from ppo_jax.training.plan import RunPlan, check_opened_task, task_to_store
@@ -34,7 +31,6 @@ from ppo_jax.training.program_key import kept_for
 from ppo_jax.training.programs.base import AllGather, RunStart, TrainingSetup, TrainProgram
 from ppo_jax.training.request import RunRequest
 from ppo_jax.utils import devices
-from ppo_jax.utils.console import warn
 from ppo_jax.utils.json import infinity_as_text
 from ppo_jax.version import __version__
 
@@ -98,8 +94,8 @@ def prepare_run(setup: TrainingSetup, program: TrainProgram, plan: RunPlan) -> R
         env_metadata=env.info.metadata,
         seed=np.uint32(config.seed),
         traced=traced_inputs(setup.ppo, env, config, Timeline.of(config, plan.start), setup.traced.aux_data),
-        saved=_saved_state(plan.start, program) if plan.start else None,
-        weights={} if plan.start else _initial_weights(plan.init_checkpoint, config, setup.exporters),
+        saved=_saved_state(plan.start, program, env.info.specs) if plan.start else None,
+        weights={} if plan.start else transfer.initial_weights(plan.init_checkpoint, config, setup.exporters),
     )
 
 
@@ -144,10 +140,11 @@ def describe(
     return record, list(filter(None, warnings)), env_advice.notes(env)
 
 
-def _saved_state(checkpoint: Checkpoint, program: TrainProgram) -> Arrays:
+def _saved_state(checkpoint: Checkpoint, program: TrainProgram, specs: Mapping[str, BehaviorSpec]) -> Arrays:
     saved = checkpoints.read(checkpoint)
     try:
         program.check(saved)
+        transfer.check_same_spaces(checkpoint.specs(), specs)
     except Mismatch as mismatch:
         way_out = "take only the weights into a new run with --init-from"
         if mismatch.in_weights:
@@ -156,35 +153,3 @@ def _saved_state(checkpoint: Checkpoint, program: TrainProgram) -> Arrays:
             f"{checkpoint.path} does not fit: {mismatch}. Undo the change, or {way_out}."
         ) from None
     return saved
-
-
-def _initial_weights(
-    init_checkpoint: Checkpoint | None, config: Config, exporters: Mapping[str, OnnxExporter]
-) -> dict[str, Weights]:
-    """Returns the weights of the behaviors that take them from a checkpoint.
-
-    A behavior's own `init_from` wins over the run's. If that has a single behavior, its name may differ.
-    """
-    weights = {}
-    for name, exporter in exporters.items():
-        init_from = config.behavior(name).init_from
-        if not (source := directory.find_checkpoint(init_from) if init_from else init_checkpoint):
-            continue
-        stored_names = list(source.specs())
-        stored_name = stored_names[0] if init_from and len(stored_names) == 1 else name
-        if stored_name not in stored_names:
-            raise UsageError(f"{source.path} has no behavior {name}. It has: {', '.join(stored_names)}.")
-        try:
-            weights[name] = exporter.weights(checkpoints.read(source), stored_name)
-        except Mismatch as mismatch:
-            raise UsageError(
-                f"{source.path} does not fit: {mismatch}. "
-                "Give the same network and normalizer settings, and an env with the same spaces."
-            ) from None
-        old_activation = source.config().for_behavior(stored_name)[0].activation
-        if old_activation != (activation := config.for_behavior(name)[0].activation):
-            warn(
-                f"{source.path} was trained with {old_activation}, "
-                f"so with {activation} its weights act differently."
-            )
-    return weights

@@ -130,13 +130,15 @@ def make_plan(request: RunRequest) -> RunPlan:
         _continue(plan, request, parent, plan.start.record, plan.start.path)
     elif path := sources["init_from"]:
         plan.init_checkpoint = directory.find_checkpoint(path)
-        network = plan.config.network
-        if (
-            "critic_only" not in network.model_fields_set
-            and not plan.init_checkpoint.config().network.critic_only
-        ):
-            # The env's default would give the actor fewer inputs than the checkpoint has weights for.
-            plan.config = changes.with_settings(plan.config, {"network": {"critic_only": []}})
+        stored, inherited = plan.init_checkpoint.config().network, dict[str, object]()
+        if not stored.critic_only:  # the env's default would give the actor too few inputs for its weights
+            inherited["critic_only"] = []
+        if (stored.encoder or stored.module) and not stored.keep_symmetry:  # pooling would shift its inputs
+            inherited["keep_symmetry"] = False
+        if unset := {
+            key: x for key, x in inherited.items() if key not in plan.config.network.model_fields_set
+        }:
+            plan.config = changes.with_settings(plan.config, {"network": unset})
     return plan
 
 

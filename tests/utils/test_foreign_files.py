@@ -20,7 +20,7 @@ def test_a_foreign_model_is_not_called_damaged(tmp_path, capsys, members, messag
     with zipfile.ZipFile(path := tmp_path / "model.zip", "w") as archive:
         for member in members:
             archive.writestr(member, b"\x80\xff")
-    for read in (pj.load_policy, files.read):
+    for read in (pj.load_policy, pj.load_jax_policy, files.read):
         with pytest.raises(pj.UsageError, match=message):
             read(str(path))
     assert main(["import-config", str(path)]) == 2 and message in capsys.readouterr().err
