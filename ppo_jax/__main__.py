@@ -21,6 +21,7 @@ _COMMANDS = {
     "status": ("status", "show a run's progress and checkpoints"),
     "plot": ("plot", "draw learning curves"),
     "check": ("check", "find the usual mistakes in a custom env"),
+    "replay": ("replay", "bring a run's fault of the env about again"),
     "bench": ("bench", "find the best number of envs for a config"),
     "import-config": ("import_config", "convert an RL Zoo PPO entry to a config"),
 }

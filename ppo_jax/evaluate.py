@@ -41,6 +41,8 @@ def _as_text(report: dict[str, Any]) -> str:
     lines = lines or _score_lines(f"Step {report['step']:,}", report)
     if report["episodes_cut"]:
         lines.append("{episodes_cut:,} of the {episodes:,} episodes were cut short.".format(**report))
+    if count := report["episodes_faulted"]:
+        lines.append(f"{count:,} more ended in a fault of the env, and are left out.")
     if "wins" in report:
         lines.append("Against {against}: {wins} wins, {draws} draws, {losses} losses.".format(**report))
     if compared := report.get("compare"):

@@ -19,6 +19,7 @@ def gae(
     gae_lambda: jax.Array | float,
     unroll: int = 1,
     scan: Callable[..., Any] = jax.lax.scan,
+    faulted: jax.Array | None = None,
 ) -> jax.Array:
     """Returns the advantage of each step. All arrays are `[steps, agents]`.
 
@@ -31,8 +32,10 @@ def gae(
         terminated: Step t ended its episode for good.
         truncated: The episode was cut short after step t.
         scan: See `Backend.scan_steps`.
+        faulted: Step t is void, and terminated. Its advantage is 0, just as if step t - 1 were truncated.
     """
     td_error = reward + gamma * jnp.where(terminated, 0.0, next_value) - value
+    td_error = td_error if faulted is None else jnp.where(faulted, 0.0, td_error)
     trace_decay = jnp.where(terminated | truncated, 0.0, gamma * gae_lambda)
 
     def earlier_step(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

@@ -136,6 +136,7 @@ class Curriculum(IterationHook):
         for name in sorted(trajectory.metrics.keys() - reductions.keys()):
             values = trajectory.metrics[name]
             has_value = counted & trajectory.ended & ~jnp.isnan(values)
+            has_value = has_value if trajectory.faulted is None else has_value & ~trajectory.faulted
             total = jnp.stack([has_value.sum(dtype=jnp.float32), jnp.where(has_value, values, 0.0).sum()])
             totals[PREFIX + name] = self.collectives.psum(total)
         return totals

@@ -82,6 +82,7 @@ class EvalState(NamedTuple):
     totals: dict[str, EpisodeStats]
     agent_metrics: dict[str, AgentMetrics]
     playing: jax.Array  # bool [envs]
+    faulted: jax.Array  # bool [envs]: the episode has ended in a fault, and its totals mean nothing
     step: jax.Array
 
 
@@ -136,7 +137,7 @@ class Evaluator:
     def start(self, policies: Mapping[str, Policy], params: EnvParams) -> EvalState:
         """Resets all episodes."""
         splitter, zeros = self._env.splitter, jnp.zeros(self._episodes)
-        env_state, observations = self._env.reset(self._keys(0), params)
+        env_state, observations = self._env.start(self._keys(0), params)
         return EvalState(
             env=env_state,
             observations=observations,
@@ -153,6 +154,7 @@ class Evaluator:
                 for name, reductions in splitter.metric_names.items()
             },
             playing=jnp.ones(self._episodes, bool),
+            faulted=jnp.zeros(self._episodes, bool),
             step=jnp.zeros((), jnp.int32),
         )
 
@@ -175,8 +177,11 @@ class Evaluator:
             agent_metrics[name] = state.agent_metrics[name].after(transition, state.playing, reductions)
             others = agent_metrics[name].by_env(self._episodes, scored, reductions)
             totals[name] = sums._replace(metrics=sums.metrics | others)
-        playing = state.playing & ~episode_rules.episode_ended(transition, self._episodes)
-        return EvalState(env_state, observations, memories, totals, agent_metrics, playing, state.step + 1)
+        faulted = state.faulted | state.playing & (self._env.fault_marks(state.env, transitions) != 0)
+        playing = state.playing & ~episode_rules.episode_ended(transition, self._episodes) & ~faulted
+        return EvalState(
+            env_state, observations, memories, totals, agent_metrics, playing, faulted, state.step + 1
+        )
 
     def _keys(self, step: jax.Array | int) -> jax.Array:
         episodes = jnp.arange(self._episodes)

@@ -105,6 +105,7 @@ class Learner:
             hp.gae_lambda,
             self.unroll,
             self.backend.scan_steps,
+            trajectory.faulted,
         )
         batch = TrainBatch(
             features=features,
@@ -184,7 +185,7 @@ class Learner:
         return_moments = weights.return_moments
         if self.config.normalize_reward:
             assert rollout.running_returns is not None
-            return_moments = normalizer.update(
+            return_moments = normalizer.merge(
                 return_moments, rollout.running_returns.ravel(), active, self.collectives
             )
         return weights._replace(obs_moments=obs_moments, return_moments=return_moments)

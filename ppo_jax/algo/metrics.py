@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ppo_jax.algo.state import AgentState, EpisodeState
+from ppo_jax.algo.state import EpisodeState
 from ppo_jax.algo.trajectory import Rollout, Trajectory
 from ppo_jax.envs.metrics import PREFIX, Reductions, accumulate, reduced
 from ppo_jax.policy.policy import Weights
@@ -19,8 +19,11 @@ Metrics = dict[str, jax.Array]
 RUN_METRICS = ""  # the key of the metrics that belong to no behavior
 
 NAN_COLUMN = "nan_code"  # the first column of a behavior's row, which is not logged
-# A NaN code is an index here. The order is the one in which a NaN spreads.
-NAN_SOURCES = (None, "observations", "actions", "rewards", "normalizer statistics", "gradients", "parameters")
+# A NaN code is an index here, and any but 0 means that the update was undone. A NaN spreads in this order.
+NAN_SOURCES = (None, "actions", "rewards", "normalizer statistics", "gradients", "parameters")
+# Keys of `Metrics` about the env's faults. The first is `[iterations, 2]`: the episodes that ended in one,
+# and with a JAX env the others. Those under the prefix describe the first fault of the dispatch.
+FAULT_COUNTS, FAULT_PREFIX = "#faults", "#fault/"
 
 
 def sum_names(env_metric_names: Iterable[str]) -> list[str]:
@@ -48,7 +51,8 @@ def empty_episode_state(agents: int, env_metric_names: Iterable[str]) -> Episode
 def add_rollout(
     state: EpisodeState,
     rollout: Rollout,
-    update: Callable[[EpisodeState, Trajectory], tuple[EpisodeState, jax.Array]],
+    limited_reward: jax.Array,
+    update: Callable[..., tuple[EpisodeState, jax.Array]],
 ) -> tuple[EpisodeState, Rollout]:
     """Returns the sums with a rollout's episodes, and the rollout with its `running_returns`.
 
@@ -57,7 +61,7 @@ def add_rollout(
     """
     if rollout.episodes:
         return state._replace(ended=state.ended + rollout.episodes.ended), rollout
-    sums, running_returns = update(state, rollout.trajectory)
+    sums, running_returns = update(state, rollout.trajectory, discounted_reward=limited_reward)
     if rollout.score:
         sums = update(state, rollout.as_scored())[0]._replace(discounted_return=sums.discounted_return)
     return sums, rollout._replace(running_returns=running_returns)
@@ -72,17 +76,21 @@ def update_episode_stats(
     counted: jax.Array | None = None,
     scan: Callable[..., Any] = jax.lax.scan,
     reductions: Reductions | None = None,
+    discounted_reward: jax.Array | None = None,
 ) -> tuple[EpisodeState, jax.Array]:
     """Adds a rollout to the sums. Also returns the discounted return up to each step, `[steps, agents]`.
 
     Args:
-        counted: `[steps, agents]`, whether an episode that ends there enters the totals. By default all do.
+        counted: `[steps, agents]`, whether an episode that ends there enters the totals. By default all do
+            that had no fault.
         scan: See `Backend.scan_steps`.
         reductions: The env's metrics that `state` holds. By default it holds the sums of the trajectory's.
+        discounted_reward: What the discounted return adds up, if not the trajectory's reward.
     """
     ended = trajectory.ended
     reductions = dict.fromkeys(trajectory.metrics, "sum") if reductions is None else reductions
     counted = ended if counted is None else ended & counted
+    counted = counted if trajectory.faulted is None else counted & ~trajectory.faulted
 
     def step(carry: Any, inputs: tuple[jax.Array, ...]) -> tuple[Any, jax.Array]:
         (discounted, running, finished), (reward, increments, ended, counted) = carry, inputs
@@ -92,7 +100,12 @@ def update_episode_stats(
 
     start = (state.discounted_return, state.running, jnp.zeros_like(state.running))
     increments = _increments(trajectory, sorted(reductions))
-    inputs = (increments[:, 0], increments, ended, counted)
+    inputs = (
+        increments[:, 0] if discounted_reward is None else discounted_reward,
+        increments,
+        ended,
+        counted,
+    )
     (discounted, running, finished), returns = scan(step, start, inputs, unroll=unroll)
     for index, name in enumerate(sorted(reductions), start=2):
         if reductions[name] != "sum":
@@ -115,19 +128,20 @@ def _step_metric(reduction: str, carry: Any, inputs: tuple[jax.Array, ...]) -> t
 
 
 def nan_check(
-    rollout: Rollout, agents: AgentState, grad_norm: jax.Array, weights: Weights, collectives: Collectives
+    rollout: Rollout, grad_norm: jax.Array, weights: Weights, collectives: Collectives
 ) -> jax.Array:
-    """Returns the index in `NAN_SOURCES` of the first quantity that is NaN or infinite, or 0 if none is."""
-    trajectory, code = rollout.trajectory, NAN_SOURCES.index
-    per_step = (trajectory.observation.obs, trajectory.log_prob, trajectory.reward)  # codes 1, 2 and 3
-    in_time_order = jnp.stack([_nonfinite_steps(arrays) for arrays in per_step], 1).ravel()
-    flags_and_codes: list[tuple[jax.Array, jax.Array | int]] = [
-        (in_time_order.any(), 1 + in_time_order.argmax() % len(per_step)),
-        (_any_nonfinite((agents.observation.obs, rollout.truncation_obs.obs)), code("observations")),
-        (_any_nonfinite((weights.obs_moments, weights.return_moments)), code("normalizer statistics")),
-        (_any_nonfinite(grad_norm), code("gradients")),
-        (_any_nonfinite(weights.params), code("parameters")),
-    ]
+    """Returns the index in `NAN_SOURCES` of the first quantity that is NaN or infinite, or 0 if none is.
+
+    The env's own values are finite here, so the rewards that it finds are those of a reward signal.
+    """
+    quantities = {
+        "actions": rollout.trajectory.log_prob,
+        "rewards": rollout.trajectory.reward,
+        "normalizer statistics": (weights.obs_moments, weights.return_moments),
+        "gradients": grad_norm,
+        "parameters": weights.params,
+    }
+    flags_and_codes = [(_any_nonfinite(x), NAN_SOURCES.index(name)) for name, x in quantities.items()]
     flags, codes = zip(*flags_and_codes, strict=True)
     no_nan = len(NAN_SOURCES)  # above all codes, so that the lowest over the devices is a real one
     return -collectives.pmax(-jnp.select(list(flags), list(codes), no_nan)) % no_nan
@@ -138,11 +152,6 @@ def _increments(trajectory: Trajectory, names: Sequence[str]) -> jax.Array:
     reward, env_metrics, active = trajectory.reward, trajectory.metrics, trajectory.observation.active
     increments = jnp.stack([reward, jnp.ones_like(reward), *(env_metrics[n] for n in names)], 1)
     return increments if active is None else jnp.where(active[:, None], increments, 0.0)
-
-
-def _nonfinite_steps(tree: object) -> jax.Array:
-    """Returns, for leaves `[steps, ...]`, whether each step holds a value that is not finite."""
-    return jnp.stack([~jnp.isfinite(x).reshape(len(x), -1).all(1) for x in jax.tree.leaves(tree)]).any(0)
 
 
 def _any_nonfinite(tree: object) -> jax.Array:

@@ -11,15 +11,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ppo_jax.algo import metrics, obs_samples, rollout, space_check
+from ppo_jax.algo import faults, metrics, obs_samples, rollout, space_check
+from ppo_jax.algo.faults import FirstFault
 from ppo_jax.algo.hooks import IterationHook
 from ppo_jax.algo.hyperparams import TracedInputs
 from ppo_jax.algo.learner import Learner, Stats
-from ppo_jax.algo.metrics import RUN_METRICS, Metrics
+from ppo_jax.algo.metrics import FAULT_COUNTS, NAN_COLUMN, RUN_METRICS, Metrics
 from ppo_jax.algo.state import AgentState, EpisodeState, LearnerState, TrainState, stream_key
 from ppo_jax.algo.trajectory import Rollout
 from ppo_jax.envs.batch import EnvBatch, EnvParams
 from ppo_jax.envs.behaviors import Observation
+from ppo_jax.policy import outliers
 from ppo_jax.policy.distributions import Noise
 from ppo_jax.utils.collectives import FIRST_AXIS, REPLICATED, SECOND_AXIS, SINGLE_DEVICE, Collectives
 
@@ -47,20 +49,27 @@ class PPO:
     collectives: Collectives = SINGLE_DEVICE
     hooks: Sequence[IterationHook] = ()
 
-    def iterate(self, env: EnvBatch, state: TrainState, traced: TracedInputs) -> tuple[TrainState, Metrics]:
+    def iterate(
+        self, env: EnvBatch, state: TrainState, traced: TracedInputs
+    ) -> tuple[TrainState, Metrics, FirstFault]:
         """Runs one iteration."""
-        state, rollouts = self.collect(env, state, traced)
-        return self.learn(state, rollouts, traced)
+        params = self.env_params(state.hook_states, traced)
+        played, rollouts = self.collect(env, state, traced)
+        counts, fault = faults.find(state, self._env_keys(state), params, rollouts, self.collectives)
+        state, rows = self.learn(played, rollouts, traced)
+        return state, rows | {FAULT_COUNTS: counts}, fault
 
     def learn(
         self, state: TrainState, rollouts: Mapping[str, Rollout], traced: TracedInputs
     ) -> tuple[TrainState, Metrics]:
         """Runs the rest of an iteration, given each behavior's rollout: annotate, update and record."""
-        state, rewarded, episodes = self._annotate_rewards(state, rollouts, traced)
+        rollouts = {name: faults.without_void_steps(rollout) for name, rollout in rollouts.items()}
+        annotated, rewarded, episodes = self._annotate_rewards(state, rollouts, traced)
         updates = {
-            name: self._annotate_and_update(name, state, rewarded[name], traced) for name in self.learners
+            name: self._annotate_and_update(name, annotated, rewarded[name], traced) for name in self.learners
         }
-        return self._record(state, rollouts, rewarded, episodes, updates, traced)
+        state, updates = self._undo_non_finite(state, annotated, rewarded, updates)
+        return self._record(state, rollouts, episodes, updates, traced)
 
     def _annotate_and_update(
         self, name: str, state: TrainState, rollout: Rollout, traced: TracedInputs
@@ -96,11 +105,13 @@ class PPO:
         """Draws all the random numbers of a rollout, and then steps the envs through it."""
         state, noise = self.sample_noise(state, traced)
         params = self.env_params(state.hook_states, traced)
-        env_keys = self.collectives.keys(stream_key(state, "env"), len(state.env.steps))
-        randomness = env.sample_randomness(env_keys, self.rollout_steps, params)
+        randomness = env.sample_randomness(self._env_keys(state), self.rollout_steps, params)
         state, hook_inputs = self.begin_rollout(state)
         inputs = rollout.StepInputs(noise, randomness, hook_inputs)
         return rollout.collect(env, self.learners, self.hooks, state, inputs, params, self.unroll)
+
+    def _env_keys(self, state: TrainState) -> jax.Array:
+        return self.collectives.keys(stream_key(state, "env"), len(state.env.steps))
 
     def _annotate_rewards(
         self, state: TrainState, rollouts: Mapping[str, Rollout], traced: TracedInputs
@@ -111,26 +122,55 @@ class PPO:
         """
         episodes, rewarded, hook_states = {}, {}, {}
         for name, learner in self.learners.items():
+            played, gamma = rollouts[name].trajectory, traced.behaviors[name].hyperparams.gamma
+            active, returns = played.observation.active, state.learners[name].weights.return_moments
+            assert active is not None
+            reward = jnp.where(active, played.reward, 0.0)
+            reward = outliers.limited_rewards(returns, reward, played.ended, active, gamma, self.collectives)
             update = functools.partial(
                 metrics.update_episode_stats,
-                gamma=traced.behaviors[name].hyperparams.gamma,
+                gamma=gamma,
                 collectives=self.collectives,
                 unroll=self.unroll,
                 scan=learner.backend.scan_steps,
                 reductions=self.env_metric_names[name],
             )
-            episodes[name], rewarded[name] = metrics.add_rollout(state.episodes[name], rollouts[name], update)
+            episodes[name], rewarded[name] = metrics.add_rollout(
+                state.episodes[name], rollouts[name], reward, update
+            )
         for hook in self.hooks:
             hook_states[hook.name], rewarded = hook.shape_rewards(
                 state.hook_states[hook.name], state, rewarded, traced
             )
         return state._replace(hook_states=hook_states), rewarded, episodes
 
+    def _undo_non_finite(
+        self,
+        before: TrainState,
+        annotated: TrainState,
+        rewarded: Mapping[str, Rollout],
+        updates: Mapping[str, tuple[LearnerState, Stats]],
+    ) -> tuple[TrainState, dict[str, tuple[LearnerState, Stats]]]:
+        """Takes back each update that has a NaN or an infinity, and then what the reward signals learned too.
+
+        It adds to the statistics the code of what went wrong.
+        """
+
+        def new_unless(is_bad: jax.Array, old: Any, new: Any) -> Any:
+            return jax.tree.map(lambda x, y: y if x is y else jnp.where(is_bad, x, y), old, new)
+
+        checked = {}
+        for name, (learner, stats) in updates.items():
+            code = metrics.nan_check(rewarded[name], stats["grad_norm"], learner.weights, self.collectives)
+            checked[name] = new_unless(code > 0, before.learners[name], learner), stats | {NAN_COLUMN: code}
+        is_any_bad = jnp.stack([stats[NAN_COLUMN] for _, stats in checked.values()]).any()
+        hook_states = new_unless(is_any_bad, before.hook_states, annotated.hook_states)
+        return annotated._replace(hook_states=hook_states), checked
+
     def _record(
         self,
         state: TrainState,
         rollouts: Mapping[str, Rollout],
-        rewarded: Mapping[str, Rollout],
         episodes: Mapping[str, EpisodeState],
         updates: Mapping[str, tuple[LearnerState, Stats]],
         traced: TracedInputs,
@@ -142,17 +182,10 @@ class PPO:
         for name, learner in self.learners.items():
             learners[name], stats = updates[name]
             trajectory, sums = rollouts[name].trajectory, episodes[name]
-            nan_code = metrics.nan_check(
-                rewarded[name],
-                state.agents[name],
-                stats["grad_norm"],
-                learners[name].weights,
-                self.collectives,
-            )
             space = learner.policy.spec.observation_space
             outside = space_check.values_outside(space, trajectory.observation, self.collectives)
             rows[name] = metrics.row(
-                nan_code, sums, [*(stats[stat] for stat in learner.stat_names), *outside]
+                stats[NAN_COLUMN], sums, [*(stats[stat] for stat in learner.stat_names), *outside]
             )
             unlogged[name] = sums._replace(ended=jnp.where(is_logged, 0.0, sums.ended))
             samples[name] = obs_samples.update(
@@ -176,15 +209,20 @@ class PPO:
         The count is traced, so that results cannot depend on it.
         """
 
-        def iteration(i: jax.Array, carry: tuple[TrainState, Metrics]) -> tuple[TrainState, Metrics]:
-            state, metric_rows = self.iterate(env, carry[0], traced)
-            return state, {name: table.at[i].set(metric_rows[name]) for name, table in carry[1].items()}
+        def iteration(i: jax.Array, carry: tuple[TrainState, Metrics, FirstFault]) -> Any:
+            state, rows, fault = self.iterate(env, carry[0], traced)
+            tables = {name: table.at[i].set(rows[name]) for name, table in carry[1].items()}
+            return state, tables, faults.earlier(carry[2], fault)
 
         tables = {
             name: jnp.zeros((MAX_ITERATIONS_PER_DISPATCH, len(columns)))
             for name, columns in self.metric_columns().items()
         }
-        return jax.lax.fori_loop(0, count, iteration, (state, tables))
+        tables[FAULT_COUNTS] = jnp.zeros((MAX_ITERATIONS_PER_DISPATCH, 2), jnp.int32)
+        policies = {name: learner.policy for name, learner in self.learners.items()}
+        no_fault = faults.no_fault(policies, state, self.rollout_steps)
+        state, tables, fault = jax.lax.fori_loop(0, count, iteration, (state, tables, no_fault))
+        return state, tables | faults.as_metrics(fault, policies, self.collectives)
 
     def sample_noise(self, state: TrainState, traced: TracedInputs) -> tuple[TrainState, dict[str, Noise]]:
         """Draws the exploration noise of the next rollout, for each behavior."""
@@ -221,7 +259,7 @@ class PPO:
         """Resets JAX envs, and returns the state of a new run."""
         env_key, key = jax.random.split(jax.random.key(seed))
         env_keys = jax.random.split(env_key, self.num_envs)
-        return self.init(key, *env.reset(env_keys, self.env_params({}, traced)), traced)
+        return self.init(key, *env.start(env_keys, self.env_params({}, traced)), traced)
 
     def init(
         self, key: jax.Array, env_state: Any, observations: Mapping[str, Observation], traced: TracedInputs

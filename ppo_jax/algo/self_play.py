@@ -170,7 +170,8 @@ class SelfPlay(IterationHook):
         lead, is_over = games.lead + gain.reshape(-1, self.agents).sum(1), played.env_done[:: self.agents]
         expected = expected_score(hook_state.rating, hook_state.ratings[self._slots(len(lead))])
         surprise = (1 + jnp.sign(lead)) / 2 - expected
-        results = jnp.where(is_over & games.rated, jnp.stack([jnp.ones_like(lead), surprise]), 0.0)
+        is_rated = is_over & games.rated & jnp.isfinite(lead)  # which it is not after a fault
+        results = jnp.where(is_rated, jnp.stack([jnp.ones_like(lead), surprise]), 0.0)
 
         side, latest = step_input
         new_games = Games(side, latest, rated=~latest, lead=jnp.zeros_like(lead))

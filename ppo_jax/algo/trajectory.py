@@ -41,6 +41,7 @@ class Trajectory(NamedTuple):
     truncated: jax.Array
     metrics: dict[str, jax.Array]
     env_done: jax.Array | None  # see `Transition`
+    faulted: jax.Array | None = None  # the step is void, and ends its episode; `PPO.learn` sets it
 
     @property
     def ended(self) -> jax.Array:
@@ -64,8 +65,8 @@ class Rollout(NamedTuple):
 
     trajectory: Trajectory
     truncation_obs: TruncationObs
-    # The discounted return up to each step, for the reward normalizer. `PPO.learn` sets it unless a game
-    # has, and a hook that changes the rewards replaces it.
+    # The discounted return of the `limited_rewards` up to each step, for their normalizer.
+    # `PPO.learn` sets it unless a game has, and a hook that changes the rewards replaces it.
     running_returns: jax.Array | None = None
     score: Score | None = None
     episodes: EpisodeSums | None = None

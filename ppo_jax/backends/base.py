@@ -16,14 +16,12 @@ class Workload:
     Attributes:
         ppo: The behavior's resolved settings.
         num_agents: The behavior's agents in all envs of one device.
-        absent_agents: Whether some agents may be out of play at a step.
         vmapped: Whether several runs share the program, as seeds and sweeps do.
         previous: The name of the backend that `kernels: auto` took for the checkpoint that the run continues.
     """
 
     ppo: PPOConfig
     num_agents: int
-    absent_agents: bool = False
     vmapped: bool = False
     previous: str | None = None
 

@@ -132,12 +132,12 @@ def draft_trial(policy: Policy, workload: Workload, obs_scale: float = 1.0, seed
         advantage=normal(rows),
         # Errors that cancel would leave the critic a gradient no larger than the rounding of its weights.
         target=normal(rows) + 0.5,
-        active=uniform(0, 1, rows) < 0.7 if workload.absent_agents else None,
+        active=uniform(0, 1, rows) < 0.7,
     )
     tiles = math.prod(shape) // (block * policy.sequence_length)
     orders = np.array([rng.permutation(tiles) for _ in range(_UPDATES)], np.int32)
     chosen: Any = orders[:, : tiles // ppo.minibatches]
-    active_factor = uniform(1.2, 1.6, _UPDATES) if workload.absent_agents else None
+    active_factor = uniform(1.2, 1.6, _UPDATES)
     stacked = Minibatch(chosen, uniform(0.2, 0.4, _UPDATES), uniform(1.2, 1.6, _UPDATES), active_factor)
     # Adam is under way, so that its step changes smoothly with the gradient, and is small beside the clip.
     size = sum(x.size for x in jax.tree.leaves(params))

@@ -55,6 +55,10 @@ class EnvConfig(Section):
     timeout_seconds: Positive | None = 120.0
     max_fault_rate: Fraction = 0.1
 
+    def allowed_fault_rate(self) -> float:
+        """An exclusive env may be a real robot, which must not be driven on after a fault."""
+        return 0.0 if self.exclusive else self.max_fault_rate
+
 
 def _index_as_text(value: Any) -> Any:
     """Converts an index to text, since the parts of a Tuple space are named by number."""

@@ -18,13 +18,15 @@ from ppo_jax.spaces import BehaviorSpec
 # If an env's state and observation take no more than this, a reset for every step of a rollout is computed
 # ahead in one batch. That keeps random number generation out of the sequential loop.
 _BULK_RESET_BYTES = 256
+# The reward that marks a step with a fault, by what was not finite.
+FAULT_MARKS = {"an observation": jnp.inf, "a reward": jnp.nan, "an observation from reset": -jnp.inf}
 
 
 class EnvState(NamedTuple):
     """The state of a batch of envs."""
 
     inner: Any  # the state that the env's `reset` and `step` return, with a leading env axis
-    steps: jax.Array  # int32 [envs]: the steps taken in the current episode
+    steps: jax.Array  # int32 [envs]: the steps taken in the current episode; -1 if its reset had a fault
 
 
 class StepRandomness(NamedTuple):
@@ -32,7 +34,9 @@ class StepRandomness(NamedTuple):
 
     step_keys: jax.Array  # [envs]
     reset_keys: jax.Array | None  # [envs]
-    resets: tuple[Any, Observation] | None  # for a small env, each env's next episode, in case this one ends
+    resets: (
+        tuple[EnvState, Observation] | None
+    )  # for a small env, each env's next episode, in case this one ends
 
 
 class EnvBatch:
@@ -92,35 +96,62 @@ class EnvBatch:
         inner, observation = self._reset_batch(keys, params)
         return EnvState(inner, jnp.zeros(len(keys), jnp.int32)), self.splitter.observations(observation)
 
+    def start(self, keys: jax.Array, params: EnvParams) -> tuple[EnvState, dict[str, Observation]]:
+        """Does what `reset` does, but holds back a NaN or an infinity, which the next step then reports."""
+        state, observation = self._start_batch(keys, params)
+        return state, self.splitter.observations(observation)
+
     def sample_randomness(self, keys: jax.Array, steps: int, params: EnvParams) -> StepRandomness:
         """Returns the `StepRandomness` of a whole rollout, `[steps, envs, ...]`, from a key for each env."""
         step_keys, reset_keys = jax.vmap(lambda key: jax.random.split(key, (2, steps)), out_axes=2)(keys)
         if self.state_bytes > _BULK_RESET_BYTES:
             return StepRandomness(step_keys, reset_keys, resets=None)
-        resets = jax.vmap(self._reset_batch, (0, None))(reset_keys, params)
+        resets = jax.vmap(self._start_batch, (0, None))(reset_keys, params)
         return StepRandomness(step_keys, reset_keys=None, resets=resets)
 
     def step(
         self, draws: StepRandomness, state: EnvState, actions: Mapping[str, Leaves], params: EnvParams
     ) -> tuple[EnvState, dict[str, Transition]]:
-        """Takes one step, and then resets the envs whose episode ended."""
-        state, transition = self._step_batch(draws.step_keys, state, self.splitter.actions(actions), params)
-        ended = transition.terminated | transition.truncated
-        stepped = (state.inner, transition.next)
+        """Takes one step, and then resets the envs whose episode ended.
 
-        def replace_ended(resets: tuple[Any, Observation]) -> tuple[Any, Observation]:
-            return jax.tree.map(lambda new, old: jax.vmap(jax.lax.select)(ended, new, old), resets, stepped)
+        A fault terminates the episode of all its env's agents, with one of `FAULT_MARKS` as their reward.
+        """
+        stepped, transition = self._step_batch(draws.step_keys, state, self.splitter.actions(actions), params)
+        mark = self.fault_marks(state, self.splitter.transitions(transition))
+        faulted = mark != 0
+        ended = transition.terminated | transition.truncated | faulted
+        going_on = (stepped, transition.next)
+
+        def replace_ended(resets: tuple[EnvState, Observation]) -> tuple[EnvState, Observation]:
+            return jax.tree.map(lambda new, old: jax.vmap(jax.lax.select)(ended, new, old), resets, going_on)
 
         if draws.resets is not None:
-            inner, observation = replace_ended(draws.resets)
+            state, observation = replace_ended(draws.resets)
         else:
             reset_keys = draws.reset_keys
             assert reset_keys is not None
-            inner, observation = jax.lax.cond(
-                ended.any(), lambda: replace_ended(self._reset_batch(reset_keys, params)), lambda: stepped
+            state, observation = jax.lax.cond(
+                ended.any(), lambda: replace_ended(self._start_batch(reset_keys, params)), lambda: going_on
             )
-        state = EnvState(inner, jnp.where(ended, 0, state.steps))
-        return state, self.splitter.transitions(transition._replace(next=observation))
+        transitions = self.splitter.transitions(transition._replace(next=observation))
+        return state, {
+            name: _marked(x, mark.repeat(self.splitter.agents[name])) for name, x in transitions.items()
+        }
+
+    def fault_marks(self, before: EnvState, transitions: Mapping[str, Transition]) -> jax.Array:
+        """Returns for each env of a step one of `FAULT_MARKS`, or 0 if it had no fault.
+
+        Nothing reads the observation that ends an episode for good, so that may be anything.
+        """
+        envs = len(before.steps)
+        in_obs = in_reward = jnp.zeros(envs, bool)
+        for x in transitions.values():
+            in_obs |= (_has_non_finite(x.final_obs) & ~x.terminated).reshape(envs, -1).any(1)
+            in_reward |= ~jnp.isfinite(x.reward).reshape(envs, -1).all(1)
+        of_obs, of_reward, of_reset = FAULT_MARKS.values()
+        return jnp.where(
+            before.steps < 0, of_reset, jnp.where(in_obs, of_obs, jnp.where(in_reward, of_reward, 0.0))
+        )
 
     def advance(
         self, keys: jax.Array, state: EnvState, actions: Mapping[str, Leaves], params: EnvParams
@@ -131,6 +162,14 @@ class EnvBatch:
 
     def _reset_batch(self, keys: jax.Array, params: EnvParams) -> tuple[Any, Observation]:
         return jax.vmap(self._reset_one, (0, None))(keys, params)
+
+    def _start_batch(self, keys: jax.Array, params: EnvParams) -> tuple[EnvState, Observation]:
+        inner, observation = self._reset_batch(keys, params)
+        steps = jnp.where(_has_non_finite(observation.obs), -1, jnp.zeros(len(keys), jnp.int32))
+        obs = {
+            name: jnp.where(jnp.isfinite(x), x, jnp.zeros((), x.dtype)) for name, x in observation.obs.items()
+        }
+        return EnvState(inner, steps), observation._replace(obs=obs)
 
     def _step_batch(
         self, keys: jax.Array, state: EnvState, action: Leaves, params: EnvParams
@@ -176,6 +215,25 @@ class EnvBatch:
         }
         mask = time_step.action_mask
         return Observation(obs, None if mask is None else jnp.asarray(mask, bool))
+
+
+def _has_non_finite(obs: Leaves) -> jax.Array:
+    """Returns which rows of an observation hold a NaN or an infinity."""
+    floats = [x for x in obs.values() if jnp.issubdtype(x.dtype, jnp.floating) and x.size]
+    found = jnp.zeros(len(next(iter(obs.values()))), bool)
+    for leaf in floats:
+        found |= ~jnp.isfinite(leaf).reshape(len(leaf), -1).all(1)
+    return found
+
+
+def _marked(transition: Transition, mark: jax.Array) -> Transition:
+    faulted, env_done = mark != 0, transition.env_done
+    return transition._replace(
+        reward=jnp.where(faulted, mark, transition.reward),
+        terminated=transition.terminated | faulted,
+        truncated=transition.truncated & ~faulted,
+        env_done=None if env_done is None else env_done | faulted,
+    )
 
 
 def strip_weak_type(leaf: Any, previous: Any = None) -> jax.Array:

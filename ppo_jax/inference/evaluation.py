@@ -79,6 +79,7 @@ class Evaluation:
     def score(self) -> dict[str, object]:
         """Returns the figures of `scores.score`, and what they were played with."""
         with self.open(self._scored_at_once) as (env, players, seed):
+            env.survive_faults(self.settings.allowed_fault_rate())
             report = scores.score(env, players, self.episodes, seed, self.sample) | {"seed": seed}
         if "wins" in report:
             report["against"] = self.against or "random"

@@ -7,6 +7,7 @@ from ppo_jax.envs.host.base import HostEnv, episode_seed
 from ppo_jax.envs.host.episodes import Episode, EpisodeStats
 from ppo_jax.envs.host.metrics import Statistics
 from ppo_jax.envs.metrics import PREFIX, never_given
+from ppo_jax.errors import TrainingError
 from ppo_jax.inference.actors import Actor, OnnxActor, Players
 from ppo_jax.inference.episodes import EpisodeRunner, run_episodes
 from ppo_jax.utils.console import warn
@@ -48,6 +49,8 @@ def score(env: HostEnv, players: Players, episodes: int, seed: int, sample: bool
     for name in env.info.metrics:
         if name not in given:
             warn(never_given(name, given))
+    if not len(stats[players.focus].returns):
+        raise TrainingError(f"All {episodes:,} episodes ended in a fault of the env, so there is no score.")
     report = _summarize(stats[players.focus])
     report["episodes_cut"] = sum(episode.was_cut for episode in played[players.focus])
     report |= {PREFIX + name: value for name, value in statistics.values().items()}
@@ -56,7 +59,7 @@ def score(env: HostEnv, players: Players, episodes: int, seed: int, sample: bool
             name: {"player": _label(players.actors.get(name)), **_summarize(x)} for name, x in stats.items()
         }
     if has_met_opponent:
-        leads = np.array([episode.lead for episode in played[players.focus]])
+        leads = np.array([episode.lead for episode in played[players.focus] if not episode.has_faulted])
         outcomes = {"wins": leads > 0, "draws": leads == 0, "losses": leads < 0}
         report |= {outcome: int(happened.sum()) for outcome, happened in outcomes.items()}
     return report

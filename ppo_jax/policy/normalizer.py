@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from ppo_jax.policy import outliers
 from ppo_jax.utils.collectives import SINGLE_DEVICE, Collectives
 
 OBS_LIMIT = 10.0  # normalized observations are clipped to this many standard deviations
@@ -29,7 +30,7 @@ def update(
     counted: jax.Array | None = None,
     collectives: Collectives = SINGLE_DEVICE,
 ) -> Moments:
-    """Returns the moments with a batch `[n, ...]` merged in, by Chan's pairwise formula.
+    """Returns the moments with a batch `[n, ...]` merged in, once its outliers are limited.
 
     Along an axis where the moments have size 1, all elements are samples of one quantity, as the pixels of a
     channel are.
@@ -40,10 +41,15 @@ def update(
     """
     if pooled_axes := [axis for axis, size in enumerate(moments.mean.shape, 1) if size < batch.shape[axis]]:
         batch = jnp.moveaxis(batch, pooled_axes, range(len(pooled_axes))).reshape(-1, *moments.mean.shape)
+        counted = None if counted is None else jnp.tile(counted, len(batch) // len(counted))
+    return merge(moments, outliers.limited(moments, batch, counted, collectives), counted, collectives)
+
+
+def merge(moments: Moments, batch: jax.Array, counted: jax.Array | None, collectives: Collectives) -> Moments:
+    """Returns the moments with a batch of samples merged in as they are, by Chan's pairwise formula."""
     batch_count: Any = float(len(batch) * collectives.count)
     pivot = batch[0]
     if counted is not None:
-        counted = jnp.tile(counted, len(batch) // len(counted))
         batch_count, pivot = collectives.psum(counted.sum(dtype=jnp.float32)), batch[counted.argmax()]
         counted = counted.reshape(-1, *[1] * moments.mean.ndim)
     # Summing offsets from one sample, the pivot, keeps a large constant from swamping a small spread.

@@ -186,7 +186,6 @@ def _select_backends(
         workload = Workload(
             ppo=config.for_behavior(name)[1],
             num_agents=config.env.num_envs * env.agents[name] // device_count,
-            absent_agents=env.has_absent_agents or not env.lockstep,
             vmapped=vmapped,
             previous=plan.previous_backend(name),
         )

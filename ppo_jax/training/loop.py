@@ -13,6 +13,7 @@ from ppo_jax.run.record import Timings
 from ppo_jax.run.timeline import Timeline, final_step
 from ppo_jax.run.writer import PendingCheckpoint
 from ppo_jax.training import rows
+from ppo_jax.training.faults import FaultLog
 from ppo_jax.training.group import RunGroup
 from ppo_jax.training.programs.base import BehaviorAppeared, TrainingSetup, TrainProgram
 from ppo_jax.training.report import Evaluation, Outcome, Reporter
@@ -144,7 +145,8 @@ class DispatchQueue:
         self._times = _Times(prepare_seconds, now, now, now, self._last_moment())
         self._unread: collections.deque[_Dispatch] = collections.deque()
         self._unsaved: tuple[Outcome, Snapshot | None] | None = None
-        self.reporter = Reporter(run.writers, config, start, self._scheduler.last, clock)
+        faults = FaultLog(run.directory.path, config, setup.env.info, start)
+        self.reporter = Reporter(run.writers, faults, config, start, self._scheduler.last, clock)
 
     def make_up_evaluation(self, latest: _Latest) -> None:
         """Plays any evaluation that was due when the run stopped, and gives its checkpoint the score."""
@@ -196,6 +198,7 @@ class DispatchQueue:
             times.checked_at = now
             self._writers.check_directory()
         self._writers.poll()
+        self.reporter.faults.check()
         times.interrupt_at = self._last_moment()
         dispatching = (1 + len(self._unread)) * self._scheduler.seconds_per_dispatch()
         if self._run.limits.clock() + 1.5 * dispatching >= times.interrupt_at:
@@ -217,10 +220,11 @@ class DispatchQueue:
         if self._unsaved:
             outcome, snapshot = self._unsaved
             self._save(outcome, snapshot or latest.snapshots()[self._index], only_if_best=False)
+        self.reporter.faults.check()
 
     @contextlib.contextmanager
     def _saving_nothing_on_error(self) -> Iterator[None]:
-        """After a NaN or a failure to log, the program's state is ahead of the logs for good."""
+        """After divergence or a failure to log, the program's state is ahead of the logs for good."""
         try:
             yield
         except Exception:

@@ -69,6 +69,10 @@ def closing(
         )
         if count := timings.checkpoints_put_off:
             lines.append(f"  put off   {count:,} periodic checkpoints, as the writer was behind")
+    if count := kept[-1].record.env_faults:
+        lines.append(f"  faults    {count:,} episode{'s' * (count > 1)} ended in a fault of the env")
+    if count := kept[-1].record.undone_updates:
+        lines.append(f"  undone    {count:,} update{'s' * (count > 1)}, for a NaN or an infinity")
     behaviors = list(run.record.behaviors)
     mean = ", as the mean of the behaviors'" * (len(behaviors) > 1)
     if result.episode_return is not None:

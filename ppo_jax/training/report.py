@@ -13,6 +13,7 @@ from ppo_jax.run.record import CheckpointRecord, Record
 from ppo_jax.run.scoring import EarlyStopping
 from ppo_jax.run.timeline import Timeline
 from ppo_jax.training import rows
+from ppo_jax.training.faults import FaultLog
 from ppo_jax.training.limits import Clock
 from ppo_jax.training.writers import Writers
 from ppo_jax.utils.console import info, warn
@@ -30,6 +31,8 @@ class Outcome(NamedTuple):
     score: float | None
     standing: EarlyStopping
     evaluation_due: bool
+    env_faults: int
+    undone_updates: int
 
     def checkpoint_record(self, run: Record) -> CheckpointRecord:
         keys = self._asdict()
@@ -50,28 +53,37 @@ class Reporter(contextlib.ExitStack):
     """
 
     def __init__(
-        self, writers: Writers, config: Config, start: Checkpoint | None, last: int, clock: Clock
+        self,
+        writers: Writers,
+        faults: FaultLog,
+        config: Config,
+        start: Checkpoint | None,
+        last: int,
+        clock: Clock,
     ) -> None:
         super().__init__()
         self._writers, self._config, self._last = writers, config, last
+        self.faults = faults
         self._timeline = Timeline.of(config, start)
         self._time_zero = clock() - (start.record.elapsed_seconds if start else 0.0)
         self._standing = start.record.standing_under(config.eval) if start else EarlyStopping()
         self.has_met_a_rule = False
         self._lesson: int | None = None
-        self._has_warned_of_score = False
+        self._has_warned_of_score = self._has_warned_of_faults = False
         progress = Progress(self._timeline.step(last), start.step if start else 0, clock)
         self._progress = self.enter_context(progress)
 
     def log_metrics(
         self, metrics: rows.HostMetrics, first: int, count: int, began: float, seconds: float
     ) -> None:
-        """Logs the `count` iterations after `first`. Raises at the first NaN, so that it is never saved."""
+        """Logs the `count` iterations after `first`. It raises if their state must not be saved."""
         timeline, log_every = self._timeline, self._config.logging.every_iterations or 1
         for index in range(metrics.num_valid):
             iteration = first + index + 1
+            self.faults.add(metrics, index, iteration)
             if iteration % log_every == 0 or iteration == self._last:
                 row = {"step": timeline.step(iteration), "iteration": iteration, **metrics.row(index)}
+                row |= self.faults.row()
                 row["elapsed_seconds"] = self._elapsed(began + seconds * (index + 1) / count)
                 row["steps_per_second"] = round(timeline.batch * count / seconds, 1)
                 self._writers.log_metrics(row)
@@ -88,10 +100,21 @@ class Reporter(contextlib.ExitStack):
             figures = rows.evaluation_row(evaluation)
             row = {"step": step, "iteration": iteration, **figures, "elapsed_seconds": elapsed}
             score = self._score(self._writers.log_evaluation(row), rows.score_keys(config, evaluation))
+            self._warn_of_faults(evaluation, step)
             self._standing = self._standing.after(score, config.eval)
             self.has_met_a_rule = self._standing.stop_reason(config.eval) is not None
         score = score if config.checkpoint.keep_best else None
-        return Outcome(step, iteration, elapsed, score, self._standing, was_due and not evaluation)
+        return Outcome(
+            step, iteration, elapsed, score, self._standing, was_due and not evaluation, **self.faults.row()
+        )
+
+    def _warn_of_faults(self, evaluation: Evaluation, step: int) -> None:
+        if (count := max(x.faulted or 0 for x in evaluation.values())) and not self._has_warned_of_faults:
+            self._has_warned_of_faults = True
+            warn(
+                f"The evaluation of step {step:,} leaves out {count:,} of its episodes, for a fault of the "
+                "env. eval.jsonl counts such episodes as episodes_faulted."
+            )
 
     def _score(self, row: rows.Row, keys: Sequence[str]) -> float | None:
         if not (self._has_warned_of_score or any(key in row for key in keys)):

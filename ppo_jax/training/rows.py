@@ -7,20 +7,15 @@ from typing import Any
 import numpy as np
 
 from ppo_jax.algo import space_check
-from ppo_jax.algo.metrics import NAN_COLUMN, NAN_SOURCES, RUN_METRICS, Metrics
+from ppo_jax.algo.metrics import FAULT_COUNTS, FAULT_PREFIX, NAN_COLUMN, RUN_METRICS, Metrics
 from ppo_jax.config.schema import Config
 from ppo_jax.envs.host.episodes import EpisodeStats
-from ppo_jax.errors import Diverged, TrainingError
+from ppo_jax.errors import TrainingError
 from ppo_jax.run.callbacks import CALLBACK_PREFIX
 from ppo_jax.run.logs import Row
+from ppo_jax.spaces import Arrays
 
-_ADVICE = {
-    "observations": "They come from the env: look for a division by zero or an overflow in it.",
-    "rewards": "They come from the env: look for a division by zero or an overflow in it.",
-    "normalizer statistics": "The env's observations or rewards are too large for float32: scale them down.",
-}
 _COUNTS = ("episodes", "lesson")
-_DIVERGED = "Lower ppo.learning_rate, or turn on ppo.max_grad_norm and the normalizers."
 
 
 def _prefixed(by_behavior: Mapping[str, Mapping[str, Any]]) -> Row:
@@ -34,13 +29,17 @@ class HostMetrics:
     """The metrics of a dispatch, fetched from the device. Creating them waits for it.
 
     Attributes:
-        num_valid: How many of its iterations came before any NaN, infinity or observation outside its space.
+        num_valid: How many of its iterations came before any observation outside its space.
+        fault_counts: See `FAULT_COUNTS`.
     """
 
     def __init__(self, columns: Mapping[str, Sequence[str]], metrics: Metrics, iterations: int) -> None:
         self._columns = columns
         self._by_behavior = {name: np.asarray(metrics[name])[:iterations] for name in columns}
-        self._of_host_env = {key: np.asarray(x) for key, x in metrics.items() if key not in columns}
+        self.fault_counts = np.asarray(metrics[FAULT_COUNTS])
+        others = {key: x for key, x in metrics.items() if key not in (*columns, FAULT_COUNTS)}
+        self._of_fault = {key: others.pop(key) for key in list(others) if key.startswith(FAULT_PREFIX)}
+        self._of_host_env = {key: np.asarray(x) for key, x in others.items()}
         self._of_run = self._by_behavior.pop(RUN_METRICS, None)
         self._outside = {
             (name, key.removeprefix(space_check.PREFIX)): column
@@ -48,8 +47,7 @@ class HostMetrics:
             for key, column in zip(columns[name], table.T, strict=True)
             if key.startswith(space_check.PREFIX)
         }
-        has_nan = [table[:, 0] != 0 for table in self._by_behavior.values()]
-        is_invalid = np.any([*has_nan, *map(np.isfinite, self._outside.values())], axis=0)
+        is_invalid = np.any([np.zeros(iterations), *map(np.isfinite, self._outside.values())], axis=0)
         self.num_valid = int(is_invalid.argmax()) if is_invalid.any() else iterations
 
     def row(self, index: int) -> Row:
@@ -71,23 +69,24 @@ class HostMetrics:
         row = _prefixed(by_behavior)
         return row if self._of_run is None else row | values(RUN_METRICS, self._of_run)
 
+    def undone(self, index: int) -> tuple[str | None, int]:
+        """Returns the lowest NaN code of an iteration, or 0, and its behavior if there are several."""
+        codes = {name: int(table[index, 0]) for name, table in self._by_behavior.items() if table[index, 0]}
+        name = min(codes, key=codes.__getitem__, default="")
+        return name if len(self._by_behavior) > 1 else None, codes.get(name, 0)
+
+    def first_fault(self) -> Arrays:
+        """Fetches the arrays of the dispatch's first fault."""
+        return {key.removeprefix(FAULT_PREFIX): np.asarray(x) for key, x in self._of_fault.items()}
+
     def error(self, step: int) -> TrainingError:
         """Returns the error for the first iteration that is not valid, which ends at `step`."""
-        for (name, leaf), column in self._outside.items():
-            if np.isfinite(value := column[self.num_valid]):
-                whose = f" for behavior {name}" if len(self._by_behavior) > 1 else ""
-                return TrainingError(
-                    f"The env gave {leaf} = {value:.0f}{whose}, outside its space, in the iteration that "
-                    f"ends at step {step:,}. Correct the value or the space: `ppo-jax check` shows where it "
-                    f"arises."
-                )
-        codes = {name: int(table[self.num_valid, 0]) for name, table in self._by_behavior.items()}
-        name = min((name for name in codes if codes[name]), key=codes.__getitem__)
-        source = str(NAN_SOURCES[codes[name]])
-        whose = f" of behavior {name}" if len(codes) > 1 else ""
-        return Diverged(
-            f"NaN or infinity appeared in the {source}{whose}, in the iteration that ends at step "
-            f"{step:,}. {_ADVICE.get(source, _DIVERGED)}"
+        values = {key: column[self.num_valid] for key, column in self._outside.items()}
+        (name, leaf), value = next(entry for entry in values.items() if np.isfinite(entry[1]))
+        whose = f" for behavior {name}" if len(self._by_behavior) > 1 else ""
+        return TrainingError(
+            f"The env gave {leaf} = {value:.0f}{whose}, outside its space, in the iteration that ends at "
+            f"step {step:,}. Correct the value or the space: `ppo-jax check` shows where it arises."
         )
 
 

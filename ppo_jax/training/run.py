@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from ppo_jax.config.schema import Config
+from ppo_jax.envs.faults import EnvFailed
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.export.directory import ExportDirectory
 from ppo_jax.loggers.jsonl import RunLogs
@@ -22,7 +23,7 @@ from ppo_jax.run.mirror.store import Store
 from ppo_jax.run.mirror.upload import MirrorThread
 from ppo_jax.run.record import Record, Timings
 from ppo_jax.run.timeline import why_finished
-from ppo_jax.training import env_changes, messages, metadata
+from ppo_jax.training import env_changes, faults, messages, metadata
 from ppo_jax.training.callback_list import CallbackList
 from ppo_jax.training.failure import FirstFailure, cause
 from ppo_jax.training.limits import Limits, Stop
@@ -61,7 +62,7 @@ class Run:
         self._start_id = uuid.uuid4().hex[:12]
         self._lock: contextlib.ExitStack | None = None
         self._mirror: MirrorThread | None = None
-        self._mirror_was_read = True
+        self._mirror_was_read, self._start_step = True, 0
 
     def __enter__(self) -> Self:
         return self
@@ -108,7 +109,7 @@ class Run:
         if plan.start and not plan.kept:
             self.kept = recovery.branch(plan.start, run, config.checkpoint.keep_best)
         self.kept = writer.prune(self.kept, config.checkpoint)
-        step = plan.start.step if plan.start else 0
+        self._start_step = step = plan.start.step if plan.start else 0
         recovery.clean_up_history(run, step)
         self._models.export_missing(self.kept)
 
@@ -153,6 +154,8 @@ class Run:
             with failure, writing_the_run():
                 run.check_owner()
                 is_in_place = True
+                if isinstance(error := failure.error, EnvFailed) and error.fault:
+                    info(f"The env has had a fault. {faults.save(path, error.fault, self._start_step)}")
                 model = self._write_outcome(run, bool(finish_reason), failure)
                 self._complete_mirror(run)
         self.result = Result(

@@ -29,6 +29,10 @@ class Collectives:
     def pmax(self, x: Any) -> Any:
         return x if self.count == 1 else jax.lax.pmax(x, AXIS_NAME)
 
+    def all_gather(self, x: Any) -> Any:
+        """Returns the arrays of all devices, stacked. It needs several."""
+        return jax.lax.all_gather(x, AXIS_NAME)
+
     def offset(self, rows: int) -> Any:
         """Returns the index, among the rows of all devices, of the first of this device's `rows`."""
         return 0 if self.count == 1 else jax.lax.axis_index(AXIS_NAME) * rows

@@ -1,12 +1,15 @@
 """Every shipped env and Gymnasium's classic ones name their actions, on each path to the viewer."""
 
+import contextlib
 import importlib.util
 
 import gymnasium
 import pytest
 
+from ppo_jax.config.schema import EnvConfig
 from ppo_jax.envs import action_names
 from ppo_jax.envs.classic import BUILT_IN
+from ppo_jax.envs.opener import ForPlaying, open_env
 from ppo_jax.spaces import AGENT, BehaviorSpec
 from ppo_jax.utils.imports import resolve
 from ppo_jax.watch.readout import Readout
@@ -53,3 +56,18 @@ def test_a_wrapper_that_may_reorder_choices_takes_the_names_away():
     env = gymnasium.make("CartPole-v1")
     assert action_names.of_env(gymnasium.wrappers.TransformAction(env, lambda a: 1 - a, None)) is None
     assert action_names.of_env(gymnasium.wrappers.ClipAction(gymnasium.make("Pendulum-v1"))) == ("torque",)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "package", "names"),
+    [
+        ("gymnasium:CartPole-v1", "gymnasium", ("left", "right")),
+        ("gymnasium-vector:CartPole-v1", "gymnasium", ("left", "right")),
+        ("envpool:CartPole-v1", "envpool", ("left", "right")),
+        ("envs/torch_reach.py:Reach", "torch", ("x velocity", "y velocity")),
+    ],
+)
+def test_the_names_reach_the_viewer(env_id, package, names):
+    pytest.importorskip(package)
+    with contextlib.closing(open_env(EnvConfig(id=env_id), ForPlaying(0))) as env:
+        assert env.info.action_names == names

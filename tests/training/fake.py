@@ -12,6 +12,7 @@ import numpy as np
 import ppo_jax as pj
 from ppo_jax.algo import obs_samples, space_check
 from ppo_jax.algo.evaluate import EpisodeStats
+from ppo_jax.algo.metrics import FAULT_COUNTS
 from ppo_jax.utils import interrupts
 from tests.training import in_memory, small
 
@@ -60,7 +61,7 @@ class Program:
         for name, keys in self._columns.items():
             metrics[name][:, 0] = 0  # no NaN has appeared
             metrics[name][:, [key.startswith(space_check.PREFIX) for key in keys]] = np.nan
-        return [metrics]
+        return [metrics | {FAULT_COUNTS: np.zeros((iterations, 2), int)}]
 
     def snapshot(self):
         scale = np.float32(1 + self.iteration / (100 + self.iteration))

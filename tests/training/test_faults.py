@@ -5,9 +5,8 @@ import os
 import threading
 
 import jax.numpy as jnp
-import numpy as np
 import pytest
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Discrete
 
 import ppo_jax as pj
 from ppo_jax.export.exporter import OnnxExporter
@@ -126,45 +125,6 @@ def test_a_name_that_orbax_cannot_use_is_refused_before_training(tmp_path, name)
         small.train(tmp_path / name)
 
 
-class Spoils(pj.Env):
-    """One endless episode, which goes bad in iteration 8."""
-
-    observation_space = Box(-np.inf, np.inf, (1,))
-    action_space = Discrete(2)
-    default_params = {"obs": 0.0, "reward": 0.0}
-
-    def reset(self, key, params):
-        return jnp.int32(0), pj.TimeStep(obs=jnp.zeros(1))
-
-    def step(self, key, t, action, params):
-        bad = {name: jnp.where((t == 7 * 32 + 5) & (x != 0), jnp.log(x - 1), 0) for name, x in params.items()}
-        return t + 1, pj.TimeStep(obs=jnp.sin(t)[None] + bad["obs"], reward=action + bad["reward"])
-
-
-@pytest.mark.parametrize(
-    ("params", "quantity"), [({"obs": -1}, "observations"), ({"reward": 1}, "rewards")], ids=["nan", "inf"]
-)
-def test_a_bad_number_stops_the_run_and_is_never_saved(tmp_path, params, quantity):
-    settings = {
-        "env": {"params": params, "max_episode_steps": None},
-        "eval": {"enabled": False},
-        "checkpoint": {"keep_last": 1},
-    }
-    with pytest.raises(pj.TrainingError, match=f"NaN or infinity appeared in the {quantity}.*2,048"):
-        small.train(tmp_path, settings, Spoils())
-    assert 6 * BATCH <= small.steps(tmp_path)[0] < 8 * BATCH
-    assert all(np.isfinite(x).all() for x in small.state(tmp_path).values())
-    assert small.record(tmp_path)["status"] == "failed"
-    small.assert_tidy(tmp_path)
-
-
-def test_parameters_that_diverge_are_named(run):
-    saved = small.steps(run)
-    with pytest.raises(pj.TrainingError, match=r"appeared in the (gradients|parameters)"):
-        small.train(run, {"ppo": {"learning_rate": 1e38}}, allow_changes=True)
-    assert small.steps(run) == saved
-
-
 @pytest.mark.parametrize(("owner", "job"), [(checkpoints, "write"), (OnnxExporter, "publish")])
 def test_a_blocked_thread_does_not_hold_up_training(tmp_path, fake_unbroken, monkeypatch, owner, job):
     trained, real, waits = threading.Event(), getattr(owner, job), []
@@ -202,8 +162,8 @@ def test_a_wrong_model_is_never_published(run, unbroken, monkeypatch):
     small.assert_same(run, unbroken)
 
 
-class Overflows(Spoils):
-    observation_space = Discrete(200)
+class Overflows(pj.Env):
+    observation_space, action_space = Discrete(200), Discrete(2)
 
     def reset(self, key, params):
         return jnp.int32(0), pj.TimeStep(obs=jnp.int32(0))

@@ -49,7 +49,7 @@ def _create(policy: Policy, workload: Workload, device: Any, required: bool) -> 
     library = build.load(build.best_instruction_set(), meanwhile=lambda: reference(0))
     backend = NativeBackend(policy, library)
     network = backend.layout.network.tobytes()
-    case = library, network, policy.spec.masked, workload.absent_agents, ppo.value_clip is None
+    case = library, network, policy.spec.masked, ppo.value_clip is None
     if case not in _passed:
         verdict = cache.Entry("kernel-check", case)  # the library's name holds a hash of its machine code
         if verdict.read() is None:

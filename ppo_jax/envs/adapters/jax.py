@@ -1,7 +1,7 @@
 """Presents a JAX env as a `HostEnv`, so that a model can play it from Python."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
@@ -11,6 +11,7 @@ from ppo_jax.envs.behaviors import Observation, Transition
 from ppo_jax.envs.episode_rules import episode_key
 from ppo_jax.envs.host.base import HostEnv
 from ppo_jax.envs.host.buffers import AgentBuffers
+from ppo_jax.envs.host.checks import EnvError
 from ppo_jax.envs.host.metrics import EpisodeMetrics
 from ppo_jax.envs.jax_env import JaxEnv
 from ppo_jax.envs.metrics import accumulate, reduced
@@ -92,6 +93,14 @@ class JaxAdapter(HostEnv):
         if waiting.any():
             self._episodes = self._episodes + len(waiting) * waiting.astype(np.int32)
             self._start(waiting)
+
+    def _start_again(self, failures: Sequence[EnvError], is_retry: bool) -> None:
+        """The next step resets them, as after any ending."""
+        envs = np.array([failure.row for failure in failures])
+        self._is_playing[envs] = False
+        for buffers in self.buffers.values():
+            buffers.decides[buffers.slots_of(envs)] = False
+            buffers.clear_obs(buffers.slots_of(envs))
 
     def restart(self, envs: np.ndarray) -> None:
         self.episode_metrics = [x for name in self.buffers for x in self._metrics_of(name, envs)]

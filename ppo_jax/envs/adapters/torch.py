@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import jax
+import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box, Dict
 from gymnasium.vector import AutoresetMode
@@ -15,6 +16,7 @@ from gymnasium.vector import AutoresetMode
 from ppo_jax import spaces
 from ppo_jax.envs.adapters.vector import GymnasiumVectorAdapter, Origin
 from ppo_jax.envs.host.base import DeviceArrays
+from ppo_jax.envs.host.buffers import ALL, Slots
 from ppo_jax.envs.host.checks import EnvApiError, checked_step, obs_leaves
 from ppo_jax.envs.host.masks import KEY
 from ppo_jax.envs.host.metrics import NESTED
@@ -110,23 +112,36 @@ class TorchAdapter(GymnasiumVectorAdapter):
             self._write_final_obs(lambda row: to_numpy(given[row]))
             if self._shared:
                 self._shared.final_obs = jax.device_put(buffers.final_obs)
-        elif self._shared:
-            self._shared.final_obs = None if given is None else self._on_device(given)
+        elif self._shared and given is None:
+            self._shared.final_obs = None
         else:
+            if self._shared:
+                self._shared.final_obs = self._on_device(given)
+                if self._fits(given):
+                    return
             last = buffers.obs if given is None else obs_leaves(self._observation_space, to_numpy(given))
             rows = np.flatnonzero(buffers.truncated)
             buffers.write_obs(rows, {name: leaf[rows] for name, leaf in last.items()}, final=True)
 
-    def _write_obs(self, obs: Any) -> None:
+    @property
+    def _can_reset_some(self) -> bool:
+        return self._mode == AutoresetMode.DISABLED  # a wrapper that makes tensors need not pass that on
+
+    def _write_obs(self, obs: Any, rows: Slots = ALL) -> None:
         self._last_obs = obs
         if self._shared:
             self._shared.obs = self._on_device(obs)
-            tensors = spaces.flatten(self._observation_space, obs, "obs")
-            if all(
-                x.shape == self._buffers.obs[name].shape and x.isfinite().all() for name, x in tensors.items()
-            ):
-                return  # or else it comes to the host, where the usual checks say what is wrong
-        super()._write_obs(to_numpy(obs))
+            if self._fits(obs):
+                return
+            # It comes to the host, where the usual checks say what is wrong. Those rows' steps are void.
+            self._shared.obs = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), self._shared.obs)
+        super()._write_obs(to_numpy(obs), rows)
+
+    def _fits(self, obs: Any) -> bool:
+        tensors = spaces.flatten(self._observation_space, obs, "obs")
+        return all(
+            x.shape == self._buffers.obs[name].shape and x.isfinite().all() for name, x in tensors.items()
+        )
 
     def _write_masks(self, find: Any) -> None:
         super()._write_masks(lambda: to_numpy(find()))
@@ -158,6 +173,7 @@ class RslRlEnv(gymnasium.vector.VectorEnv):
     def __init__(self, env: Any) -> None:
         self.rsl_env, self.num_envs = env, int(env.num_envs)
         self.max_episode_length = max(np.ravel(to_numpy(getattr(env, "max_episode_length", 0)))) or None
+        self.action_names = getattr(env, "action_names", None)
         groups = self._groups(env.get_observations())
         self.single_observation_space = Dict(
             {name: Box(-np.inf, np.inf, tuple(x.shape[1:])) for name, x in groups.items()}

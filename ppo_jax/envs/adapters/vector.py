@@ -13,14 +13,15 @@ from gymnasium.vector import AutoresetMode
 
 from ppo_jax import spaces
 from ppo_jax.config.schema import EnvConfig
+from ppo_jax.envs import action_names
 from ppo_jax.envs.factory import EnvFactory, is_vec_env
 from ppo_jax.envs.host import masks, wrappers
 from ppo_jax.envs.host.base import HostEnv
-from ppo_jax.envs.host.buffers import ALL, AgentBuffers, BufferLayout
+from ppo_jax.envs.host.buffers import ALL, AgentBuffers, BufferLayout, Slots
 from ppo_jax.envs.host.checks import (
+    WHOLE_BATCH,
     EnvApiError,
     EnvError,
-    checked_obs,
     checked_reset,
     checked_step,
     obs_leaves,
@@ -35,7 +36,6 @@ from ppo_jax.spaces import AGENT, BehaviorSpec, in_space
 from ppo_jax.utils import interrupts
 
 MAX_SEED = 2**30  # so that a library can add an env's index, and stay within 31 bits
-_WHOLE_BATCH = -1  # as the row of an `EnvError`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +65,8 @@ class VectorAdapter(HostEnv):
     def __init__(self, env: Any, origin: Origin, seed: int) -> None:
         super().__init__()
         self._env, self._origin = env, origin
-        self._guard = Guard(origin.settings.timeout_seconds, lambda: _WHOLE_BATCH)
+        self._prepare()
+        self._guard = Guard(origin.settings.timeout_seconds, lambda: WHOLE_BATCH)
         self._unused_seed: int | None = seed  # that which it was made with, until its first step
         self._all = np.arange(int((env if hasattr(env, "num_envs") else env.unwrapped).num_envs))
         self.info = EnvInfo(origin.factory.label, {}, metrics=origin.settings.metrics)  # until the reset
@@ -108,13 +109,32 @@ class VectorAdapter(HostEnv):
 
     def _reset(self, seed: int) -> None:
         if not self._takes_seed and self._origin.make and seed != self._unused_seed:
-            self._guard(self._env.close)
-            self._env, self._unused_seed = self._origin.make(len(self._all), seed), seed
+            self._make_again(seed)
         self._guard(lambda: self._show_first(*self._reset_envs(seed % MAX_SEED)))
+
+    def _make_again(self, seed: int) -> None:
+        make = self._origin.make
+        assert make
+        for process in getattr(wrappers.layers(self._env)[-1], "processes", ()):
+            process.kill()  # or closing would wait for one that hangs
+        with contextlib.suppress(EnvError):
+            self._guard(self._env.close)
+        self._env, self._unused_seed = self._guard(lambda: make(len(self._all), seed)), seed
+        vars(self).pop("_mask_method", None)
+        self._prepare()
+
+    def _prepare(self) -> None:
+        """Sets up a new `_env`."""
 
     def _step(self) -> None:
         self._unused_seed = None
         self._guard(self._step_envs)
+
+    def _start_again(self, failures: Sequence[EnvError], is_retry: bool) -> None:
+        """A batch that has raised may have lost a process, so it is made anew where that can be done."""
+        if self.info.can_copy and any(failure.row == WHOLE_BATCH for failure in failures):
+            self._make_again(self._new_seed())
+        super()._start_again(failures, is_retry)
 
     def copy(self, num_envs: int) -> HostEnv:
         assert self._origin.make
@@ -128,8 +148,9 @@ class VectorAdapter(HostEnv):
         self._guard.close(env.close if env is not None and self._origin.make else lambda: None)
 
     def _describe_failure(self, failure: EnvError) -> str:
-        which = "" if failure.row == _WHOLE_BATCH else f" That was env {failure.row} of the batch."
-        return super()._describe_failure(failure) + which
+        if failure.row == WHOLE_BATCH:
+            return f"{super()._describe_failure(failure)}\n\nThat was the whole batch"
+        return f"{super()._describe_failure(failure)} That was env {failure.row} of the batch."
 
     def _show_first(self, obs: Any, mask: object) -> None:
         if not self.buffers:
@@ -145,6 +166,9 @@ class VectorAdapter(HostEnv):
         can_copy = bool(self._origin.make) and not settings.exclusive
         shared: dict[str, Any] = {
             "behaviors": {AGENT: BehaviorGroup(spec, 1)},
+            "action_names": action_names.of_vector_env(
+                self._env, self._first_inner, settings.id, spec.action_space
+            ),
             "num_envs": count,
             "has_absent_agents": self._resets_at_next_step,
             "can_copy": can_copy,
@@ -182,13 +206,19 @@ class VectorAdapter(HostEnv):
         actions = {name: in_space(leaf, held[name].copy()) for name, leaf in leaves.items()}
         return spaces.unflatten(self._action_space, actions, "action")
 
-    def _write_obs(self, obs: Any) -> None:
-        self._buffers.write_obs(ALL, obs_leaves(self._observation_space, obs))
+    def _write_obs(self, obs: Any, rows: Slots = ALL) -> None:
+        """Writes some rows of the whole batch's observations."""
+        leaves = obs_leaves(self._observation_space, obs)
+        self._buffers.write_obs(
+            rows, leaves if rows is ALL else {name: x[rows] for name, x in leaves.items()}
+        )
 
     def _write_final_obs(self, of_env: Callable[[int], Any]) -> None:
         for row in np.flatnonzero(self._buffers.truncated).tolist():
-            for name, leaf in checked_obs(self._observation_space, of_env(row)).items():
-                self._buffers.final_obs[name][row] = leaf
+            leaves = obs_leaves(self._observation_space, of_env(row))
+            self._buffers.write_obs(
+                np.array([row]), {name: x[None] for name, x in leaves.items()}, final=True
+            )
 
     def _write_masks(self, find: Callable[[], object]) -> None:
         if (held := self._buffers.mask) is not None:
@@ -214,10 +244,27 @@ class GymnasiumVectorAdapter(VectorAdapter):
     def __init__(self, env: Any, origin: Origin, seed: int) -> None:
         self._mode = self._autoreset_mode(env, origin.factory.label)
         self._resets_at_next_step = self._mode == AutoresetMode.NEXT_STEP
-        if hasattr(env.unwrapped, "processes"):
-            env.unwrapped.set_attr("leave_signals", interrupts.leave_signals_to_the_trainer)
-            env.unwrapped.call("leave_signals")
         super().__init__(env, origin, seed)
+
+    def _prepare(self) -> None:
+        if hasattr(inner := self._env.unwrapped, "processes"):
+            inner.set_attr("leave_signals", interrupts.leave_signals_to_the_trainer)
+            inner.call("leave_signals")
+
+    def _start_again(self, failures: Sequence[EnvError], is_retry: bool) -> None:
+        rows = [failure.row for failure in failures]
+        if WHOLE_BATCH in rows or not self._can_reset_some:
+            return super()._start_again(failures, is_retry)
+        self._guard(lambda: self._reset_some(np.isin(self._all, rows), self._new_seed() % MAX_SEED))
+
+    @property
+    def _can_reset_some(self) -> bool:
+        return self._holds_single_envs or self._mode == AutoresetMode.DISABLED
+
+    @property
+    def _holds_single_envs(self) -> bool:
+        kinds = gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv
+        return isinstance(self._env.unwrapped, kinds)
 
     def _autoreset_mode(self, env: Any, label: str) -> AutoresetMode:
         if "autoreset_mode" not in env.metadata:
@@ -242,9 +289,7 @@ class GymnasiumVectorAdapter(VectorAdapter):
         }
 
     def _inner_attribute(self, name: str) -> Sequence[Any] | None:
-        if not isinstance(
-            self._env.unwrapped, gymnasium.vector.SyncVectorEnv | gymnasium.vector.AsyncVectorEnv
-        ):
+        if not self._holds_single_envs:
             return None
         return self._call_inner(name) if all(self._env.unwrapped.call("has_wrapper_attr", name)) else None
 
@@ -281,7 +326,9 @@ class GymnasiumVectorAdapter(VectorAdapter):
             for name, leaf in buffers.obs.items():
                 buffers.final_obs[name][ended] = leaf[ended]
             if self._mode == AutoresetMode.DISABLED:
-                return self._reset_ended(ended, masks.find(obs, info, self._mask_method))
+                buffers.decides[:] = ~ended
+                self._write_masks(lambda: masks.find(obs, info, self._mask_method))
+                return self._reset_some(ended)
             buffers.clear_obs(np.flatnonzero(buffers.terminated))  # which may hold anything
         if self._resets_at_next_step:
             buffers.decides[:] = ~ended
@@ -297,15 +344,14 @@ class GymnasiumVectorAdapter(VectorAdapter):
             raise EnvApiError("resets in the same step, and gave no info['final_obs']. Add it")
         self._write_final_obs(info["final_obs"].__getitem__)
 
-    def _reset_ended(self, ended: np.ndarray, masks_before: object) -> None:
-        """Resets some envs. The info of that holds only their masks."""
-        self._buffers.decides[:] = ~ended
-        self._write_masks(lambda: masks_before)
-        obs, info = checked_reset(self._env.reset(options={"reset_mask": ended}))
-        self._buffers.decides[:] = ended
-        self._write_obs(obs)
+    def _reset_some(self, envs: np.ndarray, seed: int | None = None) -> None:
+        """Resets the envs where `envs` (bool). What that returns of the others may be stale."""
+        buffers, rows = self._buffers, np.flatnonzero(envs)
+        obs, info = checked_reset(self._env.reset(seed=seed, options={"reset_mask": envs}))
+        decides, buffers.decides[:] = buffers.decides | envs, envs
+        self._write_obs(obs, rows)
         self._write_masks(lambda: masks.find(obs, info, self._mask_method))
-        self._buffers.decides[:] = True
+        buffers.decides[:] = decides
 
     def _infos(
         self, info: Mapping[str, Any], envs: np.ndarray | np.bool_
@@ -335,15 +381,14 @@ class VecEnvAdapter(VectorAdapter):
     Others' `VecEnv`s, such as SuperSuit's, lack some of its methods.
     """
 
-    def __init__(self, env: Any, origin: Origin, seed: int) -> None:
+    def _prepare(self) -> None:
         # The innermost `VecEnv` keeps the infos of resets. SuperSuit's wraps something else, and merges them
         # into those of the step.
-        innermost = wrappers.layers(env)[-1]
+        innermost = wrappers.layers(self._env)[-1]
         self._resetter = innermost if is_vec_env(innermost) else None
         if hasattr(innermost, "remotes"):
             innermost.set_attr("leave_signals", interrupts.leave_signals_to_the_trainer)
             innermost.env_method("leave_signals")
-        super().__init__(env, origin, seed)
 
     def _spaces(self) -> tuple[gymnasium.Space, gymnasium.Space]:
         return self._env.observation_space, self._env.action_space

@@ -1,14 +1,19 @@
 """Defines `HostEnv`, the one interface to everything that steps outside JAX."""
 
 import abc
+import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from ppo_jax.envs.faults import Fault
+from ppo_jax.envs.host import containment, history
 from ppo_jax.envs.host.buffers import AgentBuffers
-from ppo_jax.envs.host.checks import EnvError
+from ppo_jax.envs.host.checks import WHOLE_BATCH, EnvError
+from ppo_jax.envs.host.fault_count import FaultCount
 from ppo_jax.envs.host.metrics import EpisodeMetrics, MetricRecorder, MetricReport, Statistic
 from ppo_jax.envs.info import EnvInfo
 from ppo_jax.errors import TrainingError, UsageError
@@ -18,6 +23,8 @@ from ppo_jax.utils.console import warn
 
 if TYPE_CHECKING:
     import jax
+
+_WAIT_STEPS = 1000  # for an episode to end by itself after a fault, where no time limit is known
 
 
 @dataclass
@@ -39,7 +46,8 @@ class HostEnv(abc.ABC):
 
     Data passes through `buffers`: the caller writes an action for each slot that `decides`, calls `step`, and
     reads the result. Every value is checked here on its way in and out, so an adapter only implements
-    `_reset` and `_step`, which move data. A failure of the env is a `TrainingError` that names it.
+    `_reset` and `_step`, which move data. A failure of the env is a `TrainingError` that names it, unless it
+    is a fault and `survive_faults` was called.
 
     tests/envs/test_contract.py holds the tests that every adapter passes.
 
@@ -52,6 +60,7 @@ class HostEnv(abc.ABC):
         statistics: What the last step reported that belongs to no episode.
         halves: The envs in two halves of the batch, if those can step while the caller goes on: see
             `start_half`. They are known once the buffers exist.
+        faults: Counts them, once `survive_faults` has been called.
     """
 
     info: EnvInfo
@@ -64,27 +73,50 @@ class HostEnv(abc.ABC):
         self.buffers: dict[str, AgentBuffers] = {}
         self._recorders: dict[str, MetricRecorder] = {}
         self._warned_of: set[str] = set()
+        self.faults: FaultCount | None = None
+        self._containment = containment.Containment()
+        self._failures: list[EnvError] = []
+        self._history: history.History | None = None
+        self._reset_seed = 0
+
+    def survive_faults(self, max_rate: float) -> None:
+        """From the next reset on, has a fault end only its episodes. See `AgentBuffers.faulted`.
+
+        Args:
+            max_rate: The setting `env.max_fault_rate`. Above it, a step raises `EnvFailed`.
+        """
+        self.faults = FaultCount(max_rate)
 
     def reset(self, seed: int) -> None:
         """Drops every running episode, without an ending, and starts new ones."""
         self._recorders.clear()
         self.episode_metrics = ()
+        self._reset_seed = seed
+        self._containment.release(containment.slots_of(EnvError(WHOLE_BATCH, ""), self.buffers))
+        if self.faults:
+            self.faults.forget_rate()
+            self._history = None if self.info.seeds_episodes or self.faults.first else history.History(seed)
         self._fill_buffers(lambda: self._reset(seed))
 
     def step(self) -> None:
         """Applies the actions of the slots that decide, and waits for the env's next report."""
         self._check_actions()
-        self._fill_buffers(self._step)
+        if self._history:
+            self._history.add(self.buffers)
+        self._fill_buffers(self._step, is_step=True)
         if self._recorders:
             self._end_recorded({name: buffers.done for name, buffers in self.buffers.items()})
 
     @abc.abstractmethod
     def _reset(self, seed: int) -> None:
-        """Fills the buffers with the first observations. Like `_step`, it raises `EnvError` on a failure."""
+        """Fills the buffers with the first observations. It reports failures as `_step` does."""
 
     @abc.abstractmethod
     def _step(self) -> None:
-        """Gives the env the actions in the buffers, and fills them with its answer."""
+        """Gives the env the actions in the buffers, and fills them with its answer.
+
+        It raises an `EnvError`. If only some envs have failed, it steps the others, and adds to `_failures`.
+        """
 
     @abc.abstractmethod
     def close(self) -> None:
@@ -161,7 +193,35 @@ class HostEnv(abc.ABC):
         self.reset(seed)
         return None
 
+    def replay(self, saved: Arrays) -> None:
+        """Takes the steps that led to a fault, given its `replay`. It raises if that comes again."""
+        self.reset(int(saved["seed"]))
+        for _ in history.replay(saved, self.buffers):
+            self.step()
+
     # For adapters.
+
+    def _start_again(self, failures: Sequence[EnvError], is_retry: bool) -> None:
+        """Has the slots of some faults show the start of a new episode, and leaves all outcomes alone.
+
+        It reports its own failures as `_step` does. By default, a failure of the whole batch resets it, and
+        after any other the agents wait until the env ends their episodes by itself.
+        """
+        if any(failure.row == WHOLE_BATCH for failure in failures):
+            return self._reset(self._new_seed())
+        for failure in failures:
+            for name, slots in containment.slots_of(failure, self.buffers).items():
+                has_ended = self.buffers[name].done[slots] & (not failure.in_reset)
+                self._containment.wait({name: slots[~has_ended]})
+
+    def _new_seed(self) -> int:
+        """Returns a seed for an env that starts again, which is another after each fault."""
+        assert self.faults
+        return int(np.random.SeedSequence([self._reset_seed, self.faults.episodes]).generate_state(1)[0])
+
+    def _replay_of(self, failure: EnvError) -> Arrays:
+        """Returns what `replay` needs for a fault that has just happened, or nothing if that is lost."""
+        return self._history.arrays() if self._history else {}
 
     def _record(self, behavior: str, slot: int, info: object) -> None:
         """Adds the metrics in the `info` of one agent's step to its episode."""
@@ -186,21 +246,78 @@ class HostEnv(abc.ABC):
         except EnvError as failure:
             raise TrainingError(self._describe_failure(failure)) from None
 
-    def _fill_buffers(self, work: Callable[[], object], envs: np.ndarray | None = None) -> None:
+    def _fill_buffers(
+        self, work: Callable[[], object], envs: np.ndarray | None = None, is_step: bool = False
+    ) -> None:
         """Calls a method that fills the buffers, for all envs or those numbered `envs`, and checks them."""
         interrupts.check()
+        if self._containment.has_marks:
+            self._containment.unmark(self.buffers, envs)
+        failures = self._failures_of(work)
+        is_valid = not (failures or self._containment.has_marks)
+        for buffers in self.buffers.values():
+            is_valid = is_valid and buffers.is_valid()
+        if not is_valid:
+            self._contain(failures, envs, is_step)
+        if is_step and self.faults:
+            self.faults.add_step(self._counted_buffers(), envs)
+
+    def _failures_of(self, work: Callable[[], object]) -> list[EnvError]:
         try:
             work()
-            for buffers in self.buffers.values():
-                buffers.check_report(envs)
         except EnvError as failure:
-            interrupts.check()  # a signal that stops training may have ended the env's own processes too
+            self._failures.append(failure)
+        failures, self._failures = self._failures, []
+        return failures
+
+    def _contain(self, failures: list[EnvError], envs: np.ndarray | None, is_step: bool) -> None:
+        """Starts every env again that has had a fault, until all values are valid. Anything else raises."""
+        if is_step:
+            self._containment.count_step(self.buffers)
+        limit = (self.info.max_episode_steps or _WAIT_STEPS) + 1
+        if self._containment.longest_wait > limit:
+            failures.append(
+                EnvError(WHOLE_BATCH, f"did not end an episode within {limit:,} steps of a fault.")
+            )
+        for tries in itertools.count():
+            self._containment.mark(self.buffers)
+            failures += containment.non_finite(self.buffers, envs, failures, self.info.lockstep)
+            if not failures:
+                break
+            self._count(failures, tries)
+            for failure in failures:
+                slots = containment.slots_of(failure, self.buffers)
+                self._containment.release(slots)
+                if is_step and not failure.in_reset:
+                    self._containment.void(slots)
+            failures = self._failures_of(functools.partial(self._start_again, failures, tries > 0))
+        for buffers in self.buffers.values():
+            try:
+                buffers.check_report(envs)
+            except EnvError as failure:
+                raise TrainingError(self._describe_failure(failure)) from None
+
+    def _count(self, failures: Sequence[EnvError], tries: int) -> None:
+        """Raises unless the failures are faults, and the env is to go on after them."""
+        interrupts.check()  # a signal that stops training may have ended the env's own processes too
+        failure = next((x for x in failures if not x.is_fault), failures[0])
+        if not (self.faults and failure.is_fault and self.buffers):
             raise TrainingError(self._describe_failure(failure)) from failure.__cause__
+
+        def describe() -> Fault:
+            return Fault(self._describe_failure(failure), self._replay_of(failure))
+
+        self.faults.add(self._counted_buffers(), failures, tries, describe)
+        self._history = None
+
+    def _counted_buffers(self) -> list[AgentBuffers]:
+        """In lockstep, an env's episode is that of all its behaviors."""
+        return list(self.buffers.values())[: 1 if self.info.lockstep else None]
 
     def _end_recorded(self, ended: Mapping[str, np.ndarray]) -> None:
         for name, recorder in self._recorders.items():
             for slot in np.flatnonzero(ended[name]).tolist() if recorder.running else ():
-                recorder.end(slot)
+                (recorder.discard if self.buffers[name].faulted[slot] else recorder.end)(slot)
         self._take_reports(*(recorder.take_report() for recorder in self._recorders.values()))
 
 

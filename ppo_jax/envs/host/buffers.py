@@ -1,6 +1,6 @@
 """Holds what passes between a `HostEnv` and its caller for one behavior, and checks every value in it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from ppo_jax import spaces
 from ppo_jax.envs.behaviors import Transition
-from ppo_jax.envs.host.checks import EnvApiError, EnvError, can_write
+from ppo_jax.envs.host.checks import NON_FINITE_REWARD, EnvApiError, EnvError, can_write, check_values
 from ppo_jax.envs.host.layout import Layout, Shapes
 from ppo_jax.envs.multi_agent import BehaviorGroup, placeholder
 from ppo_jax.spaces import BehaviorSpec
@@ -17,7 +17,7 @@ from ppo_jax.utils import space_checks
 Slots = np.ndarray | slice  # some rows of the buffers, by their numbers
 ALL = slice(None)
 
-_FLAGS = ("terminated", "truncated", "done", "decides")
+_FLAGS = ("terminated", "truncated", "done", "decides", "faulted")
 
 
 class BufferLayout:
@@ -75,6 +75,8 @@ class AgentBuffers:
         final_obs: The last observation of an episode that was truncated. Other rows mean nothing.
         score, done: The reward and the ending as they are scored. `done` is that of the slot's env, so it
             waits for all the env's agents, and for the last of an Atari game's lives.
+        faulted: The last step is void, for a fault of the env. It counts as terminated and done, with no
+            reward, but the episode is to be learned from as cut short before it, and is not to be scored.
         team: Each agent's side, in an env that has teams.
         action_words, report_words, final_words: The same memory, as the words of `layout`.
     """
@@ -89,16 +91,18 @@ class AgentBuffers:
         self.report = report = layout.report.views(self.report_words)
         self.obs, self.mask = {name: report[name] for name in self.final_obs}, report.get("mask")
         self.reward, self.score = report["reward"], report.get("score", report["reward"])
-        self.terminated, self.truncated, self.done, self.decides = (report[name] for name in _FLAGS)
+        self.terminated, self.truncated, self.done, self.decides, self.faulted = map(
+            report.__getitem__, _FLAGS
+        )
         self.team = np.zeros(layout.slots, np.int64)
 
         # What the checks of every step look at. A leaf of bytes can hold nothing invalid.
         self._continuous_actions = [x for x in self.actions.values() if x.dtype.kind == "f"]
         self._floats = _float_runs(layout.report, self.report_words)
+        self._final_floats = [x for x in self.final_obs.values() if x.dtype.kind == "f"]
+        self._discrete_leaves = {name: x for name, x in layout.obs_leaves.items() if not isinstance(x, Box)}
         self._discrete = [
-            (self.obs[name], *space_checks.bounds(leaf))
-            for name, leaf in layout.obs_leaves.items()
-            if not isinstance(leaf, Box)
+            (self.obs[name], *space_checks.bounds(x)) for name, x in self._discrete_leaves.items()
         ]
         if words is None:
             self.clear_obs(ALL)
@@ -135,10 +139,8 @@ class AgentBuffers:
         for name, view in (self.final_obs if final else self.obs).items():
             if (values := obs[name]).shape != (shape := (count, *view.shape[1:])):
                 raise EnvApiError(f"gave {name} of shape {values.shape} for {count} agents, and not {shape}")
-            is_checked_later = can_write(values.dtype, view.dtype) and not final
-            leaf = self.layout.obs_leaves[name]
-            if not is_checked_later and (problem := space_checks.invalid_value(leaf, values, name)):
-                raise EnvApiError(f"gave {problem}")
+            if not can_write(values.dtype, view.dtype) or (final and view.dtype.kind != "f"):
+                check_values(self.layout.obs_leaves[name], values, name)
             view[slots] = values
 
     def clear_obs(self, slots: Slots) -> None:
@@ -191,19 +193,21 @@ class AgentBuffers:
         for actions in self._continuous_actions:
             if np.count_nonzero(np.isfinite(actions)) < actions.size:
                 for slot in range(len(self)):
-                    verb = "was not stepped, since the policy gave"
-                    self._check_slot(slot, self.layout.action_leaves, self.actions, verb)
+                    if problem := self._problem(slot, self.layout.action_leaves, self.actions):
+                        clause = f"was not stepped, since the policy gave {problem}."
+                        raise EnvError(slot // self.layout.agents, clause, broke_api=True)
 
     def check_report(self, envs: np.ndarray | None = None) -> None:
         """Raises `EnvError` for an invalid observation, reward or mask, in all envs or those numbered."""
-        if self._report_is_valid():
+        if self.is_valid():
             return
-        agents = self.layout.agents
+        agents, has_non_finite = self.layout.agents, np.logical_or(*self.non_finite())
         for slot in range(len(self)) if envs is None else self.slots_of(envs).tolist():
-            self._check_slot(slot, self.layout.obs_leaves, self.obs, "gave")
-            if not np.isfinite([self.reward[slot], self.score[slot]]).all():
-                problem = "gave a reward that is NaN or infinite. Look for a division by zero or an overflow."
-                raise EnvError(slot // agents, problem, broke_api=True)
+            if has_non_finite[slot]:
+                raise self.describe_non_finite(slot)
+            for name, leaf in self._discrete_leaves.items():
+                if problem := space_checks.invalid_value(leaf, self.obs[name][slot], name):
+                    raise EnvError(slot // agents, f"gave {problem}.", broke_api=True)
             if self.mask is None or np.logical_or.reduceat(self.mask[slot], self.layout.branch_starts).all():
                 continue
             if self.decides[slot]:
@@ -211,14 +215,38 @@ class AgentBuffers:
                 raise EnvError(slot // agents, problem, broke_api=True)
             self.mask[slot] = True
 
+    def non_finite(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns which slots have NaN or infinity in their step's outcome, and which in `obs`."""
+
+        def in_any(arrays: Iterable[np.ndarray]) -> np.ndarray:
+            rows = [~np.isfinite(x).reshape(len(self), -1).all(1) for x in arrays if x.dtype.kind == "f"]
+            return np.any([np.zeros(len(self), bool), *rows], axis=0)
+
+        in_outcome = in_any([self.reward, self.score]) | self.truncated & in_any(self.final_obs.values())
+        return in_outcome, in_any(self.obs.values())
+
+    def describe_non_finite(self, slot: int) -> EnvError:
+        shown = self.final_obs if self.truncated[slot] else self.obs
+        problem = self._problem(slot, self.layout.obs_leaves, shown)
+        if not (problem or np.isfinite([self.reward[slot], self.score[slot]]).all()):
+            clause = NON_FINITE_REWARD
+        else:
+            clause = f"gave {problem or self._problem(slot, self.layout.obs_leaves, self.obs)}"
+        return EnvError(slot // self.layout.agents, f"{clause}.", broke_api=True, is_fault=True)
+
     def slots_of(self, envs: np.ndarray) -> np.ndarray:
         """Returns the slots of the envs with these numbers."""
         return (self.layout.agents * envs[:, None] + np.arange(self.layout.agents)).ravel()
 
-    def _report_is_valid(self) -> bool:
+    def is_valid(self) -> bool:
+        """Returns whether `check_report` would find nothing."""
         for floats in self._floats:
             if np.count_nonzero(np.isfinite(floats)) < floats.size:
                 return False
+        if 1 in self.truncated.tobytes():  # which is many times faster than `any`
+            for leaf in self._final_floats:
+                if not np.isfinite(leaf[self.truncated]).all():
+                    return False
         for values, low, high in self._discrete:
             if np.count_nonzero((low <= values) & (values <= high)) < values.size:
                 return False
@@ -226,12 +254,11 @@ class AgentBuffers:
             np.logical_or.reduceat(self.mask, self.layout.branch_starts, 1).all()
         )
 
-    def _check_slot(
-        self, slot: int, leaves: Mapping[str, spaces.Leaf], arrays: Mapping[str, np.ndarray], verb: str
-    ) -> None:
-        for name, leaf in leaves.items():
-            if problem := space_checks.invalid_value(leaf, arrays[name][slot], name):
-                raise EnvError(slot // self.layout.agents, f"{verb} {problem}.", broke_api=True)
+    def _problem(
+        self, slot: int, leaves: Mapping[str, spaces.Leaf], arrays: Mapping[str, np.ndarray]
+    ) -> str | None:
+        problems = (space_checks.invalid_value(x, arrays[name][slot], name) for name, x in leaves.items())
+        return next(filter(None, problems), None)
 
 
 def _float_runs(layout: Layout, words: np.ndarray) -> list[np.ndarray]:

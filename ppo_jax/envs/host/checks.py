@@ -16,10 +16,16 @@ NEW_INTERFACE = (
 )
 # By the kind of a buffer's dtype, the kinds of value that can be written to it and be checked there.
 _CHECKED_AFTERWARDS = {"f": "fiub", "i": "iub", "u": "b"}
+WHOLE_BATCH = -1  # as the row of an `EnvError`
+NON_FINITE_REWARD = "gave a reward that is NaN or infinite. Look for a division by zero or an overflow"
 
 
 class EnvApiError(Exception):
     """The env broke its interface. The message is a clause on how."""
+
+
+class NotFinite(EnvApiError):
+    """The env gave NaN or infinity, as one that is written well may do now and then."""
 
 
 class EnvMistake(UsageError):
@@ -31,11 +37,17 @@ class EnvError(Exception):
 
     Attributes:
         broke_api: The env gave something invalid, and did not fail by itself.
+        is_fault: It may do better in another episode. By default that holds unless it `broke_api`.
+        slots: By behavior, those whose episodes this ends, if they are not just those of the env in `row`.
+        in_reset: It came with the start of an episode, so the step before it is sound.
     """
 
-    def __init__(self, row: int, clause: str, broke_api: bool = False) -> None:
+    def __init__(self, row: int, clause: str, broke_api: bool = False, is_fault: bool | None = None) -> None:
         super().__init__(clause)
         self.row, self.broke_api = row, broke_api
+        self.is_fault = not broke_api if is_fault is None else is_fault
+        self.slots: Mapping[str, np.ndarray] | None = None
+        self.in_reset = False
 
 
 def can_write(given: np.dtype, held: np.dtype) -> bool:
@@ -76,8 +88,14 @@ def check_leaf(leaf: spaces.Leaf, value: np.ndarray, name: str) -> None:
     """Raises unless `value` is one value that the leaf can hold."""
     if value.shape != leaf.shape:  # numpy would repeat it to fit
         raise EnvApiError(f"gave {name} of shape {value.shape}, and its observation_space says {leaf.shape}")
-    if problem := space_checks.invalid_value(leaf, value, name):
-        raise EnvApiError(f"gave {problem}")
+    check_values(leaf, value, name)
+
+
+def check_values(leaf: spaces.Leaf, values: np.ndarray, name: str) -> None:
+    """Raises unless the leaf can hold each of `values`, `[..., *leaf.shape]`."""
+    if problem := space_checks.invalid_value(leaf, values, name):
+        is_float = values.dtype.kind == spaces.dtype_of(leaf).kind == "f"
+        raise (NotFinite if is_float else EnvApiError)(f"gave {problem}")
 
 
 def checked_obs(space: Space, obs: Any, name: str = "obs") -> dict[str, np.ndarray]:

@@ -20,6 +20,7 @@ class Episode(NamedTuple):
         env: Its place in the batch.
         began_at: The steps that the batch had taken by then.
         lead: Positive if the side that is scored won, and negative if it lost.
+        has_faulted: It ended in a fault of the env, so it is not to be scored.
     """
 
     number: int
@@ -30,6 +31,7 @@ class Episode(NamedTuple):
     lead: float
     metrics: dict[str, float]
     was_cut: bool
+    has_faulted: bool = False
 
 
 class EpisodeStats(NamedTuple):
@@ -38,11 +40,14 @@ class EpisodeStats(NamedTuple):
     returns: Any
     lengths: Any
     metrics: Mapping[str, Any]  # what the env reports, reduced; a host env's skip episodes without a value
+    faulted: int | None = None  # the episodes that are left out, as they ended in a fault
 
     @classmethod
     def of(cls, episodes: Sequence[Episode], declared: Reductions) -> "EpisodeStats":
-        returns, lengths = np.array([(x.episode_return, x.length) for x in episodes]).reshape(-1, 2).T
-        return cls(returns, lengths, metrics_by_name([episode.metrics for episode in episodes], declared))
+        sound = [episode for episode in episodes if not episode.has_faulted]
+        returns, lengths = np.array([(x.episode_return, x.length) for x in sound]).reshape(-1, 2).T
+        metrics = metrics_by_name([episode.metrics for episode in sound], declared)
+        return cls(returns, lengths, metrics, len(episodes) - len(sound))
 
     def summary(self) -> dict[str, float]:
         """Returns the means over the episodes, by their keys in the logs. They are NaN if there are none."""
@@ -57,6 +62,7 @@ class EpisodeStats(NamedTuple):
             "episode_return_std": float(returns.std()) if len(returns) else np.nan,
             "episode_length": mean(self.lengths),
             "episodes": len(returns),
+            "episodes_faulted": self.faulted or 0,
             **{PREFIX + name: mean(values) for name, values in self.metrics.items()},
         }
 
@@ -157,6 +163,7 @@ class EpisodeTracker:
                 tally.leads[:envs] = buffers.score
                 tally.skipped[:envs] &= ~buffers.done
             ended[name] = self._finish(tally, np.flatnonzero(playing & buffers.done[::agents]), was_cut=False)
+            ended[name] = [x._replace(has_faulted=bool(buffers.faulted[x.env * agents])) for x in ended[name]]
         return ended
 
     def overdue(self, behavior: str, limit: int) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from ppo_jax.envs.host.checks import EnvApiError, EnvError
+from ppo_jax.envs.host.checks import EnvApiError, EnvError, NotFinite
 from ppo_jax.envs.host.watchdog import EnvTimeout, Watchdog, describe_timeout
 from ppo_jax.errors import UsageError
 from ppo_jax.utils import interrupts
@@ -36,7 +36,7 @@ class Guard:
         except EnvTimeout as timeout:
             raise EnvError(self._row(), describe_timeout(self._timeout or 0, str(timeout))) from None
         except (Exception, SystemExit) as error:
-            raise EnvError(self._row(), describe_error(error), isinstance(error, EnvApiError)) from error
+            raise as_env_error(self._row(), error) from error
         finally:
             self._inside = False
 
@@ -48,6 +48,12 @@ class Guard:
             pass
         finally:
             self._watchdog.close()
+
+
+def as_env_error(row: int, error: BaseException) -> EnvError:
+    """Returns what the env in `row` has raised, as a failure of it."""
+    broke_api = isinstance(error, EnvApiError)
+    return EnvError(row, describe_error(error), broke_api, not broke_api or isinstance(error, NotFinite))
 
 
 def describe_error(error: BaseException) -> str:

@@ -139,7 +139,10 @@ class JaxEnvProgram(TrainProgram):
         if not self._has_warned_of_cut and np.asarray(episodes.playing).any():
             self._has_warned_of_cut = True
             warn(episode_rules.cut_warning())
-        return [episodes.totals] if self._num_runs is None else self._by_run(episodes.totals)
+        results = episodes.totals, episodes.faulted
+        return [
+            _without_faulted(*x) for x in ([results] if self._num_runs is None else self._by_run(results))
+        ]
 
     def close(self) -> None:
         self._state = None
@@ -208,6 +211,12 @@ class _LazySlice:
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.array(np.asarray(self._stacked)[self._run], dtype)
+
+
+def _without_faulted(totals: Mapping[str, EpisodeStats], faulted: jax.Array) -> dict[str, EpisodeStats]:
+    is_sound = ~np.asarray(faulted)
+    sound = jax.tree.map(lambda x: np.asarray(x)[is_sound], totals)
+    return {name: stats._replace(faulted=int((~is_sound).sum())) for name, stats in sound.items()}
 
 
 def _copy_by_name(state: TrainState) -> dict[str, jax.Array]:

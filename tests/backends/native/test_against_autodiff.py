@@ -54,7 +54,6 @@ class Case(NamedTuple):
     branches: tuple = (2,)
     continuous: int = 0
     masked: bool = False
-    absent_agents: bool = False
     block: int = 1
     blocks: int = 4
     steps: int = 4
@@ -113,7 +112,7 @@ class Case(NamedTuple):
             shuffle_block=self.block,
             value_clip=self.value_clip,
         )
-        return Workload(ppo, self.block * self.blocks, self.absent_agents)
+        return Workload(ppo, self.block * self.blocks)
 
 
 @st.composite
@@ -138,7 +137,6 @@ def cases(draw):
         branches=branches,
         continuous=continuous,
         masked=bool(branches) and draw(st.booleans()),
-        absent_agents=draw(st.booleans()),
         block=draw(st.sampled_from([1, 3] if images else [1, 3, 16, 70])),
         blocks=draw(st.integers(1, 3 if images else 9)),
         steps=2 * draw(st.integers(1, 2 if images else 5)),
@@ -176,7 +174,7 @@ def assert_agree(actual, expected):
 @example(Case(hidden=(9,), critic_hidden=[40, 3, 17], value_clip=0.2, frame_stack=3, block=16))
 @example(Case(0, hidden=(), choices=(500,), branches=(6,), block=16))  # a table
 @example(Case(3, 2, choices=(3, 3, 7), continuous=3, squash=True, state_dependent_std=True, frame_stack=2))
-@example(Case(5, 3, (9,), memory=("gru", 21, 5), choices=(4,), absent_agents=True, block=7, blocks=9))
+@example(Case(5, 3, (9,), memory=("gru", 21, 5), choices=(4,), block=7, blocks=9))
 @example(Case(hidden=(), shared=True, memory=("lstm", 70, 3), choices=(4,), block=5))
 @example(Case(2, 0, (8,), images=((37, 45, 3, np.uint8),), cnn="nature", shared=True, steps=2, blocks=3))
 @example(Case(2, 1, (), images=((13, 26, 1, np.float32), (5, 4, 2, np.uint8)), cnn="small", block=3))

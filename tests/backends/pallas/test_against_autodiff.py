@@ -80,7 +80,7 @@ def case(make_policy):
         assert backend.tuning.streamed == ("streamed" in name)
         fused = jax.jit(self_check.answers_of(backend))
         exact = jax.jit(self_check.exact_answers_of(policy))
-        workload = Workload(ppo, agents, absent_agents="absent" in name)
+        workload = Workload(ppo, agents)
         return functools.partial(make_trial, policy, workload), fused, exact
 
     return build
@@ -276,10 +276,9 @@ def test_a_nan_observation_is_not_hidden(make_policy, case, trial_of, name):
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU from Ampere on")
 @pytest.mark.parametrize("network", [{}, {"hidden": [256, 256]}, *(case[0] for case in CASES.values())])
 @pytest.mark.parametrize("block", [1, 64])
-@pytest.mark.parametrize("absent_agents", [False, True])
-def test_on_a_gpu_they_are_right_and_repeatable(make_policy, network, block, absent_agents):
+def test_on_a_gpu_they_are_right_and_repeatable(make_policy, network, block):
     policy, ppo = make_policy(**network), PPOConfig(rollout_steps=64, minibatches=8, shuffle_block=block)
-    workload = Workload(ppo, 4096, absent_agents)
+    workload = Workload(ppo, 4096)
     backend, remark = select_backend(policy, "fused", workload)
     assert (backend.name, remark) == ("fused", None)
     trial = make_trial(policy, workload)

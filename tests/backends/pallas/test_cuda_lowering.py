@@ -38,22 +38,18 @@ def lowered_for_cuda(function, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("network", "block", "absent_agents"),
+    ("network", "block"),
     [
         (
             {"actions": "mixed", "masked": True, "hidden": [20, 50, 9], "activation": "relu", "shared": True},
             5,
-            False,
         ),
-        ({"obs": 128, "actions": "box", "hidden": [256, 40], "activation": "swish"}, 40, False),
-        ({"actions": "mixed", "hidden": [20]}, 5, True),
+        ({"obs": 128, "actions": "box", "hidden": [256, 40], "activation": "swish"}, 40),
     ],
 )
-def test_the_kernels_lower_to_valid_triton_with_no_atomics(
-    make_policy, network, block, absent_agents, monkeypatch, capsys
-):
+def test_the_kernels_lower_to_valid_triton_with_no_atomics(make_policy, network, block, monkeypatch, capsys):
     policy, ppo = make_policy(**network), PPOConfig(rollout_steps=64, minibatches=4, shuffle_block=block)
-    trial = jax.eval_shape(lambda: make_trial(policy, Workload(ppo, 1000, absent_agents)))
+    trial = jax.eval_shape(lambda: make_trial(policy, Workload(ppo, 1000)))
     call = triton.pl.pallas_call
     monkeypatch.setattr(triton.pl, "pallas_call", lambda *args, **kw: call(*args, **kw, debug=True))
     with warnings.catch_warnings(record=True) as caught:

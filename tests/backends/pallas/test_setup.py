@@ -36,12 +36,10 @@ def pick(monkeypatch, make_policy):
     monkeypatch.setattr(triton, "is_available", lambda: True)
     monkeypatch.setattr(triton, "launch", lambda *args, **options: launch(*args[:-1], True, **options))
 
-    def pick(device, setting="auto", previous=None, absent_agents=False, **network):
+    def pick(device, setting="auto", previous=None, **network):
         monkeypatch.setattr(select, "_device", lambda: device)
         policy = make_policy(**{"hidden": [8], "activation": "relu", "shared": True} | network)
-        backend, remark = select.select_backend(
-            policy, setting, Workload(PPO, 8, absent_agents, previous=previous)
-        )
+        backend, remark = select.select_backend(policy, setting, Workload(PPO, 8, previous=previous))
         return backend.name, remark
 
     return pick
@@ -72,11 +70,10 @@ def test_auto_takes_kernels_that_pass_the_check(pick):
     assert pick(A100) == ("fused", None)
 
 
-def test_with_absent_agents_the_check_covers_their_weight(pick, monkeypatch):
-    assert pick(A100, absent_agents=True) == ("fused", None)
+def test_the_check_covers_the_weight_of_absent_agents(pick, monkeypatch):
     loss = gradient.Gradient._loss
     monkeypatch.setattr(gradient.Gradient, "_loss", lambda *args: loss(*args[:-1], None))
-    name, remark = pick(A100, absent_agents=True)
+    name, remark = pick(A100)
     assert name == "xla" and "differed from float32 autodiff's" in remark
 
 

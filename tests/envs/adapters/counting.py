@@ -16,23 +16,26 @@ class Counting(gymnasium.Env):
     """It shows its step, one-hot, and pays 1, 2 and 3. It then ends by termination or by truncation.
 
     Args:
-        fault: What it gives at its second step: "obs" or "reward" for NaN, or "mask" for no choice.
+        fault: What it gives at its second step: "obs" or "reward" for NaN, "mask" for no choice, or "raise".
+        faulty_seed: If given, only the episode of this seed has the fault.
     """
 
     observation_space, action_space = Box(0, 1, (4,)), Discrete(3)
 
-    def __init__(self, terminates=True, fault=None):
-        self._terminates, self._fault, self._t = terminates, fault, 0
+    def __init__(self, terminates=True, fault=None, faulty_seed=None):
+        self._terminates, self._given_fault, self._faulty_seed, self._t = terminates, fault, faulty_seed, 0
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self._t = 0
+        self._t, self._fault = 0, self._given_fault if self._faulty_seed in (None, seed) else None
         return SHOWN[0], {"action_mask": MASKS[0]}
 
     def step(self, action):
         assert MASKS[self._t, action]
         self._t += 1
         is_over, fault = self._t == 3, self._fault if self._t == 2 else None
+        if fault == "raise":
+            raise RuntimeError("The solver has diverged.")
         # A truncated episode ends where it was one step in, which no reset shows.
         obs = SHOWN[1 if is_over else self._t] * np.float32(np.nan if fault == "obs" else 1)
         info = {"action_mask": MASKS[3 if fault == "mask" else self._t]}
@@ -80,7 +83,7 @@ class ParallelCounting(ParallelEnv):
 
     def reset(self, seed=None, options=None):
         self.agents = list(self._envs)
-        return self._by_field({agent: env.reset() for agent, env in self._envs.items()})
+        return self._by_field({agent: env.reset(seed=seed) for agent, env in self._envs.items()})
 
     def step(self, actions):
         return self._by_field({agent: self._envs[agent].step(action) for agent, action in actions.items()})

@@ -1,6 +1,7 @@
 """Envs of torch tensors, in the styles of rsl_rl and Isaac Lab."""
 
 import gc
+import re
 import weakref
 
 import gymnasium as gym
@@ -168,6 +169,8 @@ def test_a_run_is_the_same_whether_the_tensors_are_shared_or_come_to_the_host(
     np.testing.assert_equal(small.state(tmp_path / "shared"), small.state(tmp_path / "copied"))
 
 
-def test_nan_on_the_device_is_named(tmp_path):
-    with pytest.raises(pj.TrainingError, match=r"gave obs.(policy|critic)\[0\] = nan"):
-        train(tmp_path, "Rsl", kwargs={"nan_at": 40})
+def test_nan_on_the_device_is_named_and_reaches_no_update(tmp_path, capsys):
+    assert train(tmp_path, "Rsl", kwargs={"nan_at": 40}, total_steps=3 * BATCH).status == "finished"
+    assert re.search(r"gave obs.(policy|critic)\[0\] = nan", capsys.readouterr().err)
+    counts = [(row["env_faults"], row["undone_updates"]) for row in small.rows(tmp_path)]
+    assert counts == [(0, 0), (8, 0), (8, 0)]

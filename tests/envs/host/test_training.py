@@ -64,15 +64,21 @@ def test_values_are_true_for_either_ending(tmp_path, terminates, values):
         ("dies", 2, r"status 3"),
     ],
 )
-def test_a_failing_env_leaves_its_traceback_a_saved_run_and_no_process(tmp_path, fault, workers, message):
+def test_a_fault_that_stops_the_run_leaves_its_traceback_a_saved_run_and_no_process(
+    tmp_path, fault, workers, message
+):
     before = set(psutil.Process().children())
     settings = env(
-        "tests/gymnasium_envs.py:Faulty", kwargs={"fault": fault}, workers=workers, timeout_seconds=2
+        "tests/gymnasium_envs.py:Faulty",
+        kwargs={"fault": fault},
+        workers=workers,
+        timeout_seconds=1,
+        max_fault_rate=0,
     )
     with pytest.raises(pj.TrainingError, match=message):
         small.train(tmp_path, settings | {"eval": {"enabled": False}})
     assert small.steps(tmp_path) == [3 * BATCH] and (tmp_path / "policy.onnx").exists()
-    assert set(psutil.Process().children()) <= before
+    assert set(psutil.Process().children()) <= before and (tmp_path / "fault.npz").exists()
 
 
 def test_an_env_that_ignores_its_seed_starts_new_episodes_and_says_so(tmp_path, capsys):

@@ -8,11 +8,13 @@ from hypothesis import strategies as st
 from ppo_jax.algo.advantages import gae
 from ppo_jax.config.schema import NetworkConfig
 from ppo_jax.envs.host.buffers import AgentBuffers, BufferLayout
+from ppo_jax.policy.normalizer import Moments
 from ppo_jax.policy.policy import Policy
 from ppo_jax.spaces import BehaviorSpec
 from ppo_jax.training.programs.host.decision_log import DecisionLog
 
 SPEC = BehaviorSpec(Box(-99, 99, (1,)), Discrete(2))
+NO_RETURNS = Moments(*np.zeros(3))
 
 
 def new_log(shape, sequence_length=None):
@@ -26,13 +28,14 @@ def tell(log, slot, kind, value, reward):
     buffers.obs["obs"][slot] = buffers.final_obs["obs"][slot] = value
     buffers.reward[slot] = reward
     buffers.report["decides" if kind == "asks" else kind][slot] = True
+    buffers.terminated |= buffers.faulted
     log.add(buffers, np.flatnonzero(buffers.decides))
     log.memory[buffers.decides] = value
 
 
 def advantages(log):
     """Returns each transition's advantage by its observation, for a gamma and a lambda of 1/2."""
-    rollout = log.take_rollout()
+    rollout = log.take_rollout(NO_RETURNS)
     steps, value = rollout.trajectory, rollout.trajectory.observation.obs["obs"][..., 0]
     final = rollout[1].obs["obs"][..., 0]
     next_value = np.where(steps.truncated, final, np.roll(value, -1, 0))
@@ -61,6 +64,26 @@ def test_known_advantages_of_agents_that_wait_join_and_leave():
     assert advantages(log) == {20: 7 + 15 - 20}  # its decision waited through the update
 
 
+def test_running_returns_follow_each_agent_across_rollouts():
+    log = new_log((4, 1))
+    for slot, reward in [(0, 0), (1, 0), (0, 1), (1, 2), (0, 1), (1, -4)]:
+        tell(log, slot, "asks", 0, reward)
+    assert log.take_rollout(NO_RETURNS).running_returns.ravel().tolist() == [1, 1.5, 2, 1 - 4]
+    for slot, kind in [(0, "terminated"), (0, "asks"), (0, "asks"), (1, "faulted")]:
+        tell(log, slot, kind, 0, 1)
+    rollout = log.take_rollout(NO_RETURNS)
+    assert rollout.running_returns.ravel().tolist()[:2] == [1.75, 1]
+    assert np.isnan(rollout.trajectory.reward.ravel()).tolist() == [0, 0, 1, 0]
+
+
+def test_a_huge_reward_is_limited_in_the_running_returns_alone():
+    log = new_log((64, 1))
+    for step in range(65):
+        tell(log, 0, "asks", 0, -1e9 if step == 1 else 1)
+    rollout = log.take_rollout(NO_RETURNS)
+    assert rollout.trajectory.reward[0] == -1e9 and rollout.running_returns[:2, 0].tolist() == [-30, -14]
+
+
 @given(
     st.lists(
         st.tuples(st.integers(0, 2), st.sampled_from(["asks"] * 4 + ["terminated", "truncated"])), max_size=40
@@ -73,7 +96,7 @@ def test_each_transition_is_taken_once_in_a_full_rollout_and_with_its_own_memory
     waiting, expected, seen, memories = {}, {}, {}, {}
 
     def take():
-        rollout = log.take_rollout()
+        rollout = log.take_rollout(NO_RETURNS)
         steps, value = rollout.trajectory, rollout.trajectory.observation.obs["obs"][..., 0]
         active = steps.observation.active
         following = np.where(steps.truncated, rollout[1].obs["obs"][..., 0], np.roll(value, -1, 0))

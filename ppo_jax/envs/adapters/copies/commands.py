@@ -1,13 +1,16 @@
 """Holds the memory that the copies of an env share with the trainer, and the commands that they get."""
 
+import contextlib
 import mmap
+from collections.abc import Iterator
 
 import numpy as np
 
 from ppo_jax.envs.host.base import episode_seed
 from ppo_jax.envs.host.buffers import AgentBuffers, BufferLayout
 
-IDLE, RESET, STEP, RESTART = range(4)
+LOST, WAIT, IDLE, RESET, STEP, RESTART, RETRY, REMAKE = range(-2, 6)
+NOT_BUSY = -1
 
 _CONTROL_ARRAYS = 6
 
@@ -21,12 +24,14 @@ class SharedBuffers(AgentBuffers):
 
     Attributes:
         command: What each env does when its `EnvSlice` next runs: IDLE, RESET or STEP, or RESTART,
-            which also reports the metrics of the episode that it cuts short.
+            which also reports the metrics of the episode that it cuts short. After a fault, RETRY resets
+            it and keeps the outcome, and REMAKE first makes it anew. Two more do nothing: WAIT keeps the
+            env's episode, and LOST says that it has died with its worker.
         seed: The seed for a reset, and from then on that of the running episode.
         lesson: The lesson for the next reset, as in `ResetOptionsWrapper`.
         episode_lesson: The lesson in which the running episode began.
         episode_steps: The steps taken in the running episode. `EpisodeLog` counts, and a reset zeroes them.
-        busy_row: At the first row of each `EnvSlice`, the row that it is working on.
+        busy_row: At the first row of each `EnvSlice`, the row that it is working on, or NOT_BUSY.
     """
 
     def __init__(self, layout: BufferLayout, seed_stride: int, memory: mmap.mmap | None = None) -> None:
@@ -40,6 +45,27 @@ class SharedBuffers(AgentBuffers):
     @staticmethod
     def num_bytes(layout: BufferLayout) -> int:
         return 4 * (layout.size + _CONTROL_ARRAYS * layout.slots)
+
+    @contextlib.contextmanager
+    def kept(self, rows: slice) -> Iterator[dict[str, np.ndarray]]:
+        """Puts back at the end all that some rows hold now. It yields a copy of their report."""
+        control = self.command, self.seed, self.lesson, self.episode_lesson, self.episode_steps
+        arrays = [*self.report.values(), *self.final_obs.values(), *self.actions.values(), *control]
+        copies = [array[rows].copy() for array in arrays]
+        try:
+            yield dict(zip(self.report, copies, strict=False))
+        finally:
+            for array, copy in zip(arrays, copies, strict=True):
+                array[rows] = copy
+
+    @contextlib.contextmanager
+    def waiting(self, rows: np.ndarray) -> Iterator[None]:
+        """Keeps the envs in `rows` from stepping while others carry out a command."""
+        self.command[rows[self.command[rows] == STEP]] = WAIT
+        try:
+            yield
+        finally:
+            self.command[rows[self.command[rows] == WAIT]] = STEP
 
     def advance_seed(self, rows: int | np.ndarray) -> None:
         """Moves the seeds of `rows` on to those of their next episodes."""

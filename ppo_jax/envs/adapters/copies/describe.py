@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 
 from ppo_jax import spaces
+from ppo_jax.envs import action_names
 from ppo_jax.envs.adapters.atari_wrappers import RawScore
 from ppo_jax.envs.factory import EnvFactory
 from ppo_jax.envs.host import masks, wrappers
@@ -62,7 +63,7 @@ def describe(
         agent_spec or {AGENT: BehaviorGroup(spec, 1)},
         max_episode_steps=limit,
         dt=1 / fps if (fps := env.metadata.get("render_fps")) else dt,
-        action_names=_action_names(env),
+        action_names=action_names.of_env(env),
         metrics=metrics,
         seeds_episodes=True,
         has_several_agents=bool(agent_spec),
@@ -114,10 +115,3 @@ def _dt(env: gymnasium.Env) -> float | None:
     names = ("dt", "tau") if type(env.unwrapped).__name__ == "CartPoleEnv" else ("dt",)
     values = [getattr(env.unwrapped, name, None) for name in names]
     return next((float(dt) for dt in values if isinstance(dt, float | np.floating) and 0 < dt < np.inf), None)
-
-
-def _action_names(env: gymnasium.Env) -> object:
-    if env.has_wrapper_attr("action_names"):
-        return env.get_wrapper_attr("action_names")
-    is_atari = env.has_wrapper_attr("get_action_meanings")
-    return env.get_wrapper_attr("get_action_meanings")() if is_atari else None

@@ -2,21 +2,21 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
 
-from ppo_jax.envs.adapters.copies.commands import IDLE, RESET, RESTART, SharedBuffers
+from ppo_jax.envs.adapters.copies.commands import IDLE, REMAKE, RESET, RESTART, RETRY, SharedBuffers
 from ppo_jax.envs.adapters.copies.describe import Description
-from ppo_jax.envs.adapters.copies.slice import EnvSlice, LocalEnvs
+from ppo_jax.envs.adapters.copies.episode_log import EpisodeLog
+from ppo_jax.envs.adapters.copies.slice import Answer, EnvSlice, LocalEnvs
 from ppo_jax.envs.behaviors import BehaviorSplitter, Observation, Transition
 from ppo_jax.envs.host.base import HostEnv, episode_seed
 from ppo_jax.envs.host.buffers import AgentBuffers, BufferLayout
 from ppo_jax.envs.host.checks import EnvError
-from ppo_jax.envs.host.metrics import MetricReport
-from ppo_jax.spaces import AGENT
+from ppo_jax.spaces import AGENT, Arrays
 
 if TYPE_CHECKING:
     from ppo_jax.envs.adapters.copies.subprocess import WorkerEnvs
@@ -31,6 +31,8 @@ class EnvCopies(HostEnv):
 
     _runner: "LocalEnvs | WorkerEnvs"
     _shared: SharedBuffers  # those of the copies, which are a single agent's `buffers` too
+    _half: int | None = None  # that which is being finished
+    _can_remake = True
 
     def __init__(self, description: Description) -> None:
         super().__init__()
@@ -50,14 +52,41 @@ class EnvCopies(HostEnv):
 
     def _step(self) -> None:
         self._join_actions()
+        self._log.record_step()
         self._run_commands()
 
+    def _start_again(self, failures: Sequence[EnvError], is_retry: bool) -> None:
+        """An env that has only given a bad value is first reset. Any other is made anew."""
+        shared, rows = self._shared, np.array([failure.row for failure in failures])
+        shared.advance_seed(rows)
+        for failure in failures:
+            is_broken = self._can_remake and (is_retry or not failure.broke_api)
+            shared.command[failure.row] = REMAKE if is_broken else RETRY
+            if not failure.in_reset:
+                shared.clear_outcome(slice(failure.row, failure.row + 1))
+        metrics = self.episode_metrics
+        with shared.waiting(np.arange(len(shared)) if self._half is None else self.halves[self._half]):
+            self._read(self._runner.run(self._half))
+        self.episode_metrics = metrics
+
+    def _replay_of(self, failure: EnvError) -> Arrays:
+        return self._log.episode_of(failure.row)
+
+    def replay(self, saved: Arrays) -> None:
+        self.set_lesson(int(saved["lesson"]))
+        self.reset(int(saved["seed"]))
+        self.pause(np.arange(len(self._shared)) > 0)
+        for step in range(len(saved[next(iter(self._shared.actions))])):
+            for name, leaf in self._shared.actions.items():
+                leaf[0] = saved[name][step]
+            self._log.record_step()
+            self._fill_buffers(self._run_commands)
+
     def restart(self, envs: np.ndarray) -> None:
-        command, before = self._shared.command, self._shared.command.copy()
         self._shared.advance_seed(envs)
-        command[:] = np.where(envs, RESTART, IDLE)
-        self._fill_buffers(self._run_commands)
-        command[~envs] = before[~envs]
+        self._shared.command[envs] = RESTART
+        with self._shared.waiting(np.flatnonzero(~envs)):
+            self._fill_buffers(self._run_commands)
 
     def pause(self, envs: np.ndarray) -> None:
         self._shared.command[envs] = IDLE
@@ -71,6 +100,11 @@ class EnvCopies(HostEnv):
         if self.buffers:
             self._shared.lesson[:] = lesson
 
+    def _moment_of(self, failure: EnvError) -> str:
+        reset = f"reset(seed={self._shared.seed[failure.row]})"
+        steps = self._shared.episode_steps[failure.row]
+        return f"at step {steps:,} of the episode of {reset}" if steps else f"in {reset}"
+
     def _layout(self) -> BufferLayout:
         slots = self._envs.stop - self._envs.start
         return BufferLayout(self._description.spec, slots, has_own_score=self.info.has_own_score)
@@ -83,6 +117,7 @@ class EnvCopies(HostEnv):
     def _attach(self, runner: "LocalEnvs | WorkerEnvs") -> None:
         self._runner, self._shared, self.halves = runner, runner.buffers, runner.halves
         self._shared.lesson[:] = self._lesson
+        self._log = EpisodeLog(self._shared)
         self.buffers = {AGENT: self._shared}
         if self.info.has_several_agents:
             self.buffers = {
@@ -93,10 +128,13 @@ class EnvCopies(HostEnv):
     def _run_commands(self) -> None:
         self._read(self._runner.run())
 
-    def _read(self, report: MetricReport | None) -> None:
+    def _read(self, answer: Answer | None) -> None:
         self.episode_metrics = ()
-        if report:
-            self._take_reports(report)
+        if answer:
+            self._take_reports(answer.metrics)
+            for failure in answer.failures:
+                failure.in_reset = not self._shared.episode_steps[failure.row]
+            self._failures += answer.failures
         if self.info.has_several_agents:
             self._split_report()
 
@@ -130,6 +168,8 @@ class OneCopy(EnvCopies):
         broke_api: Whether it has failed by giving something invalid.
     """
 
+    _can_remake = False
+
     def __init__(self, description: Description, env: gymnasium.Env, defers_reset: bool = False) -> None:
         super().__init__(description)
         absent = defers_reset or self.info.has_absent_agents
@@ -149,4 +189,4 @@ class OneCopy(EnvCopies):
 
     def _describe_failure(self, failure: EnvError) -> str:
         self.broke_api = failure.broke_api
-        return super()._describe_failure(failure)
+        return f"{super()._describe_failure(failure)}\n\nThat was {self._moment_of(failure)}"

@@ -10,7 +10,6 @@ import numpy as np
 from ppo_jax.envs.adapters.copies import episode_log
 from ppo_jax.envs.adapters.copies.commands import STEP
 from ppo_jax.envs.adapters.copies.env import EnvCopies
-from ppo_jax.envs.adapters.copies.episode_log import EpisodeLog
 from ppo_jax.envs.adapters.copies.probe import Probe
 from ppo_jax.envs.host.checks import EnvError
 from ppo_jax.errors import TrainingError, UsageError
@@ -65,10 +64,14 @@ class ManyCopies(EnvCopies):
         other._open()  # so that a failure shows at once
         return other
 
-    def _step(self) -> None:
-        self._join_actions()
-        self._log.record_step()
-        self._run_commands()
+    def _reset(self, seed: int) -> None:
+        self._open()
+        self._have_workers_replaced()
+        super()._reset(seed)
+
+    def _have_workers_replaced(self) -> None:
+        if self._workers and self.faults:
+            self._workers.restore = self._log.restore
 
     def start_half(self, half: int) -> None:
         self._check_actions()
@@ -77,8 +80,9 @@ class ManyCopies(EnvCopies):
         cast("WorkerEnvs", self._workers).start(half)
 
     def finish_half(self, half: int) -> None:
-        workers = cast("WorkerEnvs", self._workers)
-        self._fill_buffers(lambda: self._read(workers.finish()), self.halves[half])
+        workers, self._half = cast("WorkerEnvs", self._workers), half
+        self._fill_buffers(lambda: self._read(workers.finish()), self.halves[half], is_step=True)
+        self._half = None
 
     def close(self) -> None:
         runner = self._runner if self.buffers else self._workers
@@ -87,10 +91,8 @@ class ManyCopies(EnvCopies):
             runner.close()
 
     def _describe_failure(self, failure: EnvError) -> str:
-        return (
-            f"{super()._describe_failure(failure)}\n\nThat was copy {failure.row} for {self._purpose}, in "
-            f"the episode of reset(seed={self._shared.seed[failure.row]})"
-        )
+        place = f"copy {failure.row} for {self._purpose}, {self._moment_of(failure)}"
+        return f"{super()._describe_failure(failure)}\n\nThat was {place}"
 
     # Checkpoints.
 
@@ -104,6 +106,7 @@ class ManyCopies(EnvCopies):
         if "seeds" not in saved:
             return super().load_state_dict(saved, seed)
         self._open()
+        faults, self.faults = self.faults, None  # a failure here is no new one
         try:
             restored = self._log.replay(
                 saved, self._envs, functools.partial(self._fill_buffers, self._run_commands)
@@ -119,6 +122,8 @@ class ManyCopies(EnvCopies):
             self.close()
             self._make_envs()
             restored = np.zeros(len(self._shared), bool)
+        self.faults = faults
+        self._have_workers_replaced()
         # An episode that ended too soon has moved its seed on.
         self._shared.seed[:] = saved["seeds"][self._envs]
         self._shared.command[:], self._shared.lesson[:] = STEP, self._lesson
@@ -183,4 +188,3 @@ class ManyCopies(EnvCopies):
             self._num_workers = 0
             return self._make_envs()
         self._attach(runner)
-        self._log = EpisodeLog(self._shared)

@@ -61,8 +61,9 @@ def probe(env: gymnasium.Env, factory: EnvFactory, timeout: float | None, metric
         for layer in wrappers.layers(env)
     )
     digest, seconds = hashlib.sha256(json.dumps(description.spec.to_json()).encode()), []
-    # Training repeats any warning about the metrics.
+    # Training repeats any warning about the metrics, and tells of its own faults.
     with contextlib.closing(OneCopy(description, env)) as copy, muted(lambda warning: None):
+        copy.survive_faults(max_rate=1)  # a rare one would otherwise come at every start
         try:
             play = RandomPlay(copy, 0)
             for _ in range(_STEPS):

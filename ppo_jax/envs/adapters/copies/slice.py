@@ -1,18 +1,33 @@
 """Steps Gymnasium envs one after another in this process, which is the trainer's or a worker."""
 
 import contextlib
+import functools
+import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
 from ppo_jax import spaces
 from ppo_jax.envs.adapters.atari_wrappers import RawScore
-from ppo_jax.envs.adapters.copies.commands import IDLE, RESET, RESTART, STEP, SharedBuffers, half_of
+from ppo_jax.envs.adapters.copies.commands import (
+    IDLE,
+    NOT_BUSY,
+    REMAKE,
+    RESET,
+    RESTART,
+    RETRY,
+    STEP,
+    SharedBuffers,
+    half_of,
+)
 from ppo_jax.envs.adapters.reset_options import ResetOptionsWrapper
 from ppo_jax.envs.host import masks
 from ppo_jax.envs.host.checks import (
+    NON_FINITE_REWARD,
+    EnvError,
+    NotFinite,
     can_write,
     check_leaf,
     checked_obs,
@@ -24,6 +39,13 @@ from ppo_jax.envs.host.checks import (
 from ppo_jax.envs.host.guard import Guard
 from ppo_jax.envs.host.metrics import AGENT_INFOS, NESTED, MetricRecorder, MetricReport
 from ppo_jax.envs.metrics import SUCCESS, Reductions
+
+
+class Answer(NamedTuple):
+    """What some envs have to say of their commands, beside what is in the buffers."""
+
+    metrics: MetricReport
+    failures: list[EnvError]
 
 
 class EnvSlice:
@@ -63,17 +85,41 @@ class EnvSlice:
         }
 
     def make_envs(self, make: Callable[[], gymnasium.Env]) -> None:
+        self._make = make
         for row in self._rows:
             self._buffers.busy_row[self._rows.start] = row
-            self.envs.append(make())
-            if self._buffers.layout.has_own_score:
-                self._raw_scores[row] = RawScore.inside(self.envs[-1])
+            self.envs.append(self._made(row))
+        self._buffers.busy_row[self._rows.start] = NOT_BUSY
 
-    def run(self, half: int | None = None) -> MetricReport | None:
+    def _made(self, row: int) -> gymnasium.Env:
+        env = self._make()
+        if self._buffers.layout.has_own_score:
+            self._raw_scores[row] = RawScore.inside(env)
+        return env
+
+    def answer(
+        self, guard: Callable[[Callable[[], None]], None], half: int | None = None, after: int = NOT_BUSY
+    ) -> Answer | None:
+        """Calls `run`, and goes on past each env that fails. `guard` turns that into an `EnvError`."""
+        failures = []
+        while True:
+            try:
+                guard(self.run if half is None and after < 0 else functools.partial(self.run, half, after))
+                break
+            except EnvError as failure:
+                failures.append(failure)
+                after = failure.row
+        self._buffers.busy_row[self._rows.start] = NOT_BUSY
+        return (
+            Answer(self._recorder.take_report(), failures) if failures or self._recorder.has_report else None
+        )
+
+    def run(self, half: int | None = None, after: int = NOT_BUSY) -> None:
         """Carries out each env's command. It runs for every step, so it looks up as little as it can.
 
         Args:
             half: Leaves out the envs that are not in this half: see `half_of`.
+            after: Leaves out those up to this row.
         """
         commands = self._commands.tolist()
         if half is not None:
@@ -85,7 +131,7 @@ class EnvSlice:
         recorder, declares_metrics = self._recorder, self._recorder.declared
         # Not strict, since reading past the end of an array raises, which takes as long as an env's checks.
         for row, env, command, action in zip(self._rows, self.envs, commands, self._nested_actions()):  # noqa: B905
-            if command == IDLE:
+            if command <= IDLE or row <= after:
                 continue
             busy_row[first] = row
             if command != STEP:
@@ -111,30 +157,40 @@ class EnvSlice:
                 self._write_obs(row, obs)
             if masked:
                 self._write_mask(row, obs, info)
-        return recorder.take_report() if recorder.has_report else None
 
     def _start_episode(self, row: int, env: gymnasium.Env, command: int) -> None:
         if command == RESTART:
             self._recorder.end(row)
         self._recorder.discard(row)
-        self._buffers.clear_outcome(slice(row, row + 1))
+        if command not in (RETRY, REMAKE):
+            self._buffers.clear_outcome(slice(row, row + 1))
+        if command == REMAKE:
+            self._buffers.episode_steps[row] = 0
+            with contextlib.suppress(Exception):  # it has failed already
+                env.close()
+            env = self.envs[row - self._rows.start] = self._made(row)
         self._reset(row, env)
         self._buffers.command[row], self._buffers.decides[row] = STEP, True
 
     def _end_episode(self, row: int, env: gymnasium.Env, last_obs: Any) -> None:
         buffers, raw_score = self._buffers, self._raw_scores.get(row)
+        if not math.isfinite(buffers.reward[row]):  # found here, while the seed is still this episode's
+            raise NotFinite(NON_FINITE_REWARD)
         if buffers.truncated[row]:
             for name, value in checked_obs(self._spec.observation_space, last_obs).items():
                 buffers.final_obs[name][row] = value
         buffers.advance_seed(row)
         # A wrapper may end an Atari episode at a lost life, and go on with the game at its reset.
         lost_life = raw_score is not None and buffers.terminated[row] and not raw_score.has_ended
+        buffers.done[row] = not lost_life
+        if not lost_life:
+            self._recorder.end(row)
         if self._defers_reset and not lost_life:
             buffers.command[row], buffers.decides[row] = RESET, False
         else:
             self._reset(row, env)
-        buffers.done[row] = not lost_life or self._raw_scores[row].has_ended
-        if buffers.done[row]:
+        if lost_life and self._raw_scores[row].has_ended:
+            buffers.done[row] = True
             self._recorder.end(row)
 
     def close(self) -> None:
@@ -197,8 +253,8 @@ class LocalEnvs:
     def open(self) -> None:
         self._guard(lambda: self.slice.make_envs(self._make))
 
-    def run(self) -> MetricReport | None:
-        return self._guard(self.slice.run)
+    def run(self, half: int | None = None) -> Answer | None:
+        return self.slice.answer(self._guard)
 
     def close(self) -> None:
         self._guard.close(self.slice.close)

@@ -1,6 +1,8 @@
 """Runs the copies of an env in workers: new interpreters that make their envs from an `EnvFactory`."""
 
+import collections
 import contextlib
+import functools
 import itertools
 import json
 import mmap
@@ -12,12 +14,13 @@ import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import IO, Any
 
 import numpy as np
 
-from ppo_jax.envs.adapters.copies.commands import SharedBuffers, half_of
+from ppo_jax.envs.adapters.copies.commands import IDLE, LOST, SharedBuffers, half_of
+from ppo_jax.envs.adapters.copies.slice import Answer
 from ppo_jax.envs.adapters.copies.worker import DONE, FAILED, GO, GO_HALF, LENGTH_BYTES, REPORT, SHOW_STACK
 from ppo_jax.envs.factory import EnvFactory
 from ppo_jax.envs.host.buffers import BufferLayout
@@ -29,6 +32,11 @@ from ppo_jax.utils import interrupts
 
 _START_SECONDS = 60.0  # at least, whatever the timeout: a worker has Python to start and modules to import
 _CLOSE_SECONDS = 3.0
+_REPLACEMENTS = 3  # that may die in a row before they have brought a dead worker's episodes back
+
+# Brings back the episodes of some rows, given those that have yet to carry out their command, and a function
+# that runs the commands of these rows. It returns those that it could not bring back.
+Restore = Callable[[range, Sequence[int], Callable[[], Answer | None]], list[int]]
 
 
 class WorkerEnvs:
@@ -43,6 +51,8 @@ class WorkerEnvs:
 
     Attributes:
         halves: As in `HostEnv`. Each has half of every worker's envs, so that no worker need wait.
+        restore: If it is set, a worker that dies or hangs is replaced, and only the env at fault loses its
+            episode. So the result does not depend on which envs share a worker.
     """
 
     def __init__(
@@ -57,8 +67,13 @@ class WorkerEnvs:
     ) -> None:
         self._timeout = timeout
         self._workers: list[_Worker] = []
-        self.close = weakref.finalize(self, _stop, self._workers)
-        setup = {
+        self._memory = memory = _anonymous_file()
+        self.close = weakref.finalize(self, _stop, self._workers, memory)
+        self.restore: Restore | None = None
+        self._under_way = collections.deque[int | None]()  # the halves that were started and not read
+        self._finished = collections.deque[Answer | None]()  # of those that were read ahead of their `finish`
+        self._lost: dict[int, str] = {}  # by row: why an env's command is LOST
+        self._setup = {
             "factory": factory.to_json(),
             "spec": layout.spec.to_json(),
             "num_envs": layout.slots,
@@ -71,36 +86,94 @@ class WorkerEnvs:
         shares = [range(first, end) for first, end in itertools.pairwise(bounds)]
         halves = [np.array([row for rows in shares for row in half_of(rows, half)]) for half in (0, 1)]
         self.halves = halves if len(halves[1]) else []
-        with _anonymous_file() as memory:
-            memory.truncate(size := SharedBuffers.num_bytes(layout))
-            self.buffers = SharedBuffers(layout, seed_stride, mmap.mmap(memory.fileno(), size))
-            for rows in shares:
-                self.buffers.busy_row[rows.start] = rows.start
-                share = {"rows": [rows.start, rows.stop], "fingerprint": None if rows.start else fingerprint}
-                self._workers.append(_Worker(self.buffers, setup | share, memory))
+        memory.truncate(size := SharedBuffers.num_bytes(layout))
+        self.buffers = SharedBuffers(layout, seed_stride, mmap.mmap(memory.fileno(), size))
+        for rows in shares:
+            self._workers.append(self._start_worker(rows, None if rows.start else fingerprint))
+
+    def _start_worker(self, rows: range, fingerprint: str | None = None) -> "_Worker":
+        self.buffers.busy_row[rows.start] = rows.start
+        share = {"rows": [rows.start, rows.stop], "fingerprint": fingerprint}
+        return _Worker(self.buffers, self._setup | share, self._memory)
 
     def open(self) -> None:
         for worker in self._workers:
-            worker.wait(self._timeout and max(self._timeout, _START_SECONDS))
+            self._await_envs(worker)
 
-    def run(self) -> MetricReport | None:
-        self.start()
-        return self.finish()
+    def _await_envs(self, worker: "_Worker") -> None:
+        worker.wait(self._timeout and max(self._timeout, _START_SECONDS))
+
+    def run(self, half: int | None = None) -> Answer | None:
+        """Carries out the commands of all envs, or of a half that is not under way, and waits for them."""
+        while self._under_way:
+            self._finished.append(self._read())
+        self.start(half)
+        return self._read()
 
     def start(self, half: int | None = None) -> None:
         """Has the workers carry out the commands of all envs, or of one half, after what they are doing."""
+        self._under_way.append(half)
         for worker in self._workers:
-            worker.send(GO if half is None else GO_HALF[half])
+            worker.send(half)
 
-    def finish(self) -> MetricReport | None:
+    def finish(self) -> Answer | None:
         """Waits for the earliest `start` that is not finished."""
-        reports = [report for worker in self._workers if (report := worker.wait(self._timeout))]
-        if not reports:
+        return self._finished.popleft() if self._finished else self._read()
+
+    def _read(self) -> Answer | None:
+        answers = [answer for index in range(len(self._workers)) if (answer := self._answer_of(index))]
+        half = self._under_way.popleft()
+        if not (answers or self._lost):
             return None
-        return MetricReport(
-            [episode for report in reports for episode in report.episodes],
-            [warning for report in reports for warning in report.warnings],
+        failures = [failure for answer in answers for failure in answer.failures]
+        for row in [row for row in self._lost if half is None or row in self.halves[half]]:
+            if self.buffers.command[row] == LOST:
+                failures.append(EnvError(row, self._lost.pop(row)))
+        metrics = MetricReport(
+            [episode for answer in answers for episode in answer.metrics.episodes],
+            [warning for answer in answers for warning in answer.metrics.warnings],
         )
+        return Answer(metrics, sorted(failures, key=lambda failure: failure.row))
+
+    def _answer_of(self, index: int) -> Answer | None:
+        while True:
+            try:
+                return self._workers[index].wait(self._timeout)
+            except EnvError as failure:
+                if not self.restore:
+                    raise
+                self._replace(index, failure, self.restore)
+
+    def _replace(self, index: int, failure: EnvError, restore: Restore) -> None:
+        """Starts another worker in place of a dead one, and has it go on after the env at fault."""
+        rows, command = self._workers[index].rows, self.buffers.command
+        asked, *asked_later = (rows if half is None else half_of(rows, half) for half in self._under_way)
+        busy = int(self.buffers.busy_row[rows.start])
+        # If it died between two commands, the next env takes the blame.
+        pending = [row for row in asked if row >= busy and command[row] > IDLE]
+        self._lose(pending[:1], failure)
+        pending += [row for later in asked_later for row in later]
+        for tries in itertools.count(1):
+            self._workers[index].ask_to_exit()
+            self._workers[index].reap(deadline=0)
+            self._workers[index] = worker = self._start_worker(rows)
+            try:
+                self._await_envs(worker)
+                self._lose(restore(rows, pending, functools.partial(worker.run, self._timeout)), failure)
+                break
+            except EnvError as again:
+                if tries == _REPLACEMENTS:
+                    clause = f"{str(failure).rstrip()}\n\nA new worker could not take over, as it {again}"
+                    raise EnvError(failure.row, clause, is_fault=False) from None
+                self._lose([again.row], again)
+        self.buffers.busy_row[rows.start] = busy
+        for half in self._under_way:
+            worker.send(half)
+
+    def _lose(self, rows: Sequence[int], failure: EnvError) -> None:
+        for row in rows:
+            if self.buffers.command[row] not in (IDLE, LOST):
+                self.buffers.command[row], self._lost[row] = LOST, str(failure)
 
 
 def _anonymous_file() -> IO[bytes]:
@@ -114,7 +187,7 @@ class _Worker:
     """The trainer's handle on one worker process."""
 
     def __init__(self, buffers: SharedBuffers, setup: dict[str, Any], memory: IO[bytes]) -> None:
-        self._buffers, self._first = buffers, setup["rows"][0]
+        self._buffers, self.rows = buffers, range(*setup["rows"])
         self._log = _anonymous_file()
         commands, self._commands = os.pipe()
         self._answers, answers = os.pipe()
@@ -137,13 +210,17 @@ class _Worker:
         self._poll = select.poll()
         self._poll.register(self._answers, select.POLLIN)
 
-    def send(self, go: bytes) -> None:
+    def run(self, timeout: float | None) -> Answer | None:
+        self.send(None)
+        return self.wait(timeout)
+
+    def send(self, half: int | None) -> None:
         try:  # noqa: SIM105, as `suppress` takes longer than the write
-            os.write(self._commands, go)
+            os.write(self._commands, GO if half is None else GO_HALF[half])
         except BrokenPipeError:
             pass  # `wait` says what became of it
 
-    def wait(self, timeout: float | None) -> MetricReport | None:
+    def wait(self, timeout: float | None) -> Answer | None:
         """Waits for the worker's answer. `timeout` applies to each of its envs."""
         previous_row, ticks = None, 0
         while not self._poll.poll(1000 * TICK_SECONDS):
@@ -162,9 +239,10 @@ class _Worker:
             return self._read_report()
         raise EnvError(self._row(), self._read_log()) if answer == FAILED else self._exit_error()
 
-    def _read_report(self) -> MetricReport:
-        episodes, warnings = json.loads(self._read(int.from_bytes(self._read(LENGTH_BYTES))))
-        return MetricReport([EpisodeMetrics(*episode) for episode in episodes], warnings)
+    def _read_report(self) -> Answer:
+        episodes, warnings, failures = json.loads(self._read(int.from_bytes(self._read(LENGTH_BYTES))))
+        metrics = MetricReport([EpisodeMetrics(*episode) for episode in episodes], warnings)
+        return Answer(metrics, [EnvError(*failure) for failure in failures])
 
     def _read(self, size: int) -> bytes:
         """Reads just so many bytes, since the next answer may follow them."""
@@ -176,7 +254,7 @@ class _Worker:
         return data
 
     def _row(self) -> int:
-        return int(self._buffers.busy_row[self._first])
+        return max(int(self._buffers.busy_row[self.rows.start]), self.rows.start)
 
     def _read_log(self) -> str:
         return os.pread(self._log.fileno(), 2**20, 0).decode(errors="replace")
@@ -219,10 +297,11 @@ class _Worker:
         self._log.close()
 
 
-def _stop(workers: Sequence[_Worker]) -> None:
+def _stop(workers: Sequence[_Worker], memory: IO[bytes]) -> None:
     """Ends the workers, after a moment in which their envs can close themselves."""
     for worker in workers:
         worker.ask_to_exit()
     deadline = time.monotonic() + _CLOSE_SECONDS
     for worker in workers:
         worker.reap(deadline)
+    memory.close()

@@ -9,11 +9,12 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 GO, DONE, FAILED = b"g", b"d", b"f"
 GO_HALF = b"0", b"1"  # in place of GO, for one half of the envs
-REPORT = b"r"  # in place of DONE: the length of a `MetricReport` follows, and then that as JSON
+REPORT = b"r"  # in place of DONE: the length of an `Answer` follows, and then that as JSON
 LENGTH_BYTES = 4
 SHOW_STACK = signal.SIGUSR2
 
@@ -39,7 +40,7 @@ def main(setup: dict[str, Any]) -> None:
     from ppo_jax.envs.factory import EnvFactory
     from ppo_jax.envs.host.buffers import BufferLayout
     from ppo_jax.envs.host.checks import EnvApiError
-    from ppo_jax.envs.host.guard import describe_error
+    from ppo_jax.envs.host.guard import as_env_error, describe_error
     from ppo_jax.spaces import BehaviorSpec
     from ppo_jax.utils.files import write_all
 
@@ -49,6 +50,14 @@ def main(setup: dict[str, Any]) -> None:
     buffers = SharedBuffers(layout, setup["seed_stride"], memory)
     envs = EnvSlice(buffers, range(*setup["rows"]), setup["metrics"])
     answers = io.FileIO(files["answers"], "w", closefd=False)
+    first = setup["rows"][0]
+
+    def guard(work: Callable[[], None]) -> None:
+        try:
+            work()
+        except (Exception, SystemExit) as error:
+            raise as_env_error(int(buffers.busy_row[first]), error) from None
+
     try:
         factory = EnvFactory.from_json(setup["factory"])
         expected = setup["fingerprint"]
@@ -57,8 +66,12 @@ def main(setup: dict[str, Any]) -> None:
         envs.make_envs(factory.make_host_env)
         os.write(files["answers"], DONE)
         while go := os.read(files["commands"], 1):
-            if report := envs.run(None if go == GO else GO_HALF.index(go)):
-                text = json.dumps(report).encode()
+            # The trainer sets the busy row for a worker that is to take over from a dead one.
+            if answer := envs.answer(
+                guard, None if go == GO else GO_HALF.index(go), int(buffers.busy_row[first])
+            ):
+                failures = [(x.row, str(x), x.broke_api, x.is_fault) for x in answer.failures]
+                text = json.dumps([*answer.metrics, failures]).encode()
                 write_all(answers, REPORT + len(text).to_bytes(LENGTH_BYTES) + text)
             else:
                 os.write(files["answers"], DONE)

@@ -40,9 +40,9 @@ class Collector(abc.ABC):
     def observations(self) -> dict[str, Observation]:
         """Returns what `TrainState.agents` is to hold of the agents as they are now."""
 
-    def draw(self, state: TrainState, traced: TracedInputs) -> tuple[Any, Any]:
-        """Returns what `collect` needs of the state: arrays `[steps, agents]` and `[agents]`. Traced."""
-        return None, None
+    @abc.abstractmethod
+    def draw(self, state: TrainState, traced: TracedInputs) -> tuple[Any, Any, Any]:
+        """Returns what `collect` needs of the state: `[steps, agents]`, `[agents]` and the rest. Traced."""
 
     @abc.abstractmethod
     def collect(self, acts: Mapping[str, Act], drawn: Any, iteration: int) -> None:

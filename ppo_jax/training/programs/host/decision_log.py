@@ -13,7 +13,9 @@ import numpy as np
 from ppo_jax.algo.trajectory import Rollout, Trajectory, TruncationObs
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.envs.host.buffers import AgentBuffers, BufferLayout
+from ppo_jax.policy import outliers
 from ppo_jax.policy.distributions import Action
+from ppo_jax.policy.normalizer import Moments
 from ppo_jax.policy.policy import Policy
 from ppo_jax.spaces import Arrays
 
@@ -44,15 +46,15 @@ class DecisionLog:
             "memory": np.zeros((1, policy.memory_size), np.float32),
             "discrete": np.zeros((1, len(policy.actions.branches)), np.int32),
             "continuous": np.zeros((1, policy.actions.size), np.float32),
-            **{name: np.zeros(1, np.float32) for name in ("log_prob", "reward", "discounted")},
+            **{name: np.zeros(1, np.float32) for name in ("log_prob", "reward")},
             **{name: np.zeros(1, bool) for name in ("is_transition", "terminated", "truncated")},
             **{name: np.zeros(1, np.int64) for name in ("slot", "successor")},
         }
         self._count = 1
         self.memory = np.zeros((max_slots, policy.memory_size), np.float32)
-        # By slot: its open record, its transitions, and its discounted return so far.
+        # By slot: its open record, its transitions, and the discounted return of those that were taken.
         self._open, self._transitions = np.zeros((2, max_slots), np.int64)
-        self._discounted = np.zeros(max_slots, np.float32)
+        self._discounted = [0.0] * max_slots
         self._used_slots = 0
 
     def add(self, buffers: AgentBuffers, deciding: np.ndarray) -> None:
@@ -64,17 +66,17 @@ class DecisionLog:
         records["reward"][opened] += buffers.reward * (opened != _BLANK)
         slots = np.flatnonzero((opened != _BLANK) & (ended | buffers.decides))
         closed = opened[slots]
-        self._discounted[slots] = self._gamma * self._discounted[slots] + records["reward"][closed]
-        records["discounted"][closed], records["is_transition"][closed] = self._discounted[slots], True
+        records["is_transition"][closed] = True
         self._transitions[slots] += 1
         opened[slots] = _BLANK
         if ended.any():
+            records["reward"][closed[buffers.faulted[slots]]] = np.nan  # which marks a void step
             records["terminated"][closed] = buffers.terminated[slots]
             records["truncated"][closed] = buffers.truncated[slots]
             is_cut = buffers.truncated[slots]
             last_records = self._append(slots[is_cut], buffers.final_obs)
             self._records["successor"][closed[is_cut]] = last_records
-            self.memory[: len(buffers)][ended] = self._discounted[: len(buffers)][ended] = 0
+            self.memory[: len(buffers)][ended] = 0
             slots, closed = slots[~ended[slots]], closed[~ended[slots]]
         opened[deciding] = self._append(deciding, buffers.shown())
         self._records["successor"][closed] = opened[slots]
@@ -87,8 +89,12 @@ class DecisionLog:
     def is_full(self) -> bool:
         return bool((self._transitions[: self._used_slots] // self._length).sum() >= self._sequences)
 
-    def take_rollout(self) -> Rollout:
-        """Removes the oldest transitions, and returns them. Rows that they do not fill are absent."""
+    def take_rollout(self, returns: Moments) -> Rollout:
+        """Removes the oldest transitions, and returns them. Rows that they do not fill are absent.
+
+        Args:
+            returns: The reward normalizer's, in numpy's arrays.
+        """
         rows, is_cut = self._lay_out()
         taken: dict[str, Any] = {name: array[rows] for name, array in self._records.items()}
         truncated = taken["truncated"] | (is_cut & ~taken["terminated"])
@@ -111,7 +117,23 @@ class DecisionLog:
         )
         self._remove(rows)
         memory = final.pop("memory")
-        return Rollout(trajectory, TruncationObs(final, memory), taken["discounted"])
+        return Rollout(trajectory, TruncationObs(final, memory), self._running_returns(taken, returns))
+
+    def _running_returns(self, taken: Arrays, returns: Moments) -> Any:
+        """Returns the discounted return up to each row. Down the columns, each agent's rows are in order."""
+        counted, ended = (
+            taken["is_transition"] & np.isfinite(taken["reward"]),
+            taken["terminated"] | taken["truncated"],
+        )
+        rewards = np.where(counted, taken["reward"], 0)
+        rewards = outliers.limited_rewards(returns, rewards, ended, counted, self._gamma, xp=np)
+        running, so_far = np.zeros(rewards.size, np.float32), self._discounted
+        columns = (x.T[taken["is_transition"].T].tolist() for x in (taken["slot"], rewards, ended))
+        for row, (slot, reward, is_last) in enumerate(zip(*columns, strict=True)):
+            running[row] = so_far[slot] = self._gamma * so_far[slot] + reward
+            if is_last:
+                so_far[slot] = 0.0
+        return running.reshape(rewards.T.shape).T.copy()
 
     def _lay_out(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns each row's record, and whether it is the last of its piece, both `[steps, columns]`."""

@@ -12,6 +12,7 @@ from ppo_jax.algo.trajectory import EpisodeSums, Rollout
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.envs.host.buffers import AgentBuffers
 from ppo_jax.envs.host.episodes import Episode
+from ppo_jax.policy.normalizer import Moments
 from ppo_jax.training.programs.base import BehaviorAppeared
 from ppo_jax.training.programs.host.actor import Act
 from ppo_jax.training.programs.host.collector import Collector
@@ -42,13 +43,17 @@ class DecisionCollector(Collector):
             if x.config.noise_correlation
         }
         self._has_begun = False
-        self._rollouts = {name: self._take_rollout(name, [], []) for name in self._logs}
+        no_returns = Moments(*np.zeros(3, np.float32))
+        self._rollouts = {name: self._take_rollout(name, no_returns, [], []) for name in self._logs}
 
     def observations(self) -> dict[str, Observation]:
         """The state holds none of a game's, since each piece of a column is bootstrapped by itself."""
         return {
             name: jax.tree.map(lambda x: x[0], x.trajectory.observation) for name, x in self._rollouts.items()
         }
+
+    def draw(self, state: TrainState, traced: TracedInputs) -> tuple[Any, Any, Any]:
+        return None, None, {name: learner.weights.return_moments for name, learner in state.learners.items()}
 
     def collect(self, acts: Mapping[str, Act], drawn: Any, iteration: int) -> None:
         self._random, step = np.random.default_rng([self._config.seed, iteration]), 0
@@ -63,7 +68,7 @@ class DecisionCollector(Collector):
             step += 1
         ended = {name: self.episodes.take_ended(name) for name in self._logs}
         self._metrics.end_rollout({name: len(episodes) for name, (episodes, _) in ended.items()})
-        self._rollouts = {name: self._take_rollout(name, *ended[name]) for name in self._logs}
+        self._rollouts = {name: self._take_rollout(name, drawn[2][name], *ended[name]) for name in self._logs}
 
     def observe(self, step: int) -> None:
         if (behaviors := self._env.info.behaviors) is not self._behaviors:
@@ -83,11 +88,13 @@ class DecisionCollector(Collector):
         (state, _), (rollouts, results) = self._ppo.begin_rollout(state), experience
         return self._opponents.rated(state, results) if self._opponents else state, rollouts
 
-    def _take_rollout(self, behavior: str, ended: list[Episode], in_lesson: list[Episode]) -> Rollout:
-        returns, lengths = sum(x.episode_return for x in ended), sum(x.length for x in ended)
-        totals = np.array([len(ended), returns, lengths], np.float32)
+    def _take_rollout(
+        self, behavior: str, returns: Moments, ended: list[Episode], in_lesson: list[Episode]
+    ) -> Rollout:
+        paid, lengths = sum(x.episode_return for x in ended), sum(x.length for x in ended)
+        totals = np.array([len(ended), paid, lengths], np.float32)
         sums = EpisodeSums(totals, self._metrics.measure(behavior, in_lesson))  # type: ignore[arg-type]
-        return self._logs[behavior].take_rollout()._replace(episodes=sums)
+        return self._logs[behavior].take_rollout(returns)._replace(episodes=sums)
 
     def _players(self, behavior: str, slots: np.ndarray) -> np.ndarray:
         if self._opponents and self._opponents.behavior == behavior:

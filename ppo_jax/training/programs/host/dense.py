@@ -191,12 +191,13 @@ class DenseCollector(Collector):
             for name, x in by_behavior.items()
         }
 
-    def draw(self, state: TrainState, traced: TracedInputs) -> tuple[Any, Any]:
-        return self._ppo.sample_noise(state, traced)[1], {name: x.memory for name, x in state.agents.items()}
+    def draw(self, state: TrainState, traced: TracedInputs) -> tuple[Any, Any, Any]:
+        memories = {name: agents.memory for name, agents in state.agents.items()}
+        return self._ppo.sample_noise(state, traced)[1], memories, None
 
     def collect(self, acts: Mapping[str, Act], drawn: Any, iteration: int) -> None:
         """The envs and the policy take turns, or overlap. The results are the same."""
-        env, (noise, memories) = self._env, drawn
+        env, (noise, memories, _) = self._env, drawn
         for name, columns in self._columns.items():
             columns.attach(env.buffers[name])
             columns.inputs["gumbel"][:-1], columns.inputs["normal"][:-1] = noise[name]
@@ -216,7 +217,8 @@ class DenseCollector(Collector):
     def _count_episodes(self, columns: Columns) -> int:
         """Counts the episodes that metrics are reduced over: each agent's own, or the one that is scored."""
         flags = ("terminated", "truncated") if self._env.info.has_several_agents else ("done",)
-        return sum(int(np.count_nonzero(columns.inputs[flag][1:])) for flag in flags)
+        is_sound = ~columns.inputs["faulted"][1:]
+        return sum(int(np.count_nonzero(columns.inputs[flag][1:] & is_sound)) for flag in flags)
 
     def _collect_in_turns(self, acting: Sequence[tuple[Columns, Act]]) -> None:
         env, observes_all = self._env, bool(self._opponents or self.episodes)
@@ -306,7 +308,7 @@ def _as_rollout(agents: AgentState, played: Experience, env: EnvInfo) -> tuple[A
         memory=jnp.concatenate([agents.memory[None], memories[:-1]]),
         action=Action(outputs["discrete"], outputs["continuous"]),
         log_prob=outputs["log_prob"],
-        reward=reward,
+        reward=jnp.where(after["faulted"], jnp.nan, reward),
         terminated=after["terminated"],
         truncated=after["truncated"],
         metrics=played.measures,

@@ -22,8 +22,8 @@ class TrainingEpisodes:
         self._lesson, self._lesson_began_at = 0, -1
 
     def end(self) -> dict[str, list[Episode]]:
-        """Adds the env's last step, and returns the episodes that it ended."""
-        ended = self._tracker.end()
+        """Adds the env's last step, and returns the episodes that it ended without a fault."""
+        ended = {name: [x for x in xs if not x.has_faulted] for name, xs in self._tracker.end().items()}
         for name, episodes in ended.items():
             self._kept[name] += episodes
             self._unlogged[name] += episodes

@@ -28,6 +28,7 @@ from ppo_jax.training.programs.host.actor import Act, HostActor, WeightBundle
 from ppo_jax.training.programs.host.decisions import DecisionCollector
 from ppo_jax.training.programs.host.dense import DenseCollector
 from ppo_jax.training.programs.host.episodes import TrainingEpisodes
+from ppo_jax.training.programs.host.faults import HostFaults
 from ppo_jax.training.programs.host.metrics import STATE_PREFIX, HostEnvMetrics
 from ppo_jax.training.programs.host.opponents import Opponents
 from ppo_jax.utils.collectives import FIRST_AXIS, REPLICATED, SECOND_AXIS
@@ -84,6 +85,7 @@ class HostProgram(TrainProgram):
         self._abstract_state: TrainState = jax.eval_shape(
             self._init, np.uint32(0), setup.traced, self._observation_shapes
         )
+        self._faults = HostFaults(env, config.env.allowed_fault_rate(), setup.all_gather)
         self._compiled: dict[str, Compiled] = {}
         self._evaluation_env: HostEnv | None = None
         self._state: TrainState
@@ -106,10 +108,11 @@ class HostProgram(TrainProgram):
         with self._failing_together():
             collector.collect(self._bind(prepared.bundles), drawn, self._iteration)
         self._metrics.gather()
+        faults = self._faults.take_metrics()
         state, metrics = self._compiled["learn"](self._state, self._traced, self._experience())
         self._take(state, self._iteration + 1)  # Python does the rest while the update runs
         is_logged = self._iteration % int(self._setup.traced.log_every) == 0
-        return [self._mesh.local(metrics) | self._metrics.end_iteration(is_logged)]
+        return [self._mesh.local(metrics) | self._metrics.end_iteration(is_logged) | faults]
 
     def _take(self, state: TrainState, iteration: int) -> None:
         self._prepared = self._compiled["prepare"](state, self._traced)
@@ -189,7 +192,7 @@ class HostProgram(TrainProgram):
         state, traced, mesh, axes = self._abstract_state, self._traced, self._mesh, self._ppo.env_axes()
         self._env.launch(self._num_envs, jax.process_index(), mesh.collectives.count)
         learn = mesh.shard_map(self._learn, (axes, REPLICATED, SECOND_AXIS), (axes, REPLICATED))
-        prepared_axes = _Prepared(REPLICATED, REPLICATED, (SECOND_AXIS, FIRST_AXIS), REPLICATED)  # type: ignore[arg-type]
+        prepared_axes = _Prepared(REPLICATED, REPLICATED, (SECOND_AXIS, FIRST_AXIS, REPLICATED), REPLICATED)  # type: ignore[arg-type]
         prepare = mesh.shard_map(self._prepare, (axes, REPLICATED), prepared_axes)
         backend = next(iter(self._ppo.learners.values())).backend  # every one's lowering gives the same bits
         lowered = {
@@ -248,6 +251,7 @@ class HostProgram(TrainProgram):
                 f"training. Set env.exclusive=true if it can exist only once. {error}"
             )
             return
+        self._evaluation_env.survive_faults(config.env.allowed_fault_rate())
         # To the env, `eval.params` are one more lesson.
         self._evaluation_env.set_lesson(len(config.curriculum) + 1 if config.eval.params else 0)
 
