@@ -90,7 +90,7 @@ class Learner:
             agents: As the rollout left them.
         """
         trajectory, hp = rollout.trajectory, inputs.settings.hyperparams
-        obs, mask, active = trajectory.observation
+        obs, mask, _ = trajectory.observation
         # The normalizers move first, so that the new parameters are fitted to the statistics that they
         # will act and ship with. The stored log probabilities are still those that drew the actions.
         weights = self._update_normalizers(weights, rollout)
@@ -111,12 +111,12 @@ class Learner:
             features=features,
             mask=mask,
             memory=trajectory.memory,
-            ended=trajectory.ended if active is None else trajectory.ended | ~active,
+            ended=trajectory.ended | ~trajectory.active,
             action=trajectory.action,
             log_prob=trajectory.log_prob,
             advantage=advantage,
             target=advantage + value,
-            active=active,
+            active=trajectory.active,
             obs=obs,
         )
         for annotator in self.annotators:
@@ -176,8 +176,7 @@ class Learner:
 
     def _update_normalizers(self, weights: Weights, rollout: Rollout) -> Weights:
         """Adds a rollout to the running moments of the observations and of the discounted return."""
-        obs, _, active = rollout.trajectory.observation
-        active = None if active is None else active.ravel()
+        obs, active = rollout.trajectory.observation.obs, rollout.trajectory.active.ravel()
         obs_moments = {
             name: normalizer.update(moments, as_rows(obs[name]).astype(jnp.float32), active, self.collectives)
             for name, moments in weights.obs_moments.items()
@@ -188,6 +187,7 @@ class Learner:
             return_moments = normalizer.merge(
                 return_moments, rollout.running_returns.ravel(), active, self.collectives
             )
+        obs_moments = self.policy.keep_symmetry(obs_moments)
         return weights._replace(obs_moments=obs_moments, return_moments=return_moments)
 
     def _values(

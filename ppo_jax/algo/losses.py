@@ -42,7 +42,7 @@ def loss(
 
     log_ratio = distribution.log_prob(rows.action) - rows.log_prob
     advantage = (rows.advantage - minibatch.advantage_mean) * minibatch.advantage_factor
-    weight = None if rows.active is None else rows.active * minibatch.active_factor
+    weight = rows.active * minibatch.active_factor
     value_error = outputs.value - rows.target
     if hp.value_clip is not None:
         value_error = clip_value_error(value_error, rows.advantage, hp.value_clip)
@@ -55,7 +55,7 @@ def combine_terms(
     entropy: jax.Array,
     value_error: jax.Array,
     hp: Hyperparams,
-    weight: jax.Array | None = None,
+    weight: jax.Array,
 ) -> tuple[jax.Array, LossStats]:
     """Combines the clipped objective, the critic's squared error and the entropy bonus.
 
@@ -68,9 +68,9 @@ def combine_terms(
     """
 
     def mean(x: jax.Array) -> jax.Array:
-        return (x if weight is None else weight * x).mean(dtype=jnp.float32)
+        return (weight * x).mean(dtype=jnp.float32)
 
-    log_ratio = log_ratio if weight is None else jnp.where(weight > 0, log_ratio, 0.0)
+    log_ratio = jnp.where(weight > 0, log_ratio, 0.0)
     ratio = jnp.exp(log_ratio)
     surrogate = jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - hp.clip, 1 + hp.clip) * advantage)
     stats = LossStats(

@@ -141,7 +141,7 @@ def nan_check(
         "gradients": grad_norm,
         "parameters": weights.params,
     }
-    flags_and_codes = [(_any_nonfinite(x), NAN_SOURCES.index(name)) for name, x in quantities.items()]
+    flags_and_codes = [(any_non_finite(x), NAN_SOURCES.index(name)) for name, x in quantities.items()]
     flags, codes = zip(*flags_and_codes, strict=True)
     no_nan = len(NAN_SOURCES)  # above all codes, so that the lowest over the devices is a real one
     return -collectives.pmax(-jnp.select(list(flags), list(codes), no_nan)) % no_nan
@@ -154,5 +154,5 @@ def _increments(trajectory: Trajectory, names: Sequence[str]) -> jax.Array:
     return increments if active is None else jnp.where(active[:, None], increments, 0.0)
 
 
-def _any_nonfinite(tree: object) -> jax.Array:
+def any_non_finite(tree: object) -> jax.Array:
     return ~jnp.isfinite(jnp.concatenate([x.ravel() for x in jax.tree.leaves(tree)])).all()

@@ -33,7 +33,7 @@ class TrainBatch(NamedTuple):
     log_prob: jax.Array  # when the action was taken
     advantage: jax.Array  # not normalized
     target: jax.Array  # for the critic
-    active: jax.Array | None = None  # false for an absent agent
+    active: jax.Array  # false for an absent agent, and for a void step
     # Only auxiliary losses read these two. The compiled program leaves out what none of them reads.
     obs: Mapping[str, jax.Array] = {}  # raw, as the env gave them
     extras: Mapping[str, jax.Array] = {}  # from each `Annotator`
@@ -45,7 +45,7 @@ class Minibatch(NamedTuple):
     tiles: jax.Array  # int32 [tiles in a minibatch]
     advantage_mean: jax.Array  # the loss uses (advantage - mean) * factor
     advantage_factor: jax.Array
-    active_factor: jax.Array | None = None  # one over the share of its rows that are active
+    active_factor: jax.Array  # one over the share of its rows that are active
 
 
 def tile(batch: TrainBatch, length: int, block: int) -> TrainBatch:
@@ -86,10 +86,8 @@ def shuffle(
     if ppo.normalize_advantage and advantage.shape[1] * collectives.count > 1:
         mean, variance = collectives.moments(advantage, active, axis=1)
         factor = 1 / (jnp.sqrt(variance) + 1e-8)
-    share = (
-        None if active is None else jnp.maximum(collectives.average(active.astype(jnp.float32), axis=1), 1e-9)
-    )
-    return Minibatch(tiles, mean, factor, None if share is None else 1 / share)
+    share = jnp.maximum(collectives.average(active.astype(jnp.float32), axis=1), 1e-9)
+    return Minibatch(tiles, mean, factor, 1 / share)
 
 
 def gather(batch: TrainBatch, tiles: jax.Array) -> TrainBatch:

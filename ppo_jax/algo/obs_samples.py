@@ -3,13 +3,16 @@
 A checkpoint carries them, so that its model can be verified and given statistics with no env at hand.
 """
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.utils.collectives import Collectives
+
+if TYPE_CHECKING:
+    from ppo_jax.algo.trajectory import Trajectory
 
 SLOTS = 16  # iterations; a single rollout can be a narrow slice of an episode, if all envs are in step
 _MAX_ROWS = 128
@@ -37,16 +40,11 @@ def empty(observation: Observation, memory: jax.Array) -> ObsSamples:
 
 
 def update(
-    samples: ObsSamples,
-    iteration: jax.Array,
-    observation: Observation,
-    memory: jax.Array,
-    ended: jax.Array,
-    collectives: Collectives,
+    samples: ObsSamples, iteration: jax.Array, trajectory: "Trajectory", collectives: Collectives
 ) -> ObsSamples:
-    """Replaces the oldest slot with rows from a rollout, `[steps, agents, ...]`."""
+    """Replaces the oldest slot with rows from a rollout."""
+    observation, ended = trajectory.observation._replace(active=None), trajectory.ended
     (steps, agents), rows = ended.shape, samples.continued.shape[1]
-    active, observation = observation.active, observation._replace(active=None)
     hashed = (iteration * rows + jnp.arange(rows)).astype(jnp.uint32) * jnp.uint32(_GOLDEN)
     step = (hashed / 2.0**32 * max(steps - 1, 1)).astype(jnp.int32) % max(steps - 1, 1)
     agent = ((hashed >> 4) % (agents * collectives.count)).astype(jnp.int32) - collectives.offset(agents)
@@ -61,12 +59,12 @@ def update(
     next_step = jnp.minimum(step + 1, steps - 1)
     next_obs = jax.tree.map(lambda x: pick(x, next_step), observation.obs)
     slot = ObsSamples(
-        jax.tree.map(pick, observation), pick(memory), next_obs, ~pick(ended) & (next_step > step)
+        jax.tree.map(pick, observation), pick(trajectory.memory), next_obs, ~pick(ended) & (next_step > step)
     )
-    if active is not None:  # rows of active agents are repeated in place of the others
-        is_active = pick(active)
-        active_rows = jnp.argsort(~is_active)[jnp.arange(rows) % jnp.maximum(is_active.sum(), 1)]
-        last_slot = jax.tree.map(lambda x: x[(iteration - 1) % SLOTS], samples)
-        is_usable = is_active.any() | (iteration == 0)
-        slot = jax.tree.map(lambda new, old: jnp.where(is_usable, new[active_rows], old), slot, last_slot)
+    # Rows of active agents are repeated in place of the others.
+    is_active = pick(trajectory.active)
+    active_rows = jnp.argsort(~is_active)[jnp.arange(rows) % jnp.maximum(is_active.sum(), 1)]
+    last_slot = jax.tree.map(lambda x: x[(iteration - 1) % SLOTS], samples)
+    is_usable = is_active.any() | (iteration == 0)
+    slot = jax.tree.map(lambda new, old: jnp.where(is_usable, new[active_rows], old), slot, last_slot)
     return jax.tree.map(lambda old, new: old.at[iteration % SLOTS].set(new), samples, slot)

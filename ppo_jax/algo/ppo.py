@@ -88,11 +88,10 @@ class PPO:
 
         if learner.frozen:
             return skip()
-        budget, active = inputs.settings.iteration_budget, rollout.trajectory.observation.active
+        budget = inputs.settings.iteration_budget
         conditions = [] if budget is None else [state.iteration < budget]
-        is_of_game = rollout.episodes is not None  # which brings its own sums over episodes
-        if is_of_game and active is not None:  # the behavior may have made no decision
-            conditions.append(active.any())
+        if rollout.episodes is not None:  # it is of a game, where the behavior may have made no decision
+            conditions.append(rollout.trajectory.active.any())
         return (
             jax.lax.cond(functools.reduce(jnp.logical_and, conditions), train, skip)
             if conditions
@@ -123,10 +122,10 @@ class PPO:
         episodes, rewarded, hook_states = {}, {}, {}
         for name, learner in self.learners.items():
             played, gamma = rollouts[name].trajectory, traced.behaviors[name].hyperparams.gamma
-            active, returns = played.observation.active, state.learners[name].weights.return_moments
-            assert active is not None
-            reward = jnp.where(active, played.reward, 0.0)
-            reward = outliers.limited_rewards(returns, reward, played.ended, active, gamma, self.collectives)
+            returns = state.learners[name].weights.return_moments
+            reward = outliers.limited_rewards(
+                returns, played.reward, played.ended, played.active, gamma, self.collectives
+            )
             update = functools.partial(
                 metrics.update_episode_stats,
                 gamma=gamma,
@@ -189,12 +188,7 @@ class PPO:
             )
             unlogged[name] = sums._replace(ended=jnp.where(is_logged, 0.0, sums.ended))
             samples[name] = obs_samples.update(
-                state.obs_samples[name],
-                state.iteration,
-                trajectory.observation,
-                trajectory.memory,
-                trajectory.ended,
-                self.collectives,
+                state.obs_samples[name], state.iteration, trajectory, self.collectives
             )
         state = state._replace(
             learners=learners, episodes=unlogged, obs_samples=samples, hook_states=hook_states

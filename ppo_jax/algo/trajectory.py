@@ -47,6 +47,12 @@ class Trajectory(NamedTuple):
     def ended(self) -> jax.Array:
         return self.terminated | self.truncated
 
+    @property
+    def active(self) -> jax.Array:
+        """The steps that count: the agent was present, and its env had no fault."""
+        assert self.observation.active is not None, "PPO.learn sets it"
+        return self.observation.active
+
 
 class TruncationObs(NamedTuple):
     """The last observations of truncated episodes, `[spans, agents, ...]`.
@@ -76,7 +82,7 @@ class Rollout(NamedTuple):
         if not self.score:
             return self.trajectory
         (reward, done), observation = self.score, self.trajectory.observation
-        active = None if observation.active is None else observation.active | (reward != 0)
+        active = self.active | (reward != 0)
         return self.trajectory._replace(
             observation=observation._replace(active=active), reward=reward, terminated=done, truncated=done
         )

@@ -57,7 +57,7 @@ def limited_rewards(
     returns: "Moments",
     reward: Array,
     ended: Array,
-    counted: Array | None,
+    counted: Array,
     gamma: jax.Array | float,
     collectives: Collectives = SINGLE_DEVICE,
     xp: ModuleType = jnp,
@@ -65,11 +65,11 @@ def limited_rewards(
     """Returns a rollout's rewards, limited so that none more than doubles the scale of the `returns`.
 
     That lets a sparse reward count in full after a few times, however rare it is. Arrays are
-    `[steps, agents]`.
+    `[steps, agents]`, and a step that is not `counted` gets 0.
     """
-    usual = bulk(xp.abs(reward).ravel(), None if counted is None else counted.ravel(), collectives, xp)[1]
+    usual = bulk(xp.abs(reward).ravel(), counted.ravel(), collectives, xp)[1]
     total = xp.sqrt(returns.count) * xp.sqrt(returns.var + xp.square(returns.mean))
     # Unless it ends its episode, a reward is in the returns of the later steps too.
     room = total * xp.sqrt(3 * xp.where(ended, 1, xp.maximum(1 - gamma**2, 1e-3)))
     limit = xp.maximum(room, SPREADS * xp.where((usual > 0) | (total > 0), usual, 1))
-    return xp.clip(reward, -limit, limit)
+    return xp.where(counted, xp.clip(reward, -limit, limit), 0)

@@ -60,10 +60,9 @@ def test_explained_variance():
 def test_the_loss_and_which_samples_the_clip_silences():
     ratio, advantage = np.array([1.5, 1.5, 0.5, 0.5, 1.1]), jnp.array([2.0, -2, 2, -2, 1])
     c = Hyperparams.of(PPOConfig(clip=0.2, value_coef=0.5, entropy_coef=0.1))
-    gradient, stats = jax.grad(combine_terms, has_aux=True)(
-        arguments := jnp.log(ratio), advantage, jnp.full(5, 0.7), jnp.array([1.0, -1, 2, 0, 3]), c
-    )
-    loss, _ = combine_terms(arguments, advantage, jnp.full(5, 0.7), jnp.array([1.0, -1, 2, 0, 3]), c)
+    arguments = jnp.log(ratio), advantage, jnp.full(5, 0.7), jnp.array([1.0, -1, 2, 0, 3]), c, jnp.ones(5)
+    gradient, stats = jax.grad(combine_terms, has_aux=True)(*arguments)
+    loss, _ = combine_terms(*arguments)
     surrogate = (1.2 * 2 - 1.5 * 2 + 0.5 * 2 - 0.8 * 2 + 1.1) / 5
     assert loss == pytest.approx(-surrogate + 0.5 * 3 - 0.1 * 0.7)
     assert stats.clip_fraction == pytest.approx(0.8)
@@ -91,7 +90,7 @@ def test_the_adaptive_rate(factor, kl, target, expected):
 def test_each_sample_is_used_once_an_epoch_and_normalized_within_its_minibatch(length, block):
     numbers = jnp.arange(8 * 16.0).reshape(8, 16)
     tiled = minibatches.tile(numbers, length, block)
-    samples = minibatches.TrainBatch(*[None] * 6, advantage=tiled, target=None)
+    samples = minibatches.TrainBatch(*[None] * 6, advantage=tiled, target=None, active=tiled >= 0)
     dealt = minibatches.shuffle(jax.random.key(0), samples, 8 // length, PPOConfig(epochs=3, minibatches=4))
     batches = np.array([minibatches.gather(tiled, tiles) for tiles in dealt.tiles])
     assert (np.diff(batches, axis=1) == 16).all()  # a sequence is one agent's consecutive steps

@@ -73,7 +73,7 @@ def test_absent_rows_are_no_measure_for_the_others():
 
 def limited_rewards(returns, reward, ended=False):
     return outliers.limited_rewards(
-        Moments(*returns), reward, np.full(reward.shape, ended), None, 0.99, xp=np
+        Moments(*returns), reward, np.full(reward.shape, ended), np.full(reward.shape, True), 0.99, xp=np
     )
 
 

@@ -9,12 +9,13 @@ import optax
 
 from ppo_jax.algo.hooks import IterationHook
 from ppo_jax.algo.hyperparams import TracedInputs
+from ppo_jax.algo.metrics import any_non_finite
 from ppo_jax.algo.minibatches import as_rows
 from ppo_jax.algo.rewards import baseline
 from ppo_jax.algo.rewards.signal import ObsMoments, RewardSignal, SignalInputs, Transitions
 from ppo_jax.algo.state import AgentState, TrainState, stream_key
 from ppo_jax.algo.trajectory import Rollout, Trajectory, where_rows
-from ppo_jax.policy import normalizer
+from ppo_jax.policy import normalizer, outliers
 from ppo_jax.policy.distributions import Action
 from ppo_jax.policy.normalizer import Moments
 from ppo_jax.policy.policy import Policy
@@ -91,8 +92,7 @@ class RewardMixer(IterationHook):
         rollout, collectives = rollouts[self._behavior], self._collectives
         trajectory = rollout.trajectory
         steps = _transitions(trajectory, state.agents[self._behavior])
-        active = trajectory.observation.active
-        active = jnp.ones_like(trajectory.ended) if active is None else active
+        active = trajectory.active
         rows = jax.tree.map(as_rows, steps)
         moments = self._inputs.update_moments(hook_state.obs_moments, rows.obs, active.ravel(), collectives)
         recent = hook_state.recent and baseline.add_rollout(hook_state.recent, rollout, active, collectives)
@@ -111,11 +111,19 @@ class RewardMixer(IterationHook):
             params, opt_state, loss = self._train(signal, old, moments, rows, counted.ravel(), data, key)
             signals[signal.name] = SignalState(params, opt_state, bonus_moments, jnp.stack([mean, loss]))
 
+        # A signal that has learned a NaN spoils this rollout already, so that its update is undone with it.
+        learned = moments, [(signal.params, signal.bonus_moments) for signal in signals.values()]
+        total = jnp.where(any_non_finite(learned), jnp.nan, total)
+
         def discount(so_far: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             so_far = gamma * so_far + step[0]
             return jnp.where(step[1], 0.0, so_far), so_far
 
-        discounted, returns = jax.lax.scan(discount, hook_state.discounted_return, (total, trajectory.ended))
+        scale = state.learners[self._behavior].weights.return_moments
+        limited = outliers.limited_rewards(scale, total, trajectory.ended, active, gamma, collectives)
+        discounted, returns = jax.lax.scan(
+            discount, hook_state.discounted_return, (limited, trajectory.ended)
+        )
         shaped = rollout._replace(trajectory=trajectory._replace(reward=total), running_returns=returns)
         return MixerState(signals, moments, discounted, recent), rollouts | {self._behavior: shaped}
 

@@ -217,4 +217,4 @@ def _hyperparams(hp: Hyperparams, stops_early: bool) -> jax.Array:
 def _scalars(minibatch: Minibatch) -> jax.Array:
     """Returns `[..., 3]`, the numbers of the `Minibatch` of src/update.h."""
     _, mean, factor, active_factor = minibatch
-    return jnp.stack([mean, factor, jnp.ones_like(mean) if active_factor is None else active_factor], -1)
+    return jnp.stack([mean, factor, active_factor], -1)

@@ -36,7 +36,7 @@ class Table(NamedTuple):
     log_prob: Any
     advantage: Any
     target: Any
-    active: Any  # 1 or 0; None where no agent is ever absent
+    active: Any  # 1 or 0
 
 
 class Inputs(NamedTuple):
@@ -125,7 +125,7 @@ class Gradient:
         network = Network(params, body, layout, tuning, self.interpret)
         hp, minibatches = read_coefficients(inputs.coefficients), inputs.minibatches
         mean, factor = minibatches.advantage_mean[step], minibatches.advantage_factor[step]
-        active_factor = None if minibatches.active_factor is None else minibatches.active_factor[step]
+        active_factor = minibatches.active_factor[step]
         # A product with a column of ones sums over rows on the tensor cores.
         ones = jnp.where(iota((tuning.rows, MIN_SIDE), 1) == 0, 1.0, 0.0).astype(jnp.bfloat16)
 
@@ -136,7 +136,7 @@ class Gradient:
                 [table.features[rows, pl.ds(*part)] for part in layout.slices[0]]
             )
             advantage = (table.advantage[rows] - mean) * factor
-            weight = None if active_factor is None else table.active[rows] * active_factor
+            weight = table.active[rows] * active_factor
             grad, sums = self._loss(network, body, hp, table, rows, real, outputs, advantage, weight)
             if tuning.streamed:
                 self._write_inputs(factor_refs, body, first, chunks)
@@ -176,7 +176,7 @@ class Gradient:
         real: jax.Array | None,
         outputs: jax.Array,
         advantage: jax.Array,
-        weight: jax.Array | None,
+        weight: jax.Array,
     ) -> tuple[jax.Array, _Sums]:
         """Returns the loss's gradient in this body's outputs, and the sums that need no backward pass.
 
@@ -197,14 +197,12 @@ class Gradient:
         # Separate bodies run the same code, and what one computes of the other's loss goes unread.
         grad = grad + value_grad if mlp.shared else jnp.where(body == 0, grad, value_grad)
         stats = stats._replace(value_loss=(error * error).sum(1))
-        if weight is not None:
-            grad, log_std_grad = (weight[:, None] * x for x in (grad, log_std_grad))
-            stats = LossStats(*(weight * x for x in stats))
-            # An absent row's ratio may be infinite, so a weight of 0 is not enough to remove it.
-            real = weight > 0 if real is None else real & (weight > 0)
-        if real is not None:
-            grad, log_std_grad = (jnp.where(real[:, None], x, 0.0) for x in (grad, log_std_grad))
-            stats = LossStats(*(jnp.where(real, x, 0.0) for x in stats))
+        # An absent row's ratio may be infinite, so a weight of 0 is not enough to remove it.
+        real = weight > 0 if real is None else real & (weight > 0)
+        grad, log_std_grad = (
+            jnp.where(real[:, None], weight[:, None] * x, 0.0) for x in (grad, log_std_grad)
+        )
+        stats = LossStats(*(jnp.where(real, weight * x, 0.0) for x in stats))
         return grad, _Sums(stats, {layout.log_std_at: log_std_grad, layout.bias_at[-1]: grad}, {}, {})
 
     def _write_inputs(self, refs: Any, body: jax.Array, first: jax.Array, inputs: list[list[Chunk]]) -> None:

@@ -43,10 +43,8 @@ class CustomLoss(AuxLoss):
 
     def __call__(self, weights: Weights, batch: TrainBatch, data: None, key: jax.Array) -> jax.Array:
         rows = jax.tree.map(as_rows, (batch.obs, batch.action, batch.mask, batch.memory, batch.advantage))
-        if batch.active is None:
-            return self._loss(weights, rows, key)
         # The rows of absent agents are replaced by others, so that the user's loss need not know of them.
-        active, (rows_key, key) = batch.active.ravel(), jax.random.split(key)
+        active, rows_key = batch.active.ravel(), jax.random.fold_in(key, 1)
         others = jax.random.choice(rows_key, len(active), active.shape, p=active.astype(jnp.float32))
         chosen = jnp.where(active, jnp.arange(len(active)), others)
         return active.any() * self._loss(weights, jax.tree.map(lambda x: x[chosen], rows), key)

@@ -12,7 +12,7 @@ struct TrainBatch {
   const bool* mask;  // null where the env has none
   const int32_t* discrete;
   const float *continuous, *log_prob, *advantage, *target;
-  const bool* active;  // null where no agent is ever absent
+  const bool* active;
 };
 
 // The numbers that weigh the terms of the loss on one minibatch.
@@ -42,7 +42,7 @@ class ChunkLoss {
 
   // `terms` is kAllTerms if the network is joint, and one of the others if it is not.
   void add_to(Terms terms, const Grads& grads, float* stats) const {
-    gather_active();
+    chunk_.gather(batch_.active, 1, per_sample_.from(kActive));
     if (terms & kActorTerms) {
       pass_.forward(net_.actor());
       s_.fill(net_, weights_, chunk_, batch_.mask);
@@ -73,13 +73,6 @@ class ChunkLoss {
   const Pass pass_;
   const ActionPanels s_;
   const Panel per_sample_;
-
-  void gather_active() const {
-    if (batch_.active) return chunk_.gather(batch_.active, 1, per_sample_.from(kActive));
-    for (Index row = 0; row < chunk_.size; row += kLanes) {
-      per_sample_.set(kActive, row, first_lanes(broadcast(1.0f), chunk_.size - row));
-    }
-  }
 
   // The clipped objective and the entropy bonus.
   void policy_loss(float* log_std_grad, float* stats) const {

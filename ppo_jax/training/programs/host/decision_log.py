@@ -125,8 +125,7 @@ class DecisionLog:
             taken["is_transition"] & np.isfinite(taken["reward"]),
             taken["terminated"] | taken["truncated"],
         )
-        rewards = np.where(counted, taken["reward"], 0)
-        rewards = outliers.limited_rewards(returns, rewards, ended, counted, self._gamma, xp=np)
+        rewards = outliers.limited_rewards(returns, taken["reward"], ended, counted, self._gamma, xp=np)
         running, so_far = np.zeros(rewards.size, np.float32), self._discounted
         columns = (x.T[taken["is_transition"].T].tolist() for x in (taken["slot"], rewards, ended))
         for row, (slot, reward, is_last) in enumerate(zip(*columns, strict=True)):
