@@ -8,6 +8,7 @@ import ppo_jax as pj
 from ppo_jax import import_config
 from ppo_jax.config.defaults import EnvTraits
 from ppo_jax.config.resolve import resolve
+from ppo_jax.envs.adapters.unity.options import UnityOptions
 from ppo_jax.importers.ml_agents.convert import convert
 
 FILE = """
@@ -54,8 +55,74 @@ def test_a_whole_file(tmp_path, monkeypatch, capsys):
     first, last = config.curriculum
     assert (first.until.at_least, first.params) == (0.1, {"mass": {"normal": [2, 0.5]}, "wall": 1})
     assert last.params["wall"] == {"uniform": [2, 4]}
-    for note in ("swap_steps=7: left out", "curiosity.gamma=0.8", "chase.demo': not found"):
+    for note in (
+        "swap_steps=7: left out",
+        "curiosity.gamma=0.8",
+        "chase.demo': not found",
+        "x86_64': not found",
+    ):
         assert note in notes
+
+
+def test_values_are_not_clipped_and_checkpoints_come_as_often():
+    config = pj.Config(**convert({"behaviors": {"A": {}}}).settings)
+    assert (config.ppo.value_clip, config.checkpoint.every_steps) == (None, 500_000)
+    even = {"even_checkpoints": True, "max_steps": 900, "keep_checkpoints": 3}
+    assert convert({"behaviors": {"A": even}}).settings["checkpoint"]["every_steps"] == 300
+
+
+@pytest.mark.parametrize(
+    ("defaults", "game_reward", "schedule"),
+    [
+        (None, 0, "constant"),
+        ({"max_steps": 9000}, 1, "linear"),
+        (
+            {"reward_signals": {"rnd": {}}, "hyperparameters": {"learning_rate_schedule": "constant"}},
+            0,
+            "constant",
+        ),
+    ],
+)
+def test_a_behavior_inherits_what_default_settings_implies(defaults, game_reward, schedule):
+    behavior = {
+        "reward_signals": {"curiosity": {"encoding_size": 7}},
+        "hyperparameters": {"learning_rate_schedule": "constant"},
+    }
+    config = pj.Config(**convert({"default_settings": defaults, "behaviors": {"A": behavior}}).settings)
+    assert config.rewards.get("extrinsic", {"strength": 1})["strength"] == game_reward
+    assert config.for_behavior("A")[1].entropy_schedule == schedule
+    assert config.rewards["curiosity"]["hidden"] == [7, 7]
+
+
+@pytest.mark.parametrize(
+    ("written", "build"),
+    [
+        ("Game", "Game.x86_64"),
+        ("Game.exe", "Game.x86_64"),
+        ("Game v1.2", "Game v1.2.x86"),
+        ("Game", "Game.app/Contents"),
+        ("Game", "Game/Play.exe"),
+        ("run.sh", "run.sh"),
+    ],
+)
+def test_a_build_is_found_without_its_extension(tmp_path, monkeypatch, written, build):
+    monkeypatch.chdir(tmp_path)
+    for name in (build, "Game/UnityCrashHandler64.exe"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    settings, notes = convert({"env_settings": {"env_path": written}})
+    assert settings["env"]["id"] == f"unity:{tmp_path / build.removesuffix('/Contents')}" and not notes
+
+
+@pytest.mark.parametrize(
+    ("path", "written", "ran_at"), [("Game", 200, 200), (None, 200, 100), (None, 0.5, 1)]
+)
+def test_the_time_scale_is_the_one_that_unity_ran_at(path, written, ran_at):
+    settings, notes = convert(
+        {"env_settings": {"env_path": path}, "engine_settings": {"time_scale": written}}
+    )
+    assert UnityOptions(**settings["env"]["kwargs"]).time_scale == ran_at
+    assert any("time_scale" in note for note in notes) == (written != ran_at)
 
 
 def test_lessons_that_end_on_reward_advance_together_and_say_so():
@@ -96,6 +163,7 @@ def test_the_sizes_always_fit_together(batch_size, buffer_size, length, num_envs
             "behaviors:\n  A:\n    hyperparameters:\n      beta: much\n",
             "line 4: behaviors.A.hyperparameters.beta",
         ),
+        ("behaviors: {A: {}}\nenv_settings: {num_envs: 65}\n", "line 2: env_settings.num_envs"),
         ("default:\n  trainer: ppo\n", "upgrade_config"),
     ],
 )

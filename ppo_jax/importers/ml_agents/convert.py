@@ -1,6 +1,8 @@
 """Converts a whole config of ML-Agents. What it leaves out is set to ML-Agents' default."""
 
 import math
+import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,12 +10,13 @@ from typing import Any
 from ppo_jax.config.errors import validated
 from ppo_jax.config.foreign import behavior_name
 from ppo_jax.config.load import validate_config
-from ppo_jax.config.values import SettingError, merged, shorten
+from ppo_jax.config.values import SettingError, format_value, merged, shorten
 from ppo_jax.importers.imported import Imported
 from ppo_jax.importers.ml_agents import parameters, trainer
 from ppo_jax.importers.ml_agents.schema import File, Trainer
 
 _DEFAULT = "default_settings"  # in place of the name of any behavior that the file does not list
+_BUILD_SUFFIXES = (".x86_64", ".x86", ".app", ".exe")
 _OTHER_TRAINERS = {
     "poca": "trained with PPO. Each agent has its own critic, and gets its group's reward while it plays.",
     "sac": "trained with PPO, on ML-Agents' defaults for it. SAC's hyperparameters are left out.",
@@ -41,7 +44,7 @@ def convert(written: Mapping[str, Any]) -> Imported:
     settings = {
         "seed": file.env_settings.seed if file.env_settings.seed >= 0 else None,
         "total_steps": total_steps,
-        "env": _env(file) | ({"params": params} if params else {}),
+        "env": _env(file, notes) | ({"params": params} if params else {}),
         "network": {key: value for key, value in shared["network"].items() if value is not None},
         "ppo": {"rollout_steps": steps} | shared["ppo"],
         "imitation": shared["imitation"] if shared["imitation"]["demos"] else None,
@@ -49,8 +52,10 @@ def convert(written: Mapping[str, Any]) -> Imported:
         "self_play": _self_play(trainers, notes),
         "curriculum": lessons,
         "behaviors": _overrides(trainers, sections, total_steps),
-        "checkpoint": {"keep_last": first.keep_checkpoints}
-        | ({"every_steps": first.checkpoint_interval} if first.checkpoint_interval else {}),
+        "checkpoint": {
+            "keep_last": first.keep_checkpoints,
+            "every_steps": trainer.checkpoint_interval(first),
+        },
         "logging": {"every_iterations": max(round(first.summary_freq / (steps * num_envs)), 1)},
     }
     settings = {key: value for key, value in settings.items() if value not in (None, [], {})}
@@ -61,9 +66,9 @@ def convert(written: Mapping[str, Any]) -> Imported:
 def _read_trainers(file: File, notes: list[str]) -> dict[str, Trainer]:
     """Returns each behavior's settings, after `default_settings` if the file has that."""
     entries: dict[str, Any] = {} if file.default_settings is None and file.behaviors else {_DEFAULT: {}}
-    trainers = {}
+    trainers, defaults = {}, {} if file.default_settings is None else _completed(file.default_settings)
     for name, entry in (entries | file.behaviors).items():
-        entry = merged(file.default_settings or {}, entry or {})
+        entry = merged(defaults, entry or {})
         if entry.get("trainer_type") == "sac":
             entry = entry | {"hyperparameters": {}}
         key = (name,) if name == _DEFAULT else ("behaviors", name)
@@ -72,6 +77,15 @@ def _read_trainers(file: File, notes: list[str]) -> dict[str, Trainer]:
             notes.append(f"trainer_type={settings.trainer_type}: {_OTHER_TRAINERS[settings.trainer_type]}")
         notes += settings.left_out(())
     return trainers
+
+
+def _completed(defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `default_settings` with the values that it implies, which ML-Agents' behaviors inherit too."""
+    implied: dict[str, Any] = {} if defaults.get("reward_signals") else {"reward_signals": {"extrinsic": {}}}
+    if defaults.get("trainer_type") != "sac":
+        schedule = validated(Trainer, dict(defaults), (_DEFAULT,)).hyperparameters.learning_rate_schedule
+        implied["hyperparameters"] = {"beta_schedule": schedule, "epsilon_schedule": schedule}
+    return merged(implied, {key: value for key, value in defaults.items() if value is not None})
 
 
 def _rollout_steps(trainers: list[Trainer], num_envs: int) -> int:
@@ -85,22 +99,38 @@ def _rollout_steps(trainers: list[Trainer], num_envs: int) -> int:
     return unit * max(round(minibatches * max(sizes.batch_size, length) / num_envs / unit), 1)
 
 
-def _env(file: File) -> dict[str, Any]:
+def _env(file: File, notes: list[str]) -> dict[str, Any]:
     env, engine = file.env_settings, file.engine_settings
+    time_scale = engine.time_scale and min(max(engine.time_scale, 1), math.inf if env.env_path else 100)
+    if time_scale != engine.time_scale:
+        notes.append(f"time_scale={engine.time_scale:g}: now {time_scale:g}, at which Unity ran it too.")
     kwargs = {
-        "time_scale": engine.time_scale,
+        "time_scale": time_scale,
         "graphics": None if engine.no_graphics is None else not engine.no_graphics,
         "port": env.base_port if env.env_path else None,  # an editor has its own
         "arguments": [str(word) for word in env.env_args] or None,
         "num_areas": env.num_areas,
     }
     settings = {
-        "id": f"unity:{Path(env.env_path).absolute() if env.env_path else 'editor'}",
+        "id": f"unity:{_build_path(env.env_path, notes) if env.env_path else 'editor'}",
         "num_envs": env.num_envs if env.num_envs > 1 else None,
         "kwargs": {key: value for key, value in kwargs.items() if value is not None} or None,
         "timeout_seconds": env.timeout_wait,
     }
     return {key: value for key, value in settings.items() if value is not None}
+
+
+def _build_path(written: str, notes: list[str]) -> Path:
+    """Returns the build that ML-Agents would start, for which its extension need not be given."""
+    path = Path(written.strip()).absolute()
+    stem = path.with_suffix("") if path.suffix in _BUILD_SUFFIXES else path
+    own = {"darwin": ".app", "win32": ".exe"}.get(sys.platform, ".x86_64")
+    candidates = [Path(f"{stem}{own}"), path, *(Path(f"{stem}{suffix}") for suffix in _BUILD_SUFFIXES)]
+    candidates += [x for x in sorted(path.glob("*.exe")) if not x.name.startswith("UnityCrashHandler")]
+    if found := [x for x in candidates if (os.path.isdir if x.suffix == ".app" else os.path.isfile)(x)]:
+        return found[0]
+    notes.append(f"env_path={format_value(written)}: not found from this directory. Correct env.id.")
+    return path if path.suffix in _BUILD_SUFFIXES else candidates[0]
 
 
 def _overrides(

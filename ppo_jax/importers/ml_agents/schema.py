@@ -70,6 +70,7 @@ class Extrinsic(Block):
 class Intrinsic(Extrinsic):
     learning_rate: NonNegative = 3e-4
     network_settings: Layers = Layers()
+    encoding_size: Count | None = None  # the older name of its hidden_units
 
 
 class Rnd(Intrinsic):
@@ -111,7 +112,8 @@ class Trainer(Block):
     max_steps: Count = 500_000
     summary_freq: Count = 50_000
     keep_checkpoints: Count = 5
-    checkpoint_interval: Count | None = None
+    checkpoint_interval: Count = 500_000
+    even_checkpoints: Flag = False
 
 
 class Criteria(Block):
@@ -154,8 +156,8 @@ class Curriculum(Block):
 class EnvSettings(Block):
     env_path: str | None = None
     env_args: list[str | Integer | Number] = []
-    base_port: Count | None = None
-    num_envs: Count = 1
+    base_port: Annotated[Count, Field(le=65535 - 64)] | None = None
+    num_envs: Annotated[Count, Field(le=64)] = 1  # as many as a game may have
     num_areas: Count | None = None
     timeout_wait: Positive | None = None
     seed: Integer = -1

@@ -40,6 +40,11 @@ def sequence_length(trainer: Trainer) -> int:
     return memory.sequence_length if memory else 1
 
 
+def checkpoint_interval(trainer: Trainer) -> int:
+    even = max(trainer.max_steps // trainer.keep_checkpoints, 1)
+    return even if trainer.even_checkpoints else trainer.checkpoint_interval
+
+
 def ppo(trainer: Trainer, batch: int) -> dict[str, Any]:
     """Returns the `ppo` section for iterations of `batch` steps, without `rollout_steps`."""
     settings, signals = trainer.hyperparameters, trainer.reward_signals
@@ -54,7 +59,6 @@ def ppo(trainer: Trainer, batch: int) -> dict[str, Any]:
         "gae_lambda": settings.lambd,
         "clip": settings.epsilon,
         "clip_schedule": settings.epsilon_schedule or settings.learning_rate_schedule,
-        "value_clip": settings.epsilon,
         "entropy_coef": settings.beta,
         "entropy_schedule": settings.beta_schedule or settings.learning_rate_schedule,
         "max_grad_norm": None,
@@ -89,10 +93,11 @@ def rewards(trainer: Trainer, gamma: float, notes: list[str]) -> dict[str, dict[
         if not (signal := getattr(signals, name)):
             continue
         layers = signal.network_settings
+        is_older = signal.encoding_size and "network_settings" not in signal.model_fields_set
         entries[name] = {
             "strength": signal.strength,
             "learning_rate": signal.learning_rate,
-            "hidden": [layers.hidden_units] * layers.num_layers,
+            "hidden": [signal.encoding_size if is_older else layers.hidden_units] * layers.num_layers,
         }
         if isinstance(signal, Gail):
             entries[name] |= {
