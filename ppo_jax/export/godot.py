@@ -21,8 +21,8 @@ class GodotModel:
     """Translates between the default profile's inputs and outputs and Godot's.
 
     Godot's one `output` holds a block for each action key: logits, or continuous actions. Unless all are
-    continuous, each block of those is followed by as many values, which Godot skips. Creating it traces the
-    policy.
+    continuous, each block of those is followed by as many values, which Godot skips. The largest logit of a
+    block is positive, since many versions of the plugin search for it from 0. Creating it traces the policy.
 
     Args:
         outputs: The default profile's outputs, as a function of the weights and the inputs.
@@ -39,7 +39,10 @@ class GodotModel:
         self._actions = policy.actions.leaves
         self._is_padded = bool(policy.actions.branches)
         self.sensors = {name.removeprefix("obs."): name for name in policy.actor_inputs}
-        shapes = {key: policy.featurize.leaves[name].shape or () for key, name in self.sensors.items()}
+        unread = {name.removeprefix("obs."): name for name in policy.featurize.critic_only}
+        shapes = {
+            key: policy.featurize.leaves[name].shape or () for key, name in (self.sensors | unread).items()
+        }
 
         def model(weights: Weights, inputs: Tensors, noise: Tensors) -> Tensors:
             obs = {name: inputs[key].reshape(-1, *shapes[key]) for key, name in self.sensors.items()}
@@ -48,9 +51,9 @@ class GodotModel:
         inputs = {
             key: jax.ShapeDtypeStruct((math.prod(shape),), jnp.float32) for key, shape in shapes.items()
         }
-        self.template = lower(
-            model, weights, inputs | {"state_ins": jax.ShapeDtypeStruct((), jnp.float32)}, {}
-        )
+        inputs["state_ins"] = jax.ShapeDtypeStruct((), jnp.float32)
+        # Newer plugins feed every key of the observation, and older ones only `obs`.
+        self.template = lower(model, weights, inputs, {}, optional=unread)
 
     def _output(self, outputs: Tensors) -> jax.Array:
         blocks, first = [], 0
@@ -60,7 +63,8 @@ class GodotModel:
                 blocks += [values, 0 * values] if self._is_padded else [values]
             else:
                 probs = outputs["action_probs"][:, first : first + int(spaces.choices(leaf)[0].sum())]
-                blocks.append(jnp.log(jnp.maximum(probs, _LEAST_PROBABILITY)))
+                # The largest of n probabilities is at least 1 / n, so its logit is at least 1.
+                blocks.append(jnp.log(jnp.maximum(probs, _LEAST_PROBABILITY) * (math.e * probs.shape[1])))
                 first += probs.shape[1]
         return jnp.concatenate(blocks, 1)
 
@@ -76,8 +80,8 @@ class GodotModel:
             else:
                 counts, starts = spaces.choices(leaf)
                 *branches, rest = np.split(rest, counts.cumsum(), 1)
-                chosen = np.stack([logits.argmax(1) for logits in branches], 1) + starts
-                probs += [np.exp(logits) for logits in branches]
+                chosen = np.stack([logits.clip(0).argmax(1) for logits in branches], 1) + starts
+                probs += [np.exp(logits) / np.exp(logits).sum(1, keepdims=True) for logits in branches]
             outputs[name] = outputs[f"sampled_{name}"] = chosen.reshape(rows, *(leaf.shape or ()))
         return outputs | ({"action_probs": np.concatenate(probs, 1)} if probs else {})
 

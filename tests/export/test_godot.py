@@ -1,14 +1,18 @@
 """These tests read Godot's model as its plugin does, and compare with the default model."""
 
+import io
+
 import gymnasium
 import numpy as np
 import onnxruntime
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
+from scipy.special import softmax
 
 import ppo_jax as pj
 from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.spaces import BehaviorSpec
+from tests.policy.cases import random_weights
 from tests.training import small
 
 MOVE, SEEN = Box(-1, 1, (2,)), Box(-9, 9, (3,))
@@ -34,7 +38,29 @@ def test_the_output_holds_each_key_in_order_with_room_after_the_means(tmp_path):
     expected = pj.load_policy(tmp_path).outputs(obs)
     assert session.get_outputs()[0].shape[1] == 2 + 2 + 3 and state.shape == (5,)
     np.testing.assert_allclose(output[:, :2], expected["action.move"], atol=1e-6)
-    np.testing.assert_allclose(np.exp(output[:, 4:]), expected["action_probs"], atol=1e-6)
+    np.testing.assert_allclose(softmax(output[:, 4:], 1), expected["action_probs"], atol=1e-6)
+
+
+def session_for(spec, **network):
+    exporter = OnnxExporter("agent", spec, pj.Config(network={"hidden": [4], **network}))
+    weights = random_weights(exporter.policy, np.random.default_rng(0))
+    exporter._engine_model("godot").template.write(file := io.BytesIO(), weights)
+    return onnxruntime.InferenceSession(file.getvalue())
+
+
+def test_a_plugin_that_searches_from_0_finds_the_largest_logit_of_each_key():
+    session = session_for(BehaviorSpec(SEEN, Dict([("turn", Discrete(3)), ("say", Discrete(50))])))
+    obs = np.random.default_rng(0).normal(0, 3, (64, 3)).astype(np.float32)
+    (output,) = session.run(["output"], {"obs": obs, "state_ins": np.ones(64, np.float32)})
+    for logits in (output[:, :3], output[:, 3:]):
+        assert (logits.max(1) > 0).all() and logits.argmax(1).any()
+
+
+def test_a_plugin_may_feed_the_critics_keys_or_leave_them_out():
+    session = session_for(BehaviorSpec(Dict(hint=Box(0, 1, (2,)), obs=SEEN), MOVE), critic_only=["hint"])
+    older = {"obs": np.ones((1, 3), np.float32), "state_ins": np.ones(1, np.float32)}
+    newer = older | {"hint": np.ones((1, 2), np.float32)}
+    np.testing.assert_equal(session.run(["output"], newer), session.run(["output"], older))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Traces a jax function once, with a symbolic batch size, and lowers it to an ONNX template."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -29,11 +29,17 @@ def lower(
     weights: Any,
     inputs: Mapping[str, jax.ShapeDtypeStruct],
     noise: Mapping[str, NoiseSpec],
+    optional: Collection[str] = (),
+    rewrite: Callable[[Graph], None] | None = None,
 ) -> Template:
     """Lowers `fn(weights, inputs, noise)`, whose dict of results gives the outputs' names and order.
 
     Only the shapes and dtypes of `weights` matter here. `inputs` have no batch axis: each gains one, and is
     an input of the model whether or not `fn` reads it. int32 is int64 at the model's boundary.
+
+    Args:
+        optional: Inputs that `fn` does not read, and that a caller may leave out.
+        rewrite: Replaces nodes of the finished graph.
     """
     if not inputs:
         raise UsageError("An ONNX model needs at least one input, to give it the batch size.")
@@ -71,9 +77,12 @@ def lower(
     args = [*weight_paths, *input_values, *_add_noise(g, noise, batch)]
     results = zip(output_names, interpret(g, jaxpr, args), strict=True)
     graph_outputs = {name: _to_output(g, name, result) for name, result in results}
+    if rewrite:
+        rewrite(g)
 
     proto, initializers = graph_proto(g, graph_inputs, graph_outputs, weight_paths)
     constants = {name: x.array for x, name in initializers.items() if x.array is not None}
+    constants |= {name: np.zeros((1, *inputs[name].shape), graph_inputs[name].dtype) for name in optional}
     slots = [
         WeightSlot(initializers.get(x, path), x.shape, x.dtype, x in initializers)
         for x, path in weight_paths.items()

@@ -118,7 +118,7 @@ class Graph:
 
     def __init__(self, batched: Value) -> None:
         self.nodes: list[Node] = []  # in an order in which they can run
-        self._batched = batched
+        self.batched = batched
         self._constants: dict[tuple, Value] = {}
         self._shared: dict[tuple, Value] = {}
 
@@ -162,11 +162,11 @@ class Graph:
         """Returns the size of an axis as a tensor, int64 `[1]`."""
         if is_static(dim):
             return self.ints([dim])
-        batch = self._batched.shape[0]
+        batch = self.batched.shape[0]
         factor = dim // batch
         if not is_static(factor) or factor * batch != dim:
             raise Unsupported(f"with an axis of size {dim}, which is no multiple of the batch size")
-        size = self.op("Shape", [self._batched], (1,), np.int64, end=1)
+        size = self.op("Shape", [self.batched], (1,), np.int64, end=1)
         return size if factor == 1 else self.op("Mul", [size, self.ints([factor])], (1,))
 
     def dims(self, shape: Shape) -> Value:
