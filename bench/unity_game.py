@@ -1,7 +1,7 @@
 """A stand-in for a Unity build: a small game that speaks ML-Agents' protocol. It imports nothing of ppo_jax.
 
-    python bench/unity_game.py --mlagents-port N [options]    # as a trainer launches a build
-    python bench/unity_game.py --model FILE.onnx [options]    # as the shipped game runs a model
+    python -m bench.unity_game --mlagents-port N [options]    # as a trainer launches a build
+    python -m bench.unity_game --model FILE.onnx [options]    # as the shipped game runs a model
 
 Each agent walks along a line to a target, and is paid for arriving with the key that its cue shows. Agent i
 decides at every (1 + i % 3)th tick, and one that arrives begins again after a pause. The protobuf encoding is
@@ -27,7 +27,9 @@ from typing import Any
 
 import grpc
 
-TIME_LIMIT, KEYS, SIDE = 40, 3, 20
+from bench.unity_sensors import PICTURES, Package, Picture, Sent, Vector
+
+TIME_LIMIT, KEYS = 40, 3
 ENGINE = uuid.UUID("e951342c-4f7e-11ea-b238-784f4387d1f7").bytes_le
 PARAMETERS = uuid.UUID("534c891e-810f-11ea-a9d0-822485860400").bytes_le
 STATISTICS = uuid.UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520").bytes_le
@@ -37,7 +39,8 @@ FAULTS = ("crash", "hang", "stop", "nonsense", "nan", "short", "version")
 def write_build(folder: Path) -> Path:
     """Writes an executable that starts this game, under a name that ML-Agents takes for a Linux build."""
     path = folder / "Seek.x86_64"
-    path.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-P", __file__])} "$@"\n')
+    command = ["env", f"PYTHONPATH={Path(__file__).parents[1]}", sys.executable, "-Pm", "bench.unity_game"]
+    path.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
     path.chmod(0o755)
     return path
 
@@ -78,6 +81,12 @@ def floats(values: list[float]) -> bytes:
     return field(1, struct.pack(f"<{len(values)}f", *values))
 
 
+def observation(name: str, sent: Sent) -> bytes:
+    content = field(2, 1) + field(3, sent.pngs) if sent.pngs else field(4, floats(sent.floats))
+    content += field(5, sent.channel_map) if sent.channel_map else b""
+    return field(1, sent.shape) + content + field(6, sent.axis_kinds) + field(8, name)
+
+
 @dataclass
 class Agent:
     id: int
@@ -101,7 +110,9 @@ class Game:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.random, self.time_scale = options, random.Random(0), 1.0
+        self.package = Package(options.package, options.checkout)
         self.parameters: dict[str, Any] = {}
+        self.done_ids: list[int] = []  # of the agents whose ending a model has yet to see
         self.returns: list[float] = []
         self.reset()
 
@@ -129,25 +140,21 @@ class Game:
         agent.cue, agent.forbidden = self.random.sample(range(KEYS), 2)
         agent.age, agent.move, agent.key, agent.episode_return = -pause, 0.0, agent.cue, 0.0
 
-    def sensors(self, agent: Agent) -> list[tuple[str, list[int], list[float]]]:
-        """Returns each sensor's name, shape and values, sorted by name."""
-        cue = [float(agent.cue == key) for key in range(KEYS)]
+    def sensors(self, agent: Agent) -> list[Picture | Vector]:
+        """Returns an agent's sensors, sorted by name."""
         vector = [agent.target - agent.x, agent.x] + [0.0] * self.options.padding
-        if self.options.camera:
-            seen = ("Camera", [KEYS, SIDE, SIDE], [shade for shade in cue for _ in range(SIDE * SIDE)])
-        else:
-            seen = ("Buffer", [2, KEYS], cue + [0.0] * KEYS)
-        return [seen, ("VectorSensor", [len(vector)], vector)]
+        own = Vector("VectorSensor", [len(vector)], vector)
+        if self.options.picture:
+            return [
+                Picture(self.options.picture, agent.cue, agent.age == 0, not self.options.uncompressed),
+                own,
+            ]
+        return [Vector("Buffer", [2, KEYS], [float(agent.cue == key) for key in range(2 * KEYS)]), own]
 
     def entry(self, agent: Agent, done: bool = False, truncated: bool = False) -> None:
         data = field(7, agent.reward) + field(8, done) + field(9, truncated) + field(10, agent.id)
         data += b"" if done else field(11, [key == agent.forbidden for key in range(KEYS)])
-        for name, shape, values in self.sensors(agent):
-            if name == "Camera":
-                content = field(2, 1) + field(3, png(agent.cue)) + field(6, [1, 2, 2])
-            else:
-                content = field(4, floats(values)) + field(6, [4, 1] if name == "Buffer" else [1])
-            data += field(13, field(1, shape) + content + field(8, name))
+        data += b"".join(field(13, observation(x.name, x.sent(self.package))) for x in self.sensors(agent))
         data += field(14, self.options.teams and 1 + agent.team) + field(15, agent.group_reward)
         agent.reward = agent.group_reward = 0.0
         key = f"{agent.behavior}?team={agent.team}"
@@ -158,6 +165,7 @@ class Game:
     def end(self, agent: Agent, truncated: bool) -> None:
         self.entry(agent, True, truncated)
         self.returns.append(agent.episode_return)
+        self.done_ids.append(agent.id)
         payload = struct.pack("<i", 12) + b"Seek/Arrived" + struct.pack("<fi", not truncated, 0)
         self.side_channels += STATISTICS + struct.pack("<i", len(payload)) + payload
         pause = 0 if self.options.teams or self.options.together else self.random.randrange(3)
@@ -224,15 +232,6 @@ class Game:
                 yield {name: numbers}
 
 
-def png(cue: int) -> bytes:
-    from PIL import Image
-
-    Image.new("RGB", (SIDE, SIDE), tuple(255 * (cue == key) for key in range(KEYS))).save(
-        file := io.BytesIO(), "PNG"
-    )
-    return file.getvalue()
-
-
 def step_message(game: Game, described: set[str]) -> bytes:
     """Returns the game's waiting entries as an output, with a description of each new behavior."""
     lists = b"".join(
@@ -272,12 +271,13 @@ def with_fault(fault: str, request: bytes) -> bytes:
 def train(game: Game, options: argparse.Namespace) -> None:
     """Plays with the trainer's actions, until it ends the session."""
     unlimited = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
-    channel = grpc.insecure_channel(f"127.0.0.1:{options.mlagents_port}", unlimited)
+    eager = [(f"grpc.{name}_reconnect_backoff_ms", 100) for name in ("initial", "min", "max")]
+    channel = grpc.insecure_channel(f"127.0.0.1:{options.mlagents_port}", unlimited + eager)
     call = channel.unary_unary("/communicator_objects.UnityToExternalProto/Exchange")
     ok, described = field(1, field(1, 200)), set[str]()
     capabilities = b"".join(field(number, True) for number in range(1, 8))
     version = "2.0.0" if options.fault == "version" else "1.5.0"
-    hello = field(1, "Seek") + field(2, version) + field(7, "4.0.0") + field(8, capabilities)
+    hello = field(1, "Seek") + field(2, version) + field(7, options.package) + field(8, capabilities)
     game.random.seed(
         sum(read(call(ok + field(2, field(2, hello)), wait_for_ready=True, timeout=60), 3, 2, 1))
     )
@@ -303,48 +303,64 @@ def train(game: Game, options: argparse.Namespace) -> None:
         Path(options.count).write_text(str(game.decisions))
 
 
-def infer(game: Game, options: argparse.Namespace) -> None:
-    """Plays with a model in ML-Agents' format, and prints the mean return."""
-    import numpy as np
+def load_model(path: str, package: Package) -> Any:
+    """Returns a session for a model, unless the package's importer would misread it."""
+    import onnx
     import onnxruntime
 
-    session, memories = onnxruntime.InferenceSession(options.model), dict[int, Any]()
+    for node in onnx.load(path).graph.node if package.has_barracuda else ():
+        assert node.op_type not in ("Shape", "ReduceSum", "GreaterOrEqual"), f"Barracuda: {node.op_type}"
+    return onnxruntime.InferenceSession(path)
+
+
+def infer(game: Game, options: argparse.Namespace, episodes: int = 200) -> float:
+    """Plays with a model as ML-Agents does, and returns the mean return.
+
+    The model also runs for an agent that is done, on zeros, and its output is that agent's next memory.
+    """
+    import numpy as np
+
+    session, memories = load_model(options.model, game.package), dict[int, Any]()
     shapes = {x.name: x.shape[1:] for x in session.get_inputs()}
-    while len(game.returns) < 200:
+
+    def run(ids: list[int], inputs: dict[str, Any]) -> dict[str, Any]:
+        if "recurrent_in" in shapes:
+            inputs["recurrent_in"] = [memories.get(x, np.zeros(shapes["recurrent_in"])) for x in ids]
+        results = session.run(None, {name: np.array(x, np.float32) for name, x in inputs.items()})
+        outputs = {x.name: result for x, result in zip(session.get_outputs(), results, strict=True)}
+        memories.update(zip(ids, outputs.get("recurrent_out", ()), strict=False))
+        return outputs
+
+    while len(game.returns) < episodes:
         game.run_until_asked()
+        while game.done_ids:
+            memories.pop(done := game.done_ids.pop(), None)
+            run([done], {name: np.full((1, *x), name == "action_masks") for name, x in shapes.items()})
         for key, agents in list(game.asking.items()):
             columns = zip(*(game.sensors(agent) for agent in agents), strict=True)
-            inputs = {
-                f"obs_{i}": [np.reshape(x, shape) for _, shape, x in column]
-                for i, column in enumerate(columns)
-            }
+            inputs = {f"obs_{i}": [x.fed(game.package) for x in column] for i, column in enumerate(columns)}
             inputs["action_masks"] = [np.arange(KEYS) != agent.forbidden for agent in agents]
-            if "recurrent_in" in shapes:
-                blank = np.zeros(shapes["recurrent_in"])
-                inputs["recurrent_in"] = [memories[agent.id] if agent.age else blank for agent in agents]
-            results = session.run(None, {name: np.array(x, np.float32) for name, x in inputs.items()})
-            outputs = {x.name: result for x, result in zip(session.get_outputs(), results, strict=True)}
-            memories.update(
-                zip([agent.id for agent in agents], outputs.get("recurrent_out", ()), strict=False)
-            )
+            outputs = run([agent.id for agent in agents], inputs)
             moves, keys = (
                 outputs[f"deterministic_{kind}_actions"][:, 0] for kind in ("continuous", "discrete")
             )
             game.act(key, list(zip(moves.tolist(), keys.tolist(), strict=True)))
         game.tick()
-    print(sum(game.returns) / len(game.returns))
+    return sum(game.returns) / len(game.returns)
 
 
 def parser() -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     flags.add_argument("--mlagents-port", type=int, default=5004)
-    flags.add_argument("--model", help="play this model, and not a trainer's actions")
+    flags.add_argument("--model", help="play this model, and print the mean return")
     flags.add_argument("--agents", type=int, default=12)
     flags.add_argument("--padding", type=int, default=0, help="more values in the vector sensor")
     flags.add_argument("--together", action="store_true", help="all agents decide at every tick")
-    flags.add_argument(
-        "--camera", action="store_true", help="show the cue in a PNG, and not in a buffer sensor"
-    )
+    flags.add_argument("--package", default="4.0.0", help="the version of com.unity.ml-agents to act as")
+    flags.add_argument("--checkout", action="store_true", help="a git checkout from after that version")
+    flags.add_argument("--picture", choices=PICTURES, help="show the cue in this, and not in a buffer sensor")
+    flags.add_argument("--camera", action="store_const", dest="picture", const="camera")
+    flags.add_argument("--uncompressed", action="store_true", help="send the picture as floats, not as PNGs")
     flags.add_argument("--teams", action="store_true", help="pairs of agents race, for a group reward")
     flags.add_argument("--grow-to", type=int, default=0, help="more agents join until there are so many")
     flags.add_argument("--count", help="a file that gets the number of decisions since the last reset")
@@ -362,8 +378,10 @@ def parser() -> argparse.ArgumentParser:
 
 def main() -> None:
     options, _ = parser().parse_known_args()  # the rest are Unity's own
+    if options.model:
+        return print(infer(Game(options), options))
     with contextlib.suppress(grpc.RpcError):  # a build quits when its trainer is gone
-        (infer if options.model else train)(Game(options), options)
+        train(Game(options), options)
 
 
 if __name__ == "__main__":

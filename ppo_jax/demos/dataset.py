@@ -29,18 +29,26 @@ def digest(config: Config) -> str | None:
 
 
 def load(
-    policy: Policy, settings: ImitationConfig, behavior: str | None, time_limit: int | None = None
+    policy: Policy,
+    settings: ImitationConfig,
+    behavior: str | None,
+    time_limit: int | None = None,
+    unity_kwargs: Mapping[str, object] = {},
 ) -> tuple[CloningLoss, Demos]:
     """Reads one behavior's demonstrations.
 
     Args:
         behavior: Its name for messages, if the env has others.
         time_limit: The env's. An episode of that length was truncated, whether or not its file says so.
+        unity_kwargs: Those of the run's Unity game, which say how to read the images of a `.demo` file.
     """
     warned: set[str] = set()
     try:
         arrays = files.concatenate(
-            [_read_checked(policy, source, settings.clip_actions, warned) for source in settings.demos]
+            [
+                _read_checked(policy, source, settings.clip_actions, warned, unity_kwargs)
+                for source in settings.demos
+            ]
         )
     except UsageError as error:
         if behavior is None:
@@ -65,14 +73,16 @@ def load(
     return CloningLoss(policy, length, sequences, settings.only), data
 
 
-def _read_checked(policy: Policy, source: str, clips_actions: bool, warned: set[str]) -> spaces.Arrays:
+def _read_checked(
+    policy: Policy, source: str, clips_actions: bool, warned: set[str], unity_kwargs: Mapping[str, object]
+) -> spaces.Arrays:
     """Returns the arrays of one source in the shapes and dtypes of the policy's spaces.
 
     Args:
         clips_actions: Whether an action may be past its bounds, to which `from_env` then clips it.
         warned: The observation's leaves that were found past their bounds. Each gets one warning.
     """
-    stored, spec = files.read(source), policy.spec
+    stored, spec = files.read(source, unity_kwargs), policy.spec
     stored.setdefault("truncated", np.zeros_like(stored["ended"]))
     steps, arrays = len(stored["ended"]), {name: stored.pop(name) for name in ("ended", "truncated")}
     if godot.FLAT_ACTION in stored:

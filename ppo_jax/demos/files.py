@@ -4,7 +4,7 @@ Demonstrations are named arrays `[steps, ...]`, with the episodes concatenated. 
 """
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +26,7 @@ _TERMINATION_FLAGS = ("terminated", "terminations", "terminals")
 _TRUNCATION_FLAGS = ("truncated", "truncations", "timeouts")
 
 
-def read(source: str) -> Arrays:
+def read(source: str, unity_kwargs: Mapping[str, object] = {}) -> Arrays:
     """Returns the demonstrations of an `.npz`, `.json` or `.demo` file, a folder, or `minari:ID`.
 
     The result has `ended`, which is true at each episode's last step; `truncated`, at those which the source
@@ -34,7 +34,7 @@ def read(source: str) -> Arrays:
     """
     path = Path(source).expanduser()
     if demo_files := _demo_files(path):
-        return _read_demo_files(demo_files)
+        return _read_demo_files(demo_files, unity_kwargs)
     if source.startswith(MINARI) or path.is_dir():
         stored = _read_minari(source, path)
     else:
@@ -91,10 +91,10 @@ def _demo_files(path: Path) -> list[Path]:
     ]
 
 
-def _read_demo_files(paths: Sequence[Path]) -> Arrays:
+def _read_demo_files(paths: Sequence[Path], unity_kwargs: Mapping[str, object]) -> Arrays:
     from ppo_jax.envs.ml_agents_demo import read_demo
 
-    parts = [read_demo(path, MAX_BYTES // len(paths)) for path in paths]
+    parts = [read_demo(path, MAX_BYTES // len(paths), unity_kwargs) for path in paths]
     shapes = [{name: array.shape[1:] for name, array in part.items()} for part in parts]
     for path, shape in zip(paths, shapes, strict=True):
         if shape != shapes[0]:

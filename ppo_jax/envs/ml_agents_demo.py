@@ -3,6 +3,7 @@
 import io
 import itertools
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,10 @@ import numpy as np
 from google.protobuf import proto
 from google.protobuf.message import DecodeError
 
+from ppo_jax.config.errors import validated
 from ppo_jax.envs.adapters.unity import messages
 from ppo_jax.envs.adapters.unity.behavior import UnityBehavior
+from ppo_jax.envs.adapters.unity.options import ImageFormat, UnityOptions
 from ppo_jax.envs.host.checks import EnvApiError
 from ppo_jax.errors import UsageError
 from ppo_jax.spaces import Arrays
@@ -20,12 +23,16 @@ _BEHAVIOR_OFFSET = 33  # the header is written last, into the room before this
 _VERSIONS = (0, 1)
 
 
-def read_demo(path: Path, max_bytes: int) -> Arrays:
+def read_demo(path: Path, max_bytes: int, game_kwargs: Mapping[str, object] = {}) -> Arrays:
     """Returns a file's steps as `demos.files.read` does.
 
     Each record holds the action and the reward that led to its observation. So an observation is paired with
     the next record's, and an episode's last observation, which nothing answers, is left out.
+
+    Args:
+        game_kwargs: The `env.kwargs` of the run's Unity game, which say how to read images.
     """
+    images = ImageFormat.of_demonstration(validated(UnityOptions, dict(game_kwargs), ("env", "kwargs")))
     try:
         if path.stat().st_size > max_bytes:
             raise UsageError(f"{path} is past the limit of {max_bytes:,} bytes. Record fewer episodes.")
@@ -34,7 +41,7 @@ def read_demo(path: Path, max_bytes: int) -> Arrays:
         if not pairs:
             raise EnvApiError("holds no step with its action")
         asking, answers = [first.agent for first, _ in pairs], [second for _, second in pairs]
-        behavior = UnityBehavior(description, asking[0], channels_first=False)  # older files do not say
+        behavior = UnityBehavior(description, asking[0], images)
         step_bytes = sum(math.prod(x.space.shape) * x.space.dtype.itemsize for x in behavior.sensors)
         if step_bytes * len(pairs) > max_bytes:
             raise UsageError(f"{path} holds over the limit of {max_bytes:,} bytes. Record fewer episodes.")

@@ -1,9 +1,13 @@
 """Knows the ids of simulators that run many agents by themselves: games, and libraries of vector envs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import NoReturn
 
+from gymnasium import Space
+
+from ppo_jax import spaces
 from ppo_jax.config.schema import EnvConfig
 from ppo_jax.errors import UsageError
 from ppo_jax.utils.console import warn
@@ -77,6 +81,28 @@ def without_arguments(env_id: str, kwargs: dict[str, object]) -> dict[str, objec
         return kwargs
     warn("The game was trained with env.kwargs.arguments, which a model does not pass on. Give them again.")
     return {key: x for key, x in kwargs.items() if key != "arguments"}
+
+
+def unity_kwargs(settings: EnvConfig) -> Mapping[str, object]:
+    """Returns the `env.kwargs` of a Unity game, and none for any other env."""
+    return settings.kwargs if str(settings.id).startswith("unity:") else {}
+
+
+def has_images(observed: Space) -> bool:
+    return any(len(leaf.shape or ()) == 3 for leaf in spaces.leaves(observed, "obs").values())
+
+
+def as_model_saw_it(settings: EnvConfig, metadata: Mapping[str, str], observed: Space) -> EnvConfig:
+    """Returns a game with `raw_images` if a model learned from those, as each of 0.1.0 with images did."""
+    same_engine = str(settings.id).partition(":")[0] == metadata.get("env_id", "").partition(":")[0]
+    if not (
+        is_game(settings.id)
+        and same_engine
+        and has_images(observed)
+        and metadata.get("raw_images") != "false"
+    ):
+        return settings
+    return settings.model_copy(update={"kwargs": {"raw_images": True} | settings.kwargs})
 
 
 def _is_editor(env_id: str | None) -> bool:

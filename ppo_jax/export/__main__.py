@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ppo_jax.cli import common
+from ppo_jax.envs import unity_package
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.export.variant import FULL, MEAN_TOLERANCES, Variant
 
@@ -27,6 +28,11 @@ def _parser() -> argparse.ArgumentParser:
         choices=["default", "unity", "godot"],
         default="default",
         help="for ML-Agents, or Godot RL Agents",
+    )
+    add(
+        "--unity-package",
+        metavar="VERSION",
+        help="the game's version of com.unity.ml-agents; default: the run's, or 3 and later",
     )
     add("--lean", action="store_true", help="leave out the critic and the statistics")
     add("--weights", choices=list(MEAN_TOLERANCES), help="store the matrices in fewer bits than float32")
@@ -54,6 +60,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             f"--weights {args.weights} is for the default profile, since it is not known that "
             f"{args.profile.title()} reads such weights. Leave out --weights or --profile."
         )
+    if args.unity_package is not None and (
+        args.profile != "unity" or not unity_package.version(args.unity_package)
+    ):
+        raise UsageError("--unity-package goes with --profile unity, and takes a version such as 2.0.1.")
     if not args.weights and (args.episodes is not None or args.env):
         raise UsageError("--episodes and --env measure what --weights costs. Give it too, or leave them out.")
 
@@ -79,6 +89,7 @@ def _export(source: Path, args: argparse.Namespace) -> int:
 
     from ppo_jax.export.directory import is_kept_by_a_run, model_path
     from ppo_jax.export.exporter import OnnxExporter
+    from ppo_jax.export.unity_facts import unity_facts
     from ppo_jax.run import checkpoints
     from ppo_jax.utils import devices
     from ppo_jax.utils.console import info
@@ -91,10 +102,11 @@ def _export(source: Path, args: argparse.Namespace) -> int:
             f"{output} is where a run keeps its full model. Give -o another file, such as "
             f"{output.with_suffix(variant.suffix)}."
         )
+    env = unity_facts(checkpoint, behavior, args.unity_package) if args.profile == "unity" else {}
     arrays = checkpoints.read(checkpoint)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        parity_error = OnnxExporter.from_checkpoint(checkpoint, behavior, variant).publish(
+        parity_error = OnnxExporter.from_checkpoint(checkpoint, behavior, variant, env).publish(
             checkpoint, arrays, output, args.profile
         )
     except OSError as error:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ppo_jax import spaces
 from ppo_jax.algo import obs_samples
-from ppo_jax.config.schema import Config
+from ppo_jax.config.schema import Config, ExportConfig
 from ppo_jax.errors import UsageError
 from ppo_jax.export import quantization, rounding, statistics, verify
 from ppo_jax.export.godot import GodotModel
@@ -50,6 +50,7 @@ class OnnxExporter:
     Args:
         variant: The form of its models. Rounded weights are for the default profile only.
         kept: What earlier starts have traced for this spec and config. Every model is verified all the same.
+        env: The env's metadata, which says what a Unity game needs of its models.
 
     Attributes:
         outputs: What its models compute, as a jax function of float32 weights, the inputs and any noise.
@@ -62,6 +63,7 @@ class OnnxExporter:
         config: Config,
         variant: Variant = FULL,
         kept: Kept = NOTHING_KEPT,
+        env: Mapping[str, Any] = {},
     ) -> None:
         network, ppo = config.for_behavior(behavior)
         self.behavior, self._variant = behavior, variant
@@ -78,6 +80,7 @@ class OnnxExporter:
         self.outputs = functools.partial(lean_outputs if variant.lean else model_outputs, policy)
         self._template = kept.value("onnx-graph", self._lower)
         self._has_unity_sensors = str(config.env.id).startswith("unity:")
+        self._unity_game = env.get("unity_package"), env.get("misread_sensors", {}).get(behavior, {})
         self._engine_models: dict[str, UnityModel | GodotModel] = {}
         self._engine_model(config.export.profile)
         # The reference runs on the CPU, since a GPU multiplies float32 matrices at lower precision (TF32).
@@ -95,10 +98,16 @@ class OnnxExporter:
 
     @classmethod
     def from_checkpoint(
-        cls, checkpoint: Checkpoint, behavior: str, variant: Variant = FULL
+        cls, checkpoint: Checkpoint, behavior: str, variant: Variant = FULL, env: Mapping[str, Any] = {}
     ) -> "OnnxExporter":
-        """Returns an exporter for the spaces and the config that a checkpoint was saved with."""
-        exporter = cls(behavior, checkpoint.specs()[behavior], checkpoint.config(), variant)
+        """Returns an exporter for the spaces and the config that a checkpoint was saved with.
+
+        `env` replaces entries of its env's metadata. An engine's model is traced only if it is published.
+        """
+        config = checkpoint.config().model_copy(update={"export": ExportConfig()})
+        exporter = cls(
+            behavior, checkpoint.specs()[behavior], config, variant, env={**checkpoint.record.env, **env}
+        )
         exporter._code_may_differ = bool(exporter.policy.config.encoder or exporter.policy.config.module)
         return exporter
 
@@ -126,7 +135,9 @@ class OnnxExporter:
         """Returns the model of one of `ENGINE_PROFILES`, which is traced once, or None for the default."""
         arguments = self.policy, self.outputs, self._abstract_weights
         if profile == "unity" and profile not in self._engine_models:
-            self._engine_models[profile] = UnityModel(*arguments, self._noise, self._has_unity_sensors)
+            self._engine_models[profile] = UnityModel(
+                *arguments, self._noise, self._has_unity_sensors, *self._unity_game
+            )
         elif profile == "godot" and profile not in self._engine_models:
             self._engine_models[profile] = GodotModel(*arguments)
         return self._engine_models.get(profile)

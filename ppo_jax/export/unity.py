@@ -11,7 +11,9 @@ import onnx
 from gymnasium.spaces import Box
 
 from ppo_jax import spaces
+from ppo_jax.envs import unity_package
 from ppo_jax.errors import UsageError
+from ppo_jax.export import barracuda
 from ppo_jax.export.interface import Tensors
 from ppo_jax.export.lowering.convert import NoiseSpec, lower
 from ppo_jax.policy.policy import Policy, Weights
@@ -41,6 +43,7 @@ _IGNORED_ATTRIBUTES: dict[str, dict[str, float | None]] = {
 }
 # What the names of an action start with in the default profile, and in Unity's.
 _PREFIXES = (("", "deterministic_"), ("sampled_", ""))
+_COLOURS = 3  # 0.1.0 read a grid sensor of one channel as the mean of its red and two empty colours
 
 
 class UnityModel:
@@ -52,6 +55,8 @@ class UnityModel:
         outputs: The default profile's outputs, as a function of the weights, the inputs and the noise.
         from_game: Whether the leaves of the observation are a Unity game's own sensors. The model then takes
             each of them in its own shape, also those that the actor does not read.
+        package: The version of com.unity.ml-agents that will run the model. By default, 3 or later.
+        misread: By leaf, how the policy's values differed from the game's, as `Sensor.misreading` says.
 
     Attributes:
         sensors: For each of `obs_0`, `obs_1`, ..., the input of the default model that it stands for.
@@ -65,21 +70,39 @@ class UnityModel:
         weights: Weights,
         noise: Mapping[str, NoiseSpec],
         from_game: bool = False,
+        package: str | None = None,
+        misread: Mapping[str, str] = {},
     ) -> None:
-        self._policy, self._from_game = policy, from_game
+        self._policy, self._from_game, self._misread = policy, from_game, misread
+        self._for_barracuda = unity_package.has_barracuda(package or "")
+        if self._for_barracuda:
+            barracuda.check_policy(policy, str(package))
+        if "unknown" in misread.values():
+            raise UsageError(
+                "This run learned from images in the order in which they were sent, and the version "
+                f"{package} of com.unity.ml-agents does not tell that order, which a model for the game "
+                "needs. Add --allow-changes and env.kwargs.pixel_order=interleaved for the released 4.0.0, "
+                f"or =planar for {unity_package.PLANAR_CHECKOUT}."
+            )
         names = policy.featurize.leaves if from_game else policy.actor_inputs
         self.sensors = {f"obs_{i}": name for i, name in enumerate(names)}
         shapes = {sensor: self._sensor_shape(name) for sensor, name in self.sensors.items()}
         if policy.actions.branches:
             shapes["action_masks"] = (sum(policy.actions.branches),)
         if policy.memory_size:
-            shapes["recurrent_in"] = (1, policy.memory_size)
+            shapes["recurrent_in"] = (1, policy.memory_size + 1)
 
         def model(weights: Weights, inputs: Tensors, noise: Tensors) -> Tensors:
-            return self._outputs_for_unity(outputs(weights, self._inputs_from_unity(inputs), noise))
+            results = outputs(weights, self._inputs_from_unity(inputs), noise)
+            memory = (
+                {"recurrent_out": self._kept(results["next_memory"], inputs)} if policy.memory_size else {}
+            )
+            return self._outputs_for_unity(results) | memory
 
         inputs = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
-        self.template = lower(model, weights, inputs, noise)
+        self.template = lower(
+            model, weights, inputs, noise, rewrite=barracuda.rewrite if self._for_barracuda else None
+        )
         _check_nodes(self.template.graph.node)
 
     def _sensor_shape(self, name: str) -> tuple[int, ...]:
@@ -95,6 +118,13 @@ class UnityModel:
         featurize = self._policy.featurize
         return is_bytes(featurize.leaves[name]) and (self._from_game or name in featurize.images)
 
+    def _order(self, name: str) -> tuple[int, ...]:
+        """Returns the order of an input's axes in which its values are the policy's, or () for their own."""
+        if self._misread.get(name) == "interleaved":
+            return 2, 3, 1
+        # ML-Agents 2 writes a buffer sensor straight into Barracuda's tensor, whose first axis lies last.
+        return (2, 1) if self._for_barracuda and len(self._sensor_shape(name)) == 2 else ()
+
     def _inputs_from_unity(self, unity_inputs: Tensors) -> Tensors:
         """Converts Unity's inputs to the default profile's, inside the graph.
 
@@ -103,6 +133,10 @@ class UnityModel:
         featurize, inputs = self._policy.featurize, {}
         for sensor, name in self.sensors.items():
             x, leaf = unity_inputs[sensor], featurize.leaves[name]
+            if order := self._order(name):
+                x = x.transpose(0, *order)
+            if self._misread.get(name) == "dimmed":
+                x = x / _COLOURS
             if (image := featurize.images.get(name)) and not self._from_game:
                 channels = (*image.shape[: image.height_axis], *image.shape[image.height_axis + 2 :])
                 x = x.reshape(x.shape[0], *channels, *image.sides)
@@ -115,15 +149,27 @@ class UnityModel:
         if "action_masks" in unity_inputs:
             inputs["action_mask"] = unity_inputs["action_masks"] > 0.5
         if "recurrent_in" in unity_inputs:
-            inputs["memory"] = unity_inputs["recurrent_in"].reshape(-1, self._policy.memory_size)
+            inputs["memory"] = flattened(unity_inputs["recurrent_in"])[:, :-1]
         return inputs
+
+    def _kept(self, memory: jax.Array, unity_inputs: Tensors) -> jax.Array:
+        """Returns the memory that Unity keeps for an agent, `[batch, 1, memory size + 1]`.
+
+        Unity also runs the model for an agent that is done, with zeros for its sensors and its memory, and
+        starts the next episode from the result. So that is zeros. The last column is always 1, which tells
+        such a run from a step whose sensors happen to be zero.
+        """
+        has_memory = flattened(unity_inputs["recurrent_in"])[:, -1:]
+        seen = [jnp.abs(flattened(unity_inputs[sensor])).max(1, keepdims=True) for sensor in self.sensors]
+        is_playing = sum(seen, has_memory) > 0
+        return jnp.concatenate([jnp.where(is_playing, memory, 0), jnp.ones_like(has_memory)], 1)[:, None]
 
     def _outputs_for_unity(self, outputs: Tensors) -> Tensors:
         """Converts the default profile's outputs to Unity's, inside the graph."""
         policy, actions = self._policy, self._policy.actions
         unity_outputs: dict[str, Any] = {
             "version_number": jnp.float32([API_VERSION]),
-            "memory_size": jnp.float32([policy.memory_size]),
+            "memory_size": jnp.float32([policy.memory_size and policy.memory_size + 1]),
         }
         for prefix, unity_prefix in _PREFIXES:
             parts: dict[str, list[jax.Array]] = {}
@@ -140,8 +186,6 @@ class UnityModel:
             unity_outputs["continuous_action_output_shape"] = jnp.float32([actions.size])
         if actions.branches:
             unity_outputs["discrete_action_output_shape"] = jnp.float32([actions.branches])
-        if policy.memory_size:
-            unity_outputs["recurrent_out"] = outputs["next_memory"].reshape(-1, 1, policy.memory_size)
         return unity_outputs
 
     def run(self, session: Callable[[Tensors], Tensors], inputs: Tensors) -> dict[str, np.ndarray]:
@@ -157,15 +201,18 @@ class UnityModel:
             x = x.astype(np.float32) / (255 if self._is_camera(name) else 1)
             if (image := policy.featurize.images.get(name)) and not self._from_game:
                 x = np.moveaxis(x, (image.height_axis + 1, image.height_axis + 2), (-2, -1))
-            unity_inputs[sensor] = x.reshape(rows, *self._sensor_shape(name))
+            shape = (rows, *self._sensor_shape(name))
+            if order := self._order(name):
+                x = x.reshape(rows, *(shape[axis] for axis in order)).transpose(np.argsort([0, *order]))
+            unity_inputs[sensor] = x.reshape(shape) * (_COLOURS if self._misread.get(name) == "dimmed" else 1)
         unity_inputs["action_masks"] = inputs.get(
             "action_mask", np.ones((rows, sum(policy.actions.branches)))
         )
         if policy.memory_size:
-            unity_inputs["recurrent_in"] = inputs["memory"][:, None]
+            unity_inputs["recurrent_in"] = np.hstack([inputs["memory"], np.ones((rows, 1))])[:, None]
         unity_outputs = session(unity_inputs)
 
-        outputs = {"next_memory": unity_outputs["recurrent_out"][:, 0]} if policy.memory_size else {}
+        outputs = {"next_memory": unity_outputs["recurrent_out"][:, 0, :-1]} if policy.memory_size else {}
         for prefix, unity_prefix in _PREFIXES:
             discrete = unity_outputs.get(f"{unity_prefix}discrete_actions")
             continuous = unity_outputs.get(f"{unity_prefix}continuous_actions")

@@ -58,7 +58,7 @@ def env_settings(
             )
         if policy and "Normalize" not in policy.metadata.get("env_stack", ""):
             config, _ = without_normalizers(config)  # as training did
-        return config.env
+        return _as_model_saw_it(config.env, policy)
     changes = load_config(None, overrides).env.model_dump(exclude_unset=True)
     named_id = changes.pop("id", env_flag)
     if not policy or (named_id and registry.env_name(named_id) != policy.metadata.get("env_id")):
@@ -67,8 +67,18 @@ def env_settings(
         settings = _settings_of_run(run, policy, named_id)
     else:
         settings = _settings_of_model(policy, named_id)
-    played = simulators.to_be_played(validate_config({"env": settings}).env, in_window)
+    played = _as_model_saw_it(
+        simulators.to_be_played(validate_config({"env": settings}).env, in_window), policy
+    )
     return validate_config({"env": merged(played.model_dump(exclude_unset=True), changes)}).env
+
+
+def _as_model_saw_it(settings: EnvConfig, policy: OnnxPolicy | None) -> EnvConfig:
+    return (
+        simulators.as_model_saw_it(settings, policy.metadata, policy.observation_space)
+        if policy
+        else settings
+    )
 
 
 def in_real_time(settings: EnvConfig, overrides: Sequence[str]) -> EnvConfig:

@@ -11,8 +11,10 @@ from typing import Any, Literal, Self
 
 import pydantic
 
+from ppo_jax import spaces
 from ppo_jax.config.schema import Config, EvalConfig
 from ppo_jax.config.values import merged
+from ppo_jax.envs import simulators
 from ppo_jax.envs.identity.task import Task
 from ppo_jax.errors import UsageError
 from ppo_jax.run import changes
@@ -41,12 +43,14 @@ def upgrade(record: JsonObject) -> JsonObject:
     if "run_id" in record:
         added |= {"start_id": None, "mirror_complete": False}
     if isinstance(settings := record.get("settings"), dict):
-        as_it_trained = {
+        as_it_trained: JsonObject = {
             "env": {"randomize": False},
             "network": {"keep_symmetry": False},
             "imitation": {"clip_actions": True, "gail_baseline": False},
             "eval": {"metric": "episode_return", "minimize": False},
         }
+        if _has_raw_images(record.get("env"), behaviors):
+            as_it_trained["env"] |= {"kwargs": {"raw_images": True}}
         record = record | {"settings": merged(as_it_trained, settings)}
         task = [changes.task_settings(record["settings"]), record.get("env_code")]
         added["task_id"] = hashlib.sha256(json.dumps(task, sort_keys=True).encode()).hexdigest()[:12]
@@ -76,6 +80,17 @@ def _older_task(record: JsonObject) -> JsonObject:
         "program": program and program | {"traced_by": versions["program"], "exact": None},
         "steps": steps,
     }
+
+
+def _has_raw_images(env: object, behaviors: JsonObject) -> bool:
+    """Returns whether a run is of a game with images, from before their layouts were told apart."""
+    if not isinstance(env, dict) or "raw_images" in env or not simulators.is_game(env.get("env_id")):
+        return False
+    try:
+        observed = [spaces.from_json(x["observation_space"]) for x in behaviors.values()]
+    except (LookupError, TypeError, ValueError):  # damage, which is named where the spaces are needed
+        return False
+    return any(map(simulators.has_images, observed))
 
 
 class Unreadable(UsageError):

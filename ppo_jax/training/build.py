@@ -22,6 +22,7 @@ from ppo_jax.demos import dataset
 from ppo_jax.envs.host.base import HostEnv
 from ppo_jax.envs.info import EnvInfo
 from ppo_jax.envs.jax_env import JaxEnv
+from ppo_jax.envs.simulators import unity_kwargs
 from ppo_jax.errors import UsageError
 from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.policy.policy import Policy
@@ -57,7 +58,10 @@ def build_training(
     assert config.env.num_envs and config.ppo.rollout_steps
     memory.check_estimate(config, env, collectives.count)
     kept = kept_for(config)
-    exporters = {name: OnnxExporter(name, spec, config, kept=kept) for name, spec in env.specs.items()}
+    exporters = {
+        name: OnnxExporter(name, spec, config, kept=kept, env=env.metadata)
+        for name, spec in env.specs.items()
+    }
 
     backends = _select_backends(env, config, plan, policies, collectives.count, bool(vmapped_runs))
     outside_xla = all(backend.outside_xla for backend in backends.values())
@@ -113,7 +117,7 @@ def check_training(env: EnvInfo, config: Config) -> None:
     config, policies = checked_config(env, config), make_policies(env, config)
     memory.check_estimate(config, env, env_mesh(env, config).collectives.count)
     for name, spec in env.specs.items():
-        OnnxExporter(name, spec, config)
+        OnnxExporter(name, spec, config, env=env.metadata)
         _aux_losses(config, name, policies)
         optimizers.learner_arguments(config.for_behavior(name)[1], policies[name])
         rewards.reward_mixer(config, name, policies, SINGLE_DEVICE)
@@ -164,7 +168,10 @@ def _aux_losses(
         return losses, data
     imitation = config.imitation_for(behavior)
     if imitation.demos:
-        cloning, demos = dataset.load(policies[behavior], imitation, behavior if len(policies) > 1 else None)
+        named = behavior if len(policies) > 1 else None
+        cloning, demos = dataset.load(
+            policies[behavior], imitation, named, unity_kwargs=unity_kwargs(config.env)
+        )
         losses.append(cloning)
         data[cloning.name] = demos
     elif imitation.only:

@@ -7,6 +7,7 @@ from gymnasium import Space
 
 from ppo_jax import spaces
 from ppo_jax.config.schema import Config
+from ppo_jax.envs import simulators
 from ppo_jax.errors import UsageError
 from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.policy.actions import ActionLayout
@@ -30,6 +31,7 @@ def initial_weights(
         init_from = config.behavior(name).init_from
         if not (source := directory.find_checkpoint(init_from) if init_from else init_checkpoint):
             continue
+        _require_same_images(source, config)
         specs = source.specs()
         stored_name = next(iter(specs)) if init_from and len(specs) == 1 else name
         if stored_name not in specs:
@@ -86,6 +88,16 @@ def _rescaled(weights: Weights, old: ActionLayout, new: ActionLayout) -> Weights
         "log_std": weights.params["log_std"] + np.log(np.where(ratio > 0, ratio, 1)),
     }
     return weights._replace(params=weights.params | rescaled)
+
+
+def _require_same_images(source: Checkpoint, config: Config) -> None:
+    """Raises if a game's images reach this run in another order than they reached the checkpoint's."""
+    was, now = (bool(x.env.kwargs.get("raw_images")) for x in (source.config(), config))
+    if was != now and simulators.is_game(config.env.id):
+        raise UsageError(
+            f"{source.path} learned from other images than this run would see, since ppo_jax 0.1.0 read "
+            f"some scrambled. Set env.kwargs.raw_images={str(was).lower()}, or train without its weights."
+        )
 
 
 def _require_same_places(old: BehaviorSpec, new: BehaviorSpec) -> None:

@@ -93,10 +93,16 @@ def unity_outputs(model):
     session, random = onnxruntime.InferenceSession(model), np.random.default_rng(0)
     inputs = {x.name: random.random((4, *x.shape[1:]), np.float32) for x in session.get_inputs()}
     inputs["action_masks"] = np.ones_like(inputs["action_masks"])
-    names = [
-        x.name for x in session.get_outputs() if x.name not in ("continuous_actions", "discrete_actions")
-    ]
-    return dict(zip(names, session.run(names, inputs), strict=True))
+    names = [x.name for x in session.get_outputs() if x.name.startswith("deterministic") or "shape" in x.name]
+    results = dict(zip(names, session.run(names, inputs | blank_memory(inputs)), strict=True))
+    if "recurrent_in" in inputs:  # the second step reads what the first has kept, whose size may differ
+        (inputs["recurrent_in"],) = session.run(["recurrent_out"], inputs | blank_memory(inputs))
+        results |= {f"{name} again": x for name, x in zip(names, session.run(names, inputs), strict=True)}
+    return results
+
+
+def blank_memory(inputs):
+    return {name: np.zeros_like(x) for name, x in inputs.items() if name == "recurrent_in"}
 
 
 def assert_same_model(model, expected, outputs_of=outputs):

@@ -3,13 +3,16 @@
 import contextlib
 import struct
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.unity_game import field, floats, varint
+from bench.unity_game import field, floats, observation, varint
+from bench.unity_sensors import Package, Picture
 from ppo_jax import UsageError
 from ppo_jax.demos import files
+from ppo_jax.envs.ml_agents_demo import read_demo
 
 # What the agent sees, the action and the reward that led to it, and whether it is done.
 RECORDS = [
@@ -21,12 +24,14 @@ RECORDS = [
 ]
 
 
-def demo(is_old=False):
+def demo(is_old=False, sensor=None):
     def framed(message):
         return varint(len(message)) + message
 
     def step(seen, action, reward, done):
-        agent = field(7, reward) + field(8, done) + field(13, field(1, [1]) + field(4, floats([seen])))
+        agent = (
+            field(7, reward) + field(8, done) + field(13, sensor or field(1, [1]) + field(4, floats([seen])))
+        )
         return field(1, agent) + field(
             2, field(1, struct.pack("<f", action)) if is_old else field(7, [action])
         )
@@ -49,6 +54,26 @@ def test_each_observation_gets_the_action_that_answers_it(tmp_path, is_old):
         "ended": [False, True, True],
     }
     assert len(files.read(str(tmp_path))["ended"]) == 6 and len(files.digest([str(tmp_path)])) == 32
+
+
+@pytest.mark.parametrize(
+    ("version", "kind", "is_compressed", "order"),
+    [
+        ("2.0.1", "grid", False, None),
+        ("3.0.0", "grey-stack", False, "interleaved"),
+        ("4.0.1", "camera", False, "planar"),
+        ("3.0.0", "one-tag-grid", True, None),
+        ("3.0.0", "grid-stack", True, None),
+    ],
+)
+def test_images_are_those_that_a_model_is_fed(tmp_path, version, kind, is_compressed, order):
+    picture, package = Picture(kind, 1, True, is_compressed), Package(version)
+    (path := tmp_path / "a.demo").write_bytes(demo(sensor=observation(picture.name, picture.sent(package))))
+    seen = read_demo(path, 2**20, {"demo_pixel_order": order})["obs"][0]
+    np.testing.assert_allclose(seen / (255 if is_compressed else 1), picture.fed(package), atol=1e-6)
+    if order:
+        with pytest.raises(UsageError, match=r"Set env\.kwargs\.demo_pixel_order="):
+            files.read(str(path))
 
 
 def test_a_file_that_was_cut_short_is_refused(tmp_path):

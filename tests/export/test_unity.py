@@ -16,6 +16,7 @@ from ppo_jax.export import unity
 from ppo_jax.export.__main__ import main
 from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.export.interface import model_outputs
+from ppo_jax.export.runtime import Session
 from tests.export.lowering.test_convert import PORTABLE
 from tests.policy.cases import quickly, random_mask, random_obs, random_weights
 from tests.training import small
@@ -45,8 +46,8 @@ CASES = {
         VECTOR,
         BRANCHES,
         {"cell": "lstm", "size": 4},
-        OBS | MASKS | {"recurrent_in": (F, ["B", 1, 16])},
-        DISCRETE | {"recurrent_out": (F, ["B", 1, 16])},
+        OBS | MASKS | {"recurrent_in": (F, ["B", 1, 17])},
+        DISCRETE | {"recurrent_out": (F, ["B", 1, 17])},
     ),
 }
 
@@ -81,7 +82,7 @@ def test_contract_and_parity(case):
         unity_inputs["action_masks"] = np.float32(default_inputs["action_mask"])
     if memory:
         default_inputs["memory"] = np.float32(rng.uniform(-1, 1, (32, 16)))
-        unity_inputs["recurrent_in"] = default_inputs["memory"][:, None]
+        unity_inputs["recurrent_in"] = np.pad(default_inputs["memory"], [(0, 0), (0, 1)])[:, None]
     names = list(outputs | ALWAYS)
     actual = dict(
         zip(names, onnxruntime.InferenceSession(file.getvalue()).run(names, unity_inputs), strict=True)
@@ -89,7 +90,7 @@ def test_contract_and_parity(case):
     expected = jax.device_get(
         quickly(lambda *args: model_outputs(exporter.policy, *args))(weights, default_inputs)
     )
-    assert (actual["version_number"], actual["memory_size"]) == (3, 16 if memory else 0)
+    assert (actual["version_number"], actual["memory_size"]) == (3, 17 if memory else 0)
     if "continuous_actions" in actual:
         assert actual["continuous_action_output_shape"] == 2
         wanted = expected.get("action.a", expected.get("action"))
@@ -101,7 +102,55 @@ def test_contract_and_parity(case):
         ).all()
         assert np.take_along_axis(default_inputs["action_mask"], actual["discrete_actions"] + [0, 3], 1).all()
     if memory:
-        np.testing.assert_allclose(actual["recurrent_out"][:, 0], expected["next_memory"], atol=1e-5)
+        np.testing.assert_allclose(actual["recurrent_out"][:, 0, :16], expected["next_memory"], atol=1e-5)
+
+
+def model_of(observed, *facts, frame_stack=1, **network):
+    """Returns a game's Unity model with random weights, and the default profile's outputs as a function."""
+    config = pj.Config(
+        env={"frame_stack": frame_stack}, network={"hidden": [8], "channels": "first", **network}
+    )
+    exporter = OnnxExporter("agent", spaces.BehaviorSpec(observed, Dict(a=MOVE, b=BRANCHES), True), config)
+    weights, file = random_weights(exporter.policy, np.random.default_rng(0)), io.BytesIO()
+    model = unity.UnityModel(exporter.policy, exporter.outputs, weights, exporter._noise, True, *facts)
+    model.template.write(file, weights)
+    exporter._template.write(default := io.BytesIO(), weights)
+    return model, Session(file.getvalue()), Session(default.getvalue()).run
+
+
+@pytest.mark.parametrize("settings", [{"frame_stack": 3}, {"memory": {"size": 4}}])
+def test_an_episode_starts_with_an_empty_memory_after_the_run_for_a_done_agent(settings):
+    _, session, default = model_of(VECTOR, **settings)
+    blank, masks = np.zeros((1, *session.inputs["recurrent_in"][0])), np.ones((1, 7))
+    for first in (1, 0):  # a true step may see zeros too
+        done = session.run({"obs_0": np.zeros((1, 3)), "action_masks": masks, "recurrent_in": blank})
+        kept, memory = done["recurrent_out"], blank[:, 0, 1:]
+        for obs in (np.full((1, 3), x) for x in (first, 0, 2)):
+            actual = session.run({"obs_0": obs, "action_masks": masks, "recurrent_in": kept})
+            expected = default({"obs": obs, "action_mask": masks, "memory": memory})
+            kept, memory = actual["recurrent_out"], expected["next_memory"]
+            np.testing.assert_allclose(kept[:, 0, :-1], memory, atol=1e-6)
+            np.testing.assert_allclose(
+                actual["deterministic_continuous_actions"], expected["action.a"], atol=1e-6
+            )
+
+
+@pytest.mark.parametrize(
+    ("observed", "misreading", "as_learned"),
+    [
+        (Box(0, 1, (2, 3, 4)), "interleaved", lambda x: x.transpose(0, 2, 3, 1).reshape(x.shape)),
+        (Box(0, 255, (1, 3, 4), np.uint8), "dimmed", lambda x: 85 * x),
+    ],
+)
+def test_the_model_of_a_run_with_raw_images_misreads_them_as_the_run_did(observed, misreading, as_learned):
+    model, session, default = model_of(observed, "3.0.0", {"obs": misreading})
+    fed, masks = np.random.default_rng(0).integers(0, 2, (5, *observed.shape)), np.ones((5, 7))
+    inputs = {"obs": as_learned(fed), "action_mask": masks}
+    actual = session.run({"obs_0": fed, "action_masks": masks})["deterministic_continuous_actions"]
+    np.testing.assert_allclose(actual, default(inputs)["action.a"], atol=1e-6)
+    np.testing.assert_allclose(model.run(session.run, inputs)["action.a"], actual, atol=1e-6)
+    with pytest.raises(UsageError, match=r"env\.kwargs\.pixel_order=interleaved"):
+        unity.UnityModel(model._policy, None, None, {}, True, "4.0.0", {"obs": "unknown"})
 
 
 def node(operator, **attributes):

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, Field
@@ -24,6 +25,7 @@ from ppo_jax.envs.host.watchdog import TICK_SECONDS
 from ppo_jax.envs.info import EnvInfo
 from ppo_jax.envs.multi_agent import MAX_AGENTS, BehaviorGroup, MultiAgentSpec
 from ppo_jax.envs.simulators import EDITOR
+from ppo_jax.envs.unity_package import PixelOrder
 from ppo_jax.errors import TrainingError, UsageError, suggest
 from ppo_jax.spaces import BehaviorSpec
 from ppo_jax.utils import interrupts
@@ -49,6 +51,8 @@ class GameOptions(Section):
     time_scale: Annotated[Number, Field(ge=1, le=100)] | None = None
     graphics: Flag | None = None
     arguments: Annotated[list[str], BeforeValidator(_as_words)] = []
+    pixel_order: PixelOrder | None = None
+    raw_images: Flag = False  # read them as 0.1.0 did, for the policies that learned from that
 
 
 Options = TypeVar("Options", bound=GameOptions)
@@ -75,6 +79,13 @@ def port_error(port: int, cause: str) -> UsageError:
         f"Cannot listen for the game on port {port}: {cause}. Stop the other trainer that uses it, or set "
         "env.kwargs.port."
     )
+
+
+def executable(build: Path) -> str:
+    """Returns the program of a build, which on macOS is inside a folder."""
+    inside = sorted(build.glob("Contents/MacOS/*")) if build.suffix == ".app" else []
+    programs = [x for x in inside if os.access(x, os.X_OK) and x.suffix != ".dylib"]
+    return str(min(programs or inside or [build], key=lambda x: x.name != build.stem).absolute())
 
 
 class GameProcess:
@@ -178,6 +189,7 @@ class GameEnv(HostEnv):
             "env_batched": True,
             "env_params": settings.params or None,
             "time_scale": facts["time_scale"],
+            "raw_images": options.raw_images,
         }
         self.info = EnvInfo(label, {}, num_envs=self._num_copies, lockstep=False, metadata=metadata, **facts)
         engine = label.partition(":")[0]
@@ -224,6 +236,16 @@ class GameEnv(HostEnv):
         order = dict.fromkeys([*stored, *sorted(self.buffers)])
         self._set_behaviors({name: self.info.behaviors[name] for name in order})
         self.info = dataclasses.replace(self.info, agents_per_game=-(-slots // self._num_copies))
+
+    def _add_metadata(self, **entries: object) -> None:
+        self.info = dataclasses.replace(self.info, metadata={**self.info.metadata, **entries})
+
+    def _warn_of_raw_images(self, consequence: str = "") -> None:
+        warning = (
+            "This run reads the game's images as ppo_jax 0.1.0 did, scrambled or dimmed, since its policy "
+            f"has learned from those (env.kwargs.raw_images).{consequence} A new run sees the true images."
+        )
+        self.info = dataclasses.replace(self.info, warnings=[warning])
 
     def _set_behaviors(self, behaviors: Mapping[str, BehaviorGroup]) -> None:
         self.info = dataclasses.replace(self.info, behaviors=MultiAgentSpec(behaviors))

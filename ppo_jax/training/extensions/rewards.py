@@ -14,6 +14,7 @@ from ppo_jax.algo.rewards.signal import ObsMoments, RewardSignal, SignalInputs, 
 from ppo_jax.config.extensions import BuiltInSignalConfig, CustomSignalConfig, GailConfig
 from ppo_jax.config.schema import Config, ImitationConfig
 from ppo_jax.demos import dataset
+from ppo_jax.envs.simulators import unity_kwargs
 from ppo_jax.errors import UsageError
 from ppo_jax.policy.policy import Policy
 from ppo_jax.training.extensions import user_code
@@ -105,7 +106,9 @@ def reward_mixer(
             imitation = config.imitation_for(behavior)
             signals.append(Gail(GailConfig(**entry), inputs, imitation.gail_baseline))
             demos = ImitationConfig(demos=entry["demos"], clip_actions=imitation.clip_actions)
-            _, data[name] = dataset.load(policy, demos, behavior if several else None, time_limit)
+            _, data[name] = dataset.load(
+                policy, demos, behavior if several else None, time_limit, unity_kwargs(config.env)
+            )
         else:
             signals.append(CustomSignal(name, CustomSignalConfig(**entry), policy))
     mixer = RewardMixer(behavior, policy, signals, env_strength, collectives, f"{behavior}/" * several)

@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 import ppo_jax as pj
 from ppo_jax.envs.adapters.godot.behavior import GodotBehavior
 from ppo_jax.envs.host.buffers import ALL, AgentBuffers, BufferLayout
 from ppo_jax.envs.host.checks import EnvApiError, EnvError
 from ppo_jax.errors import TrainingError
+from tests.envs import opening
 from tests.envs.adapters.godot_editor import editor
 from tests.training import small
 
@@ -48,8 +50,8 @@ def test_policy_names_are_behaviors_and_each_agent_gets_its_own_action():
         red, blue = env.buffers["red_team"], env.buffers["blue"]
         assert red.obs["obs"].tolist() == [[1], [3]] and blue.obs["obs.camera_2d"].tolist() == [[[[10, 255]]]]
         step(env)
-    assert [x["type"] for x in received[:4]] == ["handshake", "env_info", "reset", "action"]
-    assert received[3]["action"] == [{"turn": turn, "go": [1, 1]} for turn in (0, 1, 2)]
+    assert [x["type"] for x in received[:6]] == ["handshake", "env_info", "reset", "call", "call", "action"]
+    assert received[5]["action"] == [{"turn": turn, "go": [1, 1]} for turn in (0, 1, 2)]
     assert (red.terminated.tolist(), red.reward.tolist()) == ([False, True], [1, 3])
     assert not (red.truncated.any() or blue.done.any())
     assert env.episode_metrics == [(1, "red_team", 0, {"is_success": 1})]
@@ -72,6 +74,77 @@ def test_policy_names_are_behaviors_and_each_agent_gets_its_own_action():
 def test_a_fault_is_named(replies, message):
     with scripted(*replies) as (env, _), pytest.raises(TrainingError, match=message):
         step(env)
+
+
+def one_agent(observation_space):
+    return {"type": "env_info", "n_agents": 1, "observation_space": observation_space, "action_space": TURN}
+
+
+def camera_sees(shape, data, **kwargs):
+    replies = iter(
+        [one_agent({"eye_2d": {"size": shape}}), {"type": "reset", "obs": [{"eye_2d": data.hex()}]}]
+    )
+    with editor(lambda message: next(replies), **kwargs) as (env, _):
+        return env.buffers["agent"].obs["obs.eye_2d"][0], env.info.warnings
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+def test_the_cameras_pixels_become_its_declared_channels(mode):
+    picture = Image.new(mode, (40, 36), "red")
+    picture.putpixel((5, 2), (1, 2, 3))
+    seen, warnings = camera_sees([len(mode), 36, 40], picture.tobytes())
+    assert seen[:3, 2, 5].tolist() == [1, 2, 3] and seen[:3].mean((1, 2)).round().tolist() == [255, 0, 0]
+    raw, raw_warnings = camera_sees([len(mode), 36, 40], picture.tobytes(), raw_images=True)
+    assert raw.tobytes() == picture.tobytes() and "scrambled" in raw_warnings[0] and not warnings
+
+
+def test_the_order_of_a_games_own_image_must_be_given():
+    with pytest.raises(pj.UsageError, match=r"Set env\.kwargs\.pixel_order=interleaved"):
+        camera_sees([3, 1, 2], bytes(range(6)))
+    for order, values in {"interleaved": [0, 3, 1, 4, 2, 5], "planar": [0, 1, 2, 3, 4, 5]}.items():
+        assert camera_sees([3, 1, 2], bytes(range(6)), pixel_order=order)[0].ravel().tolist() == values
+
+
+class EndsAsItResets:
+    """The plugin's Sync node, in a game whose reset is its game over. An episode pays 1 at each step."""
+
+    def __init__(self, length):
+        self.length, self.age, self.reward, self.done = length, 0, 0, False
+
+    def set_done_false(self):
+        self.done = False
+
+    def zero_reward(self):
+        self.reward = 0
+
+    def __call__(self, message):
+        match message["type"]:
+            case "env_info":
+                return one_agent({"obs": {"size": [1]}})
+            case "call":
+                return {"type": "call", "returns": [getattr(self, message["method"])()]}
+            case "reset":
+                self.age, self.reward, self.done = 0, -5, True
+                return {"type": "reset", "obs": [{"obs": [0]}]}
+        self.age = (self.age + 1) % self.length
+        outcome = {"reward": [self.reward + 1], "done": [self.done or not self.age]}
+        self.reward, self.done = 0, False
+        return {"type": "step", "obs": [{"obs": [self.age]}], **outcome}
+
+
+@pytest.mark.parametrize("length", [1, 20])
+def test_the_ending_that_a_reset_leaves_is_no_episode(length):
+    with editor(EndsAsItResets(length), answers_calls=True) as (env, _):
+        assert opening.random_play(env, 3).returns.tolist() == [length] * 3
+
+
+def test_a_macos_app_is_a_build_and_no_project(tmp_path):
+    (folder := tmp_path / "Game.app/Contents/MacOS").mkdir(parents=True)
+    for name in (".DS_Store", "Core.dylib", "My Game"):
+        (folder / name).write_text(f"#!/bin/sh\necho {name} got $@")
+        (folder / name).chmod(0o644 if name == ".DS_Store" else 0o755)
+    with pytest.raises(TrainingError, match=r"My Game got --headless .*--port="):
+        opening.for_playing(id=f"godot:{tmp_path / 'Game.app'}")
 
 
 JSON = st.recursive(

@@ -17,6 +17,7 @@ from ppo_jax.envs.adapters import game
 from ppo_jax.errors import TrainingError
 from tests import processes
 from tests.envs import opening
+from tests.envs.adapters import unity_editor
 from tests.training import small
 from tests.training.features import reported
 
@@ -73,7 +74,7 @@ def test_two_builds_with_cameras_memory_teams_a_curriculum_and_a_late_behavior(b
     result = train(
         build,
         run,
-        ["--camera", "--teams", "--agents", 8, "--late", 60, "--report", str(report)],
+        ["--package", "2.0.1", "--camera", "--teams", "--agents", 8, "--late", 60, "--report", str(report)],
         {"graphics": False, "time_scale": 5},
         env={"num_envs": 2},
         network={"hidden": [8], "cnn": "none", "memory": {"size": 4, "sequence_length": 4}},
@@ -88,7 +89,10 @@ def test_two_builds_with_cameras_memory_teams_a_curriculum_and_a_late_behavior(b
     sent = set(report.read_text().splitlines())
     assert sent == {'{"time_scale": 5.0}', '{"spread": [0.5, 0.5]}', '{"spread": [0.75, 1.0]}'}
     for name in ("Seeker", "Late_Comer"):
-        subprocess.run([build, "--camera", "--model", run / f"policy-{name}.unity.onnx"], check=True)
+        shipped = unity_editor.game(
+            "--package", "2.0.1", "--camera", "--model", run / f"policy-{name}.unity.onnx"
+        )
+        assert -0.8 <= unity_game.infer(shipped, shipped.options, episodes=10) <= 1
 
 
 def test_a_group_reward_is_added_to_each_members_own(build):

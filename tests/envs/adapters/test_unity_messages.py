@@ -13,8 +13,10 @@ from PIL import Image
 
 from bench.unity_game import STATISTICS, Game, field, floats, parser, step_message
 from ppo_jax import UsageError
+from ppo_jax.envs import unity_package
 from ppo_jax.envs.adapters.unity import messages, side_channels
 from ppo_jax.envs.adapters.unity.behavior import UnityBehavior
+from ppo_jax.envs.adapters.unity.options import ImageFormat, UnityOptions
 from ppo_jax.envs.adapters.unity.sensors import Sensor
 from ppo_jax.envs.host.checks import EnvApiError
 from ppo_jax.envs.host.metrics import Statistic
@@ -25,11 +27,12 @@ def png(*colour, size=(3, 2)):
     return file.getvalue()
 
 
-def decoded(shape, content, channels_first=True):
+def decoded(shape, content, package="3.0.0"):
+    images = ImageFormat.of_game(UnityOptions(), package)
     (observation,) = messages.DemoStep.FromString(
         field(1, field(13, field(1, shape) + content))
     ).agent.observations
-    return Sensor(observation, channels_first).decode([observation])[0]
+    return Sensor(observation, images).decode([observation])[0]
 
 
 @pytest.mark.parametrize(
@@ -46,9 +49,24 @@ def test_pngs_become_the_sensors_channels(shape, pngs, channel_map, expected):
     np.testing.assert_equal(image, np.broadcast_to(np.uint8(expected)[:, None, None], (len(expected), 2, 3)))
 
 
+@pytest.mark.parametrize(
+    ("package", "sent"), [("3.0.0", [1, 7, 2, 8, 3, 9, 4, 10, 5, 11, 6, 12]), ("4.0.1", range(1, 13))]
+)
+def test_floats_are_in_the_order_of_the_package(package, sent):
+    image = decoded([2, 2, 3], field(4, floats(list(sent))) + field(6, [1, 2, 2]), package)
+    assert image.tolist() == [[[1, 2, 3], [4, 5, 6]], [[7, 8, 9], [10, 11, 12]]]
+
+
+@given(st.text("0134.-exp", max_size=12))
+def test_only_a_version_tells_an_order(text):
+    numbers = text.partition("-")[0].split(".")
+    if unity_package.pixel_order(text):
+        assert len(numbers) == 3 and unity_package.version(text) == tuple(map(int, numbers))
+
+
 def test_an_older_games_floats_become_channels_first():
     values = np.arange(24.0).reshape(2, 3, 4)
-    image = decoded([2, 3, 4], field(4, floats(values.ravel().tolist())), channels_first=False)
+    image = decoded([2, 3, 4], field(4, floats(values.ravel().tolist())), package="1.0.8")
     assert image.shape == (4, 2, 3) and image[3, 1, 0] == values[1, 0, 3]
 
 
@@ -56,6 +74,7 @@ def test_an_older_games_floats_become_channels_first():
     ("shape", "pngs", "message"),
     [
         ([3, 3, 3], png(0, 0, 0), "an image of 3 x 2"),
+        ([3, 3, 2], png(0, 0, 0), "A grid sensor must be square"),
         ([3, 4096, 4096], b"", "The limit is 16,777,216"),
         ([3, 2, 3], png(0, 0, 0)[:-26], "damaged"),
     ],
@@ -76,7 +95,7 @@ def test_a_damaged_message_is_read_or_named(changes):
         output = messages.Envelope.FromString(bytes(data)).output
         for description, entry in zip(output.init.behaviors, output.step.behaviors, strict=False):
             if agents := entry.value.agents[:]:
-                behavior = UnityBehavior(description, agents[0], True)
+                behavior = UnityBehavior(description, agents[0], ImageFormat.of_game(UnityOptions(), "4.0.0"))
                 behavior.masks(agents)
                 assert all(len(x) == len(agents) for x in behavior.observations(agents).values())
 

@@ -1,6 +1,7 @@
 """Presents a Godot editor, or copies of a game, as a `HostEnv`."""
 
 import dataclasses
+import functools
 import os
 import shutil
 from pathlib import Path
@@ -12,7 +13,7 @@ from gymnasium.spaces import Box
 from ppo_jax.config.foreign import behavior_name
 from ppo_jax.config.schema import EnvConfig
 from ppo_jax.config.section import Count
-from ppo_jax.envs.adapters.game import GameEnv, GameOptions, GameProcess, read_options
+from ppo_jax.envs.adapters.game import GameEnv, GameOptions, GameProcess, executable, read_options
 from ppo_jax.envs.adapters.godot.behavior import GodotBehavior
 from ppo_jax.envs.adapters.godot.link import GodotLink
 from ppo_jax.envs.host.checks import EnvApiError
@@ -80,8 +81,9 @@ class GodotEnv(GameEnv):
 
     def _command(self, path: Path, options: GodotOptions) -> list[str]:
         path = path.parent if path.name == "project.godot" else path
+        is_project = path.is_dir() and not (path / "Contents/MacOS").is_dir()
         return [
-            *(_project_command(path) if path.is_dir() else [str(path.absolute())]),
+            *(_project_command(path) if is_project else [executable(path)]),
             *([] if options.graphics else ["--headless"]),
             *([] if self.info.time_scale == 1 else ["--fixed-fps", "60"]),  # or it keeps to real time
             f"--speedup={self.info.time_scale:g}",
@@ -102,8 +104,13 @@ class GodotEnv(GameEnv):
 
         policies = list(map(str, by_agent("agent_policy_names", AGENT)))
         names = [AGENT if len(set(policies)) == 1 else behavior_name(policy) for policy in policies]
-        behaviors = map(GodotBehavior, by_agent("observation_space"), by_agent("action_space"))
-        for name, behavior in zip(names, behaviors, strict=True):
+        order = "planar" if self._options.raw_images else self._options.pixel_order
+        for name, seen, actions in zip(
+            names, by_agent("observation_space"), by_agent("action_space"), strict=True
+        ):
+            behavior = GodotBehavior(seen, actions, order)
+            if self._options.raw_images and behavior.colour_images:
+                self._warn_of_raw_images()
             if self._behaviors.setdefault(name, behavior).spec != behavior.spec:
                 raise EnvApiError(
                     "has agents with one policy name and different spaces. Give each kind its own name"
@@ -117,6 +124,9 @@ class GodotEnv(GameEnv):
     def _send_reset(self) -> None:
         self._ask(lambda link: link.send("reset"))
         self._ask(lambda link: self._read(link, "reset"))
+        # Many games reset as they end an episode, and the plugin would report that ending at the next step.
+        for method in ("set_done_false", "zero_reward"):
+            self._ask(functools.partial(GodotLink.send, kind="call", method=method))
 
     def _step(self) -> None:
         by_slot = {name: x.action_dicts(self.buffers[name].actions) for name, x in self._behaviors.items()}

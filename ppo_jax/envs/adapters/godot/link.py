@@ -41,7 +41,17 @@ class GodotLink(game.GameCopy):
             raise self.gone() from None
 
     def receive(self, kind: str) -> dict[str, Any]:
-        """Waits for a message, which must be of the type `kind`."""
+        """Waits for a message, which must be of the type `kind`.
+
+        Replies to `call` are skipped and never waited for, since a game without the plugin may send none.
+        """
+        while isinstance(message := self._read_json(), dict) and message.get("type") == "call":
+            pass
+        if not isinstance(message, dict) or message.get("type") != kind:
+            raise EnvApiError(f"sent {message!r:.200}, in place of a message of the type {kind}")
+        return message
+
+    def _read_json(self) -> object:
         self._socket.settimeout(TICK_SECONDS)
         size = int.from_bytes(self._read(4), "little")
         if size > game.MAX_MESSAGE_BYTES:
@@ -50,14 +60,11 @@ class GodotLink(game.GameCopy):
             )
         data = self._read(size)
         try:
-            message = json.loads(data)
+            return json.loads(data)
         except (ValueError, RecursionError):
             raise EnvApiError(
                 f"sent a message that is not JSON, as it does for NaN or infinity: {bytes(data[:200])!r}"
             ) from None
-        if not isinstance(message, dict) or message.get("type") != kind:
-            raise EnvApiError(f"sent {message!r:.200}, in place of a message of the type {kind}")
-        return message
 
     def _read(self, size: int) -> bytearray:
         data = bytearray()

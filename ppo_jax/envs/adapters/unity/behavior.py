@@ -9,6 +9,7 @@ from gymnasium.spaces import Box, Dict, MultiDiscrete, Tuple
 
 from ppo_jax import spaces
 from ppo_jax.envs.adapters.unity.messages import CONTINUOUS
+from ppo_jax.envs.adapters.unity.options import ImageFormat
 from ppo_jax.envs.adapters.unity.sensors import Sensor
 from ppo_jax.envs.host.checks import EnvApiError
 from ppo_jax.spaces import Arrays, BehaviorSpec
@@ -21,11 +22,11 @@ class UnityBehavior:
 
     One sensor is a Box and several are a Tuple, in Unity's order. Hybrid actions are a Dict.
 
-    Args:
-        channels_first: As for `Sensor`.
+    Attributes:
+        misreadings: By leaf of the observation, its sensor's `misreading` if it has one.
     """
 
-    def __init__(self, description: Any, agent: Any, channels_first: bool) -> None:
+    def __init__(self, description: Any, agent: Any, images: ImageFormat) -> None:
         self.name = description.name.partition("?team=")[0]
         self._size, self._branches = description.actions.continuous, list(description.actions.branches)
         if not (self._size or self._branches):
@@ -43,11 +44,13 @@ class UnityBehavior:
             )
         if not agent.observations:
             raise EnvApiError(f"gives {self.name} no observation. Add a sensor to its agents")
-        self.sensors = [Sensor(observation, channels_first) for observation in agent.observations]
+        self.sensors = [Sensor(observation, images) for observation in agent.observations]
         boxes = [sensor.space for sensor in self.sensors]
         observation_space = boxes[0] if len(boxes) == 1 else Tuple(boxes)
         self.spec = BehaviorSpec(observation_space, self._action_space(), masked=bool(self._branches))
         self._obs_names = list(spaces.leaves(observation_space, "obs"))
+        by_leaf = zip(self._obs_names, self.sensors, strict=True)
+        self.misreadings = {name: sensor.misreading for name, sensor in by_leaf if sensor.misreading}
         is_hybrid = self._size and self._branches
         self._continuous, self._discrete = (
             ("action.continuous", "action.discrete") if is_hybrid else ("action",) * 2

@@ -9,11 +9,12 @@ import numpy as np
 
 from ppo_jax.config.foreign import behavior_name
 from ppo_jax.config.schema import EnvConfig
-from ppo_jax.config.section import Count
-from ppo_jax.envs.adapters.game import GameEnv, GameOptions, GameProcess, read_options
+from ppo_jax.envs import unity_package
+from ppo_jax.envs.adapters.game import GameEnv, GameProcess, executable, read_options
 from ppo_jax.envs.adapters.unity import messages, side_channels
 from ppo_jax.envs.adapters.unity.behavior import UnityBehavior
 from ppo_jax.envs.adapters.unity.link import UnityLink
+from ppo_jax.envs.adapters.unity.options import MAX_EDITOR_TIME_SCALE, ImageFormat, UnityOptions
 from ppo_jax.envs.host.checks import EnvApiError
 from ppo_jax.envs.multi_agent import MAX_AGENTS
 from ppo_jax.errors import UsageError
@@ -22,12 +23,6 @@ from ppo_jax.version import __version__
 EDITOR_PORT = 5004
 _TIME_SCALE = 20.0
 _CAPABILITIES = ("base", "joined_pngs", "channel_map", "hybrid_actions", "variable_length", "groups")
-
-
-class UnityOptions(GameOptions):
-    """The `env.kwargs` of a Unity game."""
-
-    num_areas: Count = 1  # for its Training Area Replicator
 
 
 class _Slots:
@@ -79,6 +74,11 @@ class UnityEnv(GameEnv):
         super().__init__(
             path, label, settings, options, time_scale=time_scale, has_teams=True, defaults=defaults
         )
+        if self._is_editor and time_scale > MAX_EDITOR_TIME_SCALE:
+            raise UsageError(
+                f"env.kwargs.time_scale is {time_scale:g}, and the editor allows {MAX_EDITOR_TIME_SCALE}. "
+                "Lower it, or give a build: unity:PATH."
+            )
         self._parameters = side_channels.Parameters(settings.params, lessons)
         self._statistics = side_channels.StatisticsReader()
         self._descriptions: dict[str, Any] = {}  # by key
@@ -100,12 +100,10 @@ class UnityEnv(GameEnv):
         self._ask(lambda link: self._shake_hands(link, seed + self._copies.index(link)))
 
     def _command(self, build: Path, port: int) -> list[str]:
-        if build.suffix == ".app":  # a folder, on macOS
-            build = next(build.glob("Contents/MacOS/*"), build)
         headless = [] if self._options.graphics else ["-batchmode", "-nographics"]
         log = [] if "-logfile" in map(str.lower, self._options.arguments) else ["-logFile", "-"]
         return [
-            str(build.absolute()),
+            executable(build),
             "--mlagents-port",
             str(port),
             *headless,
@@ -121,7 +119,8 @@ class UnityEnv(GameEnv):
                 f"speaks {messages.PROTOCOL_VERSION}. Use a version of com.unity.ml-agents with the same "
                 "major protocol"
             )
-        self._declares_channels_first = hello.package.partition(".")[0] not in ("0", "1", "2")
+        self._images = ImageFormat.of_game(self._options, hello.package)
+        self._add_metadata(unity_package=hello.package if unity_package.version(hello.package) else None)
         self._has_old_actions = not hello.capabilities.hybrid_actions
         init = {
             "seed": seed % 2**31,
@@ -220,7 +219,7 @@ class UnityEnv(GameEnv):
         team = key.partition("?team=")[2] or "0"
         if key not in self._descriptions or not team.removeprefix("-").isdecimal() or len(team) > 11:
             raise EnvApiError(f"sent agents of {key!r:.80}, a behavior that it has not described")
-        behavior = UnityBehavior(self._descriptions[key], agent, self._declares_channels_first)
+        behavior = UnityBehavior(self._descriptions[key], agent, self._images)
         name = behavior_name(behavior.name)
         known = self._behaviors.setdefault(name, behavior)
         if (known.name, known.spec) != (behavior.name, behavior.spec):
@@ -231,6 +230,11 @@ class UnityEnv(GameEnv):
                 f"The sensor {pngs[0]} of {name} sends images, and a build's cameras see nothing without "
                 "graphics. Set env.kwargs.graphics=true, or =false if it is a grid sensor, which needs "
                 "none."
+            )
+        if behavior.misreadings:
+            self._add_metadata(misread_sensors={x: b.misreadings for x, b in self._behaviors.items()})
+            self._warn_of_raw_images(
+                " Its models for the game undo that, except for those that 0.1.0 wrote, which do not play."
             )
         self._teams[key] = name, int(team)
         return self._teams[key]
