@@ -64,7 +64,7 @@ class EpisodeRunner:
         self.tracker = EpisodeTracker(env)
         self.turn: Turn | None = None
         self.ended: dict[str, list[Episode]] = collections.defaultdict(list)
-        self.has_met_opponent = self._has_chosen = False
+        self.has_met_opponent = False
         self._episodes, self._seed, self._swap_sides = episodes, seed, swap_sides
         self._step_limit = episode_rules.step_limit(env.info.max_episode_steps)
         self._own_team: int | None = None
@@ -73,8 +73,8 @@ class EpisodeRunner:
         self._begin()
 
     def seat(self, players: Players) -> None:
-        """Has these players choose from now on. They start with no memory."""
-        self.players = players
+        """Has these players choose from now on. They start with no memory, and choose the next step anew."""
+        self.players, self._has_chosen = players, False
         self._actors = dict(players.actors)  # and random ones for the other behaviors, as they appear
         self._memories: dict[tuple[str, Actor], np.ndarray] = {}  # by behavior and actor, `[slots, size]`
 

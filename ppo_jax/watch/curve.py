@@ -1,6 +1,7 @@
 """Reads any one metric of a run's logs as two curves: of training and of evaluations."""
 
 import contextlib
+import itertools
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,7 +46,11 @@ class CurveReader:
                 name: key for key in logged if (name := choice.metric_of(key)) and name not in _NOT_METRICS
             }
             curve = {name: _points(log, keys.get(choice.metric)) for name, log in rows.items()}
-            self._cached = version, curve | {"metric": choice.metric, "metrics": list(keys)}
+            self._cached = (
+                version,
+                curve
+                | {"metric": choice.metric, "metrics": list(keys), "lessons": _lessons(rows["training"])},
+            )
         return self._cached[1]
 
 
@@ -53,6 +58,12 @@ def _points(rows: list[Row], key: str | None) -> list[list[float]]:
     points = np.array([(row["step"], row[key]) for row in rows if key and row.get(key) is not None], float)
     parts = np.array_split(points, min(len(points), _POINTS)) if len(points) else []
     return [part.mean(0).tolist() for part in parts]
+
+
+def _lessons(rows: list[Row]) -> list[list[int]]:
+    """Returns the step of the first row of each lesson, and the lesson."""
+    by_lesson = itertools.groupby(rows, lambda row: row.get("lesson"))
+    return [[next(group)["step"], lesson] for lesson, group in by_lesson if lesson is not None]
 
 
 def modified_ns(path: Path) -> int | None:

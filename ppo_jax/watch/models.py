@@ -84,6 +84,7 @@ class ModelIndex:
             "total_steps": final_step(config, behaviors),
             "behavior": behavior,
             "behaviors": behaviors,
+            "lessons": [lesson.name for lesson in config.curriculum],
             "score": str(run.record.objective),
         }
         paths = {name: run.history(name) | history.models_in(run.model_folder(name)) for name in behaviors}

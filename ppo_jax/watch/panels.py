@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from ppo_jax.config.schema import EnvConfig
 from ppo_jax.envs.opener import ForPlaying, open_env
@@ -10,12 +11,20 @@ from ppo_jax.export.runtime import OnnxPolicy
 from ppo_jax.inference.players import model_players
 from ppo_jax.inference.video import seconds_per_step
 from ppo_jax.watch.models import ModelFile, ModelIndex
-from ppo_jax.watch.panel import Panel
+from ppo_jax.watch.panel import Panel, Played, describe_last
 from ppo_jax.watch.readout import rounded
+
+
+class _Loaded(NamedTuple):
+    model: ModelFile
+    policy: OnnxPolicy
 
 
 class Panels:
     """Owns what is playing: the envs, the models in them, the episode and the tally.
+
+    Two panels differ only in the model that is shown. Both have the env of the newer model and, unless it is
+    a game, that model's other behaviors.
 
     Args:
         settings: Returns the env that a policy is played in.
@@ -24,28 +33,25 @@ class Panels:
     Attributes:
         frame: It rises whenever the pictures may have changed.
         dt: The seconds of a step; 0 for a game, which keeps its own pace.
-        env_id, env_settings: The first panel's.
     """
 
     def __init__(self, index: ModelIndex, settings: Callable[[OnnxPolicy], EnvConfig], seed: int) -> None:
         self._index, self._settings_of = index, settings
         self.seed = self._first_seed = seed
         self._panels: list[Panel] = []
-        self._settings: list[EnvConfig] = []  # of each panel's env
-        self._results: dict[int, list[float]] = {}  # by seed, each panel's return
+        self._loaded: list[_Loaded] = []  # each panel's model
+        self._results: dict[int, list[Played]] = {}  # by seed, each panel's episode
+        self._last_results: list[Played | None] = [None, None]  # of the last seed that both have ended
         self.frame, self.dt = 0, 0.0
         self.env_id: str | None = None
+        self.env_settings: EnvConfig | None = None
 
     def __len__(self) -> int:
         return len(self._panels)
 
     @property
     def steps(self) -> list[int]:
-        return [panel.model.step for panel in self._panels]
-
-    @property
-    def env_settings(self) -> EnvConfig | None:
-        return self._settings[0] if self._settings else None
+        return [panel.model_step for panel in self._panels]
 
     @property
     def keeps_own_pace(self) -> bool:
@@ -72,61 +78,76 @@ class Panels:
             models: None stands for one that was pruned, which plays on from memory.
             switch: Whether a panel that has another model is to change now.
         """
-        self.close(keep=len(models))
-        must_start = False
+        loaded = self._loaded[: len(models)]
         for position, model in enumerate(models):
-            if position > len(self._panels):  # the one before it could not be loaded
+            if position > len(loaded):  # the one before it could not be loaded
                 break
-            is_wanted = position == len(self._panels) or (switch and self._panels[position].model != model)
+            is_wanted = position == len(loaded) or (switch and loaded[position].model != model)
             if model and is_wanted and (policy := self._index.load(model)):
-                try:
-                    must_start |= self._put(position, model, policy)
-                except UsageError:
-                    if model.path.exists():  # else it was pruned before the other behaviors' models were read
-                        raise
-        return must_start
-
-    def _put(self, position: int, model: ModelFile, policy: OnnxPolicy) -> bool:
-        """Puts a model in a panel. Returns whether that took a new env."""
-        source, settings = self._index.source, self._settings_of(policy)
-        if self._settings[position : position + 1] == [settings]:
-            panel = self._panels[position]
-            panel.switch(model, model_players(panel.env.info, source, policy, self.seed))
+                loaded[position : position + 1] = [_Loaded(model, policy)]
+        if loaded == self._loaded:
             return False
+        try:
+            return self._seat(loaded)
+        except UsageError:
+            if all(x.model.path.exists() for x in loaded if x not in self._loaded):
+                raise
+            return False  # it was pruned before the other behaviors' models were read
+
+    def _seat(self, loaded: list[_Loaded]) -> bool:
+        """Gives each model a panel, or raises and changes none. Returns whether that took a new env."""
+        newest = max(loaded, key=lambda x: x.model.step).policy
+        settings = self._settings_of(newest)
+        kept = self._panels[: len(loaded)] if settings == self.env_settings else []
+        envs, players = [panel.env for panel in kept], []
         with contextlib.ExitStack() as on_failure:
-            purpose = ForPlaying(self.seed, renders=True, behavior=policy.metadata["behavior"])
-            env = on_failure.enter_context(contextlib.closing(open_env(settings, purpose)))
-            panel = Panel(env, model, model_players(env.info, source, policy, self.seed), self.seed)
+            while len(envs) < len(loaded):
+                purpose = ForPlaying(self.seed, renders=True, behavior=newest.metadata["behavior"])
+                envs.append(on_failure.enter_context(contextlib.closing(open_env(settings, purpose))))
+            for env, entry in zip(envs, loaded, strict=True):
+                if entry in self._loaded:  # its files may be gone
+                    players.append(self._panels[self._loaded.index(entry)].players)
+                else:
+                    players.append(model_players(env.info, self._index.source, entry.policy, self.seed))
+            added = [
+                Panel(envs[i], loaded[i].model.step, players[i], self.seed)
+                for i in range(len(kept), len(loaded))
+            ]
             on_failure.pop_all()
-        self.dt = seconds_per_step(env, policy) if env.info.lockstep else 0
-        for replaced in self._panels[position : position + 1]:
-            replaced.env.close()
-        self._panels[position : position + 1], self._settings[position : position + 1] = [panel], [settings]
+        self.close(keep=len(kept))
+        for panel, entry, its_players in zip(kept, loaded, players, strict=False):
+            if panel.players is not its_players:
+                panel.switch(entry.model.step, its_players)
+        self._panels, self._loaded, self.env_settings = kept + added, loaded, settings
+        self.env_id = newest.metadata.get("env_id")
+        self.dt = seconds_per_step(envs[0], newest) if envs[0].info.lockstep else 0
         self._results.clear()
-        if position == 0:
-            self.env_id = policy.metadata.get("env_id")
-        return True
+        if added:
+            self.forget_results()
+        return bool(added)
 
     def forget_results(self) -> None:
-        """Clears the last returns and the tally, which were those of other models."""
-        self._results.clear()
+        """Clears the last episodes and the tally, which were played in another way."""
+        self._results, self._last_results = {}, [None, None]
         for panel in self._panels:
             panel.last_episode = None
 
     def start(self, sample: bool) -> None:
         """Starts the episode of the present seed in all panels."""
         self.frame += 1
+        newest = max(self._panels, key=lambda panel: panel.model_step) if self._keeps_tally else None
         for panel in self._panels:
-            panel.start(self.seed, (self.seed - self._first_seed) % 2 == 1, sample)
+            panel.start(self.seed, (self.seed - self._first_seed) % 2 == 1, sample, others_of=newest)
 
-    def step(self, sample: bool) -> None:
+    def step(self) -> None:
         """Takes a step in the panels whose episode has not ended."""
         self.frame += 1
         for panel in self._panels:
             if not panel.ended:
-                panel.step(sample)
+                panel.step()
         if self.ended and self._keeps_tally:
-            self._results[self.seed] = [x.last_episode[1] for x in self._panels if x.last_episode]
+            self._results[self.seed] = [panel.last_episode for panel in self._panels if panel.last_episode]
+            self._last_results = [*self._results[self.seed]]
 
     def scenes(self) -> list[dict[str, object]]:
         return [panel.scene() for panel in self._panels]
@@ -136,24 +157,28 @@ class Panels:
         kept = {model.step for model in self._index.models}
         return [
             panel.describe()
-            | self._index.describe(panel.model.step)
-            | {"pruned": panel.model.step not in kept, "tally": self._tally(position)}
+            | self._index.describe(panel.model_step)
+            | {"pruned": panel.model_step not in kept, "tally": None}
+            | (self._comparison(position) if self._keeps_tally else {})
             for position, panel in enumerate(self._panels)
         ]
 
-    def _tally(self, position: int) -> dict[str, object] | None:
-        if not self._keeps_tally:
-            return None
-        pairs = [(returns[position], returns[1 - position]) for returns in self._results.values()]
-        return {
+    def _comparison(self, position: int) -> dict[str, object]:
+        """Returns a seat's keys that count only episodes which both panels have ended."""
+        pairs = [(x[position].episode_return, x[1 - position].episode_return) for x in self._results.values()]
+        tally = {
             "episodes": len(pairs),
             "higher": sum(ours > theirs for ours, theirs in pairs),
+            "tied": sum(ours == theirs for ours, theirs in pairs),
             "mean_return": rounded(sum(ours for ours, _ in pairs) / len(pairs)) if pairs else None,
         }
+        return {"tally": tally} | describe_last(self._last_results[position])
 
     def close(self, keep: int = 0) -> None:
         """Closes all panels but the first `keep`."""
         while len(self._panels) > keep:
-            self._settings.pop()
+            self._loaded.pop()
             self._panels.pop().env.close()
             self.frame += 1
+        if not self._panels:
+            self.env_settings = None

@@ -4,7 +4,6 @@ It has the main thread, since some renderers work on no other. The server's thre
 posts `Controls`.
 """
 
-import queue
 import time
 from collections.abc import Callable
 from typing import Any
@@ -17,12 +16,12 @@ from ppo_jax.export.runtime import OnnxPolicy
 from ppo_jax.watch.curve import CurveChoice, CurveReader
 from ppo_jax.watch.models import ModelFile, ModelIndex
 from ppo_jax.watch.panels import Panels
-from ppo_jax.watch.server import Controls
+from ppo_jax.watch.server import Controls, Inbox
 
 FRAME_SECONDS = 1 / 30
 _REFRESH_SECONDS = 0.2
 _UNWATCHED_SECONDS = 5.0  # after the last request, playing stops
-_ABANDONED_SECONDS = 120.0  # with neither a trainer nor a request, the viewer of `train --watch` exits
+_ABANDONED_SECONDS = 120.0  # with neither a trainer nor a page, the viewer of `train --watch` exits
 _ENDING_SECONDS = 0.5  # an episode's last picture stays for this long
 
 
@@ -33,7 +32,7 @@ class PlaybackSession:
         self._index = index
         self._panels = Panels(index, settings, seed)
         self._curve = CurveReader(index.source)
-        self._controls, self._posted = Controls(), queue.SimpleQueue[Controls]()
+        self._controls, self.inbox, self.open_pages = Controls(), Inbox(), 0
         self._run_id = index.facts.get("run_id")
         self._error = self._notice = ""  # what stops the playing, and what has changed by itself
         self._failed_models: list[ModelFile | None] | None = None  # not tried again until the choice changes
@@ -54,16 +53,12 @@ class PlaybackSession:
             CurveChoice(state["behavior"], tuple(state.get("behaviors", ())), state["metric"])
         )
 
-    def post(self, controls: Controls) -> None:
-        self._last_request_at = time.monotonic()
-        self._posted.put(controls)
-
     def run(self, is_serving: Callable[[], bool], trainer_pid: int | None) -> None:
         """Plays while the server runs. With a `trainer_pid`, it also ends once that and the page are gone."""
         needed_at = time.monotonic()
         while is_serving() and time.monotonic() - max(needed_at, self._last_request_at) < _ABANDONED_SECONDS:
             began = time.monotonic()
-            if trainer_pid is None or psutil.pid_exists(trainer_pid):
+            if trainer_pid is None or self.open_pages or psutil.pid_exists(trainer_pid):
                 needed_at = began
             try:
                 self._tick(began)
@@ -85,8 +80,9 @@ class PlaybackSession:
         return [self._index.find(choice) for choice in self._controls.models]
 
     def _tick(self, now: float) -> None:
-        while not self._posted.empty():
-            self._apply(self._posted.get())
+        for posted in self.inbox.take_all():
+            self._last_request_at = now
+            self._apply(posted)
         if now - self._refreshed_at >= _REFRESH_SECONDS:
             self._refreshed_at = now
             self.refresh()
@@ -108,9 +104,9 @@ class PlaybackSession:
         self._next_step_at = min(self._next_step_at, time.monotonic())
         has_other_behavior = self._index.select_behavior(posted.behavior)
         has_other_models = has_other_behavior or self._controls.models != before.models
-        if has_other_models or self._controls.sample != before.sample:
+        if plays_otherwise := has_other_models or self._controls.sample != before.sample:
             self._panels.forget_results()
-        if has_other_models or posted.restart:
+        if plays_otherwise or posted.restart:
             self._failed_models, self._notice = None, ""
             self._index.refresh()
             self._replace_pruned_choices(playing=[] if has_other_behavior else self._panels.steps)
@@ -145,7 +141,7 @@ class PlaybackSession:
             self._publish()
         if env_settings and panels.env_settings not in (None, env_settings):
             self._notice = (
-                f"Step {panels.steps[0]:,} was trained with other env settings, and the env now has those."
+                f"Step {max(panels.steps):,} was trained with other env settings, and the env now has those."
             )
 
     def _follow_folder(self) -> None:
@@ -164,7 +160,7 @@ class PlaybackSession:
             self._panels.seed += 1
             self.refresh(restart=True)
         else:
-            self._panels.step(self._controls.sample)
+            self._panels.step()
 
     def _publish(self) -> None:
         """Replaces the state that the server's thread reads, as a whole."""
@@ -177,6 +173,7 @@ class PlaybackSession:
             "env": panels.env_id if panels else None,
             "is_game": panels.keeps_own_pace,
             "step": panels.steps[0] if panels else None,
+            "controls_taken": self.inbox.taken,
             "frame": panels.frame,
             "seed": panels.seed,
             "error": self._error or None,

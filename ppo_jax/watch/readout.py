@@ -24,6 +24,7 @@ class Readout:
         names: The env's `action_names`, or None.
 
     Attributes:
+        agent: The slot of the agent that was observed last.
         note: Why the names are not used, if they do not fit.
     """
 
@@ -34,6 +35,7 @@ class Readout:
         self._discrete = {name: leaf for name, leaf in leaves.items() if not isinstance(leaf, Box)}
         self._branch_sizes = spaces.branches(spec.action_space)
         self._trace: collections.deque[np.ndarray] = collections.deque(maxlen=TRACE_STEPS)
+        self.agent: int | None = None
         self._outputs: Arrays = {}
         self._names, self.note = self._default_names(), ""
         if (names := names.get(behavior) if isinstance(names, Mapping) else names) is None:
@@ -61,6 +63,9 @@ class Readout:
     def observe(self, obs: Arrays, agent: int) -> None:
         """Takes one agent's row of a batch of observations. The outputs for the last one no longer hold."""
         features = [np.ravel(obs[name][agent])[:MAX_SHOWN] for name in self._obs_leaves]
+        if agent != self.agent:  # a line must not join the values of two agents
+            self.agent = agent
+            self._trace.clear()
         self._trace.append(np.concatenate(features, dtype=float)[:MAX_SHOWN])
         self._outputs = {}
 
@@ -76,15 +81,21 @@ class Readout:
         }
 
     def _branches(self) -> list[dict[str, object]]:
-        """Returns each discrete branch's probabilities and names, and the index of its choice."""
+        """Returns each discrete branch's key in the action, its probabilities and names, and its choice."""
         choices = [
             np.ravel(self._outputs[name]) - spaces.choices(leaf)[1] for name, leaf in self._discrete.items()
         ]
         ends, probs = np.cumsum(self._branch_sizes).tolist(), self._outputs["action_probs"]
+        keys = [name.partition(".")[2] for name, x in zip(self._discrete, choices, strict=True) for _ in x]
         return [
-            {"probs": rounded(probs[first:end]), "names": self._names[first:end], "chosen": choice}
-            for first, end, choice in zip(
-                [0, *ends], ends[:MAX_SHOWN], np.concatenate(choices).tolist(), strict=False
+            {
+                "key": key,
+                "probs": rounded(probs[first:end]),
+                "names": self._names[first:end],
+                "chosen": choice,
+            }
+            for key, first, end, choice in zip(
+                keys, [0, *ends], ends[:MAX_SHOWN], np.concatenate(choices).tolist(), strict=False
             )
         ]
 

@@ -1,6 +1,5 @@
 """The viewer with a person at the keyboard, whose episodes are saved as demonstrations."""
 
-import queue
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,10 +13,9 @@ from ppo_jax.demos.recorder import DemoRecorder
 from ppo_jax.envs.host.base import HostEnv
 from ppo_jax.inference.video import seconds_per_step
 from ppo_jax.utils.console import info
-from ppo_jax.watch.models import ModelFile
 from ppo_jax.watch.panel import Panel
 from ppo_jax.watch.playback import FRAME_SECONDS
-from ppo_jax.watch.server import Controls
+from ppo_jax.watch.server import Controls, Inbox
 
 _ENDING_SECONDS = 1.0  # an episode's last picture stays for this long
 _UNWATCHED_SECONDS = 1.0  # after the last request, playing stops
@@ -38,11 +36,11 @@ class RecordingSession:
         self._down: list[str] = []  # the keys of the present step
         self._random = np.random.default_rng(seed)
         players = functions.function_players(env.info, behavior, self._choose_action, seed, two_sided=True)
-        self._panel = Panel(env, ModelFile(output, 0), players, seed)
+        self._panel = Panel(env, 0, players, seed)
         self._recorder = DemoRecorder()
         self._output, self._dt = output, seconds_per_step(env)
         self._first_seed = self._seed = seed
-        self._controls, self._posted = Controls(), queue.SimpleQueue[Controls]()
+        self._controls, self.inbox, self.open_pages = Controls(), Inbox(), 0
         self._pressed: list[str] = []  # since the last step, so that a short tap counts
         self._frame, self._next_step_at, self._last_request_at = 0, 0.0, 0.0
         self._scene: tuple[int, dict[str, object]] = (-1, {})  # a frame, and its scene
@@ -52,9 +50,6 @@ class RecordingSession:
         self._last_request_at = time.monotonic()
         return {key: value for key, value in self._state.items() if scenes or key != "scenes"}
 
-    def post(self, controls: Controls) -> None:
-        self._posted.put(controls)
-
     def curve(self) -> dict[str, object]:
         return {"training": [], "evaluation": [], "metrics": []}
 
@@ -63,8 +58,8 @@ class RecordingSession:
         wanted = episodes or np.inf
         while is_serving() and len(self._recorder) < wanted:
             began = time.monotonic()
-            while not self._posted.empty():
-                self._apply(self._posted.get())
+            for posted in self.inbox.take_all():
+                self._apply(posted)
             self._next_step_at = max(self._next_step_at, began - FRAME_SECONDS)
             is_live = not self._controls.paused and began - self._last_request_at < _UNWATCHED_SECONDS
             while is_live and self._next_step_at <= began and len(self._recorder) < wanted and self._step():
@@ -97,7 +92,7 @@ class RecordingSession:
             may_begin = runner.tracker.now or self._down or is_forced
             if not may_begin or self._keyboard.action(self._down, mask) is None:
                 return False
-        ended = panel.step(sample=False)
+        ended = panel.step()
         self._recorder.add(runner, ended)
         self._next_step_at += (self._dt + _ENDING_SECONDS * panel.ended) / self._controls.speed
         if ended:
@@ -123,6 +118,7 @@ class RecordingSession:
             "step": 0,
             "error": None,
             "kept": [],
+            "controls_taken": self.inbox.taken,
             "frame": self._frame,
             "seed": self._seed,
             "keyboard": {

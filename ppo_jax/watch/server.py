@@ -1,7 +1,9 @@
 """The viewer's routes, and who may call them. No route takes a file's path."""
 
+import asyncio
 import contextlib
 import ipaddress
+import queue
 import signal
 import socket
 import threading
@@ -57,17 +59,45 @@ class Controls(BaseModel):
     keys: Annotated[list[str], Field(max_length=16)] = []  # those that are down, while recording
 
 
+class Inbox:
+    """Takes controls from the server's thread to the main one.
+
+    Attributes:
+        posted, taken: How many so far. A state made while they are equal shows all that was asked for.
+    """
+
+    def __init__(self) -> None:
+        self._queue = queue.SimpleQueue[Controls]()
+        self.posted = self.taken = 0
+
+    def post(self, controls: Controls) -> None:
+        self.posted += 1
+        self._queue.put(controls)
+
+    def take_all(self) -> Iterator[Controls]:
+        while not self._queue.empty():
+            self.taken += 1
+            yield self._queue.get()
+
+
 class ViewerSession(Protocol):
-    """What the page shows and controls. The server calls it from a thread of its own."""
+    """What the page shows and controls. The server calls it from a thread of its own.
+
+    Attributes:
+        open_pages: How many pages hold a request to /api/presence open, as a hidden tab does too.
+    """
+
+    inbox: Inbox
+    open_pages: int
 
     def state(self, scenes: bool) -> dict[str, Any]:
-        """Returns the JSON of /api/state. Only with `scenes` does it hold the pictures or traces."""
+        """Returns the JSON of /api/state. Only with `scenes` does it hold the pictures or traces.
+
+        Its `controls_taken` is the inbox's count when it was made.
+        """
 
     def curve(self) -> dict[str, Any]:
         """Returns the JSON of /api/curve."""
-
-    def post(self, controls: Controls) -> None:
-        """Queues the controls for the main thread, and returns at once."""
 
 
 def listen(host: str, port: int | None) -> socket.socket:
@@ -120,7 +150,17 @@ def make_app(session: ViewerSession, bound_host: str) -> Starlette:
         return Response((Path(__file__).parent / "page" / name).read_bytes(), media_type=media_type)
 
     async def state(request: Request) -> Response:
-        return JSONResponse(session.state(scenes="scenes" in request.query_params))
+        answer = session.state(scenes="scenes" in request.query_params)
+        return JSONResponse(answer | {"controls_posted": session.inbox.posted})
+
+    async def presence(request: Request) -> Response:
+        session.open_pages += 1
+        try:
+            while not (request.app.state.is_closing or await request.is_disconnected()):
+                await asyncio.sleep(0.2)
+        finally:
+            session.open_pages -= 1
+        return Response(status_code=204)
 
     async def curve(request: Request) -> Response:
         return JSONResponse(session.curve())
@@ -129,14 +169,17 @@ def make_app(session: ViewerSession, bound_host: str) -> Starlette:
         if not 0 < int(request.headers.get("content-length", 0)) <= _MAX_BODY:
             return JSONResponse({"error": f"Send a JSON object of at most {_MAX_BODY} bytes."}, 413)
         try:
-            session.post(Controls.model_validate_json(await request.body()))
+            session.inbox.post(Controls.model_validate_json(await request.body()))
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             return JSONResponse({"error": f"{'.'.join(map(str, first['loc']))}: {first['msg']}"}, 400)
         return Response(status_code=204)
 
-    api = [route("/api/state", state), route("/api/curve", curve), route("/api/control", control, "POST")]
-    return Starlette(routes=[*(route(path, file) for path in _FILES), *api])
+    api = [route("/api/state", state), route("/api/curve", curve), route("/api/presence", presence)]
+    api.append(route("/api/control", control, "POST"))
+    app = Starlette(routes=[*(route(path, file) for path in _FILES), *api])
+    app.state.is_closing = False
+    return app
 
 
 @contextlib.contextmanager
@@ -154,5 +197,5 @@ def serving(session: ViewerSession, listener: socket.socket, bound_host: str) ->
         if not thread.is_alive():
             raise TrainingError("The viewer's web server failed, for the reason above.")
     finally:
-        server.should_exit = True
+        server.should_exit = app.state.is_closing = True
         thread.join(2)

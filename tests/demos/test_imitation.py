@@ -19,7 +19,7 @@ from ppo_jax.policy.policy import Policy
 from ppo_jax.spaces import BehaviorSpec
 from tests.training import small
 from tests.training.features import reported, trained_twice
-from tests.watch.conftest import page  # noqa: F401
+from tests.watch.conftest import browser, page  # noqa: F401
 from tests.watch.serving import ending
 
 

@@ -24,7 +24,6 @@ from ppo_jax.inference.env_config import env_settings
 from ppo_jax.inference.episodes import EpisodeRunner, run_episodes
 from ppo_jax.inference.players import model_players
 from ppo_jax.inference.scores import default_seed, score
-from ppo_jax.watch.models import ModelFile
 from ppo_jax.watch.panel import Panel
 from tests.training import small
 from tests.training.features import reported
@@ -164,12 +163,12 @@ def test_every_command_plays_the_same_episodes(drift, tmp_path, capsys):
 
     policy = pj.load_policy(drift)
     env = open_env(env_settings(drift, policy, None), ForPlaying(SEED))
-    panel = Panel(env, ModelFile(drift, 0), model_players(env.info, drift, policy, SEED), SEED)
+    panel = Panel(env, 0, model_players(env.info, drift, policy, SEED), SEED)
     for _ in range(2):  # the second time shows that its memory was cleared
         panel.start(SEED, swap_sides=False)
         while not panel.ended:
-            panel.step(sample=False)
-        assert panel.last_episode[1] == pytest.approx(expected.returns[0], rel=1e-4)
+            panel.step()
+        assert panel.last_episode.episode_return == pytest.approx(expected.returns[0], rel=1e-4)
 
 
 class Ladder(gym.Env):

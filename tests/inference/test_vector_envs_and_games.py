@@ -17,7 +17,6 @@ from ppo_jax.envs import episode_rules
 from ppo_jax.envs.opener import ForPlaying, open_env
 from ppo_jax.inference.env_config import env_settings
 from ppo_jax.inference.players import model_players
-from ppo_jax.watch.models import ModelFile
 from ppo_jax.watch.panel import Panel
 from ppo_jax.watch.recording import RecordingSession
 from ppo_jax.watch.server import Controls
@@ -239,12 +238,12 @@ def test_the_viewer_follows_whole_episodes_of_a_game(unity_run, agents):
     policy = pj.load_policy(unity_run)
     settings = env_settings(unity_run, policy, None, [game("--agents", agents)])
     with contextlib.closing(open_env(settings, ForPlaying())) as env:
-        panel = Panel(env, ModelFile(unity_run, 0), model_players(env.info, unity_run, policy, 0), 0)
+        panel = Panel(env, 0, model_players(env.info, unity_run, policy, 0), 0)
         starts = []
         for _ in range(100):
             if (slot := panel.runner.deciding_slot()) is not None and not panel.describe()["episode_step"]:
                 starts.append(panel.runner.buffers.obs["obs.1"][slot, 1])
-            panel.step(sample=False)
+            panel.step()
     assert len(starts) >= 8 and not any(starts)  # an agent begins at 0
 
 
@@ -258,7 +257,7 @@ def test_the_keyboard_gives_no_agent_of_a_game_a_forbidden_action(unity_run, tmp
         session = RecordingSession(env, None, keys, tmp_path / "demos.npz", 0)
 
         def press():
-            session.post(Controls(keys=[next(presses)], speed=64.0))
+            session.inbox.post(Controls(keys=[next(presses)], speed=64.0))
             return bool(session.state(scenes=False))
 
         session.run(press, episodes=2)

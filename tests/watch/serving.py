@@ -1,15 +1,22 @@
-"""Helpers that run the viewer as a process, and call its routes."""
+"""Helpers that run the viewer as a process or on a thread, and call its routes."""
 
 import contextlib
+import functools
 import json
 import subprocess
 import sys
+import threading
 import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from ppo_jax.inference.env_config import env_settings
+from ppo_jax.watch import server
+from ppo_jax.watch.models import ModelIndex
+from ppo_jax.watch.playback import PlaybackSession
 from tests import processes
 
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -31,8 +38,32 @@ def viewer_process(source, *flags, port=0):
 
 
 @contextlib.contextmanager
-def viewer(source, *flags):
-    with viewer_process(source, *flags) as (_, url):
+def viewer_thread(source, *overrides, env=None, seed=0, paused=False, trainer=None):
+    """Yields the viewer's future and its address. In this process it starts at once."""
+    listener, is_over = server.listen(server.LOOPBACK, 0), threading.Event()
+
+    def play():
+        settings = functools.partial(env_settings, source, env_flag=env, overrides=overrides)
+        with contextlib.closing(PlaybackSession(ModelIndex(str(source), None), settings, seed)) as session:
+            session.inbox.post(server.Controls(paused=paused))
+            session.refresh()
+            with server.serving(session, listener, server.LOOPBACK) as is_serving:
+                session.run(lambda: is_serving() and not is_over.is_set(), trainer)
+
+    with listener, ThreadPoolExecutor() as pool:
+        playing = pool.submit(play)
+        playing.add_done_callback(lambda _: listener.close())
+        try:
+            yield playing, f"http://{server.LOOPBACK}:{listener.getsockname()[1]}/"
+        finally:
+            is_over.set()
+            playing.result()
+
+
+@contextlib.contextmanager
+def viewer(source, *overrides, **options):
+    with viewer_thread(source, *overrides, **options) as (_, url):
+        wait_for(url, bool)
         yield url
 
 

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import signal
+from contextlib import closing
 
 import gymnasium
 import numpy as np
@@ -12,11 +13,17 @@ from gymnasium.spaces import Box, Dict, Discrete
 from playwright.sync_api import expect
 
 import ppo_jax as pj
+from ppo_jax.config.schema import EnvConfig
+from ppo_jax.envs.opener import ForPlaying, open_env
+from ppo_jax.inference.actors import OnnxActor, Players
+from ppo_jax.inference.episodes import EpisodeRunner
 from ppo_jax.run import history
+from ppo_jax.watch import playback
+from tests import processes
 from tests.conftest import made_once
 from tests.training import small
 from tests.training.small import BATCH
-from tests.watch.serving import call, viewer, viewer_process, wait_for
+from tests.watch.serving import call, viewer, viewer_process, viewer_thread, wait_for
 
 KEEP_ALL = {"checkpoint": {"every_steps": 2 * BATCH, "keep_last": 99}, "total_steps": 8 * BATCH}
 
@@ -38,22 +45,31 @@ def offsets():
 
 @pytest.fixture
 def chase(shared_folder, tmp_path):
-    """Two behaviors, one of them recurrent."""
+    """Two behaviors, one of them recurrent, and two lessons."""
     settings = KEEP_ALL | {
         "env": {"id": "envs/chase.py:Chase", "max_episode_steps": 40},
         "eval": {"every_steps": 2 * BATCH},
+        "curriculum": [
+            {
+                "name": "<i>long arms</i>",
+                "params": {"reach": 0.5},
+                "until": {"measure": "progress", "at_least": 0.5},
+            },
+            {"params": {}},
+        ],
         "behaviors": {"runner": {"network": {"memory": {"size": 4}}}},
     }
     return shutil.copytree(made_once(shared_folder / "two", settings=settings), tmp_path / "two")
 
 
 @pytest.fixture
-def duel(shared_folder):
+def connect_four(shared_folder):
     settings = KEEP_ALL | {
-        "env": {"id": "tests/known_envs.py:Duel", "max_episode_steps": 3},
+        "env": {"id": "envs/connect_four.py:ConnectFour", "max_episode_steps": 12},
+        "eval": {"enabled": False},
         "self_play": {"pool_size": 2},
     }
-    return made_once(shared_folder / "duel", settings=settings)
+    return made_once(shared_folder / "connect-four", settings=settings)
 
 
 @pytest.fixture
@@ -87,6 +103,16 @@ def pause(page, url):
     return wait_for(url, lambda state: state["paused"])
 
 
+def control(url, **controls):
+    """Posts controls, and returns the first state that shows them."""
+    call(f"{url}api/control", controls)
+    return settled(url)
+
+
+def settled(url):
+    return wait_for(url, lambda state: state["controls_taken"] == state["controls_posted"])
+
+
 def shares(page):
     return page.locator(".seat").first.locator(".share").all_inner_texts()
 
@@ -106,7 +132,13 @@ def test_the_history_on_the_curve_and_what_each_card_says(cartpole_run, page):
 
         page.select_option("#beside", "best")
         expect(page.locator(".which").nth(1)).to_contain_text("best, return 500 in evaluation")
+        while not control(url, advance=True)["seats"][0]["ended"]:
+            pass
+        expect(page.locator(".where").first).to_contain_text("ended")
+        expect(page.locator(".last")).to_have_text(["–", "–"])  # noqa: RUF001
         page.click("#pause")
+        expect(page.locator(".last-by").first).to_contain_text("seed")
+        assert len(set(page.locator(".last-by").all_inner_texts())) == 1
         expect(page.locator(".tally").nth(1)).to_have_text(
             re.compile(r"Higher in (\d+) of \1 episodes, with a mean return of 500")
         )
@@ -129,17 +161,17 @@ def test_keys_work_after_any_click_and_labels_are_whole_at_any_width(cartpole_ru
     with viewer(cartpole_run) as url:
         page.goto(url)
         expect(page.locator(".step")).to_be_visible()
-        for control in ("#restart", "#advance", "#pause", "#speed", "#model", "#metric"):
-            if control in ("#restart", "#advance", "#pause"):
-                page.click(control)
+        for element in ("#restart", "#advance", "#pause", "#speed", "#model", "#metric"):
+            if element in ("#restart", "#advance", "#pause"):
+                page.click(element)
             else:
-                page.focus(control)  # as a click on it and on its present choice leaves it
+                page.focus(element)  # as a click on it and on its present choice leaves it
             call(f"{url}api/control", {"paused": False, "speed": 0.1})
             page.wait_for_timeout(300)
             expect(page.locator("#pause")).to_have_text("Pause")
             page.keyboard.press("Space")
             before = wait_for(url, lambda state: state["paused"])
-            page.focus(control)
+            page.focus(element)
             page.keyboard.press("ArrowRight")
             after = wait_for(url, lambda state, before=before: state["frame"] > before["frame"])
             assert after["seats"][0]["episode_step"] == before["seats"][0]["episode_step"] + 1
@@ -209,6 +241,153 @@ def test_two_behaviors(chase, page):
         assert state["seed"] > held["seed"] and state["seats"][0]["last_step"] is not None
 
 
+def test_both_cards_meet_the_same_others_and_say_whose_numbers_they_show(chase, page):
+    early, *_, newest = small.steps(chase)
+    settings = EnvConfig(id="envs/chase.py:Chase", max_episode_steps=40, params={"reach": 0.4})
+    steps = {"hunter": newest, "runner": early}
+    players = Players(
+        {name: OnnxActor(pj.load_policy(chase, x, name)) for name, x in steps.items()}, "runner"
+    )
+    env = open_env(settings, ForPlaying(0))
+
+    def catches_runner_1_first(seed):
+        EpisodeRunner(env, players, 1, seed).step()
+        return env.buffers["runner"].decides[:2].tolist() == [False, True]
+
+    seed = next(filter(catches_runner_1_first, range(100)))
+    with closing(env), viewer(chase, "env.params.reach=0.4", seed=seed, paused=True) as url:
+        page.goto(url)
+        control(url, behavior="runner", models=[early, "latest"])
+        expect(page.locator(".where")).to_have_text(
+            [f"Seed {seed}, turn 0; with hunter of step {newest:,}"] * 2
+        )
+        expect(page.locator(".return-by")).to_have_text(["mean of 3 agents"] * 2)
+        expect(page.locator(".seat").first.locator(".name")).to_have_text(
+            ["stand", "left", "right", "down", "up"]
+        )
+
+        replay, seen = EpisodeRunner(env, players, 1, seed), set()
+        seat = settled(url)["seats"][0]
+        while not replay.is_finished:
+            replay.choose()
+            if len(in_play := np.flatnonzero(env.buffers["runner"].decides)):
+                assert seat["value"] == pytest.approx(replay.turn.outputs["value"][in_play[0]], rel=1e-4)
+                if in_play[0] not in seen:
+                    expect(page.locator(".value-of").first).to_have_text(f"runner {in_play[0] + 1} of 3")
+                    seen.add(in_play[0])
+            replay.step()
+            seat = control(url, advance=True)["seats"][0]
+        assert len(seen) > 1
+        assert seat["last_return"] == pytest.approx(replay.ended["runner"][0].episode_return, rel=1e-4)
+
+
+def test_the_curve_marks_its_lessons(chase, page):
+    second = next(row["step"] for row in small.rows(chase) if row["lesson"] == 1)
+    page.add_init_script(
+        """window.written = {}; const { prototype } = CanvasRenderingContext2D, { fillText } = prototype;
+        prototype.fillText = function (text, x, y) { written[text] = x; fillText.call(this, text, x, y); };"""
+    )
+    with viewer(chase) as url:
+        page.goto(url)
+        expect(page.locator("#lessons")).to_contain_text(
+            f"Lessons: 0 (<i>long arms</i>) from step 0; 1 from step {second:,}."
+        )
+        at = page.evaluate("written")
+    per_step = (at["2K"] - at["0"]) / 2000
+    assert at["lesson 0: <i>long arms</i>"] == pytest.approx(at["0"] + per_step * second / 2)
+    assert at["lesson 1"] == pytest.approx(at["0"] + per_step * (second + 8 * BATCH) / 2)
+
+
+def test_no_model_gets_the_episodes_of_an_earlier_one_or_of_other_actions(run, page):
+    *_, older, newest = small.steps(run)
+    arrive = withhold(run, newest)
+    with viewer(run) as url:
+        page.goto(url)
+        control(url, models=["latest", older], speed=64)
+        expect(page.locator(".tally").first).to_contain_text("Higher in")
+        pause(page, url)
+        arrive()
+        page.click("#restart")
+        expect(page.locator(".step").first).to_have_text(f"Step {newest:,}")
+        expect(page.locator(".tally")).to_contain_text(["have not both ended an episode"] * 2, timeout=5000)
+        expect(page.locator(".last-by").first).to_contain_text(f"by step {older:,}")
+
+        control(url, advance=True)
+        expect(page.locator(".where").first).to_contain_text("turn 1")
+        page.select_option("#sample", label=page.inner_text("#sample option:not(:checked)"))
+        expect(page.locator(".where")).to_contain_text(["turn 0"] * 2, timeout=5000)
+        expect(page.locator(".last")).to_have_text(["–", "–"])  # noqa: RUF001
+
+
+def test_an_episode_in_which_a_newer_model_took_over_names_both(run, page):
+    *_, older, newest = small.steps(run)
+    arrive = withhold(run, newest)
+    with viewer(run, "env.max_episode_steps=10", paused=True) as url:
+        page.goto(url)
+        control(url, paused=False, speed=0.01)
+        before = wait_for(url, lambda state: state["seats"][0]["episode_step"])["seats"][0]
+        arrive()
+        assert wait_for(url, lambda state: state["step"] == newest)["seats"][0]["value"] != before["value"]
+        expect(page.locator(".return-by")).to_have_text(both := f"by steps {older:,} to {newest:,}")
+        while not control(url, paused=True, advance=True)["seats"][0]["ended"]:
+            pass
+        expect(page.locator(".last-by")).to_contain_text(both)
+        control(url, advance=True)
+        expect(page.locator(".return-by")).to_be_hidden()
+
+
+def test_both_cards_play_in_the_env_of_the_newer_model(continued, run, page):
+    older = small.steps(run)[-1]
+    for part in (f"checkpoints/{older}", "exports"):
+        shutil.copytree(run / part, continued / part, dirs_exist_ok=True)
+    with viewer(continued) as url:
+        page.goto(url)
+        control(url, models=[older, "latest"], speed=64)
+        expect(page.locator(".tally").first).to_have_text(re.compile(r"0 of (\d+) episodes and tied in \1,"))
+
+
+def test_quick_choices_all_count_and_the_arrow_steps_from_a_button(halfway, page):
+    first, second = small.steps(halfway)[:2]
+    with viewer(halfway) as url:
+        page.goto(url)
+        expect(page.locator("#beside")).to_be_visible()
+        page.evaluate(
+            """choices => choices.forEach(([id, value]) =>
+            Object.assign(document.getElementById(id), { value }).dispatchEvent(new Event("change")))""",
+            [["beside", str(first)], ["model", str(second)]],
+        )
+        expect(page.locator(".step")).to_have_text([f"Step {second:,}", f"Step {first:,}"], timeout=10_000)
+
+        taken = settled(url)["controls_taken"]
+        page.locator("#pause").evaluate("button => { button.click(); button.click(); }")
+        assert not wait_for(url, lambda state: state["controls_taken"] == taken + 2)["paused"]
+        page.dblclick("#pause")
+        assert not wait_for(url, lambda state: state["controls_taken"] == taken + 4)["paused"]
+
+        control(url, paused=True, restart=True)
+        page.keyboard.press("Tab")
+        page.keyboard.press("ArrowRight")
+        expect(page.locator(".where").first).to_contain_text("turn 1", timeout=10_000)
+        expect(page.locator("#advance")).to_be_focused()
+
+
+def test_the_viewer_of_a_trainer_stays_for_a_hidden_tab_and_ends_once_that_is_closed(
+    halfway, page, monkeypatch
+):
+    trainer = processes.start(["sleep", "600"])
+    with viewer_thread(halfway, trainer=trainer.pid) as (playing, url):
+        page.goto(url)
+        expect(page.locator(".step")).to_be_visible()
+        # A hidden tab gets no frames, and a frozen one no timers either.
+        page.evaluate("() => { window.requestAnimationFrame = window.setTimeout = () => {}; }")
+        processes.end(trainer)
+        monkeypatch.setattr(playback, "_ABANDONED_SECONDS", 0.5)
+        page.wait_for_timeout(1500)
+        assert not playing.done()
+        page.close()
+        playing.result(timeout=30)
+
+
 def test_the_highlighted_model_is_chosen_while_others_arrive(cartpole_copy, page):
     newest = small.steps(cartpole_copy)[-1]
     shutil.rmtree(cartpole_copy / "exports/agent/history")
@@ -261,12 +440,19 @@ def test_a_server_that_is_suspended_or_restarted(halfway, page):
         expect(page.locator("#sample")).to_have_value("false")
 
 
-def test_self_play_has_the_same_side_and_opponent_in_both_cards(duel, page):
-    with viewer(duel) as url:
+def test_self_play_has_the_same_side_and_opponent_in_both_cards(connect_four, page):
+    with viewer(connect_four) as url:
         page.goto(url)
         page.select_option("#beside", "latest")
-        for side in ("first", "second"):
+        page.select_option("#speed", "4")
+        for side, player in (("first", 1), ("second", 2)):
             expect(page.locator(".where")).to_contain_text([f"the {side} side, against a random player"] * 2)
+            expect(page.locator(".value-of")).to_have_text([f"player {player} of 2"] * 2)
+        page.select_option("#speed", "16")
+        expect(page.locator(".name")).to_have_text([*(f"column {n}" for n in range(1, 8)), "wait"] * 2)
+        expect(page.locator(".tally").first).to_have_text(
+            re.compile(r"in 0 of (\d+) episodes and tied in \1,")
+        )
         seats = wait_for(url, lambda state: (state["seats"][0]["tally"] or {}).get("episodes", 0) > 3)[
             "seats"
         ]
@@ -276,8 +462,8 @@ def test_self_play_has_the_same_side_and_opponent_in_both_cards(duel, page):
 def test_a_bare_model_shows_the_values_and_the_bounds_of_its_actions(offsets_run, page):
     model = offsets_run / "policy.onnx"
     assert pj.load_policy(model).outputs(np.ones(1, np.float32))["action_mean"] < -1.1
-    with viewer(model, "--env", "tests/watch/test_page.py:offsets") as url:
+    with viewer(model, env="tests/watch/test_page.py:offsets") as url:
         page.goto(url)
-        expect(page.locator(".choice .name")).to_have_text(["\u22121", "0", "1"])
+        expect(page.locator(".key, .choice .name")).to_have_text(["a", "\u22121", "0", "1"])
         expect(page.locator(".slider > :not(.track)")).to_have_text(["b", "\u22121", "1", "\u22121.00"])
         assert [x.get_attribute("id") for x in page.locator("select:visible").all()] == ["speed", "sample"]

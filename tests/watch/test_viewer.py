@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
+from ppo_jax import train
 from ppo_jax.run import history
 from ppo_jax.watch.__main__ import main
 from ppo_jax.watch.server import is_allowed_host
@@ -22,7 +23,7 @@ def test_the_page_follows_training_from_before_its_start_to_after_its_end(tmp_pa
     (run := tmp_path / "<img src=x onerror=alert(1)>").mkdir()
     asked = []
     page.on("request", lambda request: asked.append(request.url))
-    with viewer(run) as url:
+    with viewer_process(run) as (_, url):
         page.goto(url)
         expect(page.locator("#message")).to_contain_text("Waiting for the first model")
         words = small.command(
@@ -78,18 +79,32 @@ def test_controls_pruning_and_guards(cartpole_copy):
         assert wait_for(url, lambda state: state["frame"] > pruned["frame"])["step"] == oldest
 
 
-def test_train_starts_a_viewer_that_outlives_it_and_shows_traces_for_want_of_a_renderer(tmp_path):
+def test_train_starts_a_viewer_that_outlives_it_and_a_rerun_replaces_it(tmp_path, page, capsys):
     words = small.command(tmp_path / "run", "--watch", env={"id": f"{os.getcwd()}/envs/corridor.py:Corridor"})
+
+    def viewers():
+        return [
+            x for x in psutil.process_iter(["cmdline"]) if str(tmp_path / "run") in (x.info["cmdline"] or ())
+        ]
+
     try:
         output = subprocess.run(words, capture_output=True, text=True, check=True).stdout
         url = next(line for line in output.splitlines() if line.startswith("Watch at")).split()[-1]
         wait_for(url, lambda state: state["step"] == 24 * small.BATCH)  # it polls, so it lags the trainer
         state = wait_for(url, lambda state: state["scenes"] and state["scenes"][0]["traces"])
-        assert list(state["scenes"][0]["traces"]) == ["obs[0]"]
+        assert list(state["scenes"][0]["traces"]) == ["obs[0]"]  # for want of a renderer
+
+        page.goto(url)
+        page.click("#pause")
+        wait_for(url, lambda state: state["paused"])
+        (earlier,) = viewers()
+        assert train.main(words[3:]) == 0 and f"Watch at {url}" in capsys.readouterr().out
+        assert len(viewers()) == 1 and viewers() != [earlier]
+        expect(page.locator("#pause")).to_have_text("Pause")
+        expect(page.locator("#status")).to_have_text("finished")
     finally:  # the viewer is no child of ours, and also outlives a trainer that fails
-        for process in psutil.process_iter(["cmdline"]):
-            if str(tmp_path / "run") in (process.info["cmdline"] or ()):
-                process.kill()
+        for process in viewers():
+            process.kill()
 
 
 @pytest.mark.parametrize(
@@ -134,7 +149,7 @@ def test_a_vector_envs_first_env_is_shown_to_the_end_of_its_episode(walk_run, mo
         encoded = state["scenes"][0]["picture"].partition(",")[2]
         return Image.open(io.BytesIO(base64.b64decode(encoded))).getpixel((0, 0))[0]
 
-    with viewer(walk_run, "--env", f"{walks.__file__}:three_walks", f"env.kwargs.mode={mode}") as url:
+    with viewer(walk_run, f"env.kwargs.mode={mode}", env=f"{walks.__file__}:three_walks") as url:
         frame = wait_for(url, lambda state: state["scenes"])["frame"]
         call(f"{url}api/control", {"paused": True, "restart": True})
         state = wait_for(url, lambda state: state["paused"] and state["frame"] > frame)

@@ -2,12 +2,11 @@
 // Whatever comes from the run is set as text, never as HTML.
 
 import { showCard, showEach } from "./cards.js";
-import { $, drawCurve, setText } from "./charts.js";
-import { connectControls, request, showControls } from "./controls.js";
+import { $, count, drawCurve, setText } from "./charts.js";
+import { connectControls, fetchState, request, showControls } from "./controls.js";
 
 const STATUS = { running: "training", model: "model file", time_limit: "stopped for the time limit" };
 const sleep = (ms) => new Promise((wake) => setTimeout(wake, ms));
-const get = async (path) => (await request(path)).json();
 
 let state = null;
 let curve = { training: [], evaluation: [], metrics: [] };
@@ -47,8 +46,20 @@ function show() {
   $("#learning").hidden = !state.run_id;
   setText($("#whose"), state.behaviors?.length > 1 ? `of ${state.behavior}` : "");
   const steps = (models) => models.map((model) => model.step);
-  if (state.run_id) stepAt = drawCurve($("#curve"), curve, steps(state.kept), steps(state.seats));
+  const lessons = (curve.lessons ?? []).map(([step, number]) => ({ step, number, name: state.lessons?.[number] }));
+  const listed = lessons.map(({ step, number, name }, i) => `${number}${name ? ` (${name})` : ""} from step ${count(i ? step : 0)}`);
+  setText($("#lessons"), `Lessons: ${listed.join("; ")}. Evaluations and the cards use no lesson.`);
+  $("#lessons").hidden = !lessons.length;
+  if (state.run_id) stepAt = drawCurve($("#curve"), curve, steps(state.kept), steps(state.seats), lessons);
 }
+
+// A hidden tab asks for nothing, and its timers may stop. An open request tells the viewer that the page is still there.
+async function stayPresent() {
+  for (;;) await fetch("api/presence").catch(() => {}).then(() => sleep(1000));
+}
+
+// One tab does that for all, since a browser has only a few connections to a server.
+navigator.locks?.request("presence", stayPresent);
 
 connectControls(() => state, (x) => stepAt?.(x));
 
@@ -56,9 +67,11 @@ for (let curveAt = -Infinity, curveOf = ""; ; ) {
   const began = performance.now();
   let answer = null;
   try {
-    answer = await get("api/state?scenes");
+    answer = await fetchState();
     const wanted = JSON.stringify([answer.run_id, answer.behavior, answer.metric]);
-    if (began - curveAt > 1000 || wanted !== curveOf) [curve, curveAt, curveOf] = [await get("api/curve"), began, wanted];
+    if (began - curveAt > 1000 || wanted !== curveOf) {
+      [curve, curveAt, curveOf] = [await (await request("api/curve")).json(), began, wanted];
+    }
   } catch {
     answer = null;
     document.body.classList.add("disconnected");

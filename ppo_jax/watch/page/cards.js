@@ -19,11 +19,12 @@ function showText(element, text) {
   element.hidden = !text;
 }
 
-function showBranch(row, { probs, names, chosen }) {
+function showBranch(branch, { key, probs, names, chosen }) {
+  showText($(".key", branch), key);
   const choices = probs.map((prob, i) => ({ prob, i }));
   const likeliest = new Set(choices.toSorted((a, b) => b.prob - a.prob).slice(0, MOST_CHOICES));
   const listed = choices.filter((choice) => likeliest.has(choice) || choice.i === chosen);
-  showEach(row, "#choice", listed, (cell, { prob, i }) => {
+  showEach($(".branch", branch), "#choice", listed, (cell, { prob, i }) => {
     cell.classList.toggle("chosen", i === chosen);
     $(".fill", cell).style.height = percent(prob);
     setText($(".name", cell), minus(names[i]));
@@ -44,14 +45,27 @@ function showContinuous(row, { name, taken, low, high, mean, std }) {
   $(".pointer", row).style.left = percent(place(taken));
 }
 
+// Says who played an episode, unless the card's model did so alone.
+function playedBy(first, last, shownStep) {
+  if (first !== last) return `by steps ${count(first)} to ${count(last)}`;
+  return last !== shownStep && `by step ${count(last)}`;
+}
+
+function tallyText({ episodes, higher, tied, mean_return }) {
+  if (!episodes) return "These two models have not both ended an episode yet.";
+  return `Higher in ${higher} of ${episodes} episodes${tied ? ` and tied in ${tied}` : ""}, with a mean return of ${shown(mean_return)}.`;
+}
+
 export function showCard(card, state, seat, scene = {}) {
   const whose = state.behaviors?.length > 1 ? `${state.behavior}'s ` : "";
   const score = (seat.score ?? null) !== null && `${whose}${state.score} ${shown(seat.score)} in evaluation`;
   const marks = [seat.latest && "latest", seat.best && "best", seat.pruned && "pruned from the run", score];
-  const sides = seat.side && `; the ${seat.side} side, against ${seat.opponent}`;
+  const sides = seat.side && `the ${seat.side} side, against ${seat.opponent}`;
+  const others = Object.entries(seat.others).map(([name, step]) => `${name} ${step === null ? "at random" : `of step ${count(step)}`}`);
+  const turn = `Seed ${state.seed}, turn ${seat.episode_step}${seat.ended ? ", ended" : ""}`;
   setText($(".step", card), state.keyboard ? "You play" : `Step ${count(seat.step)}`);
   showText($(".which", card), marks.filter(Boolean).join(", "));
-  setText($(".where", card), `Seed ${state.seed}, turn ${seat.episode_step}${seat.ended ? ", ended" : ""}${sides ?? ""}`);
+  setText($(".where", card), [turn, sides, others.length && `with ${others.join(", ")}`].filter(Boolean).join("; "));
 
   showText($(".note", card), [state.is_game && "The game draws itself, in its own window.", scene.note].filter(Boolean).join(" "));
   $("img", card).hidden = !scene.picture;
@@ -59,19 +73,22 @@ export function showCard(card, state, seat, scene = {}) {
   if (scene.picture) $("img", card).src = scene.picture;
   if (scene.traces) drawTraces($(".traces", card), scene.traces, scene.trace_steps);
 
+  const showRemarks = (selector, ...remarks) => showText($(selector, card), remarks.filter(Boolean).join(", "));
+  const hasLast = seat.last_step !== null;
   setText($(".return", card), shown(seat.episode_return));
+  showRemarks(".return-by", seat.scored_agents > 1 && `mean of ${seat.scored_agents} agents`, playedBy(seat.first_step, seat.step, seat.step));
   setText($(".last", card), shown(seat.last_return));
-  showText($(".last-by", card), ![null, seat.step].includes(seat.last_step) && `by step ${count(seat.last_step)}` || "");
+  showRemarks(".last-by", hasLast && !state.is_game && `seed ${seat.last_seed}`, hasLast && playedBy(seat.last_first_step, seat.last_step, seat.step));
   setText($(".value", card), shown(seat.value));
+  showRemarks(".value-of", seat.agent);
   $(".value", card).parentElement.hidden = Boolean(state.keyboard);
-  const { episodes, higher, mean_return } = seat.tally ?? {};
-  const tally = episodes ? `Higher in ${higher} of ${episodes} episodes, with a mean return of ${shown(mean_return)}.` : "No episode has ended in both cards yet.";
-  showText($(".tally", card), seat.tally && tally);
+  showText($(".tally", card), seat.tally && tallyText(seat.tally));
 
   // An ended episode has no action. Its rows keep their room, so that the page does not jump.
   const isActing = seat.branches.length + seat.continuous.length > 0;
   $(".actions", card).style.visibility = isActing ? "visible" : "hidden";
   if (!isActing) return;
+  showText($(".actions-of", card), seat.agent && `The action of ${seat.agent}`);
   showEach($(".branches", card), "#branch", seat.branches, showBranch);
   showEach($(".continuous", card), "#slider", seat.continuous, showContinuous);
 }

@@ -60,8 +60,9 @@ function ticks(low, high, count) {
   return Array.from({ length: Math.floor(high / gap) - first + 1 }, (_, i) => (first + i) * gap);
 }
 
-// Returns a function from a place on the canvas to its step. `kept` and `playing` are the steps of models.
-export function drawCurve(canvas, { training, evaluation }, kept, playing) {
+// Returns a function from a place on the canvas to its step. `kept` and `playing` are the steps of models, and each of
+// `lessons` gets a band.
+export function drawCurve(canvas, { training, evaluation }, kept, playing, lessons) {
   const { w, h, box, widest, text, line, dot } = surface(canvas);
   const all = [...training, ...evaluation];
   const values = all.map((point) => point[1]);
@@ -70,7 +71,14 @@ export function drawCurve(canvas, { training, evaluation }, kept, playing) {
   const label = (level) => (Math.abs(level) < 1e4 ? shown(level) : compact.format(level).replace("-", "−"));
   const end = Math.max(1, ...all.map((point) => point[0]), ...kept, ...playing);
   const left = widest(levels.map(label)) + 10;
-  const [x, y] = [scale(0, end, left, w - 18), scale(low, high, h - 56, 10)];
+  const top = lessons.length ? 22 : 4; // below their labels
+  const [x, y] = [scale(0, end, left, w - 18), scale(low, high, h - 56, top + 6)];
+  lessons.forEach(({ step, number, name }, i) => {
+    const [from, to] = [x(i ? step : 0), x(lessons[i + 1]?.step ?? end)];
+    if (i % 2) box("page", from, 0, to - from, h - 48);
+    const fitting = [name && `lesson ${number}: ${name}`, `lesson ${number}`, `${number}`].find((form) => form && widest([form]) < to - from - 4);
+    if (fitting) text("quiet", fitting, (from + to) / 2, 10, "center");
+  });
   if (!all.length) text("quiet", "The logs have no such value yet.", w / 2, h / 2 - 20, "center");
   for (const level of levels) {
     box("edge", x(0), y(level), x(end) - x(0), 1);
@@ -80,7 +88,7 @@ export function drawCurve(canvas, { training, evaluation }, kept, playing) {
   for (const tick of ticks(0, end, w / 80)) text("quiet", compact.format(tick), x(tick), h - 28, "center");
   text("quiet", "env steps", x(end / 2), h - 9, "center");
   // The second marker is narrower, so that both show where they meet.
-  playing.forEach((step, i) => box(i ? "second" : "first", x(step) - (i ? 1 : 2), 4, i ? 2 : 4, h - 44));
+  playing.forEach((step, i) => box(i ? "second" : "first", x(step) - (i ? 1 : 2), top, i ? 2 : 4, h - 40 - top));
   line("main", training.map(([step, value]) => [x(step), y(value)]));
   for (const [step, value] of evaluation) dot("ink", x(step), y(value), 2.5);
   return scale(left, w - 18, 0, end);

@@ -1,25 +1,37 @@
-// The buttons, menus and keys. A menu shows the viewer's state, except while it is open or its change is on its way.
+// The buttons, menus and keys. They show and build on the viewer's state with the user's wishes that it has yet to take,
+// so that a quick second choice does not undo the first.
 
 import { $, count, setText, shown } from "./charts.js";
 
 const TIMEOUT_MS = 3000;
-const changedAt = new Map(); // by menu: when the user last changed it
 
 export const request = (path, options) => fetch(path, { ...options, signal: AbortSignal.timeout(TIMEOUT_MS) });
+
+let wishes = {};
+let [sent, answered] = [0, 0];
 
 // Wishes are sent one after another, or a key's release could overtake its press. The page's loop reports a failure.
 let sending = Promise.resolve();
 function send(controls) {
+  Object.assign(wishes, controls);
+  sent += 1;
   sending = sending.then(() => request("api/control", { method: "POST", body: JSON.stringify(controls) }));
-  sending = sending.catch(() => changedAt.clear());
+  sending = sending.catch(() => (wishes = {})).then(() => (answered += 1));
+}
+
+// Fetches the state, and forgets the wishes if it shows them all.
+export async function fetchState() {
+  const answeredBefore = answered;
+  const state = await (await request("api/state?scenes")).json();
+  if (sent === answeredBefore && state.controls_taken === state.controls_posted) wishes = {};
+  return state;
 }
 
 const isOpen = (menu) => (CSS.supports("selector(:open)") ? menu.matches(":open") : menu === document.activeElement);
 
 // Options are pairs of a label and a value. A menu with one real choice is hidden.
 function showMenu(menu, value, options, hasChoice = options.length > 1) {
-  if (menu.value === `${value}`) changedAt.delete(menu);
-  if (isOpen(menu) || performance.now() - (changedAt.get(menu) ?? -Infinity) < TIMEOUT_MS) return;
+  if (isOpen(menu)) return;
   menu.closest("label").hidden = !hasChoice;
   const all = options.some(([, x]) => `${x}` === `${value}`) ? options : [...options, [`${value}`, value]];
   const signature = JSON.stringify(all);
@@ -38,7 +50,8 @@ function modelOptions({ kept, score, behavior, behaviors }, choice) {
   return [["latest", "latest"], ...(kept.some((model) => model.best) ? [["best", "best"]] : []), ...options];
 }
 
-export function showControls(state, curve) {
+export function showControls(viewerState, curve) {
+  const state = { ...viewerState, ...wishes };
   const plain = (values) => values.map((value) => [value, value]);
   const [first, second = ""] = state.models;
   const hasModels = state.kept.length > 1 || state.models.length > 1;
@@ -46,15 +59,16 @@ export function showControls(state, curve) {
   $("#advance").hidden = Boolean(state.keyboard);
   showMenu($("#speed"), state.speed, [0.1, 0.25, 0.5, 1, 2, 4, 16].map((x) => [`${x}×`, x]), !state.is_game);
   showMenu($("#sample"), state.sample, [["most likely", false], ["sampled", true]], !state.keyboard);
-  showMenu($("#model"), first, modelOptions(state, first), hasModels);
-  showMenu($("#beside"), second, [["nothing", ""], ...modelOptions(state, second)], hasModels);
+  showMenu($("#model"), first, modelOptions(viewerState, first), hasModels);
+  showMenu($("#beside"), second, [["nothing", ""], ...modelOptions(viewerState, second)], hasModels);
   showMenu($("#behavior"), state.behavior ?? "", plain(state.behaviors ?? []));
   showMenu($("#metric"), state.metric, plain(curve.metrics), true);
 }
 
-export function connectControls(currentState, stepAt) {
+export function connectControls(viewerState, stepAt) {
+  const currentState = () => ({ models: ["latest"], kept: [], ...viewerState(), ...wishes });
   function chooseModel(position, choice) {
-    const models = [...(currentState()?.models ?? ["latest"])];
+    const models = [...currentState().models];
     models[position] = /^\d+$/.test(choice) ? Number(choice) : choice;
     return { models: models.filter((model) => model !== "") };
   }
@@ -68,13 +82,12 @@ export function connectControls(currentState, stepAt) {
   };
   for (const [id, wish] of Object.entries(menus)) {
     $(`#${id}`).onchange = ({ target }) => {
-      changedAt.set(target, performance.now());
       send(wish(target.value));
       if (!isTabbing) target.blur();
     };
   }
   const shortcuts = {
-    " ": () => send({ paused: !currentState()?.paused }),
+    " ": () => send({ paused: !currentState().paused }),
     ArrowRight: () => send({ paused: true, advance: true }),
   };
   $("#pause").onclick = shortcuts[" "];
@@ -82,7 +95,7 @@ export function connectControls(currentState, stepAt) {
   $("#restart").onclick = () => send({ restart: true });
   $("#curve").onclick = ({ offsetX, shiftKey }) => {
     const distance = ({ step }) => Math.abs(step - stepAt(offsetX));
-    const [nearest] = (currentState()?.kept ?? []).toSorted((a, b) => distance(a) - distance(b));
+    const [nearest] = currentState().kept.toSorted((a, b) => distance(a) - distance(b));
     if (nearest) send(chooseModel(shiftKey ? 1 : 0, nearest.step));
   };
 
@@ -90,7 +103,7 @@ export function connectControls(currentState, stepAt) {
   const down = new Set();
   function played(event) {
     const key = event.key.length === 1 ? event.key.toLowerCase() : event.key;
-    if (!currentState()?.keyboard?.keys.includes(key)) return false;
+    if (!currentState().keyboard?.keys.includes(key)) return false;
     event.preventDefault();
     if (event.type === "keydown") down.add(key);
     else down.delete(key);
@@ -100,15 +113,16 @@ export function connectControls(currentState, stepAt) {
   addEventListener("keyup", played);
   addEventListener("blur", () => down.size && (down.clear(), send({ keys: [] })));
 
-  // A control that was reached by Tab keeps its own keys. One that was clicked does not.
+  // A control that was reached by Tab keeps the keys that it uses: a menu both, and a button the space bar. One that was
+  // clicked does not.
   let isTabbing = false;
   addEventListener("pointerdown", () => (isTabbing = false));
   addEventListener("keydown", (event) => {
     isTabbing ||= event.key === "Tab";
-    const isForControl = isTabbing && event.target !== document.body;
+    const isForControl = isTabbing && event.target.matches(event.key === " " ? "select, button" : "select");
     if (played(event) || !shortcuts[event.key] || isForControl || event.altKey || event.metaKey || event.ctrlKey) return;
     event.preventDefault();
-    document.activeElement?.blur();
+    if (!isTabbing) document.activeElement?.blur();
     shortcuts[event.key]();
   });
 }
