@@ -40,8 +40,8 @@ def quietly(*words: object) -> str:
     return said.getvalue()
 
 
-def train(folder: Path, config: str, *overrides: str) -> list[Path]:
-    runs = {folder / str(seed): pj.load_config(config, [*overrides, f"seed={seed}"]) for seed in SEEDS}
+def train(folder: Path, config: str, *overrides: str, seeds: tuple[int, ...] = SEEDS) -> list[Path]:
+    runs = {folder / str(seed): pj.load_config(config, [*overrides, f"seed={seed}"]) for seed in seeds}
     with contextlib.redirect_stdout(io.StringIO()):
         pj.train_together(runs)
     return list(runs)
