@@ -88,7 +88,10 @@ class Env(abc.ABC):
         return None
 
     def _carry_over(self, last_state: Any, state: Any) -> Any:
-        """Returns the state that training starts an episode in, given `reset`'s and the last episode's."""
+        """Returns the state that training starts an episode in, given `reset`'s and the last episode's.
+
+        It gets whole batches, so it only picks each array from one of the two.
+        """
         return state
 
 

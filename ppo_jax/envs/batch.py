@@ -1,7 +1,7 @@
 """Runs a batch of copies of a JAX env, and adds the time limit and auto-reset."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,8 @@ from ppo_jax.spaces import BehaviorSpec
 _BULK_RESET_BYTES = 256
 # The reward that marks a step with a fault, by what was not finite.
 FAULT_MARKS = {"an observation": jnp.inf, "a reward": jnp.nan, "an observation from reset": -jnp.inf}
+
+_Tree = TypeVar("_Tree")
 
 
 class EnvState(NamedTuple):
@@ -123,7 +125,10 @@ class EnvBatch:
         going_on = (stepped, transition.next)
 
         def replace_ended(resets: tuple[EnvState, Observation]) -> tuple[EnvState, Observation]:
-            return jax.tree.map(lambda new, old: jax.vmap(jax.lax.select)(ended, new, old), resets, going_on)
+            fresh, observation = resets
+            # What an episode with a fault would pass on may be the cause of that fault.
+            inner = _select(faulted, fresh.inner, self.env._carry_over(stepped.inner, fresh.inner))
+            return _select(ended, (fresh._replace(inner=inner), observation), going_on)
 
         if draws.resets is not None:
             state, observation = replace_ended(draws.resets)
@@ -215,6 +220,13 @@ class EnvBatch:
         }
         mask = time_step.action_mask
         return Observation(obs, None if mask is None else jnp.asarray(mask, bool))
+
+
+def _select(condition: jax.Array, chosen: _Tree, other: _Tree) -> _Tree:
+    """Returns the rows of `chosen` where `condition` is true, and elsewhere those of `other`."""
+    return jax.tree.map(
+        lambda x, y: x if x is y else jax.vmap(jax.lax.select)(condition, x, y), chosen, other
+    )
 
 
 def _has_non_finite(obs: Leaves) -> jax.Array:

@@ -70,6 +70,9 @@ class CurriculumWrapper(Env):
     def render(self, state: CurriculumEnvState, params: EnvParams) -> np.ndarray | None:
         return self._env.render(state.env_state, _override(params, state.params))
 
+    def _carry_over(self, last_state: CurriculumEnvState, state: CurriculumEnvState) -> CurriculumEnvState:
+        return state._replace(env_state=self._env._carry_over(last_state.env_state, state.env_state))
+
     def _sample_params(
         self, samplers: Mapping[str, Sampler], key: jax.Array, params: EnvParams
     ) -> dict[str, jax.Array]:

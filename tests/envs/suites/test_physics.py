@@ -180,6 +180,26 @@ def test_each_episode_steps_in_its_own_model_as_under_playgrounds_wrapper(robot)
     assert nominal.reset(KEY, {})[1].obs["privileged_state"] == pytest.approx(0.1)
 
 
+def test_a_task_keeps_its_curriculum_over_a_reset(monkeypatch):
+    make("playground:CartpoleBalance")
+    from mujoco_playground._src.dm_control_suite.cartpole import Balance
+
+    def reset(task, key, inner=Balance.reset):
+        state = inner(task, key)
+        return state.replace(info=state.info | {"curriculum_id": jnp.array(0), "tries": jnp.array(0)})
+
+    def step(task, state, action):
+        counts = {key: state.info[key] + 1 for key in ("curriculum_id", "tries")}
+        return state.replace(
+            info=state.info | counts, reward=10.0 * counts["curriculum_id"] + counts["tries"]
+        )
+
+    monkeypatch.setattr(Balance, "reset", reset)
+    monkeypatch.setattr(Balance, "step", step)
+    transitions = play(make("playground:CartpoleBalance", episode_length=2), 4)
+    assert transitions.reward[:, 0].tolist() == [11, 22, 31, 42]
+
+
 def test_the_id_alone_gives_a_privileged_critic_and_a_model_that_needs_no_privilege(robot, tmp_path):
     config = pj.Config(total_steps=512, env={"id": robot, "max_episode_steps": 8}, eval={"episodes": 2})
     pj.Trainer(config, run_dir=tmp_path, stop_at_step=256).run()
