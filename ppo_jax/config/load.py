@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
+from ppo_jax.config.environment import with_variables
 from ppo_jax.config.errors import missing_space_hint, respell_number
 from ppo_jax.config.extensions import by_name
 from ppo_jax.config.foreign import is_ml_agents, is_rl_zoo
@@ -162,7 +163,10 @@ def read_yaml_file(path: Path) -> tuple[dict[str, Any], dict[Key, int]]:
         hint = missing_space_hint(settings) if isinstance(settings, str) else None
         hint = hint or "Write `key: value` lines, such as `total_steps: 1e6`."
         raise UsageError(f"{path}: {format_value(settings)} is not a set of settings. {hint}")
-    return with_absolute_paths(settings, path.parent), lines
+    try:
+        return with_absolute_paths(with_variables(settings), path.parent), lines
+    except SettingError as error:
+        raise UsageError(f"{locate(error.key, path, lines)}: {error}") from None
 
 
 def with_absolute_paths(settings: Any, base: Path, key: Key = ()) -> Any:
@@ -262,7 +266,7 @@ def _parse_override(text: str) -> _Override:
         value = written if is_path else read_yaml(written)[0]
         for part in reversed(key):
             value = {part: value}
-        settings = with_absolute_paths(to_plain(value), Path())
+        settings = with_absolute_paths(with_variables(to_plain(value)), Path())
     except (YamlError, SettingError) as error:
         raise UsageError(f"{where}: {error}") from None
     return _Override(text, settings, _leaf_keys(settings))

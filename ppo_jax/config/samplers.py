@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ppo_jax.config.values import format_value
 from ppo_jax.errors import suggest
 
-_FORMS = {
+FORMS = {
     "uniform": "[low, high]",
     "log_uniform": "[low, high]",
     "normal": "[mean, std]",
@@ -27,10 +27,10 @@ class Sampler(NamedTuple):
         if not isinstance(written, Mapping):
             return cls("choice", [written])
         if len(written) != 1:
-            raise ValueError(f"a sampler has one key, as in {{uniform: [1, 3]}}. {suggest('', _FORMS)}")
+            raise ValueError(f"a sampler has one key, as in {{uniform: [1, 3]}}. {suggest('', FORMS)}")
         ((name, arguments),) = written.items()
-        if (kind := name.replace("-", "_")) not in _FORMS:
-            raise ValueError(f"there is no sampler {format_value(name)}. {suggest(name, _FORMS)}")
+        if (kind := name.replace("-", "_")) not in FORMS:
+            raise ValueError(f"there is no sampler {format_value(name)}. {suggest(name, FORMS)}")
         is_list = isinstance(arguments, list) and len(arguments) > 0
         is_pair = (
             is_list
@@ -38,7 +38,7 @@ class Sampler(NamedTuple):
             and all(type(x) in (int, float) and math.isfinite(x) for x in arguments)
         )
         if not (is_list if kind == "choice" else is_pair):
-            raise ValueError(f"write {{{kind}: {_FORMS[kind]}}}")
+            raise ValueError(f"write {{{kind}: {FORMS[kind]}}}")
         if kind == "normal" and arguments[1] < 0:
             raise ValueError("the standard deviation is negative. Write {normal: [mean, std]}")
         if kind.endswith("uniform") and arguments[0] > arguments[1]:

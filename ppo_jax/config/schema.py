@@ -26,6 +26,7 @@ from ppo_jax.config.section import (
 )
 from ppo_jax.config.values import SettingError, to_plain
 from ppo_jax.errors import suggest
+from ppo_jax.utils import variables
 
 Schedule = Literal["constant", "linear", "cosine"]
 Reduction = Literal["sum", "mean", "last", "max"]  # of a metric over an episode
@@ -175,6 +176,10 @@ class CheckpointConfig(Section):
     keep_last: Count = 5
     keep_best: Annotated[Integer, Field(ge=0)] = 1
     mirror: str | None = None
+
+    def mirror_url(self) -> str | None:
+        """Returns `mirror` with its variables expanded."""
+        return variables.expanded(self.mirror, "checkpoint.mirror")
 
 
 class EvalConfig(Section):

@@ -37,6 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from ppo_jax.diagnose.observations import observation_causes, observed_inputs
     from ppo_jax.diagnose.readers import read_recording
+    from ppo_jax.diagnose.training import training_statistics
     from ppo_jax.inference.load import load_policy
     from ppo_jax.utils.console import info, warn
     from ppo_jax.utils.json import json_safe
@@ -57,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     findings, returns, lines = [], None, []
     if args.observations:
         recording = read_recording(args.observations.expanduser(), observed_inputs(policy), args.columns)
-        findings += observation_causes(policy, recording)
+        findings += observation_causes(policy, recording, training_statistics(args.source, policy))
         lines.append(f"Compared {len(next(iter(recording.values()))):,} observations with those of training.")
     if args.env or args.overrides or not args.observations:
         from ppo_jax.diagnose.env import env_causes

@@ -64,6 +64,8 @@ def find_causes(
     """
     transitions = Transitions.sample(table)
     findings: list[Finding] = []
+    if not len(scorer.statistics.before):  # by ranges alone, almost any repair would seem to fit
+        return _describe_symptoms(scorer, transitions, names)
     while len(findings) < _MAX_FAULTS and (failures := scorer.failures(transitions)) >= _SIGNIFICANT:
         repairs = _propose_repairs(scorer, transitions, names, dt)
         if findings and _some_motion_is_right(scorer, transitions):  # a wrong time step changes all motion

@@ -18,7 +18,7 @@ MIN_STEPS = 16  # a relation is not tested on fewer transitions
 _MAX_TERMS = 3  # besides the constant
 _MAX_RELATIVE_ERROR = 0.24  # a relation is kept if its error is below this share of its target's scale
 _RELATIVE_TOLERANCE = 0.1  # the share of a prediction that is allowed on top of that error
-_ROUNDING = 2.0**-8  # a few times the error of float16, in which a model stores its sample of transitions
+_ROUNDING = 2.0**-8  # a few times the error of float16, in which a model of 0.1.0 stores transitions
 
 
 def stack_views(before: np.ndarray, after: np.ndarray, time_factor: float = 1.0) -> np.ndarray:

@@ -9,9 +9,11 @@ from ppo_jax.config.schema import EnvConfig
 from ppo_jax.diagnose.causes import Finding
 from ppo_jax.diagnose.observations import observation_causes, observed_inputs
 from ppo_jax.diagnose.readers import MIN_OBSERVATIONS
+from ppo_jax.diagnose.training import training_statistics
 from ppo_jax.envs import registry, simulators
 from ppo_jax.envs.host.episodes import NO_LIMIT
 from ppo_jax.envs.info import EnvInfo
+from ppo_jax.envs.sharing import WITHHELD
 from ppo_jax.export.runtime import OnnxPolicy
 from ppo_jax.inference.env_config import with_floats
 from ppo_jax.inference.episodes import EpisodeRunner
@@ -43,7 +45,8 @@ def env_causes(
                 "--lean."
             )
         elif not findings:
-            causes = observation_causes(policy, _record_observations(policy, match))
+            statistics = training_statistics(source, policy)
+            causes = observation_causes(policy, _record_observations(policy, match), statistics)
             findings = [finding for finding in causes if finding.cause != "needs_sampling"]
     with evaluation.open(episodes) as match:
         likeliest, sampled = match.returns(episodes), match.returns(episodes, sample=True)
@@ -105,7 +108,7 @@ def _stated_differences(policy: OnnxPolicy, settings: EnvConfig, env: EnvInfo) -
     if env.lockstep and registry.env_name(str(settings.id)) == policy.metadata.get("env_id"):
         for name, value in settings.kwargs.items():
             trained = stored("env_kwargs").get(name, "its default")
-            if trained != with_floats(value):
+            if trained not in (WITHHELD, with_floats(value)):
                 yield Finding(
                     "env_parameters", f"The env's argument {name} is {value}, and was {trained} in training."
                 )
@@ -113,7 +116,7 @@ def _stated_differences(policy: OnnxPolicy, settings: EnvConfig, env: EnvInfo) -
     if own_dt and (dt := float(policy.metadata.get("dt", own_dt))) and abs(own_dt / dt - 1) > 0.01:
         yield Finding("time_step", f"The env's time step is {own_dt:g} s, and was {dt:g} s in training.")
     for name, trained in stored("env_params").items():
-        if (actual := params.get(name, trained)) != trained:
+        if trained not in (WITHHELD, actual := params.get(name, trained)):
             shown = str(actual).removesuffix(".0")
             text = f"The env's parameter {name} is {shown}, and was {trained} in training."
             yield Finding("time_step" if name in ("dt", "tau") else "env_parameters", text)

@@ -7,7 +7,6 @@ import numpy as np
 from ppo_jax import spaces
 from ppo_jax.diagnose.causes import Finding, find_causes, image_causes
 from ppo_jax.diagnose.scoring import ShiftScorer
-from ppo_jax.errors import UsageError
 from ppo_jax.export.runtime import OnnxPolicy, outputs_with_memory
 from ppo_jax.export.statistics import Statistics, as_table
 from ppo_jax.spaces import Arrays
@@ -22,12 +21,8 @@ def observed_inputs(policy: OnnxPolicy) -> dict[str, tuple[int, ...]]:
     return {name: policy.inputs[name] for name in leaves if name in policy.inputs}
 
 
-def observation_causes(policy: OnnxPolicy, recording: Arrays) -> list[Finding]:
+def observation_causes(policy: OnnxPolicy, recording: Arrays, statistics: Statistics) -> list[Finding]:
     """Returns why a recording differs from the model's training observations, if it does."""
-    try:
-        statistics = Statistics.parse(policy.metadata["statistics"])
-    except (KeyError, ValueError):
-        raise UsageError("The model carries no statistics of its training. Export it again.") from None
     misfits = _misfits(policy, recording)
     if not all(np.abs(x).max() <= np.finfo(np.float32).max for x in recording.values()):  # or NaN
         return misfits

@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import copy
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,7 +17,7 @@ from ppo_jax.envs.host.checks import NEW_INTERFACE
 from ppo_jax.envs.identity import paths
 from ppo_jax.envs.registered import Registered
 from ppo_jax.errors import UsageError
-from ppo_jax.utils import imports
+from ppo_jax.utils import imports, variables
 
 if TYPE_CHECKING:
     from ppo_jax.config.schema import EnvConfig
@@ -37,7 +36,7 @@ _note_env = contextvars.ContextVar[Callable[[object], None] | None]("note_env", 
 class EnvFactory:
     """Builds copies of one env, JAX or host, in this process or another.
 
-    `registry.env_factory` makes one from the settings.
+    `registry.env_factory` makes one from the settings. It holds each `${NAME}` as it was written.
 
     Attributes:
         constructor: Called with `kwargs`, it returns the env without wrappers.
@@ -132,7 +131,8 @@ class EnvFactory:
 
     def construct(self, render_mode: str | None = None) -> Any:
         """Calls the constructor, and returns whatever it gives."""
-        constructor, kwargs = self.constructor, copy.deepcopy(dict(self.kwargs))  # an env may change them
+        constructor = self.constructor
+        kwargs = variables.expanded(self.kwargs, "env.kwargs")  # a copy, which the env may change
         if self.max_episode_steps and self._replaces_registered_limit:
             kwargs["max_episode_steps"] = self.max_episode_steps
         if render_mode and (
@@ -160,7 +160,8 @@ class EnvFactory:
                     f"{name} wraps a single env, and {self.label} is a vector env. Name a vector wrapper, as "
                     "from gymnasium.wrappers.vector, or wrap each env where it is made."
                 )
-            env = call_user_code(f"The wrapper {name}", wrapper, env, **copy.deepcopy(kwargs))
+            kwargs = variables.expanded(kwargs, f"env.wrappers.{name.rpartition(':')[2]}")
+            env = call_user_code(f"The wrapper {name}", wrapper, env, **kwargs)
             if not is_valid(env):
                 raise UsageError(f"The wrapper {name} gives {type(env).__name__}, not a Gymnasium env.")
         return env
@@ -171,7 +172,9 @@ class EnvFactory:
             env = call_user_code(f"Resetting {self.label}", pettingzoo.JointEnv, env)
         if self.max_episode_steps and not self._replaces_registered_limit:
             env = gymnasium.wrappers.TimeLimit(env, self.max_episode_steps)
-        return ResetOptionsWrapper(env, self.params, self.lessons) if self.params or self.lessons else env
+        params = variables.expanded(self.params, "env.params")
+        lessons = [variables.expanded(lesson, "params") for lesson in self.lessons]
+        return ResetOptionsWrapper(env, params, lessons) if params or lessons else env
 
     def _wrap_jax_env(self, env: Any) -> "Env":
         from ppo_jax.envs.base import Env

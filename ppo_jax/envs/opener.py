@@ -34,7 +34,7 @@ from ppo_jax.envs.simulators import SimulatorId
 from ppo_jax.envs.source import EnvSource
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.spaces import BehaviorSpec
-from ppo_jax.utils import imports
+from ppo_jax.utils import imports, variables
 from ppo_jax.utils.console import warn
 from ppo_jax.utils.kept import Kept
 
@@ -165,6 +165,7 @@ def _make_game(game: SimulatorId, factory: EnvFactory, settings: EnvConfig) -> G
     for name in ("wrappers", "max_episode_steps", *(["metrics"] if game.prefix == "unity" else [])):
         if getattr(settings, name):
             raise UsageError(f"env.{name} cannot reach a game, which decides that itself. Leave it out.")
+    settings = settings.model_copy(update={"kwargs": variables.expanded(settings.kwargs, "env.kwargs")})
     if game.prefix == "godot":
         from ppo_jax.envs.adapters.godot.env import GodotEnv
 

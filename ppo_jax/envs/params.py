@@ -69,7 +69,8 @@ def convert_param(default: np.ndarray, label: str, value: Any) -> np.ndarray:
             raise UsageError(f"{fact}, but it takes true or false, like its default.")
         return array.astype(np.bool_)
     if not all(type(item) in (int, float) and item == item for item in items):  # NaN differs from itself
-        raise UsageError(f"{fact}, but it takes numbers, like its default.")
+        hint = " A ${NAME} here gives text: let the shell put the number in." * ("${" in fact)
+        raise UsageError(f"{fact}, but it takes numbers, like its default.{hint}")
     if default.dtype == np.int32:
         low, high = np.iinfo(np.int32).min, np.iinfo(np.int32).max
         if not all(low <= item <= high and item == int(item) for item in items):

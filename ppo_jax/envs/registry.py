@@ -75,6 +75,21 @@ def env_name(env_id: str) -> str:
     return imports.without_directory(env_id)
 
 
+def is_library_env(env_id: str | None) -> bool:
+    """Returns whether an env is built in, or Gymnasium's, ALE's or a suite's own. It runs no user's code."""
+    if env_id is None:
+        return False
+    prefix, _, name = env_id.partition(":")
+    if env_id in BUILT_IN or prefix in (*suites.PACKAGES, "ale-vector", "envpool"):
+        return True
+    name = name if prefix in ("gymnasium", "gymnasium-vector") else env_id
+    try:
+        entry_point = name.rpartition(":")[0] in ("", "ale_py") and registered.find(name).spec.entry_point
+    except UsageError:
+        return False
+    return str(entry_point).startswith(("gymnasium.envs.", "ale_py."))
+
+
 def source_file(env_id: str) -> Path | None:
     """Returns the user's own file that defines an env, or None for a built-in or installed env."""
     kind, place, _ = _parse(env_id)

@@ -14,12 +14,11 @@ import gymnasium
 import numpy as np
 
 from ppo_jax.config.schema import Config
-from ppo_jax.envs import registered, registry, suites
+from ppo_jax.envs import registry
 from ppo_jax.envs.base import Env
 from ppo_jax.envs.classic import BUILT_IN
 from ppo_jax.envs.digest import digest_tree
 from ppo_jax.envs.factory import EnvFactory, is_vector_env
-from ppo_jax.envs.registered import Registered
 from ppo_jax.envs.simulators import Instance
 from ppo_jax.errors import UsageError
 from ppo_jax.utils import imports
@@ -84,23 +83,12 @@ class EnvSource:
 
     def is_stock(self, config: Config) -> bool:
         """Returns whether the env has no code or file of the user's, so that the settings say it all."""
-        env_id, settings = str(config.env.id), config.env
-        if (
+        settings = config.env
+        return not (
             self.python_env is not None
             or any("gymnasium.wrappers" not in str(x) for x in settings.wrappers)
             or any(isinstance(x, str) and os.path.isfile(x) for x in settings.kwargs.values())
-        ):
-            return False
-        prefix, _, name = env_id.partition(":")
-        if env_id in BUILT_IN or prefix in (*suites.PACKAGES, "ale-vector", "envpool"):
-            return True
-        with contextlib.suppress(UsageError):
-            found = (
-                registered.find(name) if prefix == "gymnasium-vector" else self.factory(config).constructor
-            )
-            if isinstance(found, Registered) and found.name.rpartition(":")[0] in ("", "ale_py"):
-                return str(found.spec.entry_point).startswith(("gymnasium.envs.", "ale_py."))
-        return False
+        ) and registry.is_library_env(settings.id)
 
     def code_digest(self, config: Config) -> str | None:
         """Returns a hash of the env's own file or functions, which is part of a default directory's name."""

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from ppo_jax import spaces
-from ppo_jax.algo import obs_samples
 from ppo_jax.config.schema import Config, ExportConfig
+from ppo_jax.envs.sharing import shared_metadata
 from ppo_jax.errors import UsageError
 from ppo_jax.export import quantization, rounding, statistics, verify
 from ppo_jax.export.godot import GodotModel
@@ -21,6 +21,7 @@ from ppo_jax.export.lean import lean_outputs
 from ppo_jax.export.lowering.convert import NoiseSpec, lower
 from ppo_jax.export.lowering.template import Template, append_metadata
 from ppo_jax.export.runtime import MODEL_FORMAT, OnnxPolicy, Session
+from ppo_jax.export.samples import Samples
 from ppo_jax.export.unity import UnityModel
 from ppo_jax.export.variant import FULL, Variant
 from ppo_jax.policy.policy import Policy, Weights
@@ -34,8 +35,6 @@ from ppo_jax.version import __version__
 
 VERIFIED_ROWS = 256  # observations that each model is run on before it is published
 ENGINE_PROFILES = ("unity", "godot")
-
-_OBSERVATION = named_arrays.STORED_NAMES[obs_samples.ObsSamples]["observation"]
 
 RunModel = Callable[[Tensors], dict[str, np.ndarray]]
 
@@ -157,19 +156,11 @@ class OnnxExporter:
         """Returns the size of the weights, which is nearly that of a large model."""
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self._abstract_weights))
 
-    def _sample_rows(self, arrays: Arrays, iteration: int, field: str) -> np.ndarray:
-        """Returns one array of the checkpoint's `ObsSamples` as `[rows, ...]`, without the unfilled slots."""
-        slots = np.asarray(arrays[named_arrays.obs_samples_prefix(self.behavior) + field])
-        filled = slots[: min(iteration, obs_samples.SLOTS)]
-        return filled.reshape(-1, *filled.shape[2:])
-
     def verification_inputs(self, arrays: Arrays, iteration: int) -> dict[str, np.ndarray]:
         """Returns `VERIFIED_ROWS` model inputs, spread evenly over the checkpoint's observation samples."""
-        fields = {"action_mask": f"{_OBSERVATION}.mask", "memory": "memory"}
-        inputs = {}
+        samples, inputs = Samples(arrays, self.behavior, iteration), {}
         for name in self._inputs:
-            field = fields.get(name, f"{_OBSERVATION}.obs.{named_arrays.escaped(name)}")
-            rows = self._sample_rows(arrays, iteration, field)
+            rows = samples.model_input(name)
             inputs[name] = rows[np.arange(VERIFIED_ROWS) * len(rows) // VERIFIED_ROWS]
         return inputs
 
@@ -282,16 +273,9 @@ class OnnxExporter:
             ) from None
 
     def _describe_observations(self, arrays: Arrays, iteration: int, weights: Weights) -> dict[str, Any]:
-        obs, next_obs = (
-            {
-                name: self._sample_rows(arrays, iteration, f"{field}.{named_arrays.escaped(name)}")
-                for name in self.policy.actor_inputs
-            }
-            for field in (f"{_OBSERVATION}.obs", "next_obs")
-        )
+        transitions = Samples(arrays, self.behavior, iteration).transitions(self.policy.actor_inputs)
         moments = {name: (np.asarray(m.mean), np.asarray(m.var)) for name, m in weights.obs_moments.items()}
-        continued = self._sample_rows(arrays, iteration, "continued")
-        return statistics.describe(obs, next_obs, continued, self.policy.featurize.images, moments)
+        return statistics.describe(*transitions, self.policy.featurize.images, moments)
 
     def _metadata(self, checkpoint: Checkpoint) -> dict[str, Any]:
         spec = self.policy.spec
@@ -302,7 +286,7 @@ class OnnxExporter:
             "behavior": self.behavior,
             "observation_space": spaces.to_json(spec.observation_space),
             "action_space": spaces.to_json(spec.action_space),
-            **checkpoint.record.env,
+            **shared_metadata(checkpoint.record.settings["env"]["id"], checkpoint.record.env),
         }
 
 

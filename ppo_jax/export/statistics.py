@@ -1,14 +1,14 @@
 """Writes and parses the statistics of training observations that a model carries.
 
-`ppo_jax.diagnose` compares a deployment with them. They are computed at every export, so they are only
-reductions and a sample, and all fitting is left to `diagnose`. It does not import jax.
+`ppo_jax.diagnose` compares a deployment with them. They are reductions alone, since a model is made to be
+given away: the observations themselves stay in the checkpoint. It does not import jax.
 """
 
 import base64
 import json
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,10 @@ def as_table(obs: Mapping[str, np.ndarray], names: Collection[str]) -> np.ndarra
     rows = len(next(iter(obs.values())))
     parts = [obs[name].reshape(rows, math.prod(obs[name].shape[1:])) for name in names]
     return np.concatenate([np.zeros((rows, 0)), *parts], 1)
+
+
+def _finite_table(obs: Arrays, names: Collection[str]) -> np.ndarray:
+    return np.nan_to_num(as_table(obs, names), posinf=0, neginf=0)
 
 
 def axis_profile(images: np.ndarray, axis: int) -> np.ndarray:
@@ -58,7 +62,7 @@ def describe(
         if name not in images and x[0].size <= features_left:
             names.append(name)
             features_left -= x[0].size
-    before, after = (np.nan_to_num(as_table(x, names), posinf=0, neginf=0) for x in (obs, next_obs))
+    before, after = _finite_table(obs, names), _finite_table(next_obs, names)
     changes = (after - before)[continued]
     abs_changes = np.sort(np.abs(changes), 0)
     columns = {
@@ -75,20 +79,11 @@ def describe(
     ]
     mean, var = np.concatenate([np.zeros((2, 0)), *moments], 1)
     columns |= {"normalizer_mean": mean, "normalizer_std": np.sqrt(var)}
-    rounded = {key: _round_for_json(values) for key, values in columns.items()}
-
-    # An evenly spaced sample of transitions, standardized so that float16 can hold it.
-    width = min(before.shape[1], MAX_SAMPLED_FEATURES)
-    count = min(len(changes), _MAX_SAMPLED_STEPS, _MAX_SAMPLED_VALUES // max(width, 1))
-    sampled = np.arange(count) * len(changes) // max(count, 1)
-    centre, scale = np.array(rounded["mean"][:width]), _std_or_one(np.array(rounded["std"][:width]))
-    steps = np.stack([before[continued][sampled, :width] - centre, changes[sampled, :width]], 1) / scale
     return {
         "observations": len(before),
         "ends": round(1 - float(continued.mean()), 4),
         "inputs": names,
-        **rounded,
-        "steps": base64.b64encode(steps.clip(-6e4, 6e4).astype("<f2").tobytes()).decode(),
+        **{key: _round_for_json(values) for key, values in columns.items()},
         "pooled": {name: _summarize_whole(x) for name, x in obs.items() if name not in names},
     }
 
@@ -125,7 +120,7 @@ class Statistics:
     """The metadata entry `statistics`, parsed into arrays.
 
     The arrays are `[features]`, except for the sample of transitions: `before` and `after` are
-    `[steps, sampled features]`. docs/onnx.md explains each field.
+    `[steps, sampled features]`, and have no steps until `with_transitions`. docs/onnx.md explains each field.
     """
 
     ends: float
@@ -148,8 +143,16 @@ class Statistics:
         columns = {key: np.array(data[key], bool if key == "whole" else float) for key in _PER_FEATURE}
         centre = columns["mean"][:MAX_SAMPLED_FEATURES]
         scale = _std_or_one(columns["std"][:MAX_SAMPLED_FEATURES])
-        values = np.frombuffer(base64.b64decode(data["steps"]), "<f2")
+        values = np.frombuffer(base64.b64decode(data.get("steps", "")), "<f2")  # a model of 0.1.0 has some
         steps = values.reshape(len(values) // max(2 * len(scale), 1), 2, len(scale)) * scale
         before = centre + steps[:, 0]
         after = before + steps[:, 1]
         return cls(data["ends"], data["inputs"], **columns, before=before, after=after, pooled=data["pooled"])
+
+    def with_transitions(self, obs: Arrays, next_obs: Arrays, continued: np.ndarray) -> "Statistics":
+        """Returns them with an evenly spaced sample of the transitions that `describe` was given."""
+        rows, width = np.flatnonzero(continued), self.before.shape[1]
+        count = min(len(rows), _MAX_SAMPLED_STEPS, _MAX_SAMPLED_VALUES // max(width, 1))
+        rows = rows[np.arange(count) * len(rows) // max(count, 1)]
+        before, after = (_finite_table(x, self.inputs)[rows, :width] for x in (obs, next_obs))
+        return replace(self, before=before, after=after)

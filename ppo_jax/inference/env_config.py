@@ -5,22 +5,24 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from ppo_jax.config.arguments import map_arguments
 from ppo_jax.config.load import load_config, validate_config
 from ppo_jax.config.schema import Config, EnvConfig, EvalConfig
-from ppo_jax.config.values import merged
+from ppo_jax.config.values import Key, format_key, merged
 from ppo_jax.envs import registry, simulators
 from ppo_jax.envs.classic import BUILT_IN
 from ppo_jax.envs.host import wrappers
+from ppo_jax.envs.sharing import STOCK_WRAPPER, WITHHELD
 from ppo_jax.errors import UsageError
 from ppo_jax.export.runtime import OnnxPolicy
 from ppo_jax.inference.load import run_at
 from ppo_jax.run.changes import with_settings
 from ppo_jax.run.directory import PathLike, RunDirectory
+from ppo_jax.utils import variables
 from ppo_jax.utils.console import warn
 
 # A name in a registry. Unlike `pkg.mod:Name` and `file.py:Name`, it leads to no code of the model's choice.
 _REGISTERED = r"((gymnasium|gymnasium-vector|ale-vector|envpool|gymnax|brax|playground):)?(ALE/)?[\w-]+"
-_STOCK_WRAPPER = r"gymnasium\.wrappers:(?!Record|Human|Render)\w+"
 # By setting, the key under which a model's metadata holds it.
 _METADATA_KEYS = {
     "kwargs": "env_kwargs",
@@ -70,7 +72,18 @@ def env_settings(
     played = _as_model_saw_it(
         simulators.to_be_played(validate_config({"env": settings}).env, in_window), policy
     )
-    return validate_config({"env": merged(played.model_dump(exclude_unset=True), changes)}).env
+    settings = merged(played.model_dump(exclude_unset=True), changes)
+    return validate_config(map_arguments(_refuse_withheld, {"env": settings})).env
+
+
+def _refuse_withheld(argument: Any, key: Key) -> Any:
+    if argument == WITHHELD:
+        way = "--env a config file" if key[1] == "wrappers" else f"{format_key(key)}=VALUE"
+        raise UsageError(
+            f"The model was trained with text in {format_key(key)}, which no model holds. Give {way}, or "
+            "give the run in place of the model."
+        )
+    return argument
 
 
 def _as_model_saw_it(settings: EnvConfig, policy: OnnxPolicy | None) -> EnvConfig:
@@ -135,15 +148,15 @@ def _settings_of_run(run: RunDirectory, policy: OnnxPolicy, named_id: str | None
 
 
 def _settings_of_model(policy: OnnxPolicy, named_id: str | None) -> dict[str, Any]:
-    """Reads a model's metadata. It may come from anyone, so it alone never makes us run the code it names."""
+    """Reads a model's metadata. It may come from anyone, so it alone runs no code and reads no variable."""
     try:
         stored = {
-            name: with_floats(json.loads(policy.metadata[key]))
+            name: variables.escaped(with_floats(json.loads(policy.metadata[key])))
             for name, key in _METADATA_KEYS.items()
             if key in policy.metadata
         }
         names = [next(iter(x)) if isinstance(x, dict) else x for x in stored.get("wrappers", ())]
-        untrusted = [name for name in names if not re.fullmatch(_STOCK_WRAPPER, name)]
+        untrusted = [name for name in names if not re.fullmatch(STOCK_WRAPPER, name)]
     except (ValueError, TypeError, AttributeError, StopIteration, RecursionError):
         raise UsageError("The model's description of its env is damaged. Give --env a config file.") from None
     trained_in = policy.metadata.get("env_id", "")

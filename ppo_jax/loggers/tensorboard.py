@@ -18,6 +18,7 @@ from typing import Any
 
 from ppo_jax.config.schema import Config
 from ppo_jax.config.values import dotted
+from ppo_jax.envs.sharing import shared_settings
 from ppo_jax.run.callbacks import CALLBACK_PREFIX
 from ppo_jax.run.logs import EVALUATIONS, METRICS, Row
 from ppo_jax.utils import imports
@@ -89,7 +90,7 @@ class TensorBoardWriter:
         """Returns the events that start a file: its version, a session start and the settings."""
         # With no experiment summary, the HParams tab takes its columns from all the runs that it shows.
         hparams = HParamsPluginData()
-        for key, value in dotted(infinity_as_text(config.model_dump())).items():
+        for key, value in dotted(infinity_as_text(shared_settings(config))).items():
             if value is not None:
                 _set_value(hparams.session_start_info.hparams[_replace_surrogates(key)], value)
         settings = Event(wall_time=self._start_time)

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ppo_jax.config.schema import Config, WandbConfig
+from ppo_jax.envs.sharing import shared_settings
 from ppo_jax.errors import UsageError
 from ppo_jax.run.callbacks import Callback, Result
 from ppo_jax.run.logs import EVALUATIONS, METRICS, iter_rows
 from ppo_jax.run.sent_steps import SentSteps
+from ppo_jax.utils import variables
 from ppo_jax.utils.json import json_safe
 
 
@@ -31,6 +33,7 @@ class WandbCallback(Callback):
             ) from None
         self._wandb: Any = wandb
         self._settings = settings
+        self._place = variables.expanded(settings.model_dump(exclude={"mode"}), "logging.wandb")
         self._run: Any = None
 
     def on_start(self, run_dir: Path, config: Config, step: int) -> None:
@@ -42,19 +45,21 @@ class WandbCallback(Callback):
                 resume="allow",
                 name=run_dir.name,
                 dir=str(run_dir),
-                project=self._settings.project,
-                entity=self._settings.entity,
+                **self._place,
                 # None leaves the choice to WANDB_MODE, which a cluster without a network may set.
                 mode="offline" if self._settings.mode == "offline" else None,
                 reinit="create_new",  # not the process's global run, which may be another trainer's
-                settings=self._wandb.Settings(console="off"),  # it would log every redraw of the bar
+                settings=self._wandb.Settings(
+                    console="off",  # it would log every redraw of the bar
+                    x_disable_meta=True,  # it would send the command line, with any env.kwargs
+                ),
             )
         except self._wandb.Error as error:
             raise UsageError(
                 f"Weights & Biases did not start: {error}\n"
                 "Check logging.wandb and `wandb login`, or set logging.wandb.mode=offline."
             ) from None
-        self._run.config.update(config.model_dump(), allow_val_change=True)
+        self._run.config.update(shared_settings(config), allow_val_change=True)
         self._run.define_metric("step")
         self._run.define_metric("*", step_metric="step")
 

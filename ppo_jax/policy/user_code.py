@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from ppo_jax.errors import UsageError, suggest
-from ppo_jax.utils import imports
+from ppo_jax.utils import imports, variables
 
 _STATELESS_HINT = "It may hold only parameters and draw nothing: use LayerNorm or GroupNorm, and no Dropout."
 
@@ -24,7 +24,7 @@ def load(address: str, kwargs: Mapping[str, Any], setting: str) -> functools.par
         if name not in fields:
             hint = suggest(name, fields) if fields else "It takes none."
             raise UsageError(f"{setting}_kwargs.{name} is not a field of {module.__name__}. {hint}")
-    return functools.partial(module, **kwargs)
+    return functools.partial(module, **variables.expanded(kwargs, f"{setting}_kwargs"))
 
 
 def _resolve(address: str, setting: str) -> type[nn.Module]:
@@ -61,10 +61,10 @@ def trace(make: functools.partial[nn.Module], label: str, obs: Any, *arguments: 
     """
 
     def run(obs: Any) -> Any:
-        variables = make().init(jax.random.key(0), obs, *arguments)
-        if collections := sorted(set(variables) - {"params"}):
+        state = make().init(jax.random.key(0), obs, *arguments)
+        if collections := sorted(set(state) - {"params"}):
             raise UsageError(f"{label} keeps {collections[0]}. {_STATELESS_HINT}")
-        return make().apply(variables, obs, *arguments)
+        return make().apply(state, obs, *arguments)
 
     try:
         return jax.eval_shape(run, obs)

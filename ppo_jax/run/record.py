@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 import pydantic
 
 from ppo_jax import spaces
+from ppo_jax.config.arguments import map_arguments
 from ppo_jax.config.schema import Config, EvalConfig
 from ppo_jax.config.values import merged
 from ppo_jax.envs import simulators
@@ -20,10 +21,11 @@ from ppo_jax.errors import UsageError
 from ppo_jax.run import changes
 from ppo_jax.run.callbacks import Status
 from ppo_jax.run.scoring import EarlyStopping, Objective
+from ppo_jax.utils import variables
 from ppo_jax.utils.json import read_record, record_text
 from ppo_jax.version import __version__
 
-FORMAT = 1  # of a run directory, its checkpoints and its mirror
+FORMAT = 2  # of a run directory, its checkpoints and its mirror
 
 JsonObject = dict[str, Any]
 
@@ -51,6 +53,9 @@ def upgrade(record: JsonObject) -> JsonObject:
         }
         if _has_raw_images(record.get("env"), behaviors):
             as_it_trained["env"] |= {"kwargs": {"raw_images": True}}
+        if record.get("format") == 1:  # which had no variables
+            settings = map_arguments(lambda argument, _: variables.escaped(argument), settings)
+            record = record | {"format": FORMAT}
         record = record | {"settings": merged(as_it_trained, settings)}
         task = [changes.task_settings(record["settings"]), record.get("env_code")]
         added["task_id"] = hashlib.sha256(json.dumps(task, sort_keys=True).encode()).hexdigest()[:12]

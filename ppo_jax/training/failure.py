@@ -1,12 +1,14 @@
 """Keeps the first failure of a run while the run is being saved and closed, which may fail too."""
 
 from ppo_jax.errors import TrainingError, UsageError
+from ppo_jax.utils import variables
 from ppo_jax.utils.console import warn
 
 
 def cause(error: BaseException) -> str:
     """Returns an error as one message, with its type unless it is one of ours."""
-    return str(error) if isinstance(error, TrainingError | UsageError) else f"{type(error).__name__}: {error}"
+    is_ours = isinstance(error, TrainingError | UsageError)
+    return variables.hidden(str(error) if is_ours else f"{type(error).__name__}: {error}")
 
 
 class FirstFailure:

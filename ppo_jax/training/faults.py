@@ -15,7 +15,7 @@ from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.logs import Row
 from ppo_jax.run.timeline import Timeline
 from ppo_jax.training.rows import HostMetrics
-from ppo_jax.utils import files
+from ppo_jax.utils import files, variables
 from ppo_jax.utils.console import info, warn
 
 MAX_UNDONE = 5  # updates in a row
@@ -107,6 +107,7 @@ def save(run_dir: Path, fault: Fault, start_step: int) -> str:
     Args:
         start_step: That at which this start of the trainer began, from which a game takes its seed.
     """
+    fault = Fault(variables.hidden(fault.cause), fault.replay)
     with files.publishing(run_dir / FILE) as draft, draft.open("wb") as file:
         np.savez_compressed(file, allow_pickle=False, start_step=start_step, **fault.to_arrays())
     if not fault.replay:

@@ -9,7 +9,7 @@ from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.config.schema import Config
 from ppo_jax.config.values import dotted
 from ppo_jax.envs.ids import BUILT_IN_IDS
-from ppo_jax.utils import devices, process
+from ppo_jax.utils import devices, process, variables
 from ppo_jax.utils.kept import Kept
 
 # Runs may differ in these settings, and in `Hyperparams`, and still share a program.
@@ -33,6 +33,7 @@ def kept_for(config: Config) -> Kept:
         process.is_command()
         and config.env.id in BUILT_IN_IDS
         and not any(":" in str(value) for value in jax.tree.leaves(settings))  # as in file.py:Name
+        and not variables.names_in(settings)
         and not any(value for key, value in settings.items() if key.endswith("demos"))
         and config.kernels != "fused"  # which are tuned by timing them
         and devices.uses_own_cache()

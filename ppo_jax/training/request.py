@@ -58,8 +58,8 @@ class RunRequest:
         config = _with_env(config or Config(), source)
         for place in filter(None, (run_dir, init_from, resume_from)):
             directory.refuse_url(place)
-        if config.checkpoint.mirror is not None:
-            check_url(config.checkpoint.mirror)
+        if (url := config.checkpoint.mirror_url()) is not None:
+            check_url(url)
         init, resume = (None if path is None else os.path.normpath(path) for path in (init_from, resume_from))
         default_name = None
         if run_dir is None:

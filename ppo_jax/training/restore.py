@@ -34,7 +34,7 @@ def restore_from_mirror(request: RunRequest) -> bool:
     path = request.run_dir
     local = RunDirectory.open(path) if directory.is_run(path) else None
     is_given = "mirror" in request.config.checkpoint.model_fields_set
-    if (url := (request.config if is_given or not local else local.config()).checkpoint.mirror) is None:
+    if (url := (request.config if is_given or not local else local.config()).checkpoint.mirror_url()) is None:
         return True
     store, kept = Store(url), local.checkpoints(verify=True) if local else []
     if Path(place(url)).is_relative_to(path.resolve()):
@@ -114,7 +114,7 @@ def _check_lineage(
     was_cut_off = (
         local.record.status not in ("finished", "stopped")
         and not local.record.mirror_complete
-        and place(local.config().checkpoint.mirror or "") == place(store.url)
+        and place(local.config().checkpoint.mirror_url() or "") == place(store.url)
     )
     if have_diverged and (ours or not was_cut_off):
         raise UsageError(

@@ -116,9 +116,8 @@ class Run:
         # The mirror takes a log's past for fixed, so the logs drop their rows after the checkpoint first.
         log_config = config if setup or not plan.kept else Config(logging={"tensorboard": False})
         logs = RunLogs(path, log_config, step, plan.owes_evaluation)
-        if config.checkpoint.mirror and not self._mirror:
-            store = Store(config.checkpoint.mirror)
-            self._mirror = MirrorThread(store, run, self.kept, self._mirror_was_read)
+        if (url := config.checkpoint.mirror_url()) and not self._mirror:
+            self._mirror = MirrorThread(Store(url), run, self.kept, self._mirror_was_read)
         exporters = setup.exporters if setup else {}
         self.writers = Writers(run, self.kept, logs, self._models, exporters, self.callbacks, self._mirror)
         for warning in plan.warnings:

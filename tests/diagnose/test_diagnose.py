@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 from pathlib import Path
 
 import gymnasium
@@ -13,6 +14,7 @@ from ppo_jax.diagnose import dynamics
 from ppo_jax.diagnose.__main__ import main
 from ppo_jax.diagnose.causes import image_causes
 from ppo_jax.diagnose.observations import observation_causes
+from ppo_jax.diagnose.training import training_statistics
 from ppo_jax.export import statistics
 from tests import gymnasium_envs
 
@@ -96,6 +98,17 @@ def test_two_features_swapped(deploy, i, j):
     assert causes(findings) == [("swapped", f"obs[{i}]", f"obs[{j}]")]
 
 
+def test_a_model_away_from_its_run_is_compared_by_its_ranges(cartpole_run, deploy, tmp_path):
+    policy = pj.load_policy(cartpole_run)
+    model = Path(shutil.copy(cartpole_run / "policy.onnx", tmp_path))
+    assert len(training_statistics(cartpole_run, policy).before) == 512
+    assert len(training_statistics(model, policy).before) == 0
+    assert deploy(model, cartpole()) == []
+    findings = deploy(model, cartpole(), lambda obs: obs * [1, 1, 180 / np.pi, 1])
+    assert ("out_of_range", ["obs[2]"]) in [(x["cause"], x["features"]) for x in findings]
+    assert {x["cause"] for x in findings} <= {"out_of_range", "env_parameters"}
+
+
 def test_other_units(cartpole_run, deploy):
     findings = deploy(cartpole_run, cartpole(), lambda obs: obs * [1, 1, 180 / np.pi, 1])
     assert causes(findings) == [("units", "obs[2]")] and "degrees for radians" in findings[0]["text"]
@@ -162,5 +175,6 @@ def test_images(fault, words):
 def test_one_value_that_a_discrete_input_cannot_hold_is_named(taxi_run, value):
     states = np.random.default_rng(0).integers(500, size=200).astype(float)
     states[41] = value
-    findings = observation_causes(pj.load_policy(taxi_run), {"obs": states})
+    policy = pj.load_policy(taxi_run)
+    findings = observation_causes(policy, {"obs": states}, training_statistics(taxi_run, policy))
     assert any(finding.text.startswith(f"Observation 42 has obs = {value}") for finding in findings)

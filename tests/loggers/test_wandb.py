@@ -65,7 +65,7 @@ def curve(run_dir, key):
 
 
 def train(run_dir, start, steps, *, wandb=True, status="stopped"):
-    config = Config(ppo={"gamma": 0.9})
+    config = Config(ppo={"gamma": 0.9}, env={"kwargs": {"key": "MADE-UP-KEY"}})
     logs = RunLogs(run_dir, Config(logging={"tensorboard": False}), start)
     callbacks = [WandbCallback(WandbConfig(project="tests", mode="offline"))] if wandb else []
     for callback in callbacks:
@@ -100,6 +100,18 @@ def test_restarts_make_one_run_with_each_step_once(tmp_path):
     assert as_dict(item for c in stored(tmp_path, "config") for item in c.update)["ppo"]["gamma"] == 0.9
     summary = as_dict(item for s in stored(tmp_path, "summary") for item in s.update)
     assert (summary["status"], summary["checkpoint_step"]) == ("finished", 50)
+    assert not any(b"MADE-UP" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+def test_the_command_line_is_not_sent_and_the_project_may_be_a_variable(tmp_path, monkeypatch):
+    def refuse(settings, project, **others):
+        raise LookupError(settings.x_disable_meta, project)
+
+    monkeypatch.setattr("wandb.init", refuse)
+    monkeypatch.setenv("PROJECT", "robots")
+    (tmp_path / "run.json").write_text('{"run_id": "abc123"}')
+    with pytest.raises(LookupError, match="True, 'robots'"):
+        WandbCallback(WandbConfig(project="${PROJECT}")).on_start(tmp_path, Config(), 0)
 
 
 def test_a_bad_project_name_is_a_usage_error(tmp_path):

@@ -95,9 +95,9 @@ def test_init_from_takes_the_weights_and_starts_at_step_0(unbroken, tmp_path):
 
 def test_another_version_warns_and_a_newer_format_is_refused_untouched(fake_run, capsys):
     record = small.record(fake_run)
-    (fake_run / "run.json").write_text(json.dumps(record | {"format": 2}))
+    (fake_run / "run.json").write_text(json.dumps(record | {"format": 3}))
     before = small.contents(fake_run)
-    with pytest.raises(pj.UsageError, match="has format 2"):
+    with pytest.raises(pj.UsageError, match="has format 3"):
         fake.train(fake_run)
     assert small.contents(fake_run) == before
     record["versions"]["jax"] = "0.1.0"

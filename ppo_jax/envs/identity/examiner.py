@@ -26,6 +26,7 @@ from ppo_jax.envs.info import EnvInfo
 from ppo_jax.envs.registered import Registered
 from ppo_jax.envs.simulators import Instance, SimulatorId
 from ppo_jax.utils import devices, imports, opened
+from ppo_jax.utils.variables import names_in
 
 if TYPE_CHECKING:
     from ppo_jax.envs.source import EnvSource
@@ -62,7 +63,7 @@ class Examiner:
 
     @functools.cached_property
     def is_stock(self) -> bool:
-        return self._source.is_stock(self._config) and not _variables(self._config.env.model_dump())
+        return self._source.is_stock(self._config) and not names_in(self._config.env.model_dump())
 
     @property
     def info(self) -> EnvInfo | None:
@@ -166,7 +167,7 @@ class Examiner:
         """An object from Python has values that no file shows, and so has a variable of the environment."""
         settings = self._config.model_dump(exclude={"env": {"kwargs"}, "checkpoint": True, "logging": True})
         has_objects = any(map(imports.is_object, _other_code(self._config)))
-        return self._other_code.is_whole and not (has_objects or self._lacks_code or _variables(settings))
+        return self._other_code.is_whole and not (has_objects or self._lacks_code or names_in(settings))
 
     def _addresses(self) -> list[str]:
         wrappers = [str(next(iter(x), "") if isinstance(x, dict) else x) for x in self._config.env.wrappers]
@@ -227,7 +228,7 @@ class Examiner:
             self._lacks_code = True
 
     def _named(self, digests: Iterable[tuple[Path | str, str]]) -> dict[str, str]:
-        variables = _variables(self._config.model_dump())
+        variables = names_in(self._config.model_dump())
         return {x if isinstance(x, str) else _name(x, variables): digest for x, digest in digests}
 
 
@@ -238,11 +239,6 @@ def _name(path: Path, variables: Iterable[str]) -> str:
         if (text := os.environ.get(variable)) and (text in str(path) or Path(text).name in path.parts):
             return f"${{{variable}}} #{short_hash(name)}"
     return name
-
-
-def _variables(settings: object) -> list[str]:
-    """Returns the variables of the environment that some settings name."""
-    return re.findall(r"\$\{(\w+)\}", json.dumps(settings))
 
 
 def _other_code(config: Config) -> list[str]:

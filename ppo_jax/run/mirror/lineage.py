@@ -84,7 +84,7 @@ def original_of(run: RunDirectory, url: str) -> RunDirectory | None:
         original = RunDirectory.open(path)
     except UsageError:
         return None
-    mirror = original.config().checkpoint.mirror
+    mirror = original.config().checkpoint.mirror_url()
     is_this_run = original.record.run_id == run.record.run_id and mirror and place(mirror) == place(url)
     return original if is_this_run and not original.path.samefile(run.path) else None
 

@@ -13,7 +13,7 @@ from ppo_jax.config.schema import PPOConfig
 from ppo_jax.errors import UsageError, suggest
 from ppo_jax.policy.policy import Params, Policy
 from ppo_jax.training.extensions.user_code import check_shape, explaining
-from ppo_jax.utils import imports
+from ppo_jax.utils import imports, variables
 from ppo_jax.utils.console import warn
 
 _RATE_SETTINGS = ("learning_rate", "learning_rate_schedule")
@@ -64,7 +64,7 @@ def learner_arguments(settings: PPOConfig, policy: Policy) -> dict[str, Any]:
 
 
 def _optimizer(settings: PPOConfig, policy: Policy) -> tuple[optax.GradientTransformation, bool]:
-    name, kwargs = settings.optimizer, dict[str, Any](settings.optimizer_kwargs)
+    name, kwargs = settings.optimizer, variables.expanded(settings.optimizer_kwargs, "ppo.optimizer_kwargs")
     if name not in _BUILT_IN and ":" not in name:
         raise UsageError(
             f"ppo.optimizer={name} is not built in. {suggest(name, _BUILT_IN)} Another of optax's is "

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from ppo_jax.errors import UsageError, suggest
 from ppo_jax.policy.policy import Policy
-from ppo_jax.utils import imports
+from ppo_jax.utils import imports, variables
 
 EXAMPLE_ROWS = 7  # unlike any usual width, so that a result along the wrong axis shows
 
@@ -29,7 +29,7 @@ def explaining(setting: str) -> Iterator[None]:
 
 def load(source: str, setting: str, kwargs: Mapping[str, Any]) -> Any:
     """Returns an instance of the class at `source`, or the function there, with `kwargs` given to it."""
-    loaded = imports.resolve(source, setting)
+    loaded, kwargs = imports.resolve(source, setting), variables.expanded(kwargs, setting)
     with explaining(setting):
         if inspect.isclass(loaded):
             return loaded(**kwargs)
