@@ -3,6 +3,7 @@
 python -m bench.kill [--kills 100] [--seed 0] [--env gymnasium:CartPole-v1] [--mirror]
 
 With --mirror, the run has a mirror on a local S3 server, and its directory is often deleted after a kill.
+The envs bench.flaky_envs:Flaky and bench.flaky_envs:JaxCartPole have seeded faults.
 """
 
 import argparse
@@ -172,6 +173,7 @@ def experiment(
         "stops_with_an_evaluation_due": cut_evaluations,
         "restarts": len(RunDirectory.open(killed).record.restarts),
         "steps": last,
+        "env_faults": read_rows(killed / METRICS)[-1]["env_faults"],
         "longest_exit_seconds": round(max(seconds), 2),
         "models_checked": len(inspector.seen),
         "invalid_models": inspector.invalid,

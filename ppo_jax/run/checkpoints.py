@@ -13,7 +13,7 @@ import orbax.checkpoint as v0
 from orbax.checkpoint import v1 as ocp
 
 from ppo_jax.errors import UsageError
-from ppo_jax.run import index
+from ppo_jax.run import index, orbax_errors
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.record import CheckpointRecord
 from ppo_jax.spaces import Arrays
@@ -53,7 +53,7 @@ def _save(folder: Path, arrays: Arrays) -> None:
 def write(path: Path, record: CheckpointRecord, arrays: Arrays) -> Checkpoint:
     """Commits a checkpoint by one rename, once all of it is on the disk."""
     with files.publishing(path) as draft:
-        with _orbax_lock:
+        with _orbax_lock, orbax_errors.as_one_error():
             _save(draft.absolute(), arrays)
         (draft / index.RECORD).write_text(record.text(), encoding="utf-8")
         index.write_checksums(draft)

@@ -2,6 +2,8 @@
 
 import errno
 import os
+import subprocess
+import sys
 import threading
 
 import jax.numpy as jnp
@@ -105,6 +107,23 @@ def test_a_failure_to_write_reaches_the_user(fake_run, fake_unbroken, monkeypatc
     fake.train(fake_run)
     small.assert_same(fake_run, fake_unbroken)
     small.assert_tidy(fake_run)
+
+
+def test_a_write_that_fails_inside_orbax_is_one_error_and_no_traceback(tmp_path):
+    script = """
+import gc, pathlib, resource, signal, numpy
+from ppo_jax.run import checkpoints
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+for size in (200, 1000, 5000):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, -1))
+    try:
+        checkpoints.write(pathlib.Path(str(size)), None, {f"a{i}": numpy.random.rand(300) for i in range(40)})
+    except OSError as error:
+        print(error.strerror)
+    gc.collect()
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("File too large\n" * 3, "")
 
 
 def test_a_second_trainer_is_refused(fake_run):

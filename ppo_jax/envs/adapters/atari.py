@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from ppo_jax.envs.adapters.vector import GymnasiumVectorAdapter, Origin
+from ppo_jax.envs.adapters.vector import GymnasiumVectorAdapter
 from ppo_jax.errors import UsageError, suggest
 from ppo_jax.utils.console import warn
 
@@ -32,8 +32,8 @@ class AleAdapter(GymnasiumVectorAdapter):
     ending at each lost life. After one, the agent waits for a step while FIRE is pressed.
     """
 
-    def __init__(self, env: Any, origin: Origin, seed: int) -> None:
-        game = env.unwrapped
+    def _prepare(self) -> None:
+        game = self._env.unwrapped
         self._own_emulator = game.ale
         self._arguments = arguments = dict(game.spec.kwargs) if game.spec else None
         self._clips_rewards = arguments is not None and arguments.get("reward_clipping", True)
@@ -42,8 +42,8 @@ class AleAdapter(GymnasiumVectorAdapter):
         )
         if arguments is None:
             warn(
-                f"{origin.factory.label} does not say how it was made, so its scores are as it gives them: "
-                "clipped, unless it has reward_clipping=False. Make it with gymnasium.make_vec, or use "
+                f"{self._origin.factory.label} does not say how it was made, so its scores are as it gives "
+                "them: clipped, unless it has reward_clipping=False. Make it with gymnasium.make_vec, or use "
                 "ale-vector:GAME."
             )
         elif (self._clips_rewards or self._ends_at_lost_life) and not arguments.pop(IS_RAW, False):
@@ -54,7 +54,6 @@ class AleAdapter(GymnasiumVectorAdapter):
             names.index("FIRE") if "FIRE" in names and (arguments or {}).get("use_fire_reset", True) else 0
         )
         self._lives = np.zeros(game.num_envs, np.int32)
-        super().__init__(env, origin, seed)
 
     def _facts(self) -> dict[str, Any]:
         arguments = self._arguments or {}

@@ -63,6 +63,19 @@ ROUTES = {
 }
 
 
+def test_a_game_that_is_made_again_after_a_fault_is_still_scored_raw(monkeypatch):
+    with opening.for_playing(**ROUTES["make_vec"][0]) as env:
+        env.survive_faults(1.0)
+        play, buffers = RandomPlay(env, 0), env.buffers["agent"]
+        play.step()
+        monkeypatch.setattr(env._env, "step", lambda actions: 1 / 0)
+        play.step()
+        assert buffers.faulted.all()
+        while not buffers.reward[0]:
+            play.step()
+        assert buffers.reward[0] == 1 and buffers.score[0] >= 5
+
+
 @pytest.mark.parametrize("route", ROUTES)
 def test_the_learner_sees_clipped_lives_and_the_score_is_of_the_raw_game(route):
     settings, lives = ROUTES[route]
