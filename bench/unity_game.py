@@ -13,6 +13,7 @@ import argparse
 import contextlib
 import io
 import json
+import math
 import os
 import random
 import shlex
@@ -103,6 +104,7 @@ class Agent:
     reward: float = 0.0  # since its last entry in a message
     group_reward: float = 0.0
     episode_return: float = 0.0
+    nan_from: float = math.inf  # the age from which its vector sensor gives NaN
 
 
 class Game:
@@ -139,10 +141,14 @@ class Game:
         agent.x, agent.target = 0.0, self.random.choice([-1, 1]) * self.random.uniform(0.4, 1) * spread
         agent.cue, agent.forbidden = self.random.sample(range(KEYS), 2)
         agent.age, agent.move, agent.key, agent.episode_return = -pause, 0.0, agent.cue, 0.0
+        turns_nan = self.ticks and self.options.nan_share and self.random.random() < self.options.nan_share
+        agent.nan_from = self.random.randrange(3) if turns_nan else math.inf
 
     def sensors(self, agent: Agent) -> list[Picture | Vector]:
         """Returns an agent's sensors, sorted by name."""
         vector = [agent.target - agent.x, agent.x] + [0.0] * self.options.padding
+        if agent.age >= agent.nan_from:
+            vector[1] = math.nan
         own = Vector("VectorSensor", [len(vector)], vector)
         if self.options.picture:
             return [
@@ -278,9 +284,11 @@ def train(game: Game, options: argparse.Namespace) -> None:
     capabilities = b"".join(field(number, True) for number in range(1, 8))
     version = "2.0.0" if options.fault == "version" else "1.5.0"
     hello = field(1, "Seek") + field(2, version) + field(7, options.package) + field(8, capabilities)
-    game.random.seed(
-        sum(read(call(ok + field(2, field(2, hello)), wait_for_ready=True, timeout=60), 3, 2, 1))
-    )
+    seed = sum(read(call(ok + field(2, field(2, hello)), wait_for_ready=True, timeout=60), 3, 2, 1))
+    game.random.seed(seed)
+    if options.seeds:
+        with open(options.seeds, "a") as seeds:
+            print(seed, file=seeds)
     reply, exchanges = call(ok), 0
     while read(reply, 1, 1) == [200] and read(reply, 3, 1, 4) != [2]:
         for setting in game.apply_side_channels(b"".join(read(reply, 3, 1, 5))):
@@ -370,6 +378,13 @@ def parser() -> argparse.ArgumentParser:
     )
     flags.add_argument("--fault", choices=FAULTS)
     flags.add_argument("--fault-at", type=int, help="the exchange at which the fault happens")
+    flags.add_argument(
+        "--nan-share",
+        type=float,
+        default=0,
+        help="the share of episodes in which a sensor turns NaN for good",
+    )
+    flags.add_argument("--seeds", help="a file that gets a line with the seed of each start")
     flags.add_argument(
         "--report", help="a file that gets the time scale and the parameters, as lines of JSON"
     )

@@ -19,7 +19,7 @@ from ppo_jax.envs.adapters.copies.describe import describe
 from ppo_jax.envs.adapters.copies.env import OneCopy
 from ppo_jax.envs.adapters.copies.many import ManyCopies
 from ppo_jax.envs.adapters.copies.probe import probe
-from ppo_jax.envs.adapters.game import GameEnv
+from ppo_jax.envs.adapters.game import FIRST_STEPS, GameEnv
 from ppo_jax.envs.adapters.jax import JaxAdapter
 from ppo_jax.envs.base import Env
 from ppo_jax.envs.checker import quick_check
@@ -42,9 +42,7 @@ MAX_COPIES = 4096  # of a single env, each of which is a Python object that step
 _DEFAULT_VECTOR_SIZE = 16
 # By prefix: the extra that it needs, and the module which that installs.
 _EXTRAS = {"unity": ("unity", "grpc"), "ale-vector": ("atari", "ale_py"), "envpool": ("envpool", "envpool")}
-# A game is played at random for a moment, to see its behaviors and count its agents.
-_STEPS_TO_COUNT = 16
-_STEPS_TO_WAIT = 2000  # for a behavior that is wanted
+_STEPS_TO_WAIT = 2000  # for a game's behavior that is wanted
 
 
 @dataclass(frozen=True)
@@ -186,8 +184,9 @@ def _open_game(game: GameEnv, seed: int, purpose: ForTraining | ForPlaying) -> H
         else:
             if purpose.launches:
                 game.set_lesson(int(bool(purpose.config.curriculum)))
+                fault_rate = purpose.config.env.allowed_fault_rate()
                 wanted = _named_behaviors(purpose.config) - purpose.behaviors.keys()
-                _await_behaviors(game, seed, wanted, at_least=_STEPS_TO_COUNT)
+                _await_behaviors(game, seed, wanted, FIRST_STEPS, fault_rate)
             game.expect(purpose.behaviors)
         on_failure.pop_all()
     return game
@@ -199,13 +198,25 @@ def _named_behaviors(config: Config) -> set[str]:
     return {*config.behaviors, *filter(None, names)}
 
 
-def _await_behaviors(game: GameEnv, seed: int, wanted: Collection[str], at_least: int) -> None:
-    """Launches a game, and plays it at random until it has shown some behavior, and all that are wanted."""
+def _await_behaviors(
+    game: GameEnv, seed: int, wanted: Collection[str], at_least: int, fault_rate: float = 0
+) -> None:
+    """Launches a game, and plays it at random until it has shown some behavior, and all that are wanted.
+
+    Args:
+        at_least: The steps to play in any case, to see its behaviors and count its agents.
+        fault_rate: The faults to survive meanwhile, since a rare one would come again at every start.
+    """
     play = RandomPlay(game, seed)
-    for step in range(_STEPS_TO_WAIT):
-        if game.buffers and step >= at_least and all(name in game.buffers for name in wanted):
-            return
-        play.step()
+    if fault_rate:
+        game.survive_faults(fault_rate)
+    try:
+        for step in range(_STEPS_TO_WAIT):
+            if game.buffers and step >= at_least and all(name in game.buffers for name in wanted):
+                return
+            play.step()
+    finally:
+        game.faults = None
     if not game.buffers:
         raise TrainingError("No agent of the game has asked for a decision. Give each a Decision Requester.")
     absent = min(set(wanted) - game.buffers.keys())

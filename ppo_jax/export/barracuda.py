@@ -63,7 +63,7 @@ class _Rewriter:
         if node.op == "Expand":
             g.append("Cast", [self._broadcast(x, out.shape)], [out], {"to": element_type(out.dtype)})
         elif node.op == "ReduceSum":  # whose axes are an input
-            axes = np.ravel(node.inputs[1].array).tolist()
+            axes = np.asarray(node.inputs[1].array).ravel().tolist()
             mean = self._op("ReduceMean", [x], out.shape, axes=axes, **node.attributes)
             g.append("Mul", [mean, g.constant(math.prod(x.shape[i] for i in axes), x.dtype)], [out], {})
         elif node.op == "GreaterOrEqual":

@@ -1,42 +1,37 @@
-"""Holds what Unity and Godot games share: options, processes, timeouts and growing buffers."""
+"""Holds what Unity and Godot games share: options, growing buffers, and starting a lost copy again."""
 
 import abc
+import collections
 import contextlib
 import dataclasses
 import os
 import re
-import signal
-import socket
-import subprocess
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
 from pydantic import BeforeValidator, Field
 
 from ppo_jax.config.errors import validated
 from ppo_jax.config.schema import EnvConfig
 from ppo_jax.config.section import Flag, Integer, Number, Section
+from ppo_jax.envs.adapters.game_copy import QUIT_SECONDS, GameCopy, GameLost, GameProcess
+from ppo_jax.envs.adapters.game_slots import GameSlots
+from ppo_jax.envs.faults import EnvFailed, Fault, joined
 from ppo_jax.envs.host.base import HostEnv
 from ppo_jax.envs.host.buffers import AgentBuffers, BufferLayout
-from ppo_jax.envs.host.checks import EnvApiError
-from ppo_jax.envs.host.watchdog import TICK_SECONDS
+from ppo_jax.envs.host.checks import EnvApiError, EnvError
+from ppo_jax.envs.identity.contents import build_files
 from ppo_jax.envs.info import EnvInfo
 from ppo_jax.envs.multi_agent import MAX_AGENTS, BehaviorGroup, MultiAgentSpec
 from ppo_jax.envs.simulators import EDITOR
 from ppo_jax.envs.unity_package import PixelOrder
 from ppo_jax.errors import TrainingError, UsageError, suggest
 from ppo_jax.spaces import BehaviorSpec
-from ppo_jax.utils import interrupts
 from ppo_jax.utils.console import info, warn
 
-LOOPBACK = "127.0.0.1"
 MAX_COPIES = 64
-MAX_MESSAGE_BYTES = 2**28
-
-_QUIT_SECONDS = 1.0
-_LOG_BYTES, _LOG_LINES = 4096, 8
+FIRST_STEPS = 16  # a game that is lost within them fails from the start, and is not started again
 
 
 def _as_words(value: Any) -> Any:
@@ -56,7 +51,7 @@ class GameOptions(Section):
 
 
 Options = TypeVar("Options", bound=GameOptions)
-Message = TypeVar("Message")
+Link = TypeVar("Link", bound=GameCopy)
 
 
 def read_options(kind: type[Options], settings: EnvConfig, label: str) -> Options:
@@ -66,113 +61,14 @@ def read_options(kind: type[Options], settings: EnvConfig, label: str) -> Option
     return validated(kind, settings.kwargs, ("env", "kwargs"))
 
 
-def listen(port: int) -> socket.socket:
-    """Returns a socket that listens on loopback. Port 0 is any free one."""
-    try:
-        return socket.create_server((LOOPBACK, port))
-    except OSError as error:
-        raise port_error(port, os.strerror(error.errno or 0)) from None
+class _CopyLost(EnvError):
+    """The fault of the copy in `row`. Its message is whole sentences, which name the copy."""
 
 
-def port_error(port: int, cause: str) -> UsageError:
-    return UsageError(
-        f"Cannot listen for the game on port {port}: {cause}. Stop the other trainer that uses it, or set "
-        "env.kwargs.port."
-    )
-
-
-def executable(build: Path) -> str:
-    """Returns the program of a build, which on macOS is inside a folder."""
-    inside = sorted(build.glob("Contents/MacOS/*")) if build.suffix == ".app" else []
-    programs = [x for x in inside if os.access(x, os.X_OK) and x.suffix != ".dylib"]
-    return str(min(programs or inside or [build], key=lambda x: x.name != build.stem).absolute())
-
-
-class GameProcess:
-    """A running build. It is out of the reach of Ctrl-C, so that the trainer ends it."""
-
-    def __init__(self, command: Sequence[str]) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        try:
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log, start_new_session=True
-            )
-        except OSError as error:
-            self._log.close()
-            raise UsageError(
-                f"{command[0]} cannot be run: {error.strerror}. Give the executable of a build for this "
-                "system, with permission to execute it."
-            ) from None
-
-    def exit_status(self, wait_seconds: float = 0) -> int | None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            return self._process.wait(wait_seconds)
-        return None
-
-    def last_output(self) -> str:
-        self._log.seek(max(os.fstat(self._log.fileno()).st_size - _LOG_BYTES, 0))
-        return "\n".join(self._log.read().decode(errors="replace").strip().splitlines()[-_LOG_LINES:])
-
-    def kill(self) -> None:
-        """Ends the build, and whatever it has started."""
-        if hasattr(os, "killpg"):
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.kill()
-        self._process.wait()
-        self._log.close()
-
-
-class GameCopy(abc.ABC):
-    """The link to one running copy of a game. Its methods raise `EnvApiError` if that fails.
-
-    Attributes:
-        process: None for an editor, and until a build is launched.
-    """
-
-    port: int
-
-    def __init__(self, timeout: float | None) -> None:
-        self.process: GameProcess | None = None
-        self._timeout, self._has_connected = timeout, False
-
-    @abc.abstractmethod
-    def disconnect(self) -> None:
-        """Asks the game to quit, and stops listening."""
-
-    def wait_for(self, poll: Callable[[], Message | None]) -> Message:
-        """Returns the first result of `poll`, which may block for a tick. Play may be pressed at any time."""
-        ticks = 0
-        while (message := poll()) is None:
-            ticks += 1
-            interrupts.check()
-            if self.process and self.process.exit_status() is not None:
-                raise self.gone()
-            if (
-                self._timeout
-                and ticks * TICK_SECONDS >= self._timeout
-                and (self.process or self._has_connected)
-            ):
-                raise EnvApiError(
-                    f"did not {'answer for' if self._has_connected else 'connect within'} {self._timeout:g} "
-                    "s. If it is only slow or paused, raise env.timeout_seconds. Check that its scene has "
-                    "an agent that asks for decisions in training mode"
-                )
-        self._has_connected = True
-        return message
-
-    def gone(self) -> EnvApiError:
-        """Returns the error for a game that has ended the session."""
-        if not self.process:
-            return EnvApiError("left Play mode")
-        status = self.process.exit_status(_QUIT_SECONDS)
-        if status is None:
-            return EnvApiError("closed its connection")
-        return EnvApiError(f"was ended by signal {-status}" if status < 0 else f"exited with status {status}")
-
-
-class GameEnv(HostEnv):
+class GameEnv(HostEnv, Generic[Link]):
     """An editor, or some copies of a build that take their turns side by side. The first reset launches it.
+
+    A build's copy that is lost is started again, while the others wait. An editor cannot be.
 
     Args:
         facts: The fields of `EnvInfo` that are particular to the engine.
@@ -183,7 +79,10 @@ class GameEnv(HostEnv):
     ) -> None:
         super().__init__()
         self._path, self._is_editor, self._timeout = path, path == EDITOR, settings.timeout_seconds
-        self._copies: list[Any] = []
+        self._copies: list[Link] = []
+        self._slots = collections.defaultdict[str, GameSlots](GameSlots)  # by behavior
+        self._steps = 0
+        self._launched_build: dict[Path, tuple[int, int]] = {}
         self._num_copies = settings.num_envs or 1
         metadata = {
             "env_batched": True,
@@ -199,8 +98,8 @@ class GameEnv(HostEnv):
             raise UsageError(
                 "env.kwargs.arguments are for a build, and cannot reach an editor. Leave them out."
             )
-        for joined in (word for word in options.arguments if re.match(r"-[\w-]+\s", word)):
-            warn(f"The game gets {joined!r} as one argument. If it is several, put commas between them.")
+        for words in (word for word in options.arguments if re.match(r"-[\w-]+\s", word)):
+            warn(f"The game gets {words!r} as one argument. If it is several, put commas between them.")
         if self._num_copies > MAX_COPIES:
             raise UsageError(
                 f"env.num_envs counts a game's processes, and {self._num_copies:,} is past the limit of "
@@ -212,17 +111,80 @@ class GameEnv(HostEnv):
             )
 
     @abc.abstractmethod
-    def _launch(self, seed: int) -> None:
-        """Starts the copies, or waits for the editor, and shakes hands."""
+    def _listen(self, index: int) -> Link:
+        """Returns the link that a copy is to connect to."""
 
     @abc.abstractmethod
-    def _send_reset(self) -> None:
-        """Resets all copies, and reads their first reports."""
+    def _command(self, link: Link, seed: int) -> list[str]:
+        """Returns what starts a copy of a build."""
+
+    @abc.abstractmethod
+    def _shake_hands(self, link: Link, seed: int) -> None:
+        """Waits for a copy that has just started, and makes it ready for a reset."""
+
+    @abc.abstractmethod
+    def _send_reset(self, links: Sequence[Link]) -> None:
+        """Resets some copies, and reads their first reports."""
+
+    @abc.abstractmethod
+    def _exchange(self) -> None:
+        """Sends all copies their actions, and reads their reports."""
+
+    def _launch(self, seed: int) -> None:
+        """Starts all copies, or waits for the editor."""
+        self._launched_build = self._build_stamps()
+        for index in range(self._num_copies):
+            self._copies.append(self._listen(index))
+        if self._is_editor:
+            info(f"Listening on port {self._copies[0].port}. Press Play in the editor.")
+        self._start(self._copies, seed)
+
+    def _start(self, links: Sequence[Link], seed: int) -> None:
+        seeds = {link: (seed + link.index) % 2**31 for link in links}
+        for link in () if self._is_editor else links:
+            link.process = GameProcess(self._command(link, seeds[link]))
+        self._ask(links, lambda link: self._shake_hands(link, seeds[link]))
 
     def _reset(self, seed: int) -> None:
         if not self._copies:
             self._launch(seed)
-        self._send_reset()
+        self._clear_reports()
+        self._send_reset(self._copies)
+
+    def _step(self) -> None:
+        self._steps += 1
+        self._clear_reports()
+        self._exchange()
+
+    def _start_again(self, failures: Sequence[EnvError], is_retry: bool) -> None:
+        if lost := [failure.row for failure in failures if isinstance(failure, _CopyLost)]:
+            if self._build_stamps() != self._launched_build:
+                cause = next(str(x) for x in failures if isinstance(x, _CopyLost))
+                changed = "It is not started again, since its files have changed. Rerun the command."
+                raise TrainingError(joined(cause, changed))
+            try:
+                self._replace(lost)
+            except UsageError as error:  # training is under way, and is to be saved
+                raise TrainingError(f"{self.info.label} could not be started again. {error}") from None
+        super()._start_again([x for x in failures if not isinstance(x, _CopyLost)], is_retry)
+
+    def _replace(self, indices: Sequence[int]) -> None:
+        for index in indices:
+            self._copies[index].end()
+            for slots in self._slots.values():
+                slots.release_copy(index)
+            self._copies[index] = self._listen(index)
+        links = [self._copies[index] for index in indices]
+        self._start(links, self._new_seed())
+        self._send_reset(links)
+
+    def _build_stamps(self) -> dict[Path, tuple[int, int]]:
+        """Returns the size and time of each file of the build. A run must not go on in another game."""
+        stamps = {}
+        for path in () if self._is_editor else build_files(Path(self._path)):
+            with contextlib.suppress(OSError):
+                stamps[path] = (status := path.stat()).st_size, status.st_mtime_ns
+        return stamps
 
     def max_slots(self, behavior: str) -> int:
         return MAX_AGENTS * self._num_copies
@@ -269,21 +231,37 @@ class GameEnv(HostEnv):
     def _port(self, options: GameOptions, editor_port: int, index: int) -> int:
         return options.port + index if options.port else editor_port if self._is_editor else 0
 
-    def _ask_for_play(self) -> None:
-        if self._is_editor:
-            info(f"Listening on port {self._copies[0].port}. Press Play in the editor.")
-
-    def _ask(self, work: Callable[[Any], object]) -> None:
-        """Calls `work` with each copy in turn, and turns a failure into one that names the game."""
-        for index, copy in enumerate(self._copies):
+    def _ask(self, links: Sequence[Link], work: Callable[[Link], object]) -> None:
+        """Calls `work` with each copy in turn, but for those that are lost."""
+        for link in (link for link in links if not link.is_lost):
             try:
-                work(copy)
+                work(link)
             except EnvApiError as error:
-                who = self.info.label if self._num_copies == 1 else f"Copy {index + 1} of {self.info.label}"
-                output = copy.process and copy.process.last_output()
-                raise TrainingError(
-                    f"{who} {error}." + (f" Its last output:\n\n{output}\n" if output else "")
-                ) from None
+                raise TrainingError(self._cause(link, error)) from None
+            except GameLost as error:
+                self._lose(link, self._cause(link, error))
+
+    def _cause(self, link: Link, clause: Exception) -> str:
+        who = self.info.label if self._num_copies == 1 else f"Copy {link.index + 1} of {self.info.label}"
+        output = link.process and link.process.last_output()
+        return f"{who} {clause}." + (f" Its last output:\n\n{output}\n" if output else "")
+
+    def _lose(self, link: Link, cause: str) -> None:
+        """Makes a fault of a copy's running episodes, or raises if it is not to be started again."""
+        failure = _CopyLost(link.index, cause)
+        if self.faults and self._is_editor:
+            way_out = "Only you can start an editor again: rerun the command, and then press Play."
+            raise EnvFailed(joined(cause, way_out), Fault(cause, self._replay_of(failure)))
+        if not self.faults or self._steps < FIRST_STEPS:
+            raise TrainingError(cause)
+        link.is_lost = True
+        failure.slots = {name: self._slots[name].of_copy(link.index) for name in self.buffers}
+        for name, slots in failure.slots.items():
+            self.buffers[name].decides[slots] = False
+        self._failures.append(failure)
+
+    def _describe_failure(self, failure: EnvError) -> str:
+        return str(failure) if isinstance(failure, _CopyLost) else super()._describe_failure(failure)
 
     def close(self) -> None:
         copies, self._copies = self._copies, []
@@ -294,4 +272,4 @@ class GameEnv(HostEnv):
             for copy in copies:
                 copy.disconnect()
             for process in processes:
-                process.exit_status(_QUIT_SECONDS)
+                process.exit_status(QUIT_SECONDS)

@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from gymnasium.spaces import Box
 
+from ppo_jax import spaces
 from ppo_jax.envs.host.buffers import AgentBuffers
 from ppo_jax.envs.host.checks import WHOLE_BATCH, EnvError
 
@@ -27,6 +29,8 @@ class Containment:
         self._void: Slots = {}
         self._waiting: dict[str, dict[int, int]] = {}  # by behavior and slot: the steps so far
         self._hidden: Slots = {}  # those that wait, and that the env has asked for an action
+        self._masks: dict[tuple[str, int], np.ndarray] = {}  # of those, by behavior and slot
+        self._random = np.random.default_rng(0)
 
     @property
     def longest_wait(self) -> int:
@@ -36,8 +40,11 @@ class Containment:
         """Gives the buffers back to the adapter as it left them, for all envs or those numbered."""
         for name, held in buffers.items():
             held.faulted[slice(None) if envs is None else held.slots_of(envs)] = False
-            held.decides[self._hidden.pop(name, _NONE)] = True
-        self._void = {}
+            hidden = self._hidden.pop(name, _NONE)
+            held.decides[hidden] = True
+            for slot in hidden.tolist() if held.mask is not None else ():
+                self._choose_allowed(held, slot, self._masks[name, slot])
+        self._void, self._masks = {}, {}
         self.has_marks = any(self._waiting.values()) or any(x.faulted.any() for x in buffers.values())
 
     def count_step(self, buffers: Buffers) -> None:
@@ -72,9 +79,19 @@ class Containment:
             held.faulted[void] = held.terminated[void] = held.done[void] = True
         for name, slots in self._waiting.items():
             held, waiting = buffers[name], np.array(list(slots), np.int64)
-            self._hidden[name] = np.union1d(self._hidden.get(name, _NONE), waiting[held.decides[waiting]])
+            asked = waiting[held.decides[waiting]]
+            self._hidden[name] = np.union1d(self._hidden.get(name, _NONE), asked)
+            if held.mask is not None:
+                self._masks |= {(name, slot): held.mask[slot].copy() for slot in asked.tolist()}
             held.decides[waiting] = False
             held.clear_obs(waiting)
+
+    def _choose_allowed(self, held: AgentBuffers, slot: int, mask: np.ndarray) -> None:
+        """Gives a hidden agent choices that its mask allows, since no policy has seen that."""
+        if np.logical_or.reduceat(mask, held.layout.branch_starts).all():
+            leaves = {path: x for path, x in held.layout.action_leaves.items() if not isinstance(x, Box)}
+            for path, action in spaces.random_action(leaves, mask, self._random).items():
+                held.actions[path][slot] = action
 
 
 def slots_of(failure: EnvError, buffers: Buffers) -> Slots:

@@ -63,11 +63,11 @@ def test_policy_names_are_behaviors_and_each_agent_gets_its_own_action():
     [
         ([], "left Play mode"),
         ([b"\xff\xff\xff\xff"], "the limit is 268,435,456"),
-        ([b'{"obs": [nan]}'], "not JSON"),
+        ([b'{"obs": [nil]}'], "not JSON"),
         ([RESET], "in place of a message of the type step"),
         ([{"type": "step", "obs": OBS, "reward": [1], "done": [0] * 3}], "as reward"),
         ([{"type": "step", "obs": [{"obs": [1, 2]}, *OBS[1:]], "reward": [0] * 3, "done": [0] * 3}], "shape"),
-        ([{"type": "step", "obs": OBS, "reward": [0, None, 0], "done": [0] * 3}], "not one number"),
+        ([{"type": "step", "obs": OBS, "reward": [0, "1", 0], "done": [0] * 3}], "not one number"),
         ([{"type": "step", "obs": [{"obs": [1e39]}, *OBS[1:]], "reward": [0] * 3, "done": [0] * 3}], "inf"),
     ],
 )

@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import math
 import os
 import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +15,8 @@ from gymnasium.spaces import Box
 from ppo_jax.config.foreign import behavior_name
 from ppo_jax.config.schema import EnvConfig
 from ppo_jax.config.section import Count
-from ppo_jax.envs.adapters.game import GameEnv, GameOptions, GameProcess, executable, read_options
+from ppo_jax.envs.adapters.game import GameEnv, GameOptions, read_options
+from ppo_jax.envs.adapters.game_copy import GameProcess, executable
 from ppo_jax.envs.adapters.godot.behavior import GodotBehavior
 from ppo_jax.envs.adapters.godot.link import GodotLink
 from ppo_jax.envs.host.checks import EnvApiError
@@ -27,6 +30,7 @@ from ppo_jax.utils.console import info
 
 EDITOR_PORT = 11008
 _TIME_SCALE = 8.0  # Godot's default limit of physics steps in one frame
+_OUTCOME = ("reward", "done", "info")
 
 
 class GodotOptions(GameOptions):
@@ -42,7 +46,7 @@ class _Group(NamedTuple):
     slots: np.ndarray
 
 
-class GodotEnv(GameEnv):
+class GodotEnv(GameEnv[GodotLink]):
     """`godot:editor`, or `godot:PATH` for an exported game or a project's folder.
 
     All agents decide at every exchange. The protocol has no truncation, so every ending is a termination.
@@ -57,21 +61,13 @@ class GodotEnv(GameEnv):
                 "env.kwargs.time_scale and action_repeat cannot reach an editor. Set them on the Sync node."
             )
         self._behaviors: dict[str, GodotBehavior] = {}
-        self._groups: dict[GodotLink, dict[str, _Group]] = {}
+        self._groups: dict[int, dict[str, _Group]] = {}  # by copy and behavior
 
     def _launch(self, seed: int) -> None:
-        options = self._options
-        command = [] if self._is_editor else self._command(Path(self._path), options)
-        for index in range(self._num_copies):
-            link = GodotLink(self._port(options, EDITOR_PORT, index), self._timeout)
-            self._copies.append(link)
-            if command:
-                own = [f"--port={link.port}", f"--env_seed={(seed + index) % 2**31}"]
-                link.process = GameProcess([*command, *own, *options.arguments])
-        self._ask_for_play()
-        self._ask(self._shake_hands)
+        super()._launch(seed)
         leaves = [leaf for buffers in self.buffers.values() for leaf in buffers.layout.obs_leaves.values()]
-        if options.graphics is None and not self._is_editor and any(x.dtype == np.uint8 for x in leaves):
+        has_images = any(leaf.dtype == np.uint8 for leaf in leaves)
+        if has_images and self._options.graphics is None and not self._is_editor:
             raise UsageError(
                 f"{self.info.label} sends images, and a headless camera sees nothing. Set "
                 "env.kwargs.graphics=true."
@@ -79,7 +75,11 @@ class GodotEnv(GameEnv):
         if all(isinstance(leaf, Box) and len(leaf.shape) == 1 for leaf in leaves):  # as Godot's models need
             self.info = dataclasses.replace(self.info, defaults={"export": {"profile": "godot"}})
 
-    def _command(self, path: Path, options: GodotOptions) -> list[str]:
+    def _listen(self, index: int) -> GodotLink:
+        return GodotLink(index, self._port(self._options, EDITOR_PORT, index), self._timeout)
+
+    def _command(self, link: GodotLink, seed: int) -> list[str]:
+        path, options = Path(self._path), self._options
         path = path.parent if path.name == "project.godot" else path
         is_project = path.is_dir() and not (path / "Contents/MacOS").is_dir()
         return [
@@ -88,9 +88,12 @@ class GodotEnv(GameEnv):
             *([] if self.info.time_scale == 1 else ["--fixed-fps", "60"]),  # or it keeps to real time
             f"--speedup={self.info.time_scale:g}",
             *([f"--action_repeat={options.action_repeat}"] if options.action_repeat else []),
+            f"--port={link.port}",
+            f"--env_seed={seed}",
+            *options.arguments,
         ]
 
-    def _shake_hands(self, link: GodotLink) -> None:
+    def _shake_hands(self, link: GodotLink, seed: int) -> None:
         link.accept()
         link.send("handshake", major_version="0", minor_version="7")
         link.send("env_info")
@@ -115,47 +118,56 @@ class GodotEnv(GameEnv):
                 raise EnvApiError(
                     "has agents with one policy name and different spaces. Give each kind its own name"
                 )
-        self._groups[link] = {}
+        self._groups[link.index] = {}
         for name in dict.fromkeys(names):
-            agents, first = np.flatnonzero(np.array(names) == name), len(self.buffers.get(name, ()))
-            self._groups[link][name] = _Group(agents, first + np.arange(len(agents)))
-            self._buffers_for(name, self._behaviors[name].spec, first + len(agents))
+            agents = np.flatnonzero(np.array(names) == name)
+            slots, _ = self._slots[name].take([(link.index, agent) for agent in agents.tolist()])
+            self._groups[link.index][name] = _Group(agents, slots)
+            self._buffers_for(name, self._behaviors[name].spec, int(slots.max()) + 1)
 
-    def _send_reset(self) -> None:
-        self._ask(lambda link: link.send("reset"))
-        self._ask(lambda link: self._read(link, "reset"))
+    def _send_reset(self, links: Sequence[GodotLink]) -> None:
+        self._ask(links, lambda link: link.send("reset"))
+        self._ask(links, lambda link: self._read(link, "reset"))
         # Many games reset as they end an episode, and the plugin would report that ending at the next step.
         for method in ("set_done_false", "zero_reward"):
-            self._ask(functools.partial(GodotLink.send, kind="call", method=method))
+            self._ask(links, functools.partial(GodotLink.send, kind="call", method=method))
 
-    def _step(self) -> None:
+    def _exchange(self) -> None:
         by_slot = {name: x.action_dicts(self.buffers[name].actions) for name, x in self._behaviors.items()}
 
         def send(link: GodotLink) -> None:
             by_agent = {
                 agent: by_slot[name][slot]
-                for name, group in self._groups[link].items()
+                for name, group in self._groups[link.index].items()
                 for agent, slot in zip(group.agents.tolist(), group.slots.tolist(), strict=True)
             }
             link.send("action", action=[by_agent[agent] for agent in range(len(by_agent))])
 
-        self._ask(send)
-        self._ask(lambda link: self._read(link, "step"))
+        self._ask(self._copies, send)
+        self._ask(self._copies, lambda link: self._read(link, "step"))
 
     def _read(self, link: GodotLink, kind: str) -> None:
-        count = sum(len(group.agents) for group in self._groups[link].values())
-        unplayed = {"reward": [0] * count, "done": [False] * count} if kind == "reset" else {}
-        message = {"info": [None] * count} | link.receive(kind) | unplayed
-        observed, rewards, done, infos = (
-            _one_each(message.get(x), count, x) for x in ("obs", "reward", "done", "info")
-        )
-        for name, (agents, slots) in self._groups[link].items():
-            buffers, is_done = self.buffers[name], np.array([bool(done[i]) for i in agents])
+        groups = self._groups[link.index]
+        count, message = sum(len(group.agents) for group in groups.values()), link.receive(kind)
+        observed = _one_each(message.get("obs"), count, "obs")
+        for name, (agents, slots) in groups.items():
+            buffers = self.buffers[name]
             buffers.write_obs(slots, self._behaviors[name].observations([observed[i] for i in agents]))
-            buffers.write_outcome(slots, [rewards[i] for i in agents], is_done, np.zeros_like(is_done))
             buffers.decides[slots] = True
+        if kind == "step":
+            message = {"info": [None] * count} | message
+            self._write_outcomes(groups, *(_one_each(message.get(x), count, x) for x in _OUTCOME))
+
+    def _write_outcomes(
+        self, groups: Mapping[str, _Group], rewards: list[object], done: list[object], infos: list[object]
+    ) -> None:
+        for name, (agents, slots) in groups.items():
+            is_done = np.array([bool(done[i]) for i in agents])
+            # Newer versions of Godot write NaN as null.
+            paid: list[Any] = [math.nan if rewards[i] is None else rewards[i] for i in agents]
+            self.buffers[name].write_outcome(slots, paid, is_done, np.zeros_like(is_done))
             for agent, slot in zip(agents.tolist(), slots.tolist(), strict=True):
-                if infos[agent] and kind == "step":
+                if infos[agent]:
                     self._record(name, slot, infos[agent])
 
 

@@ -2,20 +2,25 @@
 
 import contextlib
 import json
+import re
 import socket
 from typing import Any
 
-from ppo_jax.envs.adapters import game
+from ppo_jax.envs.adapters import game_copy
 from ppo_jax.envs.host.checks import EnvApiError
 from ppo_jax.envs.host.watchdog import TICK_SECONDS
 
+# Older versions of Godot write these words, which are not JSON. Strings are matched so that they are skipped.
+_NON_FINITE = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"|-?nan|inf')
+_AS_PYTHON_READS = {b"nan": b"NaN", b"-nan": b"NaN", b"inf": b"Infinity"}
 
-class GodotLink(game.GameCopy):
+
+class GodotLink(game_copy.GameCopy):
     """Listens on loopback for one copy of a game."""
 
-    def __init__(self, port: int, timeout: float | None) -> None:
-        super().__init__(timeout)
-        self._socket = game.listen(port)
+    def __init__(self, index: int, port: int, timeout: float | None) -> None:
+        super().__init__(index, timeout)
+        self._socket = game_copy.listen(port)
         self._socket.settimeout(TICK_SECONDS)
         self.port = self._socket.getsockname()[1]
 
@@ -54,17 +59,17 @@ class GodotLink(game.GameCopy):
     def _read_json(self) -> object:
         self._socket.settimeout(TICK_SECONDS)
         size = int.from_bytes(self._read(4), "little")
-        if size > game.MAX_MESSAGE_BYTES:
+        if size > game_copy.MAX_MESSAGE_BYTES:
             raise EnvApiError(
-                f"sent a message of {size:,} bytes, and the limit is {game.MAX_MESSAGE_BYTES:,}"
+                f"sent a message of {size:,} bytes, and the limit is {game_copy.MAX_MESSAGE_BYTES:,}"
             )
-        data = self._read(size)
-        try:
+        data = bytes(self._read(size))
+        with contextlib.suppress(ValueError, RecursionError):
             return json.loads(data)
+        try:
+            return json.loads(_NON_FINITE.sub(lambda x: _AS_PYTHON_READS.get(x[0], x[0]), data))
         except (ValueError, RecursionError):
-            raise EnvApiError(
-                f"sent a message that is not JSON, as it does for NaN or infinity: {bytes(data[:200])!r}"
-            ) from None
+            raise EnvApiError(f"sent a message that is not JSON: {data[:200]!r}") from None
 
     def _read(self, size: int) -> bytearray:
         data = bytearray()
@@ -85,7 +90,7 @@ class GodotLink(game.GameCopy):
 
     def disconnect(self) -> None:
         self._timeout = TICK_SECONDS
-        if self._has_connected:
-            with contextlib.suppress(EnvApiError):
+        if self._has_connected and not self.is_lost:
+            with contextlib.suppress(game_copy.GameLost):
                 self.send("close")
         self._socket.close()

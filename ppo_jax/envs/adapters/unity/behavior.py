@@ -23,6 +23,7 @@ class UnityBehavior:
     One sensor is a Box and several are a Tuple, in Unity's order. Hybrid actions are a Dict.
 
     Attributes:
+        sensor_names: By leaf of the observation.
         misreadings: By leaf of the observation, its sensor's `misreading` if it has one.
     """
 
@@ -49,7 +50,8 @@ class UnityBehavior:
         observation_space = boxes[0] if len(boxes) == 1 else Tuple(boxes)
         self.spec = BehaviorSpec(observation_space, self._action_space(), masked=bool(self._branches))
         self._obs_names = list(spaces.leaves(observation_space, "obs"))
-        by_leaf = zip(self._obs_names, self.sensors, strict=True)
+        by_leaf = list(zip(self._obs_names, self.sensors, strict=True))
+        self.sensor_names = {name: sensor.name for name, sensor in by_leaf}
         self.misreadings = {name: sensor.misreading for name, sensor in by_leaf if sensor.misreading}
         is_hybrid = self._size and self._branches
         self._continuous, self._discrete = (
@@ -70,14 +72,8 @@ class UnityBehavior:
             raise EnvApiError(
                 f"has agents of {self.name} with different sensors. Give each kind its own behavior name"
             )
-        obs = {}
-        for name, sensor, column in zip(
-            self._obs_names, self.sensors, zip(*by_agent, strict=True), strict=True
-        ):
-            obs[name] = sensor.decode(column)
-            if not (sensor.is_png or np.isfinite(obs[name]).all()):
-                raise EnvApiError(f"sent NaN or infinity from the sensor {sensor.name} of {self.name}")
-        return obs
+        columns = zip(self._obs_names, self.sensors, zip(*by_agent, strict=True), strict=True)
+        return {name: sensor.decode(column) for name, sensor, column in columns}
 
     def masks(self, agents: Sequence[Any]) -> np.ndarray | None:
         """Returns which choices are allowed, bool `[agents, sum of branches]`."""

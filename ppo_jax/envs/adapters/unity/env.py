@@ -1,6 +1,5 @@
 """Presents a Unity editor, or copies of a build, as a `HostEnv`."""
 
-import heapq
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,12 +9,14 @@ import numpy as np
 from ppo_jax.config.foreign import behavior_name
 from ppo_jax.config.schema import EnvConfig
 from ppo_jax.envs import unity_package
-from ppo_jax.envs.adapters.game import GameEnv, GameProcess, executable, read_options
+from ppo_jax.envs.adapters.game import GameEnv, read_options
+from ppo_jax.envs.adapters.game_copy import GameLost, executable
 from ppo_jax.envs.adapters.unity import messages, side_channels
 from ppo_jax.envs.adapters.unity.behavior import UnityBehavior
 from ppo_jax.envs.adapters.unity.link import UnityLink
 from ppo_jax.envs.adapters.unity.options import MAX_EDITOR_TIME_SCALE, ImageFormat, UnityOptions
-from ppo_jax.envs.host.checks import EnvApiError
+from ppo_jax.envs.faults import joined
+from ppo_jax.envs.host.checks import EnvApiError, EnvError
 from ppo_jax.envs.multi_agent import MAX_AGENTS
 from ppo_jax.errors import UsageError
 from ppo_jax.version import __version__
@@ -23,31 +24,6 @@ from ppo_jax.version import __version__
 EDITOR_PORT = 5004
 _TIME_SCALE = 20.0
 _CAPABILITIES = ("base", "joined_pngs", "channel_map", "hybrid_actions", "variable_length", "groups")
-
-
-class _Slots:
-    """Numbers the agents of one behavior that are in an episode, using the lowest free numbers."""
-
-    def __init__(self) -> None:
-        self._by_agent: dict[tuple[int, int], int] = {}  # by a copy's port and an agent's id
-        self._free: list[int] = []
-
-    def __len__(self) -> int:
-        return len(self._by_agent)
-
-    def take(self, agents: Sequence[tuple[int, int]]) -> tuple[np.ndarray, np.ndarray]:
-        """Returns each agent's slot, and whether it had one already."""
-        by_agent = self._by_agent
-        slots = np.array([by_agent.get(agent, -1) for agent in agents])
-        had_one = slots >= 0
-        for i in np.flatnonzero(~had_one).tolist():
-            slots[i] = by_agent[agents[i]] = heapq.heappop(self._free) if self._free else len(by_agent)
-        return slots, had_one
-
-    def release(self, agent: tuple[int, int]) -> int | None:
-        if (slot := self._by_agent.pop(agent, None)) is not None:
-            heapq.heappush(self._free, slot)
-        return slot
 
 
 class _Request(NamedTuple):
@@ -58,7 +34,7 @@ class _Request(NamedTuple):
     slots: np.ndarray  # of its agents that ask for an action
 
 
-class UnityEnv(GameEnv):
+class UnityEnv(GameEnv[UnityLink]):
     """`unity:editor` or `unity:PATH`. All teams of a behavior share its policy.
 
     Args:
@@ -84,28 +60,23 @@ class UnityEnv(GameEnv):
         self._descriptions: dict[str, Any] = {}  # by key
         self._teams: dict[str, tuple[str, int]] = {}  # by key: the behavior and the team
         self._behaviors: dict[str, UnityBehavior] = {}
-        self._slots: dict[str, _Slots] = {}
-        self._requests: dict[UnityLink, list[_Request]] = {}
+        self._requests: dict[int, list[_Request]] = {}  # by copy
         self._lesson_changed = self._episode_ended = False  # since the last reply
 
     def _launch(self, seed: int) -> None:
         self._parameters.seed(seed)
-        for index in range(self._num_copies):
-            link = UnityLink(self._port(self._options, EDITOR_PORT, index), self._timeout)
-            self._copies.append(link)
-            link.process = (
-                None if self._is_editor else GameProcess(self._command(Path(self._path), link.port))
-            )
-        self._ask_for_play()
-        self._ask(lambda link: self._shake_hands(link, seed + self._copies.index(link)))
+        super()._launch(seed)
 
-    def _command(self, build: Path, port: int) -> list[str]:
+    def _listen(self, index: int) -> UnityLink:
+        return UnityLink(index, self._port(self._options, EDITOR_PORT, index), self._timeout)
+
+    def _command(self, link: UnityLink, seed: int) -> list[str]:
         headless = [] if self._options.graphics else ["-batchmode", "-nographics"]
         log = [] if "-logfile" in map(str.lower, self._options.arguments) else ["-logFile", "-"]
         return [
-            executable(build),
+            executable(Path(self._path)),
             "--mlagents-port",
-            str(port),
+            str(link.port),
             *headless,
             *log,
             *self._options.arguments,
@@ -123,7 +94,7 @@ class UnityEnv(GameEnv):
         self._add_metadata(unity_package=hello.package if unity_package.version(hello.package) else None)
         self._has_old_actions = not hello.capabilities.hybrid_actions
         init = {
-            "seed": seed % 2**31,
+            "seed": seed,
             "protocol": messages.PROTOCOL_VERSION,
             "package": __version__,
             "capabilities": dict.fromkeys(_CAPABILITIES, True),
@@ -135,60 +106,68 @@ class UnityEnv(GameEnv):
     def set_lesson(self, lesson: int) -> None:
         self._lesson_changed |= self._parameters.select(lesson)
 
-    def _send_reset(self) -> None:
+    def _send_reset(self, links: Sequence[UnityLink]) -> None:
         assert self.info.time_scale
-        self._slots.clear()
-        for link in self._copies:
+        for link in (link for link in links if not link.is_lost):
+            for slots in self._slots.values():
+                slots.release_copy(link.index)
             settings = side_channels.engine_settings(self.info.time_scale) + self._parameters.records(
                 only_drawn=False
             )
             link.send(
                 messages.Envelope(input={"step": {"command": messages.RESET, "side_channels": settings}})
             )
-        self._receive()
+        self._ask(links, self._read)
 
-    def _step(self) -> None:
-        for link, requests in self._requests.items():
+    def _exchange(self) -> None:
+        for link in self._copies:
             envelope = messages.Envelope()
             step = envelope.input.step
             step.SetInParent()
-            for key, name, slots in requests:
+            for key, name, slots in self._requests[link.index]:
                 replies = step.behaviors.add(key=key).value.actions
                 actions = {path: leaf[slots] for path, leaf in self.buffers[name].actions.items()}
                 self._behaviors[name].write_actions(replies, actions, self._has_old_actions)
             if self._lesson_changed or self._episode_ended:
                 step.side_channels = self._parameters.records(only_drawn=not self._lesson_changed)
             link.send(envelope)
-        self._receive()
-
-    def _receive(self) -> None:
         self._lesson_changed = self._episode_ended = False
-        self.statistics = statistics = []
-        self._clear_reports()
+        self._ask(self._copies, self._read)
 
-        def read(link: UnityLink) -> None:
-            output = link.receive()
-            if not output.HasField("step"):
-                raise EnvApiError(
-                    "sent a message that holds no step. Check that no other game uses this port"
-                )
-            self._descriptions |= {description.name: description for description in output.init.behaviors}
-            self._requests[link] = []
-            for entry in output.step.behaviors:
-                if agents := entry.value.agents[:]:
-                    self._read_list(link, entry.key, agents)
-            if data := output.step.side_channels:
-                statistics.extend(self._statistics.read(data))
+    def _clear_reports(self) -> None:
+        super()._clear_reports()
+        self.statistics = []
 
-        self._ask(read)
+    def _read(self, link: UnityLink) -> None:
+        output = link.receive()
+        if output.init.protocol and not output.HasField("step"):
+            raise GameLost("began a new session, as it does when it is started again after a crash")
+        if not output.HasField("step"):
+            raise EnvApiError("sent a message that holds no step")
+        self._descriptions |= {description.name: description for description in output.init.behaviors}
+        self._requests[link.index] = []
+        for entry in output.step.behaviors:
+            if agents := entry.value.agents[:]:
+                self._read_list(link.index, entry.key, agents)
+        if data := output.step.side_channels:
+            self.statistics = [*self.statistics, *self._statistics.read(data)]
 
-    def _read_list(self, link: UnityLink, key: str, agents: Sequence[Any]) -> None:
+    def _describe_failure(self, failure: EnvError) -> str:
+        """Names the sensor that has given a NaN."""
+        text = super()._describe_failure(failure)
+        for name in self._behaviors.keys() & (failure.slots or {}):
+            for leaf, sensor in self._behaviors[name].sensor_names.items():
+                if str(failure).startswith(f"gave {leaf}["):
+                    return joined(text, f"That is the sensor {sensor} of {name}.")
+        return text
+
+    def _read_list(self, copy: int, key: str, agents: Sequence[Any]) -> None:
         """Writes one team's agents into their behavior's buffers."""
         name, team = self._teams.get(key) or self._add_team(key, agents[0])
-        behavior, slots, port = self._behaviors[name], self._slots.setdefault(name, _Slots()), link.port
+        behavior, slots = self._behaviors[name], self._slots[name]
         asking = [agent for agent in agents if not agent.done]
         if len(asking) < len(agents):
-            released = [(slots.release((port, agent.id)), agent) for agent in agents if agent.done]
+            released = [(slots.release((copy, agent.id)), agent) for agent in agents if agent.done]
             # An agent has no slot if it has not decided since its last ending, and then nothing has ended.
             if ended := [agent for slot, agent in released if slot is not None]:
                 rows = np.array([slot for slot, _ in released if slot is not None])
@@ -200,14 +179,14 @@ class UnityEnv(GameEnv):
                 self._episode_ended = True
         if not asking:
             return
-        ids = [(port, agent.id) for agent in asking]
+        ids = [(copy, agent.id) for agent in asking]
         if len(set(ids)) < len(ids):
             raise EnvApiError(f"asked twice at once for the action of one agent of {name}")
         rows, plays_on = slots.take(ids)
         if len(slots) > self.max_slots(name):
             raise EnvApiError(f"has more than the limit of {MAX_AGENTS:,} agents of {name} in an episode")
         buffers = self._buffers_for(name, behavior.spec, int(rows.max()) + 1)
-        self._requests[link].append(_Request(key, name, rows))
+        self._requests[copy].append(_Request(key, name, rows))
         buffers.write_obs(rows, behavior.observations(asking))
         if buffers.mask is not None:
             buffers.mask[rows] = behavior.masks(asking)
