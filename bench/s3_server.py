@@ -75,3 +75,8 @@ class SftpServer(_Server):
         login = ["--user", KEY, "--pass", SECRET, "--authorized-keys", ""]
         super().__init__(folder, "sftp", *login, "--cache-dir", f"{folder}-keys")
         self.url = f"sftp://{KEY}@127.0.0.1:{self.port}"
+
+    def known_hosts(self) -> str:
+        """Returns its lines for a client's file of that name."""
+        keys = Path(f"{self.folder}-keys").rglob("*.pub")
+        return "".join(f"[127.0.0.1]:{self.port} {key.read_text().strip()}\n" for key in keys)

@@ -317,13 +317,30 @@ def test_a_mirror_of_the_release_opens_and_continues(tmp_path, monkeypatch, wand
     assert wandb_steps() == [256, 320, 384]
 
 
-def test_sftp_takes_a_run_through_an_outage_and_to_another_machine(fake_run, tmp_path, monkeypatch):
-    pytest.importorskip("paramiko")
+def test_a_known_sftp_server_takes_a_run_through_an_outage_and_to_another_machine(
+    fake_run, tmp_path, monkeypatch
+):
+    paramiko = pytest.importorskip("paramiko")
     login = {"password": s3_server.SECRET, "allow_agent": False, "look_for_keys": False}
     monkeypatch.setitem(fsspec.config.conf, "sftp", login)
     with contextlib.ExitStack() as cleanup:
         cleanup.callback((server := s3_server.SftpServer(tmp_path / "served")).stop)
-        mirror = follow(fake_run, url := f"{server.url}/runs/a")
+        monkeypatch.setattr("ppo_jax.run.mirror.known_hosts.FILES", [known := tmp_path / "known_hosts"])
+        url, host, lines = f"{server.url}/runs/a", f"[127.0.0.1]:{server.port}", server.known_hosts()
+        for text in (
+            f"{host} ecdsa-sha2-nistp256 {paramiko.ECDSAKey.generate().get_base64()}",
+            lines.replace(host, "another.example"),
+            lines + lines.replace(host, "@revoked *"),
+        ):
+            known.write_text(text)
+            with pytest.raises(pj.TrainingError, match=r"known_hosts does not allow the .* ssh-keyscan"):
+                train(tmp_path / "empty", url)
+        with pytest.raises(paramiko.SSHException, match="does not allow"):
+            Store(f"simplecache::{url}").names()
+        hashed = lines.replace(host, paramiko.HostKeys.hash_host(host))
+        known.write_text(f"@cert-authority *.example ssh-ed25519 AAAA\n{hashed}")
+        assert Store(url).manifest() is None
+        mirror = follow(fake_run, url)
         while not (server.folder / "runs/a/mirror.json").exists():
             time.sleep(0.02)
         with outage(server), pytest.raises(pj.TrainingError, match="cannot be used"):

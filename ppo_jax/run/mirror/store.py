@@ -9,6 +9,7 @@ import functools
 import hashlib
 import json
 import posixpath
+import re
 import uuid
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -45,7 +46,8 @@ class Store:
         import fsspec
 
         try:
-            file_system, root = fsspec.core.url_to_fs(self.url, skip_instance_cache=True)
+            options = _ssh_options(self.url)
+            file_system, root = fsspec.core.url_to_fs(self.url, skip_instance_cache=True, **options)
         except ImportError as error:
             extra = EXTRAS.get(self.url.partition(":")[0])
             hint = f"Run: pip install 'ppo-jax[{extra}]'" if extra else str(error)
@@ -134,6 +136,18 @@ class Store:
 
     def _path(self, name: str) -> str:
         return f"{self._connection[1]}/{name}"
+
+
+def _ssh_options(url: str) -> dict[str, dict[str, object]]:
+    """Returns, by protocol, the options that check a server's key, unless the user has configured that."""
+    from fsspec.config import conf
+
+    protocols = re.findall(r"(?:^|::)(sftp|ssh)://", url)
+    if not protocols or any("host_key_policy" in conf.get(name, {}) for name in ("sftp", "ssh")):
+        return {}
+    from ppo_jax.run.mirror.known_hosts import KnownHosts
+
+    return {name: {"host_key_policy": KnownHosts()} for name in protocols}
 
 
 def _send_body_at_once(request: Any, **_: Any) -> None:
