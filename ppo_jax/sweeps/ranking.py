@@ -13,8 +13,6 @@ from ppo_jax.run.callbacks import Result
 from ppo_jax.run.scoring import Objective
 from ppo_jax.sweeps.trials import Trial, overrides
 
-_RESAMPLES = 5000
-
 Entry = dict[str, Any]
 
 
@@ -25,11 +23,18 @@ def interquartile_mean(scores: np.ndarray) -> np.ndarray:
 
 
 def interval(scores: np.ndarray) -> list[float] | None:
-    """Returns the 95% percentile bootstrap interval of the interquartile mean."""
-    if len(scores) < 2:
+    """Returns the 95% interval of the interquartile mean, by the t-test of Tukey and McLaughlin (1963).
+
+    Below four seeds that is Student's. A bootstrap of three seeds would miss the truth one time in four.
+    """
+    from scipy.special import stdtrit
+
+    if (count := len(scores)) < 2:
         return None
-    resampled = np.random.default_rng(0).choice(scores, (_RESAMPLES, len(scores)))
-    return np.quantile(interquartile_mean(resampled), [0.025, 0.975]).tolist()
+    middle = np.sort(scores)[count // 4 : count - count // 4]
+    squares = count * np.clip(scores, middle[0], middle[-1]).var()
+    half_width = stdtrit(len(middle) - 1, 0.975) * np.sqrt(squares / (len(middle) * (len(middle) - 1)))
+    return [float(middle.mean() - half_width), float(middle.mean() + half_width)]
 
 
 def rank(trials: Sequence[Trial], results: Sequence[Sequence[Result]], objective: Objective) -> list[Entry]:

@@ -6,6 +6,7 @@ import threading
 import numpy as np
 import pytest
 from PIL import Image
+from scipy import stats
 
 import ppo_jax as pj
 from ppo_jax.__main__ import main
@@ -39,7 +40,8 @@ def test_a_sweep_resumes_matches_runs_made_alone_and_outlives_a_member_that_dive
     scores = [
         small.rows(tmp_path / f"whole/trial-0-seed-{i}", "eval.jsonl")[-1]["episode_return"] for i in (0, 1)
     ]
-    assert (good["iqm"], good["interval"]) == (np.mean(scores), sorted(scores))
+    assert good["iqm"] == np.mean(scores)
+    assert good["interval"] == pytest.approx(list(stats.ttest_1samp(scores, 0).confidence_interval()))
     assert (bad["iqm"], len(bad["failed"])) == (None, 2)
     assert Image.open(tmp_path / "whole/ranking.png").width > 500
     assert len(read_curves([tmp_path / "whole"], "episode_return", False)[0].curves) == 2
@@ -89,8 +91,9 @@ def test_runs_of_one_program_end_and_fail_on_their_own_in_the_callers_thread(tmp
 
 def test_the_interquartile_mean_drops_a_quarter_at_each_end_and_its_interval_covers_the_truth():
     assert ranking.interquartile_mean(np.array([900, 1, 5, 3, -70, 4, 2, 6.0])) == 3.5
-    samples = np.random.default_rng(0).normal(size=(100, 20))
-    assert 0.86 <= np.mean([low < 0 < high for low, high in map(ranking.interval, samples)]) < 1
+    for seeds in (2, 3, 4, 5, 8, 20):
+        samples = np.random.default_rng(0).normal(size=(1000, seeds))
+        assert 0.91 < np.mean([low < 0 < high for low, high in map(ranking.interval, samples)]) < 0.98
 
 
 def test_trials_are_a_grid_times_samples_and_more_samples_only_add():
