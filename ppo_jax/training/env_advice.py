@@ -14,19 +14,25 @@ _WIDE_SPREAD = 50.0
 
 
 def refuse_running_normalizer(env: EnvInfo) -> None:
-    """Raises UsageError if a new run's model would depend on statistics that only a wrapper holds."""
+    """Raises UsageError if a new run's model or score would depend on statistics that a wrapper holds."""
     if "NormalizeObservation" in env.normalizers:
         raise UsageError(
             "The env is wrapped in NormalizeObservation. Its statistics are neither saved nor exported, so "
             "the model would not play the env. Remove it, and any wrapper that clips its output: "
             "ppo.normalize_obs normalizes and clips, inside the model."
         )
+    if "NormalizeReward" in env.normalizers:
+        raise UsageError(
+            "The env is wrapped in NormalizeReward. Its scale moves as the policy learns, so no two scores "
+            "could be compared, and the best model would be chosen by chance. Remove it, and any wrapper "
+            "that clips its output: ppo.normalize_reward does its work, and scores stay in the env's units."
+        )
 
 
 def warnings(env: EnvInfo, config: Config, keeps_state: bool) -> list[str]:
     """Returns what the user should know of an env that can be trained in."""
     texts = list(env.warnings)
-    if env.normalizers:
+    if env.normalizers:  # only a stored run can have any
         texts.append(
             f"The statistics of {' and '.join(env.normalizers)} are neither saved nor exported, so "
             f"scores and a resumed run depend on what they have seen. Leave such wrappers out: the trainer "

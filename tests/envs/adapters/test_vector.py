@@ -67,8 +67,8 @@ def test_a_normalizer_on_the_inner_envs_is_refused_as_on_a_single_env(tmp_path, 
     if kind != "Async":
         words = [f"{ENVS}:normalized", f"env.kwargs.kind={kind}", "env.num_envs=2", "--steps", "50"]
         assert check.main(words) == 1 and "wrapped in NormalizeObservation" in capsys.readouterr().out
-        assert check.main([*words[:3], "env.kwargs.wrapper=NormalizeReward", *words[3:]]) == 0
-        assert "statistics of NormalizeReward are neither saved" in capsys.readouterr().out
+        assert check.main([*words[:3], "env.kwargs.wrapper=NormalizeReward", *words[3:]]) == 1
+        assert "wrapped in NormalizeReward" in capsys.readouterr().out
 
 
 def vec_normalize():

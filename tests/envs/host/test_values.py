@@ -153,6 +153,10 @@ def normalized():
     return NormalizeObservation(Shows())
 
 
+def with_scaled_rewards():
+    return gym.wrappers.NormalizeReward(Shows())
+
+
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [
@@ -160,6 +164,7 @@ def normalized():
         ("whole_actions", 1, "use MultiDiscrete"),
         ("with_text", 1, "env.wrappers"),
         ("normalized", 1, "Remove it"),
+        ("with_scaled_rewards", 1, "wrapped in NormalizeReward"),
         ("Pair", 0, "no problems"),
         ("Pair env.kwargs.value=0.5", 1, "a_0's obs[0] = 0.5"),
         ("wide_actions", 0, "standard deviation of 100"),
