@@ -41,6 +41,7 @@ class EnvInfo:
         metadata: What runs and models record of it beside its id, as strict JSON.
         normalizers: The wrappers in it that normalize by statistics which they go on updating.
         model_wrappers: Those that change observations or actions, innermost first.
+        hiding_the_mask: The one that takes an action mask out of its observations, so that none is left.
         warnings: What the user should know before training in it.
         state_bytes, step_operations: The device memory of one env, and the traced operations in its step.
     """
@@ -72,6 +73,7 @@ class EnvInfo:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     normalizers: Sequence[str] = ()
     model_wrappers: Sequence[str] = ()
+    hiding_the_mask: str | None = None
     warnings: Sequence[str] = ()
     state_bytes: int = 0
     step_operations: int = 0

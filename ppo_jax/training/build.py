@@ -51,7 +51,7 @@ def build_training(
     """Builds PPO for a run, and for any others that share its program. Nothing is compiled or written."""
     env = opened.info
     if not plan.start:
-        env_advice.refuse_running_normalizer(env)
+        env_advice.refuse_harmful_wrappers(env)
     mesh = EnvMesh.of(1) if vmapped_runs else env_mesh(env, plan.config)
     collectives, policies = mesh.collectives, make_policies(env, plan.config)
     config = resolve_config(env, plan.config, policies, collectives.count)
@@ -113,7 +113,7 @@ def make_program(setup: TrainingSetup) -> TrainProgram:
 
 def check_training(env: EnvInfo, config: Config) -> None:
     """Raises what `build_training` would for a new run, without choosing or compiling any kernels."""
-    env_advice.refuse_running_normalizer(env)
+    env_advice.refuse_harmful_wrappers(env)
     config, policies = checked_config(env, config), make_policies(env, config)
     memory.check_estimate(config, env, env_mesh(env, config).collectives.count)
     for name, spec in env.specs.items():

@@ -13,8 +13,10 @@ from ppo_jax.policy.actions import ActionLayout
 _WIDE_SPREAD = 50.0
 
 
-def refuse_running_normalizer(env: EnvInfo) -> None:
-    """Raises UsageError if a new run's model or score would depend on statistics that a wrapper holds."""
+def refuse_harmful_wrappers(env: EnvInfo) -> None:
+    """Raises UsageError if a wrapper would spoil a new run's model or its scores. A stored run is warned."""
+    if env.hiding_the_mask:
+        raise UsageError(_hidden_mask(env))
     if "NormalizeObservation" in env.normalizers:
         raise UsageError(
             "The env is wrapped in NormalizeObservation. Its statistics are neither saved nor exported, so "
@@ -29,10 +31,19 @@ def refuse_running_normalizer(env: EnvInfo) -> None:
         )
 
 
+def _hidden_mask(env: EnvInfo) -> str:
+    return (
+        f"{env.hiding_the_mask} hides the action_mask in the observations of {env.label}, so masked "
+        f'actions would be taken. Leave it out, as the trainer takes a Dict, or give info["action_mask"] too.'
+    )
+
+
 def warnings(env: EnvInfo, config: Config, keeps_state: bool) -> list[str]:
     """Returns what the user should know of an env that can be trained in."""
     texts = list(env.warnings)
-    if env.normalizers:  # only a stored run can have any
+    if env.hiding_the_mask:
+        texts.append(_hidden_mask(env))
+    if env.normalizers:
         texts.append(
             f"The statistics of {' and '.join(env.normalizers)} are neither saved nor exported, so "
             f"scores and a resumed run depend on what they have seen. Leave such wrappers out: the trainer "

@@ -176,6 +176,7 @@ class VectorAdapter(HostEnv):
             "metadata": {"env_batched": True, "env_wrappers": self._origin.factory.wrapper_names()},
             "normalizers": wrappers.running_normalizers(self._first_inner),
             "model_wrappers": wrappers.needed_by_the_model(self._env),
+            "hiding_the_mask": wrappers.hiding_the_mask(self._env, spec),
         }
         self.info = dataclasses.replace(self.info, **shared | self._facts())
         self._buffers = AgentBuffers(BufferLayout(spec, count, has_own_score=self.info.has_own_score))

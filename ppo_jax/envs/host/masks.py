@@ -109,7 +109,7 @@ def _refuse_ambiguous(mask: np.ndarray) -> None:
         )
 
 
-def is_in_observations(space: gymnasium.Space) -> bool:
+def is_in_observations(space: object) -> bool:
     return isinstance(space, Dict) and KEY in space.spaces
 
 

@@ -7,9 +7,11 @@ from typing import Any
 
 import gymnasium
 
+from ppo_jax import spaces
 from ppo_jax.envs.host import masks
 from ppo_jax.envs.host.checks import NEW_INTERFACE
 from ppo_jax.errors import UsageError
+from ppo_jax.spaces import BehaviorSpec
 
 # Gymnasium's wrappers that keep running statistics, and the setting of `ppo` that does the same.
 _NORMALIZERS = {"NormalizeObservation": "normalize_obs", "NormalizeReward": "normalize_reward"}
@@ -48,18 +50,20 @@ def refuse_old_interface(env: gymnasium.Env, label: str) -> None:
             ) from None
 
 
-def hidden_mask(env: Any, label: str) -> str | None:
-    """Returns a warning if the env has an action mask in its observation that a wrapper has removed.
+def hiding_the_mask(env: Any, spec: BehaviorSpec) -> str | None:
+    """Returns the name of a wrapper that takes the action mask out of the observations, if that loses it.
 
-    The caller has found no mask at the outermost layer.
+    In a vector env it also looks at the first env inside, if that is in this process.
     """
-    for wrapper, inner in itertools.pairwise(layers(env)):
-        if masks.is_in_observations(inner.observation_space):
-            name = type(wrapper).__name__
-            return (
-                f"{name} hides the {masks.KEY} in the observations of {label}, so masked actions will be "
-                f'taken. Leave {name} out, since the trainer takes a Dict, or give info["{masks.KEY}"] too.'
-            )
+    if spec.masked or not spaces.branches(spec.action_space):
+        return None
+    stack = layers(env)
+    inside = getattr(stack[-1], "__dict__", {}).get("envs")
+    if isinstance(inside, list) and inside and not isinstance(stack[-1], gymnasium.Env):
+        stack[-1:] = layers(inside[0])
+    for wrapper, inner in itertools.pairwise(stack):
+        if masks.is_in_observations(getattr(inner, "observation_space", None)):
+            return type(wrapper).__name__
     return None
 
 

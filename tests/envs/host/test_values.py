@@ -149,6 +149,12 @@ def hidden_mask():
     return FlattenObservation(Shows(Dict(observation=FLOATS, action_mask=gym.spaces.MultiBinary(2))))
 
 
+def hidden_masks(inside):
+    if inside:
+        return gym.vector.SyncVectorEnv([hidden_mask] * 2)
+    return gym.wrappers.vector.FlattenObservation(gym.vector.SyncVectorEnv([lambda: hidden_mask().env] * 2))
+
+
 def normalized():
     return NormalizeObservation(Shows())
 
@@ -168,7 +174,9 @@ def with_scaled_rewards():
         ("Pair", 0, "no problems"),
         ("Pair env.kwargs.value=0.5", 1, "a_0's obs[0] = 0.5"),
         ("wide_actions", 0, "standard deviation of 100"),
-        ("hidden_mask", 0, "FlattenObservation hides the action_mask"),
+        ("hidden_mask", 1, "FlattenObservation hides the action_mask"),
+        ("hidden_masks env.kwargs.inside=true", 1, "FlattenObservation hides the action_mask"),
+        ("hidden_masks env.kwargs.inside=false", 1, "FlattenObservation hides the action_mask"),
         ("Counts", 0, "keeps state from one episode to the next"),
     ],
 )

@@ -57,7 +57,6 @@ def describe(
         raise
     guard.close()
     agent_spec, dt, limit = multi_agent_spec(env), _dt(env), wrappers.time_limit(env)
-    hidden_mask = spaces.branches(env.action_space) and not spec.masked and wrappers.hidden_mask(env, label)
     info = EnvInfo(
         label,
         agent_spec or {AGENT: BehaviorGroup(spec, 1)},
@@ -83,7 +82,7 @@ def describe(
         },
         normalizers=wrappers.normalizers_around(env),
         model_wrappers=wrappers.needed_by_the_model(env),
-        warnings=[hidden_mask] if hidden_mask else [],
+        hiding_the_mask=wrappers.hiding_the_mask(env, spec),
         state_bytes=4 * BufferLayout(spec, 1).size,
     )
     return Description(info, spec, agent_spec, factory, timeout)
