@@ -5,7 +5,7 @@ Each rule of `assert_barracuda_reads` is a way in which its importer, in its sou
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Tuple
+from gymnasium.spaces import Box, Discrete, Tuple
 
 import ppo_jax as pj
 from ppo_jax.errors import UsageError
@@ -16,13 +16,14 @@ from tests.export.test_unity import VECTOR, model_of
 
 # Those that it imports, less Shape and Expand, which it folds for a batch of 1, and ReduceSum, whose axes
 # 2.0 ignores.
-OPERATORS = """Abs Add ArgMax Cast Concat Conv Div Equal Exp Greater Identity Less Log MatMul Max MaxPool Min
-Mul Neg RandomNormalLike RandomUniformLike Reciprocal ReduceMax ReduceMean Relu Reshape Round Sigmoid Slice
-Sqrt Sub Tanh Transpose Where"""
+OPERATORS = """Abs Add And ArgMax Cast Concat Conv Div Equal Exp Gather Greater Identity Less LessOrEqual Log
+MatMul Max MaxPool Min Mul Neg RandomNormalLike RandomUniformLike Reciprocal ReduceMax ReduceMean Relu Reshape
+Round Sigmoid Slice Sqrt Sub Tanh Transpose Where"""
 BUFFER = Box(0, 1, (4, 3))
 CASES = {
     "stack": (VECTOR, {"frame_stack": 2, "activation": "elu", "layer_norm": True, "squash": True}),
     "buffer": (Tuple([BUFFER, Box(0, 255, (3, 20, 24), np.uint8)]), {"memory": {"cell": "lstm", "size": 4}}),
+    "looked-up": (Discrete(5000), {}),
     "one-pixel": (Box(0, 1, (1, 36, 40)), {"cnn": "nature"}),
 }
 
@@ -47,9 +48,13 @@ def test_barracuda_reads_the_model_and_it_acts_as_the_policy(case):
     random = np.random.default_rng(0)
     fed = {name: random.integers(0, 256, (3, *shape)) / 255 for name, (shape, _) in session.inputs.items()}
     fed["action_masks"] = np.ones((3, 7))
+    if case == "looked-up":
+        fed["obs_0"] = np.array([0, 7, 4999]).reshape(fed["obs_0"].shape)
     inputs = {name: fed[sensor] for sensor, name in model.sensors.items()} | {
         "action_mask": fed["action_masks"]
     }
+    if case == "looked-up":
+        inputs["obs"] = inputs["obs"].ravel()
     if "recurrent_in" in fed:
         inputs["memory"] = fed["recurrent_in"][:, 0, :-1]
     if case == "buffer":  # the game writes its values in a row, and Barracuda keeps the entities' axis last
