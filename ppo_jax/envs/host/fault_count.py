@@ -59,7 +59,8 @@ class FaultCount:
             reason = reason or f"It could not be started again in {_TRIES} tries."
         if reason:
             fault = describe()
-            raise EnvFailed(joined(fault.cause, reason), fault) from failures[0].__cause__
+            saved = fault if fault.replay else self.first or fault  # some envs can replay only their first
+            raise EnvFailed(joined(fault.cause, reason), saved) from failures[0].__cause__
         if not self.first:
             self.first = describe()
             warn(joined(self.first.cause, GOING_ON))

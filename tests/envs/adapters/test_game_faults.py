@@ -154,11 +154,12 @@ def test_a_godot_copy_starts_again_until_that_is_too_often(godot):
     assert seeds[0] == seeds[1] != 0 and seeds[2:] == [1, 1] and ages == [0, 0, 1, 1]
     play.step()
     assert agents.obs["obs"][:, 1].tolist() == [1, 1, 2, 2] and not agents.done.any()
-    with pytest.raises(EnvFailed, match=r"signal 9.*env\.max_fault_rate is 0\.1"):
+    with pytest.raises(EnvFailed, match=r"signal 9.*env\.max_fault_rate is 0\.1") as raised:
         for _ in range(60):
             for process in running("--env_seed"):
                 process.kill()
             play.step()
+    assert raised.value.fault.replay["steps"] == 19  # the first, as no later one can be replayed
 
 
 def test_a_copy_that_will_not_start_again_stops_the_run(godot, monkeypatch):
