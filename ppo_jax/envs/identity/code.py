@@ -7,6 +7,7 @@ import importlib.util
 import inspect
 import json
 import linecache
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -36,6 +37,8 @@ class _Module(NamedTuple):
 
 class Code:
     """The code behind some functions, classes and objects, with all of the user's modules that it imports.
+
+    An installed module brings only those of its own package that it imports itself, as a package may be huge.
 
     Attributes:
         digests: By file, or by name for a function from a notebook.
@@ -79,7 +82,7 @@ class Code:
         return True
 
     def _add_file(self, path: Path) -> None:
-        waiting = [path]
+        waiting = [path, *_neighbours(path.resolve())]
         while waiting:
             if (path := waiting.pop().resolve()) in self.digests:
                 continue
@@ -87,7 +90,7 @@ class Code:
             self.digests[path] = module.digest
             self.is_whole &= not module.is_script
             if not imports.is_installed(path):
-                waiting += [file for name in module.imports for file in _users_files(name, path)]
+                waiting += [file for name in module.imports for file in _imported_files(name, path)]
 
     def _add_cell(self, function: FunctionType) -> None:
         """Adds a function from a notebook, and the functions, classes and modules that it names."""
@@ -158,8 +161,18 @@ def _imported_names(tree: ast.AST) -> Iterator[str]:
             yield from (start + alias.name for alias in node.names)
 
 
-def _users_files(name: str, importer: Path) -> list[Path]:
-    """Returns those of the user's files that an import runs. It runs none of them itself."""
+def _neighbours(path: Path) -> list[Path]:
+    """Returns the modules that an installed one imports from its own package, as it may its rewards."""
+    inner = Path(imports.within_packages(path) or "").parts
+    if len(inner) < 2:
+        return []
+    package = path.parents[len(inner) - 2]
+    names = (re.sub(rf"^{re.escape(package.name)}\.", "." * (len(inner) - 1), x) for x in _read(path).imports)
+    return [file for name in names if name.startswith(".") for file in _imported_files(name, path)[-1:]]
+
+
+def _imported_files(name: str, importer: Path) -> list[Path]:
+    """Returns the files that an import runs, if it is relative or of the user's code. It runs none itself."""
     level, parts = len(name) - len(name.lstrip(".")), name.lstrip(".").split(".")
     if level:
         folders = list(importer.parents)[level - 1 : level]
