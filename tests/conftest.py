@@ -4,11 +4,13 @@ import os
 import shutil
 
 import filelock
+import numpy as np
 import pytest
 from hypothesis import settings
 
 import ppo_jax.train
 from bench import unity_game
+from ppo_jax.run import checkpoints
 from tests import processes
 from tests.training import fake, small
 
@@ -35,6 +37,33 @@ def shared_folder(tmp_path_factory):
 def own_compile_cache(shared_folder):
     """Starts cold, and leaves the user's alone."""
     os.environ["XDG_CACHE_HOME"] = str(shared_folder / "cache")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """Only a power cut could show whether a file was synced. Processes that a test starts still sync."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)
+        yield
+
+
+@pytest.fixture
+def quick_checkpoints(monkeypatch):
+    """Stores a checkpoint's arrays without orbax, which takes most of the time of a fake run.
+
+    Shared runs are fixtures of the session, so they are made before this applies.
+    """
+
+    def save(folder, arrays):
+        (folder / "state").mkdir(parents=True)
+        np.savez(folder / "state/arrays.npz", **arrays)
+
+    def load(folder, *arguments, with_orbax=checkpoints.ocp.load_checkpointables):
+        file = folder / "state/arrays.npz"
+        return {"state": dict(np.load(file))} if file.exists() else with_orbax(folder, *arguments)
+
+    monkeypatch.setattr(checkpoints, "_save", save)
+    monkeypatch.setattr(checkpoints.ocp, "load_checkpointables", load)
 
 
 @pytest.fixture(autouse=True)
@@ -128,11 +157,15 @@ def fake_unbroken(shared_folder):
     return made_once(shared_folder / "fake-unbroken", fake)
 
 
+@pytest.fixture(scope="session")
+def fake_halfway(shared_folder):
+    return made_once(shared_folder / "fake-halfway", fake, stop_at_step=13 * small.BATCH)
+
+
 @pytest.fixture
-def fake_run(shared_folder, tmp_path):
+def fake_run(fake_halfway, tmp_path):
     """Like `run`, from the fake program."""
-    halfway = made_once(shared_folder / "fake-halfway", fake, stop_at_step=13 * small.BATCH)
-    return shutil.copytree(halfway, tmp_path / "d\u00e9j\u00e0 vu [1]")
+    return shutil.copytree(fake_halfway, tmp_path / "d\u00e9j\u00e0 vu [1]")
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,6 @@
 """A run belongs to its task: these tests change tasks in ways that matter, and in ways that do not.
 
-Envs are really opened, and runs really written. Only the learning is the fake program's.
+Envs are really opened, and runs really written, though not by orbax. The learning is the fake program's.
 """
 
 import ast
@@ -99,7 +99,7 @@ def edit(name, old, new):
 
 
 @pytest.fixture
-def start(tmp_path, monkeypatch):
+def start(tmp_path, monkeypatch, quick_checkpoints):
     """Enters a project, and returns a function that runs a command there as a new process would."""
     setup, state = fake._real("CartPole-v1")
     clock, import_path = fake.Clock(), list(sys.path)
@@ -114,7 +114,9 @@ def start(tmp_path, monkeypatch):
 
     def forget_imports():
         for name, module in list(sys.modules.items()):
-            if name == "late" or str(tmp_path) in str(getattr(module, "__dict__", {}).get("__file__")):
+            if name in ("late", "arena.envs") or str(tmp_path) in str(
+                getattr(module, "__dict__", {}).get("__file__")
+            ):
                 del sys.modules[name]
         imports._opened_on_import.clear()
         sys.path[:] = import_path
@@ -330,8 +332,15 @@ def test_a_reward_that_is_an_object_or_reads_a_changed_file_is_not_taken_for_the
 @pytest.mark.filterwarnings("ignore:.*Overriding environment")
 def test_an_installed_envs_module_counts_also_behind_a_function_of_the_users(start, tmp_path, monkeypatch):
     packages = tmp_path / "site-packages"
-    module = GAME.replace("import rules", RULES).replace("rules.", "")
-    write({packages / "arena.py": module + "gym.register('Arena-v0', 'arena:Game')"})
+    installed = {
+        "arena/__init__.py": "from .envs.game import Game, gym\ngym.register('Arena-v0', 'arena:Game')",
+        "arena/envs/game.py": GAME.replace(
+            "import rules", "from arena import rules\nfrom .sizes import SIZE"
+        ),
+        "arena/envs/sizes.py": "SIZE = 1",
+        "arena/rules.py": RULES,
+    }
+    write({packages / name: text for name, text in installed.items()})
     write({"mine.py": "import gymnasium as gym\ndef make(): return gym.make('arena:Arena-v0')"})
     monkeypatch.setattr(gym.envs.registration, "registry", registry := dict(gym.registry))
     monkeypatch.setattr(gym, "registry", registry)
@@ -342,9 +351,11 @@ def test_an_installed_envs_module_counts_also_behind_a_function_of_the_users(sta
     )
     for index, env_id in enumerate(["arena:Game", "gymnasium:arena:Arena-v0", "mine.py:make"]):
         start(settings := {"env": {"id": env_id, "workers": 0}}, f"run-{index}")
-        edit(packages / "arena.py", "+ 10", "+ 100")
-        with pytest.raises(pj.UsageError, match=r"the file arena\.py"):
-            start(settings, f"run-{index}")
+        for name in ("arena/envs/game.py", "arena/envs/sizes.py", "arena/rules.py"):
+            write({packages / name: f"{installed[name]}\nPAY = 5"})
+            with pytest.raises(pj.UsageError, match=f"the file {name}"):
+                start(settings, f"run-{index}")
+            write({packages / name: installed[name]})
 
 
 def test_two_vector_envs_that_the_user_made_are_two_tasks(start):

@@ -45,7 +45,7 @@ def url(server, monkeypatch):
 
 
 @pytest.fixture
-def folder(tmp_path):
+def folder(tmp_path, quick_checkpoints):
     return str(tmp_path / "mirror")
 
 
@@ -352,8 +352,8 @@ def test_a_known_sftp_server_takes_a_run_through_an_outage_and_to_another_machin
     assert (server.folder / "runs/a/policy.onnx").read_bytes() == (second / "policy.onnx").read_bytes()
 
 
-def test_a_folder_can_be_a_mirror_and_a_branch_does_not_inherit_it(fake_run, tmp_path):
-    train(fake_run, folder := str(tmp_path / "shared/a"), stop_at_step=14 * BATCH)
+def test_a_folder_can_be_a_mirror_and_a_branch_does_not_inherit_it(fake_run, folder, tmp_path):
+    train(fake_run, folder := f"{folder}/shared/a", stop_at_step=14 * BATCH)
     assert pj.load_policy(f"file://{folder}").step == pj.load_policy(folder).step == 14 * BATCH
     fake.train(tmp_path / "branch", resume_from=fake_run, stop_at_step=1)
     assert small.record(tmp_path / "branch")["settings"]["checkpoint"]["mirror"] is None

@@ -53,7 +53,7 @@ def newest(mirror):
 
 
 @pytest.fixture
-def mirror(tmp_path, monkeypatch):
+def mirror(tmp_path, monkeypatch, quick_checkpoints):
     monkeypatch.setattr(upload, "LOG_PART_BYTES", 4000)  # so that some rows lie across two parts
     return tmp_path / "mirror"
 
