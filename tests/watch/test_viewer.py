@@ -23,7 +23,7 @@ def test_the_page_follows_training_from_before_its_start_to_after_its_end(tmp_pa
     (run := tmp_path / "<img src=x onerror=alert(1)>").mkdir()
     asked = []
     page.on("request", lambda request: asked.append(request.url))
-    with viewer_process(run) as (_, url):
+    with viewer(run) as url:
         page.goto(url)
         expect(page.locator("#message")).to_contain_text("Waiting for the first model")
         words = small.command(
