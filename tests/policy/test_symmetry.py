@@ -8,12 +8,14 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from numpy.testing import assert_allclose
 
+import ppo_jax as pj
 from ppo_jax import spaces
 from ppo_jax.config.schema import NetworkConfig
 from ppo_jax.policy.normalizer import Moments
 from ppo_jax.policy.policy import Policy
 from ppo_jax.spaces import BehaviorSpec
 from tests.policy.cases import quickly
+from tests.training import small
 
 
 def embed(objects):
@@ -82,3 +84,24 @@ def test_alike_elements_get_the_moments_of_all_their_samples(space, network, fra
     for field in ("mean", "var"):
         expected = [getattr(samples[:, groups == group], field)() for group in groups]
         assert_allclose(np.ravel([getattr(x, field) for x in pooled.values()]), expected, atol=1e-5)
+
+
+class NearestFirst(pj.Env):
+    """Each place in its list of objects has another mean."""
+
+    observation_space, action_space = box(3, 1), Discrete(2)
+
+    def reset(self, key, params):
+        return (), pj.TimeStep(jax.random.uniform(key, (3, 1)) + jnp.arange(3.0)[:, None])
+
+    def step(self, key, state, action, params):
+        return self.reset(key, params)
+
+
+def test_the_model_of_a_run_ignores_the_order_by_default(tmp_path):
+    settings = {"network": encoder("max"), "kernels": "xla", "eval": {"enabled": False}}
+    model = pj.load_policy(small.train(tmp_path, settings, NearestFirst(), stop_at_step=1).model)
+    objects = np.random.default_rng(0).uniform(0, 3, (32, 3, 1))
+    values = model.outputs(objects)["value"]
+    assert np.ptp(values) > 1e-3 * np.abs(values).max() > 0
+    assert_allclose(model.outputs(objects[:, ::-1])["value"], values, rtol=1e-5)
