@@ -15,7 +15,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = common.parser("evaluate", "Play episodes with the ONNX model, and print the mean return.")
     common.add_model_arguments(parser, episodes=100, seed=None)
     add = parser.add_argument
-    add("--sample", action="store_true", help="draw actions as in training, not the most likely ones")
+    common.add_sample_argument(parser)
     add("--against", metavar="WHO", help="the other agents: random, a step of this run, a run or a model")
     add("--video", type=Path, metavar="FILE", help="also record one episode, as .gif or .mp4")
     add("--side-by-side", action="store_true", help="the video shows an early, a middle and the best model")
@@ -29,7 +29,8 @@ def _score_lines(who: str, scores: dict[str, Any]) -> list[str]:
     lines = [
         f"{who}: mean return {scores['episode_return']:.5g}"
         + (" (95% interval {:.5g} to {:.5g})".format(*interval) if interval else "")
-        + f" over {scores['episodes']:,} episodes of {scores['episode_length']:.4g} steps."
+        + f" over {scores['episodes']:,} episodes of {scores['episode_length']:.4g} steps"
+        + (", with sampled actions." if scores["sample"] else ".")
     ]
     return lines + [f"  {key} {value:.4g}" for key, value in scores.items() if key.startswith("env/")]
 
@@ -47,8 +48,8 @@ def _as_text(report: dict[str, Any]) -> str:
         lines.append("Against {against}: {wins} wins, {draws} draws, {losses} losses.".format(**report))
     if compared := report.get("compare"):
         lines.append(
-            f"On the same seeds the model earns {compared['model_return']:.5g}, "
-            f"and the checkpoint {compared['checkpoint_return']:.5g}."
+            f"On the same seeds, with the most likely actions, the model earns "
+            f"{compared['model_return']:.5g}, and the checkpoint {compared['checkpoint_return']:.5g}."
         )
         if first := compared["first_difference"]:
             where = "step {step} of episode {episode}, seed {seed}".format(**first)

@@ -30,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--seed", type=common.number_from(0, 2**32 - 1), default=1, metavar="S", help="default: %(default)s")
     add("--step", metavar="N|latest|best", help="for a run; default: latest")
-    add("--sample", action="store_true", help="draw a model's actions, in place of the most likely ones")
+    common.add_sample_argument(parser)
     add("--keys", metavar="YAML", help="actions by key, as in '{ArrowLeft: 0, ArrowRight: 2, none: 1}'")
     add("--port", type=common.number_from(0, 65535), metavar="P", help="of the keyboard's page")
     return parser

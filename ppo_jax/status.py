@@ -17,6 +17,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _format_report(report: dict[str, Any]) -> str:
+    from ppo_jax.run.scoring import Score
+
     share = min(report["step"] / report["total_steps"], 1)
     lines = [
         f"{report['run_dir']}: {report['env']}, {report['status']}",
@@ -31,6 +33,11 @@ def _format_report(report: dict[str, Any]) -> str:
         lines.append(
             f"  score     {objective['metric']}, {'lower' if objective['minimize'] else 'higher'} is better"
         )
+    for entry in report["checkpoints"]:
+        if entry["test"] and entry["marks"]:
+            test = Score(**entry["test"])
+            actions = "sampled actions" if test.sampled else "the most likely actions"
+            lines.append(f"  {entry['marks'][-1]:<10}{test}, with {actions}")
     if report["lesson"] is not None:
         lines.append(f"  lesson    {report['lesson']}")
     if mirror := report["mirror"]:

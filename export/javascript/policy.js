@@ -8,18 +8,22 @@ const LENGTH_DELIMITED = 2; // protobuf's wire type for text and messages
 
 /** A Policy runs a model on one observation at a time, and keeps its memory if it has one. */
 export class Policy {
-  /** Loads a model from the file's bytes, or from its URL. */
-  static async load(model) {
+  /**
+   * Loads a model from the file's bytes, or from its URL. `sample` draws the actions, or takes the most likely
+   * ones. By default the model's metadata says.
+   */
+  static async load(model, { sample } = {}) {
     ort.env.wasm.numThreads = 1; // more would need a page that is cross-origin isolated
     const isUrl = typeof model === "string" || model instanceof URL;
     const bytes = new Uint8Array(isUrl ? await download(model) : model);
-    return new Policy(await ort.InferenceSession.create(bytes), readMetadata(bytes));
+    return new Policy(await ort.InferenceSession.create(bytes), readMetadata(bytes), sample);
   }
 
-  constructor(session, metadata) {
+  constructor(session, metadata, sample = metadata.sample === "true") {
     if (!metadata.observation_space) throw new Error("The model lacks ppo_jax's metadata. Give one that it exported.");
     this.session = session;
     this.metadata = metadata;
+    this.sample = sample;
     this.leaves = leavesOf(JSON.parse(metadata.observation_space), "obs");
     this.reset();
   }
@@ -32,8 +36,9 @@ export class Policy {
 
   /**
    * Runs one step. `inputs` has `obs`, or each `obs.<key>`, and any `action_mask`: numbers or arrays, raw.
-   * Returns every output by name, as a number or a flat array. It throws for a value that an input cannot
-   * hold, such as NaN, and the memory then stays as it was.
+   * Returns every output by name, as a number or a flat array. `action`, or each `action.<key>`, is the one to
+   * take, so with `sample` it is the sampled one. It throws for a value that an input cannot hold, such as NaN,
+   * and the memory then stays as it was.
    */
   async act(inputs) {
     const feeds = {};
@@ -51,6 +56,7 @@ export class Policy {
     for (const [name, { data, dims }] of Object.entries(await this.session.run(feeds))) {
       outputs[name] = dims.length === 1 ? Number(data[0]) : Array.from(data, (x) => Number(x));
     }
+    for (const name of this.sample ? Object.keys(outputs) : []) outputs[name] = outputs[`sampled_${name}`] ?? outputs[name];
     this.memory = outputs.next_memory;
     return outputs;
   }

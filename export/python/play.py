@@ -22,10 +22,12 @@ DTYPES = {
 class Policy:
     """A Policy runs an exported model on one observation at a time, and keeps its memory if it has one."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, sample: bool | None = None) -> None:
+        """`sample` draws the actions, or takes the most likely ones. By default the model's metadata says."""
         self.session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        space = json.loads(self.session.get_modelmeta().custom_metadata_map["observation_space"])
-        self.leaves = leaves_of(space, "obs")
+        metadata = self.session.get_modelmeta().custom_metadata_map
+        self.sample = metadata.get("sample") == "true" if sample is None else sample
+        self.leaves = leaves_of(json.loads(metadata["observation_space"]), "obs")
         self.reset()
 
     def reset(self) -> None:
@@ -34,7 +36,7 @@ class Policy:
         self.memory = np.zeros(sum(sizes), np.float32)
 
     def act(self, obs: Any, space: gym.Space, action_mask: Any = None) -> Any:
-        """Returns the most likely action of `space`, for one raw observation."""
+        """Returns an action of `space`, for one raw observation."""
         available = {**flatten(obs, "obs"), "action_mask": action_mask, "memory": self.memory}
         feed = {}
         for model_input in self.session.get_inputs():
@@ -45,7 +47,7 @@ class Policy:
         names = [output.name for output in self.session.get_outputs()]
         outputs = {name: batch[0] for name, batch in zip(names, self.session.run(None, feed), strict=True)}
         self.memory = outputs.get("next_memory", self.memory)
-        return unflatten(outputs, "action", space)
+        return unflatten(outputs, "sampled_action" if self.sample else "action", space)
 
 
 def checked(name: str, values: np.ndarray, dtype: str, leaf: dict[str, Any]) -> np.ndarray:

@@ -3,12 +3,12 @@
 Everything else that plays episodes uses `inference.episodes`. Both follow `envs.episode_rules`.
 """
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from ppo_jax.algo.trajectory import where_rows
 from ppo_jax.envs import episode_rules
@@ -73,6 +73,15 @@ class AgentMetrics(NamedTuple):
         return means
 
 
+class EvalBatch(NamedTuple):
+    """Which episodes are played, and how. It is traced, so one program plays every round."""
+
+    seed: Any  # uint32
+    first: Any  # the number of the first episode
+    wanted: Any  # how many are wanted from that one on; any beyond the evaluator's envs are not played
+    sample: dict[str, Any]  # by behavior, bool
+
+
 class EvalState(NamedTuple):
     """Episodes under way, side by side. Its dicts are by behavior."""
 
@@ -87,19 +96,19 @@ class EvalState(NamedTuple):
 
 
 class Evaluator:
-    """Plays the first `episodes` episodes of `seed`, each in an env of its own.
+    """Plays up to `episodes` episodes side by side, each in an env of its own.
 
     Args:
         two_sided: A behavior that plays against a random opponent, and is scored on its own side.
     """
 
-    def __init__(self, env: EnvBatch, episodes: int, seed: int, two_sided: str | None = None) -> None:
-        self._env, self._episodes, self._seed, self._two_sided = env, episodes, np.uint32(seed), two_sided
+    def __init__(self, env: EnvBatch, episodes: int, two_sided: str | None = None) -> None:
+        self._env, self._episodes, self._two_sided = env, episodes, two_sided
 
     def play(
         self,
         policies: Mapping[str, Policy],
-        sample: bool,
+        batch: EvalBatch,
         weights: Mapping[str, Weights],
         params: EnvParams,
         state: EvalState,
@@ -109,7 +118,7 @@ class Evaluator:
 
         It is a pure function with keys of its own, so it leaves training as it is.
         """
-        noise_key = jax.random.split(jax.random.key(self._seed))[1]
+        noise_key = jax.random.split(jax.random.key(batch.seed + jnp.uint32(batch.first)))[1]
         limit = episode_rules.step_limit(self._env.max_episode_steps)
 
         def step(state: EvalState) -> EvalState:
@@ -118,14 +127,13 @@ class Evaluator:
                 obs, mask, _ = state.observations[name]
                 distribution, _, memories[name] = policy.infer(weights[name], obs, mask, state.memories[name])
                 key = jax.random.fold_in(noise_key, state.step * len(policies) + i)
-                noise = policy.draw_noise(key, (len(memories[name]),))
-                action = distribution.sample(noise) if sample else distribution.mode()
+                draw = functools.partial(policy.draw_noise, key, (len(memories[name]),))
+                action = _action(distribution, batch.sample[name], draw)
                 if name == self._two_sided:
-                    action = where_rows(
-                        self._opponent_agents(name), _random_action(policy, mask, noise), action
-                    )
+                    opponents = self._opponent_agents(batch, name)
+                    action = where_rows(opponents, _random_action(policy, mask, draw()), action)
                 actions[name] = policy.actions.to_env(action)
-            return self._step_envs(state._replace(memories=memories), actions, params)
+            return self._step_envs(batch, state._replace(memories=memories), actions, params)
 
         def goes_on(state: EvalState) -> jax.Array:
             return state.playing.any() & (state.step < limit)
@@ -134,10 +142,10 @@ class Evaluator:
         state = jax.lax.while_loop(lambda state: goes_on(state) & (state.step - first < steps), step, state)
         return state, goes_on(state)
 
-    def start(self, policies: Mapping[str, Policy], params: EnvParams) -> EvalState:
+    def start(self, policies: Mapping[str, Policy], batch: EvalBatch, params: EnvParams) -> EvalState:
         """Resets all episodes."""
         splitter, zeros = self._env.splitter, jnp.zeros(self._episodes)
-        env_state, observations = self._env.start(self._keys(0), params)
+        env_state, observations = self._env.start(self._keys(batch, 0), params)
         return EvalState(
             env=env_state,
             observations=observations,
@@ -153,25 +161,31 @@ class Evaluator:
                 name: AgentMetrics.empty(reductions, jnp.zeros(self._episodes * splitter.agents[name]))
                 for name, reductions in splitter.metric_names.items()
             },
-            playing=jnp.ones(self._episodes, bool),
+            playing=jnp.arange(self._episodes) < batch.wanted,
             faulted=jnp.zeros(self._episodes, bool),
             step=jnp.zeros((), jnp.int32),
         )
 
     def _step_envs(
-        self, state: EvalState, actions: Mapping[str, dict[str, jax.Array]], params: EnvParams
+        self,
+        batch: EvalBatch,
+        state: EvalState,
+        actions: Mapping[str, dict[str, jax.Array]],
+        params: EnvParams,
     ) -> EvalState:
         def add(total: jax.Array, gain: jax.Array) -> jax.Array:
             return total + jnp.where(state.playing, gain, 0.0)
 
-        env_state, transitions = self._env.advance(self._keys(state.step + 1), state.env, actions, params)
+        env_state, transitions = self._env.advance(
+            self._keys(batch, state.step + 1), state.env, actions, params
+        )
         observations, memories, totals, agent_metrics = {}, {}, {}, {}
         for name, transition in transitions.items():
             observations[name] = transition.next
             memories[name] = jnp.where(
                 episode_rules.clears_memory(transition)[:, None], 0.0, state.memories[name]
             )
-            scored = ~self._opponent_agents(name) if name == self._two_sided else None
+            scored = ~self._opponent_agents(batch, name) if name == self._two_sided else None
             sums = jax.tree.map(add, state.totals[name], step_stats(transition, self._episodes, scored))
             reductions = self._env.splitter.metric_names[name]
             agent_metrics[name] = state.agent_metrics[name].after(transition, state.playing, reductions)
@@ -183,12 +197,17 @@ class Evaluator:
             env_state, observations, memories, totals, agent_metrics, playing, faulted, state.step + 1
         )
 
-    def _keys(self, step: jax.Array | int) -> jax.Array:
-        episodes = jnp.arange(self._episodes)
-        return jax.vmap(lambda episode: episode_rules.episode_key(self._seed, episode, step))(episodes)
+    def _keys(self, batch: EvalBatch, step: jax.Array | int) -> jax.Array:
+        episodes = batch.first + jnp.arange(self._episodes)
+        return jax.vmap(lambda episode: episode_rules.episode_key(batch.seed, episode, step))(episodes)
 
-    def _opponent_agents(self, behavior: str) -> jax.Array:
-        return episode_rules.opponent_agents(jnp.arange(self._episodes), self._env.splitter.agents[behavior])
+    def _opponent_agents(self, batch: EvalBatch, behavior: str) -> jax.Array:
+        episodes = batch.first + jnp.arange(self._episodes)
+        return episode_rules.opponent_agents(episodes, self._env.splitter.agents[behavior])
+
+
+def _action(distribution: Distribution, sample: jax.Array, draw: Callable[[], Noise]) -> Action:
+    return jax.lax.cond(sample, lambda: distribution.sample(draw()), distribution.mode)
 
 
 def _random_action(policy: Policy, mask: jax.Array | None, noise: Noise) -> Action:

@@ -79,6 +79,14 @@ def number_from(low: int, high: int) -> Callable[[str], int]:
     return within
 
 
+def add_sample_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--sample",
+        action=argparse.BooleanOptionalAction,
+        help="draw actions as in training, or take the most likely ones; default: as the model was scored",
+    )
+
+
 def add_model_arguments(
     parser: argparse.ArgumentParser, episodes: int | None = None, seed: int | None = 1
 ) -> None:

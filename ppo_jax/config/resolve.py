@@ -21,6 +21,7 @@ AUTOMATIC = (
     "ppo.shuffle_block",
     "eval.every_steps",
     "eval.episodes",
+    "eval.confirm_episodes",
     "logging.every_iterations",
     "self_play.snapshot_every_steps",
 )
@@ -62,8 +63,14 @@ def resolve(
             f"limit is {MAX_ITERATIONS:,}. Lower it, or raise env.num_envs."
         )
     episodes = config.eval.episodes or (100 if not env.can_copy else 10 if env.steps_in_python else 64)
+    if (confirm_episodes := config.eval.confirm_episodes) is None:
+        enough = min(4 * episodes, 40) if env.steps_in_python else min(10 * episodes, 128)
+        confirm_episodes = max(episodes, enough) if env.can_copy else _ceil_div(episodes, 2)
+    # A stopping rule saves more by looking often than the further episodes cost.
+    has_rule = config.eval.stop_at_return is not None or config.eval.patience
+    played = episodes if has_rule else episodes + confirm_episodes
     # Playing a step costs about a tenth of learning from it, except on the host, where the env is the cost.
-    eval_cost = episodes * (env.max_episode_steps or 1000) * (10 if env.steps_in_python else 2)
+    eval_cost = played * (env.max_episode_steps or 1000) * (10 if env.steps_in_python else 2)
     eval_cost *= env.can_copy  # any other env is scored by its training episodes
     iterations_per_eval = max(_ceil_div(iterations, _EVALUATIONS), _ceil_div(eval_cost, batch))
     settings = merged(
@@ -73,6 +80,7 @@ def resolve(
             "ppo": {"rollout_steps": steps},
             "eval": {
                 "episodes": episodes,
+                "confirm_episodes": confirm_episodes,
                 "every_steps": config.eval.every_steps or iterations_per_eval * batch,
             },
             "logging": {
@@ -108,10 +116,9 @@ def _check_sections(config: Config, behaviors: Collection[str], may_gain_behavio
     for name in ("stop_at_return", "patience"):
         if not config.eval.enabled and getattr(config.eval, name) is not None:
             raise UsageError(f"eval.{name} needs evaluations. Set eval.enabled=true, or eval.{name}=null.")
-    if (config.eval.episodes or 0) > MAX_EVAL_EPISODES:
-        raise UsageError(
-            f"eval.episodes={config.eval.episodes:,} is past the limit of {MAX_EVAL_EPISODES:,}."
-        )
+    for name in ("episodes", "confirm_episodes"):
+        if (count := getattr(config.eval, name) or 0) > MAX_EVAL_EPISODES:
+            raise UsageError(f"eval.{name}={count:,} is past the limit of {MAX_EVAL_EPISODES:,}.")
 
 
 def _choose_rollout_size(config: Config, env: EnvTraits, length: int, num_devices: int) -> tuple[int, int]:

@@ -39,6 +39,12 @@ def _with_reductions(value: Any) -> Any:
     return {name: "last" if name == "is_success" else "sum" for name in names} if is_list else value
 
 
+def _flag_or_auto(value: Any) -> Any:
+    if not (isinstance(value, bool) or value == "auto"):
+        raise ValueError("it must be auto, true or false")
+    return value
+
+
 class EnvConfig(Section):
     """The `env` section says which env to train in, and how to build and run it."""
 
@@ -188,8 +194,9 @@ class EvalConfig(Section):
     enabled: Flag = True
     every_steps: Count | None = None
     episodes: Count | None = None
+    confirm_episodes: Annotated[Integer, Field(ge=0)] | None = None
     seed: Seed = 0
-    sample: Flag = False
+    sample: Annotated[Flag | Literal["auto"], BeforeValidator(_flag_or_auto)] = "auto"
     behavior: str | None = None
     params: SampledParams = {}
     metric: str = "episode_return"

@@ -19,9 +19,9 @@ from ppo_jax.inference.env_config import with_floats
 from ppo_jax.inference.episodes import EpisodeRunner
 from ppo_jax.inference.evaluation import Evaluation
 from ppo_jax.inference.players import Match
-from ppo_jax.inference.scores import confidence_half_width
 from ppo_jax.spaces import Arrays
 from ppo_jax.utils.console import warn
+from ppo_jax.utils.intervals import confidence_half_width
 
 _RECORDED_STEPS = 3000
 _RECORDED_NUMBERS = 2**24  # so that fewer steps of images are kept

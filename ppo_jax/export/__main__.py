@@ -1,6 +1,7 @@
 """The `export` command, which writes a checkpoint's verified ONNX model."""
 
 import argparse
+import dataclasses
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="VERSION",
         help="the game's version of com.unity.ml-agents; default: the run's, or 3 and later",
     )
+    common.add_sample_argument(parser)
     add("--lean", action="store_true", help="leave out the critic and the statistics")
     add("--weights", choices=list(MEAN_TOLERANCES), help="store the matrices in fewer bits than float32")
     add(
@@ -102,6 +104,11 @@ def _export(source: Path, args: argparse.Namespace) -> int:
             f"{output} is where a run keeps its full model. Give -o another file, such as "
             f"{output.with_suffix(variant.suffix)}."
         )
+    if args.sample is not None:
+        if is_kept_by_a_run(output):
+            raise UsageError(f"{output} is where a run keeps a model as it was scored. Give -o another file.")
+        record = checkpoint.record.model_copy(update={"sample": {behavior: args.sample}})
+        checkpoint = dataclasses.replace(checkpoint, record=record)
     env = unity_facts(checkpoint, behavior, args.unity_package) if args.profile == "unity" else {}
     arrays = checkpoints.read(checkpoint)
     try:

@@ -68,6 +68,8 @@ class ExportDirectory:
     def _publish(self, exporter: OnnxExporter, checkpoint: Checkpoint, arrays: Arrays, profile: str) -> None:
         path = model_path(self._run, exporter.behavior, checkpoint.step, profile)
         path.parent.mkdir(exist_ok=True)
+        # A step is published again once its evaluation is made up, and its copies are then out of date.
+        self._alias_sources = {alias: model for alias, model in self._alias_sources.items() if model != path}
         try:
             exporter.publish(checkpoint, arrays, path, profile)
         except WrongModel as error:

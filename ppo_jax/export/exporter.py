@@ -1,5 +1,6 @@
 """Writes a checkpoint's ONNX model, and verifies it before it is published."""
 
+import dataclasses
 import functools
 import json
 import threading
@@ -43,8 +44,9 @@ class OnnxExporter:
     """Makes one behavior's ONNX models from checkpoints.
 
     Creating it traces the policy, and fails for one that cannot be lowered. After `compile`, making a model
-    needs no tracing and no accelerator, so it can run beside training. Only a model that misses the plain
-    tolerance has the policy traced again, to measure its rounding.
+    needs no tracing and no accelerator, so it can run beside training. The policy is traced again only
+    for an engine's model in the other way of acting, and to measure the rounding of one that misses the plain
+    tolerance.
 
     Args:
         variant: The form of its models. Rounded weights are for the default profile only.
@@ -80,7 +82,7 @@ class OnnxExporter:
         self._template = kept.value("onnx-graph", self._lower)
         self._has_unity_sensors = str(config.env.id).startswith("unity:")
         self._unity_game = env.get("unity_package"), env.get("misread_sensors", {}).get(behavior, {})
-        self._engine_models: dict[str, UnityModel | GodotModel] = {}
+        self._engine_models: dict[tuple[str, bool], UnityModel | GodotModel] = {}
         self._engine_model(config.export.profile)
         # The reference runs on the CPU, since a GPU multiplies float32 matrices at lower precision (TF32).
         cpu = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
@@ -130,16 +132,20 @@ class OnnxExporter:
         quantization.check_range(weights, self._variant.weights)
         return jax.device_get(jax.jit(self._quantize)(weights))
 
-    def _engine_model(self, profile: str) -> UnityModel | GodotModel | None:
-        """Returns the model of one of `ENGINE_PROFILES`, which is traced once, or None for the default."""
+    def _engine_model(self, profile: str, sample: bool | None = None) -> UnityModel | GodotModel | None:
+        """Returns the model of one of `ENGINE_PROFILES`, which is traced once, or None for the default.
+
+        Unless `sample` says how it is to act, it does as the engine's own models do: only Unity's sample.
+        """
         arguments = self.policy, self.outputs, self._abstract_weights
-        if profile == "unity" and profile not in self._engine_models:
-            self._engine_models[profile] = UnityModel(
-                *arguments, self._noise, self._has_unity_sensors, *self._unity_game
+        key = profile, (sample := profile == "unity" if sample is None else sample)
+        if profile == "unity" and key not in self._engine_models:
+            self._engine_models[key] = UnityModel(
+                *arguments, self._noise, self._has_unity_sensors, *self._unity_game, sample
             )
-        elif profile == "godot" and profile not in self._engine_models:
-            self._engine_models[profile] = GodotModel(*arguments)
-        return self._engine_models.get(profile)
+        elif profile == "godot" and key not in self._engine_models:
+            self._engine_models[key] = GodotModel(*arguments, self._noise if sample else {})
+        return self._engine_models.get(key)
 
     def compile(self) -> None:
         """Compiles the reference policy that models are verified against, unless that is done already."""
@@ -220,7 +226,7 @@ class OnnxExporter:
         self.check_code_unchanged(checkpoint, arrays)
         stored = self.stored_weights(weights)
         metadata = self._metadata(checkpoint) | {"profile": profile} | self._variant.metadata
-        if engine := self._engine_model(profile):
+        if engine := self._engine_model(profile, checkpoint.record.sample.get(self.behavior)):
             metadata["sensors"] = engine.sensors
         elif with_statistics and not self._variant.lean:
             metadata["statistics"] = self._describe_observations(arrays, iteration, weights)
@@ -278,12 +284,18 @@ class OnnxExporter:
         return statistics.describe(*transitions, self.policy.featurize.images, moments)
 
     def _metadata(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        spec = self.policy.spec
+        spec, record = self.policy.spec, checkpoint.record
+        sample, test = record.sample.get(self.behavior), record.behavior_tests.get(self.behavior)
+        score = None
+        if test and test.sampled == bool(sample) and not self._variant.is_rounded:  # or else it is another's
+            score = {"metric": record.objective.metric, **dataclasses.asdict(test)}
         return {
             "format": MODEL_FORMAT,
             "ppo_jax_version": __version__,
             "step": checkpoint.step,
             "behavior": self.behavior,
+            "sample": sample,
+            "score": score,
             "observation_space": spaces.to_json(spec.observation_space),
             "action_space": spaces.to_json(spec.action_space),
             **shared_metadata(checkpoint.record.settings["env"]["id"], checkpoint.record.env),

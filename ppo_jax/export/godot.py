@@ -1,7 +1,7 @@
 """Makes the `godot` profile: the policy, with the inputs and outputs of Godot RL Agents."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,11 @@ from gymnasium.spaces import Box
 from ppo_jax import spaces
 from ppo_jax.errors import UsageError
 from ppo_jax.export.interface import Tensors
-from ppo_jax.export.lowering.convert import lower
+from ppo_jax.export.lowering.convert import NoiseSpec, lower
 from ppo_jax.policy.policy import Policy, Weights
 
 _LEAST_PROBABILITY = 1e-30  # so that a logit is finite
+_DRAWN_LOGIT = 30.0  # beside zeros, so that a plugin which samples from the logits takes that choice too
 
 
 class GodotModel:
@@ -25,7 +26,9 @@ class GodotModel:
     block is positive, since many versions of the plugin search for it from 0. Creating it traces the policy.
 
     Args:
-        outputs: The default profile's outputs, as a function of the weights and the inputs.
+        outputs: The default profile's outputs, as a function of the weights, the inputs and the noise.
+        noise: If given, the model samples, since the plugin takes the largest logit and the plain values. It
+            then has `most_likely_output` too, which the plugin does not ask for, so that it can be verified.
 
     Attributes:
         sensors: For each of Godot's observation keys, the input of the default model that it stands for.
@@ -33,7 +36,11 @@ class GodotModel:
     """
 
     def __init__(
-        self, policy: Policy, outputs: Callable[[Weights, Tensors], Tensors], weights: Weights
+        self,
+        policy: Policy,
+        outputs: Callable[[Weights, Tensors, Tensors | None], Tensors],
+        weights: Weights,
+        noise: Mapping[str, NoiseSpec] = {},
     ) -> None:
         _check_policy(policy)
         self._actions = policy.actions.leaves
@@ -46,21 +53,31 @@ class GodotModel:
 
         def model(weights: Weights, inputs: Tensors, noise: Tensors) -> Tensors:
             obs = {name: inputs[key].reshape(-1, *shapes[key]) for key, name in self.sensors.items()}
-            return {"output": self._output(outputs(weights, obs)), "state_outs": inputs["state_ins"]}
+            results = outputs(weights, obs, noise or None)
+            return {
+                "output": self._output(results, sampled=bool(noise)),
+                "state_outs": inputs["state_ins"],
+                **({"most_likely_output": self._output(results, sampled=False)} if noise else {}),
+            }
 
         inputs = {
             key: jax.ShapeDtypeStruct((math.prod(shape),), jnp.float32) for key, shape in shapes.items()
         }
         inputs["state_ins"] = jax.ShapeDtypeStruct((), jnp.float32)
         # Newer plugins feed every key of the observation, and older ones only `obs`.
-        self.template = lower(model, weights, inputs, {}, optional=unread)
+        self.template = lower(model, weights, inputs, noise, optional=unread)
 
-    def _output(self, outputs: Tensors) -> jax.Array:
+    def _output(self, outputs: Tensors, sampled: bool) -> jax.Array:
         blocks, first = [], 0
         for name, leaf in self._actions.items():
+            values = outputs[f"sampled_{name}" if sampled else name]
+            values = values.reshape(values.shape[0], math.prod(leaf.shape or ()))
             if isinstance(leaf, Box):
-                values = outputs[name].reshape(outputs[name].shape[0], math.prod(leaf.shape))
                 blocks += [values, 0 * values] if self._is_padded else [values]
+            elif sampled:
+                for i, (count, start) in enumerate(zip(*spaces.choices(leaf), strict=True)):
+                    is_drawn = values[:, i, None] == np.arange(start, start + count, dtype=np.int32)
+                    blocks.append(is_drawn.astype(jnp.float32) * _DRAWN_LOGIT)
             else:
                 probs = outputs["action_probs"][:, first : first + int(spaces.choices(leaf)[0].sum())]
                 # The largest of n probabilities is at least 1 / n, so its logit is at least 1.
@@ -72,7 +89,13 @@ class GodotModel:
         """Runs a Godot model on the default profile's inputs, and reads its output as Godot does."""
         rows = len(next(iter(inputs.values())))
         feed = {key: inputs[name].reshape(rows, -1) for key, name in self.sensors.items()}
-        rest, outputs, probs = session(feed | {"state_ins": np.ones(rows)})["output"], {}, []
+        results = session(feed | {"state_ins": np.ones(rows)})
+        taken = self._read(results["output"])
+        likeliest = self._read(results.get("most_likely_output", results["output"]))
+        return likeliest | {f"sampled_{name}": taken[name] for name in self._actions}
+
+    def _read(self, rest: np.ndarray) -> dict[str, np.ndarray]:
+        rows, outputs, probs = len(rest), {}, []
         for name, leaf in self._actions.items():
             if isinstance(leaf, Box):
                 size = math.prod(leaf.shape)
@@ -82,7 +105,7 @@ class GodotModel:
                 *branches, rest = np.split(rest, counts.cumsum(), 1)
                 chosen = np.stack([logits.clip(0).argmax(1) for logits in branches], 1) + starts
                 probs += [np.exp(logits) / np.exp(logits).sum(1, keepdims=True) for logits in branches]
-            outputs[name] = outputs[f"sampled_{name}"] = chosen.reshape(rows, *(leaf.shape or ()))
+            outputs[name] = chosen.reshape(rows, *(leaf.shape or ()))
         return outputs | ({"action_probs": np.concatenate(probs, 1)} if probs else {})
 
 

@@ -29,6 +29,9 @@ class HistoryExporter:
                 "One model is past the limit of 100 MiB for a history, so none is kept. Set export.history=0."
             )
 
+    def has(self, step: int) -> bool:
+        return any(step in self._run.history(behavior) for behavior in self._exporters)
+
     def job(self, record: CheckpointRecord, snapshot: Mapping[str, Any]) -> Callable[[], None]:
         """Returns the work for a background thread. It holds only those arrays that a model needs."""
         needed = arrays_for_export(snapshot, self._exporters)

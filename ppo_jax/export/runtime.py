@@ -94,6 +94,7 @@ class OnnxPolicy:
 
     Attributes:
         step: The number of env steps that it was trained for.
+        sample: Whether it samples its actions by default, as it did in its run's evaluations.
         observation_space, action_space: As in training.
         inputs: The shape of each of the model's inputs, without its batch axis.
         metadata: The file's metadata, as text. docs/onnx.md lists the keys.
@@ -120,6 +121,7 @@ class OnnxPolicy:
             raise
         except (KeyError, TypeError, ValueError):
             raise UsageError(f"{name} lacks ppo_jax's metadata. Give a model that it exported.") from None
+        self.sample = self.metadata.get("sample") == "true"
         self.inputs = {name: shape for name, (shape, _) in self._session.inputs.items()}
         self._memory: np.ndarray | None = None
         self._action_leaves = spaces.leaves(self.action_space, "action")
@@ -130,8 +132,9 @@ class OnnxPolicy:
         }
         self._has_warned_of_mask = False
 
-    def __call__(self, obs: Any, action_mask: Any = None, sample: bool = False) -> Any:
-        """Returns the most likely action, or with `sample` one drawn as in training."""
+    def __call__(self, obs: Any, action_mask: Any = None, sample: bool | None = None) -> Any:
+        """Returns an action drawn as in training, or the most likely one. None takes `self.sample`."""
+        sample = self.sample if sample is None else sample
         outputs, prefix = self.outputs(obs, action_mask), "sampled_" if sample else ""
         leaves = {name: in_space(leaf, outputs[prefix + name]) for name, leaf in self._action_leaves.items()}
         return spaces.unflatten(self.action_space, leaves, "action")

@@ -57,6 +57,8 @@ class UnityModel:
             each of them in its own shape, also those that the actor does not read.
         package: The version of com.unity.ml-agents that will run the model. By default, 3 or later.
         misread: By leaf, how the policy's values differed from the game's, as `Sensor.misreading` says.
+        sample: Whether the outputs that an agent follows by default are sampled. Otherwise they repeat the
+            deterministic ones.
 
     Attributes:
         sensors: For each of `obs_0`, `obs_1`, ..., the input of the default model that it stands for.
@@ -72,6 +74,7 @@ class UnityModel:
         from_game: bool = False,
         package: str | None = None,
         misread: Mapping[str, str] = {},
+        sample: bool = True,
     ) -> None:
         self._policy, self._from_game, self._misread = policy, from_game, misread
         self._for_barracuda = unity_package.has_barracuda(package or "")
@@ -93,11 +96,13 @@ class UnityModel:
             shapes["recurrent_in"] = (1, policy.memory_size + 1)
 
         def model(weights: Weights, inputs: Tensors, noise: Tensors) -> Tensors:
-            results = outputs(weights, self._inputs_from_unity(inputs), noise)
+            results = dict(outputs(weights, self._inputs_from_unity(inputs), noise))
+            if not sample:
+                results |= {f"sampled_{name}": results[name] for name in policy.actions.leaves}
             memory = (
                 {"recurrent_out": self._kept(results["next_memory"], inputs)} if policy.memory_size else {}
             )
-            return self._outputs_for_unity(results) | memory
+            return {**self._outputs_for_unity(results), **memory}
 
         inputs = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
         self.template = lower(

@@ -18,12 +18,13 @@ class Actor(Protocol):
 
     memory_size: int = 0
 
-    def act(self, obs: Arrays, mask: np.ndarray | None, memory: np.ndarray, sample: bool) -> Arrays:
+    def act(self, obs: Arrays, mask: np.ndarray | None, memory: np.ndarray, sample: bool | None) -> Arrays:
         """Returns the leaves of the actions, any `next_memory`, and any other outputs of a model.
 
         Args:
             obs, mask, memory: `[agents, ...]`, as all that it returns.
-            sample: Draw the actions as in training, in place of the most likely ones.
+            sample: Draw the actions as in training, in place of the most likely ones. With None, a model
+                acts as its metadata says.
         """
 
 
@@ -49,10 +50,13 @@ class OnnxActor(Actor):
         (self.memory_size,) = policy.inputs.get("memory", (0,))
         self._action_names = list(spaces.leaves(policy.action_space, "action"))
 
-    def act(self, obs: Arrays, mask: np.ndarray | None, memory: np.ndarray, sample: bool) -> Arrays:
+    def samples(self, sample: bool | None) -> bool:
+        return self.policy.sample if sample is None else sample
+
+    def act(self, obs: Arrays, mask: np.ndarray | None, memory: np.ndarray, sample: bool | None) -> Arrays:
         nested_obs = spaces.unflatten(self.policy.observation_space, obs, "obs")
         outputs = outputs_with_memory(self.policy, nested_obs, mask, memory)
-        if sample:
+        if self.samples(sample):
             outputs |= {name: outputs[f"sampled_{name}"] for name in self._action_names}
         return outputs
 
@@ -64,7 +68,7 @@ class FunctionActor(Actor):
         self._spec, self._choose_action = spec, choose_action
         self._obs_leaves = spaces.leaves(spec.observation_space, "obs")
 
-    def act(self, obs: Arrays, mask: np.ndarray | None, memory: np.ndarray, sample: bool) -> Arrays:
+    def act(self, obs: Arrays, mask: np.ndarray | None, memory: np.ndarray, sample: bool | None) -> Arrays:
         obs = {name: np.array(obs[name], leaf.dtype) for name, leaf in self._obs_leaves.items()}
         actions = []
         for agent in range(len(memory)):
@@ -78,5 +82,5 @@ class FunctionActor(Actor):
 class RandomActor(RandomActions, Actor):
     """Takes each allowed action equally often."""
 
-    def act(self, obs: Arrays, mask: np.ndarray | None, memory: np.ndarray, sample: bool) -> Arrays:
+    def act(self, obs: Arrays, mask: np.ndarray | None, memory: np.ndarray, sample: bool | None) -> Arrays:
         return self.draw(len(memory), mask)

@@ -56,7 +56,7 @@ class CheckpointActor(Actor):
         self._outputs = jax.jit(exporter.outputs)
         self.units, self.memory_size = output_units(policy, self._weights), policy.memory_size
 
-    def act(self, obs: Arrays, mask: np.ndarray | None, memory: np.ndarray, sample: bool) -> Arrays:
+    def act(self, obs: Arrays, mask: np.ndarray | None, memory: np.ndarray, sample: bool | None) -> Arrays:
         self._inputs = obs | {"memory": memory} | ({} if mask is None else {"action_mask": mask})
         # A game asks for any number of actions, and each size of a batch is compiled.
         count, padded = len(memory), 1 << (len(memory) - 1).bit_length()
@@ -103,7 +103,7 @@ def compare(
                 return
 
     with open_match() as (env, players, seed):
-        by_model = run_episodes(env, players, episodes, seed, on_step=check)[players.focus]
+        by_model = run_episodes(env, players, episodes, seed, False, check)[players.focus]
     with open_match() as (env, players, seed):
         players = players._replace(actors={**players.actors, players.focus: reference})
         by_checkpoint = Match(env, players, seed).returns(episodes)

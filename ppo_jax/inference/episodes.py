@@ -97,7 +97,7 @@ class EpisodeRunner:
         counts = self._counts(self.players.focus)
         return int(counts.argmax()) if counts.any() else None
 
-    def choose(self, sample: bool = False) -> None:
+    def choose(self, sample: bool | None = None) -> None:
         """Has the actors choose the next step's actions, unless they have. Their memory advances."""
         if self._has_chosen:
             return
@@ -106,7 +106,7 @@ class EpisodeRunner:
         turns = {name: self._act(name, sample) for name in self.env.info.behaviors if is_asked}
         self.turn = turns.get(self.players.focus)
 
-    def step(self, sample: bool = False) -> list[Episode]:
+    def step(self, sample: bool | None = None) -> list[Episode]:
         """Takes one step, and returns the focus's episodes that it ended or cut."""
         focus = self.players.focus
         count = len(self.ended[focus])
@@ -154,7 +154,7 @@ class EpisodeRunner:
         tally, decides = self.tracker[name], self.env.buffers[name].decides
         return decides & (tally.scored & tally.playing.repeat(tally.agents))[: len(decides)]
 
-    def _act(self, name: str, sample: bool) -> Turn | None:
+    def _act(self, name: str, sample: bool | None) -> Turn | None:
         tally, buffers = self.tracker[name], self.env.buffers[name]
         slots = np.arange(len(buffers)) if self.env.info.lockstep else np.flatnonzero(buffers.decides)
         if not len(slots):
@@ -201,7 +201,7 @@ def run_episodes(
     players: Players,
     episodes: int,
     seed: int,
-    sample: bool = False,
+    sample: bool | None = None,
     on_step: Callable[[EpisodeRunner, list[Episode]], None] | None = None,
 ) -> dict[str, list[Episode]]:
     """Plays the first `episodes` episodes of `seed`, and returns each behavior's, in their order.

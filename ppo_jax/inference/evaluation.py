@@ -25,6 +25,7 @@ class Evaluation:
     Attributes:
         source, policy, against: As for `model_players`.
         seed: None takes `scores.default_seed`.
+        sample: None lets each model act as its metadata says.
     """
 
     source: str
@@ -32,7 +33,7 @@ class Evaluation:
     settings: EnvConfig
     episodes: int
     seed: int | None
-    sample: bool = False
+    sample: bool | None = None
     against: str | None = None
     eval_params: Mapping[str, object] = field(default_factory=dict)
 
@@ -47,11 +48,12 @@ class Evaluation:
         with contextlib.closing(open_env(self.settings, purpose)) as env:
             seed, policy = self._seed_for(env.info.seeds_overlap), self.policy
             onnxruntime.set_seed(seed)  # a model is seeded as it loads
-            if self.sample or step is not None:
+            if self.sample or policy.sample or step is not None:
                 which = (policy.step if step is None else step, self._behavior) if self._run else ()
                 policy = load_policy(self.source, *which)
             players = model_players(env.info, self.source, policy, seed, self.against)
-            is_random = self.sample or isinstance(players.opponent, RandomActor)
+            actors = (*players.actors.values(), players.opponent)
+            is_random = any(isinstance(x, RandomActor) or scores.samples(x, self.sample) for x in actors)
             if is_random or env.buffers.keys() - players.actors.keys() or not env.info.ignores_batch_size:
                 self._scored_at_once = num_envs  # so that a later score is of these same episodes
             yield Match(env, players, seed)

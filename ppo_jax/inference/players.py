@@ -23,8 +23,8 @@ class Match(NamedTuple):
     players: Players
     seed: int
 
-    def returns(self, episodes: int, sample: bool = False) -> np.ndarray:
-        """Plays the first episodes, and returns the focus's return in each."""
+    def returns(self, episodes: int, sample: bool | None = False) -> np.ndarray:
+        """Plays the first episodes, and returns the focus's return in each. See `Actor` for `sample`."""
         played = run_episodes(self.env, self.players, episodes, self.seed, sample)[self.players.focus]
         return np.array([episode.episode_return for episode in played])
 

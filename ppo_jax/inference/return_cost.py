@@ -11,8 +11,9 @@ from ppo_jax.envs.opener import ForPlaying, open_env
 from ppo_jax.inference.env_config import env_settings
 from ppo_jax.inference.load import load_policy
 from ppo_jax.inference.players import Match, model_players
-from ppo_jax.inference.scores import confidence_half_width, default_seed
+from ppo_jax.inference.scores import default_seed
 from ppo_jax.run.directory import RunDirectory
+from ppo_jax.utils.intervals import confidence_half_width
 
 
 class ReturnCost(NamedTuple):
@@ -40,7 +41,7 @@ class ReturnCost(NamedTuple):
 
 
 def measure_return_cost(run: RunDirectory, model: Path, episodes: int, env_flag: str | None) -> ReturnCost:
-    """Plays a model file, and the run's own model of its step, with the actions that the run evaluates.
+    """Plays a model file, and the run's own model of its step, in the file's way of acting.
 
     Other behaviors are played by the run's own models both times.
 
@@ -49,12 +50,13 @@ def measure_return_cost(run: RunDirectory, model: Path, episodes: int, env_flag:
     """
     policy, in_training = load_policy(model), run.config().eval
     settings = env_settings(run.path, policy, env_flag)
-    returns = []
+    # A model that does not record its way of acting was evaluated in that of the settings.
+    returns, sample = [], policy.sample if "sample" in policy.metadata else in_training.sample is True
     purpose = ForPlaying(default_seed(episodes, in_training), episodes, behavior=policy.metadata["behavior"])
     for source in ((model,), (run.path, policy.step, policy.metadata["behavior"])):
         with contextlib.closing(open_env(settings, purpose)) as env:  # a game takes its seed only as it opens
             seed = default_seed(episodes, in_training, env.info.seeds_overlap)
             onnxruntime.set_seed(seed)  # a model is seeded as it loads
             players = model_players(env.info, run.path, load_policy(*source), seed)
-            returns.append(Match(env, players, seed).returns(episodes, in_training.sample))
-    return ReturnCost(returns[0], returns[1], in_training.sample)
+            returns.append(Match(env, players, seed).returns(episodes, sample))
+    return ReturnCost(returns[0], returns[1], sample)

@@ -1,5 +1,7 @@
 """Scores a model over many episodes, as `evaluate` reports it."""
 
+from typing import get_args
+
 import numpy as np
 
 from ppo_jax.config.schema import EvalConfig
@@ -10,28 +12,31 @@ from ppo_jax.envs.metrics import PREFIX, never_given
 from ppo_jax.errors import TrainingError
 from ppo_jax.inference.actors import Actor, OnnxActor, Players
 from ppo_jax.inference.episodes import EpisodeRunner, run_episodes
+from ppo_jax.run.scoring import Round, round_episodes
 from ppo_jax.utils.console import warn
+from ppo_jax.utils.intervals import confidence_half_width
 
 _HOST_SEED = 1_000_000  # beyond the episodes of any evaluation from the default `eval.seed`
 
 
 def default_seed(episodes: int, in_training: EvalConfig | None, seeds_overlap: bool = True) -> int:
-    """Returns a seed that has none of the episodes by which training chose its best checkpoint.
+    """Returns a seed that has none of the episodes that training's evaluations played.
 
     Args:
         in_training: The settings of the run's evaluations, if the model has a run.
         seeds_overlap: As in `EnvInfo`.
     """
+    rounds = [round_episodes(in_training, which) for which in get_args(Round)] if in_training else []
     if not seeds_overlap:
-        return 2 if in_training and in_training.seed == 1 else 1
+        return min({1, 2, 3, 4} - {seed for seed, _ in rounds})
     if in_training and in_training.episodes:
-        played = episode_seed(in_training.seed, np.arange(in_training.episodes))
+        played = episode_seed(in_training.seed, np.arange(sum(count for _, count in rounds)))
         if np.isin(episode_seed(_HOST_SEED, np.arange(episodes)), played).any():
             return int(played[-1]) + 1
     return _HOST_SEED
 
 
-def score(env: HostEnv, players: Players, episodes: int, seed: int, sample: bool) -> dict[str, object]:
+def score(env: HostEnv, players: Players, episodes: int, seed: int, sample: bool | None) -> dict[str, object]:
     """Plays the episodes, and returns the figures of the focus.
 
     With several agents it adds `behaviors`, and if an opponent has played, `wins`, `draws` and `losses`.
@@ -51,12 +56,13 @@ def score(env: HostEnv, players: Players, episodes: int, seed: int, sample: bool
             warn(never_given(name, given))
     if not len(stats[players.focus].returns):
         raise TrainingError(f"All {episodes:,} episodes ended in a fault of the env, so there is no score.")
-    report = _summarize(stats[players.focus])
+    report = _summarize(stats[players.focus]) | {"sample": samples(players.actors.get(players.focus), sample)}
     report["episodes_cut"] = sum(episode.was_cut for episode in played[players.focus])
     report |= {PREFIX + name: value for name, value in statistics.values().items()}
     if env.info.has_several_agents or len(stats) > 1:
         report["behaviors"] = {
-            name: {"player": _label(players.actors.get(name)), **_summarize(x)} for name, x in stats.items()
+            name: {"player": _label(actor), **_summarize(stats[name]), "sample": samples(actor, sample)}
+            for name, actor in ((name, players.actors.get(name)) for name in stats)
         }
     if has_met_opponent:
         leads = np.array([episode.lead for episode in played[players.focus] if not episode.has_faulted])
@@ -65,13 +71,9 @@ def score(env: HostEnv, players: Players, episodes: int, seed: int, sample: bool
     return report
 
 
-def confidence_half_width(returns: np.ndarray) -> float | None:
-    """Returns half the width of the mean's 95% confidence interval, by Student's t. None for one return."""
-    from scipy.special import stdtrit
-
-    if (count := len(returns)) < 2:
-        return None
-    return float(stdtrit(count - 1, 0.975) * np.std(returns, ddof=1, dtype=np.float64) / count**0.5)
+def samples(actor: Actor | None, sample: bool | None) -> bool:
+    """Returns whether an actor is a model that samples its actions, when it is asked with `sample`."""
+    return isinstance(actor, OnnxActor) and actor.samples(sample)
 
 
 def _summarize(stats: EpisodeStats) -> dict[str, object]:

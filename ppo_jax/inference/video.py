@@ -116,7 +116,9 @@ def _captioned(cameras: Mapping[str, Camera], images: Sequence[Image.Image]) -> 
     return frame
 
 
-def _frames(cameras: Mapping[str, Camera], steps_per_frame: int, sample: bool) -> Iterator[Image.Image]:
+def _frames(
+    cameras: Mapping[str, Camera], steps_per_frame: int, sample: bool | None
+) -> Iterator[Image.Image]:
     images: dict[Camera, Image.Image | None] = {}
     playing = list(cameras.values())
     while playing:
@@ -130,7 +132,7 @@ def _frames(cameras: Mapping[str, Camera], steps_per_frame: int, sample: bool) -
                 camera.look()
 
 
-def record(takes: Mapping[str, Match], dt: float, path: Path, sample: bool) -> None:
+def record(takes: Mapping[str, Match], dt: float, path: Path, sample: bool | None) -> None:
     """Records the first episode of each match, at `dt` seconds a step, for at most `MAX_FRAMES`.
 
     Args:

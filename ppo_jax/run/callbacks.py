@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ppo_jax.config.schema import Config
+from ppo_jax.run.scoring import Score
 
 Status = Literal["finished", "stopped", "time_limit", "interrupted", "failed"]
 CALLBACK_PREFIX = "callback/"  # of the key in the logs of a metric that a callback adds
@@ -25,7 +26,9 @@ class Result:
         model: The newest ONNX model, or None if training never began.
         episode_return: The last mean return logged in training, if an episode has ended. With several
             behaviors, the mean of theirs.
-        score: The score of the last evaluation, if there was one: its `eval.metric`.
+        score: The mean of `test`. Without that, the `eval.metric` of the last evaluation, if there was one.
+        test: The score of `model` in episodes that chose nothing. A finished run has one.
+        best_step, best_test: The step of the best checkpoint, and its score in such episodes.
     """
 
     status: Status
@@ -34,6 +37,9 @@ class Result:
     model: Path | None
     episode_return: float | None
     score: float | None = None
+    test: Score | None = None
+    best_step: int | None = None
+    best_test: Score | None = None
 
 
 class CallbackAction(enum.Enum):

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,6 +58,10 @@ class Checkpoint:
         return self.record.score
 
     @property
+    def is_provisional(self) -> bool:
+        return self.record.is_provisional
+
+    @property
     def objective(self) -> Objective:
         return self.record.objective
 
@@ -64,7 +69,8 @@ class Checkpoint:
         """Returns it as a run with this task sees it: without any score that it got in another."""
         if self.record.task_id == task_id:
             return self
-        unscored = {"task_id": task_id, "score": None, "standing": EarlyStopping()}
+        unscored: dict[str, object] = {"task_id": task_id, "score": None, "standing": EarlyStopping()}
+        unscored |= {"is_provisional": False, "test": None, "behavior_tests": {}}
         return Checkpoint(self.path, self.record.model_copy(update=unscored))
 
     def with_record(self, record: CheckpointRecord) -> "Checkpoint":
@@ -147,6 +153,8 @@ class Scored(Protocol):
     @property
     def score(self) -> float | None: ...
     @property
+    def is_provisional(self) -> bool: ...
+    @property
     def objective(self) -> Objective: ...
 
 
@@ -156,12 +164,17 @@ Entry = TypeVar("Entry", bound=Scored)
 def ranked(entries: Iterable[Entry]) -> list[Entry]:
     """Returns the entries that have a score, best first. In a tie, the one trained for longer wins.
 
+    A provisional score says too little to choose by, so such entries come last, the newest first.
     If the run has changed its objective, only the entries with that of the newest take part.
     """
     entries = list(entries)
     objective = max(entries, key=lambda entry: entry.step).objective if entries else Objective()
     scored = [entry for entry in entries if entry.score is not None and entry.objective == objective]
-    return sorted(scored, key=lambda entry: (objective.merit(entry.score or 0), entry.step), reverse=True)
+
+    def rank(entry: Entry) -> tuple[float, int]:
+        return -math.inf if entry.is_provisional else objective.merit(entry.score or 0), entry.step
+
+    return sorted(scored, key=rank, reverse=True)
 
 
 def best(entries: Iterable[Entry]) -> Entry | None:

@@ -1,5 +1,6 @@
 """Summarizes a run from its directory, for `ppo-jax status`. It does not import jax."""
 
+import dataclasses
 import time
 from typing import Any
 
@@ -36,7 +37,9 @@ def overview(run: RunDirectory, manifest: Manifest | None = None) -> dict[str, A
     damaged = {step: cause for step, cause in damaged.items() if (run.checkpoint_folder / str(step)).exists()}
     last_row = next(rows_backwards(run.path / METRICS), {})
     entries = [_describe_checkpoint(run, checkpoint, kept) for checkpoint in kept]
-    entries += [{"step": step, "score": None, "marks": ["damaged"], "models": []} for step in damaged]
+    entries += [
+        {"step": step, "score": None, "test": None, "marks": ["damaged"], "models": []} for step in damaged
+    ]
     status = run.record.status
     if is_running and not manifest:
         refusal = "be refused, since a trainer is at work here"
@@ -62,9 +65,13 @@ def overview(run: RunDirectory, manifest: Manifest | None = None) -> dict[str, A
 def _describe_checkpoint(run: RunDirectory, checkpoint: Checkpoint, kept: list[Checkpoint]) -> dict[str, Any]:
     models = [run.model(behavior, checkpoint.step) for behavior in run.record.behaviors]
     marks = {"latest": kept[-1], "best": index.best(kept)}
+    test = checkpoint.record.test
+    # A confirmed score that lost is not shown: beside the best's test, its luck could pass for the better.
+    untested = None if checkpoint.record.standing.leaders else checkpoint.score
     return {
         "step": checkpoint.step,
-        "score": checkpoint.score,
+        "score": test.mean if test else untested,
+        "test": test and dataclasses.asdict(test),
         "marks": [mark for mark, marked in marks.items() if marked is checkpoint],
         "models": [model.relative_to(run.path).as_posix() for model in models if model.exists()],
     }

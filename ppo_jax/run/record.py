@@ -20,7 +20,7 @@ from ppo_jax.envs.identity.task import Task
 from ppo_jax.errors import UsageError
 from ppo_jax.run import changes
 from ppo_jax.run.callbacks import Status
-from ppo_jax.run.scoring import EarlyStopping, Objective
+from ppo_jax.run.scoring import EarlyStopping, Objective, Score
 from ppo_jax.utils import variables
 from ppo_jax.utils.json import read_record, record_text
 from ppo_jax.version import __version__
@@ -49,7 +49,7 @@ def upgrade(record: JsonObject) -> JsonObject:
             "env": {"randomize": False},
             "network": {"keep_symmetry": False},
             "imitation": {"clip_actions": True, "gail_baseline": False},
-            "eval": {"metric": "episode_return", "minimize": False},
+            "eval": {"metric": "episode_return", "minimize": False, "confirm_episodes": 0},
         }
         if _has_raw_images(record.get("env"), behaviors):
             as_it_trained["env"] |= {"kwargs": {"raw_images": True}}
@@ -210,11 +210,15 @@ class CheckpointRecord(Record, frozen=True):
     step: int
     iteration: int
     elapsed_seconds: float
-    score: float | None
+    score: float | None  # what ranks it
     standing: EarlyStopping
     evaluation_due: bool = False  # training stopped before the evaluation of this step was over
     env_faults: int = 0  # episodes of training so far that ended in a fault of the env
     undone_updates: int = 0  # updates so far that went non-finite
+    sample: dict[str, bool] = {}  # by behavior, whether its models sample by default, if that is known
+    is_provisional: bool = False  # `score` rests on too few episodes of training to tell it from luck
+    test: Score | None = None  # what is reported
+    behavior_tests: dict[str, Score] = {}
 
     def owes_evaluation(self, settings: EvalConfig) -> bool:
         """Returns whether a run that continues with these settings first makes up this step's evaluation."""

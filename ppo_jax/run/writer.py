@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ppo_jax.config.schema import CheckpointConfig
-from ppo_jax.run import checkpoints, index
+from ppo_jax.run import checkpoints, history, index
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.job_thread import JobThread
@@ -89,6 +89,10 @@ class CheckpointWriter(JobThread[Job]):
         self._sync_logs()
         self._run.check_owner()
         if self.kept and self.kept[-1].step == save.record.step:  # its evaluation has been made up
+            # Its models lack what that has found. They go first, so that a kill cannot leave them in place.
+            for model in self._run.path.glob(f"exports/*/**/step-{save.record.step}.onnx"):
+                if model.parent.name != history.FOLDER or model.parent.parent.name == "exports":
+                    model.unlink()
             checkpoint = self.kept[-1].with_record(save.record)
         else:
             checkpoint = checkpoints.write(

@@ -1,5 +1,6 @@
 """Ranks trials by the interquartile mean of their seeds' scores, as a table and a picture."""
 
+import dataclasses
 import io
 from collections.abc import Sequence
 from typing import Any
@@ -44,7 +45,7 @@ def rank(trials: Sequence[Trial], results: Sequence[Sequence[Result]], objective
     """
 
     def score_of(result: Result) -> float | None:
-        """Returns the last evaluation's score. Only for a return can that of training stand in."""
+        """Returns the last model's test score. Only for a return can that of training stand in."""
         is_return = objective.metric == "episode_return"
         return result.episode_return if result.score is None and is_return else result.score
 
@@ -61,6 +62,7 @@ def rank(trials: Sequence[Trial], results: Sequence[Sequence[Result]], objective
                 "iqm": iqm,
                 "interval": interval(scores),
                 "scores": by_run,
+                "tests": {r.run_dir.name: r.test and dataclasses.asdict(r.test) for r in seed_results},
                 "failed": failed,
             }
         )
@@ -81,6 +83,12 @@ def table(entries: Sequence[Entry]) -> str:
         iqm = "-" if entry["iqm"] is None else f"{entry['iqm']:.5g}"
         bounds = "{:.5g} to {:.5g}".format(*entry["interval"]) if entry["interval"] else "-"
         lines.append(f"{entry['trial']:>5}  {iqm:>10}  {bounds:<24}  {_label(entry)}")
+    tests = [test for entry in entries for test in entry["tests"].values() if test]
+    if counts := sorted({test["episodes"] for test in tests}):
+        count = f"{counts[0]:,}" + f" to {counts[-1]:,}" * (len(counts) > 1)
+        untested = sum(x is not None for entry in entries for x in entry["scores"].values()) - len(tests)
+        but = f", but {untested:,} had no test" * (untested > 0)
+        lines.append(f"A run's score is that of its last model in {count} test episodes{but}.")
     return "\n".join(lines)
 
 

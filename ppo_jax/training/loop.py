@@ -16,9 +16,10 @@ from ppo_jax.training import rows
 from ppo_jax.training.faults import FaultLog
 from ppo_jax.training.group import RunGroup
 from ppo_jax.training.programs.base import BehaviorAppeared, TrainingSetup, TrainProgram
-from ppo_jax.training.report import Evaluation, Outcome, Reporter
+from ppo_jax.training.report import Outcome, Reporter
 from ppo_jax.training.run import Run
 from ppo_jax.training.scheduler import DispatchScheduler, Due
+from ppo_jax.training.selection import Judge, Verdict
 from ppo_jax.utils import interrupts
 from ppo_jax.utils.console import info, warn
 
@@ -87,17 +88,13 @@ def train_loop(program: TrainProgram, setup: TrainingSetup, group: RunGroup, beg
 
 
 class _Latest:
-    """The snapshot and the evaluation of a program's present state, each computed once for all runs."""
+    """The snapshot and the evaluation's rounds of a program's present state, each made once for all runs."""
 
     def __init__(self, program: TrainProgram, should_stop: interrupts.ShouldStop) -> None:
-        def evaluate() -> Sequence[Evaluation] | None:
-            """Returns None if a stop has cut it short."""
-            with contextlib.suppress(interrupts.Interrupted), interrupts.interruptible(should_stop):
-                return program.evaluate()
-            return None
-
-        self.snapshots, self.evaluations = functools.cache(program.snapshot), functools.cache(evaluate)
-        self.asynchronous = program.asynchronous
+        self.snapshots = functools.cache(program.snapshot)
+        self.evaluations = functools.cache(program.evaluate)
+        self.asynchronous, self.is_scored_by_training = program.asynchronous, program.is_scored_by_training
+        self.should_stop = should_stop
 
 
 @dataclass
@@ -109,7 +106,7 @@ class _Dispatch:
     sent_at: float
     metrics: Metrics
     due: Due
-    evaluation: Evaluation | None = None  # None also if it was due, and failed or was cut short
+    verdict: Verdict | None = None  # None also if an evaluation was due, and failed or was cut short
     snapshot: Snapshot | None = None
     done_at: float | None = None  # if an evaluation came between that and its being read
 
@@ -130,6 +127,7 @@ class DispatchQueue:
         prepare_seconds = clock() - began
         if not run.timings:  # callbacks are not told when the program is compiled again
             run.callbacks.call("on_start", run.directory.path, config, start.step if start else 0)
+        self._config, self._behaviors = config, list(setup.ppo.learners)
         self._columns = setup.ppo.metric_columns()
         self._history = HistoryExporter(run.directory, setup.exporters, config.export.history)
         self._scheduler = DispatchScheduler(
@@ -146,19 +144,27 @@ class DispatchQueue:
         self._unread: collections.deque[_Dispatch] = collections.deque()
         self._unsaved: tuple[Outcome, Snapshot | None] | None = None
         faults = FaultLog(run.directory.path, config, setup.env.info, start)
-        self.reporter = Reporter(run.writers, faults, config, start, self._scheduler.last, clock)
+        self.reporter = Reporter(
+            run.writers, faults, config, self._behaviors, start, self._scheduler.last, clock
+        )
 
     def make_up_evaluation(self, latest: _Latest) -> None:
         """Plays any evaluation that was due when the run stopped, and gives its checkpoint the score."""
         if not ((start := self._run.newest) and start.record.owes_evaluation(self._record.config().eval)):
             return
         info(f"Making up the evaluation of step {start.step:,}.")
-        if evaluations := latest.evaluations():
+        if verdict := self._evaluate(latest):
             self._times.read_at = now = self._run.limits.clock()
-            outcome = self.reporter.outcome(start.record.iteration, now, evaluations[self._index], True)
-            self._save(outcome, latest.snapshots()[self._index], only_if_best=False)
+            outcome = self.reporter.outcome(start.record.iteration, now, verdict, True)
+            snapshot = latest.snapshots()[self._index]
+            if self._history.has(start.step):  # its models lack what the evaluation has found
+                self._add_to_history(outcome, snapshot)
+            self._save(outcome, snapshot, only_if_best=False)
         elif self._run.stop.status == "time_limit":
-            warn("An evaluation does not fit in the time limit. Raise the limit, or lower eval.episodes.")
+            warn(
+                "An evaluation does not fit in the time limit. Raise the limit, or lower eval.episodes "
+                "and eval.confirm_episodes."
+            )
 
     def iterations_wanted(self) -> int:
         """Returns the most iterations that the next dispatch may run, or 0 if the run is to stop."""
@@ -187,8 +193,22 @@ class DispatchQueue:
             self._read_until(1)  # so that the earlier dispatch is not timed with the evaluation
             is_valid = rows.HostMetrics(self._columns, dispatch.metrics, count).num_valid == count
             dispatch.done_at = clock()
-        if is_valid and not self.reporter.has_met_a_rule and (evaluations := latest.evaluations()):
-            dispatch.evaluation = evaluations[self._index]
+        if is_valid and not self.reporter.has_met_a_rule:
+            dispatch.verdict = self._evaluate(latest)
+
+    def _evaluate(self, latest: _Latest) -> Verdict | None:
+        """Judges the latest state, once all earlier evaluations are read. None if a stop has cut it short."""
+        judge = Judge(
+            self._config,
+            self._behaviors,
+            lambda which, sampled: latest.evaluations(which, sampled)[self._index],
+            self.reporter.standing,
+        )
+        with contextlib.suppress(interrupts.Interrupted), interrupts.interruptible(latest.should_stop):
+            if latest.is_scored_by_training:
+                return judge.by_training()
+            return judge.in_own_episodes(is_last=self._scheduler.iteration >= self._scheduler.last)
+        return None
 
     def read(self, asynchronous: bool) -> None:
         """Waits for the dispatches, except that a quick one stays queued to keep the device busy."""
@@ -247,13 +267,15 @@ class DispatchQueue:
         seconds = max((dispatch.done_at or now) - began, 1e-6)
         self._scheduler.observe(count, seconds)
         self.reporter.log_metrics(metrics, first, count, began, seconds)
-        outcome = self.reporter.outcome(first + count, now, dispatch.evaluation, due.evaluation)
+        outcome = self.reporter.outcome(first + count, now, dispatch.verdict, due.evaluation)
         if snapshot and due.history:
-            job = self._history.job(outcome.checkpoint_record(self._record), snapshot)
-            self._writers.checkpoints.submit(job)
+            self._add_to_history(outcome, snapshot)
         may_save = due.checkpoint or due.evaluation
         is_saved = may_save and snapshot and self._save(outcome, snapshot, only_if_best=not due.checkpoint)
         self._unsaved = None if is_saved else (outcome, snapshot)
+
+    def _add_to_history(self, outcome: Outcome, snapshot: Snapshot) -> None:
+        self._writers.checkpoints.submit(self._history.job(outcome.checkpoint_record(self._record), snapshot))
 
     def _save(self, outcome: Outcome, snapshot: Snapshot, only_if_best: bool) -> bool:
         record = outcome.checkpoint_record(self._record)

@@ -79,13 +79,14 @@ def closing(
         lines.append(f"  return    {result.episode_return:.5g} in training{mean}")
     elif trained:
         lines.append("  return    none, since no episode has ended")
+    whose = f" for {scored}" if (scored := run.config().eval.behavior) else mean
     if best := index.best(kept):
-        whose = f" for {scored}" if (scored := run.config().eval.behavior) else mean
         model = run.model_folder("*" if mean else behaviors[0]) / "best.onnx"
         metric = f" {best.objective}" * (best.objective.metric != "episode_return")
-        lines.append(
-            f"  best      {best.score:.5g}{metric} in evaluation{whose}, at step {best.step:,}: {model}"
-        )
+        score = _tested(best, whose) or f"{best.score:.5g}{metric} in evaluation{whose}"
+        lines.append(f"  best      {score}, at step {best.step:,}: {model}")
+    if kept[-1] != best and (tested := _tested(kept[-1], whose)):
+        lines.append(f"  last      {tested}")
     if trained and finish_reason and (gap := run.record.device_gap) is not None:
         lines.append(f"  rounding  the policy as it trained is within {gap:.1g} of the float32 model")
     if run.record.mirror_complete:
@@ -96,6 +97,21 @@ def closing(
             models = [run.final_model(name).with_suffix(f".{profile}.onnx") for name in behaviors]
             lines += [f"  {profile.title():<10}{path}, for the game" for path in models if path.exists()]
     return "\n".join(lines)
+
+
+def _tested(checkpoint: Checkpoint, whose: str) -> str | None:
+    """Words a checkpoint's test, if it had one, and says where its models act otherwise than in that."""
+    record = checkpoint.record
+    if not record.test:
+        return None
+    metric = f"{checkpoint.objective} " * (checkpoint.objective.metric != "episode_return")
+    sampled = [name for name, test in record.behavior_tests.items() if test.sampled]
+    actions = "sampled actions" if sampled else "the most likely actions"
+    if 0 < len(sampled) < len(record.behavior_tests):
+        actions += f" for {', '.join(sampled)}"
+    if not all(record.sample.get(name) for name in sampled):
+        actions += ", which the model does not take"
+    return f"{metric}{record.test}{whose}, with {actions}"
 
 
 def with_saved_state(error: Exception, newest: Checkpoint | None) -> Exception:

@@ -24,6 +24,8 @@ from ppo_jax.training import env_changes, parents, task_changes
 from ppo_jax.training.request import RunRequest
 from ppo_jax.utils.units import format_count
 
+_SCORING = ("eval.episodes", "eval.confirm_episodes", "eval.seed", "eval.sample")
+
 
 def _new_task_id() -> str:
     return uuid.uuid4().hex[:12]
@@ -226,10 +228,17 @@ def _continue(plan: RunPlan, request: RunRequest, stored: Config, record: Record
         plan.notes.append(f"Keeping the run's own {', '.join(kept)}.")
     if not plan.is_same_task:
         _enter_another_task(plan, where)
-    elif record.was_scored_unfairly and plan.start:
+    elif plan.start and (cause := _why_scores_differ(plan, record)):
         unscored = plan.start.in_task(_new_task_id())
         if not why_finished(plan.config, unscored):  # or else nothing would replace its best
-            plan.forget_scores("ppo_jax 0.1.0 scored this env by the episodes that ended first")
+            plan.forget_scores(cause)
+
+
+def _why_scores_differ(plan: RunPlan, record: Record) -> str | None:
+    """Returns why the run's later scores could not be compared with its earlier ones, in the same task."""
+    if record.was_scored_unfairly:
+        return "ppo_jax 0.1.0 scored this env by the episodes that ended first"
+    return next((f"{change.key} has changed" for change in plan.changes if change.key in _SCORING), None)
 
 
 def _enter_another_task(plan: RunPlan, where: object) -> None:

@@ -5,21 +5,19 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ppo_jax.config.schema import Config
-from ppo_jax.envs.host.episodes import EpisodeStats
 from ppo_jax.errors import suggest
 from ppo_jax.loggers.progress import Progress
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.record import CheckpointRecord, Record
-from ppo_jax.run.scoring import EarlyStopping
+from ppo_jax.run.scoring import EarlyStopping, Score
 from ppo_jax.run.timeline import Timeline
 from ppo_jax.training import rows
 from ppo_jax.training.faults import FaultLog
 from ppo_jax.training.limits import Clock
+from ppo_jax.training.selection import Evaluation, Verdict, first_ways
 from ppo_jax.training.writers import Writers
 from ppo_jax.utils.console import info, warn
 from ppo_jax.utils.json import json_safe
-
-Evaluation = Mapping[str, EpisodeStats]
 
 
 class Outcome(NamedTuple):
@@ -33,6 +31,10 @@ class Outcome(NamedTuple):
     evaluation_due: bool
     env_faults: int
     undone_updates: int
+    sample: dict[str, bool]
+    is_provisional: bool = False
+    test: Score | None = None
+    behavior_tests: Mapping[str, Score] = {}
 
     def checkpoint_record(self, run: Record) -> CheckpointRecord:
         keys = self._asdict()
@@ -50,6 +52,7 @@ class Reporter(contextlib.ExitStack):
 
     Attributes:
         has_met_a_rule: Whether an evaluation has finished the run.
+        standing: After the last evaluation that was logged.
     """
 
     def __init__(
@@ -57,6 +60,7 @@ class Reporter(contextlib.ExitStack):
         writers: Writers,
         faults: FaultLog,
         config: Config,
+        behaviors: Sequence[str],
         start: Checkpoint | None,
         last: int,
         clock: Clock,
@@ -66,7 +70,8 @@ class Reporter(contextlib.ExitStack):
         self.faults = faults
         self._timeline = Timeline.of(config, start)
         self._time_zero = clock() - (start.record.elapsed_seconds if start else 0.0)
-        self._standing = start.record.standing_under(config.eval) if start else EarlyStopping()
+        self.standing = start.record.standing_under(config.eval) if start else EarlyStopping()
+        self._sample = first_ways(config, behaviors, start)
         self.has_met_a_rule = False
         self._lesson: int | None = None
         self._has_warned_of_score = self._has_warned_of_faults = False
@@ -93,19 +98,25 @@ class Reporter(contextlib.ExitStack):
             raise metrics.error(timeline.step(first + metrics.num_valid + 1))
         self._progress.update(timeline.step(first + count))
 
-    def outcome(self, iteration: int, at: float, evaluation: Evaluation | None, was_due: bool) -> Outcome:
+    def outcome(self, iteration: int, at: float, verdict: Verdict | None, was_due: bool) -> Outcome:
         """Logs any evaluation of an iteration. One that `was_due` and is missing is left for a rerun."""
         config, step, elapsed, score = self._config, self._timeline.step(iteration), self._elapsed(at), None
-        if evaluation:
-            figures = rows.evaluation_row(evaluation)
-            row = {"step": step, "iteration": iteration, **figures, "elapsed_seconds": elapsed}
-            score = self._score(self._writers.log_evaluation(row), rows.score_keys(config, evaluation))
-            self._warn_of_faults(evaluation, step)
-            self._standing = self._standing.after(score, config.eval)
-            self.has_met_a_rule = self._standing.stop_reason(config.eval) is not None
-        score = score if config.checkpoint.keep_best else None
-        return Outcome(
-            step, iteration, elapsed, score, self._standing, was_due and not evaluation, **self.faults.row()
+        if verdict:
+            row = {"step": step, "iteration": iteration, **verdict.figures, "elapsed_seconds": elapsed}
+            logged = self._score(self._writers.log_evaluation(row), rows.score_keys(config, verdict.played))
+            self._warn_of_faults(verdict.played, step)
+            score = verdict.score if verdict.standing else logged
+            self.standing = verdict.standing or self.standing.after(score, config.eval)
+            self.has_met_a_rule = self.standing.stop_reason(config.eval) is not None
+            self._sample = verdict.sample or self._sample
+        score, is_due = score if config.checkpoint.keep_best else None, was_due and not verdict
+        outcome = Outcome(
+            step, iteration, elapsed, score, self.standing, is_due, sample=self._sample, **self.faults.row()
+        )
+        if not verdict:
+            return outcome
+        return outcome._replace(
+            is_provisional=verdict.is_provisional, test=verdict.test, behavior_tests=verdict.behavior_tests
         )
 
     def _warn_of_faults(self, evaluation: Evaluation, step: int) -> None:

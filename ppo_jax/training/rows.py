@@ -18,7 +18,7 @@ from ppo_jax.spaces import Arrays
 _COUNTS = ("episodes", "lesson")
 
 
-def _prefixed(by_behavior: Mapping[str, Mapping[str, Any]]) -> Row:
+def prefixed(by_behavior: Mapping[str, Mapping[str, Any]]) -> Row:
     several = len(by_behavior) > 1
     return {
         f"{name}/{key}" if several else key: x for name, row in by_behavior.items() for key, x in row.items()
@@ -66,7 +66,7 @@ class HostMetrics:
         for path, column in self._of_host_env.items():
             name, _, key = path.partition("/")
             by_behavior[name][key] = float(column[index])
-        row = _prefixed(by_behavior)
+        row = prefixed(by_behavior)
         return row if self._of_run is None else row | values(RUN_METRICS, self._of_run)
 
     def undone(self, index: int) -> tuple[str | None, int]:
@@ -92,7 +92,7 @@ class HostMetrics:
 
 def evaluation_row(played: Mapping[str, EpisodeStats]) -> Row:
     """Returns an evaluation's figures, by their keys in the logs."""
-    return _prefixed({name: episodes.summary() for name, episodes in played.items()})
+    return prefixed({name: episodes.summary() for name, episodes in played.items()})
 
 
 def scored_behaviors(config: Config, behaviors: Collection[str]) -> list[str]:

@@ -14,7 +14,7 @@ from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.export.directory import ExportDirectory
 from ppo_jax.loggers.jsonl import RunLogs
 from ppo_jax.loggers.wandb import WandbCallback
-from ppo_jax.run import directory, recovery, writer
+from ppo_jax.run import directory, index, recovery, writer
 from ppo_jax.run.callbacks import Callback, Result, Status
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.index import Checkpoint
@@ -157,13 +157,18 @@ class Run:
                     info(f"The env has had a fault. {faults.save(path, error.fault, self._start_step)}")
                 model = self._write_outcome(run, bool(finish_reason), failure)
                 self._complete_mirror(run)
+        best, test = index.best(self.kept), newest.record.test if newest else None
+        last_score = newest.record.standing_under(config.eval).last if newest else None
         self.result = Result(
             status=self._status(bool(finish_reason), failure),
             step=newest.step if newest else 0,
             run_dir=path,
             model=model,
             episode_return=last_return(rows_backwards(path / METRICS)) if run else None,
-            score=newest.record.standing_under(config.eval).last if newest else None,
+            score=test.mean if test else last_score,
+            test=test,
+            best_step=best.step if best else None,
+            best_test=best.record.test if best else None,
         )
         self.callbacks.deliver()
         self.callbacks.call("on_end", self.result)

@@ -28,7 +28,8 @@ class ModelIndex:
     Attributes:
         source: The run's directory, or the file.
         models: Oldest first.
-        scores: By step, the behavior's own score in the evaluation of that step.
+        scores: By step, the behavior's own score in the evaluation of that step: in its test, if it had one.
+        tests: By step, the `episodes` and the `interval` of that test.
         facts: What the page shows of the run.
     """
 
@@ -51,6 +52,7 @@ class ModelIndex:
     def _forget(self, status: str, failure: str | None = None) -> None:
         self.models = []
         self.scores: dict[int, float] = {}
+        self.tests: dict[int, dict[str, Any]] = {}
         self.facts: dict[str, Any] = {
             "name": self.source.absolute().name,
             "status": status,
@@ -97,11 +99,22 @@ class ModelIndex:
         ]
         if (version := (models, modified_ns(self.source / EVALUATIONS))) != self._version:
             self._version, self.models = version, models
-            key = f"{behavior}/" * (len(behaviors) > 1) + config.eval.metric
+            prefix = f"{behavior}/" * (len(behaviors) > 1)
+            key = prefix + config.eval.metric
             rows = sample_rows(self.source / EVALUATIONS)
             self.scores = {
                 row["step"]: x for row in rows if (x := row.get(key, row.get(config.eval.metric))) is not None
             }
+            self.tests = {}
+            for row in (row for row in rows if f"{prefix}test_score" in row):
+                mean, low, high, count = (
+                    row[f"{prefix}test_{x}"] for x in ("score", "low", "high", "episodes")
+                )
+                self.scores[row["step"]] = mean
+                self.tests[row["step"]] = {
+                    "episodes": count,
+                    "interval": None if low is None else [low, high],
+                }
             steps = {model.step for model in models}
             best = index.best(checkpoint for checkpoint in run.checkpoints() if checkpoint.step in steps)
             self._best_step = best.step if best else None
@@ -123,6 +136,7 @@ class ModelIndex:
         return {
             "step": step,
             "score": self.scores.get(step),
+            "test": self.tests.get(step),
             "best": step == self._best_step,
             "latest": not self._is_file and bool(self.models) and step == self.models[-1].step,
         }

@@ -73,7 +73,7 @@ class Panel:
         self._choose()
 
     def start(
-        self, seed: int, swap_sides: bool, sample: bool = False, others_of: "Panel | None" = None
+        self, seed: int, swap_sides: bool, sample: bool | None = None, others_of: "Panel | None" = None
     ) -> None:
         """Starts episode 0 of `seed`, so that the seed which the page shows gives the same one in a video.
 

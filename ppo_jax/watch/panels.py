@@ -132,7 +132,7 @@ class Panels:
         for panel in self._panels:
             panel.last_episode = None
 
-    def start(self, sample: bool) -> None:
+    def start(self, sample: bool | None) -> None:
         """Starts the episode of the present seed in all panels."""
         self.frame += 1
         newest = max(self._panels, key=lambda panel: panel.model_step) if self._keeps_tally else None

@@ -50,7 +50,7 @@ class Controls(BaseModel):
 
     paused: bool = False
     speed: Annotated[float, Field(ge=0.01, le=64)] = 1.0
-    sample: bool = False
+    sample: bool | None = None  # None lets each model act as it was scored
     models: Annotated[list[Literal["latest", "best"] | int], Field(min_length=1, max_length=2)] = ["latest"]
     advance: bool = False
     restart: bool = False

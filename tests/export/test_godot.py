@@ -31,6 +31,7 @@ class Hybrid(gymnasium.Env):
 
 def test_the_output_holds_each_key_in_order_with_room_after_the_means(tmp_path):
     settings = {"env": {"id": None}, "export": {"profile": "godot"}, "eval": {"enabled": False}}
+    settings["eval"]["sample"] = False
     small.train(tmp_path, settings | {"total_steps": small.BATCH}, env=Hybrid)
     obs = np.random.default_rng(0).random((5, 3), np.float32)
     session = onnxruntime.InferenceSession(tmp_path / "policy.godot.onnx")
@@ -41,10 +42,11 @@ def test_the_output_holds_each_key_in_order_with_room_after_the_means(tmp_path):
     np.testing.assert_allclose(softmax(output[:, 4:], 1), expected["action_probs"], atol=1e-6)
 
 
-def session_for(spec, **network):
+def session_for(spec, profile="godot", sample=None, **network):
     exporter = OnnxExporter("agent", spec, pj.Config(network={"hidden": [4], **network}))
     weights = random_weights(exporter.policy, np.random.default_rng(0))
-    exporter._engine_model("godot").template.write(file := io.BytesIO(), weights)
+    engine = exporter._engine_model(profile, sample)
+    (engine.template if engine else exporter._template).write(file := io.BytesIO(), weights)
     return onnxruntime.InferenceSession(file.getvalue())
 
 
@@ -54,6 +56,19 @@ def test_a_plugin_that_searches_from_0_finds_the_largest_logit_of_each_key():
     (output,) = session.run(["output"], {"obs": obs, "state_ins": np.ones(64, np.float32)})
     for logits in (output[:, :3], output[:, 3:]):
         assert (logits.max(1) > 0).all() and logits.argmax(1).any()
+
+
+def test_a_model_that_samples_gives_the_plugin_draws_from_the_policy():
+    spec = BehaviorSpec(SEEN, Dict([("move", MOVE), ("jump", Discrete(3, start=1))]))
+    obs = np.ones((4000, 3), np.float32)
+    expected = session_for(spec, "default").run(["action_probs", "sampled_action.move"], {"obs": obs})
+    feed = {"obs": obs, "state_ins": obs[:, 0]}
+    output, likeliest = session_for(spec, sample=True).run(["output", "most_likely_output"], feed)
+    np.testing.assert_allclose(softmax(output[:, 4:], 1).mean(0), expected[0][0], atol=0.04)
+    np.testing.assert_allclose(np.eye(3)[output[:, 4:].argmax(1)].mean(0), expected[0][0], atol=0.04)
+    for figure in (np.mean, np.std):
+        np.testing.assert_allclose(figure(output[:, :2], 0), figure(expected[1], 0), atol=0.08)
+    np.testing.assert_array_equal(likeliest, session_for(spec).run(["output"], feed)[0])
 
 
 def test_a_plugin_may_feed_the_critics_keys_or_leave_them_out():

@@ -48,7 +48,7 @@ def test_both_models_are_the_policy(case):
     memory = np.array(exporter.reference(weights, first)["next_memory"])
     memory[::2] = 0  # these rows start an episode
     unity = functools.partial(
-        exporter._engine_models["unity"].run, session(exporter._engine_models["unity"].template)
+        exporter._engine_model("unity").run, session(exporter._engine_model("unity").template)
     )
     for run in (session(exporter._template), unity):
         assert exporter.check(run, weights, observations() | {"memory": memory}) < 1e-5

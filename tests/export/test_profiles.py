@@ -63,7 +63,7 @@ def model_of(template, weights):
 @pytest.mark.parametrize("case", CASES)
 def test_the_default_and_unity_models_are_the_policy(case):
     exporter = exporter_of(case, "unity")
-    (weights, inputs), unity = weights_and_inputs(exporter), exporter._engine_models["unity"]
+    (weights, inputs), unity = weights_and_inputs(exporter), exporter._engine_model("unity")
     exporter.check(model_of(exporter._template, weights), weights, inputs)
     exporter.check(functools.partial(unity.run, model_of(unity.template, weights)), weights, inputs)
 
@@ -89,5 +89,5 @@ def test_godot_takes_a_policy_whose_critic_alone_sees_choices():
     space = Dict(place=CHOICES["place"], secret=CHOICES["secret"])
     config = pj.Config(network={"hidden": [4], "critic_only": ["secret"]}, export={"profile": "godot"})
     exporter = OnnxExporter("agent", BehaviorSpec(space, Discrete(3)), config)
-    (weights, inputs), godot = weights_and_inputs(exporter), exporter._engine_models["godot"]
+    (weights, inputs), godot = weights_and_inputs(exporter), exporter._engine_model("godot")
     exporter.check(functools.partial(godot.run, model_of(godot.template, weights)), weights, inputs)

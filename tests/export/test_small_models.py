@@ -73,7 +73,7 @@ def with_head(weights, kernel):
 def test_a_lean_model_acts_as_the_full_one_with_none_of_the_critics_weights(case):
     (weights, inputs), lean = case, Variant(lean=True)
     models = [model_of(variant, weights) for variant in (FULL, lean)]
-    unity = written(exporter_of(lean, "unity")._engine_models["unity"].template, weights)
+    unity = written(exporter_of(lean, "unity")._engine_model("unity").template, weights)
     assert [any("critic" in name for name in tensors(m)) for m in (*models, unity)] == [True, False, False]
     sessions, memories = [Session(model) for model in models], [np.zeros((VERIFIED_ROWS, 64))] * 2
     for step in range(5):
@@ -175,8 +175,8 @@ def test_the_viewer_and_the_python_consumer_take_it(exported):
     run, int8, *_ = exported
     assert [model.step for model in ModelIndex(str(run), None).models] == small.steps(run)
     listing, obs = ModelIndex(str(int8), None), np.float32([[0, 0, 0.2, 2], [0, 0, -0.2, -2]])
-    assert_array_equal(listing.load(listing.find("latest"))(obs), [1, 0])
-    assert [play.Policy(int8).act(row, gymnasium.spaces.Discrete(2)) for row in obs] == [1, 0]
+    assert_array_equal(listing.load(listing.find("latest"))(obs, sample=False), [1, 0])
+    assert [play.Policy(int8, False).act(row, gymnasium.spaces.Discrete(2)) for row in obs] == [1, 0]
 
 
 def test_without_its_env_the_model_is_written_all_the_same(halfway, tmp_path, capsys):
@@ -199,9 +199,12 @@ def test_javascript_takes_both_types(exported, tmp_path):
     assert (
         export([str(exported[0]), "--weights", "float16", "--episodes", "0", "-o", f"{tmp_path}/a.onnx"]) == 0
     )
-    for model in (exported[1], tmp_path / "a.onnx"):
-        shutil.copy(model, tmp_path / "policy.onnx")
-        assert in_javascript(tmp_path, [{"obs": [0, 0, 0.2, 2]}, {"obs": [0, 0, -0.2, -2]}]) == [1, 0]
+    body = """
+for (const model of given) {
+  const policy = await Policy.load(readFileSync(model), { sample: false });
+  for (const sign of [1, -1]) answers.push((await policy.act({ obs: [0, 0, 0.2 * sign, 2 * sign] })).action);
+}"""
+    assert in_javascript(body, exported[1], tmp_path / "a.onnx") == [1, 0, 1, 0]
 
 
 def test_compare_and_diagnose_say_what_they_cannot_do(exported, capsys):

@@ -64,7 +64,7 @@ def test_contract_and_parity(case):
     spec = spaces.BehaviorSpec(obs_space, action_space, "action_masks" in inputs)
     exporter, rng, file = OnnxExporter("agent", spec, config), np.random.default_rng(0), io.BytesIO()
     weights = random_weights(exporter.policy, rng)
-    exporter._engine_models["unity"].template.write(file, weights)
+    exporter._engine_model("unity").template.write(file, weights)
     model = onnx.load_from_string(file.getvalue())
     onnx.checker.check_model(model, full_check=True)
     assert (signature(model.graph.input), signature(model.graph.output)) == (inputs, outputs | ALWAYS)

@@ -14,7 +14,7 @@ from PIL import Image
 import ppo_jax as pj
 from bench import scores
 from ppo_jax import evaluate
-from ppo_jax.inference.scores import confidence_half_width
+from ppo_jax.utils.intervals import confidence_half_width
 
 
 @pytest.fixture

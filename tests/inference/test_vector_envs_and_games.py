@@ -1,6 +1,7 @@
 """Every command that plays a model, in vector envs and in the stand-in game."""
 
 import contextlib
+import functools
 import itertools
 import json
 import shutil
@@ -84,8 +85,8 @@ def test_a_vector_envs_episode_that_never_ends_is_cut_and_counts(walk_run, capsy
 @pytest.mark.parametrize("by_model", [True, False])
 def test_a_vector_env_is_recorded_in_order(walk_run, tmp_path, mode, env, lengths, by_model):
     words = ["--env", f"{WALKS}:{env}", f"env.kwargs.mode={mode}", "--episodes", 5]
-    episodes = recorded(tmp_path, walk_run if by_model else f"{WALKS}:alternate", *words)
-    player = pj.load_policy(walk_run) if by_model else walks.alternate
+    episodes = recorded(tmp_path, walk_run if by_model else f"{WALKS}:alternate", *words, "--no-sample")
+    player = functools.partial(pj.load_policy(walk_run), sample=False) if by_model else walks.alternate
     for episode, length in zip(episodes, lengths, strict=True):
         assert episode["obs"].tolist() == [[t, length] for t in range(length)]
         assert episode["reward"].tolist() == [length] * length
@@ -101,7 +102,7 @@ def test_a_video_of_a_vector_env_never_shows_the_next_episode(walk_run, tmp_path
 
 
 def test_all_commands_play_the_same_episodes_of_a_librarys_vector_env(pole_run, tmp_path, capsys):
-    flags = ["--episodes", 3, "--seed", 4]
+    flags = ["--episodes", 3, "--seed", 4, "--no-sample"]
     report = reported(capsys, "evaluate", pole_run, *flags, "--compare", "--video", tmp_path / "a.gif")
     returns = [episode["reward"].sum() for episode in recorded(tmp_path, pole_run, *flags)]
     compared = report["compare"]
@@ -177,7 +178,7 @@ def test_compare_names_a_wrong_models_step_in_a_game(unity_run, tmp_path, capsys
 
 
 def test_a_games_recorded_rewards_add_up_to_its_returns(unity_run, tmp_path, capsys):
-    flags = [game("--agents", "5"), "--episodes", 12, "--seed", 3]
+    flags = [game("--agents", "5"), "--episodes", 12, "--seed", 3, "--no-sample"]
     returns = [episode["reward"].sum() for episode in recorded(tmp_path, unity_run, *flags)]
     report = reported(capsys, "evaluate", unity_run, *flags, "--compare")
     assert len(returns) == 12 and report["compare"]["first_difference"] is None

@@ -83,12 +83,12 @@ def test_with_shared_statistics_pooling_ignores_the_order_of_objects_in_both_pro
     weights = random_weights(exporter.policy, rng)._replace(obs_moments={"obs": moments})
     default, unity = io.BytesIO(), io.BytesIO()
     exporter._template.write(default, weights)
-    exporter._engine_models["unity"].template.write(unity, weights)
+    exporter._engine_model("unity").template.write(unity, weights)
     actions = Session(default.getvalue()).run({"obs": obs})["action"]
     assert actions.std() > 0.1
     for run in (
         Session(default.getvalue()).run,
-        lambda inputs: exporter._engine_models["unity"].run(Session(unity.getvalue()).run, inputs),
+        lambda inputs: exporter._engine_model("unity").run(Session(unity.getvalue()).run, inputs),
     ):
         assert_allclose(run({"obs": obs[:, ::-1]})["action"], actions, atol=1e-5)
 

@@ -38,10 +38,11 @@ def test_a_sweep_resumes_matches_runs_made_alone_and_outlives_a_member_that_dive
 
     good, bad = json.loads((tmp_path / "whole/ranking.json").read_text())
     scores = [
-        small.rows(tmp_path / f"whole/trial-0-seed-{i}", "eval.jsonl")[-1]["episode_return"] for i in (0, 1)
+        small.rows(tmp_path / f"whole/trial-0-seed-{i}", "eval.jsonl")[-1]["test_score"] for i in (0, 1)
     ]
     assert good["iqm"] == np.mean(scores)
     assert good["interval"] == pytest.approx(list(stats.ttest_1samp(scores, 0).confidence_interval()))
+    assert [x["mean"] for x in good["tests"].values()] == scores and "in 40 test episodes" in said.out
     assert (bad["iqm"], len(bad["failed"])) == (None, 2)
     assert Image.open(tmp_path / "whole/ranking.png").width > 500
     assert len(read_curves([tmp_path / "whole"], "episode_return", False)[0].curves) == 2
@@ -128,5 +129,5 @@ def test_optuna_drives_batches(tmp_path):
     tiny = ["total_steps=1024", "env.num_envs=8", "network.hidden=[4]", "eval.episodes=2"]
     words = ["examples/optuna_search.py", *tiny, "--batches=2", "--batch-size=2", f"--folder={tmp_path}"]
     said = subprocess.run([sys.executable, *words], capture_output=True, text=True, check=True).stdout
-    scores = [small.rows(tmp_path / f"trial-{i}", "eval.jsonl")[-1]["episode_return"] for i in range(4)]
+    scores = [small.rows(tmp_path / f"trial-{i}", "eval.jsonl")[-1]["test_score"] for i in range(4)]
     assert said.count("2 runs in 1 program") == 2 and f"Best: {max(scores):.4g}" in said

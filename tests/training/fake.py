@@ -36,6 +36,7 @@ class Program:
 
     asynchronous = True
     max_iterations = 64
+    is_scored_by_training = False
     iteration_seconds = 0.01
     evaluation_seconds = 0.0
 
@@ -68,7 +69,7 @@ class Program:
         state = {name: x * scale if ".weights.params." in name else x for name, x in self._state.items()}
         return [state | {"iteration": np.array(self.iteration, np.int32)}]
 
-    def evaluate(self):
+    def evaluate(self, which, sampled):
         self._clock.now += self.evaluation_seconds
         interrupts.check()
         score = 100.0 - abs(self.iteration - BEST_ITERATION)

@@ -51,6 +51,6 @@ def test_training_and_evaluate_draw_the_same_params(name, tmp_path, capsys):
     result, (row,) = small.train(tmp_path, settings), small.rows(tmp_path, "eval.jsonl")
     assert result.episode_return == 12 and result.score == pytest.approx(160, abs=7)
     assert row["episode_return_std"] == pytest.approx(100 / 12**0.5, rel=0.15)
-    assert evaluate() == pytest.approx(result.score)
+    assert evaluate() == pytest.approx(row["episode_return"])
     assert evaluate("eval.params=null") == 11 and evaluate("env.params.prize=5") == 15
     assert evaluate("eval.params.prize={choice: [7]}") == 17

@@ -69,7 +69,7 @@ def test_a_hanging_or_failing_host_env_loses_no_evaluation(tmp_path, monkeypatch
 def test_a_compiled_evaluation_is_cut_short_and_made_up_once(run, unbroken, monkeypatch, capsys):
     trainer, real = pj.Trainer(None, small.config(), run), JaxEnvProgram.evaluate
     with monkeypatch.context() as patch:
-        patch.setattr(JaxEnvProgram, "evaluate", lambda program: (trainer.stop(), real(program))[1])
+        patch.setattr(JaxEnvProgram, "evaluate", lambda *args: (trainer.stop(), real(*args))[1])
         assert trainer.run().step == 16 * BATCH
     assert small.rows(run, "eval.jsonl")[-1]["step"] == 12 * BATCH
     # As if a kill came between the row and the checkpoint's score.

@@ -117,7 +117,9 @@ def test_metrics_reach_the_logs_tensorboard_plots_and_evaluate(cue_run, capsys):
 
 
 def test_the_lowest_metric_is_the_best_checkpoint(cue_run, capsys):
-    mistakes = [row["env/mistakes"] for row in small.rows(cue_run, "eval.jsonl")]
+    mistakes = [
+        row["confirmed_score"] for row in small.rows(cue_run, "eval.jsonl") if "confirmed_score" in row
+    ]
     assert RunDirectory.open(cue_run).checkpoint("best").score == min(mistakes) < max(mistakes)
     assert main(["status", str(cue_run)]) == 0 and "env/mistakes, lower is better" in capsys.readouterr().out
 
@@ -177,7 +179,11 @@ def test_a_jax_env_has_the_same_reductions_in_training_and_both_evaluators():
     env = open_env(EnvConfig(id=f"{__file__}:Wave", metrics=WAVE), ForPlaying(num_envs=2))
     played = {"agent": EpisodeStats.of(run_episodes(env, Players({}), 3, 0)["agent"], env.info.metrics)}
     expected = {"env/total": -15, "env/average": -5, "env/peak": -2, "env/is_success": -15}
-    for row in (logged, rows.evaluation_row(program.evaluate()[0]), rows.evaluation_row(played)):
+    for row in (
+        logged,
+        rows.evaluation_row(program.evaluate("first", frozenset())[0]),
+        rows.evaluation_row(played),
+    ):
         assert {key: row[key] for key in expected} == expected
 
 

@@ -40,7 +40,9 @@ def test_evaluating_and_saving_leave_training_as_it_is(tmp_path, unbroken):
 
 
 def test_the_last_checkpoints_and_the_best_are_kept(unbroken):
-    best = max(small.rows(unbroken, "eval.jsonl"), key=lambda row: (row["episode_return"], row["step"]))
+    best = max(
+        small.rows(unbroken, "eval.jsonl"), key=lambda row: (row.get("confirmed_score", 0), row["step"])
+    )
     assert {best["step"], 24 * BATCH} <= set(small.steps(unbroken))
     assert len(small.steps(unbroken)) <= 3
     assert pj.load_policy(unbroken / "exports/agent/best.onnx").step == best["step"]

@@ -314,7 +314,7 @@ def test_no_model_gets_the_episodes_of_an_earlier_one_or_of_other_actions(run, p
 
         control(url, advance=True)
         expect(page.locator(".where").first).to_contain_text("turn 1")
-        page.select_option("#sample", label=page.inner_text("#sample option:not(:checked)"))
+        page.select_option("#sample", label="most likely")
         expect(page.locator(".where")).to_contain_text(["turn 0"] * 2, timeout=5000)
         expect(page.locator(".last")).to_have_text(["–", "–"])  # noqa: RUF001
 
@@ -437,7 +437,7 @@ def test_a_server_that_is_suspended_or_restarted(halfway, page):
     with viewer_process(halfway, port=url.rstrip("/").rpartition(":")[2]):
         expect(page.locator("#status")).to_have_text("stopped")
         expect(page.locator("#speed")).to_have_value("1")
-        expect(page.locator("#sample")).to_have_value("false")
+        expect(page.locator("#sample")).to_have_value("")
 
 
 def test_self_play_has_the_same_side_and_opponent_in_both_cards(connect_four, page):

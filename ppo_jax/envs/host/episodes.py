@@ -49,6 +49,15 @@ class EpisodeStats(NamedTuple):
         metrics = metrics_by_name([episode.metrics for episode in sound], declared)
         return cls(returns, lengths, metrics, len(episodes) - len(sound))
 
+    def joined(self, other: "EpisodeStats") -> "EpisodeStats":
+        """Returns these episodes, and then those of `other`."""
+        metrics = {
+            name: np.concatenate([self.metrics.get(name, ()), other.metrics.get(name, ())])
+            for name in {**self.metrics, **other.metrics}
+        }
+        returns, lengths = (np.concatenate(pair) for pair in zip(self[:2], other[:2], strict=True))
+        return EpisodeStats(returns, lengths, metrics, (self.faulted or 0) + (other.faulted or 0))
+
     def summary(self) -> dict[str, float]:
         """Returns the means over the episodes, by their keys in the logs. They are NaN if there are none."""
         returns = np.asarray(self.returns, np.float64)

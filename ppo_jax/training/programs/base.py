@@ -18,6 +18,7 @@ from ppo_jax.envs.jax_env import JaxEnv
 from ppo_jax.errors import TrainingError
 from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.policy.policy import Weights
+from ppo_jax.run.scoring import Round
 from ppo_jax.spaces import Arrays
 from ppo_jax.training import memory, signals
 from ppo_jax.training.mesh import EnvMesh
@@ -92,10 +93,12 @@ class TrainProgram(Protocol):
     Attributes:
         asynchronous: Whether `advance` returns before its work is done.
         max_iterations: The most that one call of `advance` takes.
+        is_scored_by_training: Once it is loaded, whether `evaluate` gives episodes of training.
     """
 
     asynchronous: bool
     max_iterations: int
+    is_scored_by_training: bool
 
     def check(self, saved: Arrays) -> None:
         """Raises `Mismatch` unless a checkpoint's arrays fit."""
@@ -116,8 +119,12 @@ class TrainProgram(Protocol):
     def snapshot(self) -> Sequence[Mapping[str, Any]]:
         """Returns a copy of the whole state, as named arrays."""
 
-    def evaluate(self) -> Sequence[dict[str, EpisodeStats]]:
-        """Plays the evaluation's episodes with the present weights, calling `interrupts.check` often."""
+    def evaluate(self, which: Round, sampled: frozenset[str]) -> Sequence[dict[str, EpisodeStats]]:
+        """Plays a round of an evaluation with the present weights, calling `interrupts.check` often.
+
+        Args:
+            sampled: The behaviors that sample their actions. The others take the most likely ones.
+        """
 
     def close(self) -> None:
         """Frees whatever it holds."""

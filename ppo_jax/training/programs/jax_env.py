@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.stages import Compiled, Lowered
 
-from ppo_jax.algo.evaluate import Evaluator
+from ppo_jax.algo.evaluate import EvalBatch, EvalState, Evaluator
 from ppo_jax.algo.hyperparams import TracedInputs
 from ppo_jax.algo.metrics import Metrics
 from ppo_jax.algo.ppo import MAX_ITERATIONS_PER_DISPATCH
@@ -19,6 +19,7 @@ from ppo_jax.envs import episode_rules
 from ppo_jax.envs.host.episodes import EpisodeStats
 from ppo_jax.envs.jax_env import JaxEnv
 from ppo_jax.run import named_arrays
+from ppo_jax.run.scoring import Round, round_episodes
 from ppo_jax.spaces import Arrays
 from ppo_jax.training import memory
 from ppo_jax.training.mesh import EnvMesh
@@ -42,6 +43,7 @@ class JaxEnvProgram(TrainProgram):
 
     asynchronous = True
     max_iterations = MAX_ITERATIONS_PER_DISPATCH
+    is_scored_by_training = False
 
     def __init__(self, setup: TrainingSetup, env: JaxEnv) -> None:
         self._setup, self._env, self._num_runs = setup, env, setup.vmapped_runs
@@ -92,9 +94,10 @@ class JaxEnvProgram(TrainProgram):
             lowerings["init"] = lambda: init.lower(np.uint32(0), setup.traced)
         if setup.config.eval.enabled and jax.process_index() == 0:
             start, play = self._evaluation()
-            lowerings["start_evaluation"] = lambda: start.lower(traced.env_params)
+            batch, params = self._batch(0, 0, 0, frozenset()), traced.env_params
+            lowerings["start_evaluation"] = lambda: start.lower(batch, params)
             lowerings["evaluate"] = lambda: play.lower(
-                state.weights(), traced.env_params, jax.eval_shape(start, traced.env_params), np.int32(1)
+                batch, state.weights(), params, jax.eval_shape(start, batch, params), np.int32(1)
             )
         snapshot = mesh.jit(self._over_runs(_copy_by_name), (state_axes,), run_axis)
         lowerings["snapshot"] = lambda: snapshot.lower(state)
@@ -122,15 +125,30 @@ class JaxEnvProgram(TrainProgram):
     def snapshot(self) -> Sequence[Mapping[str, Any]]:
         return self._by_run(self._compiled["snapshot"](self._state))
 
-    def evaluate(self) -> Sequence[dict[str, EpisodeStats]]:
+    def evaluate(self, which: Round, sampled: frozenset[str]) -> Sequence[dict[str, EpisodeStats]]:
+        settings, parts = self._setup.config.eval, []
+        seed, count = round_episodes(settings, which)
+        for first in range(0, count, settings.episodes or 1):
+            episodes = self._play(self._batch(seed, first, count - first, sampled))
+            parts.append(jax.device_get((episodes.totals, episodes.faulted)))
+        results = jax.tree.map(lambda *xs: np.concatenate(xs, -1)[..., :count], *parts)
+        return [
+            _without_faulted(*x) for x in ([results] if self._num_runs is None else self._by_run(results))
+        ]
+
+    def _batch(self, seed: int, first: int, wanted: int, sampled: frozenset[str]) -> EvalBatch:
+        sample = {name: np.bool_(name in sampled) for name in self._setup.ppo.learners}
+        return EvalBatch(np.uint32(seed), np.int32(first), np.int32(wanted), sample)
+
+    def _play(self, batch: EvalBatch) -> EvalState:
         # A single run is evaluated on one device, and needs no other process.
         weights, params = self._setup.mesh.local((self._state.weights(), self._traced.env_params))
-        episodes, goes_on = self._compiled["start_evaluation"](params), True
+        episodes, goes_on = self._compiled["start_evaluation"](batch, params), True
         while goes_on:  # in short calls, since a call cannot be interrupted
             interrupts.check()
             began = time.monotonic()
             episodes, left = self._compiled["evaluate"](
-                weights, params, episodes, np.int32(self._evaluation_steps)
+                batch, weights, params, episodes, np.int32(self._evaluation_steps)
             )
             if (
                 goes_on := bool(np.asarray(left).any())
@@ -139,10 +157,7 @@ class JaxEnvProgram(TrainProgram):
         if not self._has_warned_of_cut and np.asarray(episodes.playing).any():
             self._has_warned_of_cut = True
             warn(episode_rules.cut_warning())
-        results = episodes.totals, episodes.faulted
-        return [
-            _without_faulted(*x) for x in ([results] if self._num_runs is None else self._by_run(results))
-        ]
+        return episodes
 
     def close(self) -> None:
         self._state = None
@@ -152,17 +167,17 @@ class JaxEnvProgram(TrainProgram):
         settings, self_play = self._setup.config.eval, self._setup.self_play
         assert settings.episodes is not None
         two_sided = self_play.behavior if self_play else None
-        evaluator = Evaluator(self._env.for_evaluation, settings.episodes, settings.seed, two_sided)
+        evaluator = Evaluator(self._env.for_evaluation, settings.episodes, two_sided)
         policies = {name: learner.policy for name, learner in self._setup.ppo.learners.items()}
         start = functools.partial(evaluator.start, policies)
-        play = functools.partial(evaluator.play, policies, settings.sample)
+        play = functools.partial(evaluator.play, policies)
         if self._num_runs is None:
             return jax.jit(start), jax.jit(play)
-        start_all = jax.vmap(start, axis_size=self._num_runs // self._mesh.collectives.count)
-        in_axes = (FIRST_AXIS, FIRST_AXIS, FIRST_AXIS, REPLICATED)
+        start_all = jax.vmap(start, (None, 0), axis_size=self._num_runs // self._mesh.collectives.count)
+        in_axes = (REPLICATED, FIRST_AXIS, FIRST_AXIS, FIRST_AXIS, REPLICATED)
         return (
-            self._mesh.shard_map(start_all, FIRST_AXIS, FIRST_AXIS),
-            self._mesh.shard_map(jax.vmap(play, (0, 0, 0, None)), in_axes, FIRST_AXIS),
+            self._mesh.shard_map(start_all, (REPLICATED, FIRST_AXIS), FIRST_AXIS),
+            self._mesh.shard_map(jax.vmap(play, (None, 0, 0, 0, None)), in_axes, FIRST_AXIS),
         )
 
     def _trace(self, name: str, lower: Callable[[], Lowered]) -> None:

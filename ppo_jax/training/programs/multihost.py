@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import pydantic
 from jax.experimental import multihost_utils
 
 from ppo_jax.algo.metrics import Metrics
@@ -24,6 +25,7 @@ from ppo_jax.envs.source import EnvSource
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.run.callbacks import Result
 from ppo_jax.run.index import Checkpoint
+from ppo_jax.run.scoring import Round
 from ppo_jax.spaces import Arrays
 from ppo_jax.training import failure
 from ppo_jax.training.builder import Builder, prepare_run
@@ -141,6 +143,7 @@ class MultiHostProgram(TrainProgram):
     def __init__(self, program: TrainProgram, leader: Leader, backend_names: dict[str, str]) -> None:
         self._program, self._leader, self._backend_names = program, leader, backend_names
         self.asynchronous, self.max_iterations = program.asynchronous, program.max_iterations
+        self.is_scored_by_training = False
 
     def check(self, saved: Arrays) -> None:
         self._program.check(saved)
@@ -153,6 +156,7 @@ class MultiHostProgram(TrainProgram):
         self._leader.broadcast("load")
         with interrupts.interruptible(None):  # the followers would wait for this process
             self._program.load(starts)
+        self.is_scored_by_training = self._program.is_scored_by_training
 
     def advance(self, iterations: int) -> Sequence[Metrics]:
         self._leader.broadcast("advance", iterations=iterations)
@@ -163,8 +167,8 @@ class MultiHostProgram(TrainProgram):
         self._leader.broadcast("snapshot")
         return self._program.snapshot()
 
-    def evaluate(self) -> Sequence[dict[str, EpisodeStats]]:
-        return self._program.evaluate()
+    def evaluate(self, which: Round, sampled: frozenset[str]) -> Sequence[dict[str, EpisodeStats]]:
+        return self._program.evaluate(which, sampled)
 
     def close(self) -> None:
         self._program.close()
@@ -242,7 +246,7 @@ class Follower(_Process):
     def _end(self, message: Mapping[str, Any]) -> Result:
         self._signals.relay(message["signal"])
         if result := message.get("result"):
-            return Result(**result | {key: result[key] and Path(result[key]) for key in ("run_dir", "model")})
+            return pydantic.TypeAdapter(Result).validate_python(result)
         error = (UsageError if message["bad_input"] else TrainingError)(message["cause"])
         error.already_told = True
         raise error

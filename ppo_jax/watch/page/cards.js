@@ -56,9 +56,15 @@ function tallyText({ episodes, higher, tied, mean_return }) {
   return `Higher in ${higher} of ${episodes} episodes${tied ? ` and tied in ${tied}` : ""}, with a mean return of ${shown(mean_return)}.`;
 }
 
+function evidence(test) {
+  if (!test) return "in evaluation";
+  const interval = test.interval ? `(${test.interval.map((x) => shown(x)).join(" to ")}) ` : "";
+  return `${interval}in ${count(test.episodes)} test episode${test.episodes === 1 ? "" : "s"}`;
+}
+
 export function showCard(card, state, seat, scene = {}) {
   const whose = state.behaviors?.length > 1 ? `${state.behavior}'s ` : "";
-  const score = (seat.score ?? null) !== null && `${whose}${state.score} ${shown(seat.score)} in evaluation`;
+  const score = (seat.score ?? null) !== null && `${whose}${state.score} ${shown(seat.score)} ${evidence(seat.test)}`;
   const marks = [seat.latest && "latest", seat.best && "best", seat.pruned && "pruned from the run", score];
   const sides = seat.side && `the ${seat.side} side, against ${seat.opponent}`;
   const others = Object.entries(seat.others).map(([name, step]) => `${name} ${step === null ? "at random" : `of step ${count(step)}`}`);

@@ -58,7 +58,7 @@ export function showControls(viewerState, curve) {
   setText($("#pause"), state.paused ? "Play" : "Pause");
   $("#advance").hidden = Boolean(state.keyboard);
   showMenu($("#speed"), state.speed, [0.1, 0.25, 0.5, 1, 2, 4, 16].map((x) => [`${x}×`, x]), !state.is_game);
-  showMenu($("#sample"), state.sample, [["most likely", false], ["sampled", true]], !state.keyboard);
+  showMenu($("#sample"), state.sample ?? "", [["as scored", ""], ["most likely", false], ["sampled", true]], !state.keyboard);
   showMenu($("#model"), first, modelOptions(viewerState, first), hasModels);
   showMenu($("#beside"), second, [["nothing", ""], ...modelOptions(viewerState, second)], hasModels);
   showMenu($("#behavior"), state.behavior ?? "", plain(state.behaviors ?? []));
@@ -74,7 +74,7 @@ export function connectControls(viewerState, stepAt) {
   }
   const menus = {
     speed: (value) => ({ speed: Number(value) }),
-    sample: (value) => ({ sample: value === "true" }),
+    sample: (value) => ({ sample: value === "" ? null : value === "true" }),
     model: (value) => chooseModel(0, value),
     beside: (value) => chooseModel(1, value),
     behavior: (behavior) => ({ behavior }),

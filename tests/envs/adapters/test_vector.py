@@ -10,6 +10,7 @@ import pytest
 
 import ppo_jax as pj
 from ppo_jax import check
+from ppo_jax.config.schema import EvalConfig
 from ppo_jax.training.programs.host.episodes import TrainingEpisodes
 from tests import processes
 from tests.envs import opening
@@ -135,12 +136,12 @@ def test_any_other_is_scored_by_episodes_that_are_chosen_by_their_beginning(tmp_
 def test_an_episode_that_never_ends_holds_up_no_score_for_good(monkeypatch):
     monkeypatch.setattr("ppo_jax.envs.episode_rules.MAX_EPISODE_STEPS", 20)
     with opening.for_training(env=vector_envs.Lucky(4)) as env:
-        episodes, counts = TrainingEpisodes(env, 10), []
+        episodes, counts = TrainingEpisodes(env, EvalConfig(episodes=10)), []
         for _ in range(30):
             episodes.begin(None)
             env.step()
             episodes.end()
-            counts.append(len(episodes.scores()["agent"].returns))
+            counts.append(len(episodes.scores("first")["agent"].returns))
     assert counts == [0] * 19 + [1] * 11
 
 

@@ -2,22 +2,30 @@
 
 import numpy as np
 
+from ppo_jax.config.schema import EvalConfig
 from ppo_jax.envs import episode_rules
 from ppo_jax.envs.host.base import HostEnv
 from ppo_jax.envs.host.episodes import Episode, EpisodeStats, EpisodeTracker
+from ppo_jax.run.scoring import Round
 from ppo_jax.training.programs.host.opponents import LEARNER, Opponents
 
 
 class TrainingEpisodes:
-    """Keeps the episodes that have ended, and gives the latest `count` that make a fair sample.
+    """Keeps the episodes that have ended, and gives the latest that make a fair sample.
 
     The episodes that have ended are not one, since the long ones that began with them are missing. So an
     episode counts only once all that began no later have ended too.
+
+    Before it is played, each episode is dealt to one of two halves, of which one confirms and one tests. In a
+    game, those that begin together go to the same half, since their agents may share one match.
     """
 
-    def __init__(self, env: HostEnv, count: int) -> None:
-        self._env, self._count, self._tracker = env, count, EpisodeTracker(env)
-        self._kept: dict[str, list[Episode]] = {name: [] for name in env.info.behaviors}
+    def __init__(self, env: HostEnv, settings: EvalConfig) -> None:
+        self._env, self._tracker, half = env, EpisodeTracker(env), settings.confirm_episodes or 0
+        self._counts: dict[Round, int] = {"first": settings.episodes or 1, "confirm": half, "test": half}
+        self._kept: dict[str, list[tuple[Episode, Round]]] = {name: [] for name in env.info.behaviors}
+        self._deals = dict.fromkeys(env.info.behaviors, 0)  # in a game, the steps at which any have begun
+        self._dealt: dict[str, dict[int, int]] = {name: {} for name in env.info.behaviors}  # those, by slot
         self._unlogged: dict[str, list[Episode]] = {name: [] for name in env.info.behaviors}
         self._lesson, self._lesson_began_at = 0, -1
 
@@ -25,35 +33,52 @@ class TrainingEpisodes:
         """Adds the env's last step, and returns the episodes that it ended without a fault."""
         ended = {name: [x for x in xs if not x.has_faulted] for name, xs in self._tracker.end().items()}
         for name, episodes in ended.items():
-            self._kept[name] += episodes
+            self._kept[name] += [(x, _half(self._dealt[name].pop(x.env, x.number))) for x in episodes]
             self._unlogged[name] += episodes
         return ended
 
     def begin(self, opponents: Opponents | None) -> None:
         if opponents:
             self._tracker[opponents.behavior].scored[:] = opponents.players == LEARNER
+        begun = {} if self._env.info.lockstep else {name: self._tracker[name].begun for name in self._kept}
         self._tracker.begin()
+        for name, count in begun.items():
+            if (tally := self._tracker[name]).begun > count:
+                slots = np.flatnonzero(tally.playing & (tally.numbers >= count)).tolist()
+                self._dealt[name] |= dict.fromkeys(slots, self._deals[name])
+                self._deals[name] += 1
 
     def begin_rollout(self, lesson: int) -> None:
         if lesson != self._lesson:
             self._lesson, self._lesson_began_at = lesson, self._tracker.now if self._lesson else -1
         for name, kept in self._kept.items():
             self._unlogged[name] = []
-            if len(kept) > 2 * self._count and len(sample := self._sample(name)) == self._count:
-                self._kept[name] = [episode for episode in kept if episode.began_at >= sample[0].began_at]
+            if len(kept) > sum(self._counts.values()):
+                samples = {which: self._sample(name, which) for which, count in self._counts.items() if count}
+                if all(len(sample) == self._counts[which] for which, sample in samples.items()):
+                    oldest = min(sample[0].began_at for sample in samples.values())
+                    self._kept[name] = [entry for entry in kept if entry[0].began_at >= oldest]
 
     def take_ended(self, behavior: str) -> tuple[list[Episode], list[Episode]]:
         """Returns the episodes that this rollout has ended, and those of them that began in its lesson."""
         ended = self._unlogged[behavior]
         return ended, [episode for episode in ended if episode.began_at > self._lesson_began_at]
 
-    def scores(self) -> dict[str, EpisodeStats]:
-        return {name: EpisodeStats.of(self._sample(name), self._env.info.metrics) for name in self._kept}
+    def scores(self, which: Round) -> dict[str, EpisodeStats]:
+        """Returns the latest episodes of a half, or for the first round of both."""
+        metrics = self._env.info.metrics
+        return {name: EpisodeStats.of(self._sample(name, which), metrics) for name in self._kept}
 
-    def _sample(self, behavior: str) -> list[Episode]:
+    def _sample(self, behavior: str, which: Round) -> list[Episode]:
         """An episode that an evaluation would have cut by now holds up no others."""
         tally, limit = self._tracker[behavior], episode_rules.step_limit(self._env.info.max_episode_steps)
         is_awaited = tally.playing & ~self._tracker.overdue(behavior, limit)
         first_running = tally.began_at[is_awaited].min(initial=np.iinfo(np.int64).max)
-        complete = [episode for episode in self._kept[behavior] if episode.began_at < first_running]
-        return sorted(complete, key=lambda episode: (episode.began_at, episode.env))[-self._count :]
+        kept = (episode for episode, half in self._kept[behavior] if which in ("first", half))
+        complete = [episode for episode in kept if episode.began_at < first_running]
+        return sorted(complete, key=lambda episode: (episode.began_at, episode.env))[-self._counts[which] :]
+
+
+def _half(deal: int) -> Round:
+    """Deals one of each two to each half, in an order that no cycle of levels or sides falls in with."""
+    return "test" if deal.bit_count() % 2 else "confirm"

@@ -21,6 +21,7 @@ from ppo_jax.envs.host.episodes import EpisodeStats
 from ppo_jax.envs.opener import training_seed
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.run import named_arrays
+from ppo_jax.run.scoring import Round, round_episodes
 from ppo_jax.spaces import Arrays
 from ppo_jax.training.programs.base import CompileJob, RunStart, TrainingSetup, TrainProgram
 from ppo_jax.training.programs.host import evaluation
@@ -55,6 +56,7 @@ class HostProgram(TrainProgram):
 
     asynchronous = False
     max_iterations = 1
+    is_scored_by_training = False
 
     def __init__(self, setup: TrainingSetup, env: HostEnv) -> None:
         ppo, config, mesh, facts = setup.ppo, setup.config, setup.mesh, env.info
@@ -135,16 +137,16 @@ class HostProgram(TrainProgram):
             arrays | {_ENV_PREFIX + name: x for name, x in (env_state | self._metrics.state_dict()).items()}
         ]
 
-    def evaluate(self) -> Sequence[dict[str, EpisodeStats]]:
+    def evaluate(self, which: Round, sampled: frozenset[str]) -> Sequence[dict[str, EpisodeStats]]:
         if self._evaluation_env:
             acts = self._bind(self._mesh.local(self._prepared.bundles))
             two_sided = self._opponents.behavior if self._opponents else None
-            played = evaluation.evaluate(
-                self._evaluation_env, self._setup.config.eval, self._actors, acts, two_sided
-            )
+            seed, count = round_episodes(self._setup.config.eval, which)
+            env = self._evaluation_env
+            played = evaluation.evaluate(env, seed, count, sampled, self._actors, acts, two_sided)
         else:
             assert self._collector.episodes
-            played = self._collector.episodes.scores()
+            played = self._collector.episodes.scores(which)
         return [self._metrics.completed(played)]
 
     def close(self) -> None:
@@ -236,8 +238,9 @@ class HostProgram(TrainProgram):
         is_scored_here = config.eval.enabled and jax.process_index() == 0
         if is_scored_here and self._env.info.can_copy:
             self._open_evaluation_env()
-        if not self._env.info.lockstep or (is_scored_here and not self._evaluation_env):
-            self._collector.episodes = TrainingEpisodes(self._env, config.eval.episodes or 1)
+        self.is_scored_by_training = is_scored_here and not self._evaluation_env
+        if not self._env.info.lockstep or self.is_scored_by_training:
+            self._collector.episodes = TrainingEpisodes(self._env, config.eval)
             if self._env.info.lockstep:
                 self._collector.episodes.begin(None)
 
