@@ -99,7 +99,7 @@ class NearestFirst(pj.Env):
 
 
 def test_the_model_of_a_run_ignores_the_order_by_default(tmp_path):
-    settings = {"network": encoder("max"), "kernels": "xla", "eval": {"enabled": False}}
+    settings = {"network": encoder("sum"), "kernels": "xla", "eval": {"enabled": False}}
     model = pj.load_policy(small.train(tmp_path, settings, NearestFirst(), stop_at_step=1).model)
     objects = np.random.default_rng(0).uniform(0, 3, (32, 3, 1))
     values = model.outputs(objects)["value"]
