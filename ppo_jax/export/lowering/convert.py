@@ -11,6 +11,7 @@ from ppo_jax.errors import UsageError
 from ppo_jax.export.lowering.graph import Dim, Graph, Value, graph_proto
 from ppo_jax.export.lowering.interpreter import DTYPES, Result, Unexportable, interpret
 from ppo_jax.export.lowering.template import Template, WeightSlot
+from ppo_jax.utils import imports
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,13 @@ def lower(
         output_names.extend(results)
         return list(results.values())
 
-    jaxpr = jax.make_jaxpr(flat_fn)(weight_specs, input_specs, noise_specs)
+    try:
+        jaxpr = jax.make_jaxpr(flat_fn)(weight_specs, input_specs, noise_specs)
+    except (TypeError, jax.errors.InconclusiveDimensionOperation) as error:
+        raise UsageError(
+            f"{imports.explain('Tracing the network for a batch of any size', error)}. That size is no "
+            "Python int: write x.shape[0] for len(x), and neither loop over it nor compare it."
+        ) from error
     if clashes := sorted(set(inputs) & set(output_names)):
         raise UsageError(f"'{clashes[0]}' names both an input and an output of the ONNX model. Rename one.")
 

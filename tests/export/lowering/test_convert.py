@@ -407,6 +407,12 @@ def test_a_bad_boundary_is_refused():
         lower(lambda w, i, n: {"y": jnp.ones(1)}, (), {}, {})
 
 
+@pytest.mark.parametrize("fn", [lambda x: x.reshape(len(x), -1), lambda x: x if x.shape[0] > 1 else -x])
+def test_code_that_needs_the_batch_size_as_a_number_is_named(fn):
+    with pytest.raises(pj.UsageError, match=r"(?s)test_convert\.py:\d+.*write x\.shape\[0\]"):
+        lower(lambda w, i, n: {"y": fn(i["x"])}, (), {"x": spec(4)}, {})
+
+
 def test_the_graph_has_no_needless_node():
     def mlp(x):
         logits = nn.Dense(2)(nn.relu(nn.Dense(4)(x)))
