@@ -78,7 +78,8 @@ class Chase(pj.MultiAgentEnv):
 
         def draw_agent(index: int, centre: list[float], radius: int, colour: str) -> None:
             draw.circle(centre, radius, colour)
-            draw.text(centre, str(index + 1), "white", anchor="mm", font_size=32)  # as the viewer counts
+            number = str(index + 1)  # as the viewer counts
+            draw.text((centre[0], centre[1]), number, "white", anchor="mm", font_size=32)
 
         for index, place in enumerate(state.hunters):
             draw_agent(index, (place * (345, -345) + (600, 400)).tolist(), 28, "#d64e46")
