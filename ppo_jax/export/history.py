@@ -11,7 +11,7 @@ from ppo_jax.run import history
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.record import CheckpointRecord
-from ppo_jax.utils.console import warn
+from ppo_jax.utils.console import info, warn
 
 
 class HistoryExporter:
@@ -25,9 +25,7 @@ class HistoryExporter:
         self._run, self._exporters = run, exporters
         self.count = min(wanted, history.MAX_BYTES // max(x.weight_bytes() for x in exporters.values()))
         if wanted and not self.count:
-            warn(
-                "One model is past the limit of 100 MiB for a history, so none is kept. Set export.history=0."
-            )
+            info("One model is past the limit of 100 MiB for a history, so only checkpoints get models.")
 
     def has(self, step: int) -> bool:
         return any(step in self._run.history(behavior) for behavior in self._exporters)

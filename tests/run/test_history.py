@@ -58,3 +58,10 @@ def test_a_video_shows_three_stages_side_by_side(cartpole_run, halfway, tmp_path
         assert three.width == 3 * one.width + 8 and three.n_frames == 21
     assert evaluate.main([str(halfway), *words, str(tmp_path / "no.gif"), "--side-by-side"]) == 2
     assert "no two models in its history" in capsys.readouterr().err
+
+
+def test_a_model_too_large_for_a_history_is_no_cause_for_a_warning(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(history, "MAX_BYTES", 1)
+    fake.train(tmp_path, SETTINGS, stop_at_step=1)
+    said = capsys.readouterr()
+    assert "only checkpoints get models" in said.out and not said.err and not models(tmp_path)
