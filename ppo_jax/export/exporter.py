@@ -13,6 +13,7 @@ import numpy as np
 
 from ppo_jax import spaces
 from ppo_jax.config.schema import Config, ExportConfig
+from ppo_jax.envs.identity.code import Code
 from ppo_jax.envs.sharing import shared_metadata
 from ppo_jax.errors import UsageError
 from ppo_jax.export import quantization, rounding, statistics, verify
@@ -30,7 +31,7 @@ from ppo_jax.run import named_arrays
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.spaces import Arrays, BehaviorSpec
-from ppo_jax.utils import files
+from ppo_jax.utils import files, imports
 from ppo_jax.utils.kept import NOTHING_KEPT, Kept
 from ppo_jax.version import __version__
 
@@ -262,9 +263,9 @@ class OnnxExporter:
             model = path.read_bytes()
             stored_inputs = OnnxPolicy(model, path).inputs
         except (FileNotFoundError, UsageError):  # exporting is how a lost or damaged model is replaced
-            return
+            stored_inputs = None
         if stored_inputs != {name: x.shape for name, x in self._inputs.items()}:
-            return
+            return self._check_files_unchanged(checkpoint)
         inputs = self.verification_inputs(arrays, checkpoint.record.iteration)
         outputs, config = Session(model).run(inputs), self.policy.config
         if self._variant.lean:  # the run's model also advances the critic's memory
@@ -277,6 +278,19 @@ class OnnxExporter:
                 f"The {code} has changed since step {checkpoint.step} was trained, so it is not that step's "
                 f"policy. It disagrees with {path}: {mismatch}. Use that model, or restore the code."
             ) from None
+
+    def _check_files_unchanged(self, checkpoint: Checkpoint) -> None:
+        """With no model to compare with, only the same code is known to give the same policy."""
+        if (stored := checkpoint.record.task.files) is None:  # a checkpoint of 0.1.0
+            return
+        address = self.policy.config.module or self.policy.config.encoder
+        assert address
+        for file, digest in Code([imports.resolve(address, "network")]).digests.items():
+            if digest not in stored.values():
+                raise verify.WrongModel(
+                    f"{file} has changed since step {checkpoint.step} was trained, and no model of that step "
+                    f"can show that {address} is still its policy. Restore the code."
+                )
 
     def _describe_observations(self, arrays: Arrays, iteration: int, weights: Weights) -> dict[str, Any]:
         transitions = Samples(arrays, self.behavior, iteration).transitions(self.policy.actor_inputs)

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ppo_jax as pj
 from ppo_jax import spaces
 from ppo_jax.config.values import merged
+from ppo_jax.envs.identity.code import module_digest
 from ppo_jax.export import rounding, verify
 from ppo_jax.export.exporter import VERIFIED_ROWS, OnnxExporter
 from ppo_jax.export.interface import output_units
@@ -229,3 +230,11 @@ def test_a_checkpoint_is_not_exported_with_an_edited_encoder(run, tmp_path):
     with pytest.raises(verify.WrongModel, match=r"encoder\.py:Encoder has changed since step"):
         export("return -x", tmp_path / "edited.onnx")
     assert [path.name for path in tmp_path.glob("*.onnx")] == ["same.onnx"]
+
+    RunDirectory.open(run).model("agent", stored.step).unlink()
+    source.write_text(source.read_text().replace("-x", "x"))
+    task = stored.record.task.model_copy(update={"files": {"encoder.py": module_digest(source)}})
+    checkpoint = Checkpoint(stored.path, checkpoint.record.model_copy(update={"task": task}))
+    export("return x  # a comment is no edit", tmp_path / "again.onnx")
+    with pytest.raises(verify.WrongModel, match=r"encoder\.py has changed since step"):
+        export("return -x", tmp_path / "edited.onnx")
