@@ -45,14 +45,22 @@ def without_void_steps(rollout: Rollout) -> Rollout:
     )
 
 
-def find(
+def count(rollouts: Mapping[str, Rollout], envs: int, collectives: Collectives) -> jax.Array:
+    """Returns how many episodes a rollout of `envs` envs ended with a fault, and how many without one."""
+    played = next(iter(rollouts.values())).trajectory
+    faulted = ~jnp.isfinite(played.reward).reshape(len(played.reward) * envs, -1).all(1)
+    ended = (played.ended if played.env_done is None else played.env_done).reshape(len(faulted), -1)[:, 0]
+    return collectives.psum(jnp.stack([faulted, ended & ~faulted]).sum(1))
+
+
+def first(
     before: TrainState,
     keys: jax.Array,
     params: EnvParams,
     rollouts: Mapping[str, Rollout],
     collectives: Collectives,
-) -> tuple[jax.Array, FirstFault]:
-    """Returns how many episodes a rollout ended with a fault and without one, and this device's first fault.
+) -> FirstFault:
+    """Returns the first fault of a rollout on this device.
 
     Args:
         before, keys, params: What the rollout began with. Each env has a key.
@@ -61,18 +69,16 @@ def find(
     steps, envs = len(played.reward), len(keys)
     rewards = played.reward.reshape(steps * envs, -1)
     faulted = ~jnp.isfinite(rewards).all(1)
-    ended = (played.ended if played.env_done is None else played.env_done).reshape(steps * envs, -1)[:, 0]
-    counts = collectives.psum(jnp.stack([faulted.sum(), (ended & ~faulted).sum()]))
-    step, index = jnp.divmod(first := faulted.argmax(), envs)
+    step, index = jnp.divmod(row := faulted.argmax(), envs)
 
     def of_env(x: jax.Array) -> jax.Array:
         return x.reshape(steps, envs, x.shape[1] // envs, *x.shape[2:])[:, index]
 
-    return counts, FirstFault(
-        iteration=jnp.where(faulted[first], before.iteration, NEVER),
+    return FirstFault(
+        iteration=jnp.where(faulted[row], before.iteration, NEVER),
         step=step,
         env=collectives.offset(envs) + index,
-        mark=rewards[first].sum(),
+        mark=rewards[row].sum(),
         key=jax.random.key_data(keys)[index],
         lesson=jnp.int32(params.get(LESSON, 0)),
         state=[_as_data(leaf)[index] for leaf in jax.tree.leaves(before.env)],
@@ -90,10 +96,6 @@ def no_fault(policies: Mapping[str, Policy], state: TrainState, steps: int) -> F
     return FirstFault(
         jnp.int32(NEVER), zero, zero, jnp.float32(0), _as_data(state.key), zero, leaves, actions
     )
-
-
-def earlier(old: FirstFault, new: FirstFault) -> FirstFault:
-    return jax.tree.map(lambda x, y: jnp.where(old.iteration == NEVER, y, x), old, new)
 
 
 def as_metrics(fault: FirstFault, policies: Mapping[str, Policy], collectives: Collectives) -> Metrics:

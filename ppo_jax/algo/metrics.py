@@ -155,4 +155,5 @@ def _increments(trajectory: Trajectory, names: Sequence[str]) -> jax.Array:
 
 
 def any_non_finite(tree: object) -> jax.Array:
-    return ~jnp.isfinite(jnp.concatenate([x.ravel() for x in jax.tree.leaves(tree)])).all()
+    # A sum of floats is quicker than a reduction of bools, and only NaN and infinity do not give 0.
+    return (0 * jnp.concatenate([x.ravel() for x in jax.tree.leaves(tree)])).sum() != 0

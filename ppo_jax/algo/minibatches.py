@@ -86,7 +86,7 @@ def shuffle(
     if ppo.normalize_advantage and advantage.shape[1] * collectives.count > 1:
         mean, variance = collectives.moments(advantage, active, axis=1)
         factor = 1 / (jnp.sqrt(variance) + 1e-8)
-    share = jnp.maximum(collectives.average(active.astype(jnp.float32), axis=1), 1e-9)
+    share = jnp.maximum(collectives.pmean(active.sum(1) / active.shape[1]), 1e-9)
     return Minibatch(tiles, mean, factor, 1 / share)
 
 

@@ -61,10 +61,14 @@ def update(
     slot = ObsSamples(
         jax.tree.map(pick, observation), pick(trajectory.memory), next_obs, ~pick(ended) & (next_step > step)
     )
-    # Rows of active agents are repeated in place of the others.
     is_active = pick(trajectory.active)
-    active_rows = jnp.argsort(~is_active)[jnp.arange(rows) % jnp.maximum(is_active.sum(), 1)]
+
+    def without_absent_rows() -> ObsSamples:
+        """Rows of active agents are repeated in place of the others."""
+        active_rows = jnp.argsort(~is_active)[jnp.arange(rows) % jnp.maximum(is_active.sum(), 1)]
+        is_usable = is_active.any() | (iteration == 0)
+        return jax.tree.map(lambda new, old: jnp.where(is_usable, new[active_rows], old), slot, last_slot)
+
     last_slot = jax.tree.map(lambda x: x[(iteration - 1) % SLOTS], samples)
-    is_usable = is_active.any() | (iteration == 0)
-    slot = jax.tree.map(lambda new, old: jnp.where(is_usable, new[active_rows], old), slot, last_slot)
+    slot = jax.lax.cond(is_active.all(), lambda: slot, without_absent_rows)
     return jax.tree.map(lambda old, new: old.at[iteration % SLOTS].set(new), samples, slot)

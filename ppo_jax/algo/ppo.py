@@ -50,12 +50,16 @@ class PPO:
     hooks: Sequence[IterationHook] = ()
 
     def iterate(
-        self, env: EnvBatch, state: TrainState, traced: TracedInputs
+        self, env: EnvBatch, state: TrainState, traced: TracedInputs, fault: FirstFault
     ) -> tuple[TrainState, Metrics, FirstFault]:
-        """Runs one iteration."""
-        params = self.env_params(state.hook_states, traced)
+        """Runs one iteration. It replaces `fault` only if that is none yet."""
         played, rollouts = self.collect(env, state, traced)
-        counts, fault = faults.find(state, self._env_keys(state), params, rollouts, self.collectives)
+        counts = faults.count(rollouts, len(state.env.steps), self.collectives)
+        begun_with = state, self._env_keys(state), self.env_params(state.hook_states, traced)
+        is_first = (counts[0] > 0) & (fault.iteration == faults.NEVER)
+        fault = jax.lax.cond(
+            is_first, lambda: faults.first(*begun_with, rollouts, self.collectives), lambda: fault
+        )
         state, rows = self.learn(played, rollouts, traced)
         return state, rows | {FAULT_COUNTS: counts}, fault
 
@@ -204,9 +208,9 @@ class PPO:
         """
 
         def iteration(i: jax.Array, carry: tuple[TrainState, Metrics, FirstFault]) -> Any:
-            state, rows, fault = self.iterate(env, carry[0], traced)
+            state, rows, fault = self.iterate(env, carry[0], traced, carry[2])
             tables = {name: table.at[i].set(rows[name]) for name, table in carry[1].items()}
-            return state, tables, faults.earlier(carry[2], fault)
+            return state, tables, fault
 
         tables = {
             name: jnp.zeros((MAX_ITERATIONS_PER_DISPATCH, len(columns)))

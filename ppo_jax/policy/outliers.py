@@ -46,11 +46,16 @@ def limited(
 ) -> jax.Array:
     """Returns a batch `[n, ...]` with no value more than `SPREADS` beyond its bulk and the running mean."""
     low, high = bulk(batch, counted, collectives)
-    low = jnp.where(moments.count > 0, jnp.minimum(low, moments.mean), low)
-    high = jnp.where(moments.count > 0, jnp.maximum(high, moments.mean), high)
-    spread = jnp.maximum(jnp.sqrt(moments.var), (high - low) / 2)
-    margin = SPREADS * jnp.where(spread > 0, spread, jnp.maximum(jnp.abs(high), 1))  # if it has never varied
-    return jnp.clip(batch, low - margin, high + margin)
+    mean = jnp.where(moments.count > 0, moments.mean, low)
+    candidates = jnp.array([[-low, high], [-mean, mean]])  # for the lower end, negated, and the upper one
+    ends = candidates.max(0)
+    spread = jnp.maximum(jnp.sqrt(moments.var), ends.mean(0))
+    margin = SPREADS * jnp.where(
+        spread > 0, spread, jnp.maximum(jnp.abs(ends[1]), 1)
+    )  # if it has never varied
+    # A reduction comes last, or XLA would work out the limits anew for each element of the batch.
+    below, above = (candidates + margin).max(0)
+    return jnp.where(batch < -below, -below, jnp.where(batch > above, above, batch))
 
 
 def limited_rewards(

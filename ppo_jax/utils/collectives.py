@@ -48,7 +48,10 @@ class Collectives:
         """
         if counted is None:
             return self.pmean(x.mean(axis))
-        total, count = self.psum((jnp.where(counted, x, 0.0).sum(axis), counted.sum(axis)))
+        # One count in one form lets XLA share it among all means over the same rows.
+        is_one_count = axis is None or counted.size == counted.shape[axis]
+        count = counted.ravel().sum(dtype=jnp.float32) if is_one_count else counted.sum(axis)
+        total, count = self.psum((jnp.where(counted, x, 0.0).sum(axis), count))
         return total / jnp.maximum(count, 1)
 
     def moments(

@@ -98,7 +98,7 @@ def test_at_weight_0_a_loss_is_not_differentiated_also_in_a_sweep():
 
     unweighted, weighted = jax.vmap(train)(jnp.array([0.0, 1.0]))
     assert_allclose(unweighted, flat(plain.learner.weights.params), atol=1e-5)
-    assert np.isnan(weighted).any()
+    assert_array_equal(weighted, flat(probe.first.learners["agent"].weights.params))  # its updates are undone
 
 
 def teach(batch, weights, rollout, agents, inputs):

@@ -20,7 +20,7 @@ from tests.training.small import BATCH
 
 HOST = {
     "total_steps": 4 * BATCH,
-    "env": {"id": None, "max_episode_steps": None},
+    "env": {"id": None, "max_episode_steps": None, "max_fault_rate": 0},
     "eval": {"every_steps": 2 * BATCH, "seed": 777, "episodes": 1},
     "checkpoint": {"keep_last": 1},
 }
@@ -118,6 +118,7 @@ def test_an_env_that_hangs_in_a_sweep_times_out(tmp_path):
         "kwargs": {"fault": "hangs"},
         "workers": 0,
         "timeout_seconds": 0.5,
+        "max_fault_rate": 0,
     }
     with pytest.raises(pj.TrainingError, match="did not answer"):
         pj.train_together({tmp_path: small.config(env=env, eval={"enabled": False})})

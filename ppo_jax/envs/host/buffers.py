@@ -243,9 +243,9 @@ class AgentBuffers:
         for floats in self._floats:
             if np.count_nonzero(np.isfinite(floats)) < floats.size:
                 return False
-        if 1 in self.truncated.tobytes():  # which is many times faster than `any`
-            for leaf in self._final_floats:
-                if not np.isfinite(leaf[self.truncated]).all():
+        if 1 in (truncated := self.truncated.tobytes()):  # which is many times faster than `any`
+            for leaf in self._final_floats:  # by that copy, since a worker may be writing the other half
+                if not np.isfinite(leaf[np.frombuffer(truncated, bool)]).all():
                     return False
         for values, low, high in self._discrete:
             if np.count_nonzero((low <= values) & (values <= high)) < values.size:

@@ -169,7 +169,7 @@ def assert_agree(actual, expected):
 @given(cases())
 @example(Case())  # a few envs
 @example(Case(301, 7, (333, 17), "elu", branches=(), continuous=18, block=33))  # wider than a cached piece
-@example(Case(17, 0, (24, 9), "swish", True, True, (3, 1, 5), 2, True, True, block=70, blocks=9))
+@example(Case(17, 0, (24, 9), "swish", True, True, (3, 1, 5), 2, True, block=70, blocks=9))
 @example(Case(3, 2, (), "relu", branches=(4,), continuous=1, masked=True, block=3, blocks=1))
 @example(Case(hidden=(9,), critic_hidden=[40, 3, 17], value_clip=0.2, frame_stack=3, block=16))
 @example(Case(0, hidden=(), choices=(500,), branches=(6,), block=16))  # a table
