@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ppo_jax.cli import common
-from ppo_jax.errors import UsageError
+from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.utils.units import parse_duration
 
 if TYPE_CHECKING:
@@ -78,4 +78,9 @@ def config(args: argparse.Namespace, more: Sequence[str] = ()) -> "Config":
 
 def exit_status(results: Sequence["Result"]) -> int:
     statuses = {result.status for result in results}
+    if "time_limit" in statuses and not any(result.advanced for result in results):
+        raise TrainingError(  # and not the status on which a job is requeued, which would go on for ever
+            "The time limit came before anything new could be saved, and would at a rerun too. Give a longer "
+            "--time-limit."
+        )
     return TIME_LIMIT_STATUS if "time_limit" in statuses else 1 if statuses == {"failed"} else 0

@@ -29,6 +29,8 @@ class Result:
         score: The mean of `test`. Without that, the `eval.metric` of the last evaluation, if there was one.
         test: The score of `model` in episodes that chose nothing. A finished run has one.
         best_step, best_test: The step of the best checkpoint, and its score in such episodes.
+        advanced: Whether this start has saved anything new. If a time limit left no room for that, a rerun
+            with the same limit will not either.
     """
 
     status: Status
@@ -40,6 +42,7 @@ class Result:
     test: Score | None = None
     best_step: int | None = None
     best_test: Score | None = None
+    advanced: bool = False
 
 
 class CallbackAction(enum.Enum):

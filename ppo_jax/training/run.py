@@ -21,7 +21,7 @@ from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.logs import METRICS, last_return, rows_backwards
 from ppo_jax.run.mirror.store import Store
 from ppo_jax.run.mirror.upload import MirrorThread
-from ppo_jax.run.record import Record, Timings
+from ppo_jax.run.record import CheckpointRecord, Record, Timings
 from ppo_jax.run.timeline import why_finished
 from ppo_jax.training import env_changes, faults, messages, metadata
 from ppo_jax.training.callback_list import CallbackList
@@ -63,6 +63,7 @@ class Run:
         self._lock: contextlib.ExitStack | None = None
         self._mirror: MirrorThread | None = None
         self._mirror_was_read, self._start_step = True, 0
+        self._found: list[CheckpointRecord] | None = None  # what was saved before this start
 
     def __enter__(self) -> Self:
         return self
@@ -109,6 +110,7 @@ class Run:
         if plan.start and not plan.kept:
             self.kept = recovery.branch(plan.start, run, config.checkpoint.keep_best)
         self.kept = writer.prune(self.kept, config.checkpoint)
+        self._found = [x.record for x in self.kept] if self._found is None else self._found
         self._start_step = step = plan.start.step if plan.start else 0
         recovery.clean_up_history(run, step)
         self._models.export_missing(self.kept)
@@ -169,6 +171,7 @@ class Run:
             test=test,
             best_step=best.step if best else None,
             best_test=best.record.test if best else None,
+            advanced=any(checkpoint.record not in (self._found or ()) for checkpoint in self.kept),
         )
         self.callbacks.deliver()
         self.callbacks.call("on_end", self.result)

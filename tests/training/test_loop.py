@@ -5,7 +5,9 @@ import signal
 import pytest
 
 import ppo_jax as pj
+from ppo_jax import train
 from ppo_jax.__main__ import main
+from ppo_jax.cli.training import exit_status
 from ppo_jax.run import checkpoints, history
 from ppo_jax.training.programs.base import BehaviorAppeared
 from tests.training import fake, small
@@ -50,12 +52,19 @@ def test_an_evaluation_that_does_not_fit_in_the_time_limit_is_left_for_a_rerun(
     fake_run, fake_unbroken, monkeypatch, capsys
 ):
     monkeypatch.setattr(fake.Program, "evaluation_seconds", 100.0)
-    for _ in range(2):
-        result = fake.train(fake_run, time_limit=90)
-        assert (result.status, result.step) == ("time_limit", 16 * BATCH)
+    first, second = (fake.train(fake_run, time_limit=90) for _ in range(2))
+    assert {(result.status, result.step) for result in (first, second)} == {("time_limit", 16 * BATCH)}
+    assert exit_status([first]) == exit_status([first, second]) == 75
+    with pytest.raises(pj.TrainingError, match="before anything new could be saved"):
+        exit_status([second])
     assert capsys.readouterr().err.count("An evaluation does not fit in the time limit") == 1
     fake.train(fake_run)
     small.assert_same(fake_run, fake_unbroken)
+
+
+def test_a_time_limit_shorter_than_the_start_does_not_ask_for_a_requeue(tmp_path, capsys):
+    assert train.main(small.command(tmp_path / "run", "--time-limit", "1s")[3:]) == 1
+    assert "Give a longer --time-limit" in capsys.readouterr().err
 
 
 def test_checkpoints_follow_the_clock(tmp_path, monkeypatch):
