@@ -22,6 +22,7 @@ from ppo_jax.algo.trajectory import EpisodeSums, Rollout, Trajectory
 from ppo_jax.config.extensions import BuiltInSignalConfig, GailConfig
 from ppo_jax.config.schema import NetworkConfig
 from ppo_jax.envs.behaviors import Observation
+from ppo_jax.policy import normalizer
 from ppo_jax.policy.distributions import Action
 from ppo_jax.policy.policy import Policy
 from ppo_jax.spaces import BehaviorSpec
@@ -87,7 +88,7 @@ def mixed(rewards, **settings):
     obs, ended = jnp.array([[1.0, 0], [2, 0], [4, 0], [8, 0]])[:, None], jnp.array([[False], [True], [False]])
     action = jax.tree.map(lambda x: jnp.array(x[:, None]), ACTION)
     trajectory = Trajectory(
-        Observation({"obs": obs[:3]}, None),
+        Observation({"obs": obs[:3]}, None, jnp.ones((3, 1), bool)),
         None,
         action,
         None,
@@ -98,7 +99,8 @@ def mixed(rewards, **settings):
         None,
     )
     agents = {"agent": AgentState(Observation({"obs": obs[3]}, None), jnp.zeros((1, 0)), None)}
-    state = TrainState({}, agents, {}, {}, None, KEY, jnp.int32(0), {})
+    learner = SimpleNamespace(weights=SimpleNamespace(return_moments=normalizer.empty_moments(())))
+    state = TrainState({"agent": learner}, agents, {}, {}, None, KEY, jnp.int32(0), {})
     traced = SimpleNamespace(
         aux_data={"agent": jax.tree.map(jnp.asarray, data)},
         behaviors={"agent": SimpleNamespace(hyperparams=SimpleNamespace(gamma=0.5))},
