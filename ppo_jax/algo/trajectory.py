@@ -82,7 +82,7 @@ class Rollout(NamedTuple):
         if not self.score:
             return self.trajectory
         (reward, done), observation = self.score, self.trajectory.observation
-        active = jnp.logical_or(self.active, reward != 0)
+        active = self.trajectory.active | (reward != 0)
         return self.trajectory._replace(
             observation=observation._replace(active=active), reward=reward, terminated=done, truncated=done
         )
