@@ -86,7 +86,7 @@ def ppo_jax(work: Workload, seconds: float, patience: float, cache: str) -> Figu
         config = benchmark.changed(
             config,
             total_steps=work.batch * 2**30,
-            eval={"every_steps": every, "episodes": EPISODES, "sample": True},
+            eval={"every_steps": every, "episodes": EPISODES, "confirm_episodes": 0, "sample": True},
             checkpoint={"keep_best": 0},
         )
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):

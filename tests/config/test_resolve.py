@@ -31,6 +31,26 @@ def test_a_short_run_still_gets_many_updates(total, on_host):
 
 
 @pytest.mark.parametrize(
+    ("on_host", "settings", "confirming", "steps_between"),
+    [
+        (False, {}, 128, 2 * 192 * 200),
+        (True, {}, 40, 10 * 50 * 200),
+        (True, {"episodes": 60}, 60, 10 * 120 * 200),
+        (True, {"patience": 3}, 40, 10 * 10 * 200),
+        (True, {"confirm_episodes": 0}, 0, 10 * 10 * 200),
+    ],
+)
+def test_more_episodes_make_evaluations_rarer_unless_a_rule_waits_for_them(
+    on_host, settings, confirming, steps_between
+):
+    sizes = {"env": {"num_envs": 4}, "ppo": {"rollout_steps": 100}}
+    config = resolve(
+        Config(total_steps=1e5, eval=settings, **sizes), EnvTraits(on_host, 0, 200), {"agent": 1}
+    )
+    assert (config.eval.confirm_episodes, config.eval.every_steps) == (confirming, steps_between)
+
+
+@pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"env": {"num_envs": 1024}, "ppo": {"rollout_steps": 64, "minibatches": 7}}, "65,536 .* Try 4 or 8"),

@@ -2,17 +2,25 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
 import pytest
+from gymnasium.spaces import Discrete
 
 import ppo_jax as pj
 from export.python import play
 from ppo_jax.__main__ import main
+from ppo_jax.config.schema import EvalConfig
+from ppo_jax.envs.host.buffers import AgentBuffers, BufferLayout
 from ppo_jax.envs.host.episodes import EpisodeStats
+from ppo_jax.envs.info import EnvInfo
+from ppo_jax.envs.multi_agent import BehaviorGroup
 from ppo_jax.run import index
-from ppo_jax.run.scoring import round_episodes
+from ppo_jax.run.scoring import Objective, round_episodes
+from ppo_jax.spaces import BehaviorSpec
+from ppo_jax.training.programs.host.episodes import TrainingEpisodes
 from ppo_jax.utils import interrupts
 from ppo_jax.watch.models import ModelIndex
 from tests.conftest import made_once
@@ -85,8 +93,9 @@ def test_the_engines_models_act_in_that_way_too(stochastic, tmp_path, flags, cou
     assert main(["export", str(stochastic), "--no-sample"]) == 2
 
 
-def test_a_jax_env_is_tested_in_the_episodes_that_evaluate_plays_from_that_seed(tmp_path, capsys):
-    env = {"id": f"{ENVS}:Lottery", "max_episode_steps": 1}
+@pytest.mark.parametrize("name", ["Lottery", "HostLottery"])
+def test_each_round_has_the_episodes_that_evaluate_plays_from_its_seed(tmp_path, capsys, name):
+    env = {"id": f"{ENVS}:{name}", "max_episode_steps": 1, "workers": 0}
     settings = {
         "env": env,
         "total_steps": BATCH,
@@ -109,6 +118,41 @@ def test_a_host_env_finds_it_too_or_keeps_to_what_it_has_measured(tmp_path, excl
     result, (row,) = small.train(tmp_path, settings), small.rows(tmp_path, "eval.jsonl")
     assert row.get("most_likely_return") == (None if exclusive else -60)
     assert pj.load_policy(result.model).sample and result.test.sampled and result.test.mean > -20
+
+
+def test_a_game_is_scored_by_halves_and_its_model_samples(unity_run):
+    row, policy = small.rows(unity_run, "eval.jsonl")[-1], pj.load_policy(unity_run)
+    assert policy.sample and json.loads(policy.metadata["score"])["episodes"] == row["test_episodes"] == 50
+    assert row["test_score"] != row["confirmed_score"] and "most_likely_return" not in row
+
+
+@pytest.mark.parametrize("lockstep", [True, False])
+def test_the_halves_share_no_episode_and_in_a_game_no_match(lockstep):
+    """Two agents play 40 episodes of one step. The return names the step, and the agent in its last digit."""
+    spec = BehaviorSpec(Discrete(2), Discrete(2))
+    buffers = AgentBuffers(BufferLayout(spec, 2))
+    buffers.decides[:] = buffers.done[:] = True
+    info = EnvInfo("pair", {"agent": BehaviorGroup(spec, 1)}, lockstep=lockstep)
+    env = SimpleNamespace(info=info, buffers={"agent": buffers}, max_slots=lambda _: 2, episode_metrics=[])
+    episodes = TrainingEpisodes(env, EvalConfig(episodes=12, confirm_episodes=6))
+    for step in range(40):
+        episodes.begin_rollout(0)
+        episodes.begin(None)
+        buffers.score[:] = [10 * step, 10 * step + 1]
+        episodes.end()
+    first, confirm, test = (set(episodes.scores(x)["agent"].returns) for x in ("first", "confirm", "test"))
+    assert len(confirm) == len(test) == 6 and confirm | test == first and min(first) == 340
+    assert {x % 10 for x in test} == {0, 1}
+    assert {x // 10 for x in confirm}.isdisjoint(x // 10 for x in test) == (not lockstep)
+
+
+def test_a_score_from_too_few_episodes_ranks_last_however_high_it_is():
+    scores = {1: (9, True), 2: (5, False), 3: (8, True), 4: (4, False)}
+    entries = [
+        SimpleNamespace(step=step, score=score, is_provisional=is_provisional, objective=Objective())
+        for step, (score, is_provisional) in scores.items()
+    ]
+    assert [entry.step for entry in index.ranked(entries)] == [2, 4, 3, 1]
 
 
 class Chance:

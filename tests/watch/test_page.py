@@ -131,7 +131,9 @@ def test_the_history_on_the_curve_and_what_each_card_says(cartpole_run, page):
         expect(page.locator(".last")).to_have_text("–")  # noqa: RUF001
 
         page.select_option("#beside", "best")
-        expect(page.locator(".which").nth(1)).to_contain_text("best, return 500 in evaluation")
+        expect(page.locator(".which").nth(1)).to_contain_text(
+            "best, return 500 (500 to 500) in 128 test episodes"
+        )
         while not control(url, advance=True)["seats"][0]["ended"]:
             pass
         expect(page.locator(".where").first).to_contain_text("ended")
