@@ -48,7 +48,7 @@ def chase(shared_folder, tmp_path):
     """Two behaviors, one of them recurrent, and two lessons."""
     settings = KEEP_ALL | {
         "env": {"id": "envs/chase.py:Chase", "max_episode_steps": 40},
-        "eval": {"every_steps": 2 * BATCH},
+        "eval": {"every_steps": 2 * BATCH, "sample": False},
         "curriculum": [
             {
                 "name": "<i>long arms</i>",
@@ -66,7 +66,7 @@ def chase(shared_folder, tmp_path):
 def connect_four(shared_folder):
     settings = KEEP_ALL | {
         "env": {"id": "envs/connect_four.py:ConnectFour", "max_episode_steps": 12},
-        "eval": {"enabled": False},
+        "eval": {"enabled": False, "sample": False},
         "self_play": {"pool_size": 2},
     }
     return made_once(shared_folder / "connect-four", settings=settings)
