@@ -1,9 +1,11 @@
 """Looks through the wrappers of an env or a vector env for what training or the model would get wrong."""
 
+import functools
 import inspect
 import itertools
+import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium
 
@@ -22,6 +24,9 @@ _SCALE_FREE = {
     *("FlattenObservation", "FrameStackObservation", "TimeAwareObservation", "TimeLimit"),
     *("ClipAction", "RescaleAction", "RecordEpisodeStatistics"),
 }
+_QUESTION = "ppo_jax_question"  # the attribute through which a worker's env is asked
+
+_Answer = TypeVar("_Answer")
 
 
 def layers(env: Any) -> list[Any]:
@@ -53,18 +58,41 @@ def refuse_old_interface(env: gymnasium.Env, label: str) -> None:
 def hiding_the_mask(env: Any, spec: BehaviorSpec) -> str | None:
     """Returns the name of a wrapper that takes the action mask out of the observations, if that loses it.
 
-    In a vector env it also looks at the first env inside, if that is in this process.
+    In a vector env it also looks at the first env inside.
     """
     if spec.masked or not spaces.branches(spec.action_space):
         return None
-    stack = layers(env)
-    inside = getattr(stack[-1], "__dict__", {}).get("envs")
-    if isinstance(inside, list) and inside and not isinstance(stack[-1], gymnasium.Env):
-        stack[-1:] = layers(inside[0])
-    for wrapper, inner in itertools.pairwise(stack):
+    return _around_the_mask(env) or ask_first_env(env, _around_the_mask)
+
+
+def _around_the_mask(env: Any) -> str | None:
+    for wrapper, inner in itertools.pairwise(layers(env)):
         if masks.is_in_observations(getattr(inner, "observation_space", None)):
             return type(wrapper).__name__
     return None
+
+
+def ask_first_env(env: Any, question: Callable[[Any], _Answer]) -> _Answer | None:
+    """Calls `question` with the first env inside a vector env, in that env's process. None if it has none."""
+    batch = layers(env)[-1]
+    held, in_worker = getattr(batch, "__dict__", {}), functools.partial(_ask_the_workers_env, question)
+    if isinstance(batch, gymnasium.Env):
+        return None
+    if isinstance(held.get("envs"), list) and batch.envs:
+        return question(batch.envs[0])
+    if isinstance(batch, gymnasium.vector.AsyncVectorEnv):
+        batch.set_attr(_QUESTION, in_worker)
+        return batch.call(_QUESTION)[0]
+    if "remotes" in held:  # a `SubprocVecEnv`
+        batch.set_attr(_QUESTION, in_worker)
+        return batch.env_method(_QUESTION)[0]
+    return None
+
+
+def _ask_the_workers_env(question: Callable[[Any], _Answer]) -> _Answer | None:
+    """Both libraries' workers call this with no arguments, and hold their env in a variable `env`."""
+    held = (frame.f_locals.get("env") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next((question(env) for env in held if isinstance(env, gymnasium.Env)), None)
 
 
 def running_normalizers(attribute: Callable[[str], Any]) -> list[str]:

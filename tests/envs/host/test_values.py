@@ -149,6 +149,12 @@ def hidden_mask():
     return FlattenObservation(Shows(Dict(observation=FLOATS, action_mask=gym.spaces.MultiBinary(2))))
 
 
+def hidden_in_workers(library):
+    if library == "gymnasium":
+        return gym.vector.AsyncVectorEnv([hidden_mask], context="fork")
+    return pytest.importorskip("stable_baselines3.common.vec_env").SubprocVecEnv([hidden_mask], "fork")
+
+
 def hidden_masks(inside):
     if inside:
         return gym.vector.SyncVectorEnv([hidden_mask] * 2)
@@ -177,6 +183,8 @@ def with_scaled_rewards():
         ("hidden_mask", 1, "FlattenObservation hides the action_mask"),
         ("hidden_masks env.kwargs.inside=true", 1, "FlattenObservation hides the action_mask"),
         ("hidden_masks env.kwargs.inside=false", 1, "FlattenObservation hides the action_mask"),
+        ("hidden_in_workers env.kwargs.library=gymnasium", 1, "FlattenObservation hides the action_mask"),
+        ("hidden_in_workers env.kwargs.library=sb3", 1, "FlattenObservation hides the action_mask"),
         ("Counts", 0, "keeps state from one episode to the next"),
     ],
 )
