@@ -6,17 +6,21 @@ import os
 import platform
 import subprocess
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import psutil
+import threadpoolctl
 
 from ppo_jax.config.schema import Config
 from ppo_jax.errors import UsageError
 from ppo_jax.utils.cache import folder as cache_folder
 from ppo_jax.utils.process import usable_cores
+
+_State = TypeVar("_State")
 
 _MEMORY_SETTINGS = (
     "XLA_PYTHON_CLIENT_PREALLOCATE",
@@ -198,6 +202,18 @@ def quick_compile(level: int) -> dict[str, Any]:
     if jax.__version_info__ < (0, 11):  # later versions have only the new emitters
         options["xla_cpu_use_fusion_emitters"] = False
     return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
+
+
+def initialized(config: Config, init: Callable[[], _State]) -> _State:
+    """Runs the compiled function that makes a run's first state.
+
+    Orthogonal weights come from LAPACK, whose rounding follows its threads. So a deterministic run gets one.
+    """
+    if not config.deterministic:
+        return init()
+    importlib.import_module("scipy.linalg")  # whose LAPACK jax calls; only a loaded library can be limited
+    with threadpoolctl.threadpool_limits(1, "blas"):
+        return jax.block_until_ready(init())
 
 
 def compiler_options(config: Config, native: bool = False, step_operations: int = 0) -> dict[str, Any]:

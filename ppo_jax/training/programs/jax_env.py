@@ -24,7 +24,7 @@ from ppo_jax.spaces import Arrays
 from ppo_jax.training import memory
 from ppo_jax.training.mesh import EnvMesh
 from ppo_jax.training.programs.base import CompileJob, RunStart, TrainingSetup, TrainProgram
-from ppo_jax.utils import interrupts
+from ppo_jax.utils import devices, interrupts
 from ppo_jax.utils.collectives import FIRST_AXIS, REPLICATED
 from ppo_jax.utils.console import warn
 
@@ -201,7 +201,8 @@ class JaxEnvProgram(TrainProgram):
         if start.saved is not None:
             state = named_arrays.from_arrays(self._abstract_state, start.saved)
             return mesh.place(state, self._setup.ppo.env_axes())
-        state = self._compiled["init"](*mesh.place((start.seed, start.traced), REPLICATED))
+        arguments = mesh.place((start.seed, start.traced), REPLICATED)
+        state = devices.initialized(self._setup.config, lambda: self._compiled["init"](*arguments))
         return state.with_weights(mesh.place(start.weights, REPLICATED))
 
     def _over_runs(self, function: Callable[..., Any]) -> Callable[..., Any]:

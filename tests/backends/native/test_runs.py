@@ -169,14 +169,14 @@ def test_a_resume_warns_of_another_core_count_or_build(tmp_path, monkeypatch, ca
 
 @pytest.mark.skipif(len(getattr(os, "sched_getaffinity", lambda _: ())(0)) < 2, reason="needs two cores")
 def test_a_deterministic_run_has_the_same_bits_on_any_number_of_cores(tmp_path):
-    """It is large enough that both the kernels and XLA would cut their work up."""
+    """It is large enough that the kernels, XLA and LAPACK would cut their work up."""
     settings = merged(
         small.SETTINGS,
         {
             "deterministic": True,
             "total_steps": 2 * 2**16,
             "env": {"num_envs": 2048},
-            "network": {"hidden": [32, 32]},
+            "network": {"hidden": [256, 256]},
             "checkpoint": {"every_steps": None},
             "eval": {"enabled": False},
         },

@@ -32,6 +32,7 @@ from ppo_jax.training.programs.host.episodes import TrainingEpisodes
 from ppo_jax.training.programs.host.faults import HostFaults
 from ppo_jax.training.programs.host.metrics import STATE_PREFIX, HostEnvMetrics
 from ppo_jax.training.programs.host.opponents import Opponents
+from ppo_jax.utils import devices
 from ppo_jax.utils.collectives import FIRST_AXIS, REPLICATED, SECOND_AXIS
 from ppo_jax.utils.console import info, warn
 
@@ -260,7 +261,9 @@ class HostProgram(TrainProgram):
 
     def _initial_state(self) -> TrainState:
         observations = self._mesh.from_local(self._collector.observations(), FIRST_AXIS)
-        return self._compiled["init"](self._seed, self._traced, observations)
+        return devices.initialized(
+            self._setup.config, lambda: self._compiled["init"](self._seed, self._traced, observations)
+        )
 
     def _state_arrays(self, saved: Arrays, initial: Mapping[str, Any]) -> dict[str, Any]:
         """Returns a checkpoint's arrays of the state, with `initial` ones for a game's new behaviors."""
