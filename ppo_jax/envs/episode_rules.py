@@ -5,17 +5,20 @@ episode i of seed s is the same in training's evaluations, `evaluate`, a video, 
 For a host env, the rule for seeds is `host.base.episode_seed`. Functions take numpy's arrays and jax's.
 """
 
-from typing import Any
+from __future__ import annotations  # worker processes import this, and must not wait for jax
+
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
-import jax
 import numpy as np
 
 from ppo_jax.envs.behaviors import Transition
-from ppo_jax.envs.host.wrappers import time_limit
+from ppo_jax.envs.host import wrappers
+
+if TYPE_CHECKING:
+    import jax
 
 MAX_EPISODE_STEPS = 10_000  # where an env has no time limit of its own
-_LIMIT_ATTRIBUTES = ("max_episode_steps", "_max_episode_steps", "max_steps")
 
 
 def episode_key(seed: Any, episode: Any, step: Any) -> jax.Array:
@@ -23,12 +26,14 @@ def episode_key(seed: Any, episode: Any, step: Any) -> jax.Array:
 
     It does not depend on how many episodes are played, nor on which are played side by side.
     """
+    import jax
+
     return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), step), episode)
 
 
-def step_limit(max_episode_steps: int | None) -> int:
+def step_limit(max_episode_steps: int | None, declared_limit: int | None = None) -> int:
     """Returns the step at which an episode is cut. An env with a time limit is left to apply it."""
-    return 2**31 - 1 if max_episode_steps else MAX_EPISODE_STEPS
+    return 2**31 - 1 if max_episode_steps else declared_limit or MAX_EPISODE_STEPS
 
 
 def cut_warning() -> str:
@@ -39,17 +44,16 @@ def cut_warning() -> str:
     )
 
 
-def with_declared_limit(env: gymnasium.Env) -> gymnasium.Env:
-    """Returns a host env in a `TimeLimit`, if only an attribute says that its episodes outlast the cut.
+def declared_limit(env: Any) -> int | None:
+    """Returns the time limit that only an attribute of an env or a vector env gives, if it outlasts the cut."""
+    limit = wrappers.limit_attribute(env) or wrappers.ask_first_env(env, wrappers.limit_attribute) or 0
+    return int(limit) if MAX_EPISODE_STEPS < limit < 2**31 else None
 
-    The limit then ends an episode even if the env never applies it. Training's evaluations do not use this,
-    since a run's later scores must be comparable with its earlier ones.
-    """
-    declared = (env.get_wrapper_attr(name) for name in _LIMIT_ATTRIBUTES if env.has_wrapper_attr(name))
-    limit = next((x for x in declared if isinstance(x, int | float | np.integer)), 0)
-    if time_limit(env) is None and MAX_EPISODE_STEPS < limit < 2**31:
-        return gymnasium.wrappers.TimeLimit(env, int(limit))
-    return env
+
+def with_declared_limit(env: gymnasium.Env) -> gymnasium.Env:
+    """Returns a host env in a `TimeLimit` at its `declared_limit`, which it may never apply itself."""
+    limit = declared_limit(env)
+    return gymnasium.wrappers.TimeLimit(env, limit) if limit else env
 
 
 def episode_ended(transition: Transition, num_envs: int) -> Any:

@@ -17,6 +17,7 @@ class EnvInfo:
         label: Its name in messages.
         behaviors: Each one's spaces, and its agents in one env. In a game every agent counts as an env.
         max_episode_steps: Its time limit, if it has one that is known.
+        declared_limit: A longer one than the usual cut, which only an attribute gives. It may never apply it.
         dt: The seconds of a step, if it says.
         time_scale: For a game that was given one, how many times faster than real time it runs.
         action_names: Whatever the env has under that name, unchecked.
@@ -49,6 +50,7 @@ class EnvInfo:
     label: str
     behaviors: Mapping[str, BehaviorGroup]
     max_episode_steps: int | None = None
+    declared_limit: int | None = None
     dt: float | None = None
     time_scale: float | None = None
     action_names: object = None

@@ -66,7 +66,7 @@ class EpisodeRunner:
         self.ended: dict[str, list[Episode]] = collections.defaultdict(list)
         self.has_met_opponent = False
         self._episodes, self._seed, self._swap_sides = episodes, seed, swap_sides
-        self._step_limit = episode_rules.step_limit(env.info.max_episode_steps)
+        self._step_limit = episode_rules.step_limit(env.info.max_episode_steps, env.info.declared_limit)
         self._own_team: int | None = None
         self._idle_steps = 0
         self.seat(players)
@@ -185,7 +185,7 @@ class EpisodeRunner:
         return Turn(slots, counts, tally.numbers[envs], tally.steps[envs] - 1, obs, mask, memory, outputs)
 
     def _cut(self, envs: np.ndarray) -> None:
-        if self.env not in _warned_of_cut:
+        if self.env not in _warned_of_cut and not self.env.info.declared_limit:
             _warned_of_cut.add(self.env)
             warn(episode_rules.cut_warning())
         cut = self.tracker.cut(self.players.focus, envs)

@@ -228,16 +228,19 @@ def _continue(plan: RunPlan, request: RunRequest, stored: Config, record: Record
         plan.notes.append(f"Keeping the run's own {', '.join(kept)}.")
     if not plan.is_same_task:
         _enter_another_task(plan, where)
-    elif plan.start and (cause := _why_scores_differ(plan, record)):
+    elif plan.start and (cause := _why_scores_differ(request, plan, record)):
         unscored = plan.start.in_task(_new_task_id())
         if not why_finished(plan.config, unscored):  # or else nothing would replace its best
             plan.forget_scores(cause)
 
 
-def _why_scores_differ(plan: RunPlan, record: Record) -> str | None:
+def _why_scores_differ(request: RunRequest, plan: RunPlan, record: Record) -> str | None:
     """Returns why the run's later scores could not be compared with its earlier ones, in the same task."""
     if record.was_scored_unfairly:
         return "ppo_jax 0.1.0 scored this env by the episodes that ended first"
+    env = examiner_of(request.env, plan.config).info
+    if env and env.declared_limit and not env.max_episode_steps and record.versions.get("ppo_jax") == "0.1.0":
+        return f"ppo_jax 0.1.0 cut this env's episodes short of their {env.declared_limit:,} steps"
     return next((f"{change.key} has changed" for change in plan.changes if change.key in _SCORING), None)
 
 

@@ -188,6 +188,10 @@ class Ladder(gym.Env):
         return np.float32([self.rung]), float(self.rung), self.rung == 4, False, {}
 
 
+def ladders(declared):
+    return gym.vector.SyncVectorEnv([lambda: Ladder(declared)])
+
+
 class Counter:
     """Stays on its rung for the two steps after its memory was cleared, and then climbs."""
 
@@ -220,11 +224,15 @@ def test_seeds_memory_and_the_step_limit_on_the_host(copies, monkeypatch, capsys
 
 
 @pytest.mark.parametrize(("declared", "length"), [(6, 6), (2, 4), (None, 4), (np.inf, 4)])
-def test_a_limit_that_only_an_attribute_declares(monkeypatch, declared, length):
+@pytest.mark.parametrize(("name", "in_training"), [("Ladder", False), ("Ladder", True), ("ladders", True)])
+def test_a_limit_that_only_an_attribute_declares(monkeypatch, capsys, name, in_training, declared, length):
     monkeypatch.setattr(episode_rules, "MAX_EPISODE_STEPS", 4)
-    env = open_env(EnvConfig(id=f"{__file__}:Ladder", kwargs={"declared": declared}), ForPlaying())
+    config = pj.Config(env={"id": f"{__file__}:{name}", "kwargs": {"declared": declared}})
+    env = open_env(config.env, ForTraining(config) if in_training else ForPlaying())
+    env = env.copy(1) if in_training else env  # that which is evaluated
     players = Players({"agent": FunctionActor(env.info.specs["agent"], lambda obs, mask: 0)})
     assert returns_and_lengths(env, players, 1, seed=0)[1] == [length]
+    assert ("was cut after" in capsys.readouterr().err) == (length == 4)
 
 
 def test_the_default_seed_has_none_of_trainings_episodes():

@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode
 
 from ppo_jax import spaces
 from ppo_jax.config.schema import EnvConfig
-from ppo_jax.envs import action_names
+from ppo_jax.envs import action_names, episode_rules
 from ppo_jax.envs.factory import EnvFactory, is_vec_env
 from ppo_jax.envs.host import masks, wrappers
 from ppo_jax.envs.host.base import HostEnv
@@ -170,6 +170,7 @@ class VectorAdapter(HostEnv):
                 self._env, self._first_inner, settings.id, spec.action_space
             ),
             "num_envs": count,
+            "declared_limit": episode_rules.declared_limit(self._env),
             "has_absent_agents": self._resets_at_next_step,
             "can_copy": can_copy,
             "defaults": {"eval": {"episodes": min(max(count, 10), 100)}} if can_copy else {},

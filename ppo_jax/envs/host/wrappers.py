@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import gymnasium
+import numpy as np
 
 from ppo_jax import spaces
 from ppo_jax.envs.host import masks
@@ -24,6 +25,7 @@ _SCALE_FREE = {
     *("FlattenObservation", "FrameStackObservation", "TimeAwareObservation", "TimeLimit"),
     *("ClipAction", "RescaleAction", "RecordEpisodeStatistics"),
 }
+_LIMIT_ATTRIBUTES = ("max_episode_steps", "_max_episode_steps", "max_steps")
 _QUESTION = "ppo_jax_question"  # the attribute through which a worker's env is asked
 
 _Answer = TypeVar("_Answer")
@@ -41,6 +43,15 @@ def time_limit(env: gymnasium.Env) -> int | None:
     """Returns the shortest limit among an env's `TimeLimit` wrappers, or None if it has none."""
     limits = [layer for layer in layers(env) if isinstance(layer, gymnasium.wrappers.TimeLimit)]
     return min((int(wrapper._max_episode_steps) for wrapper in limits), default=None)
+
+
+def limit_attribute(env: Any) -> float | None:
+    """Returns the time limit in an attribute of an env or a vector env, unless it has a `TimeLimit`."""
+    # A `VecEnvWrapper` passes names on to the layers inside, and objects if several of them have one.
+    own = [layer for layer in layers(env) if "venv" not in getattr(layer, "__dict__", ())]
+    values = (getattr(layer, name, None) for name in _LIMIT_ATTRIBUTES for layer in own)
+    limits = (float(x) for x in values if isinstance(x, int | float | np.integer))
+    return None if time_limit(env) else next(limits, None)
 
 
 def refuse_old_interface(env: gymnasium.Env, label: str) -> None:

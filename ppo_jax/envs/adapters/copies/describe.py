@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 
 from ppo_jax import spaces
-from ppo_jax.envs import action_names
+from ppo_jax.envs import action_names, episode_rules
 from ppo_jax.envs.adapters.atari_wrappers import RawScore
 from ppo_jax.envs.factory import EnvFactory
 from ppo_jax.envs.host import masks, wrappers
@@ -61,6 +61,7 @@ def describe(
         label,
         agent_spec or {AGENT: BehaviorGroup(spec, 1)},
         max_episode_steps=limit,
+        declared_limit=episode_rules.declared_limit(env),
         dt=1 / fps if (fps := env.metadata.get("render_fps")) else dt,
         action_names=action_names.of_env(env),
         metrics=metrics,

@@ -69,11 +69,14 @@ class TrainingEpisodes:
         metrics = self._env.info.metrics
         return {name: EpisodeStats.of(self._sample(name, which), metrics) for name in self._kept}
 
+    def _is_awaited(self, behavior: str) -> np.ndarray:
+        """Returns where an episode is running. One that an evaluation would have cut holds up no others."""
+        limit = episode_rules.step_limit(self._env.info.max_episode_steps, self._env.info.declared_limit)
+        return self._tracker[behavior].playing & ~self._tracker.overdue(behavior, limit)
+
     def _sample(self, behavior: str, which: Round) -> list[Episode]:
-        """An episode that an evaluation would have cut by now holds up no others."""
-        tally, limit = self._tracker[behavior], episode_rules.step_limit(self._env.info.max_episode_steps)
-        is_awaited = tally.playing & ~self._tracker.overdue(behavior, limit)
-        first_running = tally.began_at[is_awaited].min(initial=np.iinfo(np.int64).max)
+        began_at = self._tracker[behavior].began_at
+        first_running = began_at[self._is_awaited(behavior)].min(initial=np.iinfo(np.int64).max)
         kept = (episode for episode, half in self._kept[behavior] if which in ("first", half))
         complete = [episode for episode in kept if episode.began_at < first_running]
         return sorted(complete, key=lambda episode: (episode.began_at, episode.env))[-self._counts[which] :]
