@@ -179,6 +179,10 @@ class Evaluator:
         env_state, transitions = self._env.advance(
             self._keys(batch, state.step + 1), state.env, actions, params
         )
+        # An env that has ended steps on, and may show anything.
+        env_state = env_state._replace(
+            misfits=where_rows(state.playing, env_state.misfits, state.env.misfits)
+        )
         observations, memories, totals, agent_metrics = {}, {}, {}, {}
         for name, transition in transitions.items():
             observations[name] = transition.next

@@ -61,7 +61,8 @@ class PPO:
             is_first, lambda: faults.first(*begun_with, rollouts, self.collectives), lambda: fault
         )
         state, rows = self.learn(played, rollouts, traced)
-        return state, rows | {FAULT_COUNTS: counts}, fault
+        misfits = space_check.misfits(env, state.env, self.collectives)
+        return state, rows | misfits | {FAULT_COUNTS: counts}, fault
 
     def learn(
         self, state: TrainState, rollouts: Mapping[str, Rollout], traced: TracedInputs
@@ -217,6 +218,8 @@ class PPO:
             for name, columns in self.metric_columns().items()
         }
         tables[FAULT_COUNTS] = jnp.zeros((MAX_ITERATIONS_PER_DISPATCH, 2), jnp.int32)
+        for leaf in env.narrowed.values():
+            tables[space_check.PREFIX + leaf] = jnp.zeros(MAX_ITERATIONS_PER_DISPATCH)
         policies = {name: learner.policy for name, learner in self.learners.items()}
         no_fault = faults.no_fault(policies, state, self.rollout_steps)
         state, tables, fault = jax.lax.fori_loop(0, count, iteration, (state, tables, no_fault))

@@ -1,6 +1,6 @@
-"""Looks on the device for discrete observations outside their space.
+"""Looks on the device for discrete and uint8 observations outside their space.
 
-One-hot encoding would turn such a value into zeros, and training would go on without it.
+One-hot encoding would turn such a value into zeros, or a cast wrap it around, and training would go on.
 """
 
 import jax
@@ -9,11 +9,12 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 
 from ppo_jax import spaces
+from ppo_jax.envs.batch import EnvBatch, EnvState
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.utils.collectives import Collectives
 from ppo_jax.utils.space_checks import bounds
 
-PREFIX = "outside:"  # of a metrics column that is not logged. The leaf's name follows.
+PREFIX = "outside:"  # of a metrics column or a key of `Metrics`, neither logged. The leaf's name follows.
 
 
 def columns(space: Space) -> list[str]:
@@ -28,6 +29,14 @@ def values_outside(space: Space, observation: Observation, collectives: Collecti
         (low, high), x = bounds(leaf), observation.obs[name]
         values.append(collectives.pmax(jnp.where((x < low) | (x > high), x, -jnp.inf).max(initial=-jnp.inf)))
     return values
+
+
+def misfits(env: EnvBatch, state: EnvState, collectives: Collectives) -> dict[str, jax.Array]:
+    """Returns as entries of `Metrics` a value that each narrowed leaf could not hold, or minus infinity."""
+    return {
+        PREFIX + env.narrowed[name]: collectives.pmax(jnp.where(x != 0, x, -jnp.inf).max())
+        for name, x in state.misfits.items()
+    }
 
 
 def _discrete_leaves(space: Space) -> dict[str, spaces.Leaf]:

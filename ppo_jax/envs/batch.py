@@ -12,7 +12,7 @@ from ppo_jax.envs.base import Env, EnvParams, TimeStep, abstract_action
 from ppo_jax.envs.behaviors import BehaviorSplitter, Leaves, Observation, Transition
 from ppo_jax.envs.metrics import Reductions
 from ppo_jax.envs.multi_agent import multi_agent_spec
-from ppo_jax.errors import UsageError, suggest
+from ppo_jax.errors import TrainingError, UsageError, suggest
 from ppo_jax.spaces import BehaviorSpec
 
 # If an env's state and observation take no more than this, a reset for every step of a rollout is computed
@@ -29,6 +29,8 @@ class EnvState(NamedTuple):
 
     inner: Any  # the state that the env's `reset` and `step` return, with a leading env axis
     steps: jax.Array  # int32 [envs]: the steps taken in the current episode; -1 if its reset had a fault
+    # For each of `EnvBatch.narrowed`, float32 [envs]: the first value that it could not hold, or else 0.
+    misfits: dict[str, jax.Array]
 
 
 class StepRandomness(NamedTuple):
@@ -54,7 +56,8 @@ class EnvBatch:
         splitter: Converts between the batch of envs and each behavior's batch of agents.
         truncation_gap: The fewest steps between two truncations of one env; None if it is never truncated.
         state_bytes: The size of one env's state and observation.
-        narrowed: The leaves of the observation that the env gives in wider integers than their uint8.
+        narrowed: The leaves of the observation that the env gives in wider integers than their uint8, each
+            with its name in messages. Whoever steps the batch must stop at any of `EnvState.misfits`.
         step_operations: The number of equations in the jaxpr of a step, as a measure of its cost to compile.
     """
 
@@ -69,9 +72,9 @@ class EnvBatch:
         self.env = env
         self.max_episode_steps = max_episode_steps or env.max_episode_steps
         self._obs_leaves = spaces.leaves(env.observation_space, "obs")
-        self.narrowed: set[str] = set()
+        self.narrowed: dict[str, str] = {}
         key = jax.eval_shape(jax.random.key, 0)
-        state, observation = jax.eval_shape(self._reset_one, key, params)
+        state, observation, _ = jax.eval_shape(self._reset_one, key, params)
         spec = BehaviorSpec(env.observation_space, env.action_space, observation.mask is not None)
         self.state_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((state, observation)))
 
@@ -81,6 +84,7 @@ class EnvBatch:
             self.truncation_gap = self.max_episode_steps if time_step.truncated is False else 1
             agent_spec = None if as_joint_agent else multi_agent_spec(env)
             self.splitter = BehaviorSplitter(spec, sorted(time_step.metrics), agent_spec, metrics)
+            self._note_narrowed(time_step)
             return state, time_step
 
         traced_step = jax.make_jaxpr(inspect_step)(key, state, abstract_action(env.action_space), params)
@@ -95,8 +99,8 @@ class EnvBatch:
 
     def reset(self, keys: jax.Array, params: EnvParams) -> tuple[EnvState, dict[str, Observation]]:
         """Starts one env for each of `keys`."""
-        inner, observation = self._reset_batch(keys, params)
-        return EnvState(inner, jnp.zeros(len(keys), jnp.int32)), self.splitter.observations(observation)
+        state, observation = self._reset_batch(keys, params)
+        return state, self.splitter.observations(observation)
 
     def start(self, keys: jax.Array, params: EnvParams) -> tuple[EnvState, dict[str, Observation]]:
         """Does what `reset` does, but holds back a NaN or an infinity, which the next step then reports."""
@@ -128,7 +132,8 @@ class EnvBatch:
             fresh, observation = resets
             # What an episode with a fault would pass on may be the cause of that fault.
             inner = _select(faulted, fresh.inner, self.env._carry_over(stepped.inner, fresh.inner))
-            return _select(ended, (fresh._replace(inner=inner), observation), going_on)
+            fresh = fresh._replace(inner=inner, misfits=_first_of(stepped.misfits, fresh.misfits))
+            return _select(ended, (fresh, observation), going_on)
 
         if draws.resets is not None:
             state, observation = replace_ended(draws.resets)
@@ -165,25 +170,37 @@ class EnvBatch:
         state, transition = self._step_batch(keys, state, self.splitter.actions(actions), params)
         return state, self.splitter.transitions(transition)
 
-    def _reset_batch(self, keys: jax.Array, params: EnvParams) -> tuple[Any, Observation]:
-        return jax.vmap(self._reset_one, (0, None))(keys, params)
+    def refuse_misfits(self, state: EnvState, envs: Any = True) -> None:
+        """Raises TrainingError if one of `envs` (bool) has given a value that its uint8 leaf cannot hold."""
+        for name, values in jax.device_get(state.misfits).items():
+            if (found := values[(values != 0) & envs]).size:
+                raise TrainingError(
+                    f"The env gave {self.narrowed[name]} = {found[0]:.0f}, outside its space, which holds "
+                    "uint8. Clip it to 0..255, or make the space a float32 Box."
+                )
+
+    def _reset_batch(self, keys: jax.Array, params: EnvParams) -> tuple[EnvState, Observation]:
+        inner, observation, misfits = jax.vmap(self._reset_one, (0, None))(keys, params)
+        return EnvState(inner, jnp.zeros(len(keys), jnp.int32), misfits), observation
 
     def _start_batch(self, keys: jax.Array, params: EnvParams) -> tuple[EnvState, Observation]:
-        inner, observation = self._reset_batch(keys, params)
-        steps = jnp.where(_has_non_finite(observation.obs), -1, jnp.zeros(len(keys), jnp.int32))
+        state, observation = self._reset_batch(keys, params)
+        steps = jnp.where(_has_non_finite(observation.obs), -1, state.steps)
         obs = {
             name: jnp.where(jnp.isfinite(x), x, jnp.zeros((), x.dtype)) for name, x in observation.obs.items()
         }
-        return EnvState(inner, steps), observation._replace(obs=obs)
+        return state._replace(steps=steps), observation._replace(obs=obs)
 
     def _step_batch(
         self, keys: jax.Array, state: EnvState, action: Leaves, params: EnvParams
     ) -> tuple[EnvState, Transition]:
         return jax.vmap(self._step_one, (0, 0, 0, None))(keys, state, action, params)
 
-    def _reset_one(self, key: jax.Array, params: EnvParams) -> tuple[Any, Observation]:
+    def _reset_one(self, key: jax.Array, params: EnvParams) -> tuple[Any, Observation, Leaves]:
         state, time_step = self.env.reset(key, params)
-        return jax.tree.map(strip_weak_type, state), self._to_observation(time_step)
+        self._note_narrowed(time_step)
+        misfits = self._misfits(time_step, is_read=True)
+        return jax.tree.map(strip_weak_type, state), self._to_observation(time_step), misfits
 
     def _step_one(
         self, key: jax.Array, state: EnvState, action: Leaves, params: EnvParams
@@ -205,7 +222,29 @@ class EnvBatch:
             final_obs=observation.obs,
             next=observation,
         )
-        return EnvState(jax.tree.map(strip_weak_type, inner, state.inner), steps), transition
+        is_read = ~terminated & jnp.isfinite(transition.reward) & (state.steps >= 0)
+        misfits = _first_of(state.misfits, self._misfits(time_step, is_read))
+        return EnvState(jax.tree.map(strip_weak_type, inner, state.inner), steps, misfits), transition
+
+    def _note_narrowed(self, time_step: TimeStep) -> None:
+        flat = spaces.flatten(self.env.observation_space, time_step.obs, "obs")
+        for name, leaf in self._obs_leaves.items():
+            if is_narrowed(flat[name], leaf):
+                whose = [x for x in multi_agent_spec(self.env) or () if name.startswith(f"obs.{x}.obs")]
+                self.narrowed[name] = name.replace(f"obs.{whose[0]}.", f"{whose[0]}'s ", 1) if whose else name
+
+    def _misfits(self, time_step: TimeStep, is_read: Any) -> Leaves:
+        """Returns one env's `EnvState.misfits`. Beside a NaN they are part of that fault, and left to it."""
+        if not self.narrowed:
+            return {}
+        flat = spaces.flatten(self.env.observation_space, time_step.obs, "obs")
+        is_read &= ~_has_non_finite({name: jnp.asarray(x)[None] for name, x in flat.items()})[0]
+        misfits = {}
+        for name in self.narrowed:
+            x = jnp.asarray(flat[name])
+            low, high = (jnp.float32(extreme) for extreme in (x.min(initial=0), x.max(initial=0)))
+            misfits[name] = jnp.where(is_read, jnp.where(high > 255, high, low), 0.0)
+        return misfits
 
     def _to_observation(self, time_step: TimeStep) -> Observation:
         """Returns a time step's observation and mask, flat and in the dtypes of the space."""
@@ -213,13 +252,17 @@ class EnvBatch:
         obs = {
             name: jnp.asarray(flat[name], spaces.dtype_of(leaf)) for name, leaf in self._obs_leaves.items()
         }
-        self.narrowed |= {
-            name
-            for name, x in obs.items()
-            if x.dtype == jnp.uint8 and jnp.asarray(flat[name]).dtype not in (jnp.uint8, jnp.bool_)
-        }
         mask = time_step.action_mask
         return Observation(obs, None if mask is None else jnp.asarray(mask, bool))
+
+
+def is_narrowed(value: Any, leaf: spaces.Leaf) -> bool:
+    """Returns whether a value is for a leaf of uint8, and has a dtype that holds more."""
+    return spaces.dtype_of(leaf) == jnp.uint8 and jnp.asarray(value).dtype not in (jnp.uint8, jnp.bool_)
+
+
+def _first_of(earlier: Leaves, later: Leaves) -> Leaves:
+    return {name: jnp.where(x != 0, x, later[name]) for name, x in earlier.items()}
 
 
 def _select(condition: jax.Array, chosen: _Tree, other: _Tree) -> _Tree:

@@ -45,7 +45,7 @@ def cut_warning() -> str:
 
 
 def declared_limit(env: Any) -> int | None:
-    """Returns the time limit that only an attribute of an env or a vector env gives, if it outlasts the cut."""
+    """Returns a limit that only an attribute of an env or a vector env gives, if it outlasts the cut."""
     limit = wrappers.limit_attribute(env) or wrappers.ask_first_env(env, wrappers.limit_attribute) or 0
     return int(limit) if MAX_EPISODE_STEPS < limit < 2**31 else None
 

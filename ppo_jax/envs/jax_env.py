@@ -72,11 +72,6 @@ class JaxEnv:
                 "dt": None if env.dt is None else float(env.dt),
                 "max_episode_steps": None if limit is None else int(limit),
             },
-            warnings=[
-                f"The env gives {name} in wider integers than the uint8 of its space, so a value outside "
-                "0..255 would wrap around. Clip it, and convert it with .astype(jnp.uint8)."
-                for name in sorted(plain.narrowed)
-            ],
             state_bytes=plain.state_bytes,
             step_operations=plain.step_operations,
         )

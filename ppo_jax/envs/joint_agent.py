@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from ppo_jax import spaces
 from ppo_jax.envs.base import Behavior, Env, EnvParams, MultiAgentEnv, TimeStep, abstract_action
+from ppo_jax.envs.batch import is_narrowed
 from ppo_jax.envs.checker import trace
 from ppo_jax.envs.checker.findings import EnvCheckError
 from ppo_jax.envs.multi_agent import MAX_AGENTS, BehaviorGroup, MultiAgentSpec, placeholder, stack_space
@@ -195,12 +196,13 @@ def _pack_behavior(name: str, group: BehaviorGroup, time_step: TimeStep, acted: 
 
     # An absent agent's observation may be anything, even NaN. A truncated agent's is kept, to bootstrap from.
     raw_obs = spaces.flatten(space, time_step.obs, "obs")
-    obs = {
-        path: jax.vmap(jnp.where, (0, 0, None))(
-            active | truncated, jnp.asarray(raw_obs[path], spaces.dtype_of(leaf)), placeholder(leaf)
+    obs = {}
+    for path, leaf in spaces.leaves(space, "obs").items():
+        # `EnvBatch` narrows wider integers to uint8 itself, and sees that they fit.
+        value = jnp.asarray(
+            raw_obs[path], None if is_narrowed(raw_obs[path], leaf) else spaces.dtype_of(leaf)
         )
-        for path, leaf in spaces.leaves(space, "obs").items()
-    }
+        obs[path] = jax.vmap(jnp.where, (0, 0, None))(active | truncated, value, placeholder(leaf))
     entries = {
         "obs": spaces.unflatten(space, obs, "obs"),
         "active": active,

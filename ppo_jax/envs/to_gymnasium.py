@@ -91,7 +91,7 @@ class _GymnasiumEnv(gymnasium.Env):
         def keys(seed: jax.Array) -> jax.Array:
             return jax.random.fold_in(jax.random.key(seed[0]), seed[1])[None]
 
-        self._env, self._params = env, params
+        self._env, self._params, self._refuse_misfits = env, params, batch.refuse_misfits
         self._reset = jax.jit(lambda seed: batch.reset(keys(seed), params))
         self._step = jax.jit(lambda seed, state, action: batch.advance(keys(seed), state, action, params))
         self._state: Any = None
@@ -100,11 +100,13 @@ class _GymnasiumEnv(gymnasium.Env):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self._state, observation = self._reset(self._draw_seed())
+        self._refuse_misfits(self._state)
         return self._unbatched(observation[AGENT])
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self._require_reset()
         self._state, transitions = self._step(self._draw_seed(), self._state, {AGENT: self._batched(action)})
+        self._refuse_misfits(self._state)
         transition = jax.device_get(transitions[AGENT])
         obs, info = self._unbatched(transition.next)
         info = {name: value.item() for name, value in transition.metrics.items()} | info

@@ -39,6 +39,7 @@ class HostMetrics:
         self.fault_counts = np.asarray(metrics[FAULT_COUNTS])
         others = {key: x for key, x in metrics.items() if key not in (*columns, FAULT_COUNTS)}
         self._of_fault = {key: others.pop(key) for key in list(others) if key.startswith(FAULT_PREFIX)}
+        misfits = {key: others.pop(key) for key in list(others) if key.startswith(space_check.PREFIX)}
         self._of_host_env = {key: np.asarray(x) for key, x in others.items()}
         self._of_run = self._by_behavior.pop(RUN_METRICS, None)
         self._outside = {
@@ -47,6 +48,8 @@ class HostMetrics:
             for key, column in zip(columns[name], table.T, strict=True)
             if key.startswith(space_check.PREFIX)
         }
+        for key, column in misfits.items():  # whose key names any behavior itself
+            self._outside["", key.removeprefix(space_check.PREFIX)] = np.asarray(column)[:iterations]
         is_invalid = np.any([np.zeros(iterations), *map(np.isfinite, self._outside.values())], axis=0)
         self.num_valid = int(is_invalid.argmax()) if is_invalid.any() else iterations
 
@@ -83,7 +86,7 @@ class HostMetrics:
         """Returns the error for the first iteration that is not valid, which ends at `step`."""
         values = {key: column[self.num_valid] for key, column in self._outside.items()}
         (name, leaf), value = next(entry for entry in values.items() if np.isfinite(entry[1]))
-        whose = f" for behavior {name}" if len(self._by_behavior) > 1 else ""
+        whose = f" for behavior {name}" if name and len(self._by_behavior) > 1 else ""
         return TrainingError(
             f"The env gave {leaf} = {value:.0f}{whose}, outside its space, in the iteration that ends at "
             f"step {step:,}. Correct the value or the space: `ppo-jax check` shows where it arises."

@@ -7,10 +7,12 @@ import sys
 import threading
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete
 
 import ppo_jax as pj
+from ppo_jax.envs.opener import ForPlaying, open_env
 from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.export.lowering.template import Template
 from ppo_jax.run import checkpoints, directory
@@ -195,3 +197,48 @@ def test_a_discrete_observation_outside_its_space_stops_a_jax_env(tmp_path):
     with pytest.raises(pj.TrainingError, match=r"gave obs = 200, outside its space.*1,792"):
         small.train(tmp_path, {"env": {"max_episode_steps": None}, "eval": {"enabled": False}}, Overflows())
     assert small.steps(tmp_path) == [6 * BATCH] and "outside" not in str(small.rows(tmp_path))
+
+
+class Wide(Overflows):
+    """Shows its steps times `by` for a uint8, in int32."""
+
+    observation_space, default_params = Box(0, 255, (1,), np.uint8), {"by": 1, "first": 0}
+
+    def reset(self, key, params):
+        return jnp.int32(0), pj.TimeStep(obs=params["first"][None])
+
+    def step(self, key, t, action, params):
+        return t + 1, pj.TimeStep(obs=params["by"] * (t + 1)[None])
+
+
+class WideAgents(pj.MultiAgentEnv):
+    behaviors = {"pair": pj.Behavior(Wide.observation_space, Discrete(2), 2)}
+
+    def reset(self, key, params):
+        return jnp.int32(0), {"pair": pj.TimeStep(obs=jnp.zeros((2, 1), jnp.uint8))}
+
+    def step(self, key, t, action, params):
+        return t, {"pair": pj.TimeStep(obs=jnp.array([[255], [-3]]))}
+
+
+def test_wider_integers_train_in_silence_until_one_does_not_fit_its_uint8(tmp_path, capsys):
+    settings = {"total_steps": 10 * BATCH, "env": {"max_episode_steps": 256}, "eval": {"enabled": False}}
+    with pytest.raises(pj.TrainingError, match=r"gave obs = 256, outside its space.*2,048.*Correct"):
+        small.train(tmp_path, settings, Wide())  # which only the last observation of a time limit shows
+    assert small.steps(tmp_path) == [6 * BATCH] and "arning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "params", "message"),
+    [
+        ("Wide", {"by": 100}, "obs = 300"),
+        ("Wide", {"first": -1}, "obs = -1"),
+        ("WideAgents", {}, "pair's obs = -3"),
+    ],
+)
+def test_a_value_that_its_uint8_cannot_hold_stops_play(name, params, message):
+    env = open_env(pj.Config(env={"id": f"{__file__}:{name}", "params": params}).env, ForPlaying())
+    with pytest.raises(pj.TrainingError, match=f"gave {message}, outside its space.*Clip"):
+        env.reset(0)
+        for _ in range(3):
+            env.step()

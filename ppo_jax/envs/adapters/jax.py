@@ -88,6 +88,7 @@ class JaxAdapter(HostEnv):
             self._state, transitions = self._advance(
                 self._seed, self._episodes, self._state, actions, self._device_params
             )
+            self._batch.refuse_misfits(self._state, playing)
             for name, transition in jax.device_get(transitions).items():
                 self._write_step(name, transition, playing)
         if waiting.any():
@@ -121,6 +122,7 @@ class JaxAdapter(HostEnv):
         self._state, observations = self._reset_some(
             envs, self._seed, self._episodes, self._state, self._device_params
         )
+        self._batch.refuse_misfits(self._state, envs)
         self._is_playing |= envs
         for name, (obs, mask, active) in jax.device_get(observations).items():
             buffers = self.buffers[name]

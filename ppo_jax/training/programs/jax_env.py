@@ -66,7 +66,15 @@ class JaxEnvProgram(TrainProgram):
         self._evaluation_steps = 16  # in one call; it grows while calls are quick
 
     def check(self, saved: Arrays) -> None:
-        named_arrays.check(self._abstract_state, saved)
+        named_arrays.check(self._abstract_state, self._with_misfits(saved))
+
+    def _with_misfits(self, saved: Arrays) -> Arrays:
+        """They are all 0 in any state that is saved, and 0.1.0 did not have them."""
+        shapes, prefix = self._abstract_state.env.misfits, "env.misfits."
+        zeros = {
+            prefix + named_arrays.escaped(name): np.zeros(x.shape, x.dtype) for name, x in shapes.items()
+        }
+        return {name: x for name, x in saved.items() if not name.startswith(prefix)} | zeros
 
     def compile_jobs(self, needs_init: bool) -> list[CompileJob]:
         setup, mesh, state_axes, run_axis = self._setup, self._mesh, self._state_axes, self._run_axis
@@ -154,6 +162,7 @@ class JaxEnvProgram(TrainProgram):
                 goes_on := bool(np.asarray(left).any())
             ) and time.monotonic() - began < _EVALUATION_CALL_SECONDS:
                 self._evaluation_steps = min(4 * self._evaluation_steps, 2**20)
+        self._env.for_evaluation.refuse_misfits(episodes.env)
         if not self._has_warned_of_cut and np.asarray(episodes.playing).any():
             self._has_warned_of_cut = True
             warn(episode_rules.cut_warning())
@@ -199,7 +208,7 @@ class JaxEnvProgram(TrainProgram):
         """Returns one run's state, on the devices that share its envs."""
         mesh = self._setup.mesh
         if start.saved is not None:
-            state = named_arrays.from_arrays(self._abstract_state, start.saved)
+            state = named_arrays.from_arrays(self._abstract_state, self._with_misfits(start.saved))
             return mesh.place(state, self._setup.ppo.env_axes())
         arguments = mesh.place((start.seed, start.traced), REPLICATED)
         state = devices.initialized(self._setup.config, lambda: self._compiled["init"](*arguments))
