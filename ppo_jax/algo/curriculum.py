@@ -1,4 +1,7 @@
-"""Decides when a curriculum moves to its next lesson. `envs/curriculum.py` draws the params."""
+"""Decides when a curriculum moves to its next lesson. `envs/curriculum.py` draws the params.
+
+Short episodes end first. So whether an episode counts is settled as it begins, and a count waits for its own.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ppo_jax.algo import metrics
 from ppo_jax.algo.hooks import IterationHook
@@ -14,10 +18,13 @@ from ppo_jax.algo.state import EpisodeState, TrainState
 from ppo_jax.algo.trajectory import Rollout, Trajectory
 from ppo_jax.config.curriculum import PROGRESS, check_lessons
 from ppo_jax.config.schema import Config
+from ppo_jax.envs import episode_rules
 from ppo_jax.envs.curriculum import LESSON
 from ppo_jax.envs.info import EnvInfo
 from ppo_jax.envs.metrics import PREFIX, SUCCESS, Reductions
 from ppo_jax.utils.collectives import FIRST_AXIS, REPLICATED, Collectives
+
+_STRAGGLERS = 0.01  # the share of a count that is not waited for, or one episode would hold up a wide batch
 
 
 class CurriculumState(NamedTuple):
@@ -27,6 +34,9 @@ class CurriculumState(NamedTuple):
     # By measured behavior, bool [agents]: whether the episode of the agent's env began in this lesson.
     began_in_lesson: dict[str, jax.Array]
     window: jax.Array  # [2]: the episodes since the rule was last checked, and the sum of their measure
+    # These two are None without `fair_lessons`, where every episode of the lesson counts as it ends.
+    is_open: jax.Array | None  # bool: an episode that begins now joins the count
+    awaited: dict[str, jax.Array] | None  # as `began_in_lesson`: the agent's running episode is in the count
 
 
 class LessonRule(NamedTuple):
@@ -39,6 +49,15 @@ class LessonRule(NamedTuple):
     min_episodes: int
 
 
+class _Count(NamedTuple):
+    """One behavior's part of the count, after a rollout."""
+
+    totals: dict[str, jax.Array]  # by measure, `[2]`: the counted episodes that it ended, and their sum
+    num_awaited: jax.Array  # on all devices
+    began_in_lesson: jax.Array  # these two as in `CurriculumState`
+    awaited: jax.Array
+
+
 @dataclass(frozen=True)
 class Curriculum(IterationHook):
     """Tells the envs which lesson to play, and checks the lesson's rule after each rollout."""
@@ -49,6 +68,8 @@ class Curriculum(IterationHook):
     rules: Sequence[LessonRule]  # for each lesson but the last
     collectives: Collectives
     reductions: Mapping[str, Reductions]  # by behavior, of the env's metrics in `EpisodeState`
+    is_fair: bool
+    step_limit: int  # an episode that has lasted so long is no longer awaited
 
     @classmethod
     def from_config(cls, config: Config, env: EnvInfo, collectives: Collectives) -> "Curriculum":
@@ -68,18 +89,27 @@ class Curriculum(IterationHook):
                 rules.append(LessonRule(None, PROGRESS, sign, threshold, 0))
                 continue
             name = until.behavior or next(iter(measures))
-            # Short episodes end first, so a few would be no fair sample of what all the envs are playing.
-            episodes = until.min_episodes or max(100, 2 * config.env.num_envs * env.agents[name])
+            each = 1 if config.fair_lessons else 2
+            episodes = until.min_episodes or max(100, each * config.env.num_envs * env.agents[name])
             rules.append(LessonRule(name, until.measure, sign, threshold, min(episodes, 2**24)))
-        return cls(rules, collectives, env.traced_metrics)
+        limit = episode_rules.step_limit(env.max_episode_steps, env.declared_limit)
+        return cls(rules, collectives, env.traced_metrics, config.fair_lessons, limit)
 
     def init(self, state: TrainState) -> CurriculumState:
         measured = {rule.behavior for rule in self.rules if rule.behavior}
         began_in_lesson = {name: jnp.ones(len(state.agents[name].memory), bool) for name in measured}
-        return CurriculumState(jnp.zeros((), jnp.int32), began_in_lesson, jnp.zeros(2))
+        awaited = jax.tree.map(jnp.zeros_like, began_in_lesson)
+        count = (jnp.ones((), bool), awaited) if self.is_fair else (None, None)
+        return CurriculumState(jnp.zeros((), jnp.int32), began_in_lesson, jnp.zeros(2), *count)
 
     def env_axes(self) -> CurriculumState:
-        return CurriculumState(lesson=REPLICATED, began_in_lesson=FIRST_AXIS, window=REPLICATED)
+        return CurriculumState(
+            lesson=REPLICATED,
+            began_in_lesson=FIRST_AXIS,
+            window=REPLICATED,
+            is_open=REPLICATED,
+            awaited=FIRST_AXIS,
+        )
 
     def env_params(self, hook_state: CurriculumState | None) -> Mapping[str, Any]:
         return {LESSON: 0 if hook_state is None else hook_state.lesson}
@@ -91,35 +121,52 @@ class Curriculum(IterationHook):
         rollouts: Mapping[str, Rollout],
         traced: TracedInputs,
     ) -> tuple[CurriculumState, dict[str, jax.Array]]:
-        """Checks the rule on the episodes since its last check, as soon as there are enough."""
+        """Adds the rollout's episodes to the count, and checks the rule if that is complete."""
         stats = {"lesson": hook_state.lesson}
         if not self.rules:
             return hook_state, stats
-        began_in_lesson, totals = {}, {}
-        for name, began_before in hook_state.began_in_lesson.items():
-            if episodes := rollouts[name].episodes:
-                began_in_lesson[name], totals[name] = began_before, episodes.in_lesson
-                continue
-            trajectory = rollouts[name].as_scored()
-            env_done = trajectory.ended if trajectory.env_done is None else trajectory.env_done
-            counted = began_before | (env_done.cumsum(0) > env_done)  # a restart came before this step
-            began_in_lesson[name] = began_before | env_done.any(0)
-            totals[name] = self._totals(state.episodes[name], trajectory, counted, self.reductions[name])
+        counts = {
+            name: self._count(name, hook_state, state.episodes[name], rollouts[name])
+            for name in hook_state.began_in_lesson
+        }
 
         # The lesson is traced, so every rule is checked, and the current one's result is picked.
         progress = traced.progress(state.iteration + 1)
-        windows, passed = zip(
-            *(_check(rule, hook_state.window, totals, progress) for rule in self.rules), strict=True
+        checks = [_check(rule, hook_state.window, counts, progress) for rule in self.rules]
+        checks.append((jnp.zeros(2), jnp.bool(True), jnp.bool(False)))  # the last lesson has no rule
+        window, is_open, advances = (jnp.stack(x)[hook_state.lesson] for x in zip(*checks, strict=True))
+        began_in_lesson = {name: x.began_in_lesson & ~advances for name, x in counts.items()}
+        hook_state = hook_state._replace(
+            lesson=hook_state.lesson + advances, began_in_lesson=began_in_lesson, window=window
         )
-        advances = jnp.stack([*passed, False])[hook_state.lesson]
-        began_in_lesson = {name: began & ~advances for name, began in began_in_lesson.items()}
-        window = jnp.stack([*windows, jnp.zeros(2)])[hook_state.lesson]
-        return CurriculumState(hook_state.lesson + advances, began_in_lesson, window), stats
+        if self.is_fair:
+            awaited = {name: x.awaited & ~advances for name, x in counts.items()}
+            hook_state = hook_state._replace(is_open=is_open, awaited=awaited)
+        return hook_state, stats
+
+    def _count(self, name: str, before: CurriculumState, sums: EpisodeState, rollout: Rollout) -> _Count:
+        """Returns what a behavior's rollout adds to the count, given the `sums` from before it."""
+        began_before = before.began_in_lesson[name]
+        nobody = jnp.zeros_like(began_before)
+        if game := rollout.episodes:  # whose episodes the host follows
+            return _Count(game.counted, game.awaited * self.is_fair, began_before, nobody)
+        trajectory = rollout.as_scored()
+        ended = trajectory.ended
+        env_done = ended if trajectory.env_done is None else trajectory.env_done
+        counted = began_before | (env_done.cumsum(0) > env_done)  # a restart came before this step
+        if before.awaited is not None:
+            is_new = (sums.running[1] == 0) | (ended.cumsum(0) > ended)  # it began in this rollout
+            counted &= jnp.where(is_new, before.is_open, before.awaited[name])
+        totals, steps = self._totals(sums, trajectory, counted, self.reductions[name])
+        is_running = (steps > 0) & (steps < float(self.step_limit))
+        awaited = counted[-1] & is_running if self.is_fair else nobody
+        num_awaited = self.collectives.psum(awaited.sum(dtype=jnp.float32))
+        return _Count(totals, num_awaited, began_before | env_done.any(0), awaited)
 
     def _totals(
         self, sums: EpisodeState, trajectory: Trajectory, counted: jax.Array, reductions: Reductions
-    ) -> dict[str, jax.Array]:
-        """Returns for each measure `[2]`: the counted episodes that a rollout ended, and their sum."""
+    ) -> tuple[dict[str, jax.Array], jax.Array]:
+        """Returns `_Count.totals`, and the steps so far of each agent's running episode."""
         sums, _ = metrics.update_episode_stats(
             sums._replace(ended=jnp.zeros_like(sums.ended)),
             trajectory,
@@ -139,15 +186,29 @@ class Curriculum(IterationHook):
             has_value = has_value if trajectory.faulted is None else has_value & ~trajectory.faulted
             total = jnp.stack([has_value.sum(dtype=jnp.float32), jnp.where(has_value, values, 0.0).sum()])
             totals[PREFIX + name] = self.collectives.psum(total)
-        return totals
+        return totals, sums.running[1]
+
+
+def with_new_count(hook_states: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a checkpoint's hook states with an empty count, for a run that has lost episodes it awaited."""
+    old: CurriculumState | None = hook_states.get(Curriculum.name)
+    if old is None or old.is_open is None:
+        return dict(hook_states)
+    new = jax.tree.map(np.zeros_like, old)._replace(
+        lesson=old.lesson, began_in_lesson=old.began_in_lesson, is_open=np.ones((), bool)
+    )
+    return {**hook_states, Curriculum.name: new}
 
 
 def _check(
-    rule: LessonRule, window: jax.Array, totals: Mapping[str, Mapping[str, jax.Array]], progress: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Adds a rollout's episodes to the window. Returns the new window, and whether the rule is met."""
+    rule: LessonRule, window: jax.Array, counts: Mapping[str, _Count], progress: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Adds a rollout to the window. Returns that, whether the count is open, and whether the rule is met."""
     if rule.behavior is None:
-        return jnp.zeros(2), progress >= rule.threshold
-    episodes, total = window = window + totals[rule.behavior][rule.measure]
-    is_full = episodes >= rule.min_episodes
-    return jnp.where(is_full, 0.0, window), is_full & (rule.sign * (total / episodes - rule.threshold) >= 0)
+        return jnp.zeros(2), jnp.bool(True), progress >= rule.threshold
+    count = counts[rule.behavior]
+    episodes, total = window = window + count.totals[rule.measure]
+    begun = episodes + count.num_awaited
+    is_complete = (episodes >= rule.min_episodes) & (count.num_awaited <= _STRAGGLERS * begun)
+    is_met = is_complete & (rule.sign * (total / episodes - rule.threshold) >= 0)
+    return jnp.where(is_complete, 0.0, window), is_complete | (begun < rule.min_episodes), is_met

@@ -25,8 +25,9 @@ class EpisodeSums(NamedTuple):
     """The episodes that a game's rollout ended. The host adds them up, as its columns hold only pieces."""
 
     ended: jax.Array  # as in `EpisodeState`
-    # By a curriculum's measure, `[2]`: those that began in its lesson, and the sum.
-    in_lesson: dict[str, jax.Array]
+    # By a curriculum's measure, `[2]`: those that belong to its count, and the sum.
+    counted: dict[str, jax.Array]
+    awaited: jax.Array  # the episodes of that count that are still running
 
 
 class Trajectory(NamedTuple):

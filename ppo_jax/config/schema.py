@@ -285,6 +285,7 @@ class Config(Section):
     imitation: ImitationConfig = ImitationConfig()
     self_play: SelfPlayConfig | None = None
     curriculum: Annotated[list[Lesson], BeforeValidator(lambda value: [] if value is None else value)] = []
+    fair_lessons: Flag = True
     behaviors: dict[str, BehaviorConfig] = {}
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()

@@ -50,6 +50,7 @@ def upgrade(record: JsonObject) -> JsonObject:
             "network": {"keep_symmetry": False},
             "imitation": {"clip_actions": True, "gail_baseline": False},
             "eval": {"metric": "episode_return", "minimize": False, "confirm_episodes": 0},
+            "fair_lessons": not settings.get("curriculum"),
         }
         if _has_raw_images(record.get("env"), behaviors):
             as_it_trained["env"] |= {"kwargs": {"raw_images": True}}

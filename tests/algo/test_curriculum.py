@@ -1,6 +1,8 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium.spaces import Discrete
 from scipy import stats
 
 import ppo_jax as pj
@@ -42,6 +44,31 @@ def test_progress_and_an_upper_bound_advance_a_lesson(tmp_path):
     settings = {"env": {"max_episode_steps": 20}, "curriculum": lessons, "total_steps": 8 * small.BATCH}
     small.train(tmp_path, settings | {"eval": {"enabled": False}}, Echo())
     assert [row["lesson"] for row in small.rows(tmp_path)] == [0, 0, 1, 1, 2, 2, 2, 2]
+
+
+class Lottery(pj.Env):
+    """Whatever is done, an episode succeeds at once with probability `chance`, or fails after 100 steps."""
+
+    observation_space, action_space, default_params = Discrete(1), Discrete(2), {"chance": 0.0}
+
+    def reset(self, key, params):
+        return (jax.random.bernoulli(key, params["chance"]), jnp.int32(0)), pj.TimeStep(obs=0)
+
+    def step(self, key, state, action, params):
+        wins, t = state
+        return (wins, t + 1), pj.TimeStep(obs=0, reward=1.0 * wins, terminated=wins | (t == 99))
+
+
+def test_short_successes_end_no_lesson_before_the_long_failures_have_counted(tmp_path):
+    lessons = [{"params": {"chance": x}, "until": {"at_least": 0.85}} for x in (0.95, 0.75)]
+    settings = {"env": {"num_envs": 512}, "curriculum": [*lessons, {}], "total_steps": 24 * 512 * 32}
+    small.train(
+        tmp_path, settings | {"eval": {"enabled": False}, "checkpoint": {"every_steps": None}}, Lottery()
+    )
+    rows = small.rows(tmp_path)
+    assert rows[0]["episode_return"] == 1  # of those that have ended
+    # The first count's last failures begin at step 32, and end in the fifth iteration.
+    assert [row["lesson"] for row in rows] == 5 * [0] + 19 * [1]
 
 
 def test_each_env_draws_from_each_sampler():

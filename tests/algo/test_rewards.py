@@ -168,7 +168,7 @@ def test_the_totals_keep_four_episodes_for_each_agent_and_count_a_games_own():
     reward, terminated, truncated, active = np.array([[2, 5, 3, 9], [0, 1, 0, 1], [0, 0, 1, 0], [1, 1, 1, 0]])
     flags = terminated[:, None] > 0, truncated[:, None] > 0
     rollout = Rollout(Trajectory(None, None, None, None, 1.0 * reward[:, None], *flags, {}, None), None)
-    game = rollout._replace(episodes=EpisodeSums(np.ones(3), {}))
+    game = rollout._replace(episodes=EpisodeSums(np.ones(3), {}, np.zeros(())))
 
     @jax.jit
     def totals():

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ppo_jax.algo.curriculum import Curriculum
 from ppo_jax.algo.hyperparams import TracedInputs
 from ppo_jax.algo.state import TrainState
 from ppo_jax.algo.trajectory import EpisodeSums, Rollout
@@ -44,7 +45,7 @@ class DecisionCollector(Collector):
         }
         self._has_begun = False
         no_returns = Moments(*np.zeros(3, np.float32))
-        self._rollouts = {name: self._take_rollout(name, no_returns, [], []) for name in self._logs}
+        self._rollouts = {name: self._take_rollout(name, no_returns, [], [], 0) for name in self._logs}
 
     def observations(self) -> dict[str, Observation]:
         """The state holds none of a game's, since each piece of a column is bootstrapped by itself."""
@@ -53,10 +54,14 @@ class DecisionCollector(Collector):
         }
 
     def draw(self, state: TrainState, traced: TracedInputs) -> tuple[Any, Any, Any]:
-        return None, None, {name: learner.weights.return_moments for name, learner in state.learners.items()}
+        returns = {name: learner.weights.return_moments for name, learner in state.learners.items()}
+        curriculum = state.hook_states.get(Curriculum.name)
+        return None, None, (returns, curriculum and curriculum.is_open)
 
     def collect(self, acts: Mapping[str, Act], drawn: Any, iteration: int) -> None:
         self._random, step = np.random.default_rng([self._config.seed, iteration]), 0
+        returns, is_open = drawn[2]
+        self.episodes.count_is_open = is_open is None or bool(is_open)
         if not self._has_begun:
             self._has_begun = True
             self.observe(-1)
@@ -67,8 +72,8 @@ class DecisionCollector(Collector):
             self.observe(step)
             step += 1
         ended = {name: self.episodes.take_ended(name) for name in self._logs}
-        self._metrics.end_rollout({name: len(episodes) for name, (episodes, _) in ended.items()})
-        self._rollouts = {name: self._take_rollout(name, drawn[2][name], *ended[name]) for name in self._logs}
+        self._metrics.end_rollout({name: len(episodes) for name, (episodes, *_) in ended.items()})
+        self._rollouts = {name: self._take_rollout(name, returns[name], *ended[name]) for name in self._logs}
 
     def observe(self, step: int) -> None:
         if (behaviors := self._env.info.behaviors) is not self._behaviors:
@@ -89,11 +94,11 @@ class DecisionCollector(Collector):
         return self._opponents.rated(state, results) if self._opponents else state, rollouts
 
     def _take_rollout(
-        self, behavior: str, returns: Moments, ended: list[Episode], in_lesson: list[Episode]
+        self, behavior: str, returns: Moments, ended: list[Episode], counted: list[Episode], awaited: int
     ) -> Rollout:
         paid, lengths = sum(x.episode_return for x in ended), sum(x.length for x in ended)
         totals = np.array([len(ended), paid, lengths], np.float32)
-        sums = EpisodeSums(totals, self._metrics.measure(behavior, in_lesson))  # type: ignore[arg-type]
+        sums = EpisodeSums(totals, self._metrics.measure(behavior, counted), np.float32(awaited))  # type: ignore[arg-type]
         return self._logs[behavior].take_rollout(returns)._replace(episodes=sums)
 
     def _players(self, behavior: str, slots: np.ndarray) -> np.ndarray:

@@ -18,6 +18,9 @@ class TrainingEpisodes:
 
     Before it is played, each episode is dealt to one of two halves, of which one confirms and one tests. In a
     game, those that begin together go to the same half, since their agents may share one match.
+
+    Attributes:
+        count_is_open: In a game, whether an episode that begins now joins a curriculum's count.
     """
 
     def __init__(self, env: HostEnv, settings: EvalConfig) -> None:
@@ -27,7 +30,10 @@ class TrainingEpisodes:
         self._deals = dict.fromkeys(env.info.behaviors, 0)  # in a game, the steps at which any have begun
         self._dealt: dict[str, dict[int, int]] = {name: {} for name in env.info.behaviors}  # those, by slot
         self._unlogged: dict[str, list[Episode]] = {name: [] for name in env.info.behaviors}
-        self._lesson, self._lesson_began_at = 0, -1
+        # In a game, the slots whose latest episode is in a curriculum's count, and its ended ones.
+        self._in_count: dict[str, set[int]] = {name: set() for name in env.info.behaviors}
+        self._counted: dict[str, list[Episode]] = {name: [] for name in env.info.behaviors}
+        self._lesson, self.count_is_open = 0, True
 
     def end(self) -> dict[str, list[Episode]]:
         """Adds the env's last step, and returns the episodes that it ended without a fault."""
@@ -35,6 +41,7 @@ class TrainingEpisodes:
         for name, episodes in ended.items():
             self._kept[name] += [(x, _half(self._dealt[name].pop(x.env, x.number))) for x in episodes]
             self._unlogged[name] += episodes
+            self._counted[name] += [x for x in episodes if x.env in self._in_count[name]]
         return ended
 
     def begin(self, opponents: Opponents | None) -> None:
@@ -47,22 +54,24 @@ class TrainingEpisodes:
                 slots = np.flatnonzero(tally.playing & (tally.numbers >= count)).tolist()
                 self._dealt[name] |= dict.fromkeys(slots, self._deals[name])
                 self._deals[name] += 1
+                self._in_count[name].difference_update(slots)
+                self._in_count[name].update(slots if self.count_is_open else ())
 
     def begin_rollout(self, lesson: int) -> None:
         if lesson != self._lesson:
-            self._lesson, self._lesson_began_at = lesson, self._tracker.now if self._lesson else -1
+            self._lesson, self._in_count = lesson, {name: set() for name in self._kept}
         for name, kept in self._kept.items():
-            self._unlogged[name] = []
+            self._unlogged[name], self._counted[name] = [], []
             if len(kept) > sum(self._counts.values()):
                 samples = {which: self._sample(name, which) for which, count in self._counts.items() if count}
                 if all(len(sample) == self._counts[which] for which, sample in samples.items()):
                     oldest = min(sample[0].began_at for sample in samples.values())
                     self._kept[name] = [entry for entry in kept if entry[0].began_at >= oldest]
 
-    def take_ended(self, behavior: str) -> tuple[list[Episode], list[Episode]]:
-        """Returns the episodes that this rollout has ended, and those of them that began in its lesson."""
-        ended = self._unlogged[behavior]
-        return ended, [episode for episode in ended if episode.began_at > self._lesson_began_at]
+    def take_ended(self, behavior: str) -> tuple[list[Episode], list[Episode], int]:
+        """Returns the episodes that this rollout has ended, those in the count, and how many that awaits."""
+        awaited = self._is_awaited(behavior)[list(self._in_count[behavior])].sum()
+        return self._unlogged[behavior], self._counted[behavior], int(awaited)
 
     def scores(self, which: Round) -> dict[str, EpisodeStats]:
         """Returns the latest episodes of a half, or for the first round of both."""

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.stages import Compiled, Lowered
 
+from ppo_jax.algo.curriculum import with_new_count
 from ppo_jax.algo.hyperparams import TracedInputs
 from ppo_jax.algo.metrics import Metrics
 from ppo_jax.algo.state import TrainState
@@ -305,6 +306,8 @@ class HostProgram(TrainProgram):
             )
         if lost.any():
             self._forget_episodes(state, lost)
+        if any(self._setup.all_gather(bool(lost.any()))):
+            state = state._replace(hook_states=with_new_count(state.hook_states))
         self._take(self._mesh.place(state, self._ppo.env_axes()), int(state.iteration))
 
     def _shows_saved_observation(self, state: TrainState) -> np.ndarray:
