@@ -13,7 +13,7 @@ from ppo_jax.config.arguments import map_arguments
 from ppo_jax.config.samplers import FORMS
 from ppo_jax.config.schema import Config
 from ppo_jax.config.values import Key
-from ppo_jax.envs import registry, simulators
+from ppo_jax.envs import simulators
 
 WITHHELD = "<withheld>"
 STOCK_WRAPPER = r"gymnasium\.wrappers:(?!Record|Human|Render)\w+"  # one that opens no file and no window
@@ -47,6 +47,8 @@ def _shared(env_id: str | None, argument: Any, key: Key) -> Any:
 
 
 def _is_for_a_library(env_id: str | None, key: Key) -> bool:
+    from ppo_jax.envs import registry  # which imports jax, and a logger does not
+
     if key[:2] == ("env", "kwargs") and simulators.is_game(env_id):
         return key[2] != "arguments"  # the others are our own options
     is_stock_wrapper = key[:2] == ("env", "wrappers") and re.fullmatch(STOCK_WRAPPER, str(key[3]))

@@ -186,7 +186,9 @@ def make_app(session: ViewerSession, bound_host: str) -> Starlette:
 def serving(session: ViewerSession, listener: socket.socket, bound_host: str) -> Iterator[Callable[[], bool]]:
     """Serves on a thread, and yields a function that says whether it still does."""
     app = make_app(session, bound_host)
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none"))
+    server = uvicorn.Server(
+        uvicorn.Config(app, log_config=None, log_level="warning", lifespan="off", ws="none")
+    )
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()
     if threading.current_thread() is threading.main_thread():

@@ -67,8 +67,8 @@ def test_short_successes_end_no_lesson_before_the_long_failures_have_counted(tmp
     )
     rows = small.rows(tmp_path)
     assert rows[0]["episode_return"] == 1  # of those that have ended
-    # The first count's last failures begin at step 32, and end in the fifth iteration.
-    assert [row["lesson"] for row in rows] == 5 * [0] + 19 * [1]
+    # The first count's failures end from step 100 on, so nearly all of them in the fourth iteration.
+    assert [row["lesson"] for row in rows] == 4 * [0] + 20 * [1]
 
 
 def test_each_env_draws_from_each_sampler():

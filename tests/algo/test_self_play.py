@@ -27,9 +27,9 @@ def test_it_resumes_exactly_with_a_pool_of_its_own_past(tmp_path, capsys):
     past = [small.state(run, n * BATCH)[f"learners.duelist.weights.{name}"] for n in (6, 8, 4)]
     np.testing.assert_equal(small.state(run)[f"league.pool.{name}"], past)
     assert small.rows(run)[0]["elo"] != 1200 and small.rows(run, "eval.jsonl")[-1]["episode_return"] >= 0
-    report = reported(capsys, "evaluate", run, "--episodes", 20)
+    report = reported(capsys, "evaluate", run, "--episodes", 20, "--no-sample")
     assert report["losses"] == 0 and report["wins"] > 10
-    itself = reported(capsys, "evaluate", run, "--episodes", 20, "--against", "latest")
+    itself = reported(capsys, "evaluate", run, "--episodes", 20, "--no-sample", "--against", "latest")
     assert itself["wins"] < report["wins"]
 
 

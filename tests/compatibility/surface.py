@@ -115,7 +115,10 @@ def in_manual(facts):
             r"[\w-]+", subject if kind in ("position", "default") else " ".join([subject, *details])
         )
 
-    return {fact for fact in facts if known.issuperset(names(fact))}
+    def is_named(fact):
+        return known.issuperset(names(fact)) and (not fact.startswith("route ") or fact.split()[2] in code)
+
+    return set(filter(is_named, facts))
 
 
 if __name__ == "__main__":

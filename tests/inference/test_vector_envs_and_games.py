@@ -228,10 +228,12 @@ def test_a_video_of_a_game_shows_what_the_agent_sees(camera_run, tmp_path, capsy
     words = ["--episodes", 1, "--seed", 2, *flags]
     reported(capsys, "evaluate", camera_run, *words, "--video", tmp_path / "a.gif")
     (episode,) = recorded(tmp_path, camera_run, *words[:4], "--behavior", flags[1] if flags[1:] else "Seeker")
-    cue = episode["obs.0"][0, :, 0, 0]
-    assert sorted(cue) == [0, 0, 255]
+    seen = episode["obs.0"][0].transpose(1, 2, 0)
+    assert sorted(seen[0, 0]) == [0, 0, 255]
+    enlarged = seen.repeat(300 // len(seen), 0).repeat(300 // len(seen), 1)
     for frame in frames(tmp_path / "a.gif"):
-        assert frame.shape[1] == width and (frame[:300, :300] == cue).all()
+        assert frame.shape[1] == width
+        np.testing.assert_allclose(frame[:300, :300], enlarged, atol=4)  # a GIF's palette rounds
 
 
 @pytest.mark.parametrize("agents", ["1", "6"])

@@ -335,7 +335,7 @@ def test_a_known_sftp_server_takes_a_run_through_an_outage_and_to_another_machin
             known.write_text(text)
             with pytest.raises(pj.TrainingError, match=r"known_hosts does not allow the .* ssh-keyscan"):
                 train(tmp_path / "empty", url)
-        with pytest.raises(paramiko.SSHException, match="does not allow"):
+        with pytest.raises(pj.TrainingError, match="does not allow"):
             Store(f"simplecache::{url}").names()
         hashed = lines.replace(host, paramiko.HostKeys.hash_host(host))
         known.write_text(f"@cert-authority *.example ssh-ed25519 AAAA\n{hashed}")

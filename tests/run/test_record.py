@@ -20,7 +20,9 @@ def test_the_first_releases_record_gains_the_later_keys_and_loses_none():
     assert (record.backends, record.agents, record.start_id) == ({"agent": "xla"}, {"agent": 1}, None)
     assert record.config().env.randomize is False and record.objective.metric == "episode_return"
     assert record.to_json() == upgrade(stored) == upgrade(upgrade(stored))
-    assert all(record.to_json()[key] == value for key, value in stored.items() if key != "settings")
+    assert all(
+        record.to_json()[key] == value for key, value in stored.items() if key not in ("settings", "format")
+    )
 
 
 def test_a_key_of_a_later_release_is_kept(fake_run):

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import paramiko
 
+from ppo_jax.errors import TrainingError
+
 FILES = ("/etc/ssh/ssh_known_hosts", "~/.ssh/known_hosts")
 
 
@@ -23,7 +25,7 @@ class KnownHosts(paramiko.MissingHostKeyPolicy):
                 known.add(host, key.get_name(), key)
         if not known.check(hostname, key) or any(words[0] == "@revoked" for words in lines):
             client.close()
-            raise paramiko.SSHException(
+            raise TrainingError(
                 f"{FILES[-1]} does not allow the {key.get_name()} key that {hostname} has shown. If you "
                 "trust that server, add its keys from ssh-keyscan."
             )

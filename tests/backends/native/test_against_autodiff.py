@@ -327,7 +327,7 @@ def test_blank_images_and_choices_out_of_range_are_as_in_xla(seeing):
 
 
 def test_a_discrete_observation_is_never_made_one_hot():
-    policy = Case(0, choices=(4999,)).policy()
+    policy = Case(0, choices=(1999,)).policy()
     trial = jax.eval_shape(lambda: make_trial(policy, Case().workload()))
     ours, theirs = (
         str(
@@ -337,7 +337,7 @@ def test_a_discrete_observation_is_never_made_one_hot():
         )
         for x in (native(policy), Backend(policy))
     )
-    assert ",4999]" in theirs and ",4999]" not in ours
+    assert ",1999]" in theirs and ",1999]" not in ours
 
 
 def first(stacked):

@@ -72,7 +72,7 @@ def test_auto_takes_kernels_that_pass_the_check(pick):
 
 def test_the_check_covers_the_weight_of_absent_agents(pick, monkeypatch):
     loss = gradient.Gradient._loss
-    monkeypatch.setattr(gradient.Gradient, "_loss", lambda *args: loss(*args[:-1], None))
+    monkeypatch.setattr(gradient.Gradient, "_loss", lambda *args: loss(*args[:-1], 0 * args[-1] + 1))
     name, remark = pick(A100)
     assert name == "xla" and "differed from float32 autodiff's" in remark
 

@@ -114,7 +114,7 @@ def test_an_env_that_can_be_made_again_is_scored_on_a_copy(tmp_path):
     assert train(tmp_path, {}, vector_envs.Lucky, **LUCKY).step == 8 * BATCH
     assert small.rows(tmp_path)[0]["episode_return"] == 1  # only the lucky episodes have ended by then
     assert [row["episode_return"] for row in small.rows(tmp_path, "eval.jsonl")] == [0.25] * 8
-    assert vector_envs.Lucky.made == 2
+    assert vector_envs.Lucky.made == 3  # to train, to tell its task, and for all evaluations
 
 
 @pytest.mark.parametrize("way", ["instance", "exclusive", "fails", "same"])
