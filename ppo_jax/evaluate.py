@@ -25,12 +25,16 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _score_lines(who: str, scores: dict[str, Any]) -> list[str]:
-    interval = scores["confidence_interval"]
+    interval, is_model = scores["confidence_interval"], scores.get("player") != "random"
     lines = [
         f"{who}: mean return {scores['episode_return']:.5g}"
         + (" (95% interval {:.5g} to {:.5g})".format(*interval) if interval else "")
         + f" over {scores['episodes']:,} episodes of {scores['episode_length']:.4g} steps"
-        + (", with sampled actions." if scores["sample"] else ".")
+        + (
+            ", with sampled actions."
+            if scores["sample"]
+            else ", with the most likely actions." * is_model or "."
+        )
     ]
     return lines + [f"  {key} {value:.4g}" for key, value in scores.items() if key.startswith("env/")]
 

@@ -1,7 +1,6 @@
 """Takes the steps again that led to a run's last reported fault, in this process."""
 
 import contextlib
-import faulthandler
 import sys
 from collections.abc import Sequence
 
@@ -33,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     run = RunDirectory.open(args.run)
     if not (path := run.path / FILE).exists():
-        raise UsageError(f"{run.path} has no {FILE}, so its env has had no fault in training.")
+        raise UsageError(f"{run.path} has no {FILE}, so training has saved no fault of its env.")
     arrays = read_npz(path, _MAX_BYTES, "It is not a run's own.")
     if not {"start_step", "cause"} <= arrays.keys():
         raise UsageError(f"{path} is not a fault that training has saved.")
@@ -46,7 +45,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise UsageError("The run's env was passed in Python. Say where it is, as in --env file.py:make.")
     behaviors = {name: BehaviorSpec.from_json(spec) for name, spec in run.record.behaviors.items()}
     purpose = ForTraining(config, step=start_step, behaviors=behaviors if start_step else {})
-    faulthandler.enable(sys.__stderr__ or 2)  # the fault may be a crash, which now ends this process
     with contextlib.closing(open_env(config.env, purpose)) as env:
         again = replay(env, config, fault.replay)
     if again:

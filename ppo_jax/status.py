@@ -38,6 +38,8 @@ def _format_report(report: dict[str, Any]) -> str:
             test = Score(**entry["test"])
             actions = "sampled actions" if test.sampled else "the most likely actions"
             lines.append(f"  {entry['marks'][-1]:<10}{test}, with {actions}")
+    if count := report["env_faults"]:
+        lines.append(f"  faults    {count:,} episode{'s' * (count > 1)} ended in a fault of the env")
     if report["lesson"] is not None:
         lines.append(f"  lesson    {report['lesson']}")
     if mirror := report["mirror"]:

@@ -73,6 +73,21 @@ def any_device(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def trusted_kernels(request, monkeypatch):
+    """Skips the native kernels' start-up check, a second for each new network, outside `tests/backends/`.
+
+    Shared runs, and processes that a test starts, still make it.
+    """
+
+    class AllPassed(set):
+        def __contains__(self, case):
+            return True
+
+    if not request.node.nodeid.startswith("tests/backends/"):
+        monkeypatch.setattr("ppo_jax.backends.native.setup._passed", AllPassed())
+
+
+@pytest.fixture(autouse=True)
 def no_process_is_left():
     """A test that fails halfway may have started a trainer that would never finish."""
     yield

@@ -34,9 +34,10 @@ class CurriculumState(NamedTuple):
     # By measured behavior, bool [agents]: whether the episode of the agent's env began in this lesson.
     began_in_lesson: dict[str, jax.Array]
     window: jax.Array  # [2]: the episodes since the rule was last checked, and the sum of their measure
-    # These two are None without `fair_lessons`, where every episode of the lesson counts as it ends.
+    # The rest is None without `fair_lessons`, where every episode of the lesson counts as it ends.
     is_open: jax.Array | None  # bool: an episode that begins now joins the count
     awaited: dict[str, jax.Array] | None  # as `began_in_lesson`: the agent's running episode is in the count
+    last_mean: jax.Array | None  # of the last complete count, which was compared with a threshold; else NaN
 
 
 class LessonRule(NamedTuple):
@@ -63,7 +64,7 @@ class Curriculum(IterationHook):
     """Tells the envs which lesson to play, and checks the lesson's rule after each rollout."""
 
     name = "curriculum"
-    metric_names = ("lesson",)
+    metric_names = ("lesson", "lesson_mean")
 
     rules: Sequence[LessonRule]  # for each lesson but the last
     collectives: Collectives
@@ -99,7 +100,7 @@ class Curriculum(IterationHook):
         measured = {rule.behavior for rule in self.rules if rule.behavior}
         began_in_lesson = {name: jnp.ones(len(state.agents[name].memory), bool) for name in measured}
         awaited = jax.tree.map(jnp.zeros_like, began_in_lesson)
-        count = (jnp.ones((), bool), awaited) if self.is_fair else (None, None)
+        count = (jnp.ones((), bool), awaited, jnp.float32(jnp.nan)) if self.is_fair else (None, None, None)
         return CurriculumState(jnp.zeros((), jnp.int32), began_in_lesson, jnp.zeros(2), *count)
 
     def env_axes(self) -> CurriculumState:
@@ -109,6 +110,7 @@ class Curriculum(IterationHook):
             window=REPLICATED,
             is_open=REPLICATED,
             awaited=FIRST_AXIS,
+            last_mean=REPLICATED,
         )
 
     def env_params(self, hook_state: CurriculumState | None) -> Mapping[str, Any]:
@@ -122,7 +124,7 @@ class Curriculum(IterationHook):
         traced: TracedInputs,
     ) -> tuple[CurriculumState, dict[str, jax.Array]]:
         """Adds the rollout's episodes to the count, and checks the rule if that is complete."""
-        stats = {"lesson": hook_state.lesson}
+        stats = {"lesson": hook_state.lesson, "lesson_mean": jnp.float32(jnp.nan)}
         if not self.rules:
             return hook_state, stats
         counts = {
@@ -133,15 +135,18 @@ class Curriculum(IterationHook):
         # The lesson is traced, so every rule is checked, and the current one's result is picked.
         progress = traced.progress(state.iteration + 1)
         checks = [_check(rule, hook_state.window, counts, progress) for rule in self.rules]
-        checks.append((jnp.zeros(2), jnp.bool(True), jnp.bool(False)))  # the last lesson has no rule
-        window, is_open, advances = (jnp.stack(x)[hook_state.lesson] for x in zip(*checks, strict=True))
+        checks.append(
+            (jnp.zeros(2), jnp.bool(True), jnp.float32(jnp.nan), jnp.bool(False))
+        )  # the last has none
+        window, is_open, mean, advances = (jnp.stack(x)[hook_state.lesson] for x in zip(*checks, strict=True))
         began_in_lesson = {name: x.began_in_lesson & ~advances for name, x in counts.items()}
         hook_state = hook_state._replace(
             lesson=hook_state.lesson + advances, began_in_lesson=began_in_lesson, window=window
         )
-        if self.is_fair:
+        if hook_state.last_mean is not None:
+            stats["lesson_mean"] = mean = jnp.where(jnp.isnan(mean), hook_state.last_mean, mean)
             awaited = {name: x.awaited & ~advances for name, x in counts.items()}
-            hook_state = hook_state._replace(is_open=is_open, awaited=awaited)
+            hook_state = hook_state._replace(is_open=is_open, awaited=awaited, last_mean=mean)
         return hook_state, stats
 
     def _count(self, name: str, before: CurriculumState, sums: EpisodeState, rollout: Rollout) -> _Count:
@@ -195,20 +200,27 @@ def with_new_count(hook_states: Mapping[str, Any]) -> dict[str, Any]:
     if old is None or old.is_open is None:
         return dict(hook_states)
     new = jax.tree.map(np.zeros_like, old)._replace(
-        lesson=old.lesson, began_in_lesson=old.began_in_lesson, is_open=np.ones((), bool)
+        lesson=old.lesson,
+        began_in_lesson=old.began_in_lesson,
+        is_open=np.ones((), bool),
+        last_mean=old.last_mean,
     )
     return {**hook_states, Curriculum.name: new}
 
 
 def _check(
     rule: LessonRule, window: jax.Array, counts: Mapping[str, _Count], progress: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Adds a rollout to the window. Returns that, whether the count is open, and whether the rule is met."""
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """Adds a rollout to the window.
+
+    Returns that, whether the count is open, its mean if it is complete or else NaN, and whether the rule is met.
+    """
     if rule.behavior is None:
-        return jnp.zeros(2), jnp.bool(True), progress >= rule.threshold
+        return jnp.zeros(2), jnp.bool(True), jnp.float32(jnp.nan), progress >= rule.threshold
     count = counts[rule.behavior]
     episodes, total = window = window + count.totals[rule.measure]
     begun = episodes + count.num_awaited
     is_complete = (episodes >= rule.min_episodes) & (count.num_awaited <= _STRAGGLERS * begun)
-    is_met = is_complete & (rule.sign * (total / episodes - rule.threshold) >= 0)
-    return jnp.where(is_complete, 0.0, window), is_complete | (begun < rule.min_episodes), is_met
+    mean = jnp.where(is_complete, total / episodes, jnp.nan)
+    is_met = rule.sign * (mean - rule.threshold) >= 0
+    return jnp.where(is_complete, 0.0, window), is_complete | (begun < rule.min_episodes), mean, is_met

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import faulthandler
 import functools
 import logging
 import os
@@ -12,6 +13,7 @@ from typing import Any
 from ppo_jax.cli.pipes import ignoring_closed_pipes
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.training.signals import exit_at_once_on_signals, skip_exit_handlers
+from ppo_jax.utils import variables
 
 MAX_EPISODES = 100_000
 
@@ -25,12 +27,14 @@ def command(main: Main) -> Callable[..., int]:
     @functools.wraps(main)
     @ignoring_closed_pipes()
     def guarded(argv: Sequence[str] | None = None) -> int:
+        if not faulthandler.is_enabled():
+            faulthandler.enable(2)  # an env that crashes in this process then shows where
         try:
             return main(argv)
         except (UsageError, TrainingError) as error:
             logging.getLogger("ppo_jax").debug("the command failed", exc_info=True)
             if not error.already_told:
-                print(f"error: {error}", file=sys.stderr)
+                print(f"error: {variables.hidden(str(error))}", file=sys.stderr)
             return 2 if isinstance(error, UsageError) else 1
         except KeyboardInterrupt:
             return 130

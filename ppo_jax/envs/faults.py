@@ -66,7 +66,7 @@ class FaultRate:
                 evidence.
         """
         if not self.limit:
-            return "The first fault stops it, as env.max_fault_rate is 0 or env.exclusive is set."
+            return "The first fault stops it, as it does with env.exclusive, and with env.max_fault_rate=0."
         self._entries.appendleft((episodes, faults, episodes + self._sound))
         self._sound = 0
         faulty, events, ended = np.cumsum(self._entries, 0).T

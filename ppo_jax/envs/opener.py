@@ -74,6 +74,7 @@ class ForPlaying:
         renders: Pictures will be asked for, if the env has a renderer.
         eval_params: Constants or samplers for each episode, on top of `env.params`.
         behavior: One that a game is given time to show.
+        in_worker: A single env steps in a process of its own, whose crash is then a fault.
     """
 
     seed: int = 0
@@ -81,6 +82,7 @@ class ForPlaying:
     renders: bool = False
     eval_params: Mapping[str, Any] = field(default_factory=dict)
     behavior: str | None = None
+    in_worker: bool = False
 
 
 @overload
@@ -144,8 +146,12 @@ def _open_single_env(
 ) -> HostEnv:
     timeout, metrics = settings.timeout_seconds, settings.metrics
     if isinstance(purpose, ForPlaying):
-        limited = with_declared_limit(env)
-        played = OneCopy(describe(limited, factory, timeout, metrics), limited, defers_reset=True)
+        played: HostEnv
+        if purpose.in_worker and not settings.exclusive:
+            played = ManyCopies.one_in_a_worker(probe(env, factory, timeout, metrics))
+        else:
+            limited = with_declared_limit(env)
+            played = OneCopy(describe(limited, factory, timeout, metrics), limited, defers_reset=True)
         played.set_lesson(int(bool(purpose.eval_params)))
         return played
     if settings.exclusive:

@@ -42,9 +42,13 @@ class Evaluation:
         self._scored_at_once = self.episodes
 
     @contextlib.contextmanager
-    def open(self, num_envs: int = 1, renders: bool = False, step: int | None = None) -> Iterator[Match]:
+    def open(
+        self, num_envs: int = 1, renders: bool = False, step: int | None = None, in_worker: bool = False
+    ) -> Iterator[Match]:
         """Yields a match that draws the same random numbers each time. `step` chooses another model."""
-        purpose = ForPlaying(self._seed_for(True), num_envs, renders, self.eval_params, self._behavior)
+        purpose = ForPlaying(
+            self._seed_for(True), num_envs, renders, self.eval_params, self._behavior, in_worker
+        )
         with contextlib.closing(open_env(self.settings, purpose)) as env:
             seed, policy = self._seed_for(env.info.seeds_overlap), self.policy
             onnxruntime.set_seed(seed)  # a model is seeded as it loads
@@ -64,6 +68,12 @@ class Evaluation:
         in_training = self._run.config().eval if self._run else None
         return scores.default_seed(self.episodes, in_training, seeds_overlap)
 
+    def _may_crash(self) -> bool:
+        """Returns whether the env is worth a worker, which slows every step."""
+        if self.settings.workers is not None:
+            return self.settings.workers > 0
+        return bool(self._run and any(x.record.env_faults for x in self._run.checkpoints()))
+
     def record(self, path: Path, side_by_side: bool) -> None:
         """Writes a video of the first episode, with `side_by_side` by three models of the run."""
         steps: Mapping[str, int | None] = {"": None}
@@ -80,7 +90,7 @@ class Evaluation:
 
     def score(self) -> dict[str, object]:
         """Returns the figures of `scores.score`, and what they were played with."""
-        with self.open(self._scored_at_once) as (env, players, seed):
+        with self.open(self._scored_at_once, in_worker=self._may_crash()) as (env, players, seed):
             env.survive_faults(self.settings.allowed_fault_rate())
             report = scores.score(env, players, self.episodes, seed, self.sample) | {"seed": seed}
         if "wins" in report:

@@ -38,6 +38,7 @@ _GROUPS = {
     "episode_length": "episode",
     "episodes": "episode",
     "lesson": "episode",
+    "lesson_mean": "episode",
     "elo": "episode",
     "cloning_loss": "loss",
     "policy_loss": "loss",

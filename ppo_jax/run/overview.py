@@ -55,6 +55,7 @@ def overview(run: RunDirectory, manifest: Manifest | None = None) -> dict[str, A
         "behaviors": list(run.record.behaviors),
         "score": (kept[-1].objective if kept else run.record.objective)._asdict(),
         "lesson": last_row.get("lesson"),
+        "env_faults": last_row.get("env_faults", 0),
         "error": run.record.error,
         "mirror": mirror if mirror["url"] else None,
         "checkpoints": sorted(entries, key=lambda entry: entry["step"]),
@@ -94,5 +95,5 @@ def _describe_rerun(
     elif reason := why_finished(run.config(), kept[-1]):
         actions.append(f"train no further, since {reason}")
     else:
-        actions.append(f"continue from step {kept[-1].step:,}")
+        actions.append(f"continue from step {kept[-1].step:,}, unless its task has changed")
     return ", then ".join(actions)

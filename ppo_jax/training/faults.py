@@ -24,7 +24,9 @@ _ADVICE = {
     "rewards": "They come from a reward signal: look for a division by zero or an overflow in it.",
     "normalizer statistics": "The env's observations or rewards are too large for float32: scale them down.",
 }
-_DIVERGED = "Lower ppo.learning_rate, or turn on ppo.max_grad_norm and the normalizers."
+_DIVERGED = (
+    "Lower ppo.learning_rate, turn on ppo.max_grad_norm and the normalizers, or look for a huge reward."
+)
 
 
 class FaultLog:
@@ -80,7 +82,7 @@ class FaultLog:
             self._has_told_of_undoing = True
             warn(
                 f"{text}. That update is undone. Later ones are only counted, and "
-                f"{MAX_UNDONE} in a row stop the run."
+                f"{MAX_UNDONE} in a row stop the run. {_ADVICE.get(source, _DIVERGED)}"
             )
 
     def _describe_first(self, metrics: HostMetrics, iteration: int) -> Fault:

@@ -14,7 +14,7 @@ from ppo_jax.run.timeline import Timeline
 from ppo_jax.training import rows
 from ppo_jax.training.faults import FaultLog
 from ppo_jax.training.limits import Clock
-from ppo_jax.training.selection import Evaluation, Verdict, first_ways
+from ppo_jax.training.selection import Verdict, first_ways
 from ppo_jax.training.writers import Writers
 from ppo_jax.utils.console import info, warn
 from ppo_jax.utils.json import json_safe
@@ -104,7 +104,7 @@ class Reporter(contextlib.ExitStack):
         if verdict:
             row = {"step": step, "iteration": iteration, **verdict.figures, "elapsed_seconds": elapsed}
             logged = self._score(self._writers.log_evaluation(row), rows.score_keys(config, verdict.played))
-            self._warn_of_faults(verdict.played, step)
+            self._warn_of_faults(verdict.faulted, step)
             score = verdict.score if verdict.standing else logged
             self.standing = verdict.standing or self.standing.after(score, config.eval)
             self.has_met_a_rule = self.standing.stop_reason(config.eval) is not None
@@ -119,8 +119,8 @@ class Reporter(contextlib.ExitStack):
             is_provisional=verdict.is_provisional, test=verdict.test, behavior_tests=verdict.behavior_tests
         )
 
-    def _warn_of_faults(self, evaluation: Evaluation, step: int) -> None:
-        if (count := max(x.faulted or 0 for x in evaluation.values())) and not self._has_warned_of_faults:
+    def _warn_of_faults(self, count: int, step: int) -> None:
+        if count and not self._has_warned_of_faults:
             self._has_warned_of_faults = True
             warn(
                 f"The evaluation of step {step:,} leaves out {count:,} of its episodes, for a fault of the "

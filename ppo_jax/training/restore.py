@@ -100,7 +100,7 @@ def _check_lineage(
     """
     ways_out = (
         f"Both were left alone. To continue {local.path}, give it a checkpoint.mirror of its own, or "
-        "checkpoint.mirror=null. To continue the mirror's run, give a new --run-dir."
+        "checkpoint.mirror=null. To continue the mirror's run, give its config and a new --run-dir."
     )
     theirs = lineage.changes_only_in(manifest.run, local.record, manifest.newest_step)
     ours = lineage.changes_only_in(local.record, manifest.run, kept[-1].step)

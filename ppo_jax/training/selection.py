@@ -40,6 +40,7 @@ class Verdict(NamedTuple):
         standing: The run's, after it. None if only the logged row can give the score, and so the standing.
         is_provisional: Too few episodes of training have ended to tell `score` from luck.
         test, behavior_tests: The reported score, and each behavior's own.
+        faulted: How many of its own episodes have ended in a fault of the env.
     """
 
     played: Evaluation
@@ -50,6 +51,7 @@ class Verdict(NamedTuple):
     is_provisional: bool = False
     test: Score | None = None
     behavior_tests: Mapping[str, Score] = {}
+    faulted: int = 0
 
 
 def first_ways(config: Config, behaviors: Collection[str], start: Checkpoint | None) -> dict[str, bool]:
@@ -72,7 +74,8 @@ class Judge:
     """
 
     def __init__(self, config: Config, behaviors: Sequence[str], play: Play, standing: EarlyStopping) -> None:
-        self._settings, self._standing, self._play = config.eval, standing, functools.cache(play)
+        self._settings, self._standing, self._play_anew = config.eval, standing, play
+        self._played: dict[tuple[Round, Sampled], Evaluation] = {}
         self._behaviors, self._scored = behaviors, rows.scored_behaviors(config, behaviors)
         self._objective, self._places = Objective.of(config.eval), max(config.checkpoint.keep_best, 1)
         self._is_auto = config.eval.sample == "auto"
@@ -84,7 +87,7 @@ class Judge:
         settings, standing = self._settings, self._standing
         if not (self._confirms and self._has_episode_scores):
             decide = self._wins_in_all if self._confirms and is_last else self._wins_at_first
-            return self._verdict(self._choose(decide))
+            return self._with_faults(self._verdict(self._choose(decide)))
         first = self._estimate(self._play("first", self._choose(self._leads_at_first)))
         score = None
         if first and (is_last or standing.is_within_reach(first.mean, first.error, settings, self._places)):
@@ -98,7 +101,7 @@ class Judge:
         is_handed_over = (
             is_last or after.stop_reason(settings) or standing.admits(score, settings, self._places)
         )
-        return self._tested(verdict, sampled, bool(is_handed_over))
+        return self._with_faults(self._tested(verdict, sampled, bool(is_handed_over)))
 
     def by_training(self) -> Verdict:
         """Judges by episodes of training, which are sampled. Half of them confirm, and the others test."""
@@ -119,6 +122,18 @@ class Judge:
         else:
             verdict = verdict._replace(score=score, standing=self._standing.after(score, settings))
         return self._tested(verdict, sampled, is_wanted=True)
+
+    def _play(self, which: Round, sampled: Sampled) -> Evaluation:
+        if (which, sampled) not in self._played:
+            self._played[which, sampled] = self._play_anew(which, sampled)
+        return self._played[which, sampled]
+
+    def _with_faults(self, verdict: Verdict) -> Verdict:
+        """Counts the episodes that any round has left out."""
+        rounds = self._played.values()
+        counts = {name: sum(x[name].faulted or 0 for x in rounds) for name in self._behaviors}
+        figures = rows.prefixed({name: {"episodes_faulted": count} for name, count in counts.items()})
+        return verdict._replace(figures=verdict.figures | figures, faulted=max(counts.values()))
 
     def _verdict(self, sampled: Sampled, has_tried_both: bool = True) -> Verdict:
         played = self._play("first", sampled)

@@ -19,6 +19,8 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.padding import Padding
 
+from ppo_jax.utils import variables
+
 # Inside `muted`, this holds the function that receives the warnings.
 _on_warning: contextvars.ContextVar[Callable[[str], None] | None] = contextvars.ContextVar(
     "on_warning", default=None
@@ -137,10 +139,12 @@ class _ConsoleHandler(logging.Handler):
         if record.levelno < logging.INFO:  # debugging output is for the application's handlers
             logging.root.handle(record)
             return
-        stream, prefix = (sys.stderr, "warning: ") if record.levelno >= logging.WARNING else (sys.stdout, "")
+        stream, prefix, message = sys.stdout, "", record.getMessage()
+        if record.levelno >= logging.WARNING:  # which may quote an env's exception
+            stream, prefix, message = sys.stderr, "warning: ", variables.hidden(message)
         if self._live:
             self._live.update("", refresh=True)
-        _TolerantStream(stream).write(f"{prefix}{record.getMessage()}\n")
+        _TolerantStream(stream).write(f"{prefix}{message}\n")
         if self._live:
             self._live.update(self._status, refresh=True)
 

@@ -32,7 +32,7 @@ def names_in(settings: object) -> list[str]:
 
 
 def hidden(message: str) -> str:
-    """Returns a message that is to be stored, with `${NAME}` for the text of each variable that was read."""
+    """Returns a failure's message with `${NAME}` for the text of each variable that was read."""
     by_text = {os.environ.get(name, ""): f"${{{name}}}" for name in sorted(_names_read)}
     secrets = sorted((text for text in by_text if len(text) >= _MIN_SECRET), key=len, reverse=True)
     return re.sub("|".join(map(re.escape, secrets)), lambda x: by_text[x[0]], message) if secrets else message

@@ -69,6 +69,7 @@ def test_short_successes_end_no_lesson_before_the_long_failures_have_counted(tmp
     assert rows[0]["episode_return"] == 1  # of those that have ended
     # The first count's failures end from step 100 on, so nearly all of them in the fourth iteration.
     assert [row["lesson"] for row in rows] == 4 * [0] + 20 * [1]
+    assert [rows[i]["lesson_mean"] for i in (2, 3, -1)] == pytest.approx([None, 0.95, 0.75], abs=0.04)
 
 
 def test_each_env_draws_from_each_sampler():

@@ -11,7 +11,7 @@ import pytest
 from gymnasium.spaces import Box
 
 import ppo_jax as pj
-from ppo_jax import evaluate, replay
+from ppo_jax import evaluate, replay, status
 from ppo_jax.algo.metrics import FAULT_COUNTS, FAULT_PREFIX, NAN_SOURCES
 from ppo_jax.errors import Diverged
 from tests.training import fake, small
@@ -47,7 +47,7 @@ def test_a_run_goes_on_tells_resumes_exactly_and_replays(tmp_path, kind, capsys)
     rows, (evaluation,) = small.rows(whole), small.rows(whole, "eval.jsonl")
     assert 0 < rows[0]["env_faults"] < rows[-1]["env_faults"] < 25 and rows[-1]["undone_updates"] == 0
     assert {row["episode_return"] for row in (*rows, evaluation)} == {5}
-    assert evaluation["episodes_faulted"] == 60 - evaluation["episodes"] > 0
+    assert evaluation["episodes_faulted"] == 2 * 60 - evaluation["episodes"] - evaluation["test_episodes"] > 0
     assert f"faults    {rows[-1]['env_faults']} episodes" in out and f"ppo-jax replay {whole}" in out
     assert re.search(
         r"gave an observation that is NaN or infinite, in env \d at step \d+|copy \d for training", err
@@ -69,6 +69,21 @@ def test_a_run_goes_on_tells_resumes_exactly_and_replays(tmp_path, kind, capsys)
     assert evaluate.main([str(whole), "--json"]) == 0
     report = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert report["episode_return"] == 5 and report["episodes_faulted"] == 100 - report["episodes"] > 0
+
+
+def test_evaluate_survives_the_crash_of_an_env_that_had_faults_in_training(tmp_path, capsys):
+    small.train(
+        tmp_path,
+        {"env": ENVS["host"] | {"workers": None}, "total_steps": 2 * BATCH, "eval": {"enabled": False}},
+    )
+    assert status.main([str(tmp_path)]) == 0
+    assert f"faults    {small.rows(tmp_path)[-1]['env_faults']} episodes" in capsys.readouterr().out
+    dying = ["--env", "tests/envs/host/walker.py:Walker", "env.kwargs.faults={3/2: die}"]
+    assert evaluate.main([str(tmp_path), "--episodes=20", "--seed=0", "--no-sample", *dying]) == 0
+    assert (
+        "19 episodes of 5 steps, with the most likely actions.\n1 more ended in a fault"
+        in capsys.readouterr().out
+    )
 
 
 def scripted(monkeypatch, faults=None, undone=()):

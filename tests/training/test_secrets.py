@@ -67,6 +67,7 @@ def test_written_text_stays_in_the_run_and_a_variable_is_stored_nowhere(tmp_path
 
     with pytest.raises(pj.TrainingError, match="No answer"):
         small.train("run", settings | {"total_steps": 99 * small.BATCH}, callbacks=[Unplug()])
+    assert "MADE-UP-HIDDEN" not in capsys.readouterr().err
     assert "db://${SIM_TOKEN}@host" in small.record(Path("run"))["error"]
     assert holding("MADE-UP-HIDDEN") - holding("", "__pycache__") == {"sim.py"}
     assert "run/config.yaml" in holding("${BACKUP}/a") and Path("copy/a/mirror.json").exists()
@@ -76,6 +77,8 @@ def test_written_text_stays_in_the_run_and_a_variable_is_stored_nowhere(tmp_path
     assert json.loads(metadata(model)["env_kwargs"]) == {"key": WITHHELD, "db": WITHHELD, "level": 3}
     assert "steps" not in json.loads(metadata(model)["statistics"])
 
+    assert main(["evaluate", "run", "--episodes", "1"]) == 1
+    assert "No answer from db://${SIM_TOKEN}@host" in capsys.readouterr().err
     Path("offline").unlink()
     assert main(["evaluate", "run", "--episodes", "1"]) == 0
     monkeypatch.delenv("SIM_TOKEN")

@@ -50,6 +50,14 @@ class ManyCopies(EnvCopies):
         if workers and self._obstacle:
             raise UsageError(f"env.workers is {workers}, but {self._obstacle}. Or leave it unset.")
 
+    @classmethod
+    def one_in_a_worker(cls, probe: Probe) -> "ManyCopies":
+        """Returns one copy to be played. It steps in this process if it cannot have a worker."""
+        copies = cls(probe, None, in_python=False, purpose="evaluation")
+        copies._num_workers = int(not copies._obstacle)
+        copies._open()
+        return copies
+
     def launch(self, num_envs: int, host: int = 0, num_hosts: int = 1) -> None:
         self._envs, self._total_envs = slice(host * num_envs, (host + 1) * num_envs), num_hosts * num_envs
         self._num_workers = self._choose_workers(num_envs)

@@ -301,8 +301,8 @@ class HostProgram(TrainProgram):
             warn(
                 f"Replaying its seed and actions did not bring {lost.sum():,} of the {len(lost):,} envs "
                 "back to the saved observation, so they start new episodes. All else is restored, but the "
-                "run now differs from an unbroken one. `ppo-jax check` says whether the env is "
-                "deterministic given its seed."
+                "run now differs from an unbroken one. Unless you have changed the env, `ppo-jax check` says "
+                "whether it is deterministic given its seed."
             )
         if lost.any():
             self._forget_episodes(state, lost)
