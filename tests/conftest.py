@@ -1,9 +1,10 @@
 import gc
-import importlib.metadata
+import importlib
 import os
 import shutil
 
 import filelock
+import jax
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -14,10 +15,17 @@ from ppo_jax.run import checkpoints
 from tests import processes
 from tests.training import fake, small
 
+IS_JAX_0_10 = jax.__version__.startswith("0.10.")
+
 # The tests compile hundreds of small programs and hardly run them. Unoptimized, that takes half the time.
 QUICK = "--xla_backend_optimization_level=0"
-QUICK += " --xla_cpu_use_fusion_emitters=false" * importlib.metadata.version("jaxlib").startswith("0.10.")
+QUICK += " --xla_cpu_use_fusion_emitters=false" * IS_JAX_0_10
 os.environ.setdefault("XLA_FLAGS", QUICK)
+
+# jax notes the Python stack of each operation, which under pytest takes a tenth of the time.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+if IS_JAX_0_10:
+    importlib.import_module("jaxlib._jax").set_tracebacks_enabled(False)
 
 # Tracing makes millions of objects that live on in jax's caches, and each full collection walks them all.
 gc.set_threshold(100_000, 20, 100)

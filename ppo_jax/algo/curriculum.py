@@ -213,7 +213,7 @@ def _check(
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     """Adds a rollout to the window.
 
-    Returns that, whether the count is open, its mean if it is complete or else NaN, and whether the rule is met.
+    Returns that, whether the count is open, its mean (NaN if incomplete), and whether the rule is met.
     """
     if rule.behavior is None:
         return jnp.zeros(2), jnp.bool(True), jnp.float32(jnp.nan), progress >= rule.threshold
