@@ -135,16 +135,15 @@ class Curriculum(IterationHook):
         # The lesson is traced, so every rule is checked, and the current one's result is picked.
         progress = traced.progress(state.iteration + 1)
         checks = [_check(rule, hook_state.window, counts, progress) for rule in self.rules]
-        checks.append(
-            (jnp.zeros(2), jnp.bool(True), jnp.float32(jnp.nan), jnp.bool(False))
-        )  # the last has none
+        # The last lesson has no rule.
+        checks.append((jnp.zeros(2), jnp.bool(True), jnp.float32(jnp.nan), jnp.bool(False)))
         window, is_open, mean, advances = (jnp.stack(x)[hook_state.lesson] for x in zip(*checks, strict=True))
         began_in_lesson = {name: x.began_in_lesson & ~advances for name, x in counts.items()}
         hook_state = hook_state._replace(
             lesson=hook_state.lesson + advances, began_in_lesson=began_in_lesson, window=window
         )
-        if hook_state.last_mean is not None:
-            stats["lesson_mean"] = mean = jnp.where(jnp.isnan(mean), hook_state.last_mean, mean)
+        if (last_mean := hook_state.last_mean) is not None:
+            stats["lesson_mean"] = mean = jnp.where(jnp.isnan(mean), last_mean, mean)
             awaited = {name: x.awaited & ~advances for name, x in counts.items()}
             hook_state = hook_state._replace(is_open=is_open, awaited=awaited, last_mean=mean)
         return hook_state, stats

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from ppo_jax.envs.behaviors import Observation
+from ppo_jax.utils import devices
 from ppo_jax.utils.collectives import Collectives
 
 if TYPE_CHECKING:
@@ -70,5 +71,5 @@ def update(
         return jax.tree.map(lambda new, old: jnp.where(is_usable, new[active_rows], old), slot, last_slot)
 
     last_slot = jax.tree.map(lambda x: x[(iteration - 1) % SLOTS], samples)
-    slot = jax.lax.cond(is_active.all(), lambda: slot, without_absent_rows)
+    slot = devices.rarely(~is_active.all(), without_absent_rows, slot)
     return jax.tree.map(lambda old, new: old.at[iteration % SLOTS].set(new), samples, slot)

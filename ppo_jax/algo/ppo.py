@@ -23,6 +23,7 @@ from ppo_jax.envs.batch import EnvBatch, EnvParams
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.policy import outliers
 from ppo_jax.policy.distributions import Noise
+from ppo_jax.utils import devices
 from ppo_jax.utils.collectives import FIRST_AXIS, REPLICATED, SECOND_AXIS, SINGLE_DEVICE, Collectives
 
 MAX_ITERATIONS_PER_DISPATCH = 512
@@ -57,9 +58,7 @@ class PPO:
         counts = faults.count(rollouts, len(state.env.steps), self.collectives)
         begun_with = state, self._env_keys(state), self.env_params(state.hook_states, traced)
         is_first = (counts[0] > 0) & (fault.iteration == faults.NEVER)
-        fault = jax.lax.cond(
-            is_first, lambda: faults.first(*begun_with, rollouts, self.collectives), lambda: fault
-        )
+        fault = devices.rarely(is_first, lambda: faults.first(*begun_with, rollouts, self.collectives), fault)
         state, rows = self.learn(played, rollouts, traced)
         misfits = space_check.misfits(env, state.env, self.collectives)
         return state, rows | misfits | {FAULT_COUNTS: counts}, fault

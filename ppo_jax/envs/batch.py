@@ -18,6 +18,9 @@ from ppo_jax.spaces import BehaviorSpec
 # If an env's state and observation take no more than this, a reset for every step of a rollout is computed
 # ahead in one batch. That keeps random number generation out of the sequential loop.
 _BULK_RESET_BYTES = 256
+# A leaf with no more values than this is checked one by one, which joins the step's own kernel. A reduction
+# is a kernel of its own.
+_FEW_VALUES = 16
 # The reward that marks a step with a fault, by what was not finite.
 FAULT_MARKS = {"an observation": jnp.inf, "a reward": jnp.nan, "an observation from reset": -jnp.inf}
 
@@ -124,6 +127,8 @@ class EnvBatch:
         """
         stepped, transition = self._step_batch(draws.step_keys, state, self.splitter.actions(actions), params)
         mark = self.fault_marks(state, self.splitter.transitions(transition))
+        # Or a GPU would recompute the state of each unrolled step from a copy of the first one's.
+        stepped = jax.lax.optimization_barrier(stepped)
         faulted = mark != 0
         ended = transition.terminated | transition.truncated | faulted
         going_on = (stepped, transition.next)
@@ -277,7 +282,12 @@ def _has_non_finite(obs: Leaves) -> jax.Array:
     floats = [x for x in obs.values() if jnp.issubdtype(x.dtype, jnp.floating) and x.size]
     found = jnp.zeros(len(next(iter(obs.values()))), bool)
     for leaf in floats:
-        found |= ~jnp.isfinite(leaf).reshape(len(leaf), -1).all(1)
+        rows = leaf.reshape(len(leaf), -1)
+        if rows.shape[1] > _FEW_VALUES:
+            found |= ~jnp.isfinite(rows).all(1)
+        else:
+            for column in rows.T:
+                found |= ~jnp.isfinite(column)
     return found
 
 

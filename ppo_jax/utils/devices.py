@@ -1,6 +1,7 @@
 """Describes the device that jax trains on, and the settings that suit it."""
 
 import contextlib
+import functools
 import importlib.util
 import os
 import platform
@@ -21,6 +22,7 @@ from ppo_jax.utils.cache import folder as cache_folder
 from ppo_jax.utils.process import usable_cores
 
 _State = TypeVar("_State")
+_Tree = TypeVar("_Tree")
 
 _MEMORY_SETTINGS = (
     "XLA_PYTHON_CLIENT_PREALLOCATE",
@@ -91,6 +93,16 @@ def use_cpu() -> None:
 
 def is_gpu() -> bool:
     return jax.default_backend() == "gpu"
+
+
+def rarely(condition: jax.Array, rare: Callable[[], _Tree], usual: _Tree) -> _Tree:
+    """Returns `rare()`, which must be little work, if `condition` holds, and else `usual`.
+
+    A CPU skips that work. A GPU always does it, because to branch it would have to wait for the host.
+    """
+    if is_gpu():
+        return jax.tree.map(functools.partial(jnp.where, condition), rare(), usual)
+    return jax.lax.cond(condition, rare, lambda: usual)
 
 
 def describe() -> str:

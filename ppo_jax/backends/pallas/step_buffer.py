@@ -17,7 +17,7 @@ _MAX_ELEMENTS = 2**16
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class StepBuffer:
-    """A pytree whose small 32-bit leaves lie end to end in a vector. A scan can stack it."""
+    """A pytree whose small flags and 32-bit leaves lie end to end in a vector. A scan can stack it."""
 
     words: jax.Array  # uint32
     others: list[jax.Array | None]  # every leaf, with None for those in `words`
@@ -27,8 +27,9 @@ class StepBuffer:
 
 def pack(tree: Any) -> StepBuffer:
     """Returns the same bits as a `StepBuffer`."""
-    leaves, structure = jax.tree.flatten(tree)
-    words = [lax.bitcast_convert_type(x, jnp.uint32).ravel() for x in leaves if _is_packed(x)]
+    # Without the barrier XLA recomputes leaves for the buffer, and copies the env's state to do so.
+    leaves, structure = jax.tree.flatten(lax.optimization_barrier(tree))
+    words = [_as_words(x).ravel() for x in leaves if _is_packed(x)]
     return StepBuffer(
         jnp.concatenate([jnp.zeros(0, jnp.uint32), *words]),
         [None if _is_packed(x) else x for x in leaves],
@@ -44,11 +45,14 @@ def unpack(packed: StepBuffer) -> Any:
         if leaf is None:
             start, end = end, end + math.prod(shape)
             words = packed.words[..., start:end].reshape(*packed.words.shape[:-1], *shape)
-            leaf = lax.bitcast_convert_type(words, dtype)
+            leaf = words != 0 if dtype == jnp.bool else lax.bitcast_convert_type(words, dtype)
         leaves.append(leaf)
     return packed.structure.unflatten(leaves)
 
 
 def _is_packed(x: jax.Array) -> bool:
-    # Flags are left out: XLA recomputes them for the buffer, and copies the env's state to do so.
-    return 0 < x.size <= _MAX_ELEMENTS and x.dtype in (jnp.int32, jnp.float32)
+    return 0 < x.size <= _MAX_ELEMENTS and x.dtype in (jnp.int32, jnp.float32, jnp.bool)
+
+
+def _as_words(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.uint32) if x.dtype == jnp.bool else lax.bitcast_convert_type(x, jnp.uint32)
