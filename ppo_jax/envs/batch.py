@@ -14,12 +14,12 @@ from ppo_jax.envs.metrics import Reductions
 from ppo_jax.envs.multi_agent import multi_agent_spec
 from ppo_jax.errors import TrainingError, UsageError, suggest
 from ppo_jax.spaces import BehaviorSpec
+from ppo_jax.utils import devices
 
 # If an env's state and observation take no more than this, a reset for every step of a rollout is computed
 # ahead in one batch. That keeps random number generation out of the sequential loop.
 _BULK_RESET_BYTES = 256
-# A leaf with no more values than this is checked one by one, which joins the step's own kernel. A reduction
-# is a kernel of its own.
+# A GPU checks so few values one by one, within the step's own kernel. A reduction would take a launch.
 _FEW_VALUES = 16
 # The reward that marks a step with a fault, by what was not finite.
 FAULT_MARKS = {"an observation": jnp.inf, "a reward": jnp.nan, "an observation from reset": -jnp.inf}
@@ -127,8 +127,8 @@ class EnvBatch:
         """
         stepped, transition = self._step_batch(draws.step_keys, state, self.splitter.actions(actions), params)
         mark = self.fault_marks(state, self.splitter.transitions(transition))
-        # Or a GPU would recompute the state of each unrolled step from a copy of the first one's.
-        stepped = jax.lax.optimization_barrier(stepped)
+        if devices.is_gpu():  # which would recompute each unrolled step's state from a copy of the first's
+            stepped = jax.lax.optimization_barrier(stepped)
         faulted = mark != 0
         ended = transition.terminated | transition.truncated | faulted
         going_on = (stepped, transition.next)
@@ -283,11 +283,11 @@ def _has_non_finite(obs: Leaves) -> jax.Array:
     found = jnp.zeros(len(next(iter(obs.values()))), bool)
     for leaf in floats:
         rows = leaf.reshape(len(leaf), -1)
-        if rows.shape[1] > _FEW_VALUES:
-            found |= ~jnp.isfinite(rows).all(1)
-        else:
+        if devices.is_gpu() and rows.shape[1] <= _FEW_VALUES:
             for column in rows.T:
                 found |= ~jnp.isfinite(column)
+        else:
+            found |= ~jnp.isfinite(rows).all(1)
     return found
 
 

@@ -13,6 +13,7 @@ from ppo_jax.algo.advantages import gae
 from ppo_jax.algo.metrics import FAULT_COUNTS, FAULT_PREFIX, NAN_SOURCES
 from ppo_jax.envs import batch
 from ppo_jax.envs.batch import EnvBatch
+from ppo_jax.utils import devices
 from tests.algo.test_learner import Probe
 from tests.known_envs import Duel
 from tests.training import in_memory, small
@@ -78,6 +79,19 @@ def test_faults_are_counted_and_the_first_is_kept(probe, place, mark):
     assert metrics[FAULT_PREFIX + "iteration"] == np.flatnonzero(faulted)[0]
     assert_equal(np.asarray(metrics[FAULT_PREFIX + "mark"]), mark)
     assert probe.advance(probe.first, probe.traced, 3)[1][FAULT_PREFIX + "iteration"] == faults.NEVER
+
+
+def test_the_form_for_a_gpu_has_the_same_faults_and_samples(probe, monkeypatch):
+    params = {**probe.traced.env_params, **dict.fromkeys(("obs", "reward", "reset"), np.float32(0.05))}
+    traced = probe.traced._replace(env_params=params)
+    expected_state, expected = jax.device_get(probe.advance(probe.first, traced, 2))
+    monkeypatch.setattr(devices, "is_gpu", lambda: True)
+    state, metrics = jax.device_get(Probe(Glitching()).advance(probe.first, traced, 2))
+    assert metrics[FAULT_COUNTS][:2].all()
+    assert_allclose(metrics.pop("agent"), expected.pop("agent"), atol=1e-4)
+    assert_equal(
+        (metrics, state.env, state.obs_samples), (expected, expected_state.env, expected_state.obs_samples)
+    )
 
 
 def test_an_update_that_is_not_finite_is_undone_and_the_next_goes_on(probe):
