@@ -142,8 +142,8 @@ class Curriculum(IterationHook):
         hook_state = hook_state._replace(
             lesson=hook_state.lesson + advances, began_in_lesson=began_in_lesson, window=window
         )
-        if (last_mean := hook_state.last_mean) is not None:
-            stats["lesson_mean"] = mean = jnp.where(jnp.isnan(mean), last_mean, mean)
+        if hook_state.last_mean is not None:
+            stats["lesson_mean"] = mean = jnp.where(jnp.isnan(mean), hook_state.last_mean, mean)
             awaited = {name: x.awaited & ~advances for name, x in counts.items()}
             hook_state = hook_state._replace(is_open=is_open, awaited=awaited, last_mean=mean)
         return hook_state, stats
@@ -158,7 +158,7 @@ class Curriculum(IterationHook):
         ended = trajectory.ended
         env_done = ended if trajectory.env_done is None else trajectory.env_done
         counted = began_before | (env_done.cumsum(0) > env_done)  # a restart came before this step
-        if before.awaited is not None:
+        if before.awaited is not None and before.is_open is not None:
             is_new = (sums.running[1] == 0) | (ended.cumsum(0) > ended)  # it began in this rollout
             counted &= jnp.where(is_new, before.is_open, before.awaited[name])
         totals, steps = self._totals(sums, trajectory, counted, self.reductions[name])
