@@ -114,7 +114,8 @@ def _strike(
     finally:
         process.kill()  # one that missed the signal would train on for a billion steps
     expected = [status for name in blow for status in (128 + signal.Signals[name], -signal.Signals[name])]
-    if process.returncode not in expected or "Traceback" in errors:
+    has_crashed = errors.count("Traceback") > errors.count("raised an error:\n\nTraceback")  # not the env's
+    if process.returncode not in expected or has_crashed:
         raise RuntimeError(f"After {blow} the trainer ended with status {process.returncode}:\n{errors}")
     return time.monotonic() - began
 
