@@ -133,13 +133,19 @@ def test_what_is_not_a_run_is_refused(tmp_path, monkeypatch):
 
 
 def test_a_game_plays_in_a_second_copy_in_real_time_which_ends_with_the_viewer(unity_run, tmp_path):
-    report = tmp_path / "report"
+    report, returns = tmp_path / "report", []
+
+    def has_scored(state):
+        """Its actions are sampled, so it may arrive with the wrong key, for less. It never wanders."""
+        returns.extend(seat["last_return"] for seat in state["seats"] if seat["last_return"] is not None)
+        return returns and returns[-1] > 0.5
+
     with viewer_process(unity_run, f"env.kwargs.arguments=[--report, {report}]") as (process, url):
-        state = wait_for(url, lambda state: state["seats"] and state["seats"][0]["last_return"] is not None)
+        state = wait_for(url, has_scored)
         (game,) = psutil.Process(process.pid).children()
         process.terminate()
         process.wait(20)
-    assert state["is_game"] and state["seats"][0]["last_return"] > 0.5 and not game.is_running()
+    assert state["is_game"] and min(returns) > 0 and not game.is_running()
     assert set(report.read_text().splitlines()) == {'{"time_scale": 1.0}'}  # which each reset sends
 
 
