@@ -1,0 +1,1 @@
+"""Measures how well the default settings learn, over a suite of envs."""
