@@ -32,11 +32,20 @@ class Task:
     episodes: int = 100
     is_held_out: bool = field(default=False, kw_only=True)
 
-    def settings(self) -> dict[str, Any]:
+    @property
+    def trains_together(self) -> bool:
+        """Whether its seeds share one program. That pays where compiling takes about as long as a run."""
+        return self.family in ("classic", "bsuite")
+
+    def overrides(self) -> list[str]:
         """Returns all that the trainer is told."""
-        env = {"id": self.env} | ({"num_envs": self.num_envs} if self.num_envs else {})
-        memory = {"network": {"memory": {}}} if self.has_memory else {}
-        return {"env": env, "total_steps": self.steps, **memory}
+        envs, memory = [f"env.num_envs={self.num_envs}"], ["network.memory={}"]
+        return [
+            f"env.id={self.env}",
+            f"total_steps={self.steps}",
+            *envs * bool(self.num_envs),
+            *memory * self.has_memory,
+        ]
 
     def normalized(self, score: float) -> float:
         return (score - self.random) / (self.reference - self.random)

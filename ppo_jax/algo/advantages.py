@@ -34,7 +34,7 @@ def gae(
         scan: See `Backend.scan_steps`.
         faulted: Step t is void, and terminated. Its advantage is 0, just as if step t - 1 were truncated.
     """
-    td_error = reward + gamma * jnp.where(terminated, 0.0, next_value) - value
+    td_error = td_errors(reward, value, next_value, terminated, gamma)
     td_error = td_error if faulted is None else jnp.where(faulted, 0.0, td_error)
     trace_decay = jnp.where(terminated | truncated, 0.0, gamma * gae_lambda)
 
@@ -45,6 +45,17 @@ def gae(
     return scan(
         earlier_step, jnp.zeros_like(td_error[0]), (td_error, trace_decay), reverse=True, unroll=unroll
     )[1]
+
+
+def td_errors(
+    reward: jax.Array,
+    value: jax.Array,
+    next_value: jax.Array,
+    terminated: jax.Array,
+    gamma: jax.Array | float,
+) -> jax.Array:
+    """Returns each step's one-step advantage. The arguments are as for `gae`."""
+    return reward + gamma * jnp.where(terminated, 0.0, next_value) - value
 
 
 def explained_variance(

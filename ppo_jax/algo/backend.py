@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import optax
 
 from ppo_jax.algo import epochs, losses
-from ppo_jax.algo.epochs import UpdateState
+from ppo_jax.algo.epochs import CountedState, UpdateState
 from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.algo.losses import GradFn
 from ppo_jax.algo.minibatches import Minibatch, TrainBatch
+from ppo_jax.algo.muon import MUON
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.policy.distributions import Action, Noise
 from ppo_jax.policy.networks import Outputs
@@ -120,6 +121,19 @@ class Backend:
     ) -> UpdateState:
         """Runs the epochs with Adam, on PPO's loss alone and on one device, where kernels can fuse them."""
         return epochs.run_epochs(self.grad_fn(batch, hp), params, adam, minibatches, hp, stops_early)
+
+    def run_muon_epochs(
+        self,
+        params: Params,
+        state: CountedState,
+        batch: TrainBatch,
+        minibatches: Minibatch,
+        hp: Hyperparams,
+        stops_early: bool,
+    ) -> UpdateState:
+        """Does the same with `MUON`."""
+        grad_fn, optimizer = self.grad_fn(batch, hp), epochs.on_flat_vectors(MUON, params)
+        return epochs.run_epochs(grad_fn, params, state, minibatches, hp, stops_early, optimizer)
 
 
 def in_pieces(

@@ -98,7 +98,10 @@ class Curriculum(IterationHook):
 
     def init(self, state: TrainState) -> CurriculumState:
         measured = {rule.behavior for rule in self.rules if rule.behavior}
-        began_in_lesson = {name: jnp.ones(len(state.agents[name].memory), bool) for name in measured}
+        began_in_lesson = {}
+        for name in measured:  # a staggered first episode belongs to no lesson
+            sums = state.episodes[name]
+            began_in_lesson[name] = jnp.full(len(sums.discounted_return), sums.is_staggered is None)
         awaited = jax.tree.map(jnp.zeros_like, began_in_lesson)
         count = (jnp.ones((), bool), awaited, jnp.float32(jnp.nan)) if self.is_fair else (None, None, None)
         return CurriculumState(jnp.zeros((), jnp.int32), began_in_lesson, jnp.zeros(2), *count)

@@ -13,6 +13,8 @@ from ppo_jax.config.schema import PPOConfig
 _ADAPTIVE_KL = 0.01  # what the adaptive schedule aims for when there is no target_kl
 _ADAPTIVE_STEP = 1.5
 _ADAPTIVE_RANGE = (0.01, 10.0)
+_FIRST_FALLING_KL = 0.03  # the same two for adaptive_linear
+_FALLING_RANGE = (0.1, 4.0)
 
 
 class Hyperparams(NamedTuple):
@@ -81,14 +83,34 @@ class TracedInputs(NamedTuple):
 def scheduled(
     base: Hyperparams, config: PPOConfig, progress: jax.Array, rate_factor: jax.Array
 ) -> Hyperparams:
-    """Returns the hyperparameters of one iteration. `rate_factor` counts under the adaptive schedule."""
-    if config.learning_rate_schedule != "adaptive":
-        rate_factor = _decay(config.learning_rate_schedule, progress)
+    """Returns the hyperparameters of one iteration. `rate_factor` counts under the adaptive schedules."""
+    decay = _decay(config.learning_rate_schedule.removeprefix("adaptive_"), progress)
     return base._replace(
-        learning_rate=base.learning_rate * rate_factor,
+        learning_rate=base.learning_rate * (rate_factor * decay if config.rate_follows_kl else decay),
         clip=base.clip * _decay(config.clip_schedule, progress),
         entropy_coef=base.entropy_coef * _decay(config.entropy_schedule, progress),
     )
+
+
+def next_rate_factor(
+    schedule: str, rate_factor: jax.Array, kl: jax.Array, target_kl: jax.Array, progress: jax.Array
+) -> jax.Array:
+    """Returns the factor on the learning rate after an iteration whose update had this KL divergence."""
+    if schedule == "adaptive":
+        return adapt(rate_factor, kl, target_kl)
+    if schedule == "adaptive_linear":
+        return follow_falling_kl(rate_factor, kl, target_kl, progress)
+    return rate_factor
+
+
+def follow_falling_kl(
+    rate_factor: jax.Array, kl: jax.Array, target_kl: jax.Array, progress: jax.Array
+) -> jax.Array:
+    """Steers towards a KL that falls from the target to 0 over the run, by at most 19% an iteration."""
+    target = jnp.where(jnp.isfinite(target_kl), target_kl, _FIRST_FALLING_KL) * (1 - progress)
+    # The KL grows with the rate's square, so this goes half of the way.
+    change = jnp.clip(target / jnp.maximum(kl, 1e-9), 0.5, 2.0) ** 0.25
+    return jnp.clip(rate_factor * change, *_FALLING_RANGE)
 
 
 def adapt(rate_factor: jax.Array, kl: jax.Array, target_kl: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """One behavior's part of an iteration: annotate its rollout, and update its weights from it."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -10,20 +11,22 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from ppo_jax.algo import epochs, hyperparams, minibatches
-from ppo_jax.algo.advantages import explained_variance, gae
+from ppo_jax.algo import centering, epochs, hyperparams, minibatches
+from ppo_jax.algo.advantages import explained_variance, gae, td_errors
 from ppo_jax.algo.aux_losses import AuxLoss, AuxTerm, AuxUpdate
 from ppo_jax.algo.backend import Backend
 from ppo_jax.algo.epochs import AuxGradFn, UpdateState
 from ppo_jax.algo.hyperparams import Hyperparams, UpdateInputs
 from ppo_jax.algo.losses import LossStats
 from ppo_jax.algo.minibatches import Minibatch, TrainBatch, as_rows
+from ppo_jax.algo.muon import MUON
 from ppo_jax.algo.state import AgentState, LearnerState
-from ppo_jax.algo.trajectory import Rollout
+from ppo_jax.algo.trajectory import Rollout, Trajectory
 from ppo_jax.config.schema import PPOConfig
 from ppo_jax.policy import normalizer
 from ppo_jax.policy.policy import Params, Policy, Weights
 from ppo_jax.policy.preprocessing import Features
+from ppo_jax.utils import devices
 from ppo_jax.utils.collectives import SINGLE_DEVICE, Collectives
 
 Stats = dict[str, jax.Array]
@@ -95,8 +98,13 @@ class Learner:
         # will act and ship with. The stored log probabilities are still those that drew the actions.
         weights = self._update_normalizers(weights, rollout)
         features, value, next_value = self._values(weights, rollout, agents)
+        reward = trajectory.reward / normalizer.reward_scale(weights.return_moments)
+        if self.config.center_critic and not self.policy.config.module:
+            offset = self._value_offset(trajectory, reward, value, next_value, inputs)
+            weights = weights._replace(params=centering.with_offset(weights.params, offset))
+            value, next_value = value + offset, next_value + offset
         advantage = gae(
-            trajectory.reward / normalizer.reward_scale(weights.return_moments),
+            reward,
             value,
             next_value,
             trajectory.terminated,
@@ -148,10 +156,17 @@ class Learner:
         stats["explained_variance"] = explained_variance(
             batch.target - batch.advantage, batch.target, batch.active, self.collectives
         )
-        rate_factor = state.rate_factor
-        if config.learning_rate_schedule == "adaptive":
-            rate_factor = hyperparams.adapt(rate_factor, stats["approx_kl"], hp.target_kl)
+        rate_factor = hyperparams.next_rate_factor(
+            config.learning_rate_schedule,
+            state.rate_factor,
+            stats["approx_kl"],
+            hp.target_kl,
+            inputs.progress,
+        )
         params = ravel_pytree(weights.params)[1](final.params)
+        if config.std_half_life:
+            largest_fall = math.log(2) * len(batch.advantage) / config.std_half_life
+            params["log_std"] = jnp.maximum(params["log_std"], weights.params["log_std"] - largest_fall)
         return LearnerState(weights._replace(params=params), final.opt_state, rate_factor), stats
 
     def _run_epochs(
@@ -163,11 +178,15 @@ class Learner:
         hp: Hyperparams,
         aux_grad: AuxGradFn | None = None,
     ) -> UpdateState:
-        stops_early = self.config.target_kl is not None and self.config.learning_rate_schedule != "adaptive"
-        if aux_grad is None and self.optimizer is epochs.ADAM and self.collectives.count == 1:
-            # Nothing comes between a gradient and Adam, so a backend may fuse the two.
-            assert isinstance(opt_state, optax.ScaleByAdamState)
-            return self.backend.run_epochs(params, opt_state, tiled, shuffled, hp, stops_early)
+        stops_early = self.config.target_kl is not None and not self.config.rate_follows_kl
+        if aux_grad is None and self.collectives.count == 1:
+            # Nothing comes between a gradient and the optimizer, so a backend may fuse the two.
+            if self.optimizer is epochs.ADAM:
+                assert isinstance(opt_state, optax.ScaleByAdamState)
+                return self.backend.run_epochs(params, opt_state, tiled, shuffled, hp, stops_early)
+            if self.optimizer is MUON:
+                assert isinstance(opt_state, epochs.CountedState)
+                return self.backend.run_muon_epochs(params, opt_state, tiled, shuffled, hp, stops_early)
         grad_fn = self.backend.grad_fn(tiled, hp)
         optimizer = epochs.on_flat_vectors(self.optimizer, params)
         return epochs.run_epochs(
@@ -215,6 +234,22 @@ class Learner:
             jnp.concatenate([value[1:], last_value]),
         )
         return jax.tree.map(lambda x: x.reshape(steps, num_agents, *x.shape[1:]), features), value, next_value
+
+    def _value_offset(
+        self,
+        trajectory: Trajectory,
+        reward: jax.Array,
+        value: jax.Array,
+        next_value: jax.Array,
+        inputs: UpdateInputs,
+    ) -> jax.Array:
+        gamma = inputs.settings.hyperparams.gamma
+
+        def offset() -> jax.Array:
+            errors = td_errors(reward, value, next_value, trajectory.terminated, gamma)
+            return centering.value_offset(trajectory, errors, gamma, self.collectives)
+
+        return devices.rarely(inputs.iteration < centering.ITERATIONS, offset, jnp.zeros(()))
 
     def _hyperparams(self, state: LearnerState, inputs: UpdateInputs) -> Hyperparams:
         hp = hyperparams.scheduled(

@@ -11,6 +11,7 @@ from ppo_jax.algo.state import EpisodeState
 from ppo_jax.algo.trajectory import Rollout, Trajectory
 from ppo_jax.envs.metrics import PREFIX, Reductions, accumulate, reduced
 from ppo_jax.policy.policy import Weights
+from ppo_jax.utils import devices
 from ppo_jax.utils.collectives import Collectives
 
 # An array for each behavior and one under `RUN_METRICS`, each `[columns]` or `[iterations, columns]`.
@@ -42,10 +43,10 @@ def row(nan_code: jax.Array, episodes: EpisodeState, stats: Sequence[jax.Array])
     return jnp.hstack([nan_code, count, episodes.ended[1:] / count, *stats])
 
 
-def empty_episode_state(agents: int, env_metric_names: Iterable[str]) -> EpisodeState:
+def empty_episode_state(agents: int, env_metric_names: Iterable[str], stagger: bool = False) -> EpisodeState:
     """Returns the sums at the start of a run."""
-    sums = len(sum_names(env_metric_names))
-    return EpisodeState(jnp.zeros(agents), jnp.zeros((sums, agents)), jnp.zeros(1 + sums))
+    sums, is_staggered = len(sum_names(env_metric_names)), jnp.ones(agents, bool) if stagger else None
+    return EpisodeState(jnp.zeros(agents), jnp.zeros((sums, agents)), jnp.zeros(1 + sums), is_staggered)
 
 
 def add_rollout(
@@ -91,6 +92,12 @@ def update_episode_stats(
     reductions = dict.fromkeys(trajectory.metrics, "sum") if reductions is None else reductions
     counted = ended if counted is None else ended & counted
     counted = counted if trajectory.faulted is None else counted & ~trajectory.faulted
+    if (is_staggered := state.is_staggered) is not None:
+        counted, is_staggered = devices.rarely(
+            is_staggered.any(),
+            functools.partial(_without_first_episodes, counted, is_staggered, trajectory),
+            (counted, is_staggered),
+        )
 
     def step(carry: Any, inputs: tuple[jax.Array, ...]) -> tuple[Any, jax.Array]:
         (discounted, running, finished), (reward, increments, ended, counted) = carry, inputs
@@ -115,7 +122,17 @@ def update_episode_stats(
             (total, _, of_finished), _ = scan(step_metric, metric_start, metric_inputs, unroll=unroll)
             running, finished = running.at[index].set(total), finished.at[index].set(of_finished)
     totals = jnp.concatenate([counted.sum(dtype=jnp.float32)[None], finished.sum(1)])
-    return EpisodeState(discounted, running, state.ended + collectives.psum(totals)), returns
+    return EpisodeState(discounted, running, state.ended + collectives.psum(totals), is_staggered), returns
+
+
+def _without_first_episodes(
+    counted: jax.Array, is_staggered: jax.Array, trajectory: Trajectory
+) -> tuple[jax.Array, jax.Array]:
+    """Returns `counted` without the steps of each env's first episode, and where that still goes on."""
+    env_done = trajectory.ended if trajectory.env_done is None else trajectory.env_done
+    steps = jnp.arange(len(counted))[:, None]
+    last_step = jnp.where(env_done, steps, len(counted)).min(0)
+    return counted & ~(is_staggered & (steps <= last_step)), is_staggered & (last_step == len(counted))
 
 
 def _step_metric(reduction: str, carry: Any, inputs: tuple[jax.Array, ...]) -> tuple[Any, None]:

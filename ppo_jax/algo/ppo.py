@@ -40,6 +40,7 @@ class PPO:
         learners, env_metric_names: By behavior. Each name of a metric maps to its reduction.
         num_envs: On all devices together.
         unroll: The steps in one trip of each loop over the rollout.
+        stagger: The setting `ppo.stagger`.
     """
 
     learners: Mapping[str, Learner]
@@ -49,6 +50,7 @@ class PPO:
     unroll: int = 1
     collectives: Collectives = SINGLE_DEVICE
     hooks: Sequence[IterationHook] = ()
+    stagger: bool = False
 
     def iterate(
         self, env: EnvBatch, state: TrainState, traced: TracedInputs, fault: FirstFault
@@ -259,7 +261,12 @@ class PPO:
         """Resets JAX envs, and returns the state of a new run."""
         env_key, key = jax.random.split(jax.random.key(seed))
         env_keys = jax.random.split(env_key, self.num_envs)
-        return self.init(key, *env.start(env_keys, self.env_params({}, traced)), traced)
+        state = self.init(key, *env.start(env_keys, self.env_params({}, traced)), traced)
+        return (
+            state._replace(env=env.staggered(stream_key(state, "stagger"), state.env))
+            if self.stagger
+            else state
+        )
 
     def init(
         self, key: jax.Array, env_state: Any, observations: Mapping[str, Observation], traced: TracedInputs
@@ -274,13 +281,17 @@ class PPO:
             noise = policy.draw_noise(noise_key, (num_agents,)).normal
             state.learners[name] = learner.init(weights_key, traced.aux_data.get(name, {}))
             state.agents[name] = AgentState(observation, memory, noise)
-            state.episodes[name] = metrics.empty_episode_state(num_agents, self.env_metric_names[name])
+            state.episodes[name] = metrics.empty_episode_state(
+                num_agents, self.env_metric_names[name], self.stagger
+            )
             state.obs_samples[name] = obs_samples.empty(observation, memory)
         return state._replace(hook_states={hook.name: hook.init(state) for hook in self.hooks})
 
     def env_axes(self) -> TrainState:
         """Returns, for each part of the state, the axis that follows the envs. Devices split it there."""
-        episode_axes = EpisodeState(discounted_return=FIRST_AXIS, running=SECOND_AXIS, ended=REPLICATED)
+        episode_axes = EpisodeState(
+            discounted_return=FIRST_AXIS, running=SECOND_AXIS, ended=REPLICATED, is_staggered=FIRST_AXIS
+        )
         return TrainState(
             learners=REPLICATED,
             agents=FIRST_AXIS,

@@ -23,7 +23,7 @@ class LearnerState(NamedTuple):
 
     weights: Weights
     opt_state: optax.OptState
-    rate_factor: jax.Array  # [], the adaptive schedule's factor on the learning rate
+    rate_factor: jax.Array  # [], an adaptive schedule's factor on the learning rate
 
 
 class AgentState(NamedTuple):
@@ -40,6 +40,8 @@ class EpisodeState(NamedTuple):
     discounted_return: jax.Array  # [agents], for the reward normalizer
     running: jax.Array  # [sums, agents], of the episodes under way
     ended: jax.Array  # [1 + sums]: how many episodes ended since the last logged row, and their sums
+    # With `ppo.stagger`, bool [agents]: the env is in its first episode, which is never counted.
+    is_staggered: jax.Array | None = None
 
 
 class TrainState(NamedTuple):

@@ -1,8 +1,8 @@
 """Gives the settings that a user left out the defaults that suit the env.
 
-The rule reads the env's spaces, its time limit and the budget, and never its name. A stored run has a value
-for every setting, so none of this applies to it. `bench.defaults` measures the rule, which docs/settings.md
-states.
+The rules read the env's spaces, its time limit and the budget, and never its name. A stored run has a value
+for every setting, so none of this applies to it. docs/defaults.md states each rule, and `bench.defaults`
+measures them.
 """
 
 import math
@@ -13,8 +13,20 @@ from typing import Any
 from ppo_jax.config.schema import Config
 from ppo_jax.config.values import merged
 
-_ENTROPY_COEF = Config().ppo.entropy_coef
-_LONG_HORIZON = {"gamma": 0.999, "gae_lambda": 0.995}  # they go together: giving one leaves both alone
+# The settings that a rule here may choose.
+FOLLOWING_THE_ENV = (
+    *("network.hidden", "network.shared", "network.critic_only", "network.log_std_init"),
+    *("ppo.optimizer", "ppo.stagger", "ppo.learning_rate_schedule", "ppo.gamma", "ppo.gae_lambda"),
+    *("ppo.entropy_coef", "ppo.std_half_life"),
+)
+_PLAIN = Config()
+_LONG_EPISODE, _LARGE_BUDGET = 1000, 1_000_000  # in steps
+_WIDE_OBSERVATION = 256  # values
+_MUON_INPUTS, _MUON_WIDTH = 1024, 256  # its cost grows with the cube of a layer's size
+_OF_THE_LAYERS = {f"network.{key}" for key in ("hidden", "critic_hidden", "critic_only", "encoder", "module")}
+_OF_THE_OPTIMIZER = {
+    f"ppo.{key}" for key in ("optimizer", "optimizer_kwargs", "learning_rate", "learning_rate_schedule")
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +36,8 @@ class EnvTraits:
     Attributes:
         steps_in_python: If so, a step costs more than learning from it.
         continuous_actions: The size of the largest behavior's action, or 0 if any action is discrete.
+        has_images: Whether any behavior sees an image, which a CNN reads.
+        vector_size: The inputs that the largest behavior's observation gives apart from its images.
         critic_only: The keys of the observation that the env means for the critic.
         settings: Those that the kind of env asks for, such as its model's profile.
         agents, num_envs, can_copy, agents_per_game: As in `EnvInfo`.
@@ -32,6 +46,8 @@ class EnvTraits:
     steps_in_python: bool
     continuous_actions: int
     max_episode_steps: int | None
+    has_images: bool = False
+    vector_size: int = 0
     critic_only: tuple[str, ...] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
     agents: Mapping[str, int] = field(default_factory=dict)
@@ -39,29 +55,94 @@ class EnvTraits:
     num_envs: int | None = None
     agents_per_game: int | None = None
 
+    @property
+    def can_stagger(self) -> bool:
+        """Only a JAX env's time limit is applied by the trainer."""
+        return bool(self.max_episode_steps) and not self.steps_in_python
+
 
 def with_env_defaults(config: Config, env: EnvTraits) -> Config:
     """Returns the config with the env's defaults for the settings that it does not give."""
     settings = config.model_dump(exclude_unset=True)
-    network: dict[str, Any] = {}
-    ppo: dict[str, Any] = {}
-    if env.critic_only and not config.network.shared:
-        network["critic_only"] = list(env.critic_only)
-    if env.steps_in_python and env.continuous_actions > 1:
-        # The noise's variance and its entropy are sums over the actions. These keep both sums as for one.
-        network["log_std_init"] = round(-math.log(env.continuous_actions) / 2, 3)
-        ppo["entropy_coef"] = _ENTROPY_COEF / env.continuous_actions
-    if _affords_long_horizon(config, env) and not _LONG_HORIZON.keys() & settings.get("ppo", {}).keys():
-        ppo |= _LONG_HORIZON
-    defaults = merged({"network": network, "ppo": ppo}, env.settings)
+    given = _given_to_any_behavior(settings)
+    defaults = merged(
+        {"network": _network(config, env, given), "ppo": _ppo(config, env, given)}, env.settings
+    )
     has_memory = config.env.frame_stack > 1 or any(config.for_behavior(name)[0].memory for name in env.agents)
     if has_memory and defaults.get("export") == {"profile": "godot"}:  # whose plugin feeds no memory back
         del defaults["export"]
     return Config(**merged(defaults, settings))
 
 
-def _affords_long_horizon(config: Config, env: EnvTraits) -> bool:
-    """Returns whether episodes are long, and few actions and many steps offset a long horizon's variance."""
-    has_few_actions = 1 <= env.continuous_actions <= 2
-    has_long_episodes = (env.max_episode_steps or 0) >= 1000
-    return env.steps_in_python and has_few_actions and has_long_episodes and config.total_steps >= 1_000_000
+def _given_to_any_behavior(settings: Mapping[str, Any]) -> set[str]:
+    """Returns the keys, such as `ppo.gamma`, that have a value in their section or in any behavior's."""
+    return {
+        f"{section}.{key}"
+        for sections in (settings, *settings.get("behaviors", {}).values())
+        for section in ("network", "ppo", "imitation")
+        for key, value in sections.get(section, {}).items()
+        # Only a `hidden` or a `memory` that is empty says anything.
+        if value is not None and (value not in ([], {}) or key in ("hidden", "critic_hidden", "memory"))
+    }
+
+
+def _network(config: Config, env: EnvTraits, given: set[str]) -> dict[str, Any]:
+    network: dict[str, Any] = {}
+    if env.critic_only and not config.network.shared:
+        network["critic_only"] = list(env.critic_only)
+    elif env.has_images and not env.vector_size and not given & _OF_THE_LAYERS:
+        network |= {"hidden": [], "shared": True}  # a CNN ends in a dense layer of its own
+    if env.vector_size > _WIDE_OBSERVATION and not given & {"network.encoder", "network.module"}:
+        network["hidden"] = [128, 128]
+    if env.continuous_actions > 1:
+        # The noise's variance is a sum over the actions, which this keeps as for one.
+        network["log_std_init"] = round(-math.log(env.continuous_actions) / 2, 3)
+    return network
+
+
+def _ppo(config: Config, env: EnvTraits, given: set[str]) -> dict[str, Any]:
+    ppo: dict[str, Any] = {"stagger": env.can_stagger}
+    # Cloning moves the policy and its spread faster than PPO would, and must not be held back.
+    if "imitation.demos" not in given:
+        if _rate_may_follow_kl(config, env, given):
+            ppo["learning_rate_schedule"] = "adaptive_linear"
+        if env.continuous_actions and env.max_episode_steps:
+            ppo["std_half_life"] = min(env.max_episode_steps, _LONG_EPISODE)
+    if _affords_muon(config, env, given):
+        ppo["optimizer"] = "muon"
+    if not given & {"ppo.gamma", "ppo.gae_lambda"}:  # they go together
+        ppo |= _horizon(config, env)
+    if env.continuous_actions > 1:  # the entropy is a sum over the actions too
+        ppo["entropy_coef"] = round(_PLAIN.ppo.entropy_coef / env.continuous_actions, 5)
+    return ppo
+
+
+def _rate_may_follow_kl(config: Config, env: EnvTraits, given: set[str]) -> bool:
+    """A rate that the user gave is not to be scaled, and a `target_kl` is meant to stop an update."""
+    has_own_optimizer = any(":" in config.for_behavior(name)[1].optimizer for name in env.agents or [""])
+    return not (has_own_optimizer or given & {"ppo.learning_rate", "ppo.target_kl", "network.memory"})
+
+
+def _affords_muon(config: Config, env: EnvTraits, given: set[str]) -> bool:
+    """Muon learns continuous control from fewer steps, which pays where those cost more than it does."""
+    networks = [config.for_behavior(name)[0] for name in env.agents or [""]]
+    widest = max((width for x in networks for width in (*x.hidden, *(x.critic_hidden or ()))), default=0)
+    is_mlp = not (env.has_images or given & {"network.encoder", "network.module", "network.memory"})
+    is_small = env.vector_size <= _MUON_INPUTS and widest <= _MUON_WIDTH
+    return (
+        env.steps_in_python
+        and env.continuous_actions > 0
+        and is_mlp
+        and is_small
+        and not given & _OF_THE_OPTIMIZER
+    )
+
+
+def _horizon(config: Config, env: EnvTraits) -> dict[str, float]:
+    """A long horizon adds variance, as each continuous action does, and many steps offset that."""
+    if (env.max_episode_steps or 0) < _LONG_EPISODE or config.total_steps < _LARGE_BUDGET:
+        return {}
+    if not env.continuous_actions:
+        return {"gamma": 0.997}
+    has_long_rollouts = env.steps_in_python  # which so high a lambda needs
+    return {"gamma": 0.999, "gae_lambda": 0.995} if env.continuous_actions <= 2 and has_long_rollouts else {}

@@ -54,7 +54,9 @@ _FOREIGN_NAMES = {
     "ppo": "hyperparameters",
     "ppo.rollout_steps": "n_steps num_steps time_horizon buffer_size unroll_length",
     "ppo.epochs": "n_epochs num_epoch num_epochs update_epochs",
-    "ppo.minibatches": "batch_size minibatch_size num_minibatches",
+    "ppo.minibatches": "num_minibatches num_mini_batches",
+    "ppo.minibatch_size": "batch_size",
+    "ppo.stagger": "init_at_random_ep_len",
     "ppo.learning_rate": "lr",
     "ppo.learning_rate_schedule": "anneal_lr lr_schedule",
     "ppo.gamma": "discount discounting",
@@ -84,8 +86,6 @@ SYNONYMS = {name: setting for setting, names in _FOREIGN_NAMES.items() for name 
 
 # These synonyms count something else, so copying their value would be wrong.
 _DIFFERENT_MEANING = {
-    "batch_size": "It counts the minibatches in a rollout, not their size.",
-    "minibatch_size": "It counts the minibatches in a rollout, not their size.",
     "buffer_size": "It counts steps per env.",
     "hidden_units": "It lists each layer's width, as in [128, 128].",
     "num_layers": "It lists each layer's width, as in [128, 128].",

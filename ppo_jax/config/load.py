@@ -10,7 +10,7 @@ from ppo_jax.config.environment import with_variables
 from ppo_jax.config.errors import missing_space_hint, respell_number
 from ppo_jax.config.extensions import by_name
 from ppo_jax.config.foreign import is_ml_agents, is_rl_zoo
-from ppo_jax.config.schema import Config, Origin
+from ppo_jax.config.schema import Config, Origin, yielding_minibatches
 from ppo_jax.config.values import (
     MAX_BYTES,
     Key,
@@ -73,6 +73,8 @@ def load_config(source: str | os.PathLike[str] | None = None, overrides: Sequenc
     parsed_overrides = [_parse_override(text) for text in overrides]
 
     settings = from_file
+    for override in parsed_overrides:  # first, so that two overrides which give both are still refused
+        settings = yielding_minibatches(settings, override.settings)
     for override in parsed_overrides:
         settings = _overlay(settings, override.settings)
     try:

@@ -13,11 +13,12 @@ from ppo_jax.config.schema import Config
 from ppo_jax.config.values import merged
 from ppo_jax.errors import UsageError, suggest
 
-# These are the settings that `resolve` chooses when they are None.
+# These are the settings that `resolve` chooses when they are None. Of the minibatches it chooses the number.
 AUTOMATIC = (
     "env.num_envs",
     "ppo.rollout_steps",
     "ppo.minibatches",
+    "ppo.minibatch_size",
     "ppo.shuffle_block",
     "eval.every_steps",
     "eval.episodes",
@@ -34,6 +35,8 @@ MAX_RUNS = 1024  # in a sweep
 _MIN_ITERATIONS = 200  # wherever the budget allows as many of the smallest batch
 _BATCH_RANGE = (256, 262_144)
 _HOST_BATCH_RANGE = (256, 4096)
+_MIN_MINIBATCHES = 4000  # in one pass over all its steps, as far as each has `SMALLEST_MINIBATCH` of them
+SMALLEST_MINIBATCH = 512
 _LOGGED_ROWS = 1000
 _EVALUATIONS = 20
 _SNAPSHOTS = 32
@@ -49,7 +52,10 @@ def resolve(
         num_devices: The number of devices that share the envs.
     """
     _check_sections(config, sequence_lengths, may_gain_behaviors=bool(env.agents_per_game))
-    num_envs, steps = _choose_rollout_size(config, env, math.lcm(*sequence_lengths.values()), num_devices)
+    if config.ppo.stagger and not env.can_stagger:
+        way_out = "Leave it out" + ("" if env.steps_in_python else ", or set env.max_episode_steps")
+        raise UsageError(f"ppo.stagger needs a JAX env with a time limit, which it shortens once. {way_out}.")
+    num_envs, steps = _choose_rollout_size(config, env, sequence_lengths, num_devices)
     batch = num_envs * steps
     iterations = _ceil_div(config.total_steps, batch)
     if batch > MAX_BATCH:
@@ -90,12 +96,13 @@ def resolve(
     )
     if config.self_play and not config.self_play.snapshot_every_steps:
         settings["self_play"]["snapshot_every_steps"] = _ceil_div(iterations, _SNAPSHOTS) * batch
+    minibatch_steps = max(_power_of_two_below(config.total_steps / _MIN_MINIBATCHES), SMALLEST_MINIBATCH)
     for name, length in sequence_lengths.items():
         shape = BatchShape(num_envs, env.agents.get(name, 1), steps, length, num_devices)
-        split = shape.split(config.for_behavior(name)[1])
+        split = shape.split(config.for_behavior(name)[1], wanted=batch // minibatch_steps)
         # The first behavior's sizes go in `ppo`, and a behavior that needs others gets an override.
         for key, value in split.items():
-            if settings["ppo"][key] is None:
+            if settings["ppo"][key] is None and not (key == "minibatches" and config.ppo.minibatch_size):
                 settings["ppo"][key] = value
             if settings["ppo"][key] != value or key in settings["behaviors"].get(name, {}).get("ppo", {}):
                 settings = merged(settings, {"behaviors": {name: {"ppo": {key: value}}}})
@@ -106,8 +113,8 @@ def _check_sections(config: Config, behaviors: Collection[str], may_gain_behavio
     for name, overrides in config.behaviors.items():
         if name not in behaviors and not may_gain_behaviors:
             raise UsageError(f"behaviors.{name} is not a behavior of this env. {suggest(name, behaviors)}")
-        if "rollout_steps" in overrides.ppo:
-            raise UsageError(f"behaviors.{name} cannot have its own rollout_steps. Set ppo.rollout_steps.")
+        for key in overrides.ppo.keys() & {"rollout_steps", "stagger"}:
+            raise UsageError(f"behaviors.{name} cannot have its own {key}. Set ppo.{key}.")
     if (eval_behavior := config.eval.behavior) and eval_behavior not in behaviors:
         hint = suggest(eval_behavior, behaviors)
         raise UsageError(f"eval.behavior={eval_behavior} is not a behavior of this env. {hint}")
@@ -121,7 +128,9 @@ def _check_sections(config: Config, behaviors: Collection[str], may_gain_behavio
             raise UsageError(f"eval.{name}={count:,} is past the limit of {MAX_EVAL_EPISODES:,}.")
 
 
-def _choose_rollout_size(config: Config, env: EnvTraits, length: int, num_devices: int) -> tuple[int, int]:
+def _choose_rollout_size(
+    config: Config, env: EnvTraits, sequence_lengths: Mapping[str, int], num_devices: int
+) -> tuple[int, int]:
     """Returns `env.num_envs` and `ppo.rollout_steps`, choosing those that are unset."""
     low, high = _HOST_BATCH_RANGE if env.steps_in_python else _BATCH_RANGE
     batch = min(max(_power_of_two_below(config.total_steps / _MIN_ITERATIONS), low), high)
@@ -131,10 +140,16 @@ def _choose_rollout_size(config: Config, env: EnvTraits, length: int, num_device
         num_envs = min(max(num_envs, 1 if steps else 8), 16) if env.steps_in_python else num_envs
         num_envs = _ceil_div(num_envs, num_devices) * num_devices
     if steps is None:
-        longest = 2048 if env.steps_in_python else 256
-        steps = min(max(_power_of_two_below(batch / num_envs), 32), longest)
+        length, longest = math.lcm(*sequence_lengths.values()), 2048 if env.steps_in_python else 256
+        # Envs that move in step would show a short rollout only one phase of their episodes.
+        affordable = _power_of_two_below(config.total_steps / _MIN_ITERATIONS / num_envs)
+        shortest = min(max(affordable, 8), 32) if config.ppo.stagger else 32
+        steps = min(max(_power_of_two_below(batch / num_envs), shortest), longest)
         if env.agents_per_game:  # a game's step is one agent's decision, and each agent needs a run of them
             steps = max(steps, _power_of_two_below(max(32, length) * 2 * env.agents_per_game - 1))
+        for name in sequence_lengths:
+            if size := config.for_behavior(name)[1].minibatch_size:
+                length = math.lcm(length, size // math.gcd(size, num_envs * env.agents.get(name, 1)))
         steps = _ceil_div(steps, length) * length
     return num_envs, steps
 

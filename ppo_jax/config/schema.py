@@ -3,6 +3,7 @@
 A size that is None here is chosen by `config.resolve`, from the env and the step budget.
 """
 
+import itertools
 import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -29,6 +30,7 @@ from ppo_jax.errors import suggest
 from ppo_jax.utils import variables
 
 Schedule = Literal["constant", "linear", "cosine"]
+_MINIBATCH_KEYS = ("minibatches", "minibatch_size")  # two ways to say one thing
 Reduction = Literal["sum", "mean", "last", "max"]  # of a metric over an episode
 
 
@@ -112,6 +114,7 @@ class NetworkConfig(Section):
     critic_only: list[Annotated[str, BeforeValidator(_index_as_text)]] = []
     obs_normalization: dict[str, Normalization] = {}
     keep_symmetry: Flag = True
+    critic_head_gain: NonNegative = 0.01
     log_std_init: Number = 0.0
     state_dependent_std: Flag = False
     squash: Flag = False
@@ -119,7 +122,7 @@ class NetworkConfig(Section):
 
 # A named schedule, or the address of an optax schedule.
 RateSchedule = Annotated[
-    Literal["constant", "linear", "cosine", "adaptive"],
+    Literal["constant", "linear", "cosine", "adaptive", "adaptive_linear"],
     WrapValidator(lambda value, check: value if isinstance(value, str) and ":" in value else check(value)),
     PlainSerializer(str),
 ]
@@ -131,7 +134,9 @@ class PPOConfig(Section):
     rollout_steps: Count | None = None
     epochs: Count = 4
     minibatches: Count | None = None
+    minibatch_size: Count | None = None
     shuffle_block: Count | None = None
+    stagger: Flag = False
     optimizer: str = "adam"
     optimizer_kwargs: dict[str, JsonValue] = {}
     learning_rate: NonNegative = 1e-3
@@ -140,16 +145,36 @@ class PPOConfig(Section):
     gae_lambda: Fraction = 0.95
     clip: Positive = 0.2
     clip_schedule: Schedule = "constant"
-    entropy_coef: NonNegative = 0.005
+    entropy_coef: NonNegative = 0.01
     entropy_schedule: Schedule = "constant"
     value_coef: NonNegative = 0.5
     value_clip: Positive | None = None
     max_grad_norm: Positive | None = 0.5
     target_kl: Positive | None = None
     noise_correlation: Annotated[Number, Field(ge=0, lt=1)] = 0.0
+    std_half_life: Count | None = None
+    center_critic: Flag = True
     normalize_advantage: Flag = True
     normalize_obs: Flag = True
     normalize_reward: Flag = True
+
+    @property
+    def rate_follows_kl(self) -> bool:
+        return self.learning_rate_schedule in ("adaptive", "adaptive_linear")
+
+
+def yielding_minibatches(base: Any, over: Any, section: str = "") -> Any:
+    """Returns the settings `base`, less each number or size of minibatches for which `over` gives the other.
+
+    Args:
+        section: The name of the section that both are, if they are not whole configs.
+    """
+    if not (isinstance(base, dict) and isinstance(over, dict)):
+        return base
+    if section != "ppo":
+        return {name: yielding_minibatches(part, over.get(name), name) for name, part in base.items()}
+    replaced = [key for key, other in itertools.permutations(_MINIBATCH_KEYS) if over.get(other) is not None]
+    return {key: value for key, value in base.items() if key not in replaced}
 
 
 class ImitationConfig(Section):
@@ -307,8 +332,9 @@ class Config(Section):
                     name: _completed(section, name, entry) for name, entry in entries.items()
                 }
         super().__init__(**settings)
+        _refuse_both_minibatch_keys(self.ppo, ("ppo",))
         for name in self.behaviors:  # their overrides are untyped dicts, which these two calls validate
-            self.for_behavior(name)
+            _refuse_both_minibatch_keys(self.for_behavior(name)[1], ("behaviors", name, "ppo"))
             self.imitation_for(name)
 
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
@@ -327,4 +353,15 @@ class Config(Section):
 
     def _overridden(self, section: str, behavior: str) -> Any:
         shared, overrides = getattr(self, section), getattr(self.behavior(behavior), section)
-        return validated(type(shared), shared.model_dump() | overrides, ("behaviors", behavior, section))
+        settings = yielding_minibatches(shared.model_dump(), overrides, section) | overrides
+        return validated(type(shared), settings, ("behaviors", behavior, section))
+
+
+def _refuse_both_minibatch_keys(ppo: PPOConfig, section: tuple[str, ...]) -> None:
+    if ppo.minibatches and ppo.minibatch_size:
+        name = ".".join(section)
+        raise SettingError(
+            f"{name}.minibatch_size={ppo.minibatch_size} and {name}.minibatches={ppo.minibatches} are both "
+            "set, and each decides the other. Leave one out.",
+            (*section, "minibatch_size"),
+        )

@@ -110,6 +110,12 @@ class EnvBatch:
         state, observation = self._start_batch(keys, params)
         return state, self.splitter.observations(observation)
 
+    def staggered(self, key: jax.Array, state: EnvState) -> EnvState:
+        """Returns envs that have just started, each with a random part of its time limit used up."""
+        assert self.max_episode_steps
+        used = jax.random.randint(key, state.steps.shape, 0, self.max_episode_steps)
+        return state._replace(steps=jnp.where(state.steps < 0, state.steps, used))
+
     def sample_randomness(self, keys: jax.Array, steps: int, params: EnvParams) -> StepRandomness:
         """Returns the `StepRandomness` of a whole rollout, `[steps, envs, ...]`, from a key for each env."""
         step_keys, reset_keys = jax.vmap(lambda key: jax.random.split(key, (2, steps)), out_axes=2)(keys)

@@ -77,6 +77,7 @@ class ActorCritic(nn.Module):
     log_std_init: float
     dtype: Any = jnp.float32
     encoder: MakeEncoder | None = None
+    critic_head_gain: float = 1.0
 
     @property
     def memory_size(self) -> int:
@@ -115,6 +116,6 @@ class ActorCritic(nn.Module):
         return Outputs(
             head=Head(stages.head_size, gain=0.01, name="actor_head")(actor),
             log_std=log_std,
-            value=Head(1, gain=1.0, name="critic_head")(critic)[:, 0],
+            value=Head(1, gain=self.critic_head_gain, name="critic_head")(critic)[:, 0],
             memory=jnp.concatenate(next_states, 1) if next_states else memory,
         )

@@ -81,7 +81,9 @@ class Policy:
         if config.module is None:
             encoder, (actor, critic) = self._inputs(example)
             description = stages.network_stages(config, actor, critic, *sizes)
-            self.network = ActorCritic(description, config.log_std_init, dtype, encoder)
+            self.network = ActorCritic(
+                description, config.log_std_init, dtype, encoder, config.critic_head_gain
+            )
         else:
             self.network = UserNetwork(config, *sizes, critic_only, example)
         self.memory_size = self.network.memory_size + (self.stack.size if self.stack else 0)

@@ -10,7 +10,7 @@ from typing import Any
 
 from ppo_jax.config.load import CODE_SETTINGS, GAME_PATH, validate_config, with_absolute_paths
 from ppo_jax.config.resolve import AUTOMATIC
-from ppo_jax.config.schema import Config
+from ppo_jax.config.schema import Config, yielding_minibatches
 from ppo_jax.config.values import dotted, merged
 from ppo_jax.errors import UsageError
 from ppo_jax.utils import imports
@@ -30,6 +30,8 @@ _FREE_TO_CHANGE = (
 # These say what is to be learned, or what an evaluation measures. The others say how.
 _TASK = ("env", "curriculum", "rewards", "losses", "self_play.behavior", "eval.params", "eval.behavior")
 _NOT_THE_TASK = ("env.num_envs", "env.kwargs.port", "env.kwargs.graphics")
+
+_BATCH_SIZES = ("env.num_envs", "ppo.rollout_steps", "ppo.minibatches", "ppo.minibatch_size")
 
 
 def _is_free_to_change(key: str) -> bool:
@@ -163,15 +165,15 @@ def _format_value(value: Any) -> str:
 
 def continue_config(stored: Config, config: Config, same_preset: bool) -> tuple[Config, list[Change]]:
     """Returns the settings with which a stored run continues, and the changes that affect learning."""
-    stored_settings = stored.model_dump()
     explicit = explicit_settings(config, with_preset=not same_preset)
-    old, new = dotted(stored_settings), dotted(Config(**merged(stored_settings, explicit)).model_dump())
+    stored_settings = yielding_minibatches(stored.model_dump(), explicit)
+    old, new = dotted(stored.model_dump()), dotted(Config(**merged(stored_settings, explicit)).model_dump())
     changes = [
         Change(key, old.get(key), new.get(key))
         for key in {**old, **new}
         if not _is_free_to_change(key) and _comparable(key, old.get(key)) != _comparable(key, new.get(key))
     ]
-    if any(change.key in ("env.num_envs", "ppo.rollout_steps", "ppo.minibatches") for change in changes):
+    if any(change.key in _BATCH_SIZES for change in changes):
         stored_settings["ppo"]["shuffle_block"] = None  # it was chosen for the old sizes
     return Config(**merged(stored_settings, explicit)), changes
 

@@ -47,7 +47,8 @@ def upgrade(record: JsonObject) -> JsonObject:
     if isinstance(settings := record.get("settings"), dict):
         as_it_trained: JsonObject = {
             "env": {"randomize": False},
-            "network": {"keep_symmetry": False},
+            "network": {"keep_symmetry": False, "critic_head_gain": 1.0},
+            "ppo": {"stagger": False, "center_critic": False, "std_half_life": None},
             "imitation": {"clip_actions": True, "gail_baseline": False},
             "eval": {"metric": "episode_return", "minimize": False, "confirm_episodes": 0},
             "fair_lessons": not settings.get("curriculum"),
@@ -56,6 +57,7 @@ def upgrade(record: JsonObject) -> JsonObject:
             as_it_trained["env"] |= {"kwargs": {"raw_images": True}}
         if record.get("format") == 1:  # which had no variables
             settings = map_arguments(lambda argument, _: variables.escaped(argument), settings)
+            settings = _with_optax_muon(settings)
             record = record | {"format": FORMAT}
         record = record | {"settings": merged(as_it_trained, settings)}
         task = [changes.task_settings(record["settings"]), record.get("env_code")]
@@ -64,6 +66,22 @@ def upgrade(record: JsonObject) -> JsonObject:
         with contextlib.suppress(AttributeError, LookupError, TypeError):
             added["task"] = _older_task(record)
     return added | {key: value for key, value in record.items() if key != "env_identity"}
+
+
+def _with_optax_muon(settings: JsonObject) -> JsonObject:
+    """Format 1 holds Muon's state as optax does. Naming one of its arguments, at its default, keeps that."""
+
+    def arguments(ppo: JsonObject) -> JsonObject:
+        given = ppo.get("optimizer_kwargs") or {}
+        return given or ({"consistent_rms": 0.2} if ppo.get("optimizer") == "muon" else {})
+
+    with contextlib.suppress(AttributeError, LookupError, TypeError):  # damage, which validation names
+        shared, behaviors = settings["ppo"], {}
+        for name, behavior in settings["behaviors"].items():
+            if (own := arguments(shared | behavior["ppo"])) != arguments(shared):
+                behaviors[name] = {"ppo": {"optimizer_kwargs": own}}
+        return merged(settings, {"ppo": {"optimizer_kwargs": arguments(shared)}, "behaviors": behaviors})
+    return settings
 
 
 def _older_task(record: JsonObject) -> JsonObject:

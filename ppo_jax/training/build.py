@@ -17,6 +17,7 @@ from ppo_jax.algo.ppo import PPO
 from ppo_jax.algo.self_play import SelfPlay
 from ppo_jax.backends.base import Workload
 from ppo_jax.backends.select import select_backend
+from ppo_jax.config.batch_shape import counted_ppo
 from ppo_jax.config.schema import Config
 from ppo_jax.demos import dataset
 from ppo_jax.envs.host.base import HostEnv
@@ -75,7 +76,7 @@ def build_training(
         learners[name] = Learner(
             policy,
             backends[name],
-            config.for_behavior(name)[1],
+            counted_ppo(config, name, env.agents[name]),
             **optimizers.learner_arguments(config.for_behavior(name)[1], policy),
             aux_losses=aux_losses,
             frozen=config.behavior(name).frozen,
@@ -95,6 +96,7 @@ def build_training(
         unroll,
         collectives,
         hooks,
+        config.ppo.stagger,
     )
     traced = traced_inputs(ppo, opened, config, Timeline.of(config, plan.start), aux_data)
     options = devices.compiler_options(config, outside_xla, env.step_operations)
@@ -191,7 +193,7 @@ def _select_backends(
     backends, remarks = {}, []
     for name, policy in policies.items():
         workload = Workload(
-            ppo=config.for_behavior(name)[1],
+            ppo=counted_ppo(config, name, env.agents[name]),
             num_agents=config.env.num_envs * env.agents[name] // device_count,
             vmapped=vmapped,
             previous=plan.previous_backend(name),

@@ -14,6 +14,7 @@ from ppo_jax.envs.metrics import PREFIX, SUCCESS
 from ppo_jax.errors import UsageError, suggest
 from ppo_jax.policy.actions import ActionLayout
 from ppo_jax.policy.policy import Policy
+from ppo_jax.policy.preprocessing import Featurizer
 from ppo_jax.run.callbacks import CALLBACK_PREFIX
 from ppo_jax.run.changes import with_settings
 from ppo_jax.training.mesh import EnvMesh
@@ -31,7 +32,9 @@ def checked_config(env: EnvInfo, config: Config, device_count: int | None = None
         device_count: The devices that share the run's envs. By default, as for a single run.
     """
     if not env.behaviors:
-        return with_settings(with_env_defaults(config, _traits(env)), {"env": {"num_envs": env.num_envs}})
+        return with_settings(
+            with_env_defaults(config, _traits(env, config)), {"env": {"num_envs": env.num_envs}}
+        )
     device_count = device_count or env_mesh(env, config).collectives.count
     config = resolve_config(env, config, make_policies(env, config), device_count)
     Curriculum.from_config(config, env, SINGLE_DEVICE)
@@ -46,7 +49,7 @@ def env_mesh(env: EnvInfo, config: Config) -> EnvMesh:
 
 def make_policies(env: EnvInfo, config: Config) -> dict[str, Policy]:
     """Returns each behavior's policy."""
-    policies, config = {}, with_env_defaults(config, _traits(env))
+    policies, config = {}, with_env_defaults(config, _traits(env, config))
     for name, spec in env.specs.items():
         network, ppo = config.for_behavior(name)
         dtype = devices.compute_dtype(config)
@@ -58,17 +61,28 @@ def resolve_config(env: EnvInfo, config: Config, policies: Mapping[str, Policy],
     """Returns the config with a value for every setting that follows the env or the budget."""
     _refuse_what_cannot_apply(env, config)
     _check_eval_metric(env, config)
-    traits, lengths = _traits(env), {name: policy.sequence_length for name, policy in policies.items()}
+    traits, lengths = (
+        _traits(env, config),
+        {name: policy.sequence_length for name, policy in policies.items()},
+    )
     return resolve(with_env_defaults(config, traits), traits, lengths, device_count)
 
 
-def _traits(env: EnvInfo) -> EnvTraits:
+def _traits(env: EnvInfo, config: Config) -> EnvTraits:
     layouts = [ActionLayout(spec.action_space) for spec in env.specs.values()]
     is_continuous = not any(layout.branches for layout in layouts)
+    featurizers = [
+        Featurizer(spec.observation_space, config.for_behavior(name)[0], normalize=True)
+        for name, spec in env.specs.items()
+    ]
     return EnvTraits(
         steps_in_python=not env.traceable,
         continuous_actions=max((layout.size for layout in layouts), default=0) if is_continuous else 0,
         max_episode_steps=env.max_episode_steps,
+        has_images=any(x.images for x in featurizers),
+        vector_size=max(
+            (sum(run.width for runs in x.columns().values() for run in runs) for x in featurizers), default=0
+        ),
         critic_only=env.critic_only,
         settings=env.defaults,
         agents=env.agents,

@@ -35,7 +35,7 @@ def check_estimate(config: Config, env: EnvInfo, device_count: int) -> None:
         # The noise is drawn before the rollout is filled. A game's is drawn for each decision.
         action = (outputs - 1) * (_noise_bytes(config, env) if env.lockstep else spec.masked)
         needed += batch * (max(observation, action) + _STEP_BYTES)
-        needed += batch // (ppo.minibatches or 1) * activations
+        needed += (ppo.minibatch_size or batch // (ppo.minibatches or 1)) * activations
         by_space.append((batch * observation, values, "observation", "values"))
         by_space.append((batch * action, outputs, "action", "choices and numbers"))
     limit, (most, size, kind, unit), cause = devices.memory_limit() * device_count, max(by_space), ""

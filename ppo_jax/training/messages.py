@@ -1,14 +1,20 @@
 """Words what the trainer prints as it starts and ends."""
 
+import json
 from collections.abc import Sequence
 
+from ppo_jax.config.defaults import FOLLOWING_THE_ENV
+from ppo_jax.config.schema import Config
+from ppo_jax.config.values import dotted
 from ppo_jax.errors import TrainingError
 from ppo_jax.run import index
 from ppo_jax.run.callbacks import Result
 from ppo_jax.run.directory import RunDirectory
 from ppo_jax.run.index import Checkpoint
+from ppo_jax.run.logs import METRICS, sample_rows
 from ppo_jax.run.record import Record, Timings
 from ppo_jax.run.timeline import final_step
+from ppo_jax.training import stalls
 from ppo_jax.training.plan import RunPlan
 from ppo_jax.utils.units import format_count, format_duration
 
@@ -25,9 +31,26 @@ def opening(plan: RunPlan, record: Record) -> str:
     return (
         f"{how}: {record.env['env_id']}, {format_count(final_step(config, record.behaviors))} steps, "
         f"{config.env.num_envs:,} env{'s' * (config.env.num_envs != 1)} x {config.ppo.rollout_steps} an "
-        f"iteration.\nDevice: {count}{record.device}, {record.kernels} kernels, "
+        f"iteration.\n{'' if plan.start else _chosen(plan.config, config)}"
+        f"Device: {count}{record.device}, {record.kernels} kernels, "
         f"{record.precision}. Compiling..."
     )
+
+
+def _chosen(requested: Config, resolved: Config) -> str:
+    """Returns a line with the settings that a new run has taken from its env and its budget."""
+    given, plain = dotted(requested.model_dump(exclude_unset=True)), dotted(Config().model_dump())
+    values = dotted(resolved.model_dump())
+    chosen = [
+        f"{key}={_as_typed(values[key])}"
+        for key in ("ppo.minibatches", *FOLLOWING_THE_ENV)
+        if values[key] not in (given.get(key), plain[key])
+    ]
+    return f"Chosen for it: {' '.join(chosen)}\n" if chosen else ""
+
+
+def _as_typed(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
 def closing(
@@ -79,6 +102,8 @@ def closing(
         lines.append(f"  return    {result.episode_return:.5g} in training{mean}")
     elif trained:
         lines.append("  return    none, since no episode has ended")
+    if finish_reason and "total_steps" in finish_reason:
+        lines += [f"  stalled   {text}" for text in stalls.causes(sample_rows(run.path / METRICS), kept[-1])]
     whose = f" for {scored}" if (scored := run.config().eval.behavior) else mean
     if best := index.best(kept):
         model = run.model_folder("*" if mean else behaviors[0]) / "best.onnx"

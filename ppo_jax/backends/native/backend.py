@@ -10,9 +10,9 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jax.interpreters import mlir
 
-from ppo_jax.algo import epochs
+from ppo_jax.algo import epochs, muon
 from ppo_jax.algo.backend import Backend, Sampled, in_pieces
-from ppo_jax.algo.epochs import UpdateState
+from ppo_jax.algo.epochs import CountedState, UpdateState
 from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.algo.losses import GradFn, LossStats
 from ppo_jax.algo.minibatches import Minibatch, TrainBatch, as_rows, gather
@@ -29,6 +29,9 @@ from ppo_jax.policy.stages import Body
 from ppo_jax.utils.convolutions import with_channels_last
 
 _ABSENT = np.zeros(0, bool)  # in place of an array that this env does not have
+_MUON_CONSTANTS = np.array(  # the `MuonConstants` of src/muon.h
+    [muon.MOMENTUM, 1 - muon.MOMENTUM, muon.RMS, *muon.POLYNOMIAL, muon.ITERATIONS, muon.EPSILON], np.float32
+)
 
 
 class ActingWeights(NamedTuple):
@@ -148,15 +151,44 @@ class NativeBackend(Backend):
         hp: Hyperparams,
         stops_early: bool,
     ) -> UpdateState:
-        """Makes one call for all minibatches, so a small one costs no more than its arithmetic."""
         if self._has_user_encoder:
             return super().run_epochs(params, adam, batch, minibatches, hp, stops_early)
+        return self._epochs(params, adam, batch, minibatches, hp, stops_early, muon_matrices=[])
+
+    def run_muon_epochs(
+        self,
+        params: Params,
+        state: CountedState,
+        batch: TrainBatch,
+        minibatches: Minibatch,
+        hp: Hyperparams,
+        stops_early: bool,
+    ) -> UpdateState:
+        if self._has_user_encoder:
+            return super().run_muon_epochs(params, state, batch, minibatches, hp, stops_early)
+        assert isinstance(state.inner, optax.ScaleByAdamState)
+        matrices = muon.hidden_matrices(params)
+        final = self._epochs(params, state.inner, batch, minibatches, hp, stops_early, matrices)
+        return final._replace(opt_state=CountedState(final.opt_state.count, final.opt_state))
+
+    def _epochs(
+        self,
+        params: Params,
+        adam: optax.ScaleByAdamState,
+        batch: TrainBatch,
+        minibatches: Minibatch,
+        hp: Hyperparams,
+        stops_early: bool,
+        muon_matrices: Sequence[muon.Matrix],
+    ) -> UpdateState:
+        """Makes one call for all minibatches, so a small one costs no more than its arithmetic."""
         count = jax.ShapeDtypeStruct((), np.int32)
         flat, mu, nu, count, totals = self._call(
             "epochs",
             (*[_floats(self.layout.flat_size)] * 3, count, _floats(1 + len(epochs.STAT_NAMES))),
             *(self._flat(params), *self._train_arguments(batch, hp, stops_early)),
             *(_scalars(minibatches), minibatches.tiles, adam.mu, adam.nu, adam.count),
+            *(np.array(muon_matrices, np.int32).reshape(-1, 3), _MUON_CONSTANTS),
             *self._images(batch.features),
         )
         return UpdateState(flat, optax.ScaleByAdamState(count, mu, nu), totals)

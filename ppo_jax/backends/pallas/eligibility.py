@@ -16,7 +16,7 @@ _ACTIVATIONS = ("tanh", "relu", "elu", "swish")
 # Any other network setting must be at its default, so one that is added later means XLA until it is listed.
 _UNDERSTOOD = (
     *("hidden", "activation", "shared", "critic_only", "log_std_init"),
-    *("critic_hidden", "obs_normalization"),
+    *("critic_hidden", "critic_head_gain", "obs_normalization"),
     *("cnn", "channels"),  # these do nothing where no observation is an image
     "keep_symmetry",  # nor this without an encoder or a module
 )

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ppo_jax.algo import epochs
+from ppo_jax.algo import epochs, muon
 from ppo_jax.config.schema import PPOConfig
 from ppo_jax.errors import UsageError, suggest
 from ppo_jax.policy.policy import Params, Policy
@@ -30,7 +30,7 @@ def _adamw(learning_rate: float, **kwargs: Any) -> optax.GradientTransformation:
 
 
 def _muon(learning_rate: float, **kwargs: Any) -> optax.GradientTransformation:
-    """Returns Muon for the hidden layers' matrices, scaled to Adam's step size, and Adam for the rest."""
+    """Returns `muon.MUON` as optax has it, where its constants are arguments."""
 
     def labels(params: Params) -> Any:
         return {
@@ -40,17 +40,20 @@ def _muon(learning_rate: float, **kwargs: Any) -> optax.GradientTransformation:
             for name, part in params.items()
         }
 
-    muon = optax.contrib.muon(learning_rate, **{"consistent_rms": 0.2} | kwargs)
-    return optax.partition({"muon": muon, "adam": _adam(learning_rate)}, labels)
+    of_matrices = optax.contrib.muon(learning_rate, **{"consistent_rms": muon.RMS} | kwargs)
+    return optax.partition({"muon": of_matrices, "adam": _adam(learning_rate)}, labels)
 
 
 _BUILT_IN: dict[str, Callable[..., Any]] = {"adam": _adam, "adamw": _adamw, "muon": _muon}
+_OF_THE_KERNELS = {"adam": epochs.ADAM, "muon": muon.MUON}  # the same, while they have no arguments
 
 
 def learner_arguments(settings: PPOConfig, policy: Policy) -> dict[str, Any]:
-    """Returns `optimizer`, `has_own_rate` and `rate_schedule`, where they are not the defaults."""
+    """Returns `optimizer`, and `has_own_rate` and `rate_schedule` where they are not the defaults."""
     arguments: dict[str, Any] = {}
-    if settings.optimizer != "adam" or settings.optimizer_kwargs:
+    if settings.optimizer in _OF_THE_KERNELS and not settings.optimizer_kwargs:
+        arguments["optimizer"] = _OF_THE_KERNELS[settings.optimizer]
+    else:
         arguments["optimizer"], arguments["has_own_rate"] = _optimizer(settings, policy)
     if ":" in settings.learning_rate_schedule:
         arguments["rate_schedule"] = _schedule(settings.learning_rate_schedule)

@@ -1,8 +1,8 @@
 // The native kernels that XLA calls. `backend.py` has the other side of each call.
 
 #include "call.h"
+#include "muon.h"
 #include "threefry.h"
-#include "update.h"
 
 namespace {
 
@@ -154,6 +154,8 @@ enum TrainArgument {
   kMu,
   kNu,
   kCount,
+  kMuonMatrices,  // [matrices, 3], and none for Adam alone
+  kMuonConstants,
 };
 
 TrainBatch read_batch(const Call& call, Index run) {
@@ -199,15 +201,27 @@ void gradient(Call& call) {
 void epochs(Call& call) {
   const Network& net = call.network();
   each_run(call, [&](Index run, Threads& threads) {
-    Samples samples = read_samples(call, run, kCount + 1);
+    Samples samples = read_samples(call, run, kMuonConstants + 1);
     samples.ended = call.argument<bool>(kEnded, run);
     auto minibatch_at = [&](Index number) { return read_minibatch(call, run, number); };
     Gradient gradient(net, samples, read_batch(call, run), minibatch_at(0).sequences, threads);
-    Adam adam(net, call.argument(kParams, run), call.argument(kMu, run), call.argument(kNu, run),
-              *call.argument<int32_t>(kCount, run));
-    run_epochs(adam, gradient, read_hyperparams(call, run), call.length(kTiles, -2), minibatch_at, threads,
-               call.result(4, run));
-    adam.copy_to(call.result(0, run), call.result(1, run), call.result(2, run), call.result<int32_t>(3, run));
+    const auto update = [&](auto optimizer) {
+      run_epochs(optimizer, gradient, read_hyperparams(call, run), call.length(kTiles, -2), minibatch_at,
+                 threads, call.result(4, run));
+      optimizer.copy_to(call.result(0, run), call.result(1, run), call.result(2, run),
+                        call.result<int32_t>(3, run));
+    };
+    const float *params = call.argument(kParams, run), *mu = call.argument(kMu, run),
+                *nu = call.argument(kNu, run);
+    const int32_t count = *call.argument<int32_t>(kCount, run);
+    if (const Index matrices = call.length(kMuonMatrices, -2)) {
+      MuonConstants constants;
+      std::memcpy(&constants, call.argument(kMuonConstants, run), sizeof constants);
+      const auto* first = reinterpret_cast<const FlatMatrix*>(call.argument<int32_t>(kMuonMatrices, run));
+      update(Muon(net, params, mu, nu, count, first, matrices, constants));
+    } else {
+      update(Adam(net, params, mu, nu, count));
+    }
   });
 }
 

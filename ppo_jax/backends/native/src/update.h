@@ -23,6 +23,32 @@ struct Minibatch {
   }
 };
 
+// One step of Adam, on a gradient that is clipped to its largest norm.
+struct AdamStep {
+  Hyperparams c;
+  float scale, mu_correction, nu_correction;
+
+  // `count` includes this step.
+  AdamStep(const Gradient& gradient, const Hyperparams& hyperparams, int32_t count)
+      : c(hyperparams),
+        mu_correction(1 / (1 - __builtin_powf(c.beta1, static_cast<float>(count)))),
+        nu_correction(1 / (1 - __builtin_powf(c.beta2, static_cast<float>(count)))) {
+    const float allowed = c.max_grad_norm / gradient.norm();
+    scale = allowed > 1 ? 1 : allowed;  // keeps NaN
+  }
+
+  // Updates one vector of parameters.
+  void apply(const float* gradient, float* params, float* mu, float* nu) const {
+    const Vec g = load(gradient) * scale;
+    const Vec first = c.beta1 * load(mu) + c.one_less_beta1 * g;
+    const Vec second = c.beta2 * load(nu) + c.one_less_beta2 * g * g;
+    const Vec direction = first * mu_correction / (sqrt(second * nu_correction) + c.epsilon);
+    store(mu, first);
+    store(nu, second);
+    store(params, load(params) - c.learning_rate * direction);
+  }
+};
+
 // The parameters and Adam's state during an update, packed.
 class Adam {
  public:
@@ -43,22 +69,14 @@ class Adam {
   // Clips the gradient to its largest norm, and takes a step.
   void step(const Gradient& gradient, const Hyperparams c, Threads& threads) {
     count_ += count_ < INT32_MAX;
-    const float allowed = c.max_grad_norm / gradient.norm(), scale = allowed > 1 ? 1 : allowed;  // keeps NaN
-    const float mu_correction = 1 / (1 - __builtin_powf(c.beta1, static_cast<float>(count_)));
-    const float nu_correction = 1 / (1 - __builtin_powf(c.beta2, static_cast<float>(count_)));
+    const AdamStep adam(gradient, c, count_);
     float *params = array(0), *mu = array(1), *nu = array(2);
     const float* values = gradient.values();
     threads.for_each(gradient.slices(), gradient.most_threads(), [=, &gradient](Index number) {
       const Range slice = gradient.slice(number);
-      for (Index i = slice.first; i < slice.end; i += kLanes) {
-        const Vec g = load(values + i) * scale;
-        const Vec first = c.beta1 * load(mu + i) + c.one_less_beta1 * g;
-        const Vec second = c.beta2 * load(nu + i) + c.one_less_beta2 * g * g;
-        const Vec direction = first * mu_correction / (sqrt(second * nu_correction) + c.epsilon);
-        store(mu + i, first);
-        store(nu + i, second);
-        store(params + i, load(params + i) - c.learning_rate * direction);
-      }
+      const AdamStep own = adam;  // a copy, which no store can change
+      for (Index i = slice.first; i < slice.end; i += kLanes)
+        own.apply(values + i, params + i, mu + i, nu + i);
     });
   }
 
@@ -71,17 +89,17 @@ class Adam {
 };
 
 // Takes a step on each of `updates` minibatches, and sets `totals` as `UpdateState` has them.
-template <class MinibatchAt>
-void run_epochs(Adam& adam, Gradient& gradient, const Hyperparams& c, Index updates, MinibatchAt minibatch_at,
-                Threads& threads, float* totals) {
+template <class Optimizer, class MinibatchAt>
+void run_epochs(Optimizer& optimizer, Gradient& gradient, const Hyperparams& c, Index updates,
+                MinibatchAt minibatch_at, Threads& threads, float* totals) {
   clear(totals, kStats + 2);
   for (Index update = 0; update < updates; ++update) {
     const Minibatch minibatch = minibatch_at(update);
-    gradient.compute(adam.params(), minibatch.scalars(c), minibatch.sequences);
+    gradient.compute(optimizer.params(), minibatch.scalars(c), minibatch.sequences);
     totals[0] += 1;
     for (int stat = 0; stat < kStats; ++stat) totals[1 + stat] += gradient.stats()[stat];
     totals[1 + kStats] += gradient.norm();
     if (update > 0 && gradient.stats()[kApproxKl] > c.kl_limit) return;
-    adam.step(gradient, c, threads);
+    optimizer.step(gradient, c, threads);
   }
 }
