@@ -15,6 +15,7 @@ _ADAPTIVE_STEP = 1.5
 _ADAPTIVE_RANGE = (0.01, 10.0)
 _FIRST_FALLING_KL = 0.03  # the same two for adaptive_linear
 _FALLING_RANGE = (0.1, 4.0)
+_EXPLAINED_TO_RISE, _EXPLAINED_TO_STAY = 0.9, 0.5
 
 
 class Hyperparams(NamedTuple):
@@ -93,24 +94,32 @@ def scheduled(
 
 
 def next_rate_factor(
-    schedule: str, rate_factor: jax.Array, kl: jax.Array, target_kl: jax.Array, progress: jax.Array
+    schedule: str,
+    rate_factor: jax.Array,
+    stats: Mapping[str, jax.Array],
+    target_kl: jax.Array,
+    progress: jax.Array,
 ) -> jax.Array:
-    """Returns the factor on the learning rate after an iteration whose update had this KL divergence."""
+    """Returns the factor on the learning rate after an iteration whose update had these statistics."""
     if schedule == "adaptive":
-        return adapt(rate_factor, kl, target_kl)
+        return adapt(rate_factor, stats["approx_kl"], target_kl)
     if schedule == "adaptive_linear":
-        return follow_falling_kl(rate_factor, kl, target_kl, progress)
+        target = jnp.where(jnp.isfinite(target_kl), target_kl, _FIRST_FALLING_KL) * (1 - progress)
+        return follow(rate_factor, stats["approx_kl"], target, stats["explained_variance"])
     return rate_factor
 
 
-def follow_falling_kl(
-    rate_factor: jax.Array, kl: jax.Array, target_kl: jax.Array, progress: jax.Array
-) -> jax.Array:
-    """Steers towards a KL that falls from the target to 0 over the run, by at most 19% an iteration."""
-    target = jnp.where(jnp.isfinite(target_kl), target_kl, _FIRST_FALLING_KL) * (1 - progress)
+def follow(rate_factor: jax.Array, kl: jax.Array, target: jax.Array, explained: jax.Array) -> jax.Array:
+    """Steers the KL towards a target, by at most 19% of the rate an iteration.
+
+    The factor goes above 1 only while the critic explains the returns. Otherwise the advantages are mostly
+    its errors, as once a task is solved, and a low KL is no reason to follow them faster.
+    """
     # The KL grows with the rate's square, so this goes half of the way.
     change = jnp.clip(target / jnp.maximum(kl, 1e-9), 0.5, 2.0) ** 0.25
-    return jnp.clip(rate_factor * change, *_FALLING_RANGE)
+    low, high = _FALLING_RANGE
+    held = jnp.where(explained > _EXPLAINED_TO_STAY, jnp.maximum(rate_factor, 1.0), 1.0)
+    return jnp.clip(rate_factor * change, low, jnp.where(explained > _EXPLAINED_TO_RISE, high, held))
 
 
 def adapt(rate_factor: jax.Array, kl: jax.Array, target_kl: jax.Array) -> jax.Array:

@@ -38,7 +38,7 @@ class Stopwatch(Callback):
 
 
 def changed(config: Config, **sections: Any) -> Config:
-    return Config(**merged(config.model_dump(), sections))
+    return Config(**merged(config.model_dump(exclude_unset=True), sections))
 
 
 def time_training(config: Config, seconds: float, env: Any = None) -> tuple[Stopwatch, dict[str, Any]]:
@@ -76,6 +76,8 @@ def time_env_counts(config: Config, counts: Sequence[int] | None, seconds: float
             logging={"every_iterations": 1 if on_host else max(_ROW_STEPS // (8 * count * steps), 1)},
         )
         try:
+            if not env.info.num_envs:  # the timing has no budget, from which to choose the minibatches
+                trial = checked_config(env.info, trial)
             stopwatch, record = time_training(trial, seconds)
         except UsageError as error:
             yield {"num_envs": count, "refused": str(error)}

@@ -1,16 +1,21 @@
-"""Knows the checkpoints that a run has started from by their weights, wherever they lie."""
+"""Knows the checkpoints that a run starts from: by their weights, wherever they lie, and their networks."""
 
 import contextlib
 import hashlib
 from pathlib import Path
+from typing import Any
 
+from ppo_jax.config.schema import Config
 from ppo_jax.envs.identity.task import Parent
 from ppo_jax.errors import UsageError
 from ppo_jax.run import changes, checkpoints, directory
 from ppo_jax.run.changes import Change
 from ppo_jax.run.directory import RunDirectory
+from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.record import Record, RunRecord
 from ppo_jax.training.request import RunRequest
+
+_LAYERS = {"hidden", "shared"}  # the settings of `network` that shape its weights, and follow the env
 
 
 def named_by(request: RunRequest) -> dict[str, str]:
@@ -61,3 +66,29 @@ def is_origin(record: RunRecord, key: str, place: str) -> bool:
 def _is_same(stored: Parent, parent: Parent) -> bool:
     """A run stays with a parent that has trained on since."""
     return stored.weights == parent.weights or (bool(stored.alias) and stored.alias == parent.alias)
+
+
+def stored_behavior(parent: Checkpoint, behavior: str) -> str:
+    """Returns the behavior of a checkpoint that a behavior's own `init_from` means."""
+    stored = list(parent.record.behaviors)
+    return stored[0] if len(stored) == 1 else behavior
+
+
+def with_their_networks(config: Config, parent: Checkpoint | None) -> Config:
+    """Returns a new run's config with its parents' values where a default might not fit their weights."""
+    given, settings = config.network.model_fields_set, dict[str, Any]()
+    if parent:
+        stored = parent.config().network
+        inherited = stored.model_dump(include=_LAYERS)
+        if not stored.critic_only:  # the env's default would give the actor too few inputs for its weights
+            inherited["critic_only"] = []
+        if (stored.encoder or stored.module) and not stored.keep_symmetry:  # pooling would shift its inputs
+            inherited["keep_symmetry"] = False
+        settings["network"] = {key: x for key, x in inherited.items() if key not in given}
+    for name, behavior in config.behaviors.items():
+        if behavior.init_from:
+            own = directory.find_checkpoint(behavior.init_from)
+            stored = own.config().for_behavior(stored_behavior(own, name))[0]
+            layers = stored.model_dump(include=_LAYERS - given - behavior.network.keys())
+            settings.setdefault("behaviors", {})[name] = {"network": layers}
+    return changes.with_settings(config, settings) if settings else config

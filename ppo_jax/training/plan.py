@@ -130,17 +130,10 @@ def make_plan(request: RunRequest) -> RunPlan:
         plan.start = directory.find_checkpoint(path)
         parent = changes.with_settings(plan.start.config(), {"checkpoint": {"mirror": None}})
         _continue(plan, request, parent, plan.start.record, plan.start.path)
-    elif path := sources["init_from"]:
-        plan.init_checkpoint = directory.find_checkpoint(path)
-        stored, inherited = plan.init_checkpoint.config().network, dict[str, object]()
-        if not stored.critic_only:  # the env's default would give the actor too few inputs for its weights
-            inherited["critic_only"] = []
-        if (stored.encoder or stored.module) and not stored.keep_symmetry:  # pooling would shift its inputs
-            inherited["keep_symmetry"] = False
-        if unset := {
-            key: x for key, x in inherited.items() if key not in plan.config.network.model_fields_set
-        }:
-            plan.config = changes.with_settings(plan.config, {"network": unset})
+    else:
+        if path := sources["init_from"]:
+            plan.init_checkpoint = directory.find_checkpoint(path)
+        plan.config = parents.with_their_networks(plan.config, plan.init_checkpoint)
     return plan
 
 

@@ -17,6 +17,7 @@ from ppo_jax.run import checkpoints, directory
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.named_arrays import Mismatch
 from ppo_jax.spaces import BehaviorSpec
+from ppo_jax.training import parents
 
 
 def initial_weights(
@@ -33,7 +34,7 @@ def initial_weights(
             continue
         _require_same_images(source, config)
         specs = source.specs()
-        stored_name = next(iter(specs)) if init_from and len(specs) == 1 else name
+        stored_name = parents.stored_behavior(source, name) if init_from else name
         if stored_name not in specs:
             raise UsageError(f"{source.path} has no behavior {name}. It has: {', '.join(specs)}.")
         try:

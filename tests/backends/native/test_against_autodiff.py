@@ -12,8 +12,10 @@ import pytest
 from gymnasium.spaces import Box, Dict, MultiDiscrete
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
+from jax.flatten_util import ravel_pytree
 
 from ppo_jax.algo.backend import Backend
+from ppo_jax.algo.epochs import CountedState
 from ppo_jax.backends import self_check
 from ppo_jax.backends.base import Workload
 from ppo_jax.backends.native import build
@@ -204,6 +206,33 @@ def test_an_update_stops_where_autodiffs_does(mixed):
         limited = trial._replace(hp=trial.hp._replace(target_kl=np.float32(target_kl)))
         assert ours(limited).update.opt_state.count == steps
         assert_agree(ours(limited), exact(limited))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(83, 3, (70, 21), layer_norm=True, branches=(), continuous=3, choices=(4,), block=16),
+        Case(1, 0, (5,), shared=True, memory=("gru", 18, 2), block=9),
+    ],
+)
+def test_muons_steps_are_xlas(case):
+    policy = case.policy()
+    weights, _, _, batch, minibatches, adam, hp = make_trial(policy, case.workload())
+
+    def steps(backend):
+        start = CountedState(adam.count, adam)
+        end = backend.run_muon_epochs(weights.params, start, batch, minibatches, hp, False)
+        return end.params - ravel_pytree(weights.params)[0], end.opt_state, end.totals
+
+    expected = jax.jit(lambda: steps(Backend(policy)), compiler_options=QUICK)()
+    # XLA clears the second moments of Muon's matrices, which are 0 in a run. The kernels skip them.
+    is_adams = np.asarray(expected[1].inner.nu) > 0
+    assert 0 < is_adams.mean() < 0.5
+    adam = adam._replace(nu=adam.nu * is_adams)
+    for isa in BUILDS:
+        actual = jax.jit(functools.partial(steps, native(policy, isa)), compiler_options=QUICK)()
+        for x, y in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+            np.testing.assert_allclose(x, y, rtol=0, atol=2e-3 * np.abs(y).max())
 
 
 @pytest.mark.parametrize("field", ["features", "log_prob", "advantage", "target"])
