@@ -140,9 +140,9 @@ def _affords_muon(config: Config, env: EnvTraits, given: set[str]) -> bool:
 
 def _horizon(config: Config, env: EnvTraits) -> dict[str, float]:
     """A long horizon adds variance, as each continuous action does, and many steps offset that."""
-    if (env.max_episode_steps or 0) < _LONG_EPISODE or config.total_steps < _LARGE_BUDGET:
-        return {}
+    limit = (env.max_episode_steps or 0) if config.total_steps >= _LARGE_BUDGET else 0
     if not env.continuous_actions:
-        return {"gamma": 0.997}
+        return {"gamma": 0.997} if limit >= _LONG_EPISODE // 2 else {}
     has_long_rollouts = env.steps_in_python  # which so high a lambda needs
-    return {"gamma": 0.999, "gae_lambda": 0.995} if env.continuous_actions <= 2 and has_long_rollouts else {}
+    is_affordable = limit >= _LONG_EPISODE and env.continuous_actions <= 2 and has_long_rollouts
+    return {"gamma": 0.999, "gae_lambda": 0.995} if is_affordable else {}
