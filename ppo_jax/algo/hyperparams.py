@@ -13,9 +13,8 @@ from ppo_jax.config.schema import PPOConfig
 _ADAPTIVE_KL = 0.01  # what the adaptive schedule aims for when there is no target_kl
 _ADAPTIVE_STEP = 1.5
 _ADAPTIVE_RANGE = (0.01, 10.0)
-_FIRST_FALLING_KL = 0.03  # the same two for adaptive_linear
-_FALLING_RANGE = (0.1, 4.0)
-_EXPLAINED_TO_RISE, _EXPLAINED_TO_STAY = 0.9, 0.5
+_FIRST_KL_LIMIT = 0.03  # of adaptive_linear, when there is no target_kl
+_LOWEST_FACTOR = 0.1  # since some KL is from rounding and from the normalizers, which no rate lowers
 
 
 class Hyperparams(NamedTuple):
@@ -94,32 +93,25 @@ def scheduled(
 
 
 def next_rate_factor(
-    schedule: str,
-    rate_factor: jax.Array,
-    stats: Mapping[str, jax.Array],
-    target_kl: jax.Array,
-    progress: jax.Array,
+    schedule: str, rate_factor: jax.Array, kl: jax.Array, target_kl: jax.Array, progress: jax.Array
 ) -> jax.Array:
-    """Returns the factor on the learning rate after an iteration whose update had these statistics."""
+    """Returns the factor on the learning rate after an iteration whose update had this KL divergence."""
     if schedule == "adaptive":
-        return adapt(rate_factor, stats["approx_kl"], target_kl)
+        return adapt(rate_factor, kl, target_kl)
     if schedule == "adaptive_linear":
-        target = jnp.where(jnp.isfinite(target_kl), target_kl, _FIRST_FALLING_KL) * (1 - progress)
-        return follow(rate_factor, stats["approx_kl"], target, stats["explained_variance"])
+        limit = jnp.where(jnp.isfinite(target_kl), target_kl, _FIRST_KL_LIMIT) * (1 - progress)
+        return hold_back(rate_factor, kl, limit)
     return rate_factor
 
 
-def follow(rate_factor: jax.Array, kl: jax.Array, target: jax.Array, explained: jax.Array) -> jax.Array:
-    """Steers the KL towards a target, by at most 19% of the rate an iteration.
+def hold_back(rate_factor: jax.Array, kl: jax.Array, limit: jax.Array) -> jax.Array:
+    """Lowers the factor while the KL is above its limit, and otherwise lets it return to 1.
 
-    The factor goes above 1 only while the critic explains the returns. Otherwise the advantages are mostly
-    its errors, as once a task is solved, and a low KL is no reason to follow them faster.
+    It never passes 1: once a task is solved the KL is low, and larger steps would only follow noise.
     """
     # The KL grows with the rate's square, so this goes half of the way.
-    change = jnp.clip(target / jnp.maximum(kl, 1e-9), 0.5, 2.0) ** 0.25
-    low, high = _FALLING_RANGE
-    held = jnp.where(explained > _EXPLAINED_TO_STAY, jnp.maximum(rate_factor, 1.0), 1.0)
-    return jnp.clip(rate_factor * change, low, jnp.where(explained > _EXPLAINED_TO_RISE, high, held))
+    change = jnp.clip(limit / jnp.maximum(kl, 1e-9), 0.5, 2.0) ** 0.25
+    return jnp.clip(rate_factor * change, _LOWEST_FACTOR, 1.0)
 
 
 def adapt(rate_factor: jax.Array, kl: jax.Array, target_kl: jax.Array) -> jax.Array:

@@ -159,7 +159,7 @@ class Learner:
         rate_factor = hyperparams.next_rate_factor(
             config.learning_rate_schedule,
             state.rate_factor,
-            stats,
+            stats["approx_kl"],
             hp.target_kl,
             inputs.progress,
         )

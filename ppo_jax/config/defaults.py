@@ -16,17 +16,16 @@ from ppo_jax.config.values import merged
 # The settings that a rule here may choose.
 FOLLOWING_THE_ENV = (
     *("network.hidden", "network.shared", "network.critic_only", "network.log_std_init"),
-    *("ppo.optimizer", "ppo.stagger", "ppo.learning_rate_schedule", "ppo.gamma", "ppo.gae_lambda"),
-    *("ppo.entropy_coef", "ppo.std_half_life"),
+    *("ppo.optimizer", "ppo.learning_rate", "ppo.learning_rate_schedule", "ppo.stagger"),
+    *("ppo.gamma", "ppo.gae_lambda", "ppo.entropy_coef", "ppo.std_half_life"),
 )
 _PLAIN = Config()
 _LONG_EPISODE, _LARGE_BUDGET = 1000, 1_000_000  # in steps
 _WIDE_OBSERVATION = 256  # values
 _MUON_INPUTS, _MUON_WIDTH = 1024, 256  # its cost grows with the cube of a layer's size
 _OF_THE_LAYERS = {f"network.{key}" for key in ("hidden", "critic_hidden", "critic_only", "encoder", "module")}
-_OF_THE_OPTIMIZER = {
-    f"ppo.{key}" for key in ("optimizer", "optimizer_kwargs", "learning_rate", "learning_rate_schedule")
-}
+_OF_THE_RATE = {"ppo.learning_rate", "ppo.learning_rate_schedule"}
+_OF_THE_OPTIMIZER = {*_OF_THE_RATE, "ppo.optimizer", "ppo.optimizer_kwargs"}
 
 
 @dataclass(frozen=True)
@@ -102,14 +101,14 @@ def _network(config: Config, env: EnvTraits, given: set[str]) -> dict[str, Any]:
 
 def _ppo(config: Config, env: EnvTraits, given: set[str]) -> dict[str, Any]:
     ppo: dict[str, Any] = {"stagger": env.can_stagger}
+    if is_muon := _affords_muon(config, env, given):
+        ppo["optimizer"] = "muon"
     # Cloning moves the policy and its spread faster than PPO would, and must not be held back.
     if "imitation.demos" not in given:
-        if _rate_may_follow_kl(config, env, given):
-            ppo["learning_rate_schedule"] = "adaptive_linear"
+        if _rate_may_follow_kl(config, env, given):  # which makes a higher one safe
+            ppo |= {"learning_rate": 2e-3 if is_muon else 1.5e-3, "learning_rate_schedule": "adaptive_linear"}
         if env.continuous_actions and env.max_episode_steps:
             ppo["std_half_life"] = min(env.max_episode_steps, _LONG_EPISODE)
-    if _affords_muon(config, env, given):
-        ppo["optimizer"] = "muon"
     if not given & {"ppo.gamma", "ppo.gae_lambda"}:  # they go together
         ppo |= _horizon(config, env)
     if env.continuous_actions > 1:  # the entropy is a sum over the actions too
@@ -120,7 +119,7 @@ def _ppo(config: Config, env: EnvTraits, given: set[str]) -> dict[str, Any]:
 def _rate_may_follow_kl(config: Config, env: EnvTraits, given: set[str]) -> bool:
     """A rate that the user gave is not to be scaled, and a `target_kl` is meant to stop an update."""
     has_own_optimizer = any(":" in config.for_behavior(name)[1].optimizer for name in env.agents or [""])
-    return not (has_own_optimizer or given & {"ppo.learning_rate", "ppo.target_kl", "network.memory"})
+    return not (has_own_optimizer or given & {*_OF_THE_RATE, "ppo.target_kl", "network.memory"})
 
 
 def _affords_muon(config: Config, env: EnvTraits, given: set[str]) -> bool:
