@@ -1,8 +1,9 @@
 """Names the cause of a run that has not learned, where its own log shows one, and the setting to change."""
 
 import math
-import statistics
 from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from ppo_jax.config.batch_shape import counted_ppo
 from ppo_jax.config.resolve import SMALLEST_MINIBATCH
@@ -98,11 +99,8 @@ def _few_updates(returns: Sequence[float], ppo: PPOConfig, last: Checkpoint, beh
     if steps >= _FEW_GRADIENT_STEPS and iterations >= _FEW_ITERATIONS:
         return
     if len(returns) >= _FEW_RETURNS and _has_risen(returns):
-        gain = statistics.fmean(returns[-quarter:]) - statistics.fmean(returns[:3])
-        if (
-            statistics.fmean(returns[-quarter:]) - statistics.fmean(returns[-2 * quarter : -quarter])
-            < gain / 10
-        ):
+        gain = np.mean(returns[-quarter:]) - np.mean(returns[:3])
+        if np.mean(returns[-quarter:]) - np.mean(returns[-2 * quarter : -quarter]) < gain / 10:
             return  # it has learned, and levelled off
     minibatch = last.step // iterations * last.record.agents[behavior] // ppo.minibatches
     ways = [f"set ppo.minibatch_size={SMALLEST_MINIBATCH}"] * (minibatch > SMALLEST_MINIBATCH)
@@ -116,4 +114,4 @@ def _few_updates(returns: Sequence[float], ppo: PPOConfig, last: Checkpoint, beh
 def _has_risen(returns: Sequence[float]) -> bool:
     """Returns whether the last quarter of the returns is above the first three, by more than its noise."""
     late = returns[-(len(returns) // 4) :]
-    return statistics.fmean(late) - statistics.fmean(returns[:3]) > 2 * statistics.pstdev(late)
+    return bool(np.mean(late) - np.mean(returns[:3]) > 2 * np.std(late))

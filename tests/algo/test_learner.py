@@ -27,7 +27,7 @@ SETTINGS = {
 
 
 class Probe:
-    def __init__(self, env, learner_fields=None, **settings):
+    def __init__(self, env, /, learner_fields=None, **settings):
         setup = in_memory.build(pj.Config(**merged(SETTINGS, settings)), env)
         learner = dataclasses.replace(setup.ppo.learners["agent"], **learner_fields or {})
         self.ppo, self.traced = dataclasses.replace(setup.ppo, learners={"agent": learner}), setup.traced

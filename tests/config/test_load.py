@@ -171,7 +171,7 @@ BAD_FILES = [
     ("learning_rat: 1e-3", "Did you mean ppo.learning_rate?"),
     ("ppo: {every_steps: 1}", "checkpoint.every_steps or eval.every_steps"),
     ("ppo: {n_steps: 128}", "called ppo.rollout_steps"),
-    ("ppo: {batch_size: 64}", "not their size"),
+    ("ppo: {batch_size: 64}", "Here it is called ppo.minibatch_size"),
     ("max_steps: 5e5", "called total_steps"),
     ("ppo.gamma: 0.9", "`ppo: {gamma: ...}`"),
     ("zzz: 1", "The choices are: seed, total_steps"),

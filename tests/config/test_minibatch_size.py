@@ -89,7 +89,7 @@ def test_an_override_replaces_a_files_other_key_but_not_another_overrides(tmp_pa
     assert (ppo.minibatches, ppo.minibatch_size, ppo.epochs) == (None, 64, 3)
     file.write_text(dump_config(config))
     assert load_config(file) == config
-    with pytest.raises(UsageError, match="override ppo.minibatch_size=64: .* both set"):
+    with pytest.raises(UsageError, match=r"override ppo.minibatch_size=64: .* both set"):
         load_config(None, ["ppo.minibatches=4", "ppo.minibatch_size=64"])
 
 
