@@ -48,11 +48,17 @@ def _pong(*words: str) -> Case:
     return Case(("atari_pong", "network.hidden=[]", *words), times={"SB3": 2}, share=0.65)
 
 
+def _minatar(cnn: str) -> Case:
+    network = f"network={{cnn: {cnn}, hidden: [128, 64], activation: relu, shared: true}}"
+    ppo = "ppo={rollout_steps: 64, minibatches: 8, epochs: 3, normalize_obs: false}"
+    return Case(("minatar_breakout", "env.num_envs=128", network, ppo), times={"XLA": 3})
+
+
 CASES = {
     "pong": _pong(),
     "pong_vector": _pong("env.id=ale-vector:Pong"),
-    "minatar_small": Case(("minatar_breakout", "network.cnn=small"), times={"XLA": 3}),
-    "minatar_resnet": Case(("minatar_breakout", "network.cnn=resnet"), times={"XLA": 3}),
+    "minatar_small": _minatar("small"),
+    "minatar_resnet": _minatar("resnet"),
     "gru": Case(work=Workload(1024, 64, cell="gru"), times={"XLA": 1.7, "RecurrentPPO": 10}, share=0.6),
     "lstm": Case(work=Workload(1024, 64, cell="lstm"), times={"XLA": 1.7, "RecurrentPPO": 10}, share=0.6),
     "mingru": Case(work=Workload(1024, 64, cell="mingru"), times={"XLA": 1}),
