@@ -23,7 +23,10 @@ _PLAIN = Config()
 _LONG_EPISODE, _LARGE_BUDGET = 1000, 1_000_000  # in steps
 _WIDE_OBSERVATION = 256  # values
 _MUON_INPUTS, _MUON_WIDTH = 1024, 256  # its cost grows with the cube of a layer's size
-_OF_THE_LAYERS = {f"network.{key}" for key in ("hidden", "critic_hidden", "critic_only", "encoder", "module")}
+_OF_THE_LAYERS = {
+    f"network.{key}"
+    for key in ("hidden", "critic_hidden", "activation", "layer_norm", "critic_only", "encoder", "module")
+}
 _OF_THE_RATE = {"ppo.learning_rate", "ppo.learning_rate_schedule"}
 _OF_THE_OPTIMIZER = {*_OF_THE_RATE, "ppo.optimizer", "ppo.optimizer_kwargs"}
 
