@@ -78,8 +78,8 @@ def _train(folder: Path, candidate: Candidate, plan: Plan, jobs: int) -> None:
     groups = [(task, group) for task, seeds in plan.items() for group in trials.missing(folder, task, seeds)]
     pool = concurrent.futures.ThreadPoolExecutor(jobs, initializer=pin if can_pin else None)
     try:
-        for job in [pool.submit(trials.complete, folder, candidate, *group) for group in groups]:
-            job.result()
+        for future in [pool.submit(trials.complete, folder, candidate, *group) for group in groups]:
+            future.result()
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -33,8 +33,8 @@ def value_offset(
     slope = jnp.where(trajectory.terminated, 1.0, jnp.maximum(1 - gamma, 1 / _LONGEST_HORIZON))
     # Measured from one of the rewards, equal ones have a variance of exactly 0.
     deviation = reward - collectives.pmax(jnp.where(active, reward, -jnp.inf).max())
-    terms = [(active, td_error), (active, slope)]
-    terms += [(is_pair, x) for x in (1.0, deviation, jnp.square(deviation), jnp.square(reward - before))]
+    of_pairs = (jnp.ones(()), deviation, jnp.square(deviation), jnp.square(reward - before))
+    terms = [(active, td_error), (active, slope), *((is_pair, x) for x in of_pairs)]
     sums = jnp.stack([jnp.where(counted, x, 0.0) for counted, x in terms]).sum((1, 2))
     errors, slopes, pairs, deviations, squares, changes = collectives.psum(sums)
     is_dense = changes < squares - jnp.square(deviations) / jnp.maximum(pairs, 1)

@@ -26,13 +26,20 @@ LESSONS = [
 def test_lessons_hold_for_whole_episodes_advance_on_their_own_and_resume(tmp_path, name):
     env = {"id": f"tests/known_envs.py:{name}", "params": {"level": -1.0, "size": 0.0}, "workers": 0}
     settings = {"env": env | {"max_episode_steps": 20}, "curriculum": LESSONS, "total_steps": 8 * small.BATCH}
-    run = trained_twice(tmp_path, settings, stop=2)
+    run = trained_twice(tmp_path, settings | {"ppo": {"stagger": False}}, stop=2)
     # Each of 8 envs ends episodes at steps 20, 40, 60, ... and an iteration has 32.
     assert [row["lesson"] for row in small.rows(run)] == [0, 0, 1, 1, 1, 1, 1, 1]
     assert [row["episode_return"] for row in small.rows(run)][:5] == [100, 100, 100, 20, 20]
     assert {row["episode_return"] for row in small.rows(run, "eval.jsonl")} == {-20}
     assert main(["plot", str(run), "-o", str(tmp_path / "a.svg")]) == 0
     assert ">hard<" in (tmp_path / "a.svg").read_text()
+
+
+def test_a_staggered_first_episode_passes_no_lesson(tmp_path):
+    lessons = [{"until": {"measure": "episode_length", "at_most": 19.9, "min_episodes": 1}}, {}]
+    settings = {"env": {"max_episode_steps": 20}, "curriculum": lessons, "total_steps": 3 * small.BATCH}
+    small.train(tmp_path, settings | {"eval": {"enabled": False}, "ppo": {"stagger": True}}, Echo())
+    assert [(row["lesson"], row["episode_length"]) for row in small.rows(tmp_path)] == [(0, 20)] * 3
 
 
 def test_progress_and_an_upper_bound_advance_a_lesson(tmp_path):

@@ -75,7 +75,8 @@ def test_faults_are_counted_and_the_first_is_kept(probe, place, mark):
     faulted, sound = metrics[FAULT_COUNTS][:100].T
     expected = 0.002 * 100 * 32 * 16 / (4 if place == "reset" else 1)
     assert 0.6 * expected < faulted.sum() < 1.4 * expected
-    assert_equal(np.asarray(sound), np.asarray(metrics["agent"][:100, 1]))  # the log's episodes
+    assert_equal(np.asarray(sound[1:]), np.asarray(metrics["agent"][1:100, 1]))  # the log's episodes
+    assert 32 - faulted[0] <= sound[0] - metrics["agent"][0, 1] <= 32  # less each env's staggered one
     assert metrics[FAULT_PREFIX + "iteration"] == np.flatnonzero(faulted)[0]
     assert_equal(np.asarray(metrics[FAULT_PREFIX + "mark"]), mark)
     assert probe.advance(probe.first, probe.traced, 3)[1][FAULT_PREFIX + "iteration"] == faults.NEVER

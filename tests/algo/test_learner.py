@@ -97,7 +97,7 @@ def test_values_are_true_in_the_envs_units_for_either_ending(chain, terminates, 
     assert_allclose(chain.outputs([[0], [1], [2]])["value"] / reward, values, atol=0.03)
     assert_allclose(chain.rows["episode_return"], 6 * reward, 1e-4)
     assert_allclose(chain.rows["episode_length"], 3)
-    assert chain.rows["episodes"].sum() == 32 * (ITERATIONS * 16 // 3)
+    assert chain.rows["episodes"].sum() == 32 * (ITERATIONS * 16 // 3 - 1)  # not the staggered ones
 
 
 def test_an_envs_own_truncation_bootstraps_too():

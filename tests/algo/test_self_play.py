@@ -36,7 +36,10 @@ def test_it_resumes_exactly_with_a_pool_of_its_own_past(tmp_path, capsys):
 def test_each_env_meets_its_snapshot_whose_transitions_are_not_trained_on_and_sets_the_rating():
     pool = {"pool_size": 2, "latest_share": 0.25, "snapshot_every_steps": 1e6}
     config = small.config(
-        self_play=pool, env={"num_envs": 64, "max_episode_steps": 3}, eval={"enabled": False}
+        self_play=pool,
+        env={"num_envs": 64, "max_episode_steps": 3},
+        eval={"enabled": False},
+        ppo={"stagger": False},
     )
     setup = in_memory.build(config, Duel())
     state = jax.jit(functools.partial(setup.ppo.init_with_envs, setup.env.for_training))(

@@ -11,7 +11,7 @@ import ppo_jax as pj
 from ppo_jax.algo import centering, hyperparams, metrics
 from ppo_jax.algo.trajectory import Trajectory
 from ppo_jax.envs.behaviors import Observation
-from ppo_jax.utils.collectives import SINGLE_DEVICE
+from ppo_jax.utils.collectives import AXIS_NAME, SINGLE_DEVICE, Collectives
 from tests.algo.test_learner import Probe
 from tests.training import in_memory, small
 
@@ -122,6 +122,14 @@ def test_the_offset_of_a_critic_that_is_zero_everywhere(steps, gamma, offset):
     assert_allclose(
         centering.value_offset(steps, steps.reward, jnp.float32(gamma), SINGLE_DEVICE), offset, 1e-4
     )
+
+
+def test_devices_find_the_offset_of_all_their_envs_together():
+    def offset(reward):
+        return centering.value_offset(trajectory(reward), reward, jnp.float32(0.9), Collectives(2))
+
+    shares = jnp.array([RAMP, [[-1.0]] * 8])  # the second device's reward is not dense by itself
+    assert_allclose(jax.vmap(offset, axis_name=AXIS_NAME)(shares), [-2.75 / 0.1] * 2, 1e-4)
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_print_config_gives_a_config_with_every_size_chosen(tmp_path, capsys):
     assert main(["train", "pendulum", "--print-config", "total_steps=1e7"]) == 0
     (tmp_path / "printed.yaml").write_text(capsys.readouterr().out)
     config = pj.load_config(tmp_path / "printed.yaml")
-    assert (config.total_steps, config.ppo.gamma) == (10**7, 0.95) and config.ppo.minibatches
+    assert (config.total_steps, config.ppo.std_half_life) == (10**7, 200) and config.ppo.minibatches
 
 
 def test_every_preset_loads_and_every_setting_is_documented():

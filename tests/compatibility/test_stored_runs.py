@@ -199,7 +199,7 @@ def test_a_run_that_starts_new_episodes_restores_its_state(run, enter):
     """One more iteration at a learning rate of 0 keeps the weights, and adds to what accumulates."""
     enter(run)
     settings, before, last_row = stored_config(run).model_dump(), arrays(run), small.rows(run)[-1]
-    changes = {"ppo": settings["ppo"] | {"learning_rate": 0}}
+    changes = {"ppo": stored_config(run).ppo.model_dump(exclude_unset=True) | {"learning_rate": 0}}
     if settings["self_play"]:  # only games against a snapshot are rated
         changes["self_play"] = settings["self_play"] | {"latest_share": 1}
 

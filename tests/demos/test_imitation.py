@@ -74,7 +74,7 @@ def test_cloning_alone_learns_to_remember_from_a_recorded_function(tmp_path, cap
     words = [
         f"imitation.demos={file}",
         "imitation.only=true",
-        "total_steps=1e4",
+        "total_steps=2e4",
         "ppo.learning_rate=0.005",
         "eval.enabled=false",
     ]

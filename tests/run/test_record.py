@@ -25,6 +25,18 @@ def test_the_first_releases_record_gains_the_later_keys_and_loses_none():
     )
 
 
+@pytest.mark.parametrize(("shared", "own"), [("muon", "adam"), ("adam", "muon"), ("muon", "muon")])
+def test_each_behavior_of_format_1_keeps_the_muon_whose_state_it_stored(shared, own):
+    with zipfile.ZipFile("tests/fixtures/format-1.zip") as archive:
+        stored = json.loads(archive.read("format-1/run.json"))
+    stored["settings"]["ppo"]["optimizer"] = shared
+    stored["settings"]["behaviors"] = {"own": {"ppo": {"optimizer": own}}}
+    config = RunRecord.read(json.dumps(stored), "run.json").config()
+    for name, optimizer in (("agent", shared), ("own", own)):
+        expected = {"consistent_rms": 0.2} if optimizer == "muon" else {}
+        assert config.for_behavior(name)[1].optimizer_kwargs == expected
+
+
 def test_a_key_of_a_later_release_is_kept(fake_run):
     (fake_run / "run.json").write_text(json.dumps(small.record(fake_run) | {"later": [1]}))
     fake.train(fake_run)

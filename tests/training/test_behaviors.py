@@ -18,7 +18,7 @@ from tests.watch.serving import call, viewer, wait_for
 
 SETTINGS = {
     "total_steps": 80 * BATCH,
-    "ppo": {"gamma": 0.5},
+    "ppo": {"gamma": 0.5, "stagger": False},
     "env": {"id": "tests/known_envs.py:Shifts", "max_episode_steps": 4},
     "checkpoint": {"every_steps": 20 * BATCH, "keep_last": 9},
     "eval": {"every_steps": 40 * BATCH},

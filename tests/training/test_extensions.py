@@ -16,6 +16,7 @@ from gymnasium.spaces import Box
 from numpy.testing import assert_allclose
 
 import ppo_jax as pj
+from ppo_jax.algo.epochs import ADAM
 from ppo_jax.algo.minibatches import TrainBatch
 from ppo_jax.config.load import dump_config
 from ppo_jax.config.schema import NetworkConfig
@@ -66,7 +67,7 @@ def test_multisteps_accumulates_the_gradient():
 
 
 def test_only_a_function_of_the_learning_rate_takes_the_trainers(capsys):
-    assert arguments() == {} and not arguments(optimizer="optax:lion")["has_own_rate"]
+    assert arguments() == {"optimizer": ADAM} and not arguments(optimizer="optax:lion")["has_own_rate"]
     assert arguments(optimizer=optax.sgd(0.1))["has_own_rate"] and capsys.readouterr().err == ""
     arguments(optimizer=optax.sgd(0.1), learning_rate=0.5)
     assert "ppo.learning_rate is not used" in capsys.readouterr().err

@@ -223,6 +223,7 @@ class WideAgents(pj.MultiAgentEnv):
 
 def test_wider_integers_train_in_silence_until_one_does_not_fit_its_uint8(tmp_path, capsys):
     settings = {"total_steps": 10 * BATCH, "env": {"max_episode_steps": 256}, "eval": {"enabled": False}}
+    settings["ppo"] = {"stagger": False}
     with pytest.raises(pj.TrainingError, match=r"gave obs = 256, outside its space.*2,048.*Correct"):
         small.train(tmp_path, settings, Wide())  # which only the last observation of a time limit shows
     assert small.steps(tmp_path) == [6 * BATCH] and "arning" not in capsys.readouterr().err

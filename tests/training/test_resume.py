@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import ppo_jax as pj
 from ppo_jax import train
 from tests.training import fake, small
+from tests.training.features import trained_twice
 from tests.training.small import BATCH
 
 
@@ -93,6 +94,20 @@ def test_init_from_takes_the_weights_and_starts_at_step_0(unbroken, tmp_path):
     assert params and all((ours[name] == theirs[name]).all() for name in params)
     count = next(name for name in ours if "obs_moments" in name and name.endswith("count"))
     assert ours[count] == pytest.approx(theirs[count] + BATCH)
+
+
+def test_init_from_takes_the_layers_that_the_config_leaves_out(unbroken, tmp_path):
+    settings = {key: x for key, x in small.SETTINGS.items() if key != "network"} | {"total_steps": BATCH}
+    pj.Trainer(None, pj.Config(**settings), tmp_path, init_from=unbroken).run()
+    assert small.record(tmp_path)["settings"]["network"]["hidden"] == [8]
+
+
+def test_a_run_with_muon_and_a_rate_that_the_kl_lowers_continues_exactly(tmp_path):
+    ppo = {"optimizer": "muon", "learning_rate_schedule": "adaptive_linear", "target_kl": 1e-5}
+    run = trained_twice(
+        tmp_path, {"ppo": ppo, "total_steps": 8 * BATCH, "eval": {"every_steps": None}}, stop=3
+    )
+    assert small.rows(run)[3]["learning_rate"] < 0.01 * (1 - 3 / 8) * 0.9
 
 
 def test_another_version_warns_and_a_newer_format_is_refused_untouched(fake_run, capsys):

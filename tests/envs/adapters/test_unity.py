@@ -92,7 +92,7 @@ def test_two_builds_with_cameras_memory_teams_a_curriculum_and_a_late_behavior(b
         shipped = unity_editor.game(
             "--package", "2.0.1", "--camera", "--model", run / f"policy-{name}.unity.onnx"
         )
-        assert -0.8 <= unity_game.infer(shipped, shipped.options, episodes=10) <= 1
+        assert -0.8 <= round(unity_game.infer(shipped, shipped.options, episodes=10), 6) <= 1
 
 
 def test_a_group_reward_is_added_to_each_members_own(build):

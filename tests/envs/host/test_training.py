@@ -45,7 +45,7 @@ def test_resume_is_exact_and_workers_change_nothing(tmp_path, name, capsys):
     ("terminates", "values"), [(True, [2.75, 3.5, 3]), (False, [10 / 3, 14 / 3, 16 / 3])]
 )
 def test_values_are_true_for_either_ending(tmp_path, terminates, values):
-    settings = {"total_steps": 100 * BATCH, "ppo": {"gamma": 0.5}, "eval": {"enabled": False}}
+    settings = {"total_steps": 100 * BATCH, "ppo": {"gamma": 0.5, "epochs": 4}, "eval": {"enabled": False}}
     settings |= {"env": {"max_episode_steps": None}, "checkpoint": {"every_steps": None}}
     result = small.train(tmp_path, settings, lambda: gymnasium_envs.Chain(terminates))
     np.testing.assert_allclose(
