@@ -110,7 +110,7 @@ TASKS = (
     _mujoco("Swimmer", 1, 282),
     _mujoco("Humanoid", 121, 5400, 10 * M),
     *(
-        Task(f"simple_spread-{steps // K}k", "mpe2", _SPREAD, steps, -26.5, 0, -26.5, episodes=400)
+        Task(f"simple_spread-{steps // K}k", "mpe2", _SPREAD, steps, -26.7, 0, -26.7, episodes=400)
         for steps in (30 * K, 100 * K, 300 * K)
     ),
     Task("Forager", "examples", "envs/forager.py:Forager", M, 0, 23.3),

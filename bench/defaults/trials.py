@@ -74,7 +74,9 @@ def _train(candidate: Candidate, task: Task, runs: dict[int, Path]) -> None:
     configs = {path: pj.load_config(None, [*settings, f"seed={seed}"]) for seed, path in runs.items()}
     with contextlib.redirect_stdout(io.StringIO()):
         if len(configs) > 1:
-            pj.train_together(configs)
+            results = pj.train_together(configs)
+            if failed := [str(result.run_dir) for result in results if result.status != "finished"]:
+                raise RuntimeError(f"These runs failed, and their logs say why: {', '.join(failed)}")
         else:
             ((path, config),) = configs.items()
             pj.Trainer(None, config, path).run()
