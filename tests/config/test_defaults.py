@@ -30,8 +30,9 @@ def chosen(env, settings):
     ("env", "settings", "expected"),
     [
         # The horizon, and the noise.
-        (EnvTraits(True, 4, 1000), {}, MUON | FOUR),
-        (EnvTraits(True, 4, 10**6), {}, MUON | FOUR),
+        (EnvTraits(True, 5, 1000), {}, MUON | FOUR | {"log_std_init": -0.805, "entropy_coef": 0.002}),
+        (EnvTraits(True, 4, 1000), {}, MUON | FOUR | {"gamma": 0.995}),
+        (EnvTraits(True, 4, 10**6), {}, MUON | FOUR | {"gamma": 0.995}),
         (EnvTraits(True, 2, 1000), {}, MUON | TWO | LONG),
         (EnvTraits(True, 2, 999), {}, MUON | TWO | {"std_half_life": 999}),
         (EnvTraits(True, 1, None), {}, MUON),
