@@ -59,6 +59,7 @@ class Workload:
                 "learning_rate": LEARNING_RATE,
                 "learning_rate_schedule": "constant",
                 "entropy_coef": ENTROPY_COEF,
+                "gamma": 0.99,  # the peers' default
             },
         }
 
