@@ -145,7 +145,7 @@ def _horizon(config: Config, env: EnvTraits) -> dict[str, float]:
     limit = (env.max_episode_steps or 0) if config.total_steps >= _LARGE_BUDGET else 0
     if not env.continuous_actions:
         return {"gamma": 0.997} if limit >= _LONG_EPISODE // 2 else {}
-    has_long_rollouts = env.steps_in_python
+    has_long_rollouts = env.steps_in_python  # which a long horizon needs
     if limit < _LONG_EPISODE or env.continuous_actions > 4 or not has_long_rollouts:
         return {}
     return {"gamma": 0.999, "gae_lambda": 0.995} if env.continuous_actions <= 2 else {"gamma": 0.995}

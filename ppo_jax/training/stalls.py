@@ -99,8 +99,10 @@ def _few_updates(returns: Sequence[float], ppo: PPOConfig, last: Checkpoint, beh
     if steps >= _FEW_GRADIENT_STEPS and iterations >= _FEW_ITERATIONS:
         return
     if len(returns) >= _FEW_RETURNS and _has_risen(returns):
-        gain = np.mean(returns[-quarter:]) - np.mean(returns[:3])
-        if np.mean(returns[-quarter:]) - np.mean(returns[-2 * quarter : -quarter]) < gain / 10:
+        first, earlier, late = map(
+            np.mean, (returns[:3], returns[-2 * quarter : -quarter], returns[-quarter:])
+        )
+        if late - earlier < (late - first) / 10:
             return  # it has learned, and levelled off
     minibatch = last.step // iterations * last.record.agents[behavior] // ppo.minibatches
     ways = [f"set ppo.minibatch_size={SMALLEST_MINIBATCH}"] * (minibatch > SMALLEST_MINIBATCH)

@@ -49,9 +49,12 @@ class Glitching(pj.Env):
         return t + 1, pj.TimeStep(obs[None], reward)
 
 
+IN_STEP = {"stagger": False}  # so that the log counts every sound episode
+
+
 @pytest.fixture(scope="module")
 def probe():
-    return Probe(Glitching())
+    return Probe(Glitching(), ppo=IN_STEP)
 
 
 @pytest.mark.parametrize("place", ["obs", "reward", "reset"])
@@ -75,8 +78,7 @@ def test_faults_are_counted_and_the_first_is_kept(probe, place, mark):
     faulted, sound = metrics[FAULT_COUNTS][:100].T
     expected = 0.002 * 100 * 32 * 16 / (4 if place == "reset" else 1)
     assert 0.6 * expected < faulted.sum() < 1.4 * expected
-    assert_equal(np.asarray(sound[1:]), np.asarray(metrics["agent"][1:100, 1]))  # the log's episodes
-    assert 32 - faulted[0] <= sound[0] - metrics["agent"][0, 1] <= 32  # less each env's staggered one
+    assert_equal(np.asarray(sound), np.asarray(metrics["agent"][:100, 1]))  # the log's episodes
     assert metrics[FAULT_PREFIX + "iteration"] == np.flatnonzero(faulted)[0]
     assert_equal(np.asarray(metrics[FAULT_PREFIX + "mark"]), mark)
     assert probe.advance(probe.first, probe.traced, 3)[1][FAULT_PREFIX + "iteration"] == faults.NEVER
@@ -87,7 +89,7 @@ def test_the_form_for_a_gpu_has_the_same_faults_and_samples(probe, monkeypatch):
     traced = probe.traced._replace(env_params=params)
     expected_state, expected = jax.device_get(probe.advance(probe.first, traced, 2))
     monkeypatch.setattr(devices, "is_gpu", lambda: True)
-    state, metrics = jax.device_get(Probe(Glitching()).advance(probe.first, traced, 2))
+    state, metrics = jax.device_get(Probe(Glitching(), ppo=IN_STEP).advance(probe.first, traced, 2))
     assert metrics[FAULT_COUNTS][:2].all()
     assert_allclose(metrics.pop("agent"), expected.pop("agent"), atol=1e-4)
     assert_equal(
