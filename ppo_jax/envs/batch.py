@@ -196,7 +196,8 @@ class EnvBatch:
 
     def _start_batch(self, keys: jax.Array, params: EnvParams) -> tuple[EnvState, Observation]:
         state, observation = self._reset_batch(keys, params)
-        if self.state_bytes > _BULK_RESET_BYTES:  # XLA takes seconds to check a constant one as it compiles
+        # XLA takes seconds to check a constant observation as it compiles. On a GPU that saves launches.
+        if self.state_bytes > _BULK_RESET_BYTES and not devices.is_gpu():
             observation = jax.lax.optimization_barrier(observation)
         steps = jnp.where(_has_non_finite(observation.obs), -1, state.steps)
         obs = {
