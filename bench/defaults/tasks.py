@@ -103,6 +103,7 @@ TASKS = (
     _popgym("RepeatFirstEasy", -0.5, 1, 0.95),
     _popgym("NoisyPositionOnlyCartPoleEasy", 0.12, 0.995, 0.95),
     Task("LunarLander", "box2d", "LunarLander-v3", M, -192, 242),
+    Task("BipedalWalker", "box2d", "BipedalWalker-v3", M, -99, 288, episodes=20),
     _mujoco("Hopper", 18, 2410),
     _mujoco("Walker2d", 3, 3479),
     _mujoco("HalfCheetah", -280, 5819),
@@ -115,15 +116,16 @@ TASKS = (
     ),
     Task("Forager", "examples", "envs/forager.py:Forager", M, 0, 23.3),
     Task("Recall", "examples", "envs/recall.py:Recall", 200 * K, 0.25, 1, has_memory=True),
-    # A third of the envs, which were set aside before any tuning.
-    *_held_out_jax("UmbrellaChain", "bsuite", M, 0, 1),
+    # A third of the envs, on which nothing was chosen.
+    *_held_out_jax("UmbrellaChain", "bsuite", M, 0, 1, episodes=20 * K),  # 9 of its 10 rewards are noise
     *_held_out_jax("MemoryChain", "bsuite", M, 0, 1, has_memory=True),
     *_held_out_jax("Reacher", "misc", 2 * M, 16.7, 100),
+    *_held_out_jax("FourRooms", "misc", 2 * M, 0.46, 1, episodes=1000),
     Task("Pong", "misc", "gymnax:Pong-misc", 500 * K, 82, 1000, is_held_out=True),
     _popgym("CountRecallEasy", -0.93, 0.51),
     _popgym("PositionOnlyPendulumEasy", 0.26, 1),
     Task("LunarLanderContinuous", "box2d", "LunarLanderContinuous-v3", M, -213, 270, is_held_out=True),
-    Task("BipedalWalker", "box2d", "BipedalWalker-v3", M, -99, 288, episodes=20, is_held_out=True),
+    Task("InvertedDoublePendulum", "mujoco", "InvertedDoublePendulum-v4", M, 58, 9360, is_held_out=True),
     Task("Reacher", "mujoco", "Reacher-v4", M, -43.4, 0, is_held_out=True),
     Task("Pusher", "mujoco", "Pusher-v5", M, -149, 0, is_held_out=True),
     Task("simple_reference", "mpe2", _REFERENCE, 300 * K, -28.9, 0, episodes=400, is_held_out=True),

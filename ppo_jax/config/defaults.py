@@ -146,6 +146,6 @@ def _horizon(config: Config, env: EnvTraits) -> dict[str, float]:
     if not env.continuous_actions:
         return {"gamma": 0.997} if limit >= _LONG_EPISODE // 2 else {}
     has_long_rollouts = env.steps_in_python  # which a long horizon needs
-    if limit < _LONG_EPISODE or env.continuous_actions > 4 or not has_long_rollouts:
+    if limit < _LONG_EPISODE or env.continuous_actions > 3 or not has_long_rollouts:
         return {}
     return {"gamma": 0.999, "gae_lambda": 0.995} if env.continuous_actions <= 2 else {"gamma": 0.995}

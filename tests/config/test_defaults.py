@@ -12,6 +12,7 @@ from tests.training import small
 ADAM = {"learning_rate": 1.5e-3, "learning_rate_schedule": "adaptive_linear"}
 MUON = ADAM | {"optimizer": "muon", "learning_rate": 2e-3}
 FOUR = {"log_std_init": -0.693, "entropy_coef": 0.0025, "std_half_life": 1000}
+THREE = {"log_std_init": -0.549, "entropy_coef": 0.00333, "std_half_life": 1000}
 TWO = {"log_std_init": -0.347, "entropy_coef": 0.005, "std_half_life": 1000}
 LONG = {"gamma": 0.999, "gae_lambda": 0.995}
 PIXELS = EnvTraits(True, 0, None, has_images=True)
@@ -30,9 +31,9 @@ def chosen(env, settings):
     ("env", "settings", "expected"),
     [
         # The horizon, and the noise.
-        (EnvTraits(True, 5, 1000), {}, MUON | FOUR | {"log_std_init": -0.805, "entropy_coef": 0.002}),
-        (EnvTraits(True, 4, 1000), {}, MUON | FOUR | {"gamma": 0.995}),
-        (EnvTraits(True, 4, 10**6), {}, MUON | FOUR | {"gamma": 0.995}),
+        (EnvTraits(True, 4, 1000), {}, MUON | FOUR),
+        (EnvTraits(True, 3, 1000), {}, MUON | THREE | {"gamma": 0.995}),
+        (EnvTraits(True, 3, 10**6), {}, MUON | THREE | {"gamma": 0.995}),
         (EnvTraits(True, 2, 1000), {}, MUON | TWO | LONG),
         (EnvTraits(True, 2, 999), {}, MUON | TWO | {"std_half_life": 999}),
         (EnvTraits(True, 1, None), {}, MUON),
