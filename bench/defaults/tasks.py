@@ -77,12 +77,9 @@ def _mujoco(name: str, random: float, reference: float, steps: int = M) -> Task:
     return Task(name, "mujoco", f"{name}-v4", steps, random, reference, reference, episodes=20)
 
 
-def _held_out_jax(name: str, family: str, steps: int, random: float, best: float, **more: Any) -> list[Task]:
+def _gymnax(name: str, family: str, steps: int, random: float, best: float, **more: Any) -> list[Task]:
     env = f"gymnax:{name}-{family}"
-    return [
-        Task(f"{name}-{n}", family, env, steps, random, best, num_envs=n, is_held_out=True, **more)
-        for n in _ENV_COUNTS
-    ]
+    return [Task(f"{name}-{n}", family, env, steps, random, best, num_envs=n, **more) for n in _ENV_COUNTS]
 
 
 _SPREAD, _REFERENCE = (f"mpe2.{name}:parallel_env" for name in ("simple_spread_v4", "simple_reference_v3"))
@@ -99,6 +96,7 @@ TASKS = (
     _minatar("SpaceInvaders", 4.4, 150),
     Task("Catch", "bsuite", "gymnax:Catch-bsuite", 200 * K, -0.6, 1),
     Task("DeepSea", "bsuite", "gymnax:DeepSea-bsuite", 500 * K, 0, 0.99),
+    *_gymnax("FourRooms", "misc", 2 * M, 0.46, 1, episodes=1000),
     _popgym("RepeatPreviousEasy", -0.5, 1, 0.95),
     _popgym("RepeatFirstEasy", -0.5, 1, 0.95),
     _popgym("NoisyPositionOnlyCartPoleEasy", 0.12, 0.995, 0.95),
@@ -117,10 +115,10 @@ TASKS = (
     Task("Forager", "examples", "envs/forager.py:Forager", M, 0, 23.3),
     Task("Recall", "examples", "envs/recall.py:Recall", 200 * K, 0.25, 1, has_memory=True),
     # A third of the envs, on which nothing was chosen.
-    *_held_out_jax("UmbrellaChain", "bsuite", M, 0, 1, episodes=20 * K),  # 9 of its 10 rewards are noise
-    *_held_out_jax("MemoryChain", "bsuite", M, 0, 1, has_memory=True),
-    *_held_out_jax("Reacher", "misc", 2 * M, 16.7, 100),
-    *_held_out_jax("FourRooms", "misc", 2 * M, 0.46, 1, episodes=1000),
+    *_gymnax("UmbrellaChain", "bsuite", M, 0, 1, episodes=20 * K, is_held_out=True),  # its rewards are noisy
+    *_gymnax("MemoryChain", "bsuite", M, 0, 1, has_memory=True, is_held_out=True),
+    *_gymnax("Reacher", "misc", 2 * M, 16.7, 100, is_held_out=True),
+    Task("Taxi", "toy_text", "Taxi-v4", 300 * K, -775, 7.93, episodes=1000, is_held_out=True),
     Task("Pong", "misc", "gymnax:Pong-misc", 500 * K, 82, 1000, is_held_out=True),
     _popgym("CountRecallEasy", -0.93, 0.51),
     _popgym("PositionOnlyPendulumEasy", 0.26, 1),

@@ -20,7 +20,7 @@ FOLLOWING_THE_ENV = (
     *("ppo.gamma", "ppo.gae_lambda", "ppo.entropy_coef", "ppo.std_half_life"),
 )
 _PLAIN = Config()
-_LONG_EPISODE, _LARGE_BUDGET = 1000, 1_000_000  # in steps
+_LONG_EPISODE, _SEVERAL_HORIZONS, _LARGE_BUDGET = 1000, 3000, 1_000_000  # in steps
 _WIDE_OBSERVATION = 256  # values
 _MUON_INPUTS, _MUON_WIDTH = 1024, 256  # its cost grows with the cube of a layer's size
 _OF_THE_LAYERS = {
@@ -142,7 +142,10 @@ def _affords_muon(config: Config, env: EnvTraits, given: set[str]) -> bool:
 
 def _horizon(config: Config, env: EnvTraits) -> dict[str, float]:
     """A long horizon adds variance, as each continuous action does, and many steps offset that."""
-    limit = (env.max_episode_steps or 0) if config.total_steps >= _LARGE_BUDGET else 0
+    steps_of_each_env = config.total_steps / (env.num_envs or config.env.num_envs or 1)
+    if config.total_steps < _LARGE_BUDGET or steps_of_each_env < _SEVERAL_HORIZONS:
+        return {}
+    limit = env.max_episode_steps or 0
     if not env.continuous_actions:
         return {"gamma": 0.997} if limit >= _LONG_EPISODE // 2 else {}
     has_long_rollouts = env.steps_in_python  # which a long horizon needs

@@ -43,6 +43,9 @@ def chosen(env, settings):
         (EnvTraits(False, 2, 1000), {}, ADAM | TWO | {"stagger": True}),
         (EnvTraits(True, 0, 500), {}, ADAM | {"gamma": 0.997}),
         (EnvTraits(True, 0, 499), {}, ADAM),
+        (EnvTraits(True, 0, 500), {"env": {"num_envs": 666}}, ADAM | {"gamma": 0.997}),
+        (EnvTraits(True, 0, 500), {"env": {"num_envs": 667}}, ADAM),
+        (EnvTraits(True, 2, 1000, num_envs=4096), {}, MUON | TWO),
         (EnvTraits(False, 0, None), {}, ADAM),
         # What the user gave stays, even if it is the plain default or null.
         (
