@@ -19,6 +19,7 @@ from bench import common
 from bench.defaults import report, trials
 from bench.defaults.tasks import REPORTED_SEEDS, TASKS, TUNING_SEEDS, Task
 from bench.defaults.trials import Candidate
+from ppo_jax import UsageError, load_config
 
 FOLDER = common.RESULTS / "defaults"
 
@@ -48,8 +49,8 @@ def _plan(names: Sequence[str], is_final: bool, most_seeds: int | None) -> Plan:
     for name in names:
         if not any(is_named(task, name) for task in tasks):
             if any(is_named(task, name) for task in TASKS):
-                sys.exit(f"{name} is set aside, so that nothing is chosen on it. It runs only with --final.")
-            sys.exit(f"{name} is neither a task nor a family. The tasks: {' '.join(x.name for x in tasks)}")
+                raise UsageError(f"{name} is set aside from tuning, so it runs only with --final.")
+            raise UsageError(f"{name} is no task or family. The tasks: {' '.join(x.name for x in tasks)}")
     seeds = (REPORTED_SEEDS if is_final else TUNING_SEEDS)[:most_seeds]
     chosen = [task for task in tasks if not names or any(is_named(task, name) for name in names)]
     return {task: seeds[: task.seeds] for task in chosen}
@@ -58,10 +59,13 @@ def _plan(names: Sequence[str], is_final: bool, most_seeds: int | None) -> Plan:
 def _claim(folder: Path, candidate: Candidate) -> None:
     """Keeps the results of different candidates from being mixed under one name."""
     file = folder / "candidate.json"
-    if not file.exists():
+    if not candidate.checkout:
+        load_config(None, candidate.overrides)
+    if not any(folder.glob("*.*.json")) and not any(folder.glob("runs/*")):
         common.write_json(file, candidate._asdict())
     elif (stored := Candidate(**json.loads(file.read_bytes()))) != candidate:
-        sys.exit(f"{folder} holds the results of {stored}. Give those arguments, or another --name.")
+        words = " ".join([*stored.overrides, *[f"--checkout {stored.checkout}"] * bool(stored.checkout)])
+        raise UsageError(f"{folder} has results of {words or 'no overrides'}. Give that, or another --name.")
 
 
 def _train(folder: Path, candidate: Candidate, plan: Plan, jobs: int) -> None:
@@ -121,5 +125,7 @@ def main() -> int:
 if __name__ == "__main__":
     try:
         sys.exit(main())
+    except UsageError as error:
+        _parser().error(str(error))
     except KeyboardInterrupt:
         sys.exit("Stopped. The same command continues.")

@@ -69,6 +69,7 @@ def _train(candidate: Candidate, task: Task, runs: dict[int, Path]) -> None:
         sys.path.insert(0, candidate.checkout)
     import ppo_jax as pj
 
+    assert Path(pj.__file__).is_relative_to(candidate.checkout or pj.__file__), "another one was imported"
     # One core is the unit here, so that several tasks can run side by side.
     settings = [*task.overrides(), "env.workers=0", *candidate.overrides]
     configs = {path: pj.load_config(None, [*settings, f"seed={seed}"]) for seed, path in runs.items()}

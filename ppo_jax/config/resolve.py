@@ -150,6 +150,11 @@ def _choose_rollout_size(
         for name in sequence_lengths:
             if size := config.for_behavior(name)[1].minibatch_size:
                 length = math.lcm(length, size // math.gcd(size, num_envs * env.agents.get(name, 1)))
+                if length > steps and length * num_envs > config.total_steps:
+                    raise UsageError(
+                        f"ppo.minibatch_size={size} needs a batch of {length * num_envs:,} steps, which is "
+                        f"more than total_steps={config.total_steps:,}. Try {SMALLEST_MINIBATCH}."
+                    )
         steps = _ceil_div(steps, length) * length
     return num_envs, steps
 

@@ -217,7 +217,7 @@ def _continue(plan: RunPlan, request: RunRequest, stored: Config, record: Record
     for change in plan.changes:
         extends = change.key == "total_steps" and change.new > change.old and plan.start
         plan.notes.append(_extension_note(plan, change) if extends else f"Changing {change}")
-    if kept := changes.left_out(stored, record.given, request.config):
+    if kept := changes.left_out(plan.config, record.given, request.config):
         plan.notes.append(f"Keeping the run's own {', '.join(kept)}.")
     if not plan.is_same_task:
         _enter_another_task(plan, where)
@@ -259,7 +259,7 @@ def _extension_note(plan: RunPlan, change: Change) -> str:
     decaying = {
         names[name]
         for key, value in settings.items()
-        if (name := key.rpartition(".")[2]) in names and value in ("linear", "cosine")
+        if (name := key.rpartition(".")[2]) in names and value in ("linear", "adaptive_linear", "cosine")
     }
     text = f"Extending the run from {format_count(change.old)} to {format_count(change.new)} steps."
     if not decaying:

@@ -52,8 +52,8 @@ def _no_reward(returns: Sequence[float], actions: ActionLayout, config: Config) 
     ways = ["'rewards.rnd={}'"] * (not explores) + ["ppo.noise_correlation=0.9"] * bool(actions.size)
     seen = "no reward was ever seen" if returns[0] == 0 else "no episode did better than another"
     return [
-        f"Every logged return is {returns[0]:.5g}, so {seen}. To reach the reward, raise total_steps, or set "
-        f"{', '.join([*ways, 'a curriculum'])} or imitation.demos."
+        f"Every logged return is {returns[0]:.5g}, so {seen}. To reach the reward, raise total_steps, or "
+        f"start a new run with {', '.join([*ways, 'a curriculum'])} or imitation.demos."
     ]
 
 
@@ -81,14 +81,16 @@ def _spread(
     )
     if high < math.log(_COLLAPSED_STD):
         yield (
-            f"{stall}, and the spread of the actions collapsed to {math.exp(high):.1g}. To explore for "
-            "longer, raise network.log_std_init, ppo.std_half_life or ppo.noise_correlation."
+            f"{stall}, and the spread of the actions collapsed to {math.exp(high):.1g}. "
+            + "That is fine if no return can be higher. " * bool(has_given_up)
+            + "To explore for longer, start a new run with a higher network.log_std_init, ppo.std_half_life "
+            "or ppo.noise_correlation."
         )
     elif low > math.log(_EXPLODED_STD):
         setting = "ppo.entropy_coef" if ppo.entropy_coef else "network.log_std_init or ppo.learning_rate"
         yield (
             f"{stall}, and the spread of the actions exploded to {math.exp(min(low, 700)):.2g}, where their "
-            f"bounds are -1 and 1. Lower {setting}."
+            f"bounds are -1 and 1. Start a new run with a lower {setting}."
         )
 
 

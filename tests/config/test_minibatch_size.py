@@ -41,7 +41,7 @@ def test_more_envs_do_not_mean_fewer_gradient_steps(total, envs, stagger, steps,
 @given(st.integers(1, 3000), st.none() | st.integers(1, 300), st.sampled_from([1, 6]), st.integers(1, 3))
 def test_a_rollout_that_is_left_unset_holds_whole_minibatches(sequences, envs, length, agents):
     settings = {"env": {"num_envs": envs}, "ppo": {"minibatch_size": (size := sequences * length)}}
-    config = resolved(settings, length, {"agent": agents})
+    config = resolved(settings | {"total_steps": 1e8}, length, {"agent": agents})
     ppo = counted_ppo(config, "agent", agents)
     assert config.env.num_envs * agents * ppo.rollout_steps == size * ppo.minibatches
     assert size % (length * ppo.shuffle_block) == 0
@@ -62,6 +62,12 @@ def test_a_rollout_that_is_left_unset_holds_whole_minibatches(sequences, envs, l
 def test_a_size_that_cannot_be_is_refused(ppo, length, message):
     with pytest.raises(UsageError, match=message):
         resolved({"env": {"num_envs": 64}, "ppo": {"rollout_steps": 64} | ppo}, length)
+
+
+def test_a_size_may_not_stretch_the_batch_past_the_budget():
+    assert resolved({"total_steps": 1e5, "ppo": {"minibatch_size": 100_000}}).ppo.rollout_steps == 25_000
+    with pytest.raises(UsageError, match=r"needs a batch of 100,004 steps.*Try 512"):
+        resolved({"total_steps": 1e5, "ppo": {"minibatch_size": 25_001}})
 
 
 @pytest.mark.parametrize(

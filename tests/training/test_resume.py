@@ -69,6 +69,15 @@ def test_other_settings_are_named_and_refused_until_they_are_allowed(run):
     assert {"step": 13 * BATCH, "key": "ppo.gamma", "old": 0.99, "new": 0.9} in small.record(run)["changes"]
 
 
+def test_an_extension_names_the_default_schedule_and_no_replaced_size(run, capsys):
+    ppo = {"learning_rate_schedule": "adaptive_linear", "minibatch_size": BATCH // 2}
+    config = pj.Config(total_steps=52 * BATCH, ppo=ppo)
+    pj.Trainer(None, config, run, allow_changes=True, stop_at_step=1).run()
+    said = capsys.readouterr().out
+    assert "The schedule of the learning rate stretches" in said
+    assert "Keeping the run's own" in said and "ppo.minibatches=" not in said
+
+
 def test_a_higher_total_extends_the_run_and_stretches_the_schedule(run, capsys):
     assert small.train(run, {"total_steps": 52 * BATCH}).step == 52 * BATCH
     assert "from 54% done to 25%" in capsys.readouterr().out

@@ -47,7 +47,7 @@ def causes(returns, entropy=1.0, actions=PICK, iterations=100, names=("agent",),
     ("arguments", "message"),
     [
         ({"returns": [None, 0, 0]}, "no reward was ever seen.*rewards.rnd"),
-        ({"returns": [0] * 9, "rewards": {"rnd": {}}}, "or set a curriculum or"),
+        ({"returns": [0] * 9, "rewards": {"rnd": {}}}, "run with a curriculum or"),
         (
             {"returns": [-200] * 9, "entropy": -20, "actions": PUSH},
             "-200, so no episode did better.*noise_corr",
@@ -57,14 +57,17 @@ def causes(returns, entropy=1.0, actions=PICK, iterations=100, names=("agent",),
             {"returns": FLAT, "entropy": entropy_of(0.004), "actions": PUSH},
             "collapsed to 0.004.*log_std_init",
         ),
-        ({"returns": GIVEN_UP, "entropy": entropy_of(0.004), "actions": PUSH}, "at about 0.*collapsed"),
+        (
+            {"returns": GIVEN_UP, "entropy": entropy_of(0.004), "actions": PUSH},
+            "at about 0.*collapsed.*is fine if",
+        ),
         (
             {"returns": FLAT, "entropy": entropy_of(40), "actions": PUSH},
-            "exploded to 40.*Lower ppo.entropy_coef",
+            "exploded to 40.*a lower ppo.entropy_coef",
         ),
         (
             {"returns": FLAT, "entropy": 1e4, "actions": BOTH, "ppo": {"entropy_coef": 0}},
-            "Lower network.log_std",
+            "a lower network.log_std",
         ),
         (
             {"returns": RISING, "ppo": {"minibatches": 2}},
