@@ -205,6 +205,11 @@ def _continue(plan: RunPlan, request: RunRequest, stored: Config, record: Record
         )
     if stored_env != requested_env and all(change.key != "env.id" for change in plan.changes):
         plan.changes.append(Change("env", stored_env, requested_env))
+    if any(change.key == "ppo.stagger" for change in plan.changes):
+        raise UsageError(
+            f"ppo.stagger shapes a run's first episodes, so {where} cannot change it. Leave it out, or give "
+            "another --run-dir for a new run."
+        )
     if not request.allow_changes:
         changes.refuse_changes(plan.changes, where)
     plan.is_same_task = not any(changes.is_part_of_the_task(change.key) for change in plan.changes)

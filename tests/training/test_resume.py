@@ -64,6 +64,8 @@ def test_other_settings_are_named_and_refused_until_they_are_allowed(run):
         small.train(run, other)
     with pytest.raises(pj.UsageError, match=r"does not fit.*dense_0.*another --run-dir"):
         small.train(run, {"network": {"hidden": [9]}}, allow_changes=True)
+    with pytest.raises(pj.UsageError, match=r"ppo.stagger shapes.*Leave it out"):
+        small.train(run, {"ppo": {"stagger": False}}, allow_changes=True)
     assert small.contents(run) == before
     small.train(run, other, allow_changes=True)
     assert {"step": 13 * BATCH, "key": "ppo.gamma", "old": 0.99, "new": 0.9} in small.record(run)["changes"]
