@@ -77,7 +77,7 @@ class BatchShape:
                 f"Try {_nearest(divisors(tiles), minibatches)}."
             )
         if block is None:
-            # With 64 tiles or more in a minibatch, learning is as good as with single rows.
+            # With 64 tiles or more in a minibatch, learning is about as good as with single rows.
             sizes = (size for size in (64, 32, 16, 8, 4, 2) if sequences // (size * minibatches) >= 64)
             block = next((size for size in sizes if self._fits(minibatches, size)), 1)
         if not self._fits(minibatches, block):
