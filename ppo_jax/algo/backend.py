@@ -118,22 +118,18 @@ class Backend:
         minibatches: Minibatch,
         hp: Hyperparams,
         stops_early: bool,
+        with_muon: bool = False,
     ) -> UpdateState:
-        """Runs the epochs with Adam, on PPO's loss alone and on one device, where kernels can fuse them."""
-        return epochs.run_epochs(self.grad_fn(batch, hp), params, adam, minibatches, hp, stops_early)
+        """Runs the epochs on PPO's loss alone and on one device, where kernels can fuse them.
 
-    def run_muon_epochs(
-        self,
-        params: Params,
-        state: CountedState,
-        batch: TrainBatch,
-        minibatches: Minibatch,
-        hp: Hyperparams,
-        stops_early: bool,
-    ) -> UpdateState:
-        """Does the same with `MUON`."""
-        grad_fn, optimizer = self.grad_fn(batch, hp), epochs.on_flat_vectors(MUON, params)
-        return epochs.run_epochs(grad_fn, params, state, minibatches, hp, stops_early, optimizer)
+        The optimizer is `ADAM`, or else `MUON`, whose state has the same form.
+        """
+        grad_fn = self.grad_fn(batch, hp)
+        if not with_muon:
+            return epochs.run_epochs(grad_fn, params, adam, minibatches, hp, stops_early)
+        optimizer, start = epochs.on_flat_vectors(MUON, params), CountedState(adam.count, adam)
+        final = epochs.run_epochs(grad_fn, params, start, minibatches, hp, stops_early, optimizer)
+        return final._replace(opt_state=final.opt_state.inner)
 
 
 def in_pieces(

@@ -186,7 +186,11 @@ class Learner:
                 return self.backend.run_epochs(params, opt_state, tiled, shuffled, hp, stops_early)
             if self.optimizer is MUON:
                 assert isinstance(opt_state, epochs.CountedState)
-                return self.backend.run_muon_epochs(params, opt_state, tiled, shuffled, hp, stops_early)
+                assert isinstance(opt_state.inner, optax.ScaleByAdamState)
+                final = self.backend.run_epochs(
+                    params, opt_state.inner, tiled, shuffled, hp, stops_early, with_muon=True
+                )
+                return final._replace(opt_state=epochs.CountedState(final.opt_state.count, final.opt_state))
         grad_fn = self.backend.grad_fn(tiled, hp)
         optimizer = epochs.on_flat_vectors(self.optimizer, params)
         return epochs.run_epochs(

@@ -25,6 +25,11 @@ class Workload:
     vmapped: bool = False
     previous: str | None = None
 
+    @property
+    def with_muon(self) -> bool:
+        """Whether the optimizer is the Muon that kernels compute. With arguments, it is optax's."""
+        return self.ppo.optimizer == "muon" and not self.ppo.optimizer_kwargs
+
 
 class Unusable(Exception):
     """Says why kernels cannot serve a run, as a clause in which "they" are the kernels."""

@@ -44,7 +44,7 @@ def references(policy: Policy, workload: Workload, options: Options = None) -> R
     @functools.partial(jax.jit, compiler_options=options)
     def trial_and_answers(draft: Trial) -> tuple[Trial, Answers]:
         trial = complete(policy, workload, draft)
-        return trial, exact_answers_of(policy)(trial)
+        return trial, exact_answers_of(policy, with_muon=workload.with_muon)(trial)
 
     return lambda seed: trial_and_answers(draft_trial(policy, workload, seed=seed))
 
@@ -53,7 +53,8 @@ def require_agreement(backend: Backend, workload: Workload, tolerance: float) ->
     """Raises `Unusable` unless `backend` runs on this device and agrees with autodiff."""
     # The trial has no target KL, so this changes the code that runs, and not the answers.
     stops_early = workload.ppo.target_kl is not None
-    require_answers(backend, references(backend.policy, workload), tolerance, stops_early=stops_early)
+    reference = references(backend.policy, workload)
+    require_answers(backend, reference, tolerance, stops_early=stops_early, with_muon=workload.with_muon)
 
 
 def require_answers(
@@ -62,12 +63,13 @@ def require_answers(
     tolerance: float,
     options: Options = None,
     stops_early: bool = False,
+    with_muon: bool = False,
 ) -> None:
     """Raises `Unusable` unless `backend` gives all the expected answers to one of a few trials.
 
     A mistake shows in every trial. Rounding spoils one now and then, by carrying a ReLU's input across 0.
     """
-    ask = jax.jit(answers_of(backend, stops_early), compiler_options=options)
+    ask = jax.jit(answers_of(backend, stops_early, with_muon), compiler_options=options)
     for seed in range(_TRIALS):
         trial, expected = reference(seed)
         try:
@@ -84,7 +86,9 @@ def require_answers(
     )
 
 
-def answers_of(backend: Backend, stops_early: bool = False) -> Callable[[Trial], Answers]:
+def answers_of(
+    backend: Backend, stops_early: bool = False, with_muon: bool = False
+) -> Callable[[Trial], Answers]:
     """Returns a function that asks a backend everything that training does."""
 
     def answers(trial: Trial) -> Answers:
@@ -98,7 +102,7 @@ def answers_of(backend: Backend, stops_early: bool = False) -> Callable[[Trial],
         values = jnp.where(
             wanted, *(backend.values(params, features, memory, rows, x) for x in (wanted, ~wanted))
         )
-        end = backend.run_epochs(params, adam, batch, minibatches, hp, stops_early)
+        end = backend.run_epochs(params, adam, batch, minibatches, hp, stops_early, with_muon)
         steps = end.opt_state.count - adam.count
         added = end.opt_state._replace(
             count=steps,
@@ -111,9 +115,12 @@ def answers_of(backend: Backend, stops_early: bool = False) -> Callable[[Trial],
     return answers
 
 
-def exact_answers_of(policy: Policy, stops_early: bool = False) -> Callable[[Trial], Answers]:
+def exact_answers_of(
+    policy: Policy, stops_early: bool = False, with_muon: bool = False
+) -> Callable[[Trial], Answers]:
     """Returns the same from XLA in full float32, whatever precision `policy` has."""
-    return jax.default_matmul_precision("highest")(answers_of(Backend(policy.in_float32()), stops_early))
+    answers = answers_of(Backend(policy.in_float32()), stops_early, with_muon)
+    return jax.default_matmul_precision("highest")(answers)
 
 
 def errors(actual: Answers, expected: Answers) -> dict[str, float]:

@@ -12,7 +12,7 @@ import optax
 from gymnasium.spaces import Box, MultiBinary
 
 from ppo_jax import spaces
-from ppo_jax.algo import minibatches
+from ppo_jax.algo import minibatches, muon
 from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.algo.minibatches import Minibatch, TrainBatch, as_rows
 from ppo_jax.backends.base import Workload
@@ -143,6 +143,8 @@ def draft_trial(policy: Policy, workload: Workload, obs_scale: float = 1.0, seed
     size = sum(x.size for x in jax.tree.leaves(params))
     scale = size**-0.5 / 10
     adam = optax.ScaleByAdamState(np.int32(9), scale * normal(size) / 5, scale**2 * uniform(0.1, 0.2, size))
+    for matrix in muon.hidden_matrices(params) if workload.with_muon else ():
+        adam.nu[matrix.place] = 0  # type: ignore[index]
     # The entropy bonus is large, or a mistake in it would hide behind the objective.
     hp = Hyperparams.of(PPOConfig(entropy_coef=0.5, learning_rate=5e-4, max_grad_norm=0.25))
     if ppo.value_clip is not None:

@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 
 from ppo_jax.algo import epochs, muon
 from ppo_jax.algo.backend import Backend, Sampled, in_pieces
-from ppo_jax.algo.epochs import CountedState, UpdateState
+from ppo_jax.algo.epochs import UpdateState
 from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.algo.losses import GradFn, LossStats
 from ppo_jax.algo.minibatches import Minibatch, TrainBatch, as_rows, gather
@@ -150,38 +150,12 @@ class NativeBackend(Backend):
         minibatches: Minibatch,
         hp: Hyperparams,
         stops_early: bool,
-    ) -> UpdateState:
-        if self._has_user_encoder:
-            return super().run_epochs(params, adam, batch, minibatches, hp, stops_early)
-        return self._epochs(params, adam, batch, minibatches, hp, stops_early, muon_matrices=[])
-
-    def run_muon_epochs(
-        self,
-        params: Params,
-        state: CountedState,
-        batch: TrainBatch,
-        minibatches: Minibatch,
-        hp: Hyperparams,
-        stops_early: bool,
-    ) -> UpdateState:
-        if self._has_user_encoder:
-            return super().run_muon_epochs(params, state, batch, minibatches, hp, stops_early)
-        assert isinstance(state.inner, optax.ScaleByAdamState)
-        matrices = muon.hidden_matrices(params)
-        final = self._epochs(params, state.inner, batch, minibatches, hp, stops_early, matrices)
-        return final._replace(opt_state=CountedState(final.opt_state.count, final.opt_state))
-
-    def _epochs(
-        self,
-        params: Params,
-        adam: optax.ScaleByAdamState,
-        batch: TrainBatch,
-        minibatches: Minibatch,
-        hp: Hyperparams,
-        stops_early: bool,
-        muon_matrices: Sequence[muon.Matrix],
+        with_muon: bool = False,
     ) -> UpdateState:
         """Makes one call for all minibatches, so a small one costs no more than its arithmetic."""
+        if self._has_user_encoder:
+            return super().run_epochs(params, adam, batch, minibatches, hp, stops_early, with_muon)
+        muon_matrices = muon.hidden_matrices(params) if with_muon else []
         count = jax.ShapeDtypeStruct((), np.int32)
         flat, mu, nu, count, totals = self._call(
             "epochs",

@@ -42,6 +42,7 @@ def _create(policy: Policy, workload: Workload, device: Any, required: bool) -> 
         minibatches=2,
         shuffle_block=_CHECK_BLOCK,
         value_clip=workload.ppo.value_clip,
+        optimizer="muon" if workload.with_muon else "adam",
     )
     agents = _CHECK_AGENTS_WITH_IMAGES if policy.featurize.images else _CHECK_AGENTS
     workload = dataclasses.replace(workload, ppo=ppo, num_agents=agents)
@@ -49,11 +50,13 @@ def _create(policy: Policy, workload: Workload, device: Any, required: bool) -> 
     library = build.load(build.best_instruction_set(), meanwhile=lambda: reference(0))
     backend = NativeBackend(policy, library)
     network = backend.layout.network.tobytes()
-    case = library, network, policy.spec.masked, ppo.value_clip is None
+    case = library, network, policy.spec.masked, ppo.value_clip is None, ppo.optimizer
     if case not in _passed:
         verdict = cache.Entry("kernel-check", case)  # the library's name holds a hash of its machine code
         if verdict.read() is None:
-            self_check.require_answers(NativeBackend(checked, library), reference, TOLERANCE, options)
+            self_check.require_answers(
+                NativeBackend(checked, library), reference, TOLERANCE, options, with_muon=workload.with_muon
+            )
             verdict.write()
         _passed.add(case)
     return backend

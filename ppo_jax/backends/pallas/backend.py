@@ -108,10 +108,11 @@ class FusedBackend(Backend):
         minibatches: Minibatch,
         hp: Hyperparams,
         stops_early: bool,
+        with_muon: bool = False,
     ) -> UpdateState:
         inputs = Inputs(tabulate(self._both, batch), minibatches, stack_coefficients(hp))
         gradient = self._gradient(batch, minibatches)
-        return update.run_epochs(gradient, ravel_pytree(params)[0], adam, inputs, stops_early)
+        return update.run_epochs(gradient, ravel_pytree(params)[0], adam, inputs, stops_early, with_muon)
 
     def _outputs(self, layout: Layout, params: Params, features: Features, columns: Slice) -> jax.Array:
         inputs = body_input(layout.last_body, features)

@@ -6,9 +6,7 @@ Sums are float32, and each product's operands have a format that cannot overflow
 - Backward: bfloat16. It has float32's range, so gradients need no scaling.
 """
 
-import functools
-import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +16,7 @@ from jax.experimental import pallas as pl
 
 from ppo_jax.backends.pallas import triton
 from ppo_jax.backends.pallas.layout import Layout
-from ppo_jax.backends.pallas.ops import Slice, block_index, dot
+from ppo_jax.backends.pallas.ops import Slice, block_index, dot, total
 from ppo_jax.backends.pallas.tuning import Tuning
 
 Operand = tuple[jax.Array, ...]  # float16 alone, or a bfloat16 and the bfloat16 of what that leaves out
@@ -46,6 +44,13 @@ class Packed(NamedTuple):
 def round_weights(w: jax.Array) -> tuple[jax.Array, ...]:
     """Returns weights as float16, and then as two bfloat16."""
     return (*_operand(w, bounded=True), *_operand(w, bounded=False))
+
+
+def write_weights(refs: Packed, place: tuple[Any, ...], w: jax.Array) -> None:
+    """Stores some parameters inside a kernel, with their rounded copies if there are any."""
+    refs.exact[place] = w
+    for ref, rounded in zip(refs.rounded, round_weights(w), strict=False):
+        ref[place] = rounded
 
 
 def for_backward(x: Chunk) -> jax.Array:
@@ -90,7 +95,7 @@ class Network:
         for layer in range(self._layout.layers - 1, 0, -1):
             above, deltas = list(zip(deltas, slices[layer + 1], strict=True)), []
             for x, rows in zip(inputs[layer], slices[layer], strict=True):
-                back = _total(dot(d, self._weights(layer, rows, part)[1], (1, 1)) for d, part in above)
+                back = total(dot(d, self._weights(layer, rows, part)[1], (1, 1)) for d, part in above)
                 deltas.append(self._through_activation(back, x).astype(jnp.bfloat16))
                 yield layer - 1, rows, deltas[-1]
 
@@ -108,7 +113,7 @@ class Network:
             for x, rows in zip(inputs, self._layout.slices[layer], strict=True)
             for product in _products(x.operand, self._weights(layer, rows, columns)[0])
         )
-        return _total(products) + self.vector(self._layout.bias_at[layer] + columns[0], columns[1])
+        return total(products) + self.vector(self._layout.bias_at[layer] + columns[0], columns[1])
 
     def _activate(self, z: jax.Array) -> Chunk:
         if self._activation == "tanh":
@@ -139,10 +144,6 @@ def _blocks(layout: Layout) -> list[tuple[int, Slice, Slice]]:
         for rows in layout.slices[layer]
         for columns in layout.slices[layer + 1]
     ]
-
-
-def _total(terms: Iterable[jax.Array]) -> jax.Array:
-    return functools.reduce(operator.add, terms)
 
 
 def _operand(x: jax.Array, bounded: bool) -> Operand:

@@ -1,7 +1,8 @@
 """The small operations that all kernels are written with."""
 
+import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +17,16 @@ def dot(a: jax.Array, b: jax.Array, contract: tuple[int, int] = (1, 0)) -> jax.A
     """Returns the product of two matrices over the axes `contract`, summed in float32."""
     dimensions = (((contract[0],), (contract[1],)), ((), ()))
     return lax.dot_general(a, b, dimensions, lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
+
+
+def total(terms: Iterable[jax.Array]) -> jax.Array:
+    """Returns the sum of some arrays, without the 0 that `sum` starts from."""
+    return functools.reduce(operator.add, terms)
+
+
+def shapes_of(arrays: Any) -> Any:
+    """Returns the shapes of a kernel's outputs, where they are like `arrays`."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
 
 
 def iota(shape: tuple[int, ...], axis: int) -> jax.Array:

@@ -59,6 +59,7 @@ def _iteration(backend: Backend, workload: Workload) -> Callable[[Trial], Any]:
         features, memories = jax.tree.map(lambda x: as_rows(as_rows(x)), (batch.features, batch.memory))
         values = backend.values(weights.params, features, memories, len(memories) // pieces)
         repeated = jax.tree.map(lambda x: x[np.arange(updates) % len(x)], minibatches)
-        return sampled, values, backend.run_epochs(weights.params, adam, batch, repeated, hp, False)
+        end = backend.run_epochs(weights.params, adam, batch, repeated, hp, False, workload.with_muon)
+        return sampled, values, end
 
     return iteration

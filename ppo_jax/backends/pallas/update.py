@@ -9,20 +9,34 @@ from ppo_jax.algo.epochs import UpdateState
 from ppo_jax.backends.pallas.adam import STOPPED, TOTALS, PackedState, adam_step
 from ppo_jax.backends.pallas.gradient import Gradient, Inputs
 from ppo_jax.backends.pallas.layers import Packed
+from ppo_jax.backends.pallas.muon import muon_step
 
 _UNROLL = 32  # each trip of a loop takes a launch to count it
 
 
 def run_epochs(
-    gradient: Gradient, params: jax.Array, adam: optax.ScaleByAdamState, inputs: Inputs, stops_early: bool
+    gradient: Gradient,
+    params: jax.Array,
+    adam: optax.ScaleByAdamState,
+    inputs: Inputs,
+    stops_early: bool,
+    with_muon: bool,
 ) -> UpdateState:
     """Takes a step on each minibatch in turn. The flat `params` and the moments are packed only once."""
     layout, updates = gradient.layout, len(inputs.minibatches.tiles)
-    first_count = jnp.reshape(adam.count, 1)
+    first_count, coefficients = jnp.reshape(adam.count, 1), inputs.coefficients
+    muons = range(layout.weights_at[0], layout.weights_at[-1]) if with_muon else None
 
     def update(state: PackedState) -> PackedState:
         mean = gradient(state.params, inputs, state.totals)
-        return adam_step(state, mean, inputs.coefficients, first_count, stops_early, gradient.interpret)
+        state, momentum = adam_step(
+            state, mean, coefficients, first_count, stops_early, muons, gradient.interpret
+        )
+        if momentum is None:
+            return state
+        return state._replace(
+            params=muon_step(layout, state.params, momentum, coefficients, gradient.interpret)
+        )
 
     def continues(state: PackedState) -> jax.Array:
         return (state.totals[0] < updates) & (state.totals[STOPPED] == 0)
