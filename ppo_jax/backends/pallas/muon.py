@@ -1,7 +1,7 @@
 """The kernels that orthogonalize the hidden layers' momentum and take Muon's step, as `algo.muon` does.
 
 With the Gram matrix G = x' x, an iteration turns x into a x + (b x + c x G) G, which needs only G and
-some rows of x at a time. So one program takes a small matrix through all iterations, while a large one is
+some rows of x at a time. So one program takes a narrow matrix through all iterations, while a wide one is
 shared out in strips of rows, with a launch for G and one for x in each iteration.
 
 No singular value of x passes 1.21, so the products' operands are float16. Padding is 0 and stays 0.
@@ -28,9 +28,10 @@ from ppo_jax.backends.pallas.mlp import widths
 from ppo_jax.backends.pallas.ops import Ref, Slice, block_index, dot, shapes_of, total
 from ppo_jax.backends.pallas.tuning import MIN_SIDE, Tuning, side
 
-_HELD_ELEMENTS = 128 * 128  # of a matrix, or of its Gram matrix, that one program keeps on the chip
 _STRIP = MIN_SIDE  # rows; few, so that many programs share a large matrix
 _TUNING = Tuning(warps=8, stages=1)
+# G is stored once for each product with it. Triton would keep a single copy in registers, which overflow.
+_COPIES = 2
 
 Strip = list[jax.Array]  # some rows of a matrix, in the chunks of its columns
 
@@ -39,8 +40,8 @@ def muon_step(
     layout: Layout, params: Packed, momentum: Momentum, coefficients: jax.Array, interpret: bool
 ) -> Packed:
     """Returns the parameters with the hidden layers' weights moved. `coefficients` is as in `Inputs`."""
-    is_small = all(max(shape) * shape[1] <= _HELD_ELEMENTS for shape in layout.shapes[:-1])
-    return (_step_whole if is_small else _step_in_strips)(layout, params, momentum, coefficients, interpret)
+    is_narrow = all(len(chunks) == 1 for chunks in layout.slices[1:-1])
+    return (_step_whole if is_narrow else _step_in_strips)(layout, params, momentum, coefficients, interpret)
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,8 @@ class _Matrix:
     def place(self, rows: Slice, columns: Slice) -> tuple[jax.Array, jax.Array]:
         return self.body, block_offsets(self.layout, self.layer, rows, columns)
 
-    def gram_place(self, rows: Slice, columns: Slice) -> tuple[Any, ...]:
-        return self.body, self.layer, pl.ds(*rows), pl.ds(*columns)
+    def gram_place(self, copy: int, rows: Slice, columns: Slice) -> tuple[Any, ...]:
+        return copy, self.body, self.layer, pl.ds(*rows), pl.ds(*columns)
 
     def reader(self, x: Momentum) -> Callable[[Slice, Slice], jax.Array]:
         """Returns a function that reads a block. If `x` has its squares, it is divided by its norm."""
@@ -91,9 +92,9 @@ def _step_whole(
     layout: Layout, params: Packed, momentum: Momentum, coefficients: jax.Array, interpret: bool
 ) -> Packed:
     def iteration(_: int, x: list[Strip]) -> list[Strip]:
-        chunks = list(zip(*x, strict=True))
-        gram = [[_gram(left, right) for right in chunks] for left in chunks]
-        return [_iterate(strip, lambda i, j: gram[i][j]) for strip in x]
+        (chunk,) = zip(*x, strict=True)
+        gram = _gram(chunk, chunk)
+        return [_iterate(strip, lambda *_: gram) for strip in x]
 
     def mlp_muon(matrix: _Matrix, momentum: Momentum, coefficients_ref: Ref, out: Packed) -> None:
         read = matrix.reader(momentum)
@@ -112,13 +113,14 @@ def _step_in_strips(
         read = matrix.reader(x)
         left = [read(rows, matrix.own) for rows in matrix.rows]
         for columns in matrix.columns:
-            right = [read(rows, columns) for rows in matrix.rows]
-            out_ref[matrix.gram_place(matrix.own, columns)] = _gram(left, right)
+            block = _gram(left, [read(rows, columns) for rows in matrix.rows])
+            for copy in range(_COPIES):
+                out_ref[matrix.gram_place(copy, matrix.own, columns)] = block
 
     def next_strip(matrix: _Matrix, x: Momentum, gram_ref: Ref) -> Strip:
         read, chunks = matrix.reader(x), matrix.columns
         strip = [read(matrix.own, columns) for columns in chunks]
-        return _iterate(strip, lambda i, j: gram_ref[matrix.gram_place(chunks[i], chunks[j])])
+        return _iterate(strip, lambda copy, i, j: gram_ref[matrix.gram_place(copy, chunks[i], chunks[j])])
 
     def mlp_muon_iterate(matrix: _Matrix, x: Momentum, gram_ref: Ref, out_ref: Ref) -> None:
         for columns, chunk in zip(matrix.columns, next_strip(matrix, x, gram_ref), strict=True):
@@ -130,7 +132,7 @@ def _step_in_strips(
         matrix.move(out, coefficients_ref, matrix.own, next_strip(matrix, x, gram_ref))
 
     inputs, units = zip(*layout.shapes[:-1], strict=True)
-    grams = jax.ShapeDtypeStruct((layout.bodies, len(units), max(units), max(units)), jnp.float16)
+    grams = jax.ShapeDtypeStruct((_COPIES, layout.bodies, len(units), max(units), max(units)), jnp.float16)
     gram = _launch(mlp_muon_gram, layout, units, grams, interpret)
     iterate = _launch(mlp_muon_iterate, layout, inputs, shapes_of(momentum.packed), interpret)
     x = momentum
@@ -144,15 +146,16 @@ def _gram(left: Sequence[jax.Array], right: Sequence[jax.Array]) -> jax.Array:
     return _half(total(dot(_half(x), _half(y), (0, 0)) for x, y in zip(left, right, strict=True)))
 
 
-def _iterate(strip: Strip, gram: Callable[[int, int], jax.Array]) -> Strip:
-    """Returns some rows of x after one iteration. `gram` gives a block of G, by its chunks' numbers."""
+def _iterate(strip: Strip, gram: Callable[[int, int, int], jax.Array]) -> Strip:
+    """Returns some rows of x after one iteration. `gram` gives a block of G, by its copy and its chunks."""
     a, b, c = POLYNOMIAL
 
-    def times_gram(x: Strip) -> Strip:
-        return [total(dot(_half(chunk), gram(i, j)) for i, chunk in enumerate(x)) for j in range(len(x))]
+    def times_gram(x: Strip, copy: int) -> Strip:
+        chunks = range(len(x))
+        return [total(dot(_half(x[i]), gram(copy, i, j)) for i in chunks) for j in chunks]
 
-    inner = [b * x + c * product for x, product in zip(strip, times_gram(strip), strict=True)]
-    return [a * x + product for x, product in zip(strip, times_gram(inner), strict=True)]
+    inner = [b * x + c * product for x, product in zip(strip, times_gram(strip, 0), strict=True)]
+    return [a * x + product for x, product in zip(strip, times_gram(inner, 1), strict=True)]
 
 
 def _half(x: jax.Array) -> jax.Array:
