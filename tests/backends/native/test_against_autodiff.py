@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from jax.flatten_util import ravel_pytree
 
 from ppo_jax.algo.backend import Backend
-from ppo_jax.algo.epochs import CountedState
 from ppo_jax.backends import self_check
 from ppo_jax.backends.base import Workload
 from ppo_jax.backends.native import build
@@ -69,6 +68,7 @@ class Case(NamedTuple):
     squash: bool = False
     state_dependent_std: bool = False
     encoder: bool = False
+    optimizer: str = "adam"
 
     def policy(self):
         seen, secret = (
@@ -113,6 +113,7 @@ class Case(NamedTuple):
             minibatches=2,
             shuffle_block=self.block,
             value_clip=self.value_clip,
+            optimizer=self.optimizer,
         )
         return Workload(ppo, self.block * self.blocks)
 
@@ -216,19 +217,15 @@ def test_an_update_stops_where_autodiffs_does(mixed):
     ],
 )
 def test_muons_steps_are_xlas(case):
-    policy = case.policy()
-    weights, _, _, batch, minibatches, adam, hp = make_trial(policy, case.workload())
+    policy, workload = case.policy(), case._replace(optimizer="muon").workload()
+    weights, _, _, batch, minibatches, adam, hp = make_trial(policy, workload)
 
     def steps(backend):
-        start = CountedState(adam.count, adam)
-        end = backend.run_muon_epochs(weights.params, start, batch, minibatches, hp, False)
+        end = backend.run_epochs(weights.params, adam, batch, minibatches, hp, False, with_muon=True)
         return end.params - ravel_pytree(weights.params)[0], end.opt_state, end.totals
 
     expected = jax.jit(lambda: steps(Backend(policy)), compiler_options=QUICK)()
-    # XLA clears the second moments of Muon's matrices, which are 0 in a run. The kernels skip them.
-    is_adams = np.asarray(expected[1].inner.nu) > 0
-    assert 0 < is_adams.mean() < 0.5
-    adam = adam._replace(nu=adam.nu * is_adams)
+    assert 0 < np.mean(expected[1].nu > 0) < 0.5  # the share that is Adam's
     for isa in BUILDS:
         actual = jax.jit(functools.partial(steps, native(policy, isa)), compiler_options=QUICK)()
         for x, y in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):

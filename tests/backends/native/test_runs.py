@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import ppo_jax as pj
+from ppo_jax.algo import muon
 from ppo_jax.backends.native import backend, build, setup
 from ppo_jax.config.values import merged
 from tests.training import small
@@ -140,13 +141,24 @@ def test_kernels_that_are_wrong_are_not_taken(nothing_checked, tmp_path, monkeyp
     assert not list((tmp_path / "cache").rglob("kernel-check-*"))
 
 
-def test_a_passed_check_is_remembered_for_its_network_alone(nothing_checked, tmp_path, monkeypatch):
+def test_kernels_whose_muon_is_wrong_are_not_taken(nothing_checked, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(muon, "RMS", 1.05 * muon.RMS)  # in XLA's answer alone
+    small.train(tmp_path / "run", merged(BRIEF, {"ppo": {"optimizer": "muon"}}), stop_at_step=BATCH)
+    assert "parameter update differed" in capsys.readouterr().err
+    assert small.record(tmp_path / "run")["kernels"] == "xla"
+
+
+def test_a_passed_check_is_remembered_for_its_network_and_optimizer_alone(
+    nothing_checked, tmp_path, monkeypatch
+):
     checks = []
     monkeypatch.setattr(setup.self_check, "references", lambda *_: lambda seed: ())
-    monkeypatch.setattr(setup.self_check, "require_answers", lambda *_: checks.append(None))
-    for run, (hidden, expected) in enumerate([([8], 1), ([8], 1), ([9], 2)]):
+    monkeypatch.setattr(setup.self_check, "require_answers", lambda *_, **__: checks.append(None))
+    runs = [([8], "adam", 1), ([8], "adam", 1), ([9], "adam", 2), ([9], "muon", 3)]
+    for run, (hidden, optimizer, expected) in enumerate(runs):
         setup._passed.clear()  # as in a new process
-        small.train(tmp_path / str(run), BRIEF | {"network": {"hidden": hidden}}, stop_at_step=BATCH)
+        settings = merged(BRIEF, {"network": {"hidden": hidden}, "ppo": {"optimizer": optimizer}})
+        small.train(tmp_path / str(run), settings, stop_at_step=BATCH)
         assert len(checks) == expected
 
 

@@ -38,24 +38,32 @@ def lowered_for_cuda(function, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("network", "block"),
+    ("network", "block", "muon_kernels"),
     [
         (
             {"actions": "mixed", "masked": True, "hidden": [20, 50, 9], "activation": "relu", "shared": True},
             5,
+            {"mlp_muon"},
         ),
-        ({"obs": 128, "actions": "box", "hidden": [256, 40], "activation": "swish"}, 40),
+        (
+            {"obs": 128, "actions": "box", "hidden": [256, 40], "activation": "swish"},
+            40,
+            {"mlp_muon_gram", "mlp_muon_iterate", "mlp_muon_step"},
+        ),
     ],
 )
-def test_the_kernels_lower_to_valid_triton_with_no_atomics(make_policy, network, block, monkeypatch, capsys):
+def test_the_kernels_lower_to_valid_triton_with_no_atomics(
+    make_policy, network, block, muon_kernels, monkeypatch, capsys
+):
     policy, ppo = make_policy(**network), PPOConfig(rollout_steps=64, minibatches=4, shuffle_block=block)
     trial = jax.eval_shape(lambda: make_trial(policy, Workload(ppo, 1000)))
     call = triton.pl.pallas_call
     monkeypatch.setattr(triton.pl, "pallas_call", lambda *args, **kw: call(*args, **kw, debug=True))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        text = lowered_for_cuda(self_check.answers_of(FusedBackend(policy), stops_early=True), trial)
-    assert kernels_in(text) == NETWORK_KERNELS
+        answers = self_check.answers_of(FusedBackend(policy), stops_early=True, with_muon=True)
+        text = lowered_for_cuda(answers, trial)
+    assert kernels_in(text) == NETWORK_KERNELS | muon_kernels
     assert [str(warning.message) for warning in caught] == []
     triton_ir = capsys.readouterr().out
     assert "tt.dot" in triton_ir and "tt.atomic" not in triton_ir

@@ -1,10 +1,13 @@
-"""Whole runs with absent agents end where XLA's do, on the interpreted kernels."""
+"""Whole runs end where XLA's do, on the interpreted kernels."""
+
+from unittest import mock
 
 import gymnasium
 import numpy as np
 import pytest
 
 from ppo_jax.backends import self_check
+from ppo_jax.backends.pallas import update
 from tests.training import small
 
 
@@ -33,3 +36,17 @@ def test_an_iteration_gives_the_gradients_of_xla(tmp_path, monkeypatch, settings
     fused, xla = small.state(tmp_path / "fused"), small.state(tmp_path / "xla")
     (moment,) = (name for name in xla if name.endswith("adam.mu"))
     assert np.linalg.norm(fused[moment] - xla[moment]) < 0.02 * np.linalg.norm(xla[moment])
+
+
+def test_a_run_with_muon_takes_xlas_steps_in_the_kernels(tmp_path, monkeypatch):
+    monkeypatch.setattr(self_check, "require_agreement", lambda *_: None)
+    monkeypatch.setattr(update, "muon_step", spy := mock.Mock(wraps=update.muon_step))
+    settings = {"total_steps": small.BATCH, "ppo": {"optimizer": "muon"}, "eval": {"enabled": False}}
+    for kernels in ("fused", "xla"):
+        small.train(tmp_path / kernels, settings | {"kernels": kernels})
+    fused, xla = small.state(tmp_path / "fused"), small.state(tmp_path / "xla")
+    assert spy.called and fused.keys() == xla.keys()
+    for name in (
+        name for name in xla if name.startswith("learners")
+    ):  # the steps move a weight by about 0.02
+        np.testing.assert_allclose(fused[name], xla[name], rtol=1e-4, atol=1e-3)

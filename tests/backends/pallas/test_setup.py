@@ -13,7 +13,7 @@ from gymnasium.spaces import Box, Discrete, MultiBinary
 from ppo_jax.algo.backend import Backend
 from ppo_jax.backends import select, self_check
 from ppo_jax.backends.base import Workload
-from ppo_jax.backends.pallas import gradient, scan, scan_check, timing, triton
+from ppo_jax.backends.pallas import gradient, muon, scan, scan_check, timing, triton
 from ppo_jax.backends.pallas.backend import FusedBackend
 from ppo_jax.backends.pallas.mlp import describe
 from ppo_jax.backends.pallas.tuning import Tuning
@@ -36,10 +36,11 @@ def pick(monkeypatch, make_policy):
     monkeypatch.setattr(triton, "is_available", lambda: True)
     monkeypatch.setattr(triton, "launch", lambda *args, **options: launch(*args[:-1], True, **options))
 
-    def pick(device, setting="auto", previous=None, **network):
+    def pick(device, setting="auto", previous=None, optimizer="adam", **network):
         monkeypatch.setattr(select, "_device", lambda: device)
         policy = make_policy(**{"hidden": [8], "activation": "relu", "shared": True} | network)
-        backend, remark = select.select_backend(policy, setting, Workload(PPO, 8, previous=previous))
+        workload = Workload(PPO.model_copy(update={"optimizer": optimizer}), 8, previous=previous)
+        backend, remark = select.select_backend(policy, setting, workload)
         return backend.name, remark
 
     return pick
@@ -136,6 +137,14 @@ def test_a_kernel_that_forgets_the_entropy_bonus(pick, monkeypatch):
     )
     name, remark = pick(A100)
     assert name == "xla" and "gradient of actor_head" in remark
+
+
+def test_the_check_covers_muon_in_a_run_that_has_it(pick, monkeypatch):
+    monkeypatch.setattr(scan_check, "require_same_scans", lambda *_: None)
+    assert pick(A100, optimizer="muon") == ("fused", None)
+    monkeypatch.setattr(muon, "RMS", 1.2 * muon.RMS)
+    name, remark = pick(A100, optimizer="muon")
+    assert name == "xla" and "parameter update differed" in remark
 
 
 def test_a_scan_that_ignores_its_direction(pick, monkeypatch):
