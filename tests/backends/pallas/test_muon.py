@@ -63,6 +63,13 @@ def test_each_matrix_takes_xlas_steps(case, name):
     jax.tree.map(np.testing.assert_array_equal, found, fused(trial))
 
 
+@pytest.mark.parametrize("name", ["strips", "shared"])
+def test_the_next_minibatch_sees_a_long_step_in_the_streamed_weights(case, name):
+    trial, fused, exact = case(name)
+    trial.hp.learning_rate[...] = 0.1
+    np.testing.assert_allclose(fused(trial).totals, exact(trial).totals, rtol=0.01)
+
+
 @pytest.mark.parametrize("name", ["whole", "strips"])
 @pytest.mark.parametrize("scale", [1e6, 1e-6])
 def test_the_step_does_not_depend_on_the_size_of_the_momentum(case, name, scale):
