@@ -104,7 +104,10 @@ def _network(config: Config, env: EnvTraits, given: set[str]) -> dict[str, Any]:
 
 def _ppo(config: Config, env: EnvTraits, given: set[str]) -> dict[str, Any]:
     ppo: dict[str, Any] = {"stagger": env.can_stagger}
-    if is_muon := _affords_muon(config, env, given):
+    is_muon = _affords_muon(config, env, given)
+    if given & _OF_THE_OPTIMIZER:  # naming the one that the rule would choose leaves the rate as it is
+        is_muon &= _optimizers(config, env) == {"muon"}
+    elif is_muon:
         ppo["optimizer"] = "muon"
     # Cloning moves the policy and its spread faster than PPO would, and must not be held back.
     if "imitation.demos" not in given:
@@ -119,9 +122,13 @@ def _ppo(config: Config, env: EnvTraits, given: set[str]) -> dict[str, Any]:
     return ppo
 
 
+def _optimizers(config: Config, env: EnvTraits) -> set[str]:
+    return {config.for_behavior(name)[1].optimizer for name in env.agents or [""]}
+
+
 def _rate_may_follow_kl(config: Config, env: EnvTraits, given: set[str]) -> bool:
     """A rate that the user gave is not to be scaled, and a `target_kl` is meant to stop an update."""
-    has_own_optimizer = any(":" in config.for_behavior(name)[1].optimizer for name in env.agents or [""])
+    has_own_optimizer = any(":" in name for name in _optimizers(config, env))
     return not (has_own_optimizer or given & {*_OF_THE_RATE, "ppo.target_kl", "network.memory"})
 
 
@@ -131,13 +138,7 @@ def _affords_muon(config: Config, env: EnvTraits, given: set[str]) -> bool:
     widest = max((width for x in networks for width in (*x.hidden, *(x.critic_hidden or ()))), default=0)
     is_mlp = not (env.has_images or given & {"network.encoder", "network.module", "network.memory"})
     is_small = env.vector_size <= _MUON_INPUTS and widest <= _MUON_WIDTH
-    return (
-        env.steps_in_python
-        and env.continuous_actions > 0
-        and is_mlp
-        and is_small
-        and not given & _OF_THE_OPTIMIZER
-    )
+    return env.steps_in_python and env.continuous_actions > 0 and is_mlp and is_small
 
 
 def _horizon(config: Config, env: EnvTraits) -> dict[str, float]:

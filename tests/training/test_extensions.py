@@ -78,6 +78,7 @@ def test_only_a_function_of_the_learning_rate_takes_the_trainers(capsys):
     [
         ({"optimizer": "adamm"}, "Did you mean adam"),
         ({"optimizer": "adamw", "optimizer_kwargs": {"decay": 1}}, "decay"),
+        ({"optimizer_kwargs": {"b1": 0.8, "beta": 0.8}}, "has beta, .* ppo.optimizer=muon"),
         ({"optimizer": "python:sgd-0"}, "was given as an object"),
         ({"optimizer": "json:JSONDecoder"}, "Give an optax transformation"),
         ({"learning_rate_schedule": "cosin"}, "cosine"),

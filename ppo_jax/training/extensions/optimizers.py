@@ -75,6 +75,11 @@ def _optimizer(settings: PPOConfig, policy: Policy) -> tuple[optax.GradientTrans
         )
     if "learning_rate" in kwargs:
         raise UsageError("ppo.optimizer_kwargs has learning_rate. Set ppo.learning_rate instead.")
+    if name == "adam" and (unknown := sorted(kwargs.keys() - inspect.signature(optax.adam).parameters)):
+        raise UsageError(
+            f"ppo.optimizer_kwargs has {unknown[0]}, which Adam does not take. If it is for another "
+            "optimizer, name that too, as in ppo.optimizer=muon."
+        )
     optimizer = _BUILT_IN.get(name) or imports.resolve(name, "ppo.optimizer")
     has_own_rate = not (callable(optimizer) and "learning_rate" in inspect.signature(optimizer).parameters)
     if kwargs and not callable(optimizer):
