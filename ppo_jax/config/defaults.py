@@ -40,6 +40,7 @@ class EnvTraits:
         continuous_actions: The size of the largest behavior's action, or 0 if any action is discrete.
         has_images: Whether any behavior sees an image, which a CNN reads.
         vector_size: The inputs that the largest behavior's observation gives apart from its images.
+        is_tabular: Whether each behavior's observation is one `Discrete` state.
         critic_only: The keys of the observation that the env means for the critic.
         settings: Those that the kind of env asks for, such as its model's profile.
         agents, num_envs, can_copy, agents_per_game: As in `EnvInfo`.
@@ -50,6 +51,7 @@ class EnvTraits:
     max_episode_steps: int | None
     has_images: bool = False
     vector_size: int = 0
+    is_tabular: bool = False
     critic_only: tuple[str, ...] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
     agents: Mapping[str, int] = field(default_factory=dict)
@@ -115,11 +117,18 @@ def _ppo(config: Config, env: EnvTraits, given: set[str]) -> dict[str, Any]:
             ppo |= {"learning_rate": 2e-3 if is_muon else 1.5e-3, "learning_rate_schedule": "adaptive_linear"}
         if env.continuous_actions and env.max_episode_steps:
             ppo["std_half_life"] = min(env.max_episode_steps, _LONG_EPISODE)
+    if is_table := _learns_a_table(env, given):
+        ppo["entropy_coef"] = 0.05
     if not given & {"ppo.gamma", "ppo.gae_lambda"}:  # they go together
-        ppo |= _horizon(config, env)
+        ppo |= _horizon(config, env) | ({"gae_lambda": 0.8} if is_table else {})
     if env.continuous_actions > 1:  # the entropy is a sum over the actions too
         ppo["entropy_coef"] = round(_PLAIN.ppo.entropy_coef / env.continuous_actions, 5)
     return ppo
+
+
+def _learns_a_table(env: EnvTraits, given: set[str]) -> bool:
+    """No state then says anything of another, so each must be explored, and its value can be exact."""
+    return env.is_tabular and not (env.continuous_actions or given & {"network.memory", "imitation.demos"})
 
 
 def _optimizers(config: Config, env: EnvTraits) -> set[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import jax
+from gymnasium.spaces import Discrete
 
 from ppo_jax.algo.curriculum import Curriculum
 from ppo_jax.algo.self_play import self_play_behavior
@@ -83,6 +84,7 @@ def _traits(env: EnvInfo, config: Config) -> EnvTraits:
         vector_size=max(
             (sum(run.width for runs in x.columns().values() for run in runs) for x in featurizers), default=0
         ),
+        is_tabular=all(isinstance(spec.observation_space, Discrete) for spec in env.specs.values()),
         critic_only=env.critic_only,
         settings=env.defaults,
         agents=env.agents,

@@ -16,6 +16,7 @@ THREE = {"log_std_init": -0.549, "entropy_coef": 0.00333, "std_half_life": 1000}
 TWO = {"log_std_init": -0.347, "entropy_coef": 0.005, "std_half_life": 1000}
 LONG = {"gamma": 0.999, "gae_lambda": 0.995}
 PIXELS = EnvTraits(True, 0, None, has_images=True)
+TABLE = EnvTraits(True, 0, 100, is_tabular=True)
 
 
 def chosen(env, settings):
@@ -69,6 +70,13 @@ def chosen(env, settings):
         (EnvTraits(True, 1, None), {"network": {"hidden": [257]}}, ADAM),
         (EnvTraits(True, 1, None), {"network": {"memory": {}}}, {}),
         (EnvTraits(False, 1, 200), {"imitation": {"demos": "a.npz"}}, {"stagger": True}),
+        # One discrete state.
+        (TABLE, {}, ADAM | {"entropy_coef": 0.05, "gae_lambda": 0.8}),
+        (TABLE, {"ppo": {"gamma": 0.9}}, ADAM | {"entropy_coef": 0.05}),
+        (TABLE, {"ppo": {"entropy_coef": 0.0}}, ADAM | {"gae_lambda": 0.8}),
+        (TABLE, {"network": {"memory": {}}}, {}),
+        (TABLE, {"imitation": {"demos": "a.npz"}}, {}),
+        (EnvTraits(True, 1, None, is_tabular=True), {}, MUON),
         # The layers.
         (EnvTraits(True, 1, None, vector_size=256), {}, MUON),
         (EnvTraits(True, 1, None, vector_size=257), {}, MUON | {"hidden": [128, 128]}),

@@ -46,7 +46,6 @@ def test_a_run_with_muon_takes_xlas_steps_in_the_kernels(tmp_path, monkeypatch):
         small.train(tmp_path / kernels, settings | {"kernels": kernels})
     fused, xla = small.state(tmp_path / "fused"), small.state(tmp_path / "xla")
     assert spy.called and fused.keys() == xla.keys()
-    for name in (
-        name for name in xla if name.startswith("learners")
-    ):  # the steps move a weight by about 0.02
+    # The steps move a weight by about 0.02.
+    for name in (name for name in xla if name.startswith("learners")):
         np.testing.assert_allclose(fused[name], xla[name], rtol=1e-4, atol=1e-3)

@@ -123,7 +123,7 @@ def test_a_model_records_its_wrappers(tmp_path):
 
 
 def test_a_toy_text_env_learns_from_its_id_alone(tmp_path):
-    config = pj.Config(env={"id": "FrozenLake-v1"}, total_steps=6e4)
+    config = pj.Config(env={"id": "FrozenLake-v1"}, total_steps=1e5)
     policy, lake, wins = (
         pj.load_policy(pj.Trainer(None, config, tmp_path).run().model),
         gymnasium.make("FrozenLake-v1"),
