@@ -74,6 +74,9 @@ def _index_as_text(value: Any) -> Any:
     return str(value) if type(value) is int else value
 
 
+LeafKey = Annotated[str, BeforeValidator(_index_as_text)]  # names a part of the observation
+
+
 def _check_normalization(value: Any) -> Any:
     """Refuses a bad entry of `network.obs_normalization` with one message, and not one for each type."""
     if isinstance(value, dict):
@@ -111,7 +114,9 @@ class NetworkConfig(Section):
     module: str | None = None
     module_kwargs: dict[str, JsonValue] = {}
     memory: MemoryConfig | None = None
-    critic_only: list[Annotated[str, BeforeValidator(_index_as_text)]] = []
+    critic_only: list[LeafKey] = []
+    entities: list[LeafKey] = []
+    goal: list[LeafKey] = []
     obs_normalization: dict[str, Normalization] = {}
     keep_symmetry: Flag = True
     critic_head_gain: NonNegative = 0.01

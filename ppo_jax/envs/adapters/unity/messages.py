@@ -31,9 +31,9 @@ _MESSAGES = {
     "AgentsEntry": "key 1 string, value 2 Agents",
     "Agents": "agents 1 Agent*",
     "Agent": "reward 7 float, done 8 bool, truncated 9 bool, id 10 int32, forbidden 11 bytes, "
-    "observations 13 Observation*, group_reward 15 float",
+    "observations 13 Observation*, group 14 int32, group_reward 15 float",
     "Observation": "shape 1 int32*, compression 2 int32, pngs 3 bytes, floats 4 Floats, "
-    "channel_map 5 int32*, axis_kinds 6 int32*, name 8 string",
+    "channel_map 5 int32*, axis_kinds 6 int32*, kind 7 int32, name 8 string",
     "Floats": "data 1 bytes",
     "StepInput": "behaviors 1 ActionsEntry*, command 4 int32, side_channels 5 bytes",
     "ActionsEntry": "key 1 string, value 2 Actions",
