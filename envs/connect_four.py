@@ -1,7 +1,6 @@
-"""Connect Four is a two-player game with action masks, and an example of self-play.
+"""Connect Four is a two-player game with action masks, and an example of turns and of self-play.
 
-Both players are agents of one behavior, and each sees the board from its own side. Both act at every step,
-but the mask of the player who is not to move allows only one action, which is to wait.
+Both players are agents of one behavior, and take turns. The one to move sees the board from its own side.
 
     python -m ppo_jax.train envs/connect_four.yaml
 """
@@ -40,10 +39,10 @@ class ConnectFour(pj.MultiAgentEnv):
     # `observe` explains the observation.
     behaviors = {
         "player": pj.Behavior(
-            gym.spaces.MultiBinary(2 * (ROWS + 3) * COLUMNS + 1), gym.spaces.Discrete(COLUMNS + 1), 2
+            gym.spaces.MultiBinary(2 * (ROWS + 3) * COLUMNS), gym.spaces.Discrete(COLUMNS), 2
         )
     }
-    action_names = (*(f"column {column + 1}" for column in range(COLUMNS)), "wait")
+    action_names = tuple(f"column {column + 1}" for column in range(COLUMNS))
     max_episode_steps = ROWS * COLUMNS
     dt = 0.4
 
@@ -86,17 +85,15 @@ def dropped(state: State, column: jax.Array) -> State:
 
 
 def observe(state: State) -> dict[str, Any]:
-    """Returns both players' observations and action masks.
+    """Returns who is to move, with its observation and its action mask.
 
     A player sees these features for itself and then for its opponent: the discs, and for each column whether
-    a move there would add to a line of 1, 2 or 3 discs. The last feature is whether it is to move. The line
-    features are there because a small network is slow to find lines from the discs alone.
+    a move there would add to a line of 1, 2 or 3 discs. The line features are there because a small network
+    is slow to find lines from the discs alone.
     """
     discs, heights = state.discs.reshape(2, -1), state.discs.sum((0, 1))
     counts = discs[:, LINES].sum(2)
     landing = jnp.asarray(THROUGH)[jnp.minimum(heights, ROWS - 1) * COLUMNS + jnp.arange(COLUMNS)]
     longest = (jnp.where(counts[::-1] == 0, counts, 0)[:, None] * landing).max(2) * (heights < ROWS)
     own = jnp.hstack([discs, *(longest == n for n in (1, 2, 3))])
-    moves = (jnp.arange(2) == state.mover)[:, None]
-    mask = jnp.hstack([(heights < ROWS) & moves, ~moves])
-    return {"obs": jnp.hstack([own, own[::-1], moves]), "action_mask": mask}
+    return {"obs": jnp.hstack([own, own[::-1]]), "action_mask": heights < ROWS, "to_move": state.mover}

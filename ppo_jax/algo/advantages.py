@@ -20,6 +20,7 @@ def gae(
     unroll: int = 1,
     scan: Callable[..., Any] = jax.lax.scan,
     faulted: jax.Array | None = None,
+    horizon: int | None = None,
 ) -> jax.Array:
     """Returns the advantage of each step. All arrays are `[steps, agents]`.
 
@@ -33,10 +34,13 @@ def gae(
         truncated: The episode was cut short after step t.
         scan: See `Backend.scan_steps`.
         faulted: Step t is void, and terminated. Its advantage is 0, just as if step t - 1 were truncated.
+        horizon: Also cuts the trace after every so many steps of the rollout.
     """
     td_error = td_errors(reward, value, next_value, terminated, gamma)
     td_error = td_error if faulted is None else jnp.where(faulted, 0.0, td_error)
     trace_decay = jnp.where(terminated | truncated, 0.0, gamma * gae_lambda)
+    if horizon and horizon < len(reward):
+        trace_decay = trace_decay.at[horizon - 1 :: horizon].set(0.0)
 
     def earlier_step(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         advantage = step[0] + step[1] * later

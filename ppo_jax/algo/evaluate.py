@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 
 from ppo_jax.algo.trajectory import where_rows
+from ppo_jax.algo.turns import keeping_memory
 from ppo_jax.envs import episode_rules
 from ppo_jax.envs.batch import EnvBatch, EnvParams, EnvState
-from ppo_jax.envs.behaviors import Observation, Transition
+from ppo_jax.envs.behaviors import Leaves, Observation, Transition
 from ppo_jax.envs.host.episodes import EpisodeStats
 from ppo_jax.envs.metrics import Reductions, accumulate, reduced
 from ppo_jax.policy.distributions import Action, Distribution, Noise
@@ -99,7 +100,7 @@ class Evaluator:
     """Plays up to `episodes` episodes side by side, each in an env of its own.
 
     Args:
-        two_sided: A behavior that plays against a random opponent, and is scored on its own side.
+        two_sided: A behavior that plays against an opponent, and is scored on its own side.
     """
 
     def __init__(self, env: EnvBatch, episodes: int, two_sided: str | None = None) -> None:
@@ -113,10 +114,14 @@ class Evaluator:
         params: EnvParams,
         state: EvalState,
         steps: jax.Array,
+        opponent: Weights | None = None,
     ) -> tuple[EvalState, jax.Array]:
         """Plays on from `start`'s state for at most `steps` steps, and says whether any episode is left.
 
         It is a pure function with keys of its own, so it leaves training as it is.
+
+        Args:
+            opponent: It samples its actions. By default it plays at random.
         """
         noise_key = jax.random.split(jax.random.key(batch.seed + jnp.uint32(batch.first)))[1]
         limit = episode_rules.step_limit(self._env.max_episode_steps)
@@ -124,14 +129,16 @@ class Evaluator:
         def step(state: EvalState) -> EvalState:
             actions, memories = {}, {}
             for i, (name, policy) in enumerate(policies.items()):
-                obs, mask, _ = state.observations[name]
-                distribution, _, memories[name] = policy.infer(weights[name], obs, mask, state.memories[name])
+                observation, before = state.observations[name], state.memories[name]
+                inputs = observation.obs, observation.mask, before
+                distribution, _, memory = policy.infer(weights[name], *inputs)
                 key = jax.random.fold_in(noise_key, state.step * len(policies) + i)
-                draw = functools.partial(policy.draw_noise, key, (len(memories[name]),))
+                draw = functools.partial(policy.draw_noise, key, (len(memory),))
                 action = _action(distribution, batch.sample[name], draw)
                 if name == self._two_sided:
-                    opponents = self._opponent_agents(batch, name)
-                    action = where_rows(opponents, _random_action(policy, mask, draw()), action)
+                    other = _opponent_step(policy, opponent, inputs, draw())
+                    action, memory = where_rows(self._opponent_agents(batch, name), other, (action, memory))
+                memories[name] = keeping_memory(observation, before, memory)
                 actions[name] = policy.actions.to_env(action)
             return self._step_envs(batch, state._replace(memories=memories), actions, params)
 
@@ -214,7 +221,13 @@ def _action(distribution: Distribution, sample: jax.Array, draw: Callable[[], No
     return jax.lax.cond(sample, lambda: distribution.sample(draw()), distribution.mode)
 
 
-def _random_action(policy: Policy, mask: jax.Array | None, noise: Noise) -> Action:
-    """Samples the allowed choices with equal logits, and continuous parts from a standard normal."""
-    head = jnp.zeros((len(noise.normal), policy.actions.head_size))
-    return Distribution(policy.actions.branches, head, jnp.zeros(policy.actions.size), mask).sample(noise)
+def _opponent_step(
+    policy: Policy, weights: Weights | None, inputs: tuple[Leaves, jax.Array | None, jax.Array], noise: Noise
+) -> tuple[Action, jax.Array]:
+    """Without weights, the allowed choices have equal logits, and continuous parts are standard normal."""
+    if weights:
+        distribution, _, memory = policy.infer(weights, *inputs)
+        return distribution.sample(noise), memory
+    (_, mask, memory), layout = inputs, policy.actions
+    head = jnp.zeros((len(memory), layout.head_size))
+    return Distribution(layout.branches, head, jnp.zeros(layout.size), mask).sample(noise), memory

@@ -11,13 +11,15 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from ppo_jax.algo import centering, epochs, hyperparams, minibatches
+from ppo_jax.algo import centering, epochs, hyperparams, minibatches, turns
 from ppo_jax.algo.advantages import explained_variance, gae, td_errors
 from ppo_jax.algo.aux_losses import AuxLoss, AuxTerm, AuxUpdate
 from ppo_jax.algo.backend import Backend
 from ppo_jax.algo.epochs import AuxGradFn, UpdateState
+from ppo_jax.algo.groups.critic import GroupCritic
 from ppo_jax.algo.hyperparams import Hyperparams, UpdateInputs
 from ppo_jax.algo.losses import LossStats
+from ppo_jax.algo.metrics import any_non_finite
 from ppo_jax.algo.minibatches import Minibatch, TrainBatch, as_rows
 from ppo_jax.algo.muon import MUON
 from ppo_jax.algo.state import AgentState, LearnerState
@@ -57,6 +59,9 @@ class Learner:
         rate_schedule: Gives each iteration's learning rate from the gradient steps so far, in place of
             `config`.
         frozen: Whether the behavior only acts, and never learns.
+        group_critic: Corrects the advantages by what the agent's group sees, does and earns.
+        may_sit_out: Whether snapshots may play all its agents for a whole rollout.
+        packed_players: The players of one turn-based env, if their decisions are to share a column.
     """
 
     policy: Policy
@@ -70,19 +75,44 @@ class Learner:
     unroll: int = 1
     collectives: Collectives = SINGLE_DEVICE
     annotators: Sequence[Annotator] = ()
+    group_critic: GroupCritic | None = None
+    may_sit_out: bool = False
+    packed_players: int = 1
 
     @property
     def stat_names(self) -> tuple[str, ...]:
-        """The keys of the statistics that `update` returns."""
+        """The keys of the statistics that `train` returns."""
         of_aux_losses = (f"{loss.name}_{stat}" for loss in self.aux_losses for stat in ("loss", "coef"))
-        return ("learning_rate", *LossStats._fields, "explained_variance", "grad_norm", *of_aux_losses)
+        names = ("learning_rate", *LossStats._fields, "explained_variance", "grad_norm", *of_aux_losses)
+        return (*names, "group_critic_loss") if self.group_critic else names
 
     def init(self, key: jax.Array, aux_data: Mapping[str, Any]) -> LearnerState:
         weights = self.policy.init(key)
         for loss in self.aux_losses:
             weights = loss.init_weights(weights, aux_data.get(loss.name))
         optimizer = epochs.on_flat_vectors(self.optimizer, weights.params)
-        return LearnerState(weights, optimizer.init(ravel_pytree(weights.params)[0]), jnp.ones(()))
+        of_group = self.group_critic.init(jax.random.fold_in(key, 1)) if self.group_critic else None
+        return LearnerState(weights, optimizer.init(ravel_pytree(weights.params)[0]), jnp.ones(()), of_group)
+
+    def train(
+        self, key: jax.Array, state: LearnerState, rollout: Rollout, agents: AgentState, inputs: UpdateInputs
+    ) -> tuple[LearnerState, Stats]:
+        """Annotates a rollout, and updates the weights from it. `agents` are as it left them."""
+        weights, batch = self.annotate(state.weights, rollout, agents, inputs)
+        if not (self.group_critic and state.group_critic):
+            return self.update(key, state._replace(weights=weights), batch, inputs)
+        hp = hyperparams.scheduled(inputs.settings.hyperparams, self.config, inputs.progress, jnp.ones(()))
+        critic, batch, lesson = self.group_critic.annotate(
+            state.group_critic, batch, weights, rollout, agents, hp
+        )
+        state, stats = self.update(key, state._replace(weights=weights), batch, inputs)
+        own_value = self._critic(state.weights.params, batch.features, batch.memory)
+        critic, loss = self.group_critic.update(
+            jax.random.fold_in(key, 1), critic, lesson, weights, own_value, hp
+        )
+        # By this, an update that has spoiled the group critic is undone too.
+        stats["grad_norm"] = jnp.where(any_non_finite(critic.params), jnp.nan, stats["grad_norm"])
+        return state._replace(group_critic=critic), stats | {"group_critic_loss": loss}
 
     def annotate(
         self, weights: Weights, rollout: Rollout, agents: AgentState, inputs: UpdateInputs
@@ -93,7 +123,7 @@ class Learner:
             agents: As the rollout left them.
         """
         trajectory, hp = rollout.trajectory, inputs.settings.hyperparams
-        obs, mask, _ = trajectory.observation
+        obs, mask, *_ = trajectory.observation
         # The normalizers move first, so that the new parameters are fitted to the statistics that they
         # will act and ship with. The stored log probabilities are still those that drew the actions.
         weights = self._update_normalizers(weights, rollout)
@@ -114,6 +144,7 @@ class Learner:
             self.unroll,
             self.backend.scan_steps,
             trajectory.faulted,
+            self.config.time_horizon,
         )
         batch = TrainBatch(
             features=features,
@@ -138,6 +169,7 @@ class Learner:
         config, weights, length = self.config, state.weights, self.policy.sequence_length
         assert config.shuffle_block is not None
         hp = self._hyperparams(state, inputs)
+        batch = turns.packed(batch, self.packed_players) if self.packed_players > 1 else batch
         shuffle_key, *aux_keys = jax.random.split(key, 1 + max(len(self.aux_losses), 1))
         tiled = minibatches.tile(batch, length, config.shuffle_block)
         shuffled = minibatches.shuffle(
@@ -167,7 +199,8 @@ class Learner:
         if config.std_half_life:
             largest_fall = math.log(2) * len(batch.advantage) / config.std_half_life
             params["log_std"] = jnp.maximum(params["log_std"], weights.params["log_std"] - largest_fall)
-        return LearnerState(weights._replace(params=params), final.opt_state, rate_factor), stats
+        weights = weights._replace(params=params)
+        return state._replace(weights=weights, opt_state=final.opt_state, rate_factor=rate_factor), stats
 
     def _run_epochs(
         self,
@@ -218,15 +251,13 @@ class Learner:
     ) -> tuple[Features, jax.Array, jax.Array]:
         """Runs the critic over the whole rollout at once. Returns its features, and `gae`'s two values."""
         trajectory, (steps, num_agents) = rollout.trajectory, rollout.trajectory.reward.shape
-        assert self.config.minibatches is not None
-        minibatch_rows = steps * num_agents // self.config.minibatches
 
         def critic(
             obs: dict[str, jax.Array], memory: jax.Array, wanted: jax.Array | None = None
         ) -> tuple[jax.Array, Features]:
             features = self.policy.features(weights.obs_moments, jax.tree.map(as_rows, obs), as_rows(memory))
-            values = self.backend.values(weights.params, features, as_rows(memory), minibatch_rows, wanted)
-            return values.reshape(-1, num_agents), features
+            features = jax.tree.map(lambda x: x.reshape(len(memory), num_agents, *x.shape[1:]), features)
+            return self._critic(weights.params, features, memory, wanted), features
 
         value, features = critic(trajectory.observation.obs, trajectory.memory)
         last_value, _ = critic(*jax.tree.map(lambda x: x[None], (agents.observation.obs, agents.memory)))
@@ -237,7 +268,17 @@ class Learner:
             jnp.repeat(truncation_value, steps // len(truncation_value), axis=0),
             jnp.concatenate([value[1:], last_value]),
         )
-        return jax.tree.map(lambda x: x.reshape(steps, num_agents, *x.shape[1:]), features), value, next_value
+        return features, value, next_value
+
+    def _critic(
+        self, params: Params, features: Features, memory: jax.Array, wanted: jax.Array | None = None
+    ) -> jax.Array:
+        """Returns the values `[steps, agents]` of features and memory that lead with those axes."""
+        assert self.config.minibatches and self.config.rollout_steps
+        columns = memory.shape[1]
+        minibatch_rows = self.config.rollout_steps * columns // self.config.minibatches
+        features, memory = jax.tree.map(as_rows, (features, memory))
+        return self.backend.values(params, features, memory, minibatch_rows, wanted).reshape(-1, columns)
 
     def _value_offset(
         self,

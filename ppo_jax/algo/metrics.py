@@ -62,8 +62,11 @@ def add_rollout(
     """
     if rollout.episodes:
         return state._replace(ended=state.ended + rollout.episodes.ended), rollout
-    sums, running_returns = update(state, rollout.trajectory, discounted_reward=limited_reward)
-    if rollout.score:
+    trajectory = rollout.trajectory
+    if rollout.played:  # only the returns are taken from its decisions
+        trajectory = trajectory._replace(metrics=rollout.played.metrics)
+    sums, running_returns = update(state, trajectory, discounted_reward=limited_reward)
+    if rollout.score or rollout.played:
         sums = update(state, rollout.as_scored())[0]._replace(discounted_return=sums.discounted_return)
     return sums, rollout._replace(running_returns=running_returns)
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from ppo_jax.envs.behaviors import Observation
+from ppo_jax.envs.multi_agent import STATE
 from ppo_jax.utils import devices
 from ppo_jax.utils.collectives import Collectives
 
@@ -32,19 +33,22 @@ class ObsSamples(NamedTuple):
 
 def empty(observation: Observation, memory: jax.Array) -> ObsSamples:
     """Returns a buffer of zeros for agents with such arrays, `[agents, ...]`."""
+    observation = _for_the_model(observation)
     row_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((observation, memory))) // len(memory)
     rows = min(max(_MAX_BYTES // (SLOTS * row_bytes), 1), _MAX_ROWS)
-    one_step = ObsSamples(
-        observation._replace(active=None), memory, observation.obs, jnp.zeros(len(memory), bool)
-    )
+    one_step = ObsSamples(observation, memory, observation.obs, jnp.zeros(len(memory), bool))
     return jax.tree.map(lambda x: jnp.zeros((SLOTS, rows, *x.shape[1:]), x.dtype), one_step)
+
+
+def _for_the_model(observation: Observation) -> Observation:
+    return Observation({name: x for name, x in observation.obs.items() if name != STATE}, observation.mask)
 
 
 def update(
     samples: ObsSamples, iteration: jax.Array, trajectory: "Trajectory", collectives: Collectives
 ) -> ObsSamples:
     """Replaces the oldest slot with rows from a rollout."""
-    observation, ended = trajectory.observation._replace(active=None), trajectory.ended
+    observation, ended = _for_the_model(trajectory.observation), trajectory.ended
     (steps, agents), rows = ended.shape, samples.continued.shape[1]
     hashed = (iteration * rows + jnp.arange(rows)).astype(jnp.uint32) * jnp.uint32(_GOLDEN)
     step = (hashed / 2.0**32 * max(steps - 1, 1)).astype(jnp.int32) % max(steps - 1, 1)

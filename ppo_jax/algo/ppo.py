@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ppo_jax.algo import faults, metrics, obs_samples, rollout, space_check
+from ppo_jax.algo import faults, metrics, obs_samples, rollout, space_check, turns
 from ppo_jax.algo.faults import FirstFault
 from ppo_jax.algo.hooks import IterationHook
 from ppo_jax.algo.hyperparams import TracedInputs
@@ -69,7 +69,7 @@ class PPO:
         self, state: TrainState, rollouts: Mapping[str, Rollout], traced: TracedInputs
     ) -> tuple[TrainState, Metrics]:
         """Runs the rest of an iteration, given each behavior's rollout: annotate, update and record."""
-        rollouts = {name: faults.without_void_steps(rollout) for name, rollout in rollouts.items()}
+        state, rollouts = _as_decisions(state, rollouts)
         annotated, rewarded, episodes = self._annotate_rewards(state, rollouts, traced)
         updates = {
             name: self._annotate_and_update(name, annotated, rewarded[name], traced) for name in self.learners
@@ -85,8 +85,7 @@ class PPO:
         key = stream_key(state, "shuffle", list(self.learners).index(name))
 
         def train() -> tuple[LearnerState, Stats]:
-            weights, batch = learner.annotate(old.weights, rollout, state.agents[name], inputs)
-            return learner.update(key, old._replace(weights=weights), batch, inputs)
+            return learner.train(key, old, rollout, state.agents[name], inputs)
 
         def skip() -> tuple[LearnerState, Stats]:
             stats = dict.fromkeys(learner.stat_names, jnp.float32(jnp.nan))
@@ -96,7 +95,7 @@ class PPO:
             return skip()
         budget = inputs.settings.iteration_budget
         conditions = [] if budget is None else [state.iteration < budget]
-        if rollout.episodes is not None:  # it is of a game, where the behavior may have made no decision
+        if rollout.episodes or rollout.played or learner.may_sit_out:  # it may have made no decision
             conditions.append(rollout.trajectory.active.any())
         return (
             jax.lax.cond(functools.reduce(jnp.logical_and, conditions), train, skip)
@@ -272,7 +271,7 @@ class PPO:
         self, key: jax.Array, env_state: Any, observations: Mapping[str, Observation], traced: TracedInputs
     ) -> TrainState:
         """Returns the state of a new run, given each behavior's first observations."""
-        state = TrainState({}, {}, {}, {}, env_state, key, jnp.zeros((), jnp.int32), {})
+        state = TrainState({}, {}, {}, {}, env_state, key, jnp.zeros((), jnp.int32), {}, {})
         for index, (name, learner) in enumerate(self.learners.items()):
             policy, observation = learner.policy, observations[name]
             num_agents = len(jax.tree.leaves(observation)[0])
@@ -285,6 +284,8 @@ class PPO:
                 num_agents, self.env_metric_names[name], self.stagger
             )
             state.obs_samples[name] = obs_samples.empty(observation, memory)
+            if observation.waits is not None:
+                state.held[name] = turns.none_held(policy, state.agents[name])
         return state._replace(hook_states={hook.name: hook.init(state) for hook in self.hooks})
 
     def env_axes(self) -> TrainState:
@@ -301,6 +302,7 @@ class PPO:
             key=REPLICATED,
             iteration=REPLICATED,
             hook_states={hook.name: hook.env_axes() for hook in self.hooks},
+            held=FIRST_AXIS,
         )
 
     def metric_columns(self) -> dict[str, list[str]]:
@@ -323,3 +325,16 @@ class PPO:
             )
             values += [stats[name] for name in hook.metric_names]
         return hook_states, {RUN_METRICS: jnp.array(values, jnp.float32)} if values else {}
+
+
+def _as_decisions(
+    state: TrainState, rollouts: Mapping[str, Rollout]
+) -> tuple[TrainState, dict[str, Rollout]]:
+    """Returns the rollouts with only the decisions to learn from `active`: no fault, and no waiting."""
+    held, decided = {}, {}
+    for name, played in rollouts.items():
+        decided[name] = faults.without_void_steps(played)
+        if name in state.held:
+            held[name], decisions = turns.as_decisions(state.held[name], played.trajectory)
+            decided[name] = faults.without_void_steps(decisions)._replace(played=decided[name].trajectory)
+    return state._replace(held=held), decided

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from ppo_jax.algo import turns
 from ppo_jax.algo.hooks import IterationHook, after_step, end_rollout
 from ppo_jax.algo.learner import Learner
 from ppo_jax.algo.state import AgentState, TrainState
@@ -81,6 +82,9 @@ def collect(
             sampled[name] = backend.act(weights[name], observation, memory, inputs.noise[name])
         for hook in hooks:
             sampled = hook.override_actions(hook_states[hook.name], agents, inputs.noise, sampled)
+        for name, (observation, memory, _) in agents.items():
+            kept = turns.keeping_memory(observation, memory, sampled[name].memory)
+            sampled[name] = sampled[name]._replace(memory=kept)
 
         actions = {name: learners[name].policy.actions.to_env(x.action) for name, x in sampled.items()}
         env_state, transitions = env.step(inputs.env, env_state, actions, params)

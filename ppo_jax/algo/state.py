@@ -12,10 +12,20 @@ import optax
 
 from ppo_jax.algo.obs_samples import ObsSamples
 from ppo_jax.envs.behaviors import Observation
-from ppo_jax.policy.policy import Weights
+from ppo_jax.policy.distributions import Action
+from ppo_jax.policy.normalizer import Moments
+from ppo_jax.policy.policy import Params, Weights
 
 # Stored runs continue these streams, so the list never changes. A new stream needs only a new name.
 _NUMBERED_STREAMS = ("init", "noise", "env", "shuffle", "self_play")
+
+
+class GroupCriticState(NamedTuple):
+    """What a behavior's group critic has learned. No model holds it."""
+
+    params: Params
+    opt_state: optax.OptState
+    state_moments: Moments  # of the env's state
 
 
 class LearnerState(NamedTuple):
@@ -24,6 +34,7 @@ class LearnerState(NamedTuple):
     weights: Weights
     opt_state: optax.OptState
     rate_factor: jax.Array  # [], an adaptive schedule's factor on the learning rate
+    group_critic: GroupCriticState | None = None
 
 
 class AgentState(NamedTuple):
@@ -32,6 +43,19 @@ class AgentState(NamedTuple):
     observation: Observation
     memory: jax.Array  # [agents, memory size]
     noise: jax.Array  # [agents, continuous size], the last exploration noise
+
+
+class HeldDecision(NamedTuple):
+    """Each player's latest decision in a turn-based env, `[agents, ...]`, with what has come of it so far."""
+
+    observation: Observation  # which is not `active` if there is none
+    memory: jax.Array
+    action: Action
+    log_prob: jax.Array
+    reward: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+    is_open: jax.Array  # rewards still reach it
 
 
 class EpisodeState(NamedTuple):
@@ -55,6 +79,7 @@ class TrainState(NamedTuple):
     key: jax.Array  # never changes: see `stream_key`
     iteration: jax.Array  # int32; env steps would overflow it, so the host derives those
     hook_states: dict[str, Any]  # the state of each `IterationHook`, by its name
+    held: dict[str, HeldDecision] = {}  # for each behavior that takes turns
 
     def weights(self) -> dict[str, Weights]:
         return {name: learner.weights for name, learner in self.learners.items()}

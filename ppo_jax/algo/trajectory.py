@@ -43,6 +43,7 @@ class Trajectory(NamedTuple):
     metrics: dict[str, jax.Array]
     env_done: jax.Array | None  # see `Transition`
     faulted: jax.Array | None = None  # the step is void, and ends its episode; `PPO.learn` sets it
+    group_reward: jax.Array | None = None  # see `Transition`
 
     @property
     def ended(self) -> jax.Array:
@@ -67,6 +68,35 @@ class TruncationObs(NamedTuple):
     memory: jax.Array
 
 
+class Members(NamedTuple):
+    """Agents as the group critic sees them, `[steps, scenes, members, ...]`. A group is within one scene.
+
+    In lockstep a scene is an env, and its members are adjacent columns of the rollout. In a game each column
+    has a scene of its own, in which its agent comes first.
+    """
+
+    obs: dict[str, jax.Array]
+    memory: jax.Array
+    group: jax.Array
+    present: jax.Array
+
+
+class GroupSteps(NamedTuple):
+    """The groups before and after each step of a rollout.
+
+    Attributes:
+        action: Of the members `before`.
+        reward: The group's, `[steps, columns]`. None if the env gives no groups.
+        ends: Where a column stops following its group, `[steps, columns]`.
+    """
+
+    before: Members
+    after: Members
+    action: Action
+    reward: jax.Array | None
+    ends: jax.Array
+
+
 class Rollout(NamedTuple):
     """All the experience that one behavior learns from in an iteration."""
 
@@ -77,11 +107,13 @@ class Rollout(NamedTuple):
     running_returns: jax.Array | None = None
     score: Score | None = None
     episodes: EpisodeSums | None = None
+    groups: GroupSteps | None = None  # a game's, for its group critic
+    played: Trajectory | None = None  # the env's own steps, where `trajectory` has turns made into decisions
 
     def as_scored(self) -> Trajectory:
         """Returns the trajectory with the rewards and the endings that the logs count."""
         if not self.score:
-            return self.trajectory
+            return self.played or self.trajectory
         (reward, done), observation = self.score, self.trajectory.observation
         active = self.trajectory.active | (reward != 0)
         return self.trajectory._replace(
@@ -103,6 +135,7 @@ def store_transition(
         transition.truncated,
         transition.metrics,
         transition.env_done,
+        group_reward=transition.group_reward,
     )
     memory = jnp.where(clears_memory(transition)[:, None], 0.0, sampled.memory)
     return agents._replace(observation=transition.next, memory=memory), step

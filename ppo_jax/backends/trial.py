@@ -183,7 +183,7 @@ def complete(policy: Policy, workload: Workload, draft: Trial) -> Trial:
         rows = fitted(jax.tree.map(as_rows, sequences), sequences.memory[0], sequences.ended)
         batch = jax.tree.map(lambda x: x.reshape(length, tiles, block, *x.shape[1:]).swapaxes(0, 1), rows)
     if branches := policy.actions.branches:
-        obs, mask, _ = draft.observation
+        obs, mask, *_ = draft.observation
         acting = policy.infer(weights, obs, mask, as_rows(as_rows(batch.memory))[:agents]).distribution
         branch = np.repeat(np.arange(len(branches)), branches)
         choice = np.concatenate([np.arange(count) for count in branches])

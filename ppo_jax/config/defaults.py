@@ -43,7 +43,10 @@ class EnvTraits:
         is_tabular: Whether each behavior's observation is one `Discrete` state.
         critic_only: The keys of the observation that the env means for the critic.
         settings: Those that the kind of env asks for, such as its model's profile.
-        agents, num_envs, can_copy, agents_per_game: As in `EnvInfo`.
+        agents: For each behavior, the columns of its batch that one env fills.
+        players: The agents of one env that take turns.
+        has_groups: Whether the env gives groups.
+        num_envs, can_copy, agents_per_game: As in `EnvInfo`.
     """
 
     steps_in_python: bool
@@ -55,6 +58,8 @@ class EnvTraits:
     critic_only: tuple[str, ...] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
     agents: Mapping[str, int] = field(default_factory=dict)
+    players: int = 0
+    has_groups: bool = False
     can_copy: bool = True
     num_envs: int | None = None
     agents_per_game: int | None = None
@@ -75,7 +80,15 @@ def with_env_defaults(config: Config, env: EnvTraits) -> Config:
     has_memory = config.env.frame_stack > 1 or any(config.for_behavior(name)[0].memory for name in env.agents)
     if has_memory and defaults.get("export") == {"profile": "godot"}:  # whose plugin feeds no memory back
         del defaults["export"]
-    return Config(**merged(defaults, settings))
+    return Config(**merged(defaults | _self_play(config, env, settings), settings))
+
+
+def _self_play(config: Config, env: EnvTraits, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Two players who take turns are taken for opponents, unless they have a group's reward to share."""
+    is_duel = env.players == 2 and len(env.agents) <= 2 and not env.has_groups and "self_play" not in settings
+    return (
+        {"self_play": {"best_by_pool": not config.eval.own_ranking()}} if is_duel or config.self_play else {}
+    )
 
 
 def _given_to_any_behavior(settings: Mapping[str, Any]) -> set[str]:

@@ -52,7 +52,7 @@ _FOREIGN_NAMES = {
     "network.activation": "activation_fn",
     "network.shared": "shared_critic",
     "ppo": "hyperparameters",
-    "ppo.rollout_steps": "n_steps num_steps time_horizon buffer_size unroll_length",
+    "ppo.rollout_steps": "n_steps num_steps buffer_size unroll_length",
     "ppo.epochs": "n_epochs num_epoch num_epochs update_epochs",
     "ppo.minibatches": "num_minibatches num_mini_batches",
     "ppo.minibatch_size": "batch_size",
@@ -79,6 +79,9 @@ _FOREIGN_NAMES = {
     "logging.tensorboard": "tensorboard_log",
     "self_play.pool_size": "window",
     "self_play.snapshot_every_steps": "save_steps",
+    "self_play.swap_every_steps": "swap_steps",
+    "self_play.side_change_steps": "team_change",
+    "self_play.first_rating": "initial_elo",
     "self_play.latest_share": "play_against_latest_model_ratio",
 }
 
@@ -90,7 +93,6 @@ _DIFFERENT_MEANING = {
     "hidden_units": "It lists each layer's width, as in [128, 128].",
     "num_layers": "It lists each layer's width, as in [128, 128].",
     "summary_freq": "It counts iterations, not steps.",
-    "time_horizon": "It also sets the batch, which is env.num_envs times as many steps.",
     "eval_freq": "It counts the steps of all envs together.",
     "save_freq": "It counts the steps of all envs together.",
     "anneal_lr": "Set it to linear or constant.",

@@ -123,6 +123,11 @@ def _check_sections(config: Config, behaviors: Collection[str], may_gain_behavio
     for name in ("stop_at_return", "patience"):
         if not config.eval.enabled and getattr(config.eval, name) is not None:
             raise UsageError(f"eval.{name} needs evaluations. Set eval.enabled=true, or eval.{name}=null.")
+    if config.self_play and config.self_play.best_by_pool and (setting := config.eval.own_ranking()):
+        raise UsageError(
+            f"{setting} does not apply to the games against the pool, which choose the best model. Leave it "
+            "out, or set self_play.best_by_pool=false."
+        )
     for name in ("episodes", "confirm_episodes"):
         if (count := getattr(config.eval, name) or 0) > MAX_EVAL_EPISODES:
             raise UsageError(f"eval.{name}={count:,} is past the limit of {MAX_EVAL_EPISODES:,}.")

@@ -8,7 +8,15 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, JsonValue, PlainSerializer, PrivateAttr, WrapValidator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    PlainSerializer,
+    PrivateAttr,
+    WrapValidator,
+)
 
 from ppo_jax.config import extensions, objects
 from ppo_jax.config.curriculum import Lesson, SampledParams
@@ -158,6 +166,8 @@ class PPOConfig(Section):
     target_kl: Positive | None = None
     noise_correlation: Annotated[Number, Field(ge=0, lt=1)] = 0.0
     std_half_life: Count | None = None
+    time_horizon: Count | None = None
+    critic: Literal["auto", "own", "group"] = "auto"
     center_critic: Flag = True
     normalize_advantage: Flag = True
     normalize_obs: Flag = True
@@ -195,13 +205,26 @@ class ImitationConfig(Section):
     gail_baseline: Flag = True
 
 
+def _two_sides(sides: list[list[str]]) -> list[list[str]]:
+    names = [name for side in sides for name in side]
+    if sides and not (len(sides) == 2 and all(sides) and len(set(names)) == len(names)):
+        raise ValueError("give two sides with different behaviors, as in [hunter, runner] or [[a, b], [c]]")
+    return sides
+
+
 class SelfPlayConfig(Section):
-    """The `self_play` section trains a behavior against snapshots of itself."""
+    """The `self_play` section trains each side of a game against snapshots of the other."""
 
     behavior: str | None = None
+    sides: Annotated[list[Annotated[list[str], BeforeValidator(as_list)]], AfterValidator(_two_sides)] = []
     pool_size: Annotated[Count, Field(le=256)] = 8
     snapshot_every_steps: Count | None = None
     latest_share: Fraction = 0.5
+    best_by_pool: Flag = True
+    priority: Annotated[NonNegative, Field(le=16)] = 2.0
+    swap_every_steps: Count | None = None
+    side_change_steps: Count | None = None
+    first_rating: Annotated[Number, Field(ge=-1e5, le=1e5)] = 1200.0
 
 
 class CheckpointConfig(Section):
@@ -234,6 +257,16 @@ class EvalConfig(Section):
     stop_at_return: Number | None = None
     patience: Count | None = None
     min_delta: NonNegative = 0.0
+
+    def own_ranking(self) -> str | None:
+        """Returns a setting which says that the plain episodes are to rank checkpoints, if there is one."""
+        given = {
+            "metric": self.metric != "episode_return",
+            "minimize": self.minimize,
+            "stop_at_return": self.stop_at_return is not None,
+            "confirm_episodes": self.confirm_episodes == 0,
+        }
+        return next((f"eval.{name}" for name, is_given in given.items() if is_given), None)
 
 
 class ExportConfig(Section):
@@ -338,6 +371,11 @@ class Config(Section):
                 }
         super().__init__(**settings)
         _refuse_both_minibatch_keys(self.ppo, ("ppo",))
+        if self.self_play and self.self_play.behavior and self.self_play.sides:
+            raise SettingError(
+                "self_play.behavior has both sides, so self_play.sides cannot be set too. Leave one out.",
+                ("self_play", "sides"),
+            )
         for name in self.behaviors:  # their overrides are untyped dicts, which these two calls validate
             _refuse_both_minibatch_keys(self.for_behavior(name)[1], ("behaviors", name, "ppo"))
             self.imitation_for(name)

@@ -38,7 +38,7 @@ class DemoRecorder:
                 steps.append({name: array[row] for name, array in arrays.items()})
         for slot, (number, steps) in sorted(self._running.items()):
             steps[-1]["reward"] += buffers.score[slot]  # a game pays for a decision until the next
-            has_left = runner.env.info.has_several_agents and not buffers.decides[slot]
+            has_left = runner.env.info.has_several_agents and not buffers.in_play[slot]
             if has_left or any(episode.number == number for episode in ended):
                 del self._running[slot]
                 episode = {name: np.stack([step[name] for step in steps]) for name in steps[0]}

@@ -30,7 +30,13 @@ class TimeStep:
             must too.
         metrics: Named scalars. Each is summed over an episode, unless `env.metrics` says otherwise, and
             the mean over episodes is logged as `env/<name>`. Those of `reset` are ignored.
-        active: In a `MultiAgentEnv`, which agents act in the next step.
+        active: In a `MultiAgentEnv`, which agents are in play in the next step.
+        to_move: In a turn-based `MultiAgentEnv`, the index of the behavior's agent that moves next, or -1 if
+            none of them does. The others wait, and their observations, masks and actions are ignored. If
+            `step` gives it, `reset` must too.
+        group: In a `MultiAgentEnv`, an int for each agent that names its group, or 0 for none. `reset` gives
+            it, and `step` only to change it.
+        group_reward: The group's reward at this step, given for each of its members, present or not.
     """
 
     obs: Any
@@ -40,6 +46,9 @@ class TimeStep:
     action_mask: Any = None
     metrics: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     active: Any = None
+    to_move: Any = None
+    group: Any = None
+    group_reward: Any = None
 
 
 class Env(abc.ABC):
@@ -97,7 +106,7 @@ class Env(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Behavior:
-    """A group of agents that share one policy.
+    """The agents that share one policy.
 
     The spaces are those of one agent. `num_agents` is the most agents that one env holds at once.
     """
@@ -125,7 +134,7 @@ class MultiAgentEnv(Env):
     def step(
         self, key: jax.Array, state: Any, action: Any, params: EnvParams
     ) -> tuple[Any, Mapping[str, TimeStep]]:
-        """Applies the actions. Those of absent agents lie within their space, and should be ignored."""
+        """Applies the actions. Those of absent or waiting agents are valid, and should be ignored."""
 
 
 def abstract_action(space: Space) -> Any:

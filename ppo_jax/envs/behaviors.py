@@ -8,9 +8,8 @@ from __future__ import annotations  # worker processes import this, and must not
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ppo_jax import spaces
 from ppo_jax.envs.metrics import Reductions
-from ppo_jax.envs.multi_agent import BehaviorGroup, MultiAgentSpec
+from ppo_jax.envs.multi_agent import MultiAgentSpec, Roster
 from ppo_jax.spaces import AGENT, BehaviorSpec
 
 if TYPE_CHECKING:
@@ -25,6 +24,8 @@ class Observation(NamedTuple):
     obs: Leaves  # [agents, ...]
     mask: jax.Array | None  # bool [agents, sum of branches]
     active: jax.Array | None = None  # bool [agents]; None for a single-agent env, whose agent always is
+    waits: jax.Array | None = None  # bool [agents], if they take turns: active, and not to move
+    group: jax.Array | None = None  # int32 [agents], if the env gives groups; 0 is none
 
 
 class Transition(NamedTuple):
@@ -39,6 +40,7 @@ class Transition(NamedTuple):
     # These two are None for a single-agent env, whose agent always acts and whose episode is the env's.
     acted: jax.Array | None = None  # the agent was active in this step
     env_done: jax.Array | None = None  # the episode of the agent's env ended
+    group_reward: jax.Array | None = None  # the part of `reward` that an absent member gets too
 
 
 class BehaviorSplitter:
@@ -53,7 +55,7 @@ class BehaviorSplitter:
         declared_metrics: The setting `env.metrics`.
 
     Attributes:
-        groups, specs: Those of each behavior.
+        rosters, specs: Those of each behavior.
         metric_names: For each behavior, the names of its transitions' metrics, each with its reduction.
         agents: Each behavior's number of agents in one env.
     """
@@ -66,12 +68,13 @@ class BehaviorSplitter:
         declared_metrics: Reductions | None = None,
     ) -> None:
         self.agent_spec = agent_spec
-        self.groups = groups = agent_spec or {AGENT: BehaviorGroup(spec, 1, tuple(metric_names))}
-        self.specs = {name: group.spec for name, group in groups.items()}
-        self.agents = {name: group.size for name, group in groups.items()}
+        self.rosters = rosters = agent_spec or {AGENT: Roster(spec, 1, tuple(metric_names))}
+        self.specs = {name: roster.spec for name, roster in rosters.items()}
+        self.agents = {name: roster.size for name, roster in rosters.items()}
+        self._paths = {name: list(roster.leaves()) for name, roster in rosters.items()}
         self.metric_names = {
-            name: {key: (declared_metrics or {}).get(key, "sum") for key in group.metrics}
-            for name, group in groups.items()
+            name: {key: (declared_metrics or {}).get(key, "sum") for key in roster.metrics}
+            for name, roster in rosters.items()
         }
 
     def observations(self, joint: Observation) -> dict[str, Observation]:
@@ -81,10 +84,12 @@ class BehaviorSplitter:
         return {
             name: Observation(
                 obs=self._agent_obs(joint.obs, name),
-                mask=_agent_rows(joint.obs, name, "mask") > 0 if spec.masked else None,
+                mask=_agent_rows(joint.obs, name, "mask") > 0 if roster.spec.masked else None,
                 active=_agent_rows(joint.obs, name, "active") > 0,
+                waits=_agent_rows(joint.obs, name, "waits") > 0 if roster.takes_turns else None,
+                group=_agent_rows(joint.obs, name, "group") if roster.has_groups else None,
             )
-            for name, spec in self.specs.items()
+            for name, roster in self.rosters.items()
         }
 
     def transitions(self, joint: Transition) -> dict[str, Transition]:
@@ -97,7 +102,7 @@ class BehaviorSplitter:
             acted, terminated, truncated = (
                 _agent_rows(final_obs, name, flag) > 0 for flag in ("acted", "terminated", "truncated")
             )
-            num_agents = self.agents[name]
+            num_agents, has_groups = self.agents[name], self.rosters[name].has_groups
             transitions[name] = Transition(
                 reward=_agent_rows(final_obs, name, "reward"),
                 terminated=terminated,
@@ -110,6 +115,7 @@ class BehaviorSplitter:
                 next=next_observation,
                 acted=acted,
                 env_done=(joint.terminated | joint.truncated).repeat(num_agents),
+                group_reward=_agent_rows(final_obs, name, "group_reward") if has_groups else None,
             )
         return transitions
 
@@ -124,8 +130,7 @@ class BehaviorSplitter:
         }
 
     def _agent_obs(self, joint_obs: Leaves, behavior: str) -> Leaves:
-        paths = spaces.leaves(self.specs[behavior].observation_space, "obs")
-        return {path: _agent_rows(joint_obs, behavior, path) for path in paths}
+        return {path: _agent_rows(joint_obs, behavior, path) for path in self._paths[behavior]}
 
 
 def _agent_rows(joint_obs: Leaves, behavior: str, key: str) -> Any:

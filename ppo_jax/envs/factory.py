@@ -44,6 +44,7 @@ class EnvFactory:
         label: The env's name in messages.
         wrappers: As in the setting `env.wrappers`, innermost first.
         params, lessons: `env.params`, and the params of each lesson of the curriculum.
+        with_state: A PettingZoo env reports its `state()`, which only the group critic reads.
     """
 
     constructor: Callable[..., Any]
@@ -54,6 +55,7 @@ class EnvFactory:
     max_episode_steps: int | None
     params: Mapping[str, Any]
     lessons: Sequence[Mapping[str, Any]]
+    with_state: bool = False
 
     @classmethod
     def of(
@@ -168,8 +170,8 @@ class EnvFactory:
 
     def _wrap_host_env(self, env: Any) -> gymnasium.Env:
         env = self.with_wrappers(env, _is_host_env)
-        if pettingzoo.is_parallel(env):
-            env = call_user_code(f"Resetting {self.label}", pettingzoo.JointEnv, env)
+        if pettingzoo.is_env(env):
+            env = call_user_code(f"Resetting {self.label}", pettingzoo.JointEnv, env, self.with_state)
         if self.max_episode_steps and not self._replaces_registered_limit:
             env = gymnasium.wrappers.TimeLimit(env, self.max_episode_steps)
         params = variables.expanded(self.params, "env.params")
@@ -238,7 +240,7 @@ def needs_num_envs(constructor: Callable[..., Any]) -> bool:
 
 
 def _is_host_env(env: Any) -> bool:
-    return isinstance(env, gymnasium.Env) or pettingzoo.is_parallel(env)
+    return isinstance(env, gymnasium.Env) or pettingzoo.is_env(env)
 
 
 def _parse_wrapper(entry: Any) -> tuple[str, dict[str, Any]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ppo_jax.envs.metrics import Reductions
-from ppo_jax.envs.multi_agent import BehaviorGroup
+from ppo_jax.envs.multi_agent import Roster
 from ppo_jax.spaces import BehaviorSpec
 
 
@@ -48,7 +48,7 @@ class EnvInfo:
     """
 
     label: str
-    behaviors: Mapping[str, BehaviorGroup]
+    behaviors: Mapping[str, Roster]
     max_episode_steps: int | None = None
     declared_limit: int | None = None
     dt: float | None = None
@@ -82,17 +82,17 @@ class EnvInfo:
 
     @property
     def specs(self) -> dict[str, BehaviorSpec]:
-        return {name: group.spec for name, group in self.behaviors.items()}
+        return {name: roster.spec for name, roster in self.behaviors.items()}
 
     @property
     def agents(self) -> dict[str, int]:
         """Each behavior's number of agents in one env."""
-        return {name: group.size for name, group in self.behaviors.items()}
+        return {name: roster.size for name, roster in self.behaviors.items()}
 
     @property
     def traced_metrics(self) -> dict[str, Reductions]:
         """By behavior, the metrics that a traceable env's transitions hold."""
         return {
-            name: {metric: self.metrics[metric] for metric in group.metrics}
-            for name, group in self.behaviors.items()
+            name: {metric: self.metrics[metric] for metric in roster.metrics}
+            for name, roster in self.behaviors.items()
         }

@@ -51,7 +51,7 @@ class JaxEnv:
         splitter, limit = plain.splitter, plain.max_episode_steps
         info = EnvInfo(
             label,
-            splitter.groups,
+            splitter.rosters,
             max_episode_steps=limit,
             dt=env.dt,
             action_names=env.action_names,

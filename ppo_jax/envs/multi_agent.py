@@ -4,11 +4,11 @@ To batching, time limits, worker processes, replay and the checker, a multi-agen
 Dict spaces: it has one "joint agent". Only the trainer and the actors look inside. The joint observation has
 these entries for each behavior, each with a leading agent axis:
 
-- `obs`, `mask` and `active` describe the present;
-- `acted`, `reward`, `terminated`, `truncated` and `metrics` describe the step that led to it.
+- `obs`, `mask`, `active`, `waits`, `group` and `state` describe the present;
+- `acted`, `reward`, `group_reward`, `terminated`, `truncated` and `metrics` describe the step that led to it.
 
-The entries of an absent agent are placeholders. Worker processes import this module, so it does not import
-jax.
+The observation of an agent that is absent or waits is a placeholder. `reward` includes `group_reward`. Worker
+processes import this module, so it does not import jax.
 """
 
 import re
@@ -26,21 +26,36 @@ from ppo_jax.spaces import BehaviorSpec
 
 FLAGS = ("active", "acted", "terminated", "truncated")  # the joint observation's bool entries
 MAX_AGENTS = 4096  # of one behavior in one env
+MAX_GROUP_ID = 2**31 - 2
+STATE = "state"  # the env's, for the group critic. It travels as one more leaf of each agent's observation.
 
 
 @dataclass(frozen=True)
-class BehaviorGroup:
+class Roster:
     """Describes the agents of one behavior in one env.
 
     Attributes:
         spec: The spaces of one agent.
         size: The most agents that the env holds at once.
         metrics: The names of the metrics that the agents report.
+        takes_turns: At most one of them decides at a step, and the others wait.
+        has_groups: The env gives their groups, and those groups' rewards.
+        largest_group: In a game, the most members of one group that the group critic has room for.
+        state_size: The values in the env's `STATE`, if it gives that.
     """
 
     spec: BehaviorSpec
     size: int
     metrics: tuple[str, ...] = ()
+    takes_turns: bool = False
+    has_groups: bool = False
+    largest_group: int = 1
+    state_size: int = 0
+
+    def leaves(self) -> dict[str, spaces.Leaf]:
+        """Returns the leaves of one agent's observation, with any `STATE`."""
+        state = {STATE: Box(-np.inf, np.inf, (self.state_size,))} if self.state_size else {}
+        return spaces.leaves(self.spec.observation_space, "obs") | state
 
     def joint_space(self) -> Dict:
         """Returns this behavior's part of the joint observation space."""
@@ -49,34 +64,41 @@ class BehaviorGroup:
         parts += [(flag, MultiBinary(self.size)) for flag in FLAGS]
         if self.spec.masked:
             parts.append(("mask", MultiBinary((self.size, sum(spaces.branches(self.spec.action_space))))))
+        if self.takes_turns:
+            parts.append(("waits", MultiBinary(self.size)))
+        if self.has_groups:
+            ids = MultiDiscrete([MAX_GROUP_ID + 1] * self.size)
+            parts += [("group", ids), ("group_reward", float_per_agent)]
+        if self.state_size:
+            parts.append((STATE, stack_space(self.leaves()[STATE], self.size)))
         if self.metrics:
             parts.append(("metrics", Dict([(name, float_per_agent) for name in self.metrics])))
         return Dict(parts)
 
 
-class MultiAgentSpec(dict[str, BehaviorGroup]):
-    """Maps the name of each behavior of an env to its group of agents."""
+class MultiAgentSpec(dict[str, Roster]):
+    """Maps the name of each behavior of an env to its roster."""
 
-    def __init__(self, groups: Mapping[str, BehaviorGroup]) -> None:
-        super().__init__(groups)
-        for name in groups:
+    def __init__(self, rosters: Mapping[str, Roster]) -> None:
+        super().__init__(rosters)
+        for name in rosters:
             # The name becomes a directory, a prefix of log keys and a part of a setting's key.
             if not (isinstance(name, str) and re.fullmatch(r"\w[\w-]{0,63}", name)) or name == "env":
                 raise UsageError(
                     f"A behavior cannot be called {name!r}. "
                     "Use up to 64 letters, digits, _ and -, and not `env`."
                 )
-        if len({name.lower() for name in groups}) < len(groups):
-            raise UsageError(f"The behaviors {', '.join(groups)} differ only in case. Rename one.")
+        if len({name.lower() for name in rosters}) < len(rosters):
+            raise UsageError(f"The behaviors {', '.join(rosters)} differ only in case. Rename one.")
 
     def observation_space(self) -> Dict:
         """Returns the joint observation space."""
-        return Dict([(name, group.joint_space()) for name, group in self.items()])
+        return Dict([(name, roster.joint_space()) for name, roster in self.items()])
 
     def action_space(self) -> Dict:
         """Returns the joint action space: for each behavior, an action for each of its agents."""
         return Dict(
-            [(name, stack_space(group.spec.action_space, group.size)) for name, group in self.items()]
+            [(name, stack_space(roster.spec.action_space, roster.size)) for name, roster in self.items()]
         )
 
     def joint_mask(self, obs: Mapping[str, Any], xp: Any = np) -> Any:
@@ -86,18 +108,18 @@ class MultiAgentSpec(dict[str, BehaviorGroup]):
             obs: A joint observation, which holds each agent's mask.
             xp: `numpy` or `jax.numpy`.
         """
-        if not any(group.spec.masked for group in self.values()):
+        if not any(roster.spec.masked for roster in self.values()):
             return None
         # An agent's mask runs over all leaves of its action, but the joint action's branches go leaf by leaf.
         leaf_masks = []
-        for name, group in self.items():
+        for name, roster in self.items():
             start = 0
-            for leaf in spaces.leaves(group.spec.action_space, "action").values():
+            for leaf in spaces.leaves(roster.spec.action_space, "action").values():
                 end = start + sum(spaces.branches(leaf))
-                if group.spec.masked:
+                if roster.spec.masked:
                     mask = obs[name]["mask"][:, start:end]
                 else:
-                    mask = xp.ones((group.size, end - start))
+                    mask = xp.ones((roster.size, end - start))
                 leaf_masks.append(mask.astype(bool).ravel())
                 start = end
         return xp.concatenate(leaf_masks)

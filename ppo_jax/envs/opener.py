@@ -6,7 +6,7 @@ it. No other module tells them apart.
 
 import contextlib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, overload
 
 import gymnasium
@@ -93,7 +93,7 @@ def open_env(settings: EnvConfig, purpose: ForTraining | ForPlaying) -> JaxEnv |
     """Makes the env and checks it. The caller closes it."""
     size, render_mode = settings.num_envs or _DEFAULT_VECTOR_SIZE, None
     if isinstance(purpose, ForTraining):
-        factory = purpose.source.factory(purpose.config)
+        factory = replace(purpose.source.factory(purpose.config), with_state=_may_read_state(purpose.config))
         seed = training_seed(purpose.config.seed, purpose.step)
     else:
         factory = env_factory(settings, [purpose.eval_params] if purpose.eval_params else [])
@@ -122,6 +122,10 @@ def open_env(settings: EnvConfig, purpose: ForTraining | ForPlaying) -> JaxEnv |
 def training_seed(seed: int, step: int) -> int:
     """Returns the seed of a host env's new episodes. It is hashed, or neighbouring seeds would share some."""
     return int(np.random.SeedSequence([seed, step]).generate_state(1)[0])
+
+
+def _may_read_state(config: Config) -> bool:
+    return any(config.for_behavior(name)[1].critic != "own" for name in ("", *config.behaviors))
 
 
 def _can_be_drawn(env: Any) -> bool:
@@ -200,6 +204,7 @@ def _open_game(game: GameEnv, seed: int, purpose: ForTraining | ForPlaying) -> H
 
 def _named_behaviors(config: Config) -> set[str]:
     names = [config.eval.behavior, config.self_play.behavior if config.self_play else None]
+    names += [name for side in config.self_play.sides for name in side] if config.self_play else []
     names += [lesson.until.behavior for lesson in config.curriculum if lesson.until]
     return {*config.behaviors, *filter(None, names)}
 

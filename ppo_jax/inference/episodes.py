@@ -167,8 +167,9 @@ class EpisodeRunner:
                 self._memories[name, actor] = np.zeros((len(tally.scored), actor.memory_size), np.float32)
             memory = self._memories[name, actor][slots]
             outputs = actor.act(obs, mask, memory, sample)
-            if actor.memory_size:  # an agent that is absent joins with none
-                self._memories[name, actor][slots] = outputs["next_memory"] * buffers.decides[slots, None]
+            if actor.memory_size:  # an agent that is absent joins with none, and one that waits keeps its own
+                after = outputs["next_memory"] * buffers.decides[slots, None]
+                self._memories[name, actor][slots] = np.where(buffers.waits[slots, None], memory, after)
             for path, actions in buffers.actions.items():
                 actions[slots[rows]] = outputs[path][rows]
             return memory, outputs

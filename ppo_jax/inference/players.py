@@ -58,7 +58,7 @@ def model_players(
         return OnnxActor(model)
 
     self_play = run.config().self_play if run else None
-    is_self_play = self_play and self_play.behavior in (None, focus)
+    is_self_play = self_play and (self_play.behavior == focus if others else True)
     is_two_sided = env.has_teams and (is_self_play or (against and not others))
     models = {focus: policy}
     for name in others:

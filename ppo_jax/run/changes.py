@@ -28,7 +28,10 @@ _FREE_TO_CHANGE = (
 )
 
 # These say what is to be learned, or what an evaluation measures. The others say how.
-_TASK = ("env", "curriculum", "rewards", "losses", "self_play.behavior", "eval.params", "eval.behavior")
+_TASK = (
+    *("env", "curriculum", "rewards", "losses", "eval.params", "eval.behavior"),
+    *("self_play.behavior", "self_play.sides", "self_play.best_by_pool"),
+)
 _NOT_THE_TASK = ("env.num_envs", "env.kwargs.port", "env.kwargs.graphics")
 
 _BATCH_SIZES = ("env.num_envs", "ppo.rollout_steps", "ppo.minibatches", "ppo.minibatch_size")

@@ -14,7 +14,7 @@ import numpy as np
 
 from ppo_jax.algo.curriculum import CurriculumState
 from ppo_jax.algo.obs_samples import ObsSamples
-from ppo_jax.algo.self_play import OpponentPool
+from ppo_jax.algo.self_play.pool import OpponentPool
 from ppo_jax.algo.state import AgentState, LearnerState, TrainState
 from ppo_jax.envs.curriculum import CurriculumEnvState
 from ppo_jax.envs.joint_agent import JointAgentState
@@ -106,6 +106,12 @@ def weights_prefix(behavior: str) -> str:
 def obs_samples_prefix(behavior: str) -> str:
     """Returns what the names of a behavior's `ObsSamples` start with."""
     return f"{STORED_NAMES[TrainState]['obs_samples']}.{escaped(behavior)}."
+
+
+def pool_prefix(behavior: str | None) -> str:
+    """Returns what the names of an `OpponentPool` start with. None is for that of a single behavior."""
+    prefix = f"{STORED_NAMES[TrainState]['hook_states.self_play']}."
+    return prefix if behavior is None else f"{prefix}{escaped(behavior)}."
 
 
 @functools.cache  # each snapshot and export asks again, and holds the GIL meanwhile

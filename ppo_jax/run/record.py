@@ -48,11 +48,13 @@ def upgrade(record: JsonObject) -> JsonObject:
         as_it_trained: JsonObject = {
             "env": {"randomize": False},
             "network": {"keep_symmetry": False, "critic_head_gain": 1.0},
-            "ppo": {"stagger": False, "center_critic": False, "std_half_life": None},
+            "ppo": {"stagger": False, "center_critic": False, "std_half_life": None, "critic": "own"},
             "imitation": {"clip_actions": True, "gail_baseline": False},
             "eval": {"metric": "episode_return", "minimize": False, "confirm_episodes": 0},
             "fair_lessons": not settings.get("curriculum"),
         }
+        if settings.get("self_play"):
+            as_it_trained["self_play"] = {"priority": 0, "best_by_pool": False}
         if _has_raw_images(record.get("env"), behaviors):
             as_it_trained["env"] |= {"kwargs": {"raw_images": True}}
         if record.get("format") == 1:  # which had no variables

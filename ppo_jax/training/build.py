@@ -14,7 +14,8 @@ from ppo_jax.algo.hooks import IterationHook
 from ppo_jax.algo.hyperparams import BehaviorSettings, Hyperparams, TracedInputs
 from ppo_jax.algo.learner import Learner
 from ppo_jax.algo.ppo import PPO
-from ppo_jax.algo.self_play import SelfPlay
+from ppo_jax.algo.self_play.hook import SelfPlay
+from ppo_jax.algo.self_play.sides import checked_sides
 from ppo_jax.backends.base import Workload
 from ppo_jax.backends.select import select_backend
 from ppo_jax.config.batch_shape import counted_ppo
@@ -32,6 +33,7 @@ from ppo_jax.training import env_advice, memory
 from ppo_jax.training.env_settings import checked_config, env_mesh, make_policies, resolve_config
 from ppo_jax.training.extensions import optimizers, rewards
 from ppo_jax.training.extensions.losses import custom_losses
+from ppo_jax.training.learners import columns_per_env, learner_arguments
 from ppo_jax.training.mesh import EnvMesh
 from ppo_jax.training.plan import RunPlan
 from ppo_jax.training.program_key import kept_for
@@ -76,7 +78,7 @@ def build_training(
         learners[name] = Learner(
             policy,
             backends[name],
-            counted_ppo(config, name, env.agents[name]),
+            **learner_arguments(env, config, name, policy, collectives),
             **optimizers.learner_arguments(config.for_behavior(name)[1], policy),
             aux_losses=aux_losses,
             frozen=config.behavior(name).frozen,
@@ -85,7 +87,8 @@ def build_training(
         )
     if config.curriculum:
         hooks.append(Curriculum.from_config(config, env, collectives))
-    self_play = SelfPlay.from_config(config, env, learners) if config.self_play else None
+    sides = checked_sides(config, env)
+    self_play = SelfPlay.from_config(config, env, sides, learners) if sides else None
     _refuse_skipped_hooks(hooks, env)
     hooks += [self_play] if self_play else []
     ppo = PPO(
@@ -190,11 +193,11 @@ def _select_backends(
     vmapped: bool,
 ) -> dict[str, Backend]:
     assert config.env.num_envs
-    backends, remarks = {}, []
+    backends, remarks, columns = {}, [], columns_per_env(env, config)
     for name, policy in policies.items():
         workload = Workload(
-            ppo=counted_ppo(config, name, env.agents[name]),
-            num_agents=config.env.num_envs * env.agents[name] // device_count,
+            ppo=counted_ppo(config, name, columns[name]),
+            num_agents=config.env.num_envs * columns[name] // device_count,
             vmapped=vmapped,
             previous=plan.previous_backend(name),
         )

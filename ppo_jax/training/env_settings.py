@@ -6,7 +6,7 @@ import jax
 from gymnasium.spaces import Discrete
 
 from ppo_jax.algo.curriculum import Curriculum
-from ppo_jax.algo.self_play import self_play_behavior
+from ppo_jax.algo.self_play.sides import checked_sides
 from ppo_jax.config.defaults import EnvTraits, with_env_defaults
 from ppo_jax.config.resolve import resolve
 from ppo_jax.config.schema import Config
@@ -18,6 +18,7 @@ from ppo_jax.policy.policy import Policy
 from ppo_jax.policy.preprocessing import Featurizer
 from ppo_jax.run.callbacks import CALLBACK_PREFIX
 from ppo_jax.run.changes import with_settings
+from ppo_jax.training.learners import columns_per_env, has_group_critic
 from ppo_jax.training.mesh import EnvMesh
 from ppo_jax.training.rows import scored_behaviors
 from ppo_jax.utils import devices
@@ -39,7 +40,9 @@ def checked_config(env: EnvInfo, config: Config, device_count: int | None = None
     device_count = device_count or env_mesh(env, config).collectives.count
     config = resolve_config(env, config, make_policies(env, config), device_count)
     Curriculum.from_config(config, env, SINGLE_DEVICE)
-    self_play_behavior(config, env)
+    checked_sides(config, env)
+    for name in env.behaviors:
+        has_group_critic(env, config, name)
     return config
 
 
@@ -61,12 +64,11 @@ def make_policies(env: EnvInfo, config: Config) -> dict[str, Policy]:
 def resolve_config(env: EnvInfo, config: Config, policies: Mapping[str, Policy], device_count: int) -> Config:
     """Returns the config with a value for every setting that follows the env or the budget."""
     _refuse_what_cannot_apply(env, config)
+    traits = _traits(env, config)
+    config = with_env_defaults(config, traits)
     _check_eval_metric(env, config)
-    traits, lengths = (
-        _traits(env, config),
-        {name: policy.sequence_length for name, policy in policies.items()},
-    )
-    return resolve(with_env_defaults(config, traits), traits, lengths, device_count)
+    lengths = {name: policy.sequence_length for name, policy in policies.items()}
+    return resolve(config, traits, lengths, device_count)
 
 
 def _traits(env: EnvInfo, config: Config) -> EnvTraits:
@@ -87,7 +89,9 @@ def _traits(env: EnvInfo, config: Config) -> EnvTraits:
         is_tabular=all(isinstance(spec.observation_space, Discrete) for spec in env.specs.values()),
         critic_only=env.critic_only,
         settings=env.defaults,
-        agents=env.agents,
+        agents=columns_per_env(env, config),
+        players=sum(roster.size for roster in env.behaviors.values() if roster.takes_turns),
+        has_groups=any(roster.has_groups for roster in env.behaviors.values()),
         num_envs=env.num_envs,
         can_copy=env.can_copy,
         agents_per_game=env.agents_per_game,

@@ -3,9 +3,8 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ppo_jax.algo.metrics import Metrics
 from ppo_jax.export.history import HistoryExporter
@@ -13,9 +12,10 @@ from ppo_jax.run.record import Timings
 from ppo_jax.run.timeline import Timeline, final_step
 from ppo_jax.run.writer import PendingCheckpoint
 from ppo_jax.training import rows
+from ppo_jax.training.champion import Champion
 from ppo_jax.training.faults import FaultLog
 from ppo_jax.training.group import RunGroup
-from ppo_jax.training.programs.base import BehaviorAppeared, TrainingSetup, TrainProgram
+from ppo_jax.training.programs.base import BehaviorAppeared, Snapshot, TrainingSetup, TrainProgram
 from ppo_jax.training.report import Outcome, Reporter
 from ppo_jax.training.run import Run
 from ppo_jax.training.scheduler import DispatchScheduler, Due
@@ -26,8 +26,6 @@ from ppo_jax.utils.console import info, warn
 _EXIT_SECONDS = 2.0  # kept in hand at a time limit, beside what saving is seen to take
 _SLOW_DISK = 2e7  # bytes a second
 _CHECK_SECONDS = 1.0  # between looks at whether the directory and its logs are still in place
-
-Snapshot = Mapping[str, Any]  # named arrays, which may still be on the device
 
 
 def train_loop(program: TrainProgram, setup: TrainingSetup, group: RunGroup, began: float) -> None:
@@ -92,7 +90,7 @@ class _Latest:
 
     def __init__(self, program: TrainProgram, should_stop: interrupts.ShouldStop) -> None:
         self.snapshots = functools.cache(program.snapshot)
-        self.evaluations = functools.cache(program.evaluate)
+        self.evaluations, self.play = functools.cache(program.evaluate), program.play
         self.asynchronous, self.is_scored_by_training = program.asynchronous, program.is_scored_by_training
         self.should_stop = should_stop
 
@@ -128,6 +126,8 @@ class DispatchQueue:
         if not run.timings:  # callbacks are not told when the program is compiled again
             run.callbacks.call("on_start", run.directory.path, config, start.step if start else 0)
         self._config, self._behaviors = config, list(setup.ppo.learners)
+        kept = run.writers.checkpoints.kept
+        self._champion = Champion(setup, config, kept) if setup.plays_the_pool else None
         self._columns = setup.ppo.metric_columns()
         self._history = HistoryExporter(run.directory, setup.exporters, config.export.history)
         self._scheduler = DispatchScheduler(
@@ -205,9 +205,15 @@ class DispatchQueue:
             self.reporter.standing,
         )
         with contextlib.suppress(interrupts.Interrupted), interrupts.interruptible(latest.should_stop):
+            is_last, champion = self._scheduler.iteration >= self._scheduler.last, self._champion
+            if not champion:
+                return judge.by_training() if latest.is_scored_by_training else judge.in_own_episodes(is_last)
+            snapshot, play = latest.snapshots()[self._index], functools.partial(latest.play, self._index)
             if latest.is_scored_by_training:
-                return judge.by_training()
-            return judge.in_own_episodes(is_last=self._scheduler.iteration >= self._scheduler.last)
+                return judge.by_training(champion.rating(snapshot))
+            verdict = judge.by_pool(lambda sampled: champion.challenge(snapshot, sampled, play), is_last)
+            champion.consider(snapshot, verdict.sampled, verdict.score)
+            return verdict
         return None
 
     def read(self, asynchronous: bool) -> None:

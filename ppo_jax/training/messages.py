@@ -46,6 +46,7 @@ def _chosen(requested: Config, resolved: Config) -> str:
         for key in ("ppo.minibatches", *FOLLOWING_THE_ENV)
         if values[key] not in (given.get(key), plain[key])
     ]
+    chosen += ["self_play={}"] * bool(resolved.self_play and not requested.self_play)
     return f"Chosen for it: {' '.join(chosen)}\n" if chosen else ""
 
 

@@ -4,6 +4,7 @@ Choosing the highest of many noisy scores chooses luck too. So an evaluation pla
 
 1. `first`: a few episodes, for the log. With `eval.sample: auto` they are played in both ways of acting.
 2. `confirm`: more episodes, for a checkpoint that may be the best. Only the score on both rounds ranks it.
+   In self-play, games against the pool take its place: see `champion.py`.
 3. `test`: other episodes again, for one that is handed over. They choose nothing, so their score is reported.
 """
 
@@ -34,6 +35,7 @@ class Verdict(NamedTuple):
 
     Attributes:
         played: The first round, in the way of acting that was chosen.
+        sampled: That way.
         figures: Its row in the log.
         sample: By behavior, whether its model is to sample. It is empty unless `eval.sample` is auto.
         score: What ranks the checkpoint. None if it is out of the running.
@@ -44,6 +46,7 @@ class Verdict(NamedTuple):
     """
 
     played: Evaluation
+    sampled: Sampled
     figures: Row
     sample: dict[str, bool]
     score: float | None = None
@@ -98,20 +101,35 @@ class Judge:
         first_score = _mean(self._estimate(self._play("first", sampled)))
         after = standing.after_confirming(first_score, score, settings, self._places)
         verdict = self._verdict(sampled)._replace(score=score, standing=after)
-        is_handed_over = (
-            is_last or after.stop_reason(settings) or standing.admits(score, settings, self._places)
-        )
-        return self._with_faults(self._tested(verdict, sampled, bool(is_handed_over)))
+        return self._with_faults(self._tested(verdict, self._is_handed_over(verdict, is_last)))
 
-    def by_training(self) -> Verdict:
-        """Judges by episodes of training, which are sampled. Half of them confirm, and the others test."""
+    def by_pool(self, challenge: Callable[[Sampled], tuple[float | None, Row]], is_last: bool) -> Verdict:
+        """Judges by `Champion.challenge`. The first round and the test are played as in any other run."""
+        settings, sampled = self._settings, self._choose(self._wins_in_all)
+        (score, figures), verdict = challenge(sampled), self._verdict(sampled)
+        after = self._standing.after_confirming(score, score, settings, self._places)
+        verdict = verdict._replace(figures=verdict.figures | figures, score=score, standing=after)
+        return self._with_faults(self._tested(verdict, self._is_handed_over(verdict, is_last)))
+
+    def _is_handed_over(self, verdict: Verdict, is_last: bool) -> bool:
+        has_met_a_rule = verdict.standing and verdict.standing.stop_reason(self._settings)
+        return bool(
+            is_last or has_met_a_rule or self._standing.admits(verdict.score, self._settings, self._places)
+        )
+
+    def by_training(self, rating: float | None = None) -> Verdict:
+        """Judges by episodes of training, which are sampled. Half of them confirm, and the others test.
+
+        Args:
+            rating: In self-play, what ranks the checkpoint instead.
+        """
         settings, sampled = self._settings, frozenset(self._behaviors)
         verdict = self._verdict(sampled, has_tried_both=False)
         if not (self._confirms and self._has_episode_scores):
             return verdict
         first, confirming = self._estimate(verdict.played), self._play("confirm", sampled)
         fewest = min(len(confirming[name].returns) for name in self._scored)
-        score = _mean(self._estimate(confirming))
+        score = _mean(self._estimate(confirming)) if rating is None else rating
         if fewest < (settings.confirm_episodes or 0):
             score = _mean(first) if score is None else score
             verdict = verdict._replace(
@@ -121,7 +139,7 @@ class Judge:
             return verdict
         else:
             verdict = verdict._replace(score=score, standing=self._standing.after(score, settings))
-        return self._tested(verdict, sampled, is_wanted=True)
+        return self._tested(verdict, is_wanted=True)
 
     def _play(self, which: Round, sampled: Sampled) -> Evaluation:
         if (which, sampled) not in self._played:
@@ -143,14 +161,15 @@ class Judge:
             others = sampled.union(self._behaviors[place:])  # as they acted when this one's way was chosen
             for key, way in {"sampled_return": others, "most_likely_return": others - {name}}.items():
                 added[name][key] = self._play("first", way)[name].summary()["episode_return"]
-        return Verdict(played, rows.evaluation_row(played) | rows.prefixed(added), ways)
+        return Verdict(played, sampled, rows.evaluation_row(played) | rows.prefixed(added), ways)
 
-    def _tested(self, verdict: Verdict, sampled: Sampled, is_wanted: bool) -> Verdict:
+    def _tested(self, verdict: Verdict, is_wanted: bool) -> Verdict:
         """Adds the confirmed score to the row, and if `is_wanted` the test."""
         if verdict.score is not None and not verdict.is_provisional:
             verdict.figures["confirmed_score"] = verdict.score
         if not is_wanted:
             return verdict
+        sampled = verdict.sampled
         played = self._play("test", sampled)
         own = {name: self._estimate(played, [name]) for name in self._behaviors}
         tests = {name: x.as_score(name in sampled) for name, x in own.items() if x}

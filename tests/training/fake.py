@@ -75,6 +75,9 @@ class Program:
         score = 100.0 - abs(self.iteration - BEST_ITERATION)
         return [dict.fromkeys(self._columns, EpisodeStats(np.array([score]), np.array([10]), {}))]
 
+    def play(self, run, match):
+        raise AssertionError("It has no self-play.")
+
     def close(self):
         pass
 

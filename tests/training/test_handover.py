@@ -16,7 +16,7 @@ from ppo_jax.config.schema import EvalConfig
 from ppo_jax.envs.host.buffers import AgentBuffers, BufferLayout
 from ppo_jax.envs.host.episodes import EpisodeStats
 from ppo_jax.envs.info import EnvInfo
-from ppo_jax.envs.multi_agent import BehaviorGroup
+from ppo_jax.envs.multi_agent import Roster
 from ppo_jax.run import index
 from ppo_jax.run.scoring import Objective, round_episodes
 from ppo_jax.spaces import BehaviorSpec
@@ -132,7 +132,7 @@ def test_the_halves_share_no_episode_and_in_a_game_no_match(lockstep):
     spec = BehaviorSpec(Discrete(2), Discrete(2))
     buffers = AgentBuffers(BufferLayout(spec, 2))
     buffers.decides[:] = buffers.done[:] = True
-    info = EnvInfo("pair", {"agent": BehaviorGroup(spec, 1)}, lockstep=lockstep)
+    info = EnvInfo("pair", {"agent": Roster(spec, 1)}, lockstep=lockstep)
     env = SimpleNamespace(info=info, buffers={"agent": buffers}, max_slots=lambda _: 2, episode_metrics=[])
     episodes = TrainingEpisodes(env, EvalConfig(episodes=12, confirm_episodes=6))
     for step in range(40):

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 
 import ppo_jax as pj
 from ppo_jax.envs.info import EnvInfo
-from ppo_jax.envs.multi_agent import BehaviorGroup
+from ppo_jax.envs.multi_agent import Roster
 from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.export.runtime import Session
 from ppo_jax.policy.actions import ActionLayout
@@ -63,7 +63,7 @@ def test_looking_up_rows_gives_what_one_hot_vectors_would_in_the_policy_and_its_
 def test_the_refusal_of_a_space_states_the_size_that_passes(spec, message, monkeypatch):
     def check(size):
         config = pj.Config(env={"num_envs": 16}, ppo={"rollout_steps": 256})
-        memory.check_estimate(config, EnvInfo("Big", {"agent": BehaviorGroup(spec(size), 1)}), 1)
+        memory.check_estimate(config, EnvInfo("Big", {"agent": Roster(spec(size), 1)}), 1)
 
     monkeypatch.setattr(devices, "memory_limit", lambda: 2**30)
     with pytest.raises(pj.UsageError, match=f"the device has 1.0 GiB. The {message}") as refusal:

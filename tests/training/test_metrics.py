@@ -20,7 +20,7 @@ from ppo_jax.config.values import merged
 from ppo_jax.envs.behaviors import Observation, Transition
 from ppo_jax.envs.host.metrics import EpisodeMetrics
 from ppo_jax.envs.info import EnvInfo
-from ppo_jax.envs.multi_agent import BehaviorGroup
+from ppo_jax.envs.multi_agent import Roster
 from ppo_jax.envs.opener import ForPlaying, ForTraining, open_env
 from ppo_jax.envs.source import EnvSource
 from ppo_jax.inference.actors import Players
@@ -137,7 +137,7 @@ def test_hosts_pool_their_episodes_and_an_absent_name_ends_no_lesson(capsys):
     env = {"num_envs": 2, "metrics": {"time": "last"}}
     config = pj.Config(env=env, ppo={"rollout_steps": 2}, curriculum=[*lessons, {}])
     other_host = {"agent": {"episodes": 2, "metrics": {"cost": [9.0, 2], "is_success": [1.0, 2]}}}
-    group = BehaviorGroup(BehaviorSpec(Cue.observation_space, Cue.action_space), 1)
+    group = Roster(BehaviorSpec(Cue.observation_space, Cue.action_space), 1)
     info = EnvInfo("cue", {"agent": group}, metrics={"time": "last"})
     tracked = HostEnvMetrics(config, info, 1, lambda message: [message, other_host])
     ended = [EpisodeMetrics(0, "agent", 0, {"cost": 3.0, "time": 7.0})]

@@ -41,6 +41,8 @@ def add_rollout(
     new = RecentEpisodes(*collectives.psum([jnp.where(active, x, 0.0).sum() for x in parts]))
     if rollout.episodes:  # a game's trajectory is also truncated where a column ends
         new = new._replace(episodes=rollout.episodes.ended[0])
+    elif rollout.played:  # and so is that of a turn-based env
+        new = new._replace(episodes=collectives.psum(rollout.played.ended.sum(dtype=jnp.float32)))
     totals = jax.tree.map(jnp.add, recent, new)
     kept = jnp.minimum(_EPISODES_PER_AGENT * active.shape[1] * collectives.count / totals.episodes, 1)
     return jax.tree.map(lambda x: kept * x, totals)

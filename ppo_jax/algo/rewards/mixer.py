@@ -124,7 +124,8 @@ class RewardMixer(IterationHook):
         discounted, returns = jax.lax.scan(
             discount, hook_state.discounted_return, (limited, trajectory.ended)
         )
-        shaped = rollout._replace(trajectory=trajectory._replace(reward=total), running_returns=returns)
+        shaped = _with_group_rewards_scaled(rollout, self._env_strength)
+        shaped = shaped._replace(trajectory=shaped.trajectory._replace(reward=total), running_returns=returns)
         return MixerState(signals, moments, discounted, recent), rollouts | {self._behavior: shaped}
 
     def end_iteration(
@@ -185,6 +186,14 @@ class RewardMixer(IterationHook):
         keys = jax.random.split(loss_key, settings.updates)
         (params, opt_state), losses = jax.lax.scan(update, (old.params, old.opt_state), (batches, keys))
         return params, opt_state, losses.mean()
+
+
+def _with_group_rewards_scaled(rollout: Rollout, strength: float) -> Rollout:
+    if rollout.groups and rollout.groups.reward is not None:
+        return rollout._replace(groups=rollout.groups._replace(reward=strength * rollout.groups.reward))
+    if (reward := rollout.trajectory.group_reward) is not None:
+        return rollout._replace(trajectory=rollout.trajectory._replace(group_reward=strength * reward))
+    return rollout
 
 
 def _transitions(trajectory: Trajectory, agents: AgentState) -> Transitions:

@@ -23,7 +23,7 @@ from ppo_jax.envs.host.buffers import AgentBuffers, BufferLayout
 from ppo_jax.envs.host.checks import EnvApiError, EnvError
 from ppo_jax.envs.identity.contents import build_files
 from ppo_jax.envs.info import EnvInfo
-from ppo_jax.envs.multi_agent import MAX_AGENTS, BehaviorGroup, MultiAgentSpec
+from ppo_jax.envs.multi_agent import MAX_AGENTS, MultiAgentSpec, Roster
 from ppo_jax.envs.simulators import EDITOR
 from ppo_jax.envs.unity_package import PixelOrder
 from ppo_jax.errors import TrainingError, UsageError, suggest
@@ -209,7 +209,7 @@ class GameEnv(HostEnv, Generic[Link]):
         )
         self.info = dataclasses.replace(self.info, warnings=[warning])
 
-    def _set_behaviors(self, behaviors: Mapping[str, BehaviorGroup]) -> None:
+    def _set_behaviors(self, behaviors: Mapping[str, Roster]) -> None:
         self.info = dataclasses.replace(self.info, behaviors=MultiAgentSpec(behaviors))
 
     def _buffers_for(self, behavior: str, spec: BehaviorSpec, slots: int) -> AgentBuffers:
@@ -219,7 +219,7 @@ class GameEnv(HostEnv, Generic[Link]):
             buffers.layout.spec = spec  # a checkpoint's, until now; comparing spaces is slow
         if buffers is None or buffers.layout.spec is not spec:
             buffers = AgentBuffers(BufferLayout(spec, slots))
-            self._set_behaviors({**self.info.behaviors, behavior: BehaviorGroup(spec, 1)})
+            self._set_behaviors({**self.info.behaviors, behavior: Roster(spec, 1)})
         self.buffers[behavior] = buffers if len(buffers) >= slots else buffers.grown(slots)
         return self.buffers[behavior]
 

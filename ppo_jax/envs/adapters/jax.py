@@ -35,7 +35,7 @@ class JaxAdapter(HostEnv):
             can_copy=False,
             ignores_batch_size=True,
         )
-        self.buffers = {name: AgentBuffers.of_group(x, num_envs) for name, x in env.info.behaviors.items()}
+        self.buffers = {name: AgentBuffers.of_roster(x, num_envs) for name, x in env.info.behaviors.items()}
         self._batch, self._params = env.for_evaluation, env.params
         self._device_params = jax.device_put(env.params)
         self._reset_some, self._advance = jax.jit(self._reset_where), jax.jit(self._advance_all)
@@ -100,7 +100,7 @@ class JaxAdapter(HostEnv):
         envs = np.array([failure.row for failure in failures])
         self._is_playing[envs] = False
         for buffers in self.buffers.values():
-            buffers.decides[buffers.slots_of(envs)] = False
+            buffers.take_out_of_play(buffers.slots_of(envs))
             buffers.clear_obs(buffers.slots_of(envs))
 
     def restart(self, envs: np.ndarray) -> None:
@@ -124,22 +124,19 @@ class JaxAdapter(HostEnv):
         )
         self._batch.refuse_misfits(self._state, envs)
         self._is_playing |= envs
-        for name, (obs, mask, active) in jax.device_get(observations).items():
+        for name, observation in jax.device_get(observations).items():
             buffers = self.buffers[name]
             slots = buffers.slots_of(np.flatnonzero(envs))
-            buffers.write_obs(slots, {path: leaf[slots] for path, leaf in obs.items()})
-            if buffers.mask is not None:
-                buffers.mask[slots] = mask[slots]
+            buffers.write_observation(slots, observation)
             buffers.clear_outcome(slots)
-            buffers.decides[slots] = True if active is None else active[slots]
             for array in (self._steps[name], *self._totals[name].values()):
                 array[slots] = 0
 
     def _write_step(self, name: str, transition: Transition, playing: np.ndarray) -> None:
         """The envs that are not `playing` have stepped too, and may show anything."""
         buffers = self.buffers[name]
-        in_play, agents = playing.repeat(buffers.layout.agents), buffers.layout.agents
-        acted = buffers.decides & in_play
+        is_playing, agents = playing.repeat(buffers.layout.agents), buffers.layout.agents
+        acted = buffers.in_play & is_playing
         for metric, total in self._totals[name].items():
             added = accumulate(
                 self.info.metrics[metric], total, transition.metrics[metric], self._steps[name] == 0, np
@@ -147,8 +144,8 @@ class JaxAdapter(HostEnv):
             np.copyto(total, added, where=acted)
         self._steps[name] += acted
         buffers.write_transition(transition._replace(final_obs=transition.next.obs))
-        buffers.clear_outcome(~in_play)
-        buffers.decides &= in_play & ~buffers.done
+        buffers.clear_outcome(~is_playing)
+        buffers.take_out_of_play(~is_playing | buffers.done)
         if not (is_read := buffers.decides | buffers.truncated).all():
             buffers.clear_obs(~is_read)
         if (ended := buffers.done[::agents]).any():

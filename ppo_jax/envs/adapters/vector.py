@@ -30,7 +30,7 @@ from ppo_jax.envs.host.guard import Guard
 from ppo_jax.envs.host.metrics import NESTED
 from ppo_jax.envs.info import EnvInfo
 from ppo_jax.envs.metrics import SUCCESS
-from ppo_jax.envs.multi_agent import BehaviorGroup
+from ppo_jax.envs.multi_agent import Roster
 from ppo_jax.errors import UsageError
 from ppo_jax.spaces import AGENT, BehaviorSpec, in_space
 from ppo_jax.utils import interrupts
@@ -165,7 +165,7 @@ class VectorAdapter(HostEnv):
         spec = BehaviorSpec(self._observation_space, self._action_space, masked)
         can_copy = bool(self._origin.make) and not settings.exclusive
         shared: dict[str, Any] = {
-            "behaviors": {AGENT: BehaviorGroup(spec, 1)},
+            "behaviors": {AGENT: Roster(spec, 1)},
             "action_names": action_names.of_vector_env(
                 self._env, self._first_inner, settings.id, spec.action_space
             ),

@@ -209,8 +209,9 @@ def _check_result(env: Env, method: str, result: Any) -> _Traced:
 
     problems = list(obs_problems(env.observation_space, time_step.obs, "obs"))
     problems += _mask_problems(env.action_space, time_step.action_mask)
-    if time_step.active is not None:
-        problems.append("active is for a pj.MultiAgentEnv. Leave it out.")
+    for field in ("active", "to_move", "group", "group_reward"):
+        if getattr(time_step, field) is not None:
+            problems.append(f"{field} is for a pj.MultiAgentEnv. Leave it out.")
     if method == "step":
         problems += _outcome_problems(time_step)
     non_arrays = list(state_problems(state))

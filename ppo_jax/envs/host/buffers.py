@@ -7,17 +7,18 @@ from gymnasium.spaces import Box
 from numpy.typing import ArrayLike
 
 from ppo_jax import spaces
-from ppo_jax.envs.behaviors import Transition
+from ppo_jax.envs.behaviors import Observation, Transition
 from ppo_jax.envs.host.checks import NON_FINITE_REWARD, EnvApiError, EnvError, can_write, check_values
 from ppo_jax.envs.host.layout import Layout, Shapes
-from ppo_jax.envs.multi_agent import BehaviorGroup, placeholder
+from ppo_jax.envs.multi_agent import Roster, placeholder
 from ppo_jax.spaces import BehaviorSpec
 from ppo_jax.utils import space_checks
 
-Slots = np.ndarray | slice  # some rows of the buffers, by their numbers
+Slots = np.ndarray | slice  # some rows of the buffers, by their numbers or as a mask
 ALL = slice(None)
 
 _FLAGS = ("terminated", "truncated", "done", "decides", "faulted")
+_OF_GROUPS = {"group": np.int32, "group_reward": np.float32}
 
 
 class BufferLayout:
@@ -26,6 +27,7 @@ class BufferLayout:
     Args:
         agents: The slots that belong to one env, and lie side by side.
         has_own_score: As in `EnvInfo`. Without it, `score` is another name for `reward`.
+        roster: That of a lockstep env with several agents, whose turns, groups and state are reported too.
 
     Attributes:
         action: The actions.
@@ -34,9 +36,17 @@ class BufferLayout:
         size: The words of all three.
     """
 
-    def __init__(self, spec: BehaviorSpec, slots: int, agents: int = 1, has_own_score: bool = False) -> None:
+    def __init__(
+        self,
+        spec: BehaviorSpec,
+        slots: int,
+        agents: int = 1,
+        has_own_score: bool = False,
+        roster: Roster | None = None,
+    ) -> None:
+        roster = roster or Roster(spec, agents)
         self.spec, self.slots, self.agents, self.has_own_score = spec, slots, agents, has_own_score
-        self.obs_leaves = spaces.leaves(spec.observation_space, "obs")
+        self.obs_leaves = roster.leaves()
         self.action_leaves = spaces.leaves(spec.action_space, "action")
         branches = spaces.branches(spec.action_space)
         self.branch_starts = np.cumsum([0, *branches[:-1]])  # in a mask
@@ -48,6 +58,8 @@ class BufferLayout:
                 **{name: ((slots,), np.float32) for name in ("reward", "score")[: 1 + has_own_score]},
                 **({"mask": ((slots, sum(branches)), bool)} if spec.masked else {}),
                 **{name: ((slots,), bool) for name in _FLAGS},
+                **({"waits": ((slots,), bool)} if roster.takes_turns else {}),
+                **{name: ((slots,), dtype) for name, dtype in _OF_GROUPS.items() if roster.has_groups},
             }
         )
         self.size = self.action.size + self.report.size + self.obs.size
@@ -68,7 +80,8 @@ class AgentBuffers:
 
     Attributes:
         decides: Which slots ask for an action. The others hold valid values that mean nothing.
-        obs, mask: What each of those shows. `mask` is bool `[slots, choices]`, or None.
+        waits: Which others are in play, in a turn-based env.
+        obs, mask: What each that decides shows. `mask` is bool `[slots, choices]`, or None.
         actions: What the next step applies to them.
         reward: What the last step paid for the slot's latest decision.
         terminated, truncated: Whether its episode ended there. No slot is both.
@@ -77,6 +90,7 @@ class AgentBuffers:
             waits for all the env's agents, and for the last of an Atari game's lives.
         faulted: The last step is void, for a fault of the env. It counts as terminated and done, with no
             reward, but the episode is to be learned from as cut short before it, and is not to be scored.
+        group, group_reward: Each agent's group, or 0, and the part of `reward` that is that group's.
         team: Each agent's side, in an env that has teams.
         action_words, report_words, final_words: The same memory, as the words of `layout`.
     """
@@ -95,6 +109,9 @@ class AgentBuffers:
             report.__getitem__, _FLAGS
         )
         self.team = np.zeros(layout.slots, np.int64)
+        self.waits = report.get("waits", np.zeros(layout.slots, bool))
+        self.group = report.get("group", np.zeros(layout.slots, np.int64))
+        self.group_reward = report.get("group_reward", np.zeros(layout.slots, np.float32))
 
         # What the checks of every step look at. A leaf of bytes can hold nothing invalid.
         self._continuous_actions = [x for x in self.actions.values() if x.dtype.kind == "f"]
@@ -110,14 +127,19 @@ class AgentBuffers:
                 self.actions[name][...] = placeholder(leaf)
 
     @classmethod
-    def of_group(cls, group: BehaviorGroup, num_envs: int) -> "AgentBuffers":
+    def of_roster(cls, roster: Roster, num_envs: int) -> "AgentBuffers":
         """Returns those of a behavior in a batch of envs. The later half of each env's agents is team 1."""
-        buffers = cls(BufferLayout(group.spec, num_envs * group.size, group.size))
-        buffers.team[:] = np.arange(len(buffers)) % group.size >= group.size // 2
+        buffers = cls(BufferLayout(roster.spec, num_envs * roster.size, roster.size, roster=roster))
+        buffers.team[:] = np.arange(len(buffers)) % roster.size >= roster.size // 2
         return buffers
 
     def __len__(self) -> int:
         return self.layout.slots
+
+    @property
+    def in_play(self) -> np.ndarray:
+        """Which slots have an agent that decides, or waits for its turn."""
+        return self.decides | self.waits
 
     def shown(self) -> dict[str, np.ndarray]:
         """Returns what an agent decides on: the leaves of `obs`, and any `mask`."""
@@ -129,7 +151,8 @@ class AgentBuffers:
         for new, old in ((larger.report, self.report), (larger.final_obs, self.final_obs)):
             for name, array in old.items():
                 new[name][: len(self)] = array
-        larger.team[: len(self)] = self.team
+        for name in ("team", *_OF_GROUPS):
+            getattr(larger, name)[: len(self)] = getattr(self, name)
         return larger
 
     # Writing what an env gave. These raise `EnvApiError` for whatever a cast would hide.
@@ -171,19 +194,31 @@ class AgentBuffers:
 
     def write_transition(self, transition: Transition) -> None:
         """Writes all slots from a step of a joint agent or a JAX env, whose arrays fit already."""
-        obs, mask, active = transition.next
-        for name in self.obs:
-            self.obs[name][...], self.final_obs[name][...] = obs[name], transition.final_obs[name]
-        if self.mask is not None:
-            self.mask[...] = mask
+        self.write_observation(ALL, transition.next)
+        for name, leaf in self.final_obs.items():
+            leaf[...] = transition.final_obs[name]
+        if transition.group_reward is not None:
+            self.group_reward[:] = transition.group_reward
         self.reward[:], self.terminated[:], self.truncated[:] = transition[:3]
         self.done[:] = (
             self.terminated | self.truncated if transition.env_done is None else transition.env_done
         )
-        self.decides[:] = True if active is None else active
+
+    def write_observation(self, slots: Slots, observation: Observation) -> None:
+        """Writes some rows of an observation of all slots, whose arrays fit already."""
+        for name, leaf in self.obs.items():
+            leaf[slots] = observation.obs[name][slots]
+        for name in ("mask", "waits", "group"):
+            if (values := getattr(observation, name)) is not None:
+                getattr(self, name)[slots] = values[slots]
+        self.decides[slots] = True if observation.active is None else observation.active[slots]
+        self.decides[slots] &= ~self.waits[slots]
+
+    def take_out_of_play(self, slots: Slots) -> None:
+        self.decides[slots] = self.waits[slots] = False
 
     def clear_outcome(self, slots: Slots = ALL) -> None:
-        for array in (self.reward, self.score, self.terminated, self.truncated, self.done):
+        for array in (self.reward, self.score, self.group_reward, self.terminated, self.truncated, self.done):
             array[slots] = 0
 
     # The checks of every step. They look at all slots at once, and for the slot only if something is wrong.

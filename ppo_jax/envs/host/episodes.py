@@ -85,7 +85,7 @@ class Tally:
         decided_at: When the last of them was.
         skipped: In a game, where an episode is running that began past the limit.
         scored: Bool `[slots]`: the agents that count. The owner clears those that an opponent plays.
-        acting: Bool `[slots]`: those that were asked for an action before the last step.
+        acting: Bool `[slots]`: those that were in play before the last step.
     """
 
     def __init__(self, slots: int, agents: int) -> None:
@@ -132,7 +132,7 @@ class EpisodeTracker:
     def begin(self) -> None:
         """Starts an episode wherever an agent decides outside of one."""
         env, lockstep = self._env, self._env.info.lockstep
-        asking = {name: x.decides.reshape(-1, x.layout.agents).any(1) for name, x in env.buffers.items()}
+        asking = {name: x.in_play.reshape(-1, x.layout.agents).any(1) for name, x in env.buffers.items()}
         if lockstep:  # an env's episode is that of all its behaviors
             in_any: np.ndarray = np.logical_or.reduce(list(asking.values()))
             asking = dict.fromkeys(asking, in_any)
@@ -153,7 +153,7 @@ class EpisodeTracker:
                 tally.steps[new] = tally.returns[new] = tally.lengths[new] = tally.leads[new] = 0
             tally.steps[:envs] += asks & tally.playing[:envs]
             tally.decided_at[:envs][asks] = self.now
-            tally.acting[: len(buffers)] = buffers.decides
+            tally.acting[: len(buffers)] = buffers.in_play
 
     def end(self) -> dict[str, list[Episode]]:
         """Adds the last step, and returns the episodes that it ended, by behavior."""

@@ -17,7 +17,7 @@ from ppo_jax.errors import UsageError, suggest
 from ppo_jax.utils import imports
 
 # The package of each suite. A suite's name is both the prefix of its env ids and the pip extra.
-PACKAGES = {"gymnax": "gymnax", "brax": "brax", "playground": "mujoco_playground"}
+PACKAGES = {"gymnax": "gymnax", "brax": "brax", "playground": "mujoco_playground", "pgx": "pgx"}
 
 
 def find(suite: str, task: str) -> Callable[..., Env]:

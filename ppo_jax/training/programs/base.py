@@ -10,7 +10,7 @@ import numpy as np
 from ppo_jax.algo.hyperparams import TracedInputs
 from ppo_jax.algo.metrics import Metrics
 from ppo_jax.algo.ppo import PPO
-from ppo_jax.algo.self_play import SelfPlay
+from ppo_jax.algo.self_play.hook import SelfPlay
 from ppo_jax.config.schema import Config
 from ppo_jax.envs.host.base import HostEnv
 from ppo_jax.envs.host.episodes import EpisodeStats
@@ -26,6 +26,7 @@ from ppo_jax.utils.kept import Kept
 
 CompileJob = Callable[[], None]
 AllGather = Callable[[Any], list[Any]]
+Snapshot = Mapping[str, Any]  # named arrays, which may still be on the device
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,16 @@ class TrainingSetup:
     all_gather: AllGather
     kept: Kept
 
+    @property
+    def two_sided(self) -> str | None:
+        """The behavior that plays against itself, if one does."""
+        return self.self_play.sides.two_sided if self.self_play else None
+
+    @property
+    def plays_the_pool(self) -> bool:
+        """Whether games against self-play's pool rank the checkpoints."""
+        return bool(self.config.eval.enabled and self.self_play and self.self_play.settings.best_by_pool)
+
     def backend_names(self) -> dict[str, str]:
         """Returns the name of each behavior's backend."""
         return {name: learner.backend.name for name, learner in self.ppo.learners.items()}
@@ -83,6 +94,15 @@ class RunStart(NamedTuple):
     traced: TracedInputs
     saved: Arrays | None  # the arrays of the checkpoint to continue; None to begin at step 0
     weights: dict[str, Weights]  # at step 0, for the behaviors that do not begin with random ones
+
+
+class Match(NamedTuple):
+    """Says who plays `eval.episodes` episodes. The opponent samples its actions."""
+
+    weights: Mapping[str, Weights]  # by behavior
+    sampled: frozenset[str]  # the behaviors whose actions are sampled
+    opponent: Weights | None  # for the other side of a behavior that plays against itself
+    seed: int
 
 
 class TrainProgram(Protocol):
@@ -125,6 +145,9 @@ class TrainProgram(Protocol):
         Args:
             sampled: The behaviors that sample their actions. The others take the most likely ones.
         """
+
+    def play(self, run: int, match: Match) -> dict[str, EpisodeStats]:
+        """Plays a match in one run's env of evaluations, unless it `is_scored_by_training`."""
 
     def close(self) -> None:
         """Frees whatever it holds."""

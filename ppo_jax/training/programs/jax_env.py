@@ -23,7 +23,7 @@ from ppo_jax.run.scoring import Round, round_episodes
 from ppo_jax.spaces import Arrays
 from ppo_jax.training import memory
 from ppo_jax.training.mesh import EnvMesh
-from ppo_jax.training.programs.base import CompileJob, RunStart, TrainingSetup, TrainProgram
+from ppo_jax.training.programs.base import CompileJob, Match, RunStart, TrainingSetup, TrainProgram
 from ppo_jax.utils import devices, interrupts
 from ppo_jax.utils.collectives import FIRST_AXIS, REPLICATED
 from ppo_jax.utils.console import warn
@@ -101,12 +101,13 @@ class JaxEnvProgram(TrainProgram):
             init = setup.mesh.jit(self._init, REPLICATED, state_axes) if is_split else self._init
             lowerings["init"] = lambda: init.lower(np.uint32(0), setup.traced)
         if setup.config.eval.enabled and jax.process_index() == 0:
-            start, play = self._evaluation()
+            start, play = self._evaluation(self._num_runs)
             batch, params = self._batch(0, 0, 0, frozenset()), traced.env_params
             lowerings["start_evaluation"] = lambda: start.lower(batch, params)
-            lowerings["evaluate"] = lambda: play.lower(
+            lowerings["evaluation"] = lambda: play.lower(
                 batch, state.weights(), params, jax.eval_shape(start, batch, params), np.int32(1)
             )
+            lowerings |= self._match_lowerings() if setup.plays_the_pool else {}
         snapshot = mesh.jit(self._over_runs(_copy_by_name), (state_axes,), run_axis)
         lowerings["snapshot"] = lambda: snapshot.lower(state)
         for name, lower in lowerings.items():
@@ -136,27 +137,46 @@ class JaxEnvProgram(TrainProgram):
     def evaluate(self, which: Round, sampled: frozenset[str]) -> Sequence[dict[str, EpisodeStats]]:
         settings, parts = self._setup.config.eval, []
         seed, count = round_episodes(settings, which)
+        # A single run is evaluated on one device, and needs no other process.
+        weights, params = self._setup.mesh.local((self._state.weights(), self._traced.env_params))
         for first in range(0, count, settings.episodes or 1):
-            episodes = self._play(self._batch(seed, first, count - first, sampled))
+            batch = self._batch(seed, first, count - first, sampled)
+            episodes = self._play("evaluation", batch, weights, params)
             parts.append(jax.device_get((episodes.totals, episodes.faulted)))
         results = jax.tree.map(lambda *xs: np.concatenate(xs, -1)[..., :count], *parts)
         return [
             _without_faulted(*x) for x in ([results] if self._num_runs is None else self._by_run(results))
         ]
 
+    def play(self, run: int, match: Match) -> dict[str, EpisodeStats]:
+        batch = self._batch(match.seed, 0, self._setup.config.eval.episodes or 1, match.sampled)
+        params = jax.tree.map(np.asarray, self._by_run(self._traced.env_params)[run])
+        episodes = self._play("match", batch, dict(match.weights), params, match.opponent)
+        return _without_faulted(*jax.device_get((episodes.totals, episodes.faulted)))
+
+    def _match_lowerings(self) -> dict[str, Callable[[], Lowered]]:
+        """A match is one run's, even where several share the program."""
+        (start, play), batch = self._evaluation(None), self._batch(0, 0, 0, frozenset())
+        weights, params = self._abstract_state.weights(), self._setup.traced.env_params
+        opponent = weights[self._setup.two_sided] if self._setup.two_sided else None
+        return {
+            "start_match": lambda: start.lower(batch, params),
+            "match": lambda: play.lower(
+                batch, weights, params, jax.eval_shape(start, batch, params), np.int32(1), opponent
+            ),
+        }
+
     def _batch(self, seed: int, first: int, wanted: int, sampled: frozenset[str]) -> EvalBatch:
         sample = {name: np.bool_(name in sampled) for name in self._setup.ppo.learners}
         return EvalBatch(np.uint32(seed), np.int32(first), np.int32(wanted), sample)
 
-    def _play(self, batch: EvalBatch) -> EvalState:
-        # A single run is evaluated on one device, and needs no other process.
-        weights, params = self._setup.mesh.local((self._state.weights(), self._traced.env_params))
-        episodes, goes_on = self._compiled["start_evaluation"](batch, params), True
+    def _play(self, function: str, batch: EvalBatch, weights: Any, params: Any, *opponent: Any) -> EvalState:
+        episodes, goes_on = self._compiled[f"start_{function}"](batch, params), True
         while goes_on:  # in short calls, since a call cannot be interrupted
             interrupts.check()
             began = time.monotonic()
-            episodes, left = self._compiled["evaluate"](
-                batch, weights, params, episodes, np.int32(self._evaluation_steps)
+            episodes, left = self._compiled[function](
+                batch, weights, params, episodes, np.int32(self._evaluation_steps), *opponent
             )
             if (
                 goes_on := bool(np.asarray(left).any())
@@ -171,18 +191,17 @@ class JaxEnvProgram(TrainProgram):
     def close(self) -> None:
         self._state = None
 
-    def _evaluation(self) -> tuple[Any, Any]:
-        """Returns the evaluator's `start` and `play`, jitted."""
-        settings, self_play = self._setup.config.eval, self._setup.self_play
+    def _evaluation(self, num_runs: int | None) -> tuple[Any, Any]:
+        """Returns the evaluator's `start` and `play`, jitted, and vmapped over any `num_runs`."""
+        settings = self._setup.config.eval
         assert settings.episodes is not None
-        two_sided = self_play.behavior if self_play else None
-        evaluator = Evaluator(self._env.for_evaluation, settings.episodes, two_sided)
+        evaluator = Evaluator(self._env.for_evaluation, settings.episodes, self._setup.two_sided)
         policies = {name: learner.policy for name, learner in self._setup.ppo.learners.items()}
         start = functools.partial(evaluator.start, policies)
         play = functools.partial(evaluator.play, policies)
-        if self._num_runs is None:
+        if num_runs is None:
             return jax.jit(start), jax.jit(play)
-        start_all = jax.vmap(start, (None, 0), axis_size=self._num_runs // self._mesh.collectives.count)
+        start_all = jax.vmap(start, (None, 0), axis_size=num_runs // self._mesh.collectives.count)
         in_axes = (REPLICATED, FIRST_AXIS, FIRST_AXIS, FIRST_AXIS, REPLICATED)
         return (
             self._mesh.shard_map(start_all, (REPLICATED, FIRST_AXIS), FIRST_AXIS),

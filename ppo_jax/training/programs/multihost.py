@@ -31,7 +31,14 @@ from ppo_jax.training import failure
 from ppo_jax.training.builder import Builder, prepare_run
 from ppo_jax.training.limits import Stop
 from ppo_jax.training.plan import RunPlan
-from ppo_jax.training.programs.base import CompileJob, RunStart, TrainingSetup, TrainProgram, run_compile_jobs
+from ppo_jax.training.programs.base import (
+    CompileJob,
+    Match,
+    RunStart,
+    TrainingSetup,
+    TrainProgram,
+    run_compile_jobs,
+)
 from ppo_jax.training.signals import Signals, skip_exit_handlers
 from ppo_jax.utils import devices, interrupts
 from ppo_jax.utils.console import muted, warn
@@ -169,6 +176,9 @@ class MultiHostProgram(TrainProgram):
 
     def evaluate(self, which: Round, sampled: frozenset[str]) -> Sequence[dict[str, EpisodeStats]]:
         return self._program.evaluate(which, sampled)
+
+    def play(self, run: int, match: Match) -> dict[str, EpisodeStats]:
+        return self._program.play(run, match)
 
     def close(self) -> None:
         self._program.close()

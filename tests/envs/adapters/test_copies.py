@@ -12,7 +12,7 @@ from ppo_jax.envs.adapters.copies import episode_log
 from ppo_jax.envs.host.base import HostEnv, episode_seed
 from ppo_jax.envs.host.buffers import ALL, AgentBuffers, BufferLayout
 from ppo_jax.envs.info import EnvInfo
-from ppo_jax.envs.multi_agent import BehaviorGroup
+from ppo_jax.envs.multi_agent import Roster
 from ppo_jax.spaces import BehaviorSpec
 from tests.envs import opening
 from tests.training import small
@@ -44,7 +44,7 @@ class Ladders(HostEnv):
     """The same env as one numpy batch. Its state is its own arrays, so it needs no replay."""
 
     spec = BehaviorSpec(Ladder.observation_space, Ladder.action_space)
-    info = EnvInfo("Ladders", {"agent": BehaviorGroup(spec, 1)}, TIME_LIMIT, can_copy=True)
+    info = EnvInfo("Ladders", {"agent": Roster(spec, 1)}, TIME_LIMIT, can_copy=True)
 
     def launch(self, num_envs, host=0, num_hosts=1):
         self.num_envs, self.agents = num_envs, AgentBuffers(BufferLayout(self.spec, num_envs))

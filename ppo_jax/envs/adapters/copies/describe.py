@@ -15,7 +15,7 @@ from ppo_jax.envs.host.checks import EnvError, EnvMistake, checked_reset
 from ppo_jax.envs.host.guard import Guard
 from ppo_jax.envs.info import EnvInfo
 from ppo_jax.envs.metrics import Reductions
-from ppo_jax.envs.multi_agent import BehaviorGroup, MultiAgentSpec, multi_agent_spec
+from ppo_jax.envs.multi_agent import MultiAgentSpec, Roster, multi_agent_spec
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.spaces import AGENT, BehaviorSpec
 
@@ -59,7 +59,7 @@ def describe(
     agent_spec, dt, limit = multi_agent_spec(env), _dt(env), wrappers.time_limit(env)
     info = EnvInfo(
         label,
-        agent_spec or {AGENT: BehaviorGroup(spec, 1)},
+        agent_spec or {AGENT: Roster(spec, 1)},
         max_episode_steps=limit,
         declared_limit=episode_rules.declared_limit(env),
         dt=1 / fps if (fps := env.metadata.get("render_fps")) else dt,

@@ -121,8 +121,8 @@ class EnvCopies(HostEnv):
         self.buffers = {AGENT: self._shared}
         if self.info.has_several_agents:
             self.buffers = {
-                name: AgentBuffers.of_group(group, len(self._shared))
-                for name, group in self.info.behaviors.items()
+                name: AgentBuffers.of_roster(roster, len(self._shared))
+                for name, roster in self.info.behaviors.items()
             }
 
     def _run_commands(self) -> None:
@@ -155,7 +155,7 @@ class EnvCopies(HostEnv):
         for name, transition in self._splitter.transitions(step).items():
             buffers = self.buffers[name]
             buffers.write_transition(transition)
-            buffers.decides &= joint.decides.repeat(buffers.layout.agents)
+            buffers.take_out_of_play(~joint.decides.repeat(buffers.layout.agents))
 
 
 class OneCopy(EnvCopies):

@@ -13,6 +13,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.stages import Compiled, Lowered
 
+from ppo_jax.algo import turns
 from ppo_jax.algo.backend import Backend
 from ppo_jax.algo.learner import Learner
 from ppo_jax.envs.behaviors import Leaves, Observation
@@ -157,8 +158,9 @@ class HostActor:
         observation = Observation({name: inputs[name] for name in self.layout.obs.fields}, inputs.get("mask"))
         memory = jnp.where((inputs["terminated"] | inputs["truncated"])[:, None], 0.0, inputs["memory"])
         noise = Noise(inputs["gumbel"], inputs["normal"])
-        action, log_prob, memory = self._backend.act(self._unbundle(*bundle), observation, memory, noise)
-        memory = jnp.where(inputs["decides"][:, None], memory, 0.0)  # so that an agent that joins has none
+        action, log_prob, after = self._backend.act(self._unbundle(*bundle), observation, memory, noise)
+        after = jnp.where(inputs["decides"][:, None], after, 0.0)  # so that an agent that joins has none
+        memory = turns.keeping_memory(observation._replace(waits=inputs.get("waits")), memory, after)
         return {
             **self._policy.actions.to_env(action),
             **action._asdict(),

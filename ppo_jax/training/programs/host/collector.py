@@ -62,7 +62,7 @@ class Collector(abc.ABC):
         """Shows the env's last report to all that follow it. `step` is -1 after a reset."""
         self._metrics.add_step(step, self._env)
         ended = self.episodes.end() if self.episodes else {}
-        if opponents := self._opponents:
-            opponents.observe(step, self._env.buffers[opponents.behavior], ended.get(opponents.behavior, ()))
+        if self._opponents:
+            self._opponents.observe(step, self._env.buffers, ended)
         if self.episodes:
-            self.episodes.begin(opponents)
+            self.episodes.begin(self._opponents)

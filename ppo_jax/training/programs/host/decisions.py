@@ -84,8 +84,8 @@ class DecisionCollector(Collector):
             slots = np.flatnonzero(buffers.decides)
             log.add(buffers, slots[self._players(name, slots) == LEARNER])
 
-    def experience(self) -> tuple[dict[str, Rollout], np.ndarray]:
-        return self._rollouts, self._opponents.results if self._opponents else np.zeros((1, 2, 1), np.float32)
+    def experience(self) -> tuple[dict[str, Rollout], dict[str, np.ndarray]]:
+        return self._rollouts, self._opponents.results if self._opponents else {}
 
     def rollouts(
         self, state: TrainState, traced: TracedInputs, experience: Any
@@ -102,8 +102,8 @@ class DecisionCollector(Collector):
         return self._logs[behavior].take_rollout(returns)._replace(episodes=sums)
 
     def _players(self, behavior: str, slots: np.ndarray) -> np.ndarray:
-        if self._opponents and self._opponents.behavior == behavior:
-            return self._opponents.players[slots]
+        if self._opponents and behavior in self._opponents.players:
+            return self._opponents.players[behavior][slots]
         return np.full(len(slots), LEARNER)
 
     def _act(self, behavior: str, buffers: AgentBuffers, act: Act) -> None:
@@ -114,7 +114,8 @@ class DecisionCollector(Collector):
             inputs = {name: x[slots] for name, x in buffers.shown().items()}
             inputs |= {"memory": log.memory[slots], **self._noise(behavior, slots)}
             outputs = actor.choose(
-                self._opponents.snapshot(player) if self._opponents and player != LEARNER else act, inputs
+                self._opponents.snapshot(behavior, player) if self._opponents and player != LEARNER else act,
+                inputs,
             )
             log.memory[slots] = outputs["memory"]
             for name, actions in buffers.actions.items():

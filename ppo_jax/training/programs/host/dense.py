@@ -203,7 +203,7 @@ class DenseCollector(Collector):
             columns.inputs["gumbel"][:-1], columns.inputs["normal"][:-1] = noise[name]
             columns.inputs["memory"][0] = memories[name]
         if opponents := self._opponents:
-            acts = {**acts, opponents.behavior: opponents.joined_with(acts[opponents.behavior])}
+            acts = {**acts, **{name: opponents.joined_with(name, acts[name]) for name in opponents.players}}
         acting = [(columns, acts[name]) for name, columns in self._columns.items()]
         if env.halves and not (self._opponents or self.episodes):
             overlaps, began = should_overlap(self._seconds[False], self._seconds[True]), time.perf_counter()
@@ -292,7 +292,9 @@ def should_overlap(in_turns: Sequence[float], overlapping: Sequence[float]) -> b
 
 
 def _observation(obs: Mapping[str, Any], report: Mapping[str, Any], env: EnvInfo) -> Observation:
-    return Observation(dict(obs), report.get("mask"), report["decides"] if env.has_absent_agents else None)
+    active = report["decides"] | report["waits"] if "waits" in report else report["decides"]
+    active = active if env.has_absent_agents else None
+    return Observation(dict(obs), report.get("mask"), active, report.get("waits"), report.get("group"))
 
 
 def _as_rollout(agents: AgentState, played: Experience, env: EnvInfo) -> tuple[AgentState, Rollout]:
@@ -302,9 +304,11 @@ def _as_rollout(agents: AgentState, played: Experience, env: EnvInfo) -> tuple[A
     )
     outputs = played.outputs
     memories = jnp.where((after["terminated"] | after["truncated"])[..., None], 0.0, outputs["memory"])
-    reward = jnp.where(before["decides"], after["reward"], 0.0) if env.has_absent_agents else after["reward"]
+    observation, reward = _observation(played.obs, before, env), after["reward"]
+    if observation.active is not None:
+        reward = jnp.where(observation.active, reward, after.get("group_reward", 0.0))
     trajectory = Trajectory(
-        observation=_observation(played.obs, before, env),
+        observation=observation,
         memory=jnp.concatenate([agents.memory[None], memories[:-1]]),
         action=Action(outputs["discrete"], outputs["continuous"]),
         log_prob=outputs["log_prob"],
@@ -313,6 +317,7 @@ def _as_rollout(agents: AgentState, played: Experience, env: EnvInfo) -> tuple[A
         truncated=after["truncated"],
         metrics=played.measures,
         env_done=after["done"] if env.has_several_agents else None,
+        group_reward=after.get("group_reward"),
     )
     # Any step may truncate an episode, so each is a span of its own.
     final = TruncationObs(played.final_obs, outputs["memory"])

@@ -45,8 +45,9 @@ class TrainingEpisodes:
         return ended
 
     def begin(self, opponents: Opponents | None) -> None:
-        if opponents:
-            self._tracker[opponents.behavior].scored[:] = opponents.players == LEARNER
+        for name, players in opponents.players.items() if opponents else ():
+            if not self._env.info.lockstep or (opponents and opponents.sides.two_sided):
+                self._tracker[name].scored[:] = players == LEARNER
         begun = {} if self._env.info.lockstep else {name: self._tracker[name].begun for name in self._kept}
         self._tracker.begin()
         for name, count in begun.items():

@@ -20,21 +20,29 @@ def evaluate(
     actors: Mapping[str, HostActor],
     acts: Mapping[str, Act],
     two_sided: str | None,
+    opponent: Act | None = None,
 ) -> dict[str, EpisodeStats]:
     """Plays the first `count` episodes of `seed` with training's own compiled steps.
 
     Args:
         sampled: The behaviors that sample their actions.
-        two_sided: A behavior that plays against a random opponent, and is scored on its own side.
+        two_sided: A behavior that plays against an opponent, and is scored on its own side.
+        opponent: Its step, which samples. By default it plays at random.
     """
     random = np.random.default_rng(seed)
+    other_side: Actor | None = None
+    if two_sided:
+        spec = env.info.specs[two_sided]
+        other_side = (
+            _CompiledActor(actors[two_sided], opponent, random) if opponent else RandomActor(spec, seed)
+        )
     players = Players(
         {
             name: _CompiledActor(actor, acts[name], random if name in sampled else None)
             for name, actor in actors.items()
         },
         two_sided or next(iter(actors)),
-        RandomActor(env.info.specs[two_sided], seed) if two_sided else None,
+        other_side,
     )
     played = run_episodes(env, players, count, seed)
     return {name: EpisodeStats.of(episodes, env.info.metrics) for name, episodes in played.items()}

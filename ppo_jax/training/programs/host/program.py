@@ -21,10 +21,11 @@ from ppo_jax.envs.host.buffers import BufferLayout
 from ppo_jax.envs.host.episodes import EpisodeStats
 from ppo_jax.envs.opener import training_seed
 from ppo_jax.errors import TrainingError, UsageError
+from ppo_jax.policy.policy import Weights
 from ppo_jax.run import named_arrays
 from ppo_jax.run.scoring import Round, round_episodes
 from ppo_jax.spaces import Arrays
-from ppo_jax.training.programs.base import CompileJob, RunStart, TrainingSetup, TrainProgram
+from ppo_jax.training.programs.base import CompileJob, Match, RunStart, TrainingSetup, TrainProgram
 from ppo_jax.training.programs.host import evaluation
 from ppo_jax.training.programs.host.actor import Act, HostActor, WeightBundle
 from ppo_jax.training.programs.host.decisions import DecisionCollector
@@ -38,6 +39,7 @@ from ppo_jax.utils.collectives import FIRST_AXIS, REPLICATED, SECOND_AXIS
 from ppo_jax.utils.console import info, warn
 
 _ENV_PREFIX = "env."  # of the checkpoint's arrays that hold the env's `state_dict`, and its metrics'
+_MISSED = (".seen.mask", ".seen.group")
 
 
 class _Prepared(NamedTuple):
@@ -69,15 +71,18 @@ class HostProgram(TrainProgram):
         for name, learner in ppo.learners.items():
             agents = facts.agents[name]
             slots = self._num_envs * agents if facts.lockstep else len(env.buffers[name])
-            layout = BufferLayout(learner.policy.spec, slots, agents, facts.has_own_score)
+            roster = facts.behaviors[name] if facts.lockstep else None
+            layout = BufferLayout(learner.policy.spec, slots, agents, facts.has_own_score, roster)
             self._actors[name] = HostActor(
                 learner, jax.eval_shape(learner.policy.init, jax.random.key(0)), layout, shared
             )
         self._opponents = None
         if hook := setup.self_play:
-            actor = self._actors[hook.behavior]
-            max_slots = actor.layout.slots if facts.lockstep else env.max_slots(hook.behavior)
-            self._opponents = Opponents(hook, actor, max_slots, facts.lockstep, config.seed)
+            max_slots = {
+                name: actor.layout.slots if facts.lockstep else env.max_slots(name)
+                for name, actor in self._actors.items()
+            }
+            self._opponents = Opponents(hook, self._actors, max_slots, facts.lockstep, config.seed)
         self._metrics = HostEnvMetrics(config, facts, self._num_envs, setup.all_gather)
         layout_class = DenseCollector if facts.lockstep else DecisionCollector
         self._collector = layout_class(setup, env, self._actors, self._metrics, self._opponents)
@@ -142,14 +147,27 @@ class HostProgram(TrainProgram):
     def evaluate(self, which: Round, sampled: frozenset[str]) -> Sequence[dict[str, EpisodeStats]]:
         if self._evaluation_env:
             acts = self._bind(self._mesh.local(self._prepared.bundles))
-            two_sided = self._opponents.behavior if self._opponents else None
             seed, count = round_episodes(self._setup.config.eval, which)
-            env = self._evaluation_env
+            env, two_sided = self._evaluation_env, self._setup.two_sided
             played = evaluation.evaluate(env, seed, count, sampled, self._actors, acts, two_sided)
         else:
             assert self._collector.episodes
             played = self._collector.episodes.scores(which)
         return [self._metrics.completed(played)]
+
+    def play(self, run: int, match: Match) -> dict[str, EpisodeStats]:
+        assert self._evaluation_env
+        two_sided, count = self._setup.two_sided, self._setup.config.eval.episodes or 1
+        acts = self._bind({name: self._bundle(name, weights) for name, weights in match.weights.items()})
+        opponent = None
+        if two_sided and match.opponent:
+            opponent = self._actors[two_sided].bind(self._bundle(two_sided, match.opponent))
+        return evaluation.evaluate(
+            self._evaluation_env, match.seed, count, match.sampled, self._actors, acts, two_sided, opponent
+        )
+
+    def _bundle(self, behavior: str, weights: Weights) -> WeightBundle:
+        return self._compiled[f"bundle {behavior}"](weights)
 
     def close(self) -> None:
         if self._evaluation_env:
@@ -206,6 +224,8 @@ class HostProgram(TrainProgram):
         if needs_init or not self._env.info.lockstep:  # a game may have gained a behavior
             init = mesh.jit(self._init, (REPLICATED, REPLICATED, FIRST_AXIS), axes)
             lowered["init"] = init.lower(self._seed, traced, self._observation_shapes)
+        for name, actor in self._actors.items() if self._setup.plays_the_pool else ():
+            lowered[f"bundle {name}"] = jax.jit(actor.bundle).lower(state.learners[name].weights)
         if mesh.collectives.count > 1:
             lowered["snapshot"] = mesh.jit(named_arrays.to_arrays, (axes,), REPLICATED).lower(state)
         return [
@@ -323,7 +343,8 @@ class HostProgram(TrainProgram):
             saved[...] = current
         for name, count in self._env.info.agents.items():
             sums = state.episodes[name]
-            for array in (state.agents[name].memory, sums.discounted_return, sums.running.T):
+            held = [state.held[name].observation.active] if name in state.held else []
+            for array in (state.agents[name].memory, sums.discounted_return, sums.running.T, *held):
                 array[self._local_agents(name)][lost.repeat(count)] = 0  # type: ignore[index]
 
     def _observation_pairs(self, state: TrainState) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -340,6 +361,6 @@ class HostProgram(TrainProgram):
 
 
 def _fit_format_1(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
-    """Release 0.1.0 stored `active` for every vector env, and missed the action masks of some."""
-    masks = {key: np.ones(x.shape, bool) for key, x in wanted.items() if key.endswith(".seen.mask")}
-    return masks | {key: x for key, x in saved.items() if key in wanted or not key.endswith(".seen.active")}
+    """Release 0.1.0 stored `active` for every vector env, read no groups, and missed some action masks."""
+    missed = {key: np.ones(x.shape, x.dtype) for key, x in wanted.items() if key.endswith(_MISSED)}
+    return missed | {key: x for key, x in saved.items() if key in wanted or not key.endswith(".seen.active")}

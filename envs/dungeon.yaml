@@ -1,0 +1,2 @@
+total_steps: 1e6
+env: {id: "dungeon.py:Dungeon"}
