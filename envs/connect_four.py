@@ -18,6 +18,7 @@ import ppo_jax as pj
 Params = Mapping[str, Any]
 
 ROWS, COLUMNS = 6, 7
+FEATURES = 2 * (ROWS + 3) * COLUMNS  # `observe` explains them
 LINES = np.array(
     [
         [(row + i * up) * COLUMNS + column + i * across for i in range(4)]
@@ -36,12 +37,7 @@ class State(NamedTuple):
 
 
 class ConnectFour(pj.MultiAgentEnv):
-    # `observe` explains the observation.
-    behaviors = {
-        "player": pj.Behavior(
-            gym.spaces.MultiBinary(2 * (ROWS + 3) * COLUMNS), gym.spaces.Discrete(COLUMNS), 2
-        )
-    }
+    behaviors = {"player": pj.Behavior(gym.spaces.MultiBinary(FEATURES), gym.spaces.Discrete(COLUMNS), 2)}
     action_names = tuple(f"column {column + 1}" for column in range(COLUMNS))
     max_episode_steps = ROWS * COLUMNS
     dt = 0.4

@@ -57,7 +57,8 @@ class Dungeon(pj.MultiAgentEnv):
             reward=-params["price_of_a_fight"] * falls,
             terminated=falls | is_out,
             group_reward=is_out,
-            metrics={"is_success": is_out},
+            # A metric is a mean over all prisoners, and only those who are left report it.
+            metrics={"escapes": is_out * PRISONERS / jnp.maximum(state.is_alive.sum(), 1)},
         )
         return state, {"prisoner": time_step}
 
@@ -69,7 +70,7 @@ class Dungeon(pj.MultiAgentEnv):
         draw.rounded_rectangle((220, 20, 980, 780), 30, "#ddd6c8", "#9a917e", 6)
 
         def centre(place: jax.Array) -> list[float]:
-            return (place * np.array([104, -104]) + (288, 712)).tolist()
+            return (place * np.array([104, -104]) + np.array([288, 712])).tolist()
 
         x, y = centre(state.gate)
         draw.rounded_rectangle((x - 44, y - 44, x + 44, y + 44), 10, "#4c9a5a" if is_open else "#5b5346")
