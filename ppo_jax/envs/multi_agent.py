@@ -40,7 +40,7 @@ class Roster:
         metrics: The names of the metrics that the agents report.
         takes_turns: At most one of them decides at a step, and the others wait.
         has_groups: The env gives their groups, and those groups' rewards.
-        largest_group: In a game, the most members of one group that the group critic has room for.
+        group_room: In a game, the most members of one group that the group critic has room for.
         state_size: The values in the env's `STATE`, if it gives that.
     """
 
@@ -49,7 +49,7 @@ class Roster:
     metrics: tuple[str, ...] = ()
     takes_turns: bool = False
     has_groups: bool = False
-    largest_group: int = 1
+    group_room: int = 1
     state_size: int = 0
 
     def leaves(self) -> dict[str, spaces.Leaf]:

@@ -54,6 +54,7 @@ class ForTraining:
         kept: What earlier starts have found out about this very env.
         launches: False if only the settings are to be checked. A game is then not launched, so its `info` has
             no behaviors but the stored ones.
+        group_room: That checkpoint's, for each of a game's behaviors that has had groups.
     """
 
     config: Config
@@ -62,6 +63,7 @@ class ForTraining:
     behaviors: Mapping[str, BehaviorSpec] = field(default_factory=dict)
     kept: Kept = field(default_factory=lambda: Kept(None))
     launches: bool = True
+    group_room: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -197,7 +199,7 @@ def _open_game(game: GameEnv, seed: int, purpose: ForTraining | ForPlaying) -> H
                 fault_rate = purpose.config.env.allowed_fault_rate()
                 wanted = _named_behaviors(purpose.config) - purpose.behaviors.keys()
                 _await_behaviors(game, seed, wanted, FIRST_STEPS, fault_rate)
-            game.expect(purpose.behaviors)
+            game.expect(purpose.behaviors, purpose.group_room)
         on_failure.pop_all()
     return game
 

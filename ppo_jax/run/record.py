@@ -37,6 +37,7 @@ def upgrade(record: JsonObject) -> JsonObject:
     added: JsonObject = {
         "process_count": 1,
         "agents": dict.fromkeys(behaviors, 1),
+        "group_room": {},
         "demos": None,
         "backends": {} if "+" in kernels else dict.fromkeys(behaviors, kernels),
         "kernel_build": None,
@@ -182,6 +183,7 @@ class Record(Stored, frozen=True):
     demos: str | None
     task_id: str  # replaced when the task changes; a checkpoint's score counts only under its run's
     agents: dict[str, int]
+    group_room: dict[str, int]  # for each of a game's behaviors that has had groups; see `Roster`
     behaviors: dict[str, JsonObject]  # the spaces of each behavior that the env has shown
     preset: str | None
     given: list[str]

@@ -78,10 +78,9 @@ class Builder:
 
 def open_run_env(source: EnvSource, plan: RunPlan, launches: bool = True) -> JaxEnv | HostEnv:
     """Opens the env of a run, as `ForTraining` says."""
-    step, behaviors = (plan.start.step, plan.start.specs()) if plan.start else (0, {})
-    return open_env(
-        plan.config.env, ForTraining(plan.config, source, step, behaviors, kept_for(plan.config), launches)
-    )
+    start, kept = plan.start, kept_for(plan.config)
+    step, behaviors, room = (start.step, start.specs(), start.record.group_room) if start else (0, {}, {})
+    return open_env(plan.config.env, ForTraining(plan.config, source, step, behaviors, kept, launches, room))
 
 
 def prepare_run(setup: TrainingSetup, program: TrainProgram, plan: RunPlan) -> RunStart:
@@ -127,6 +126,9 @@ def describe(
         demos=dataset.digest(config),
         task_id=plan.task_id,
         agents=dict(env.agents),
+        group_room={
+            name: x.group_room for name, x in env.behaviors.items() if x.has_groups and not env.lockstep
+        },
         behaviors={name: spec.to_json() for name, spec in env.specs.items()},
         preset=changes.preset_of(request.config) or (before.preset if before else None),
         given=sorted({*given, *(before.given if before else ())}),

@@ -26,8 +26,10 @@ def columns_per_env(env: EnvInfo, config: Config) -> dict[str, int]:
 def has_group_critic(env: EnvInfo, config: Config, behavior: str) -> bool:
     """Reads `ppo.critic`. Raises UsageError for a group critic that could see no more than the agent does."""
     setting, roster = config.for_behavior(behavior)[1].critic, env.behaviors[behavior]
-    if setting == "own" or roster.state_size:
-        return setting != "own"
+    if setting == "own" or config.behavior(behavior).frozen:
+        return False
+    if roster.state_size:
+        return True
     if setting == "auto":
         return roster.has_groups and not roster.takes_turns
     if roster.takes_turns or (env.lockstep and roster.size == 1 and not roster.has_groups):
@@ -46,7 +48,7 @@ def learner_arguments(
     roster, columns = env.behaviors[behavior], columns_per_env(env, config)[behavior]
     ppo, sides = counted_ppo(config, behavior, columns), Sides.of(config, env.behaviors)
     critic = None
-    if has_group_critic(env, config, behavior) and not config.behavior(behavior).frozen:
+    if has_group_critic(env, config, behavior):
         size = 1 if roster.takes_turns else roster.size
         is_two_sided = sides and sides.two_sided == behavior
         groups = tuple(2 if is_two_sided and place >= size // 2 else 1 for place in range(size))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Generic, TypeVar
 
+import numpy as np
 from pydantic import BeforeValidator, Field
 
 from ppo_jax.config.errors import validated
@@ -31,6 +32,7 @@ from ppo_jax.spaces import BehaviorSpec
 from ppo_jax.utils.console import info, warn
 
 MAX_COPIES = 64
+MAX_GROUP_ROOM = 16  # each decision is stored with the observations of so many members
 FIRST_STEPS = 16  # a game that is lost within them fails from the start, and is not started again
 
 
@@ -189,15 +191,33 @@ class GameEnv(HostEnv, Generic[Link]):
     def max_slots(self, behavior: str) -> int:
         return MAX_AGENTS * self._num_copies
 
-    def expect(self, stored: Mapping[str, BehaviorSpec]) -> None:
-        """Adds the behaviors of a checkpoint that have not appeared yet, and puts all in a fixed order."""
+    def expect(self, stored: Mapping[str, BehaviorSpec], group_room: Mapping[str, int]) -> None:
+        """Adds the behaviors and groups of a checkpoint that have not appeared yet, in a fixed order."""
         slots = max(map(len, self.buffers.values()), default=1)
         for name, spec in stored.items():
             if name not in self.buffers:
                 self._buffers_for(name, spec, slots)
+        for name, room in group_room.items():
+            self._make_room(name, room)
         order = dict.fromkeys([*stored, *sorted(self.buffers)])
         self._set_behaviors({name: self.info.behaviors[name] for name in order})
         self.info = dataclasses.replace(self.info, agents_per_game=-(-slots // self._num_copies))
+
+    def _write_groups(self, behavior: str, copy: int, slots: np.ndarray, groups: Sequence[int]) -> None:
+        """Notes the groups of some agents of one copy, whose ids are that copy's own. 0 is none."""
+        held, ids = self.buffers[behavior].group, np.array(groups, np.int64)
+        unique = np.where(ids != 0, ids * MAX_COPIES + copy, 0)
+        if (held[slots] != unique).any():
+            held[slots] = unique
+            if held.any():
+                self._make_room(behavior, np.unique(held[held != 0], return_counts=True)[1].max())
+
+    def _make_room(self, behavior: str, members: int) -> None:
+        """Room grows in powers of two, since each growth compiles the program again."""
+        roster, room = self.info.behaviors[behavior], min(1 << int(members - 1).bit_length(), MAX_GROUP_ROOM)
+        if not roster.has_groups or room > roster.group_room:
+            larger = dataclasses.replace(roster, has_groups=True, group_room=room)
+            self._set_behaviors({**self.info.behaviors, behavior: larger})
 
     def _add_metadata(self, **entries: object) -> None:
         self.info = dataclasses.replace(self.info, metadata={**self.info.metadata, **entries})

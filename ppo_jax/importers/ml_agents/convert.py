@@ -17,10 +17,9 @@ from ppo_jax.importers.ml_agents.schema import File, Trainer
 
 _DEFAULT = "default_settings"  # in place of the name of any behavior that the file does not list
 _BUILD_SUFFIXES = (".x86_64", ".x86", ".app", ".exe")
-_OTHER_TRAINERS = {
-    "poca": "trained with PPO. Each agent has its own critic, and gets its group's reward while it plays.",
-    "sac": "trained with PPO, on ML-Agents' defaults for it. SAC's hyperparameters are left out.",
-}
+_SAC_NOTE = (
+    "trainer_type=sac: trained with PPO, on ML-Agents' defaults for it. SAC's hyperparameters are left out."
+)
 
 
 def convert(written: Mapping[str, Any]) -> Imported:
@@ -49,7 +48,7 @@ def convert(written: Mapping[str, Any]) -> Imported:
         "ppo": {"rollout_steps": steps} | shared["ppo"],
         "imitation": shared["imitation"] if shared["imitation"]["demos"] else None,
         "rewards": _rewards(trainers, {name: x["ppo"]["gamma"] for name, x in sections.items()}, notes),
-        "self_play": _self_play(trainers, notes),
+        "self_play": _self_play(trainers, steps * num_envs, notes),
         "curriculum": lessons,
         "behaviors": _overrides(trainers, sections, total_steps),
         "checkpoint": {
@@ -73,8 +72,7 @@ def _read_trainers(file: File, notes: list[str]) -> dict[str, Trainer]:
             entry = entry | {"hyperparameters": {}}
         key = (name,) if name == _DEFAULT else ("behaviors", name)
         trainers[name] = settings = validated(Trainer, entry, key)
-        if settings.trainer_type in _OTHER_TRAINERS:
-            notes.append(f"trainer_type={settings.trainer_type}: {_OTHER_TRAINERS[settings.trainer_type]}")
+        notes += [_SAC_NOTE] * (settings.trainer_type == "sac")
         notes += settings.left_out(())
     return trainers
 
@@ -175,19 +173,34 @@ def _rewards(
     return rewards
 
 
-def _self_play(trainers: Mapping[str, Trainer], notes: list[str]) -> dict[str, Any] | None:
+def _self_play(trainers: Mapping[str, Trainer], batch: int, notes: list[str]) -> dict[str, Any] | None:
+    """Returns the `self_play` section, for iterations of `batch` steps. The sides share its settings."""
     playing = {name: x.self_play for name, x in trainers.items() if x.self_play}
     if len(playing) > 1:
         playing.pop(_DEFAULT, None)
-    if len(playing) != 1:
-        notes += [
-            "self_play: left out, since it is for one behavior. Each meets the other's latest policy."
-        ] * bool(playing)
+    if not playing:
         return None
-    ((name, settings),) = playing.items()
-    return {
-        **({"behavior": behavior_name(name)} if name != _DEFAULT and len(trainers) > 1 else {}),
-        "pool_size": settings.window,
-        "snapshot_every_steps": settings.save_steps,
-        "latest_share": settings.play_against_latest_model_ratio,
+    sections = {
+        name: {
+            "pool_size": x.window,
+            "snapshot_every_steps": x.save_steps,
+            "latest_share": x.play_against_latest_model_ratio,
+            "swap_every_steps": -(-x.swap_steps // batch) * batch,  # it happens between iterations
+            "side_change_steps": x.team_change or 5 * x.save_steps,
+            "first_rating": x.initial_elo,
+        }
+        for name, x in playing.items()
     }
+    (first, section), *others = sections.items()
+    for name, own in others:
+        notes += [
+            f"{shorten(name)}'s own self_play.{key}={value}: left out. Both sides have {shorten(first)}'s."
+            for key, value in own.items()
+            if value != section[key]
+        ]
+    names = [behavior_name(name) for name in sections]
+    if len(names) > 2:
+        notes.append("self_play.sides: the first behavior meets all the others. Correct that if it does not.")
+    if others:
+        return {"sides": [names[:1], names[1:]], **section}
+    return ({"behavior": names[0]} if first != _DEFAULT and len(trainers) > 1 else {}) | section

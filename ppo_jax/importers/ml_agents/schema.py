@@ -60,6 +60,7 @@ class Network(Layers):
     normalize: Flag = False
     vis_encode_type: Literal["simple", "nature_cnn", "resnet", "match3", "fully_connected"] = "simple"
     memory: Memory | None = None
+    goal_conditioning_type: Literal["hyper", "none"] = "hyper"
 
 
 class Extrinsic(Block):
@@ -100,6 +101,9 @@ class SelfPlay(Block):
     save_steps: Count = 20000
     window: Count = 10
     play_against_latest_model_ratio: Fraction = 0.5
+    swap_steps: Count = 2000
+    team_change: Count | None = None  # five times `save_steps`
+    initial_elo: Number = 1200.0
 
 
 class Trainer(Block):
@@ -110,6 +114,7 @@ class Trainer(Block):
     behavioral_cloning: Cloning | None = None
     self_play: SelfPlay | None = None
     max_steps: Count = 500_000
+    time_horizon: Count = 64
     summary_freq: Count = 50_000
     keep_checkpoints: Count = 5
     checkpoint_interval: Count = 500_000

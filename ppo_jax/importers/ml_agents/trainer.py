@@ -31,6 +31,7 @@ def network(trainer: Trainer, notes: list[str]) -> dict[str, Any]:
         "shared": trainer.hyperparameters.shared_critic,
         "cnn": _CNNS.get(settings.vis_encode_type, "auto"),
         "memory": memory,
+        "goal": [] if settings.goal_conditioning_type == "none" else None,
         "log_std_init": _LOG_STD_INIT,
     }
 
@@ -57,6 +58,8 @@ def ppo(trainer: Trainer, batch: int) -> dict[str, Any]:
         "learning_rate_schedule": settings.learning_rate_schedule,
         "gamma": discounted.gamma if discounted else 0.99,
         "gae_lambda": settings.lambd,
+        "time_horizon": trainer.time_horizon,
+        "critic": "group" if trainer.trainer_type == "poca" else "own",
         "clip": settings.epsilon,
         "clip_schedule": settings.epsilon_schedule or settings.learning_rate_schedule,
         "entropy_coef": settings.beta,

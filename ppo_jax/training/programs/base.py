@@ -79,10 +79,10 @@ class TrainingSetup:
 
 
 class BehaviorAppeared(TrainingError):
-    """Raised by `advance` for a behavior that the program lacks. The run is saved, and gets a new program."""
+    """Raised by `advance` for a behavior or a group that the program has no place for.
 
-    def __init__(self, behavior: str) -> None:
-        super().__init__(f"The behavior {behavior} has appeared")
+    The run is saved, and gets a new program.
+    """
 
 
 class RunStart(NamedTuple):

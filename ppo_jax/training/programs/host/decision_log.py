@@ -18,8 +18,7 @@ from ppo_jax.policy.distributions import Action
 from ppo_jax.policy.normalizer import Moments
 from ppo_jax.policy.policy import Policy
 from ppo_jax.spaces import Arrays
-
-_BLANK = 0  # the record that absent rows repeat, and that stands for none
+from ppo_jax.training.programs.host.group_log import BLANK, LINKS, GroupLog, group_steps
 
 
 class DecisionLog:
@@ -31,12 +30,21 @@ class DecisionLog:
 
     Args:
         shape: `[steps, columns]` of a rollout.
+        groups: For a behavior with a group critic.
 
     Attributes:
         memory: By slot, after each agent's last decision.
     """
 
-    def __init__(self, policy: Policy, shape: tuple[int, int], max_slots: int, gamma: float) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        shape: tuple[int, int],
+        max_slots: int,
+        gamma: float,
+        groups: GroupLog | None = None,
+    ) -> None:
+        self._groups, self._group_fields = groups, groups.fields() if groups else {}
         self._shape, self._length, self._gamma = shape, policy.sequence_length, gamma
         self._sequences = shape[0] * shape[1] // self._length  # in a rollout
         blank = AgentBuffers(BufferLayout(policy.spec, 1))
@@ -49,6 +57,7 @@ class DecisionLog:
             **{name: np.zeros(1, np.float32) for name in ("log_prob", "reward")},
             **{name: np.zeros(1, bool) for name in ("is_transition", "terminated", "truncated")},
             **{name: np.zeros(1, np.int64) for name in ("slot", "successor")},
+            **self._group_fields,
         }
         self._count = 1
         self.memory = np.zeros((max_slots, policy.memory_size), np.float32)
@@ -62,13 +71,13 @@ class DecisionLog:
         self._used_slots = len(buffers)
         records = self._records
         opened = self._open[: len(buffers)]
-        ended = buffers.terminated | buffers.truncated
-        records["reward"][opened] += buffers.reward * (opened != _BLANK)
-        slots = np.flatnonzero((opened != _BLANK) & (ended | buffers.decides))
+        before, ended = opened.copy(), buffers.terminated | buffers.truncated
+        records["reward"][opened] += buffers.reward * (opened != BLANK)
+        slots = np.flatnonzero((opened != BLANK) & (ended | buffers.decides))
         closed = opened[slots]
         records["is_transition"][closed] = True
         self._transitions[slots] += 1
-        opened[slots] = _BLANK
+        opened[slots] = BLANK
         if ended.any():
             records["reward"][closed[buffers.faulted[slots]]] = np.nan  # which marks a void step
             records["terminated"][closed] = buffers.terminated[slots]
@@ -80,6 +89,8 @@ class DecisionLog:
             slots, closed = slots[~ended[slots]], closed[~ended[slots]]
         opened[deciding] = self._append(deciding, buffers.shown())
         self._records["successor"][closed] = opened[slots]
+        if self._groups:
+            self._groups.add(self._records, buffers, before, opened)
 
     def store_actions(self, slots: np.ndarray, outputs: Arrays) -> None:
         """Adds to the open records of `slots` what the policy chose."""
@@ -98,7 +109,7 @@ class DecisionLog:
         rows, is_cut = self._lay_out()
         taken: dict[str, Any] = {name: array[rows] for name, array in self._records.items()}
         truncated = taken["truncated"] | (is_cut & ~taken["terminated"])
-        successors = np.where(truncated, taken["successor"], _BLANK)
+        successors = np.where(truncated, taken["successor"], BLANK)
         final: dict[str, Any] = {
             name: self._records[name][successors] for name in (*self._obs_names, "memory")
         }
@@ -115,9 +126,12 @@ class DecisionLog:
             metrics={},
             env_done=None,
         )
+        groups = group_steps(self._records, rows, trajectory.ended, self._obs_names) if self._groups else None
         self._remove(rows)
         memory = final.pop("memory")
-        return Rollout(trajectory, TruncationObs(final, memory), self._running_returns(taken, returns))
+        return Rollout(
+            trajectory, TruncationObs(final, memory), self._running_returns(taken, returns), groups=groups
+        )
 
     def _running_returns(self, taken: Arrays, returns: Moments) -> Any:
         """Returns the discounted return up to each row. Down the columns, each agent's rows are in order."""
@@ -146,23 +160,30 @@ class DecisionLog:
         counts -= taken
         of_slot = taken[slot_of[records]]
         steps, columns = self._shape
-        rows, is_cut = np.full(steps * columns, _BLANK), np.zeros(steps * columns, bool)
+        rows, is_cut = np.full(steps * columns, BLANK), np.zeros(steps * columns, bool)
         rows[: taken.sum()] = records[rank < of_slot]
         is_cut[: taken.sum()] = (rank + 1 == of_slot)[rank < of_slot]
         is_cut[steps - 1 : taken.sum() : steps] = True
         return rows.reshape(columns, steps).T.copy(), is_cut.reshape(columns, steps).T.copy()
 
     def _remove(self, taken: np.ndarray) -> None:
-        """Keeps the other transitions, their successors and the open records, and numbers them anew."""
+        """Keeps the other transitions, the open records and all that those link to, and numbers them anew."""
         records = self._records
         records["is_transition"][taken] = False
-        is_kept = records["is_transition"][: self._count].copy()
-        is_kept[records["successor"][: self._count][is_kept]] = is_kept[self._open] = is_kept[_BLANK] = True
+        is_waiting = records["is_transition"][: self._count].copy()
+        is_kept, links = is_waiting.copy(), ["successor", *(LINKS if self._groups else ())]
+        is_kept[self._open] = True
+        for linked in [records[name][: self._count][is_kept] for name in links]:
+            is_kept[linked] = True
+        is_kept[BLANK] = True
         new_numbers, self._count = is_kept.cumsum() - 1, int(is_kept.sum())
         for array in records.values():
             array[: self._count] = array[: len(is_kept)][is_kept]
-        records["successor"][: self._count] = new_numbers[records["successor"][: self._count]]
+        for name in links:
+            records[name][: self._count] = new_numbers[records[name][: self._count]]
         self._open = new_numbers[self._open]
+        if self._groups:
+            self._groups.renumber(is_waiting, new_numbers)
 
     def _append(self, slots: np.ndarray, shown: Arrays) -> np.ndarray:
         """Adds a record for each slot, with its row of the arrays `shown`, and returns their numbers."""
@@ -173,7 +194,7 @@ class DecisionLog:
             }
         for name, array in shown.items():
             self._records[name][new] = array[slots]
-        for name in ("reward", "is_transition", "terminated", "truncated", "successor"):
+        for name in ("reward", "is_transition", "terminated", "truncated", "successor", *self._group_fields):
             self._records[name][new] = 0
         self._records["memory"][new] = self.memory[slots]
         self._records["slot"][new] = slots

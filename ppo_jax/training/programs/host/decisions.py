@@ -14,11 +14,13 @@ from ppo_jax.envs.behaviors import Observation
 from ppo_jax.envs.host.buffers import AgentBuffers
 from ppo_jax.envs.host.episodes import Episode
 from ppo_jax.policy.normalizer import Moments
+from ppo_jax.training.learners import has_group_critic
 from ppo_jax.training.programs.base import BehaviorAppeared
 from ppo_jax.training.programs.host.actor import Act
 from ppo_jax.training.programs.host.collector import Collector
 from ppo_jax.training.programs.host.decision_log import DecisionLog
 from ppo_jax.training.programs.host.episodes import TrainingEpisodes
+from ppo_jax.training.programs.host.group_log import GroupLog
 from ppo_jax.training.programs.host.opponents import LEARNER
 
 
@@ -31,12 +33,11 @@ class DecisionCollector(Collector):
         super().__init__(*arguments)
         ppo, env = self._ppo, self._env
         self._behaviors = env.info.behaviors
-        self._logs = {
-            name: DecisionLog(
-                x.policy, (ppo.rollout_steps, ppo.num_envs), env.max_slots(name), x.config.gamma
-            )
-            for name, x in ppo.learners.items()
-        }
+        self._logs, shape = {}, (ppo.rollout_steps, ppo.num_envs)
+        for name, learner in ppo.learners.items():
+            slots = env.max_slots(name)
+            groups = GroupLog(self._behaviors[name].group_room, slots) if learner.group_critic else None
+            self._logs[name] = DecisionLog(learner.policy, shape, slots, learner.config.gamma, groups)
         # By slot, each agent's last continuous noise; NaN before its first.
         self._last_noise = {
             name: np.full((env.max_slots(name), x.policy.actions.size), np.nan, np.float32)
@@ -76,13 +77,22 @@ class DecisionCollector(Collector):
         self._rollouts = {name: self._take_rollout(name, returns[name], *ended[name]) for name in self._logs}
 
     def observe(self, step: int) -> None:
-        if (behaviors := self._env.info.behaviors) is not self._behaviors:
-            raise BehaviorAppeared(next(x for x in behaviors if behaviors[x] is not self._behaviors.get(x)))
+        if self._env.info.behaviors is not self._behaviors:
+            self._check_behaviors()
         super().observe(step)
         for name, log in self._logs.items():
             buffers = self._env.buffers[name]
             slots = np.flatnonzero(buffers.decides)
             log.add(buffers, slots[self._players(name, slots) == LEARNER])
+
+    def _check_behaviors(self) -> None:
+        """Raises `BehaviorAppeared` if the game has shown something that the program has no place for."""
+        for name, roster in self._env.info.behaviors.items():
+            if name not in self._behaviors or roster.spec is not self._behaviors[name].spec:
+                raise BehaviorAppeared(f"The behavior {name} has appeared")
+            if roster is not self._behaviors[name] and has_group_critic(self._env.info, self._config, name):
+                raise BehaviorAppeared(f"A larger group of {name} has appeared")
+        self._behaviors = self._env.info.behaviors
 
     def experience(self) -> tuple[dict[str, Rollout], dict[str, np.ndarray]]:
         return self._rollouts, self._opponents.results if self._opponents else {}
