@@ -50,7 +50,9 @@ class SimpleSpread(pj.MultiAgentEnv):
         obs, state = self._env.reset(key)
         return state, {"agent": pj.TimeStep(self._stacked(obs), group=1)}
 
-    def step(self, key: jax.Array, state: Any, action: Any, params: Any) -> tuple[Any, dict[str, pj.TimeStep]]:
+    def step(
+        self, key: jax.Array, state: Any, action: Any, params: Any
+    ) -> tuple[Any, dict[str, pj.TimeStep]]:
         actions = dict(zip(self._env.agents, action["agent"], strict=True))
         obs, after, rewards, *_ = self._env.step_env(key, state, actions)
         after = after.replace(done=jnp.broadcast_to(after.done, jnp.shape(state.done)))
@@ -67,7 +69,7 @@ def _score(returns: list[float]) -> float:
 def ours(steps: int, seed: int, critic: str) -> float:
     config = pj.Config(total_steps=steps, seed=seed, ppo={"critic": critic})
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        os.environ["PPO_JAX_CACHE"] = f"{folder}/cache"
+        os.environ["XDG_CACHE_HOME"] = folder  # so that nothing is compiled already
         pj.Trainer(SimpleSpread(), config, run := Path(folder, "run")).run()
         return _score([x for row in read_rows(run / METRICS) if (x := row["episode_return"]) is not None])
 
@@ -77,7 +79,8 @@ def theirs(steps: int, seed: int, clone: Path) -> float:
     logged: list[dict[str, Any]] = []
     sys.modules["wandb"] = types.SimpleNamespace(log=logged.append)  # type: ignore[assignment]
     folder = clone / "baselines/MAPPO"
-    config = read_yaml(folder / "config/mappo_homogenous_rnn_mpe.yaml") | {"TOTAL_TIMESTEPS": steps}
+    config: Any = read_yaml((folder / "config/mappo_homogenous_rnn_mpe.yaml").read_bytes())[0]
+    config["TOTAL_TIMESTEPS"] = steps
     with contextlib.redirect_stdout(io.StringIO()):
         train = runpy.run_path(str(folder / "mappo_rnn_mpe.py"))["make_train"](config)
     jax.block_until_ready(jax.jit(train)(jax.random.PRNGKey(seed)))
@@ -104,7 +107,8 @@ def main() -> int:
             seconds[name].append(time.perf_counter() - began)
             print(f"{name}, seed {seed}: {scores[name][-1]:.2f} in {seconds[name][-1]:.0f} s", flush=True)
     rows = [
-        [name, ", ".join(f"{x:.2f}" for x in scores[name]), f"{np.median(seconds[name]):.0f}"] for name in jobs
+        [name, ", ".join(f"{x:.2f}" for x in scores[name]), f"{np.median(seconds[name]):.0f}"]
+        for name in jobs
     ]
     print(common.table(["", "Return, by seed", "Seconds, median"], rows))
     print(common.machine()["processor"])

@@ -82,3 +82,23 @@ def recaller(obs, action_mask=None):
     """Plays envs/recall.py, by noting the colour down."""
     recaller.colour = recaller.colour if obs["lamp"] == 4 else int(obs["lamp"])
     return recaller.colour if obs["at_doors"] else 0
+
+
+class Sacrifice(pj.MultiAgentEnv):
+    """At the first of three steps, one of two heroes may fall at a price. Only then is their group paid."""
+
+    behaviors = {"hero": pj.Behavior(Box(0, 9, (2,)), Discrete(2), 2)}
+
+    def reset(self, key, params):
+        return (jnp.int32(0), jnp.bool(False)), {"hero": pj.TimeStep(self._obs(0), group=5)}
+
+    def _obs(self, steps):
+        return jnp.array([[1.0, steps], [0.0, steps]])
+
+    def step(self, key, state, action, params):
+        steps, has_fallen = state[0] + 1, state[1]
+        falls = jnp.array([True, False]) & (steps == 1) & (action["hero"] == 1)
+        outcome = {"terminated": falls | (steps == 3), "group_reward": has_fallen & (steps == 3)}
+        return (steps, has_fallen | falls[0]), {
+            "hero": pj.TimeStep(self._obs(steps), -0.2 * falls, **outcome)
+        }

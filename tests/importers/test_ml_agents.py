@@ -19,7 +19,7 @@ behaviors:
   My Runner:
     network_settings: {normalize: true, memory: {memory_size: 64, sequence_length: 10}}
     reward_signals: {extrinsic: {gamma: 0.9}, curiosity: {strength: 0.1, gamma: 0.8}}
-    self_play: {window: 5, swap_steps: 7}
+    self_play: {window: 5, swap_steps: 7, patience: 7}
   Chaser:
     max_steps: 250000
     behavioral_cloning: {demo_path: chase.demo, strength: 0.5}
@@ -56,12 +56,32 @@ def test_a_whole_file(tmp_path, monkeypatch, capsys):
     assert (first.until.at_least, first.params) == (0.1, {"mass": {"normal": [2, 0.5]}, "wall": 1})
     assert last.params["wall"] == {"uniform": [2, 4]}
     for note in (
-        "swap_steps=7: left out",
+        "patience=7: left out",
         "curiosity.gamma=0.8",
         "chase.demo': not found",
         "x86_64': not found",
     ):
         assert note in notes
+
+
+def test_poca_with_self_play_between_two_behaviors_drops_nothing():
+    pool = {"save_steps": 300, "window": 4, "initial_elo": 1000.0}
+    side = {"trainer_type": "poca", "time_horizon": 20, "hyperparameters": {"buffer_size": 2048}}
+    behaviors = {
+        "Goal Keeper": side | {"self_play": pool | {"swap_steps": 100}},
+        "Kicker": side | {"self_play": pool | {"swap_steps": 400}},
+    }
+    behaviors["Kicker"]["network_settings"] = {"goal_conditioning_type": "none"}
+    imported = convert({"behaviors": behaviors})
+    config, self_play = pj.Config(**imported.settings), imported.settings["self_play"]
+    assert not imported.notes and (config.ppo.critic, config.ppo.time_horizon) == ("group", 20)
+    assert self_play["sides"] == [["Goal_Keeper"], ["Kicker"]] and self_play["first_rating"] == 1000
+    assert (self_play["swap_every_steps"], self_play["side_change_steps"]) == (2048, 1500)
+    assert config.behaviors["Kicker"].network == {"goal": []} and "goal" not in imported.settings["network"]
+
+    behaviors["Kicker"]["self_play"]["window"] = 9
+    (note,) = convert({"behaviors": behaviors}).notes
+    assert "Kicker's own self_play.pool_size=9: left out" in note
 
 
 def test_values_are_not_clipped_and_checkpoints_come_as_often():

@@ -1,11 +1,30 @@
 """Run on virtual devices: saves the state after two iterations on each number of them."""
 
 import sys
+from dataclasses import replace
 
 import numpy as np
 
 from tests.known_envs import Duel
 from tests.training import in_memory, small
+
+
+class Crowded(Duel):
+    """The duelists are in groups, and two others take turns beside them."""
+
+    behaviors = Duel.behaviors | {"clerk": Duel.behaviors["duelist"]}
+
+    def reset(self, key, params):
+        first = super().reset(key, params)[1]["duelist"]
+        return (), {"duelist": replace(first, group=np.array([1, 2])), "clerk": replace(first, to_move=0)}
+
+    def step(self, key, state, action, params):
+        step = super().step(key, state, action, params)[1]["duelist"]
+        return (), {
+            "duelist": replace(step, group_reward=step.obs[:, 0] / 9),
+            "clerk": replace(step, to_move=action["clerk"].sum() % 2),
+        }
+
 
 for count in (1, 2, 4):
     config = small.config(
@@ -13,14 +32,17 @@ for count in (1, 2, 4):
         env={"max_episode_steps": 3},
         # With no step and no clipping, Adam's first moment is a plain sum of the raw gradients.
         ppo={"learning_rate": 0, "max_grad_norm": None, "rollout_steps": 6, "minibatches": 4},
-        self_play={"pool_size": 3},
+        self_play={"behavior": "duelist", "pool_size": 3},
         curriculum=[
-            {"params": {"stake": {"uniform": [1, 2]}}, "until": {"at_least": 9, "min_episodes": 999}},
+            {
+                "params": {"stake": {"uniform": [1, 2]}},
+                "until": {"behavior": "duelist", "at_least": 9, "min_episodes": 999},
+            },
             {},
         ],
         eval={"enabled": False},
     )
-    setup = in_memory.build(config, Duel())
+    setup = in_memory.build(config, Crowded())
     assert setup.mesh.collectives.count == count
     program = in_memory.started(setup)
     (metrics,) = program.advance(2)

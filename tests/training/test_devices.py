@@ -27,6 +27,8 @@ def test_one_two_and_four_devices_give_the_same_raw_gradients_and_statistics(tmp
     on_four([sys.executable, "-m", "tests.training.one_iteration", str(tmp_path)])
     one, *others = (np.load(tmp_path / f"{count}.npz") for count in (1, 2, 4))
     assert np.abs(one["learners.duelist.adam.mu"]).max() > 0.01 and one["lesson.window"][0] > 0
+    for name in ("clerk.adam.mu", "duelist.group_critic.opt_state.mu.params.group_value_head.bias"):
+        assert np.abs(one[f"learners.{name}"]).max() > 0.001
     for other in others:
         for name in one:
             np.testing.assert_allclose(other[name], one[name], 1e-4, 2e-6, err_msg=name)

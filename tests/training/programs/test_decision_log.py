@@ -12,6 +12,7 @@ from ppo_jax.policy.normalizer import Moments
 from ppo_jax.policy.policy import Policy
 from ppo_jax.spaces import BehaviorSpec
 from ppo_jax.training.programs.host.decision_log import DecisionLog
+from ppo_jax.training.programs.host.group_log import GroupLog
 
 SPEC = BehaviorSpec(Box(-99, 99, (1,)), Discrete(2))
 NO_RETURNS = Moments(*np.zeros(3))
@@ -121,3 +122,45 @@ def test_each_transition_is_taken_once_in_a_full_rollout_and_with_its_own_memory
     while take().any():
         pass
     assert seen.items() <= expected.items() and len(expected) - len(seen) <= 3 * (length - 1)
+
+
+def report(log, *entries):
+    """An entry is a slot, what it does, its observation and its group's reward. 0 and 1 are a group."""
+    buffers = AgentBuffers(BufferLayout(SPEC, 3))
+    buffers.group[:] = 4, 4, 9
+    for slot, kind, value, reward in entries:
+        (buffers.obs if kind == "asks" else buffers.final_obs)["obs"][slot] = value
+        buffers.report["decides" if kind == "asks" else kind][slot] = True
+        buffers.reward[slot] += reward
+        buffers.group_reward[slot] += reward
+    log.add(buffers, np.flatnonzero(buffers.decides))
+
+
+def groups(log):
+    """Returns by each transition's observation: whom it saw before and after, and its two rewards."""
+    rollout = log.take_rollout(NO_RETURNS)
+    (before, after, _, reward, _), steps = rollout.groups, rollout.trajectory
+    seen = [np.where(x.present, x.obs["obs"][..., 0], 0)[:, 0].tolist() for x in (before, after)]
+    rows = zip(*seen, steps.reward[:, 0].tolist(), reward[:, 0].tolist(), strict=True)
+    return {row[0][0]: (row[0][1], *row[1:]) for row in rows if row[0][0]}
+
+
+def test_members_that_decide_at_different_times_see_each_other_and_are_paid_after_leaving():
+    log = DecisionLog(Policy(SPEC, NetworkConfig(), False), (9, 1), 3, 0.5, GroupLog(room=2, max_slots=3))
+    report(log, (0, "asks", 1, 0), (1, "asks", 11, 0), (2, "asks", 21, 0))
+    report(log, (0, "asks", 2, 1), (2, "asks", 22, 50))
+    assert groups(log) == {1: (11, [2, 11], 1, 1), 21: (0, [22, 0], 50, 50)}
+    report(log, (0, "terminated", 3, 2))  # the group has earned 3 so far
+    report(log, (1, "asks", 12, 7))  # and now 7
+    report(log, (0, "asks", 4, 0))  # one joins
+    # Their episode is cut short, and the next begins in the same report.
+    report(log, (0, "truncated", 5, 1), (1, "truncated", 13, 1), (0, "asks", 6, 0), (1, "asks", 14, 0))
+    report(log, (0, "terminated", 7, 3), (1, "terminated", 15, 3), (1, "asks", 16, 0))
+    assert groups(log) == {
+        2: (11, [0, 12], 6, 6),
+        11: (1, [12, 0], 7, 7),
+        4: (12, [5, 13], 1, 1),
+        12: (0, [13, 5], 1, 1),
+        6: (14, [0, 0], 3, 3),
+        14: (6, [0, 0], 3, 3),
+    }
