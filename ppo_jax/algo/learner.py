@@ -259,7 +259,13 @@ class Learner:
             features = jax.tree.map(lambda x: x.reshape(len(memory), num_agents, *x.shape[1:]), features)
             return self._critic(weights.params, features, memory, wanted), features
 
-        value, features = critic(trajectory.observation.obs, trajectory.memory)
+        if rollout.played:  # players who take turns leave most rows empty
+            assert trajectory.faulted is not None
+            is_filled = trajectory.active | trajectory.faulted
+            value, features = critic(trajectory.observation.obs, trajectory.memory, is_filled.ravel())
+            value = jnp.where(is_filled, value, 0.0)
+        else:
+            value, features = critic(trajectory.observation.obs, trajectory.memory)
         last_value, _ = critic(*jax.tree.map(lambda x: x[None], (agents.observation.obs, agents.memory)))
         by_span = trajectory.truncated.reshape(len(rollout.truncation_obs.memory), -1, num_agents)
         truncation_value, _ = critic(*rollout.truncation_obs, wanted=by_span.any(1).ravel())

@@ -96,7 +96,7 @@ class PPO:
         budget = inputs.settings.iteration_budget
         conditions = [] if budget is None else [state.iteration < budget]
         if rollout.episodes or rollout.played or learner.may_sit_out:  # it may have made no decision
-            conditions.append(rollout.trajectory.active.any())
+            conditions.append(self.collectives.psum(rollout.trajectory.active.sum()) > 0)
         return (
             jax.lax.cond(functools.reduce(jnp.logical_and, conditions), train, skip)
             if conditions

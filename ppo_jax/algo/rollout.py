@@ -1,5 +1,6 @@
 """Draws a rollout's exploration noise, and collects a rollout from JAX envs."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from ppo_jax.algo import turns
+from ppo_jax.algo.backend import Sampled
 from ppo_jax.algo.hooks import IterationHook, after_step, end_rollout
 from ppo_jax.algo.learner import Learner
 from ppo_jax.algo.state import AgentState, TrainState
@@ -74,12 +76,15 @@ def collect(
     backends = {name: learner.backend for name, learner in learners.items()}
     weights = {name: backends[name].acting_weights(state.learners[name].weights) for name in learners}
 
+    def act(name: str, agents: AgentState, noise: Noise) -> Sampled:
+        return backends[name].act(weights[name], agents.observation, agents.memory, noise)
+
     def env_step(carried: tuple[_Carry, dict[str, TruncationObs]], inputs: StepInputs) -> Any:
         (env_state, agents, hook_states), truncation_obs = carried
-        sampled = {}
-        for name, backend in backends.items():
-            observation, memory, _ = agents[name]
-            sampled[name] = backend.act(weights[name], observation, memory, inputs.noise[name])
+        sampled = {
+            name: turns.act_for_movers(functools.partial(act, name), agents[name], inputs.noise[name], count)
+            for name, count in env.splitter.agents.items()
+        }
         for hook in hooks:
             sampled = hook.override_actions(hook_states[hook.name], agents, inputs.noise, sampled)
         for name, (observation, memory, _) in agents.items():

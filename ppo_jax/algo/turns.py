@@ -5,16 +5,18 @@ its outcome may lie in the next rollout. Each player's latest decision is theref
 made another.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from ppo_jax.algo.backend import Sampled
 from ppo_jax.algo.minibatches import TrainBatch
 from ppo_jax.algo.state import AgentState, HeldDecision
 from ppo_jax.algo.trajectory import Rollout, Trajectory, Tree, TruncationObs, where_rows
 from ppo_jax.envs.behaviors import Leaves, Observation
-from ppo_jax.policy.distributions import Action
+from ppo_jax.policy.distributions import Action, Noise
 from ppo_jax.policy.policy import Policy
 
 
@@ -54,6 +56,22 @@ def none_held(policy: Policy, agents: AgentState) -> HeldDecision:
 def keeping_memory(observation: Observation, before: jax.Array, after: jax.Array) -> jax.Array:
     """Returns the memory after a step, in which that of a player who waits stays as it was."""
     return after if observation.waits is None else where_rows(observation.waits, before, after)
+
+
+def act_for_movers(
+    act: Callable[[AgentState, Noise], Sampled], agents: AgentState, noise: Noise, players: int
+) -> Sampled:
+    """Calls `act` with a row for each agent, or if they take turns, with one for each env of `players`.
+
+    All players of an env then get the outputs of its mover, which nothing reads for the others.
+    """
+    if agents.observation.waits is None or players == 1:
+        return act(agents, noise)
+    assert agents.observation.active is not None
+    decides = (agents.observation.active & ~agents.observation.waits).reshape(-1, players)
+    movers = players * jnp.arange(len(decides)) + decides.argmax(1)
+    sampled = act(*jax.tree.map(lambda x: x[movers], (agents, noise)))
+    return jax.tree.map(lambda x: x.repeat(players, 0), sampled)
 
 
 def as_decisions(held: HeldDecision, played: Trajectory) -> tuple[HeldDecision, Rollout]:

@@ -119,3 +119,9 @@ def test_a_value_that_has_moved_past_the_clip_towards_its_target_gets_no_gradien
     losses, slopes = jax.vmap(jax.value_and_grad(loss))(jnp.array([1.1, 1.5, 0.5, 3.0]))
     np.testing.assert_allclose(losses, [0.81, 0.64, 2.25, 1.0], rtol=1e-6)
     np.testing.assert_allclose(slopes, [-1.8, 0.0, -3.0, 2.0], rtol=1e-6)
+
+
+def test_a_time_horizon_cuts_the_trace_and_still_bootstraps():
+    ones, never = jnp.ones((5, 1)), jnp.zeros((5, 1), bool)
+    advantage = gae(ones, 0 * ones, 2 * ones, never, never, 0.5, 1.0, horizon=2)  # each error is 2
+    assert advantage[:, 0].tolist() == [3, 2, 3, 2, 2]

@@ -4,7 +4,9 @@ import sys
 from dataclasses import replace
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
+import ppo_jax as pj
 from tests.known_envs import Duel
 from tests.training import in_memory, small
 
@@ -12,18 +14,22 @@ from tests.training import in_memory, small
 class Crowded(Duel):
     """The duelists are in groups, and two others take turns beside them."""
 
-    behaviors = Duel.behaviors | {"clerk": Duel.behaviors["duelist"]}
+    behaviors = Duel.behaviors | {"clerk": pj.Behavior(Discrete(4), Discrete(3), 2)}
 
     def reset(self, key, params):
         first = super().reset(key, params)[1]["duelist"]
-        return (), {"duelist": replace(first, group=np.array([1, 2])), "clerk": replace(first, to_move=0)}
+        return (), {"duelist": replace(first, group=np.array([1, 2])), "clerk": _as_clerks(first, 0)}
 
     def step(self, key, state, action, params):
         step = super().step(key, state, action, params)[1]["duelist"]
         return (), {
             "duelist": replace(step, group_reward=step.obs[:, 0] / 9),
-            "clerk": replace(step, to_move=action["clerk"].sum() % 2),
+            "clerk": _as_clerks(step, action["clerk"].sum() % 2),
         }
+
+
+def _as_clerks(step, to_move):
+    return replace(step, obs=(4 * step.obs[:, 0]).astype(int), to_move=to_move)
 
 
 for count in (1, 2, 4):

@@ -1,5 +1,6 @@
 """Lets snapshots of the past play one side of each game, keeps their steps from the learner, and rates it."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ppo_jax.algo import turns
 from ppo_jax.algo.backend import Sampled
 from ppo_jax.algo.hooks import IterationHook
 from ppo_jax.algo.hyperparams import TracedInputs
@@ -149,20 +151,21 @@ class SelfPlay(IterationHook):
         sampled: dict[str, Sampled],
     ) -> dict[str, Sampled]:
         """Replaces the learner's actions with a snapshot's, for the agents that a snapshot plays."""
-        games = self.games(hook_state)
-        return sampled | {
-            name: where_rows(
-                self.snapshot_agents(name, games.side, games.latest),
-                self._act_in_lanes(hook_state, name, agents[name], noise[name]),
-                sampled[name],
-            )
-            for name in self.learners
-        }
+        games, sampled = self.games(hook_state), dict(sampled)
+        for name in self.learners:
+            act = functools.partial(self._act_in_lanes, hook_state, name)
+            by_snapshots = turns.act_for_movers(act, agents[name], noise[name], self.agents[name])
+            is_snapshot = self.snapshot_agents(name, games.side, games.latest)
+            sampled[name] = where_rows(is_snapshot, by_snapshots, sampled[name])
+        return sampled
 
     def _act_in_lanes(self, hook_state: HookState, name: str, agents: AgentState, noise: Noise) -> Sampled:
-        backend, count, size = self.learners[name].backend, self.agents[name], self.settings.pool_size
-        envs = len(agents.memory) // count
-        envs_per_lane = -(-envs // size)
+        backend, size, envs = (
+            self.learners[name].backend,
+            self.settings.pool_size,
+            len(self.games(hook_state).side),
+        )
+        count, envs_per_lane = len(agents.memory) // envs, -(-envs // size)
 
         def by_lane(x: jax.Array) -> jax.Array:
             x = jnp.pad(x, [(0, (envs_per_lane * size - envs) * count), *[(0, 0)] * (x.ndim - 1)])
