@@ -62,6 +62,10 @@ class Env(abc.ABC):
         dt: Seconds per step, if that has a meaning. Exported models record it.
         action_names: For the viewer: a name for each choice of each discrete branch, and then for each
             continuous action. With several behaviors, such a list for each by its name.
+        action_areas: For a person who plays a turn-based game in the viewer: where to click in the picture
+            for each choice, as (left, top, right, bottom) from 0 to 1, or None. Listed as the names are.
+        shows_secrets: Its picture or the others' moves show what a player may not know, so the viewer hides
+            them from a person who plays.
         default_params: Numbers that `reset` and `step` receive as traced `params`, so that the
             setting `env.params` changes them without a recompile.
     """
@@ -71,6 +75,8 @@ class Env(abc.ABC):
     max_episode_steps: int | None = None
     dt: float | None = None
     action_names: Sequence[str] | Mapping[str, Sequence[str]] | None = None
+    action_areas: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None
+    shows_secrets: bool = False
     default_params: Mapping[str, Any] = {}
 
     _constructed_with: tuple[tuple[Any, ...], dict[str, Any]]

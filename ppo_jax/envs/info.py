@@ -20,7 +20,7 @@ class EnvInfo:
         declared_limit: A longer one than the usual cut, which only an attribute gives. It may never apply it.
         dt: The seconds of a step, if it says.
         time_scale: For a game that was given one, how many times faster than real time it runs.
-        action_names: Whatever the env has under that name, unchecked.
+        action_names, action_areas: Whatever the env has under those names, unchecked.
         metrics: How each metric is reduced over an episode, as far as that is known ahead.
         num_envs: The setting `env.num_envs`, if the env was made with it. None if the run may choose.
         agents_per_game: In a game, the most agents of one behavior that one copy was seen to have.
@@ -36,6 +36,7 @@ class EnvInfo:
         has_own_score: Its episodes are scored otherwise than they are learned from, as Atari's are.
         can_copy: `HostEnv.copy` works, so that evaluations have envs of their own.
         can_render: `HostEnv.render` gives pictures.
+        shows_secrets: Those pictures, or the others' moves, show what a player may not know.
 
         defaults: Settings that suit it, for those that a config leaves out.
         critic_only: The keys of its observation that are meant for the critic.
@@ -54,6 +55,7 @@ class EnvInfo:
     dt: float | None = None
     time_scale: float | None = None
     action_names: object = None
+    action_areas: object = None
     metrics: Reductions = field(default_factory=dict)
     num_envs: int | None = None
     agents_per_game: int | None = None
@@ -69,6 +71,7 @@ class EnvInfo:
     has_own_score: bool = False
     can_copy: bool = False
     can_render: bool = False
+    shows_secrets: bool = False
 
     defaults: Mapping[str, Any] = field(default_factory=dict)
     critic_only: tuple[str, ...] = ()

@@ -55,6 +55,8 @@ class JaxEnv:
             max_episode_steps=limit,
             dt=env.dt,
             action_names=env.action_names,
+            action_areas=env.action_areas,
+            shows_secrets=env.shows_secrets,
             metrics={
                 name: x for reductions in splitter.metric_names.values() for name, x in reductions.items()
             },

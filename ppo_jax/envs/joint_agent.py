@@ -54,6 +54,7 @@ class JointAgentWrapper(Env):
         self.inner = env
         self.max_episode_steps = env.max_episode_steps
         self.dt, self.action_names = env.dt, getattr(env, "action_names", None)
+        self.action_areas, self.shows_secrets = env.action_areas, env.shows_secrets
         self.default_params = env.default_params
         self.agent_spec = _add_what_it_reports(env, _read_behaviors(env))
         self.observation_space = self.agent_spec.observation_space()

@@ -63,7 +63,7 @@ def describe(
         max_episode_steps=limit,
         declared_limit=episode_rules.declared_limit(env),
         dt=1 / fps if (fps := env.metadata.get("render_fps")) else dt,
-        action_names=action_names.of_env(env),
+        **action_names.labels_of(env)._asdict(),
         metrics=metrics,
         seeds_episodes=True,
         has_several_agents=bool(agent_spec),
