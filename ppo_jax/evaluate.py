@@ -10,6 +10,8 @@ from typing import Any
 from ppo_jax.cli import common
 from ppo_jax.errors import UsageError
 
+_MOST_MODELS = 10  # in a round robin, by default
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = common.parser("evaluate", "Play episodes with the ONNX model, and print the mean return.")
@@ -21,7 +23,28 @@ def _parser() -> argparse.ArgumentParser:
     add("--side-by-side", action="store_true", help="the video shows an early, a middle and the best model")
     add("--compare", action="store_true", help="also play the checkpoint; exit status 1 if the two differ")
     add("--time-scale", type=float, metavar="X", help="for a game; default: 1, which is real time")
+    add("--round-robin", action="store_true", help="play the run's models against each other, and rank them")
+    which = parser.add_mutually_exclusive_group().add_argument
+    which("--models", metavar="A,B,...", help="those of the round robin: steps, latest or best")
+    count = common.number_from(2, 1000)
+    which("--max-models", type=count, metavar="N", help=f"in the round robin; default: {_MOST_MODELS}")
     return parser
+
+
+def _check_round_robin(args: argparse.Namespace, is_run: bool) -> None:
+    """Refuses flags that would be ignored."""
+    if not args.round_robin:
+        if args.models is not None or args.max_models:
+            raise UsageError("--models and --max-models choose the models of --round-robin. Add that flag.")
+        return
+    if not is_run:
+        raise UsageError(f"--round-robin plays the models of a run, and {args.source} is none. Give a run.")
+    for name in ("step", "behavior", "against", "video", "side_by_side", "compare"):
+        if getattr(args, name):
+            flag = name.replace("_", "-")
+            raise UsageError(
+                f"--{flag} is for one model, and --round-robin plays many. Leave one of them out."
+            )
 
 
 def _score_lines(who: str, scores: dict[str, Any]) -> list[str]:
@@ -93,6 +116,7 @@ def _evaluate(args: argparse.Namespace) -> int:
 
     devices.use_cpu()
     run = run_at(args.source)
+    _check_round_robin(args, bool(run))
     if args.video:
         video.check_name(args.video)
     if args.side_by_side and not (args.video and run):
@@ -108,6 +132,13 @@ def _evaluate(args: argparse.Namespace) -> int:
         args.source, policy, settings, args.episodes, args.seed, args.sample, args.against, eval_params
     )
     extras: dict[str, Any] = {"eval_params": eval_params} if eval_params else {}
+    if run and args.round_robin:
+        from ppo_jax.inference.round_robin import round_robin
+
+        named = None if args.models is None else [name.strip() for name in args.models.split(",")]
+        standings = round_robin(run, evaluation, named, args.max_models or _MOST_MODELS)
+        info(json.dumps(json_safe(standings.as_json() | extras)) if args.json else standings.as_text())
+        return 0
     if args.compare:
         from ppo_jax.inference.compare import compare
 

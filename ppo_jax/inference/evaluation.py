@@ -68,7 +68,7 @@ class Evaluation:
         in_training = self._run.config().eval if self._run else None
         return scores.default_seed(self.episodes, in_training, seeds_overlap)
 
-    def _may_crash(self) -> bool:
+    def may_crash(self) -> bool:
         """Returns whether the env is worth a worker, which slows every step."""
         if self.settings.workers is not None:
             return self.settings.workers > 0
@@ -90,7 +90,7 @@ class Evaluation:
 
     def score(self) -> dict[str, object]:
         """Returns the figures of `scores.score`, and what they were played with."""
-        with self.open(self._scored_at_once, in_worker=self._may_crash()) as (env, players, seed):
+        with self.open(self._scored_at_once, in_worker=self.may_crash()) as (env, players, seed):
             env.survive_faults(self.settings.allowed_fault_rate())
             report = scores.score(env, players, self.episodes, seed, self.sample) | {"seed": seed}
         if "wins" in report:
