@@ -39,6 +39,7 @@ class State(NamedTuple):
 class ConnectFour(pj.MultiAgentEnv):
     behaviors = {"player": pj.Behavior(gym.spaces.MultiBinary(FEATURES), gym.spaces.Discrete(COLUMNS), 2)}
     action_names = tuple(f"column {column + 1}" for column in range(COLUMNS))
+    action_areas = tuple(((215 + 110 * i) / 1200, 0.025, (325 + 110 * i) / 1200, 0.9) for i in range(COLUMNS))
     max_episode_steps = ROWS * COLUMNS
     dt = 0.4
 

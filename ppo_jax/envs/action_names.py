@@ -1,12 +1,21 @@
-"""Finds the names of an env's actions, for the viewer: its own, or those of a classic task of Gymnasium."""
+"""Finds what an env's actions are called and where they lie in its picture, for the viewer.
 
+An env may say so itself. For the classic tasks of Gymnasium and of PettingZoo it is listed here.
+"""
+
+import math
 import re
+import string
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import gymnasium
+import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from ppo_jax.envs.host import wrappers
+
+Area = tuple[float, float, float, float]  # left, top, right and bottom, as shares of a picture's size
 
 _CHOICES = {
     "Acrobot": ("clockwise", "coast", "counterclockwise"),
@@ -27,6 +36,31 @@ _CONTINUOUS = {
     "Pendulum": ("torque",),
 }
 _TASK = re.compile(r"(?:envpool:)?(\w+?)(?:Continuous|Hardcore|Slippery|8x8)?-v\d+")
+# PettingZoo's card games, whose pictures show every hand.
+_CARD_GAMES = {
+    "gin_rummy": None,
+    "hanabi": None,
+    "leduc_holdem": ("call", "raise", "fold", "check"),
+    "texas_holdem": ("call", "raise", "fold", "check"),
+    "texas_holdem_no_limit": ("fold", "check or call", "raise half the pot", "raise the pot", "all in"),
+}
+
+
+class Labels(NamedTuple):
+    """The attributes of an env that the viewer reads, as in `EnvInfo`."""
+
+    action_names: object = None
+    action_areas: object = None
+    shows_secrets: bool = False
+
+
+def point_names(rows: int, columns: int) -> np.ndarray:
+    """Returns the names of a board's cells, `[rows, columns]` from the top left. a1 is the bottom left."""
+    return np.array([[f"{x}{rows - row}" for x in string.ascii_lowercase[:columns]] for row in range(rows)])
+
+
+def column_names(count: int) -> list[str]:
+    return [f"column {column + 1}" for column in range(count)]
 
 
 def of_task(env_id: str | None, space: gymnasium.Space) -> tuple[str, ...] | None:
@@ -37,6 +71,32 @@ def of_task(env_id: str | None, space: gymnasium.Space) -> tuple[str, ...] | Non
     if task in _CONTINUOUS and isinstance(space, Box) and space.shape == (len(_CONTINUOUS[task]),):
         return _CONTINUOUS[task]
     return None
+
+
+def labels_of(env: gymnasium.Env) -> Labels:
+    """Returns those of a Gymnasium env, which may stand for one of PettingZoo."""
+    if (game := getattr(env.unwrapped, "pettingzoo_env", None)) is None:
+        return Labels(of_env(env))
+    known = _of_classic_game(game)._asdict()
+    given: dict[str, Any] = {x: getattr(game, x, getattr(game.unwrapped, x, known[x])) for x in known}
+    return Labels(**given)
+
+
+def _of_classic_game(game: Any) -> Labels:
+    name = re.sub(r"_v\d+$", "", str(getattr(game, "metadata", {}).get("name")))
+    if not type(game.unwrapped).__module__.startswith(
+        "pettingzoo.classic."
+    ):  # another may be drawn otherwise
+        return Labels(shows_secrets=name in _CARD_GAMES)
+    if name == "connect_four":  # its frame takes 4 of the picture's 99 parts on either side
+        edges = [(4 + 13 * column) / 99 for column in range(8)]
+        return Labels(column_names(7), [(edges[i], 0.0, edges[i + 1], 1.0) for i in range(7)])
+    if name not in ("tictactoe", "go"):
+        return Labels(_CARD_GAMES.get(name), shows_secrets=name in _CARD_GAMES)
+    # Their actions run down the picture's columns, and Go's last is a pass.
+    size, passes = math.isqrt(game.action_space(game.possible_agents[0]).n), name == "go"
+    areas = [(x / size, y / size, (x + 1) / size, (y + 1) / size) for x, y in np.ndindex(size, size)]
+    return Labels(point_names(size, size).T.ravel().tolist() + ["pass"] * passes, [*areas, *[None] * passes])
 
 
 def of_env(env: gymnasium.Env) -> object:

@@ -22,7 +22,7 @@ from ppo_jax.utils import variables
 from ppo_jax.utils.console import warn
 
 # A name in a registry. Unlike `pkg.mod:Name` and `file.py:Name`, it leads to no code of the model's choice.
-_REGISTERED = r"((gymnasium|gymnasium-vector|ale-vector|envpool|gymnax|brax|playground):)?(ALE/)?[\w-]+"
+_REGISTERED = r"((gymnasium|gymnasium-vector|ale-vector|envpool|gymnax|brax|playground|pgx):)?(ALE/)?[\w-]+"
 # By setting, the key under which a model's metadata holds it.
 _METADATA_KEYS = {
     "kwargs": "env_kwargs",

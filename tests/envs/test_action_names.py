@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 
 import gymnasium
+import numpy as np
 import pytest
 
 from ppo_jax.config.schema import EnvConfig
@@ -71,3 +72,23 @@ def test_the_names_reach_the_viewer(env_id, package, names):
     pytest.importorskip(package)
     with contextlib.closing(open_env(EnvConfig(id=env_id), ForPlaying(0))) as env:
         assert env.info.action_names == names
+
+
+@pytest.mark.parametrize(
+    ("env_id", "kwargs", "choice", "name"),
+    [
+        ("pettingzoo.classic.tictactoe_v3:env", {}, 1, "a2"),
+        ("pettingzoo.classic.connect_four_v3:env", {}, 5, "column 6"),
+        ("pettingzoo.classic.go_v6:env", {"board_size": 5}, 8, "b2"),
+    ],
+)
+def test_a_move_of_pettingzoo_changes_the_picture_inside_its_area(env_id, kwargs, choice, name):
+    with contextlib.closing(open_env(EnvConfig(id=env_id, kwargs=kwargs), ForPlaying(renders=True))) as env:
+        env.reset(0)
+        before = env.render().copy()
+        next(iter(env.buffers.values())).actions["action"][:] = choice
+        env.step()
+        y, x = (np.argwhere((env.render() != before).any(2)) / before.shape[:2]).T
+    left, top, right, bottom = env.info.action_areas[choice]
+    assert left <= x.min() < x.max() <= right and top <= y.min() < y.max() <= bottom
+    assert env.info.action_names[choice] == name and not env.info.shows_secrets

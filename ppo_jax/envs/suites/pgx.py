@@ -10,8 +10,10 @@ from gymnasium.spaces import Box, Discrete
 
 from ppo_jax.envs.base import Behavior, Env, EnvParams, MultiAgentEnv, TimeStep
 from ppo_jax.envs.suites import check_kwargs
+from ppo_jax.envs.suites.pgx_pictures import PICTURES
 
 PLAYER = "player"  # the behavior of a game with several
+_ACTION_NAMES = {"2048": ("left", "up", "right", "down")}
 
 
 def tasks() -> list[str]:
@@ -21,6 +23,8 @@ def tasks() -> list[str]:
 def make(task: str, /, **kwargs: Any) -> Env:
     check_kwargs(f"pgx:{task}", kwargs, known=())
     game = pgx.make(task)  # type: ignore[arg-type]
+    if task in PICTURES:
+        return DrawnPgxGame(game)
     return PgxGame(game) if game.num_players > 1 else PgxPuzzle(game)
 
 
@@ -61,12 +65,25 @@ class PgxGame(MultiAgentEnv):
         return state, {PLAYER: time_step}
 
 
+class DrawnPgxGame(PgxGame):
+    """A game that has a picture, and names for its actions."""
+
+    def __init__(self, game: pgx.Env) -> None:
+        super().__init__(game)
+        self._picture = PICTURES[game.id]()
+        self.action_names, self.action_areas = self._picture.action_names, self._picture.action_areas
+
+    def render(self, state: pgx.State, params: EnvParams) -> np.ndarray:
+        return self._picture.render(state)
+
+
 class PgxPuzzle(Env):
     """A game for one player: 2048, or one of MinAtar's."""
 
     def __init__(self, game: pgx.Env) -> None:
         self._game = game
         self.observation_space, self.action_space = _spaces(game)
+        self.action_names = _ACTION_NAMES.get(game.id)
 
     def reset(self, key: jax.Array, params: EnvParams) -> tuple[pgx.State, TimeStep]:
         return self._reported(self._game.init(key))
