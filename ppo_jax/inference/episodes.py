@@ -51,7 +51,7 @@ class EpisodeRunner:
         swap_sides: Gives an opponent the side that it would not have in these episodes.
 
     Attributes:
-        turn: The focus's before the last step, or once chosen before the next. None if it did not decide.
+        turns: Those of the behaviors that were asked before the last step, or once chosen before the next.
         ended: By behavior, the episodes so far, in the order in which they ended.
         has_met_opponent: Whether an opponent has had an agent to play.
     """
@@ -62,7 +62,7 @@ class EpisodeRunner:
         env.reset(seed)
         self.env = env
         self.tracker = EpisodeTracker(env)
-        self.turn: Turn | None = None
+        self.turns: dict[str, Turn] = {}
         self.ended: dict[str, list[Episode]] = collections.defaultdict(list)
         self.has_met_opponent = False
         self._episodes, self._seed, self._swap_sides = episodes, seed, swap_sides
@@ -77,6 +77,11 @@ class EpisodeRunner:
         self.players, self._has_chosen = players, False
         self._actors = dict(players.actors)  # and random ones for the other behaviors, as they appear
         self._memories: dict[tuple[str, Actor], np.ndarray] = {}  # by behavior and actor, `[slots, size]`
+
+    @property
+    def turn(self) -> Turn | None:
+        """The focus's, if it was asked."""
+        return self.turns.get(self.players.focus)
 
     @property
     def buffers(self) -> AgentBuffers:
@@ -104,7 +109,7 @@ class EpisodeRunner:
         self._has_chosen = True
         is_asked = any(buffers.decides.any() for buffers in self.env.buffers.values())
         turns = {name: self._act(name, sample) for name in self.env.info.behaviors if is_asked}
-        self.turn = turns.get(self.players.focus)
+        self.turns = {name: turn for name, turn in turns.items() if turn}
 
     def step(self, sample: bool | None = None) -> list[Episode]:
         """Takes one step, and returns the focus's episodes that it ended or cut."""

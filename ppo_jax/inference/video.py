@@ -17,12 +17,14 @@ from ppo_jax.inference.episodes import EpisodeRunner
 from ppo_jax.inference.players import Match
 from ppo_jax.run import index
 from ppo_jax.run.directory import RunDirectory
+from ppo_jax.spaces import Arrays
 from ppo_jax.utils import files, imports
 from ppo_jax.utils.console import warn
 
 MAX_FRAMES = 3000
 _MAX_FPS = 50  # a GIF counts hundredths of a second, and browsers slow down a frame that has just one
 _DEFAULT_FPS = 30
+_MOVE_SECONDS = 0.5  # in a turn-based env that gives no time step
 _MIN_SIDE, _GAP, _CAPTION_HEIGHT = 300, 4, 46  # pixels
 
 
@@ -31,7 +33,8 @@ def seconds_per_step(env: HostEnv, policy: OnnxPolicy | None = None) -> float:
     with contextlib.suppress(KeyError, ValueError):
         if policy and 0 < (dt := float(policy.metadata["dt"])) < np.inf:
             return dt
-    return env.info.dt or 1 / _DEFAULT_FPS
+    takes_turns = any(roster.takes_turns for roster in env.info.behaviors.values())
+    return env.info.dt or (_MOVE_SECONDS if takes_turns else 1 / _DEFAULT_FPS)
 
 
 class Camera:
@@ -54,11 +57,22 @@ class Camera:
 
     def look(self) -> None:
         """Keeps what the agent sees, which the buffers hold only while it decides."""
-        if (slot := self.runner.deciding_slot()) is None:
+        if (slot := self.follow()) is not None:
+            self.see(self.runner.buffers.obs, slot)
+
+    def follow(self) -> int | None:
+        """Moves `env` to the episode, and returns the slot that decides in it, if one does."""
+        if (slot := self.runner.deciding_slot()) is not None:
+            self.env = slot // self.runner.tally.agents
+        return slot
+
+    def see(self, obs: Arrays, row: int) -> None:
+        """Takes one agent's image for the picture, unless the env renders."""
+        if self.renders:
             return
-        self.env = slot // self.runner.tally.agents
-        if not self.renders and (images := _images(self.runner)) is not None:
-            pixels = np.moveaxis(images[slot], 0, 2) if images.shape[1] < images.shape[3] else images[slot]
+        self._pixels = None
+        if (images := _images(obs)) is not None:
+            pixels = np.moveaxis(images[row], 0, 2) if images.shape[1] < images.shape[3] else images[row]
             self._pixels = (pixels if pixels.shape[2] == 3 else pixels[..., -1]).copy()
 
     def picture(self) -> Image.Image | None:
@@ -78,9 +92,9 @@ class Camera:
         return image.resize((zoom * image.width, zoom * image.height), Image.Resampling.NEAREST)
 
 
-def _images(runner: EpisodeRunner) -> np.ndarray | None:
-    """Returns the first of the focus's observations that is an image, for all slots."""
-    return next((x for x in runner.buffers.obs.values() if x.dtype == np.uint8 and x.ndim == 4), None)
+def _images(obs: Arrays) -> np.ndarray | None:
+    """Returns the first leaf of a batch of observations that is an image."""
+    return next((x for x in obs.values() if x.dtype == np.uint8 and x.ndim == 4), None)
 
 
 def check_name(path: Path) -> None:
@@ -139,7 +153,7 @@ def record(takes: Mapping[str, Match], dt: float, path: Path, sample: bool | Non
         takes: By the caption that each gets, if there are several.
     """
     runners = [EpisodeRunner(env, players, 1, seed) for env, players, seed in takes.values()]
-    if not runners[0].env.info.can_render and _images(runners[0]) is None:
+    if not runners[0].env.info.can_render and _images(runners[0].buffers.obs) is None:
         raise UsageError(
             "This env has no renderer, and its agents see no image, so there is nothing to record. Give it a "
             "render method (a function that makes a vector env must take render_mode), or an agent a camera."

@@ -10,6 +10,8 @@ from ppo_jax.errors import UsageError
 from ppo_jax.export.runtime import OnnxPolicy
 from ppo_jax.inference.players import model_players
 from ppo_jax.inference.video import seconds_per_step
+from ppo_jax.watch.agents import Agent
+from ppo_jax.watch.duel import Duel, Outcomes, Side, sides_of
 from ppo_jax.watch.models import ModelFile, ModelIndex
 from ppo_jax.watch.panel import Panel, Played, describe_last
 from ppo_jax.watch.readout import rounded
@@ -33,6 +35,8 @@ class Panels:
     Attributes:
         frame: It rises whenever the pictures may have changed.
         dt: The seconds of a step; 0 for a game, which keeps its own pace.
+        duel: While a person plays, it has the env and the players of the only panel, which rests.
+        outcomes: Those of the person's games.
     """
 
     def __init__(self, index: ModelIndex, settings: Callable[[OnnxPolicy], EnvConfig], seed: int) -> None:
@@ -45,6 +49,9 @@ class Panels:
         self.frame, self.dt = 0, 0.0
         self.env_id: str | None = None
         self.env_settings: EnvConfig | None = None
+        self.duel: Duel | None = None
+        self.outcomes = Outcomes()
+        self._agent: Agent | None = None
 
     def __len__(self) -> int:
         return len(self._panels)
@@ -52,6 +59,11 @@ class Panels:
     @property
     def steps(self) -> list[int]:
         return [panel.model_step for panel in self._panels]
+
+    @property
+    def sides(self) -> dict[str, Side]:
+        """Those that a person can play."""
+        return sides_of(self._panels[0].env.info, self._panels[0].players) if self._panels else {}
 
     @property
     def keeps_own_pace(self) -> bool:
@@ -65,6 +77,8 @@ class Panels:
     @property
     def can_switch_in_episode(self) -> bool:
         """Returns whether newer models may take over now. A tally is of whole episodes of one model."""
+        if self.duel:
+            return False
         return all(panel.can_switch_in_episode for panel in self._panels) and not self._keeps_tally
 
     @property
@@ -132,12 +146,27 @@ class Panels:
         for panel in self._panels:
             panel.last_episode = None
 
-    def start(self, sample: bool | None) -> None:
-        """Starts the episode of the present seed in all panels."""
+    def show_agent(self, agent: Agent | None) -> None:
+        """Has all panels show this agent. None follows whichever is in play."""
+        self._agent, self.frame = agent, self.frame + 1
+        for panel in () if self.duel else self._panels:
+            panel.show_agent(agent)
+
+    def start(self, sample: bool | None, side: str | None = None) -> None:
+        """Starts the episode of the present seed in all panels, or a duel in which a person has `side`."""
         self.frame += 1
+        self.duel = None
+        if side in self.sides:
+            self.seed += 1  # the person may have seen the cards of this one
+            first = self._panels[0]
+            self.duel = Duel(
+                first.env, first.players, first.model_step, self.sides[side], self.seed, sample, self.outcomes
+            )
+            return
         newest = max(self._panels, key=lambda panel: panel.model_step) if self._keeps_tally else None
         for panel in self._panels:
             panel.start(self.seed, (self.seed - self._first_seed) % 2 == 1, sample, others_of=newest)
+            panel.show_agent(self._agent)
 
     def step(self) -> None:
         """Takes a step in the panels whose episode has not ended."""
@@ -150,13 +179,13 @@ class Panels:
             self._last_results = [*self._results[self.seed]]
 
     def scenes(self) -> list[dict[str, object]]:
-        return [panel.scene() for panel in self._panels]
+        return [self.duel.scene()] if self.duel else [panel.scene() for panel in self._panels]
 
     def seats(self) -> list[dict[str, object]]:
         """Returns each panel's entry in the page's JSON."""
         kept = {model.step for model in self._index.models}
         return [
-            panel.describe()
+            (self.duel or panel).describe()
             | self._index.describe(panel.model_step)
             | {"pruned": panel.model_step not in kept, "tally": None}
             | (self._comparison(position) if self._keeps_tally else {})
@@ -181,4 +210,4 @@ class Panels:
             self._panels.pop().env.close()
             self.frame += 1
         if not self._panels:
-            self.env_settings = None
+            self.env_settings = self.duel = None

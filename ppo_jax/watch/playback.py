@@ -13,6 +13,7 @@ import psutil
 from ppo_jax.config.schema import EnvConfig
 from ppo_jax.errors import TrainingError, UsageError
 from ppo_jax.export.runtime import OnnxPolicy
+from ppo_jax.watch.agents import Agent
 from ppo_jax.watch.curve import CurveChoice, CurveReader
 from ppo_jax.watch.models import ModelFile, ModelIndex
 from ppo_jax.watch.panels import Panels
@@ -23,6 +24,7 @@ _REFRESH_SECONDS = 0.2
 _UNWATCHED_SECONDS = 5.0  # after the last request, playing stops
 _ABANDONED_SECONDS = 120.0  # with neither a trainer nor a page, the viewer of `train --watch` exits
 _ENDING_SECONDS = 0.5  # an episode's last picture stays for this long
+_EVENTS = ("advance", "restart", "move")  # the controls that happen once, and are not kept
 
 
 class PlaybackSession:
@@ -86,7 +88,10 @@ class PlaybackSession:
         if now - self._refreshed_at >= _REFRESH_SECONDS:
             self._refreshed_at = now
             self.refresh()
-        if self._controls.paused or not self._panels or not self._is_watched(now):
+        if (duel := self._panels.duel) and duel.is_models_turn and self._is_watched(now):
+            duel.advance(FRAME_SECONDS)
+            self._panels.frame += 1
+        if duel or self._controls.paused or not self._panels or not self._is_watched(now):
             self._next_step_at = now
             return
         # A machine that cannot keep up plays more slowly, and does not race to make up for it later.
@@ -99,20 +104,37 @@ class PlaybackSession:
 
     def _apply(self, posted: Controls) -> None:
         before = self._controls
-        changes = posted.model_dump(exclude_unset=True, exclude={"advance", "restart", "behavior"})
+        changes = {key: getattr(posted, key) for key in posted.model_fields_set - {*_EVENTS, "behavior"}}
         self._controls = self._controls.model_copy(update=changes)
         self._next_step_at = min(self._next_step_at, time.monotonic())
+        self._check_side()
         has_other_behavior = self._index.select_behavior(posted.behavior)
         has_other_models = has_other_behavior or self._controls.models != before.models
-        if plays_otherwise := has_other_models or self._controls.sample != before.sample:
+        if has_other_behavior and "agent" not in changes:
+            self._controls.agent = None
+        if (agent := self._controls.agent) != before.agent:
+            self._panels.show_agent(Agent(agent.behavior, agent.slot) if agent else None)
+        has_other_rules = (self._controls.sample, self._controls.side) != (before.sample, before.side)
+        if plays_otherwise := has_other_models or has_other_rules:
             self._panels.forget_results()
         if plays_otherwise or posted.restart:
             self._failed_models, self._notice = None, ""
             self._index.refresh()
             self._replace_pruned_choices(playing=[] if has_other_behavior else self._panels.steps)
             self.refresh(restart=True)
-        if posted.advance and self._panels:
+        if duel := self._panels.duel:
+            if posted.move:
+                duel.play(posted.move)
+                self._panels.frame += 1
+        elif posted.advance and self._panels:
             self._step()
+
+    def _check_side(self) -> None:
+        """Drops a side that the env lacks. A person meets one model, so none plays beside it."""
+        if self._panels and self._controls.side not in self._panels.sides:
+            self._controls.side = None
+        if self._controls.side:
+            self._controls.models = self._controls.models[:1]
 
     def _replace_pruned_choices(self, playing: list[int]) -> None:
         """Chooses the nearest model in place of one that is neither on the disk nor in its panel."""
@@ -137,7 +159,8 @@ class PlaybackSession:
         env_settings = panels.env_settings
         switch = restart or (panels.can_switch_in_episode and not self._controls.paused)
         if panels.show(models, switch) or restart:
-            panels.start(self._controls.sample)
+            self._check_side()
+            panels.start(self._controls.sample, self._controls.side)
             self._publish()
         if env_settings and panels.env_settings not in (None, env_settings):
             self._notice = (
@@ -150,7 +173,8 @@ class PlaybackSession:
             has_shown_a_run, self._run_id = bool(self._panels.env_id), run_id
             self._panels.close()
             if has_shown_a_run:
-                self._controls = self._controls.model_copy(update={"models": ["latest"]})
+                self._controls = self._controls.model_copy(update={"models": ["latest"], "side": None})
+                self._panels.outcomes.clear()
                 self._notice = (
                     "The run in this folder was replaced, and the page follows the new one." * bool(run_id)
                 )
@@ -168,10 +192,11 @@ class PlaybackSession:
         if self._scenes[0] != panels.frame and time.monotonic() - self._scenes_asked_at < 1:
             self._scenes = panels.frame, panels.scenes()
         self._state = {
-            **self._controls.model_dump(exclude={"advance", "restart", "keys"}),
+            **self._controls.model_dump(exclude={*_EVENTS, "keys"}),
             **index.facts,
             "env": panels.env_id if panels else None,
             "is_game": panels.keeps_own_pace,
+            "sides": list(panels.sides),
             "step": panels.steps[0] if panels else None,
             "controls_taken": self.inbox.taken,
             "frame": panels.frame,

@@ -24,8 +24,9 @@ class Readout:
         names: The env's `action_names`, or None.
 
     Attributes:
-        agent: The slot of the agent that was observed last.
-        note: Why the names are not used, if they do not fit.
+        names: Of each discrete choice, and then of each continuous action.
+        branch_keys: Each discrete branch's key in the action.
+        note: Why the env's names are not used, if they do not fit.
     """
 
     def __init__(self, spec: BehaviorSpec, behavior: str, names: object = None) -> None:
@@ -35,16 +36,18 @@ class Readout:
         self._discrete = {name: leaf for name, leaf in leaves.items() if not isinstance(leaf, Box)}
         self._branch_sizes = spaces.branches(spec.action_space)
         self._trace: collections.deque[np.ndarray] = collections.deque(maxlen=TRACE_STEPS)
-        self.agent: int | None = None
+        self.branch_keys = [
+            name.partition(".")[2] for name, leaf in self._discrete.items() for _ in spaces.choices(leaf)[0]
+        ]
         self._outputs: Arrays = {}
-        self._names, self.note = self._default_names(), ""
-        if (names := names.get(behavior) if isinstance(names, Mapping) else names) is None:
+        self.names, self.note = self._default_names(), ""
+        if (names := of_behavior(names, behavior)) is None:
             return
-        if isinstance(names, list | tuple) and len(names) == len(self._names):
-            self._names = list(map(str, names))
+        if isinstance(names, list | tuple) and len(names) == len(self.names):
+            self.names = list(map(str, names))
         else:
             self.note = (
-                f"The env's action_names are not used. Give a list of {len(self._names):,}: one for each "
+                f"The env's action_names are not used. Give a list of {len(self.names):,}: one for each "
                 "discrete choice, and then one for each continuous action."
             )
 
@@ -61,13 +64,9 @@ class Readout:
         ]
 
     def observe(self, obs: Arrays, agent: int) -> None:
-        """Takes one agent's row of a batch of observations. The outputs for the last one no longer hold."""
+        """Adds the agent's row of a batch of observations to the traces."""
         features = [np.ravel(obs[name][agent])[:MAX_SHOWN] for name in self._obs_leaves]
-        if agent != self.agent:  # a line must not join the values of two agents
-            self.agent = agent
-            self._trace.clear()
         self._trace.append(np.concatenate(features, dtype=float)[:MAX_SHOWN])
-        self._outputs = {}
 
     def set_outputs(self, outputs: Arrays, agent: int) -> None:
         """Takes one agent's row of a model's outputs for the present observations."""
@@ -86,16 +85,15 @@ class Readout:
             np.ravel(self._outputs[name]) - spaces.choices(leaf)[1] for name, leaf in self._discrete.items()
         ]
         ends, probs = np.cumsum(self._branch_sizes).tolist(), self._outputs["action_probs"]
-        keys = [name.partition(".")[2] for name, x in zip(self._discrete, choices, strict=True) for _ in x]
         return [
             {
                 "key": key,
                 "probs": rounded(probs[first:end]),
-                "names": self._names[first:end],
+                "names": self.names[first:end],
                 "chosen": choice,
             }
             for key, first, end, choice in zip(
-                keys, [0, *ends], ends[:MAX_SHOWN], np.concatenate(choices).tolist(), strict=False
+                self.branch_keys, [0, *ends], ends[:MAX_SHOWN], np.concatenate(choices).tolist(), strict=False
             )
         ]
 
@@ -108,7 +106,7 @@ class Readout:
             "mean": self._outputs["action_mean"],
             "std": self._outputs["action_std"],
         }
-        names = self._names[sum(self._branch_sizes) :][:MAX_SHOWN]
+        names = self.names[sum(self._branch_sizes) :][:MAX_SHOWN]
         return [
             {"name": name} | {key: rounded(x[i]) for key, x in columns.items()}
             for i, name in enumerate(names)
@@ -123,6 +121,11 @@ class Readout:
         ]
         traces = dict(zip(names, rounded(np.array(self._trace).T), strict=False))
         return {"traces": traces, "trace_steps": TRACE_STEPS}
+
+
+def of_behavior(labels: object, behavior: str) -> object:
+    """Returns one behavior's part of an env's `action_names` or `action_areas`."""
+    return labels.get(behavior) if isinstance(labels, Mapping) else labels
 
 
 def picture(image: Image.Image) -> dict[str, object]:

@@ -31,6 +31,8 @@ _FILES = {
     "/app.js": ("app.js", "text/javascript"),
     "/charts.js": ("charts.js", "text/javascript"),
     "/cards.js": ("cards.js", "text/javascript"),
+    "/agents.js": ("agents.js", "text/javascript"),
+    "/moves.js": ("moves.js", "text/javascript"),
     "/controls.js": ("controls.js", "text/javascript"),
     "/style.css": ("style.css", "text/css"),
 }
@@ -41,6 +43,24 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 _MAX_BODY = 4096
+
+
+class AgentChoice(BaseModel):
+    """An agent whose numbers are to be shown. `slot` counts its behavior's agents from 0."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    behavior: str
+    slot: Annotated[int, Field(ge=0)]
+
+
+class Move(BaseModel):
+    """A person's move: a choice for each branch, in the `position` for which the page offered them."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    position: str
+    choices: list[Annotated[int, Field(ge=0)]]
 
 
 class Controls(BaseModel):
@@ -57,6 +77,9 @@ class Controls(BaseModel):
     behavior: str | None = None  # whose numbers and curve are shown
     metric: Annotated[str, Field(max_length=256)] = "episode_return"  # that of the curve
     keys: Annotated[list[str], Field(max_length=16)] = []  # those that are down, while recording
+    agent: AgentChoice | None = None  # None follows whichever is in play
+    side: str | None = None  # the one of the state's `sides` that a person plays
+    move: Move | None = None
 
 
 class Inbox:

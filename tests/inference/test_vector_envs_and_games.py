@@ -13,11 +13,13 @@ from numpy.testing import assert_allclose
 from PIL import Image, ImageSequence
 
 import ppo_jax as pj
+from ppo_jax import spaces
 from ppo_jax.__main__ import main
 from ppo_jax.envs import episode_rules
 from ppo_jax.envs.opener import ForPlaying, open_env
 from ppo_jax.inference.env_config import env_settings
 from ppo_jax.inference.players import model_players
+from ppo_jax.watch.agents import Agent
 from ppo_jax.watch.panel import Panel
 from ppo_jax.watch.recording import RecordingSession
 from ppo_jax.watch.server import Controls
@@ -248,6 +250,34 @@ def test_the_viewer_follows_whole_episodes_of_a_game(unity_run, agents):
                 starts.append(panel.runner.buffers.obs["obs.1"][slot, 1])
             panel.step()
     assert len(starts) >= 8 and not any(starts)  # an agent begins at 0
+
+
+def test_a_chosen_slot_of_a_game_keeps_its_numbers_until_its_agent_ends(unity_run):
+    policy = pj.load_policy(unity_run)
+    name, settings = (
+        policy.metadata["behavior"],
+        env_settings(unity_run, policy, None, [game("--agents", "6")]),
+    )
+    with contextlib.closing(open_env(settings, ForPlaying())) as env:
+        panel = Panel(env, 0, model_players(env.info, unity_run, policy, 0), 0)
+        while panel.describe()["agents"][0]["count"] < 3:
+            panel.step()
+        panel.show_agent(Agent(name, 2))
+        value, earned, endings = panel.describe()["value"], panel.describe()["shown"]["return"], 0
+        for _ in range(60):
+            panel.step()
+            buffers, seat = env.buffers[name], panel.describe()
+            earned += buffers.score[2]
+            if buffers.done[2]:
+                value, earned, endings = None, 0, endings + 1
+            if buffers.decides[2]:
+                obs = {path: leaf[2] for path, leaf in buffers.obs.items()}
+                obs = spaces.unflatten(policy.observation_space, obs, "obs")
+                value = policy.outputs(obs, buffers.mask[2])["value"]
+            assert seat["shown"]["slot"] == 2 and (seat["shown"]["state"] == "absent") == (value is None)
+            if value is not None:
+                assert (seat["value"], seat["shown"]["return"]) == pytest.approx((value, earned), abs=1e-4)
+    assert endings >= 2
 
 
 def test_the_keyboard_gives_no_agent_of_a_game_a_forbidden_action(unity_run, tmp_path):

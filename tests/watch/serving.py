@@ -82,3 +82,21 @@ def wait_for(url, condition):
             return state
         time.sleep(0.05)
     pytest.fail(f"it stayed at {state}")
+
+
+def control(url, **controls):
+    """Posts controls, and returns the first state that shows them."""
+    call(f"{url}api/control", controls)
+    return settled(url)
+
+
+def settled(url):
+    return wait_for(url, lambda state: state["controls_taken"] == state["controls_posted"])
+
+
+def withhold(run, step):
+    """Takes away a step's models, and returns a function that lets them arrive."""
+    models = list(run.glob(f"exports/*/step-{step}.onnx"))
+    for model in models:
+        model.rename(model.with_suffix(".away"))
+    return lambda: [model.with_suffix(".away").rename(model) for model in models]

@@ -23,9 +23,16 @@ from tests import processes
 from tests.conftest import made_once
 from tests.training import small
 from tests.training.small import BATCH
-from tests.watch.serving import call, viewer, viewer_process, viewer_thread, wait_for
-
-KEEP_ALL = {"checkpoint": {"every_steps": 2 * BATCH, "keep_last": 99}, "total_steps": 8 * BATCH}
+from tests.watch.serving import (
+    call,
+    control,
+    settled,
+    viewer,
+    viewer_process,
+    viewer_thread,
+    wait_for,
+    withhold,
+)
 
 
 class Offsets(gymnasium.Env):
@@ -41,35 +48,6 @@ class Offsets(gymnasium.Env):
 
 def offsets():
     return Offsets()
-
-
-@pytest.fixture
-def chase(shared_folder, tmp_path):
-    """Two behaviors, one of them recurrent, and two lessons."""
-    settings = KEEP_ALL | {
-        "env": {"id": "envs/chase.py:Chase", "max_episode_steps": 40},
-        "eval": {"every_steps": 2 * BATCH, "sample": False},
-        "curriculum": [
-            {
-                "name": "<i>long arms</i>",
-                "params": {"reach": 0.5},
-                "until": {"measure": "progress", "at_least": 0.5},
-            },
-            {"params": {}},
-        ],
-        "behaviors": {"runner": {"network": {"memory": {"size": 4}}}},
-    }
-    return shutil.copytree(made_once(shared_folder / "two", settings=settings), tmp_path / "two")
-
-
-@pytest.fixture
-def connect_four(shared_folder):
-    settings = KEEP_ALL | {
-        "env": {"id": "envs/connect_four.py:ConnectFour", "max_episode_steps": 12},
-        "eval": {"enabled": False, "sample": False},
-        "self_play": {"pool_size": 2},
-    }
-    return made_once(shared_folder / "connect-four", settings=settings)
 
 
 @pytest.fixture
@@ -89,28 +67,10 @@ def continued(run):
     return copy
 
 
-def withhold(run, step):
-    """Takes away a step's models, and returns a function that lets them arrive."""
-    models = list(run.glob(f"exports/*/step-{step}.onnx"))
-    for model in models:
-        model.rename(model.with_suffix(".away"))
-    return lambda: [model.with_suffix(".away").rename(model) for model in models]
-
-
 def pause(page, url):
     page.click("#pause")
     expect(page.locator("#pause")).to_have_text("Play")
     return wait_for(url, lambda state: state["paused"])
-
-
-def control(url, **controls):
-    """Posts controls, and returns the first state that shows them."""
-    call(f"{url}api/control", controls)
-    return settled(url)
-
-
-def settled(url):
-    return wait_for(url, lambda state: state["controls_taken"] == state["controls_posted"])
 
 
 def shares(page):
@@ -283,6 +243,38 @@ def test_both_cards_meet_the_same_others_and_say_whose_numbers_they_show(chase, 
         assert seat["last_return"] == pytest.approx(replay.ended["runner"][0].episode_return, rel=1e-4)
 
 
+def test_a_click_or_the_keyboard_chooses_any_agent_of_any_behavior(chase, page):
+    settings = EnvConfig(id="envs/chase.py:Chase", max_episode_steps=40, params={"reach": 0.4})
+    players = Players({x: OnnxActor(pj.load_policy(chase, None, x)) for x in ("hunter", "runner")}, "hunter")
+    with closing(open_env(settings, ForPlaying(0))) as env:
+
+        def catches_runner_2_first(seed):
+            EpisodeRunner(env, players, 1, seed).step()
+            return env.buffers["runner"].decides.tolist() == [True, False, True]
+
+        seed = next(filter(catches_runner_2_first, range(100)))
+        (replay := EpisodeRunner(env, players, 1, seed)).choose()
+    values = replay.turns["runner"].outputs["value"]
+    with viewer(chase, "env.params.reach=0.4", seed=seed, paused=True) as url:
+        page.goto(url)
+        expect(marked := page.locator(".agent.shown")).to_have_attribute("title", "hunter 1, in play")
+        page.click(".agent[title^='runner 3']")
+        expect(marked).to_have_attribute("title", "runner 3, in play")
+        expect(page.locator(".name")).to_have_text(["stand", "left", "right", "down", "up"])
+        assert settled(url)["seats"][0]["value"] == pytest.approx(values[2], rel=1e-4)
+
+        page.keyboard.press("Tab")
+        page.keyboard.press("Shift+Tab")
+        page.keyboard.press("ArrowLeft")
+        expect(page.locator(".value-of")).to_have_text("runner 2 of 3")
+        assert settled(url)["seats"][0]["value"] == pytest.approx(values[1], rel=1e-4)
+        page.click("#advance")
+        expect(page.locator(".actions-of")).to_contain_text("runner 2 of 3 is not in play")
+        assert settled(url)["seats"][0]["value"] is None
+        page.click(".follow")
+        expect(marked).to_have_attribute("title", "hunter 1, in play")
+
+
 def test_the_curve_marks_its_lessons(chase, page):
     second = next(row["step"] for row in small.rows(chase) if row["lesson"] == 1)
     page.add_init_script(
@@ -451,7 +443,7 @@ def test_self_play_has_the_same_side_and_opponent_in_both_cards(connect_four, pa
             expect(page.locator(".where")).to_contain_text([f"the {side} side, against a random player"] * 2)
             expect(page.locator(".value-of")).to_have_text([f"player {player} of 2"] * 2)
         page.select_option("#speed", "16")
-        expect(page.locator(".name")).to_have_text([*(f"column {n}" for n in range(1, 8)), "wait"] * 2)
+        expect(page.locator(".name")).to_have_text([f"column {n}" for n in range(1, 8)] * 2)
         expect(page.locator(".tally").first).to_have_text(
             re.compile(r"in 0 of (\d+) episodes and tied in \1,")
         )

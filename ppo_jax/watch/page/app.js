@@ -1,9 +1,9 @@
 // Asks the viewer for its state, and shows it. The viewer owns that state: the page only renders it, and posts wishes.
 // Whatever comes from the run is set as text, never as HTML.
 
-import { showCard, showEach } from "./cards.js";
-import { $, count, drawCurve, setText } from "./charts.js";
-import { connectControls, fetchState, request, showControls } from "./controls.js";
+import { showCard } from "./cards.js";
+import { $, count, drawCurve, setText, showEach } from "./charts.js";
+import { connectControls, fetchState, request, showControls, withWishes } from "./controls.js";
 
 const STATUS = { running: "training", model: "model file", time_limit: "stopped for the time limit" };
 const sleep = (ms) => new Promise((wake) => setTimeout(wake, ms));
@@ -41,7 +41,7 @@ function show() {
   tell(messages().filter(Boolean).join("\n"));
   showControls(state, curve);
 
-  showEach($("#seats"), "#seat", state.seats, (card, seat, i) => showCard(card, state, seat, state.scenes[i]));
+  showEach($("#seats"), "#seat", state.seats, (card, seat, i) => showCard(card, { ...state, agent: withWishes(state).agent }, seat, state.scenes[i], i));
 
   $("#learning").hidden = !state.run_id;
   setText($("#whose"), state.behaviors?.length > 1 ? `of ${state.behavior}` : "");
@@ -83,6 +83,6 @@ for (let curveAt = -Infinity, curveOf = ""; ; ) {
     state = answer;
     show();
   }
-  await sleep((state?.paused ? 100 : 33) - (performance.now() - began));
+  await sleep((state?.paused && !state.side ? 100 : 33) - (performance.now() - began));
   await new Promise(requestAnimationFrame); // which a hidden tab never gets, so that the viewer rests
 }

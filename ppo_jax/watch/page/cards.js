@@ -1,18 +1,13 @@
 // A card shows one model playing: which model it is, its picture, its numbers and its distribution over actions.
 
-import { $, count, drawTraces, setText, shown } from "./charts.js";
+import { agentLine, showAgents } from "./agents.js";
+import { $, count, drawTraces, setText, showEach, shown } from "./charts.js";
+import { showMoves } from "./moves.js";
 
 const MOST_CHOICES = 24; // of one branch; beyond that only the likeliest are shown
 
 const minus = (text) => text.replace(/^-(?=\d)/, "−");
 const percent = (share) => `${100 * Math.min(Math.max(share, 0), 1)}%`;
-
-// Gives `parent` a copy of a template for each item, and shows the item in it.
-export function showEach(parent, template, items, showItem) {
-  while (parent.children.length > items.length) parent.lastElementChild.remove();
-  while (parent.children.length < items.length) parent.append($(template).content.firstElementChild.cloneNode(true));
-  items.forEach((item, i) => showItem(parent.children[i], item, i));
-}
 
 function showText(element, text) {
   setText(element, text ?? "");
@@ -62,22 +57,52 @@ function evidence(test) {
   return `${interval}in ${count(test.episodes)} test episode${test.episodes === 1 ? "" : "s"}`;
 }
 
-export function showCard(card, state, seat, scene = {}) {
+function showScene(card, state, scene) {
+  showText($(".note", card), [state.is_game && "The game draws itself, in its own window.", scene.note].filter(Boolean).join(" "));
+  $(".board", card).hidden = !scene.picture;
+  $(".traces", card).hidden = !scene.traces;
+  if (scene.picture && $("img", card).src !== scene.picture) $("img", card).src = scene.picture;
+  if (scene.traces) drawTraces($(".traces", card), scene.traces, scene.trace_steps);
+  showEach($(".observation", card), "#block", scene.observation ?? [], (block, { name, text }) => {
+    setText($(".key", block), name);
+    setText($("pre", block), text);
+  });
+}
+
+const OUTCOMES = { won: "You won.", drawn: "A draw.", lost: "You lost." };
+const record = ({ won, drawn, lost }) => `${won} won, ${drawn} drawn, ${lost} lost`;
+
+// The card of a person who plays against the model.
+function showDuel(card, { play, moves, ended }) {
+  const atRandom = play.at_random.map((name) => `${name} plays at random`);
+  setText($(".where", card), [play.agent && `You are ${play.agent}`, ...atRandom].filter(Boolean).join("; "));
+  const result = OUTCOMES[play.outcome] ?? "The game ended before your turn.";
+  const earned = play.return !== null && (ended || play.return !== 0) && `Your return is ${shown(play.return)}.`;
+  const turn = ended ? result : moves.position ? "Your move." : "The model moves.";
+  setText($(".turn", card), [turn, earned].filter(Boolean).join(" "));
+  setText($(".recent", card), [...play.recent.map(({ agent, name }) => `${agent ?? "you"}: ${name}`), play.refusal].filter(Boolean).join(" · "));
+  const [own, all] = [record(play.tally), record(play.tally_of_all)];
+  showText($(".tally", card), `Your games against this model: ${own}.${all === own ? "" : ` Against all: ${all}.`}`);
+}
+
+export function showCard(card, state, seat, scene = {}, cardNumber = 0) {
   const whose = state.behaviors?.length > 1 ? `${state.behavior}'s ` : "";
   const score = (seat.score ?? null) !== null && `${whose}${state.score} ${shown(seat.score)} ${evidence(seat.test)}`;
   const marks = [seat.latest && "latest", seat.best && "best", seat.pruned && "pruned from the run", score];
+  setText($(".step", card), state.keyboard ? "You play" : `${seat.play ? "You against step" : "Step"} ${count(seat.step)}`);
+  showText($(".which", card), marks.filter(Boolean).join(", "));
+  card.classList.toggle("duel", Boolean(seat.play));
+  card.classList.toggle("has-moves", Boolean(seat.moves));
+  showScene(card, state, scene);
+  const lastOfOthers = seat.play?.recent.filter(({ agent }) => agent).slice(-1) ?? [];
+  showMoves(card, seat.moves, Boolean(scene.picture && scene.is_rendered), lastOfOthers, !state.keyboard);
+  if (seat.play) return showDuel(card, seat);
+
   const sides = seat.side && `the ${seat.side} side, against ${seat.opponent}`;
   const others = Object.entries(seat.others).map(([name, step]) => `${name} ${step === null ? "at random" : `of step ${count(step)}`}`);
   const turn = `Seed ${state.seed}, turn ${seat.episode_step}${seat.ended ? ", ended" : ""}`;
-  setText($(".step", card), state.keyboard ? "You play" : `Step ${count(seat.step)}`);
-  showText($(".which", card), marks.filter(Boolean).join(", "));
   setText($(".where", card), [turn, sides, others.length && `with ${others.join(", ")}`].filter(Boolean).join("; "));
-
-  showText($(".note", card), [state.is_game && "The game draws itself, in its own window.", scene.note].filter(Boolean).join(" "));
-  $("img", card).hidden = !scene.picture;
-  $(".traces", card).hidden = !scene.traces;
-  if (scene.picture) $("img", card).src = scene.picture;
-  if (scene.traces) drawTraces($(".traces", card), scene.traces, scene.trace_steps);
+  showAgents($(".agents", card), seat, state.agent, cardNumber);
 
   const showRemarks = (selector, ...remarks) => showText($(selector, card), remarks.filter(Boolean).join(", "));
   const hasLast = seat.last_step !== null;
@@ -93,8 +118,10 @@ export function showCard(card, state, seat, scene = {}) {
   // An ended episode has no action. Its rows keep their room, so that the page does not jump.
   const isActing = seat.branches.length + seat.continuous.length > 0;
   $(".actions", card).style.visibility = isActing ? "visible" : "hidden";
+  const line = agentLine(seat, isActing);
+  $(".actions-of", card).hidden = !seat.agent || Boolean(state.keyboard);
+  setText($(".actions-of", card), line && `${line}. Its return is ${shown(seat.shown.return)}.`);
   if (!isActing) return;
-  showText($(".actions-of", card), seat.agent && `The action of ${seat.agent}`);
   showEach($(".branches", card), "#branch", seat.branches, showBranch);
   showEach($(".continuous", card), "#slider", seat.continuous, showContinuous);
 }

@@ -1,4 +1,4 @@
-// What the page draws on canvases, and how it writes numbers. Colours come from the style sheet, for light and dark.
+// What the page draws on canvases, and how it writes numbers and lists. Colours come from the style sheet, for light and dark.
 
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 const digits = new Intl.NumberFormat("en", { maximumSignificantDigits: 4, signDisplay: "negative" });
@@ -13,6 +13,13 @@ export function shown(x) {
 
 export function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
+}
+
+// Gives `parent` a copy of a template for each item, and shows the item in it.
+export function showEach(parent, template, items, showItem) {
+  while (parent.children.length > items.length) parent.lastElementChild.remove();
+  while (parent.children.length < items.length) parent.append($(template).content.firstElementChild.cloneNode(true));
+  items.forEach((item, i) => showItem(parent.children[i], item, i));
 }
 
 function surface(canvas, height) {

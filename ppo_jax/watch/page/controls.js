@@ -2,6 +2,7 @@
 // so that a quick second choice does not undo the first.
 
 import { $, count, setText, shown } from "./charts.js";
+import { connectMoves } from "./moves.js";
 
 const TIMEOUT_MS = 3000;
 
@@ -18,6 +19,8 @@ function send(controls) {
   sending = sending.then(() => request("api/control", { method: "POST", body: JSON.stringify(controls) }));
   sending = sending.catch(() => (wishes = {})).then(() => (answered += 1));
 }
+
+export const withWishes = (state) => ({ ...state, ...wishes });
 
 // Fetches the state, and forgets the wishes if it shows them all.
 export async function fetchState() {
@@ -51,17 +54,21 @@ function modelOptions({ kept, score, behavior, behaviors }, choice) {
 }
 
 export function showControls(viewerState, curve) {
-  const state = { ...viewerState, ...wishes };
+  const state = withWishes(viewerState);
+  const isDuel = Boolean(state.side);
   const plain = (values) => values.map((value) => [value, value]);
   const [first, second = ""] = state.models;
   const hasModels = state.kept.length > 1 || state.models.length > 1;
   setText($("#pause"), state.paused ? "Play" : "Pause");
-  $("#advance").hidden = Boolean(state.keyboard);
-  showMenu($("#speed"), state.speed, [0.1, 0.25, 0.5, 1, 2, 4, 16].map((x) => [`${x}×`, x]), !state.is_game);
+  setText($("#restart"), isDuel ? "New game" : "Restart");
+  $("#pause").hidden = isDuel;
+  $("#advance").hidden = isDuel || Boolean(state.keyboard);
+  showMenu($("#side"), state.side ?? "", [["no side", ""], ...plain(state.sides ?? [])]);
+  showMenu($("#speed"), state.speed, [0.1, 0.25, 0.5, 1, 2, 4, 16].map((x) => [`${x}×`, x]), !state.is_game && !isDuel);
   showMenu($("#sample"), state.sample ?? "", [["as scored", ""], ["most likely", false], ["sampled", true]], !state.keyboard);
   showMenu($("#model"), first, modelOptions(viewerState, first), hasModels);
-  showMenu($("#beside"), second, [["nothing", ""], ...modelOptions(viewerState, second)], hasModels);
-  showMenu($("#behavior"), state.behavior ?? "", plain(state.behaviors ?? []));
+  showMenu($("#beside"), second, [["nothing", ""], ...modelOptions(viewerState, second)], hasModels && !isDuel);
+  showMenu($("#behavior"), state.behavior ?? "", plain(state.behaviors ?? []), state.behaviors?.length > 1 && !isDuel);
   showMenu($("#metric"), state.metric, plain(curve.metrics), true);
 }
 
@@ -78,6 +85,7 @@ export function connectControls(viewerState, stepAt) {
     model: (value) => chooseModel(0, value),
     beside: (value) => chooseModel(1, value),
     behavior: (behavior) => ({ behavior }),
+    side: (side) => ({ side: side || null }),
     metric: (metric) => ({ metric }),
   };
   for (const [id, wish] of Object.entries(menus)) {
@@ -86,6 +94,8 @@ export function connectControls(viewerState, stepAt) {
       if (!isTabbing) target.blur();
     };
   }
+  $("#seats").onchange = ({ target }) => target.matches(".agent input") && send({ agent: JSON.parse(target.value) });
+  connectMoves(send);
   const shortcuts = {
     " ": () => send({ paused: !currentState().paused }),
     ArrowRight: () => send({ paused: true, advance: true }),
@@ -96,7 +106,7 @@ export function connectControls(viewerState, stepAt) {
   $("#curve").onclick = ({ offsetX, shiftKey }) => {
     const distance = ({ step }) => Math.abs(step - stepAt(offsetX));
     const [nearest] = currentState().kept.toSorted((a, b) => distance(a) - distance(b));
-    if (nearest) send(chooseModel(shiftKey ? 1 : 0, nearest.step));
+    if (nearest) send(chooseModel(shiftKey && !currentState().side ? 1 : 0, nearest.step));
   };
 
   // While recording, the game's keys come first.
@@ -113,13 +123,14 @@ export function connectControls(viewerState, stepAt) {
   addEventListener("keyup", played);
   addEventListener("blur", () => down.size && (down.clear(), send({ keys: [] })));
 
-  // A control that was reached by Tab keeps the keys that it uses: a menu both, and a button the space bar. One that was
-  // clicked does not.
+  // A control that was reached by Tab keeps the keys that it uses: a menu or an agent both, and a button the space bar. One
+  // that was clicked does not. A person who plays against a model has no shortcuts but those of the moves.
   let isTabbing = false;
   addEventListener("pointerdown", () => (isTabbing = false));
   addEventListener("keydown", (event) => {
     isTabbing ||= event.key === "Tab";
-    const isForControl = isTabbing && event.target.matches(event.key === " " ? "select, button" : "select");
+    const isForControl = isTabbing && event.target.matches(event.key === " " ? "select, input, button" : "select, input");
+    if (currentState().side || event.target.matches(".search")) return;
     if (played(event) || !shortcuts[event.key] || isForControl || event.altKey || event.metaKey || event.ctrlKey) return;
     event.preventDefault();
     if (!isTabbing) document.activeElement?.blur();
