@@ -44,6 +44,11 @@ def env_causes(
                 "not compared with those of training. For that, give its run, or a model exported without "
                 "--lean."
             )
+        elif match.env.info.behaviors[match.players.focus].takes_turns:
+            warn(
+                "The positions of a turn-based game depend on the opponent, so the env's observations were "
+                "not compared with those of training."
+            )
         elif not findings:
             statistics = training_statistics(source, policy)
             causes = observation_causes(policy, _record_observations(policy, match), statistics)

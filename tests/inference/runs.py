@@ -42,11 +42,12 @@ def connect_four(shared_folder):
 @pytest.fixture
 def tic_tac_toe(shared_folder):
     """PettingZoo's, with memory."""
-    settings = KEEP_ALL | {
+    settings = {
         "env": {"id": "pettingzoo.classic.tictactoe_v3:env", "max_episode_steps": None, "workers": 0},
         "network": {"memory": {"size": 4}},
         "eval": {"enabled": False, "sample": False},
         "self_play": {"pool_size": 2},
-        "total_steps": 6 * BATCH,
+        "checkpoint": {"every_steps": BATCH, "keep_last": 3},
+        "total_steps": 3 * BATCH,
     }
     return made_once(shared_folder / "tic-tac-toe", settings=settings)

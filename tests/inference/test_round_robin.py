@@ -69,7 +69,7 @@ def test_one_sides_models_meet_those_of_the_other(chase, report):
     assert set(results(hunters)) == set(itertools.product([first, last], repeat=2))
     assert results(runners) == {(b, a): games[::-1] for (a, b), games in results(hunters).items()}
     scores = report(*words, "--behavior", "hunter", "--step", last, "--against", first)["behaviors"]
-    lead = scores["hunter"]["episode_return"] - 3 * scores["runner"]["episode_return"]
+    lead = 2 * scores["hunter"]["episode_return"] - 3 * scores["runner"]["episode_return"]
     assert results(hunters)[last, first] == (lead > 0, lead == 0, lead < 0)
 
 
