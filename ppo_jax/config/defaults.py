@@ -15,7 +15,7 @@ from ppo_jax.config.values import merged
 
 # The settings that a rule here may choose.
 FOLLOWING_THE_ENV = (
-    *("network.hidden", "network.shared", "network.critic_only", "network.log_std_init"),
+    *("network.hidden", "network.activation", "network.shared", "network.critic_only", "network.log_std_init"),
     *("ppo.optimizer", "ppo.learning_rate", "ppo.learning_rate_schedule", "ppo.stagger"),
     *("ppo.gamma", "ppo.gae_lambda", "ppo.entropy_coef", "ppo.std_half_life"),
 )
@@ -74,9 +74,10 @@ def with_env_defaults(config: Config, env: EnvTraits) -> Config:
     """Returns the config with the env's defaults for the settings that it does not give."""
     settings = config.model_dump(exclude_unset=True)
     given = _given_to_any_behavior(settings)
-    defaults = merged(
-        {"network": _network(config, env, given), "ppo": _ppo(config, env, given)}, env.settings
-    )
+    defaults = {"network": _network(config, env, given), "ppo": _ppo(config, env, given)}
+    if _is_duel(env, settings) and not env.continuous_actions:
+        defaults = merged(defaults, _board_game(env, given))
+    defaults = merged(defaults, env.settings)
     has_memory = config.env.frame_stack > 1 or any(config.for_behavior(name)[0].memory for name in env.agents)
     if has_memory and defaults.get("export") == {"profile": "godot"}:  # whose plugin feeds no memory back
         del defaults["export"]
@@ -84,11 +85,24 @@ def with_env_defaults(config: Config, env: EnvTraits) -> Config:
 
 
 def _self_play(config: Config, env: EnvTraits, settings: Mapping[str, Any]) -> dict[str, Any]:
+    if not (config.self_play or _is_duel(env, settings)):
+        return {}
+    return {"self_play": {"best_by_pool": not config.eval.own_ranking()}}
+
+
+def _is_duel(env: EnvTraits, settings: Mapping[str, Any]) -> bool:
     """Two players who take turns are taken for opponents, unless they have a group's reward to share."""
-    is_duel = env.players == 2 and len(env.agents) <= 2 and not env.has_groups and "self_play" not in settings
-    return (
-        {"self_play": {"best_by_pool": not config.eval.own_ranking()}} if is_duel or config.self_play else {}
-    )
+    is_turned_off = settings.get("self_play", {}) is None
+    return env.players == 2 and len(env.agents) <= 2 and not (env.has_groups or is_turned_off)
+
+
+def _board_game(env: EnvTraits, given: set[str]) -> dict[str, Any]:
+    """Without much entropy, self-play settles on a few lines of play, and is lost outside them."""
+    is_mlp = not (env.has_images or given & _OF_THE_LAYERS)
+    return {
+        "network": {"hidden": [128, 128], "activation": "relu"} if is_mlp else {},
+        "ppo": {} if "imitation.demos" in given else {"entropy_coef": 0.2},
+    }
 
 
 def _given_to_any_behavior(settings: Mapping[str, Any]) -> set[str]:

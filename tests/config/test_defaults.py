@@ -113,3 +113,25 @@ def test_a_stored_run_keeps_its_settings_where_the_rule_would_choose_others(tmp_
         "Chosen for it: ppo.std_half_life=1000",
         "Chosen for it: ppo.gamma=0.999 ppo.gae_lambda=0.995 ppo.std_half_life=1000",
     ]
+
+
+@pytest.mark.parametrize(
+    ("traits", "settings", "is_duel"),
+    [
+        ({"players": 2}, {}, True),
+        ({"players": 2}, {"self_play": {"pool_size": 2}}, True),
+        ({"players": 2}, {"self_play": None}, False),
+        ({"players": 2, "has_groups": True}, {}, False),
+        ({"players": 3}, {}, False),
+        ({}, {}, False),
+    ],
+)
+def test_two_players_who_take_turns_get_self_play_and_much_entropy(traits, settings, is_duel):
+    config = with_env_defaults(pj.Config(**settings), EnvTraits(False, 0, None, agents={"a": 1}, **traits))
+    assert (config.self_play is not None, config.ppo.entropy_coef) == (is_duel, 0.2 if is_duel else 0.01)
+
+
+def test_a_return_to_stop_at_keeps_the_ranking_by_plain_episodes():
+    for evaluation, by_pool in (({}, True), ({"stop_at_return": 0.9}, False)):
+        config = with_env_defaults(pj.Config(self_play={}, eval=evaluation), EnvTraits(False, 0, None))
+        assert config.self_play.best_by_pool is by_pool
