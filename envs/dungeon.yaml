@@ -1,2 +1,2 @@
-total_steps: 1e6
+total_steps: 5e5
 env: {id: "dungeon.py:Dungeon"}
