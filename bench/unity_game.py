@@ -85,7 +85,9 @@ def floats(values: list[float]) -> bytes:
 def observation(name: str, sent: Sent) -> bytes:
     content = field(2, 1) + field(3, sent.pngs) if sent.pngs else field(4, floats(sent.floats))
     content += field(5, sent.channel_map) if sent.channel_map else b""
-    return field(1, sent.shape) + content + field(6, sent.axis_kinds) + field(8, name)
+    return (
+        field(1, sent.shape) + content + field(6, sent.axis_kinds) + field(7, sent.is_goal) + field(8, name)
+    )
 
 
 @dataclass
@@ -153,6 +155,11 @@ class Game:
         if self.options.picture:
             return [
                 Picture(self.options.picture, agent.cue, agent.age == 0, not self.options.uncompressed),
+                own,
+            ]
+        if agent.behavior == self.options.goal:
+            return [
+                Vector("Goal", [KEYS], [float(agent.cue == key) for key in range(KEYS)], is_goal=True),
                 own,
             ]
         return [Vector("Buffer", [2, KEYS], [float(agent.cue == key) for key in range(2 * KEYS)]), own]
@@ -367,6 +374,7 @@ def parser() -> argparse.ArgumentParser:
     flags.add_argument("--package", default="4.0.0", help="the version of com.unity.ml-agents to act as")
     flags.add_argument("--checkout", action="store_true", help="a git checkout from after that version")
     flags.add_argument("--picture", choices=PICTURES, help="show the cue in this, and not in a buffer sensor")
+    flags.add_argument("--goal", metavar="BEHAVIOR", help="show this behavior its cue in a goal signal")
     flags.add_argument("--camera", action="store_const", dest="picture", const="camera")
     flags.add_argument("--uncompressed", action="store_true", help="send the picture as floats, not as PNGs")
     flags.add_argument("--teams", action="store_true", help="pairs of agents race, for a group reward")

@@ -51,6 +51,7 @@ class Sent:
     floats: list[float] = field(default_factory=list)
     pngs: bytes = b""
     channel_map: list[int] = field(default_factory=list)
+    is_goal: bool = False
 
 
 @dataclass
@@ -60,9 +61,10 @@ class Vector:
     name: str
     shape: list[int]
     values: list[float]
+    is_goal: bool = False
 
     def sent(self, package: Package) -> Sent:
-        return Sent(self.shape, [4, 1][-len(self.shape) :], self.values)
+        return Sent(self.shape, [4, 1][-len(self.shape) :], self.values, is_goal=self.is_goal)
 
     def fed(self, package: Package) -> "ndarray":
         """Returns what the game feeds a model."""

@@ -165,7 +165,9 @@ def errors(actual: Answers, expected: Answers) -> dict[str, float]:
         # A few numbers may all be near 0 by chance, so a layer's weights set the scale for its vectors.
         name = _name(path)
         layer = "actor_head" if name == "log_std" else name.rpartition(".")[0].replace("norm_", "dense_")
-        gaps[f"gradient of {name}"] = relative(x, wanted[name], rms(wanted[f"{layer}.kernel"]))
+        gaps[f"gradient of {name}"] = relative(
+            x, wanted[name], rms(wanted.get(f"{layer}.kernel", wanted[name]))
+        )
     gaps |= {name: relative(x, exact_scalars[name], 0.1) for name, x in scalars.items()}
     return gaps | {name: relative(x, exact_update[name]) for name, x in update.items()}
 

@@ -106,17 +106,24 @@ def draft_trial(policy: Policy, workload: Workload, obs_scale: float = 1.0, seed
         size = (rows, *x.shape[1:])
         return rng.integers(0, 256, size, np.uint8) if x.dtype == np.uint8 else obs_scale * normal(*size)
 
+    def lists(x: jax.ShapeDtypeStruct) -> Any:
+        present = uniform(0, 1, rows, x.shape[1], 1) < uniform(-0.2, 1.2, rows, 1, 1)  # from none to all
+        return np.concatenate([like(x)[..., :-1] * present, present], -1, dtype=np.float32)
+
     shapes, example = jax.eval_shape(lambda: (policy.init(jax.random.key(0)), policy.blank_features(1)))
     params = jax.tree.map_with_path(parameter, shapes.params)
     obs_moments = {name: moments(*x.mean.shape) for name, x in shapes.obs_moments.items()}
     weights = Weights(params, obs_moments, moments())
     obs = {name: observed(leaf) for name, leaf in policy.featurize.leaves.items()}
+    for name in policy.featurize.entities:
+        obs[name] *= uniform(0, 1, *obs[name].shape[:2], 1) < 0.5
     gumbel: Any = rng.gumbel(size=(agents, sum(branches))).astype(np.float32)
     noise = Noise(gumbel, normal(agents, continuous))
     choices, mask = allowed_choices(rows)
     columns = {} if policy.config.encoder else policy.featurize.columns(policy.frame_stack)
+    entities = policy.featurize.entities
     features = {
-        leaf: flat_features(columns[leaf]) if leaf in columns else like(x)
+        leaf: flat_features(columns[leaf]) if leaf in columns else lists(x) if leaf in entities else like(x)
         for leaf, x in {VECTOR: example.vector, **example.separate}.items()
     }
     memory: Any = np.zeros((rows, policy.memory_size), np.float32)

@@ -33,6 +33,8 @@ def check_policy(policy: Policy, package: str) -> None:
         ("env.frame_stack with a sensor of several axes", "Stack the sensor in Unity"): policy.stack
         and has_axes,
     }
+    for name in (name for name in policy.featurize.entities if name in policy.actor_inputs):
+        lacks[f"attention over {name}", "Set network.entities=[]"] = True
     for setting, way_out in (key for key, is_used in lacks.items() if is_used):
         raise UsageError(
             f"com.unity.ml-agents {package} runs models with Barracuda, which cannot be trusted with "

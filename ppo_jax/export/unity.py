@@ -111,8 +111,8 @@ class UnityModel:
         _check_nodes(self.template.graph.node)
 
     def _sensor_shape(self, name: str) -> tuple[int, ...]:
-        """Returns the shape that Unity gives an input: `[channels, height, width]`, or a flat vector."""
-        if self._from_game:
+        """Returns the shape that Unity gives an input: an image's, a buffer sensor's or a vector's."""
+        if self._from_game or name in self._policy.featurize.entities:
             return self._policy.featurize.leaves[name].shape or ()
         if image := self._policy.featurize.images.get(name):
             return (math.prod(image.per_channel), *image.sides)

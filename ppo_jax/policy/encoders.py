@@ -1,6 +1,7 @@
 """Encodes features into the one vector that the dense layers read.
 
-Images go through a built-in CNN, unless `network.encoder` names a user's flax module for the observation.
+Images go through a built-in CNN and lists of objects through attention, unless `network.encoder` names a
+user's flax module for the observation.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +13,8 @@ import jax.numpy as jnp
 
 from ppo_jax.config.schema import NetworkConfig
 from ppo_jax.errors import UsageError
-from ppo_jax.policy import stages, user_code
+from ppo_jax.policy import lookup, stages, user_code
+from ppo_jax.policy.attention import Attention
 from ppo_jax.policy.preprocessing import Columns, Features, flattened, scale_bytes
 
 ENCODER = "encoder"  # the name of a user's encoder among a body's parameters
@@ -61,6 +63,69 @@ class Cnn(nn.Module):
         return _relu(dense(flattened(x)))
 
 
+class Encoded:
+    """A body's inputs, with each encoder run once, for the layers that read some or all of them.
+
+    Make and use it inside a compact flax module, which then holds the parameters.
+    """
+
+    def __init__(
+        self,
+        features: Features,
+        inputs: Sequence[stages.Input],
+        dtype: Any,
+        user_encoder: MakeEncoder | None = None,
+        actor_memory: jax.Array | None = None,
+    ) -> None:
+        self._features, self._dtype = features, dtype
+        self._outputs: dict[stages.Input, jax.Array] = {}
+        context = stages.context_inputs(inputs)
+        for stage in (*context, *(x for x in inputs if x not in context)):
+            match stage:
+                case Columns():
+                    continue  # they are read where they are needed, and may be looked up there
+                case stages.ImageEncoder():
+                    x = Cnn(stage, dtype, name=stage.name)(scale_bytes(features.separate[stage.leaf]))
+                case stages.EntityEncoder():
+                    queries = self.dense(context, stage.size + stage.width, stage.context_name)
+                    x = Attention(stage, dtype, name=stage.name)(features.separate[stage.leaf], queries)
+                case stages.UserEncoder():
+                    assert user_encoder
+                    x = user_encoder(name=ENCODER)(user_encoder_input(features.without(stage.hidden_leaves)))
+                case stages.ActorMemory():
+                    assert actor_memory is not None
+                    x = jax.lax.stop_gradient(actor_memory)
+            self._outputs[stage] = x
+
+    def side_by_side(self, inputs: Sequence[stages.Input]) -> jax.Array:
+        """Returns some of the inputs as float32 `[batch, width]`."""
+        parts = [x.read(self._features) if isinstance(x, Columns) else self._outputs[x] for x in inputs]
+        return jnp.concatenate(parts or [jnp.zeros((self._features.vector.shape[0], 0))], 1).astype(
+            jnp.float32
+        )
+
+    def dense(self, inputs: Sequence[stages.Input], width: int, name: str) -> jax.Array:
+        """Applies a new dense layer, without its activation, to some of the inputs."""
+        looked_up = lookup.wide_inputs(inputs)
+        x = self.side_by_side([stage for stage in inputs if stage not in looked_up])
+        if looked_up:
+            return lookup.LookupDense(width, inputs, self._dtype, name=name)(x, self._features)
+        if not inputs:
+            return _Bias(width, name=name)(x).astype(self._dtype)
+        return nn.Dense(width, dtype=self._dtype, kernel_init=RELU_INIT, name=name)(x)
+
+
+class _Bias(nn.Module):
+    """A dense layer with no input."""
+
+    width: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        bias = self.param("bias", nn.initializers.zeros, (self.width,))
+        return jnp.broadcast_to(bias, (x.shape[0], self.width))
+
+
 def encode(
     features: Features,
     inputs: Sequence[stages.Input],
@@ -72,22 +137,7 @@ def encode(
 
     Call it inside a compact flax module, which then holds the encoders' parameters.
     """
-
-    def part(stage: stages.Input) -> jax.Array:
-        match stage:
-            case Columns():
-                return stage.read(features)
-            case stages.ImageEncoder():
-                return Cnn(stage, dtype, name=stage.name)(scale_bytes(features.separate[stage.leaf]))
-            case stages.UserEncoder():
-                assert user_encoder
-                return user_encoder(name=ENCODER)(user_encoder_input(features.without(stage.hidden_leaves)))
-            case stages.ActorMemory():
-                assert actor_memory is not None
-                return jax.lax.stop_gradient(actor_memory)
-
-    parts = [part(stage) for stage in inputs] or [jnp.zeros((features.vector.shape[0], 0))]
-    return jnp.concatenate(parts, 1).astype(jnp.float32)
+    return Encoded(features, inputs, dtype, user_encoder, actor_memory).side_by_side(inputs)
 
 
 def user_encoder_input(features: Features) -> Any:

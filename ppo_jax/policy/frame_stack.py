@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from gymnasium.spaces import Box
 
 from ppo_jax import spaces
+from ppo_jax.policy import entities
 from ppo_jax.policy.normalizer import Moments
 from ppo_jax.policy.preprocessing import Features, Featurizer, flattened, scale_bytes
 
@@ -49,7 +50,8 @@ class FrameStack:
     def features(self, moments: Mapping[str, Moments], obs: Leaves, frames: Leaves) -> Features:
         """Returns the features of all `frames` together. `obs` is read for the leaves that are not stacked.
 
-        An image gets more channels, the vector gets longer, and any other leaf gets an axis of frames.
+        An image gets more channels, a list of objects more slots, and the vector more columns. Any other leaf
+        gets an axis of frames.
         """
         latest = self._featurize(moments, obs)
         stacked = jax.vmap(lambda frame: self._featurize(moments, {**obs, **frame}), 1, 1)(frames)
@@ -58,6 +60,8 @@ class FrameStack:
             x = stacked.separate[name]
             if name in self._featurize.images:
                 x = jnp.moveaxis(x, 1, 3).reshape(x.shape[0], *x.shape[2:4], self.count * x.shape[4])
+            elif name in self._featurize.entities:
+                x = entities.as_one_list(x)
             separate[name] = x
         return Features(flattened(stacked.vector) if latest.vector.shape[1] else latest.vector, separate)
 

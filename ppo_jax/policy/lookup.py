@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppo_jax.policy.encoders import RELU_INIT
 from ppo_jax.policy.preprocessing import Columns, Features
-from ppo_jax.policy.stages import Input
+from ppo_jax.policy.stages import RELU_GAIN, Input
 
 _MAX_ONE_HOT_WIDTH = 2048  # up to here a matrix product is quick, and needs little memory
 _MIN_CHOICES = 64  # a one-hot vector of fewer is no wider than the row of weights that it selects
@@ -32,7 +31,8 @@ class LookupDense(nn.Module):
     @nn.compact
     def __call__(self, others: jax.Array, features: Features) -> jax.Array:
         """`others` are the inputs that are not `wide_inputs`, side by side."""
-        kernel = self.param("kernel", RELU_INIT, (sum(x.width for x in self.inputs), self.width))
+        shape = sum(x.width for x in self.inputs), self.width
+        kernel = self.param("kernel", nn.initializers.orthogonal(RELU_GAIN), shape)
         total = self.param("bias", nn.initializers.zeros, (self.width,))
         wide, other_rows, first = wide_inputs(self.inputs), [], 0
         for stage in self.inputs:

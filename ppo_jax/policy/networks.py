@@ -6,11 +6,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from ppo_jax.policy import lookup
-from ppo_jax.policy.encoders import RELU_INIT, MakeEncoder, encode
+from ppo_jax.policy.encoders import RELU_INIT, Encoded, MakeEncoder
 from ppo_jax.policy.preprocessing import Features
 from ppo_jax.policy.recurrent import Memory, remember, state_size
-from ppo_jax.policy.stages import Body, Stages
+from ppo_jax.policy.stages import GOAL_CODE, Body, Stages
 
 ACTIVATIONS = {"tanh": jnp.tanh, "relu": nn.relu, "elu": nn.elu, "swish": nn.swish}
 
@@ -31,6 +30,17 @@ def state_dependent_log_std(log_std: jax.Array, shift: jax.Array) -> jax.Array:
     return log_std + _MAX_LOG_STD_SHIFT * jnp.tanh(shift * (1 / _MAX_LOG_STD_SHIFT))
 
 
+def _mixed(parts: jax.Array, code: jax.Array) -> jax.Array:
+    """Returns the output of a layer whose weights a goal's `code` generates. See `Body.goal`.
+
+    Mixing the outputs of all `W`, which are the `parts`, is the same as mixing the weights, and needs no
+    matrix for each sample.
+    """
+    width = parts.shape[1] // (1 + GOAL_CODE)
+    first, *others = (parts[:, k * width : (k + 1) * width] for k in range(1 + GOAL_CODE))
+    return sum((code[:, k : k + 1] * part for k, part in enumerate(others)), first)
+
+
 class DenseLayers(nn.Module):
     """A body up to its memory: the encoders, and then the dense layers."""
 
@@ -41,16 +51,17 @@ class DenseLayers(nn.Module):
 
     @nn.compact
     def __call__(self, features: Features, actor_memory: jax.Array | None) -> jax.Array:
-        inputs = self.body.inputs
-        looked_up = lookup.wide_inputs(inputs) if self.body.hidden else []
-        x = encode(
-            features, [s for s in inputs if s not in looked_up], self.dtype, self.encoder, actor_memory
-        )
-        for i, width in enumerate(self.body.hidden):
-            if looked_up and not i:
-                x = lookup.LookupDense(width, inputs, self.dtype, name="dense_0")(x, features)
-            else:
+        body = self.body
+        encoded = Encoded(features, body.inputs, self.dtype, self.encoder, actor_memory)
+        if not body.hidden:
+            return encoded.side_by_side(body.inputs)
+        outputs = [*body.hidden[:-1], body.hidden[-1] * (1 + GOAL_CODE if body.goal else 1)]
+        x = encoded.dense(body.inputs, outputs[0], "dense_0")
+        for i, width in enumerate(outputs):
+            if i:
                 x = nn.Dense(width, dtype=self.dtype, kernel_init=RELU_INIT, name=f"dense_{i}")(x)
+            if body.goal and i == len(outputs) - 1:
+                x = _mixed(x, jnp.tanh(encoded.dense(body.goal, GOAL_CODE, "goal")))
             if self.stages.layer_norm:
                 x = nn.LayerNorm(dtype=self.dtype, use_fast_variance=False, name=f"norm_{i}")(x)
             x = ACTIVATIONS[self.stages.activation](x)

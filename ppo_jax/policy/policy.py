@@ -80,7 +80,7 @@ class Policy:
         example = jax.eval_shape(lambda: self.blank_features(3))
         if config.module is None:
             encoder, (actor, critic) = self._inputs(example)
-            description = stages.network_stages(config, actor, critic, *sizes)
+            description = stages.network_stages(config, actor, critic, *sizes, self.featurize.goal)
             self.network = ActorCritic(
                 description, config.log_std_init, dtype, encoder, config.critic_head_gain
             )
@@ -98,8 +98,8 @@ class Policy:
         critic_only = self.featurize.critic_only
         views = [example.without(critic_only), example]
         if self.config.encoder is None:
-            columns = self.featurize.columns(self.frame_stack)
-            return None, [stages.built_in_inputs(view, columns, self.config.cnn) for view in views]
+            columns, entities = self.featurize.columns(self.frame_stack), self.featurize.entities
+            return None, [stages.built_in_inputs(view, columns, self.config.cnn, entities) for view in views]
         examples = [jax.eval_shape(user_encoder_input, view) for view in views[: 1 + self.privileged]]
         encoder, widths = load_encoder(self.config, examples)
         return encoder, [[stages.UserEncoder(widths[0], critic_only)], [stages.UserEncoder(widths[-1])]]

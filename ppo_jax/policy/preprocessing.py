@@ -1,6 +1,7 @@
 """Turns raw observations into the features that the networks read.
 
-It normalizes floats, counts discrete values from 0, and decides which leaves are images.
+It normalizes floats, counts discrete values from 0, and decides which leaves are images, lists of objects
+and goals.
 """
 
 import itertools
@@ -18,8 +19,9 @@ from gymnasium.spaces import Box, MultiBinary
 from ppo_jax import spaces
 from ppo_jax.config.schema import NetworkConfig
 from ppo_jax.errors import UsageError, suggest
-from ppo_jax.policy import normalizer
+from ppo_jax.policy import entities, normalizer
 from ppo_jax.policy.normalizer import Moments
+from ppo_jax.utils.collectives import SINGLE_DEVICE, Collectives
 
 VECTOR = ""  # names `Features.vector` beside the separate leaves
 MAX_ONE_HOT = 65_536  # choices in one discrete leaf; each has a row of weights
@@ -37,7 +39,8 @@ class Features(NamedTuple):
 
     vector: jax.Array  # [batch, width]: the leaves that are not in `separate`, concatenated
     # The other leaves, by name. An image is `[batch, height, width, channels]`, and may be uint8.
-    # What only the critic sees is `[batch, width]`. For a user's flax code, all leaves keep their axes.
+    # A list of objects is as entities.py says. Any other that only the critic sees is `[batch, width]`.
+    # For a user's flax code, all leaves keep their axes.
     separate: dict[str, jax.Array] = {}
 
     def without(self, names: Collection[str]) -> "Features":
@@ -52,6 +55,7 @@ class Columns(NamedTuple):
     first: int
     size: int
     choices: int = 0  # for each column; 0 for numbers
+    is_goal: bool = False
 
     @property
     def width(self) -> int:
@@ -83,16 +87,23 @@ class Featurizer:
         images: Those that are read as images.
         uint8_images: The names of the images that reach the networks as bytes.
         critic_only: The names of those that the actor does not read.
+        entities: The names of those that are lists of objects.
+        goal: The names of those that the hypernetwork reads too.
     """
 
     def __init__(self, space: Space, config: NetworkConfig, normalize: bool) -> None:
         self.leaves = spaces.leaves(space, "obs")
         _check_sizes(self.leaves)
-        self.images = find_images(self.leaves, config)
+        self.entities = _find_entities(self.leaves, config)
+        self.goal = _find_for_built_in(self.leaves, config, "goal")
+        others = {name: leaf for name, leaf in self.leaves.items() if name not in self.entities}
+        self.images = find_images(others, config)
         self.critic_only = _find_critic_only(self.leaves, config)
         self.normalize = normalize
         self._keeps_axes = config.encoder is not None or config.module is not None
         self._moment_shapes = _find_moment_shapes(self.leaves, self.images, config, normalize)
+        for name in self._moment_shapes.keys() & self.entities:  # all slots share them
+            self._moment_shapes[name] = (1, self._moment_shapes[name][1])
         self.uint8_images = {
             name for name in self.images if is_bytes(self.leaves[name]) and name not in self._moment_shapes
         }
@@ -100,6 +111,20 @@ class Featurizer:
     def empty_moments(self) -> dict[str, Moments]:
         """Returns empty statistics for each leaf that is normalized."""
         return {name: normalizer.empty_moments(shape) for name, shape in self._moment_shapes.items()}
+
+    def update_moments(
+        self,
+        moments: Mapping[str, Moments],
+        obs: Mapping[str, jax.Array],
+        counted: jax.Array | None = None,
+        collectives: Collectives = SINGLE_DEVICE,
+    ) -> dict[str, Moments]:
+        """Returns the moments with raw observations `[n, ...]` merged in, for the leaves that are given."""
+        updated = dict(moments)
+        for name in (name for name in moments if name in obs):
+            update = entities.update_moments if name in self.entities else normalizer.update
+            updated[name] = update(moments[name], obs[name].astype(jnp.float32), counted, collectives)
+        return updated
 
     def blank_obs(self, batch: int, given: Mapping[str, jax.Array] = {}) -> dict[str, jax.Array]:
         """Returns a batch of observations, with zeros for each leaf that is not `given`."""
@@ -112,10 +137,15 @@ class Featurizer:
 
     def columns(self, frames: int = 1) -> dict[str, list[Columns]]:
         """Returns the columns of the vector, which holds so many `frames`, and of each flat separate leaf."""
-        flat = [name for name in self.leaves if name not in self.images]
-        groups = {VECTOR: [name for name in flat if name not in self.critic_only] * frames}
-        groups |= {name: [name] for name in flat if name in self.critic_only}
-        return {key: _runs(key, [self.leaves[name] for name in names]) for key, names in groups.items()}
+        flat = {
+            name: (leaf, name in self.goal)
+            for name, leaf in self.leaves.items()
+            if name not in (*self.images, *self.entities)
+        }
+        latest = [flat[name] for name in flat if name not in self.critic_only]
+        groups = {VECTOR: [(leaf, False) for leaf, _ in latest] * (frames - 1) + latest}
+        groups |= {name: [flat[name]] for name in flat if name in self.critic_only}
+        return {key: _runs(key, leaves) for key, leaves in groups.items()}
 
     def __call__(self, moments: Mapping[str, Moments], obs: Mapping[str, jax.Array]) -> Features:
         """Returns the features of raw observations, which are given by leaf as `[batch, ...]`."""
@@ -125,9 +155,11 @@ class Featurizer:
             batch = x.shape[0]
             if name in self.images:
                 separate[name] = self.images[name].channels_last(x)
+            elif name in self.entities:
+                separate[name] = entities.marked(x, obs[name])
             elif self._keeps_axes:
                 if not isinstance(leaf, Box | MultiBinary):
-                    x = read_columns(Features(x), _runs(VECTOR, [leaf]))
+                    x = read_columns(Features(x), _runs(VECTOR, [(leaf, False)]))
                 separate[name] = x
             elif name in self.critic_only:
                 separate[name] = flattened(x)
@@ -160,17 +192,17 @@ def _one_hot(x: jax.Array, choices: int) -> jax.Array:
     return is_chosen.reshape(*x.shape[:-1], x.shape[-1] * choices).astype(jnp.float32)
 
 
-def _runs(name: str, leaves: Iterable[spaces.Leaf]) -> list[Columns]:
-    """Returns the columns of leaves that lie side by side, in as few runs as possible."""
-    pieces = list[tuple[int, int]]()  # the choices of some columns, and how many those are
-    for leaf in leaves:
+def _runs(name: str, leaves: Iterable[tuple[spaces.Leaf, bool]]) -> list[Columns]:
+    """Returns the columns of adjacent leaves in as few runs as possible, given whether each is a goal."""
+    pieces = list[Columns]()
+    for leaf, is_goal in leaves:
         if not isinstance(leaf, Box | MultiBinary):
-            pieces += [(count, 1) for count in spaces.choices(leaf)[0].tolist()]
+            pieces += [Columns(name, 0, 1, count, is_goal) for count in spaces.choices(leaf)[0].tolist()]
         elif size := math.prod(leaf.shape):
-            pieces.append((0, size))
+            pieces.append(Columns(name, 0, size, 0, is_goal))
     runs, first = [], 0
-    for count, run in itertools.groupby(pieces, lambda piece: piece[0]):
-        runs.append(Columns(name, first, sum(size for _, size in run), count))
+    for kind, run in itertools.groupby(pieces, lambda piece: (piece.choices, piece.is_goal)):
+        runs.append(Columns(name, first, sum(piece.size for piece in run), *kind))
         first += runs[-1].size
     return runs
 
@@ -192,6 +224,40 @@ def _leaves_under(key: str, leaves: Collection[str], setting: str) -> list[str]:
     if matches := [name for name in leaves if f"{keys[name]}.".startswith(f"{key}.")]:
         return matches
     raise UsageError(f"{setting}: the observation has no {key!r}. {suggest(key, list(keys.values()))}")
+
+
+def _find_for_built_in(
+    leaves: Mapping[str, spaces.Leaf], config: NetworkConfig, setting: str
+) -> tuple[str, ...]:
+    """Returns the names of the leaves at or under the keys in `network.entities` or `network.goal`."""
+    keys, label = getattr(config, setting) or (), f"network.{setting}"
+    named = {name for key in keys for name in _leaves_under(key, leaves, label)}
+    found = tuple(name for name in leaves if name in named)
+    for name in found:
+        if config.encoder or config.module:
+            raise UsageError(
+                f"{label} names {name}, but network.{'module' if config.module else 'encoder'} reads the "
+                f"whole observation. Set {label}=[] and handle that leaf in your code, or use the built-in "
+                "networks."
+            )
+        if not math.prod(leaves[name].shape or ()):
+            raise UsageError(
+                f"{label} names {name}, whose shape {leaves[name].shape} is empty. Leave it out."
+            )
+    return found
+
+
+def _find_entities(leaves: Mapping[str, spaces.Leaf], config: NetworkConfig) -> tuple[str, ...]:
+    names = _find_for_built_in(leaves, config, "entities")
+    for name in names:
+        leaf = leaves[name]
+        if not isinstance(leaf, Box | MultiBinary) or len(leaf.shape) != 2:
+            raise UsageError(
+                f"network.entities names {name}, which is a {type(leaf).__name__} of shape {leaf.shape}. A "
+                "list of objects is a Box of shape [slots, features], with a row of zeros for an empty slot. "
+                "Have the env give it so, or leave the key out."
+            )
+    return names
 
 
 def _find_critic_only(leaves: Collection[str], config: NetworkConfig) -> tuple[str, ...]:

@@ -5,14 +5,16 @@ stages' names are those of their parameters, and so are part of the checkpoint f
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from ppo_jax.config.schema import MemoryConfig, NetworkConfig
+from ppo_jax.errors import UsageError
 from ppo_jax.policy.preprocessing import NATURE_MIN_SIDE, VECTOR, Columns, Features
 
 RELU_GAIN = math.sqrt(2)  # of an orthogonal initialization that keeps the scale through a ReLU
+GOAL_CODE = 4  # the numbers that a hypernetwork makes of a goal
 
 _NATURE_MAX_SIDE = 256  # its dense layer grows with the area, to 26 million weights here
 _SMALL_SIDE = 12  # the small network halves an image until no side is longer
@@ -66,6 +68,27 @@ class ImageEncoder:
 
 
 @dataclass(frozen=True)
+class EntityEncoder:
+    """Attention over one list of objects. Its queries come from the body's `context_inputs`."""
+
+    name: str
+    leaf: str
+    slots: int
+    features: int  # of an object, without the column that marks it as present
+    size: int = 32  # of an object's embedding
+    heads: int = 4
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.size
+
+    @property
+    def context_name(self) -> str:
+        """The name of the layer that gives the queries."""
+        return f"{self.name}_context"
+
+
+@dataclass(frozen=True)
 class UserEncoder:
     """`network.encoder`, which reads all of the observation but the `hidden_leaves`."""
 
@@ -80,7 +103,12 @@ class ActorMemory:
     width: int
 
 
-Input = Columns | ImageEncoder | UserEncoder | ActorMemory
+Input = Columns | ImageEncoder | EntityEncoder | UserEncoder | ActorMemory
+
+
+def context_inputs(inputs: Sequence[Input]) -> tuple[Input, ...]:
+    """Returns those of a body's inputs that its attention depends on: all but the lists of objects."""
+    return tuple(x for x in inputs if not isinstance(x, EntityEncoder))
 
 
 @dataclass(frozen=True)
@@ -88,12 +116,18 @@ class Body:
     """The stages below a head: inputs side by side, dense layers, and perhaps a memory.
 
     A head reads the last dense layer, and after it the memory's output.
+
+    Attributes:
+        goal: Those of the `inputs` that a hypernetwork reads. It makes a code `c` of them, and the last dense
+            layer's kernel and bias are then `W[0] + sum(c[k] * W[1 + k])`. The `W` lie side by side in that
+            layer's parameters.
     """
 
     name: str
     inputs: tuple[Input, ...]
     hidden: tuple[int, ...]
     memory: MemoryConfig | None
+    goal: tuple[Input, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -129,10 +163,22 @@ def network_stages(
     critic_inputs: Sequence[Input],
     head_size: int,
     continuous_size: int,
+    goal_leaves: Collection[str] = (),
 ) -> Stages:
     """Returns the network that the settings describe."""
+
+    def body(name: str, inputs: Sequence[Input], hidden: list[int], memory: MemoryConfig | None) -> Body:
+        goal = tuple(x for x in inputs if _is_goal(x, goal_leaves))
+        if goal and not hidden:
+            setting = "critic_hidden" if name == "critic" and config.critic_hidden == [] else "hidden"
+            raise UsageError(
+                f"network.goal has {', '.join(goal_leaves)} choose the weights of the last dense layer, but "
+                f"network.{setting} is empty. Give it a layer, or set network.goal=[]."
+            )
+        return Body(name, tuple(inputs), tuple(hidden), memory, goal)
+
     memory = config.memory
-    bodies = [Body("shared" if config.shared else "actor", tuple(actor_inputs), tuple(config.hidden), memory)]
+    bodies = [body("shared" if config.shared else "actor", actor_inputs, config.hidden, memory)]
     if not config.shared:
         inputs = list(critic_inputs)
         if memory and config.critic_only:
@@ -140,23 +186,34 @@ def network_stages(
             after_vector = sum(isinstance(x, Columns) and x.leaf == VECTOR for x in inputs)
             inputs.insert(after_vector, ActorMemory(memory.size))
             memory = None
-        bodies.append(Body("critic", tuple(inputs), tuple(critic_hidden(config)), memory))
+        bodies.append(body("critic", inputs, critic_hidden(config), memory))
     options = config.activation, config.layer_norm, head_size, continuous_size, config.state_dependent_std
     return Stages(tuple(bodies), *options)
 
 
-def built_in_inputs(features: Features, columns: Mapping[str, Sequence[Columns]], cnn: str) -> list[Input]:
+def _is_goal(stage: Input, goal_leaves: Collection[str]) -> bool:
+    if isinstance(stage, Columns):
+        return stage.is_goal
+    return isinstance(stage, ImageEncoder | EntityEncoder) and stage.leaf in goal_leaves
+
+
+def built_in_inputs(
+    features: Features, columns: Mapping[str, Sequence[Columns]], cnn: str, entities: Collection[str] = ()
+) -> list[Input]:
     """Returns the vector's columns, and then the columns or the encoder of each separate leaf.
 
     Args:
         features: Only their shapes are read.
         columns: As `Featurizer.columns` gives them.
         cnn: The setting `network.cnn`.
+        entities: The leaves that are lists of objects.
     """
     inputs = list[Input](columns[VECTOR])
     for i, (leaf, x) in enumerate(sorted(features.separate.items())):
         if leaf in columns:
             inputs += columns[leaf]
+        elif leaf in entities:
+            inputs.append(EntityEncoder(f"entities_{i}", leaf, x.shape[1], x.shape[2] - 1))
         else:
             inputs.append(ImageEncoder(f"cnn_{i}", leaf, x.shape[1:], *_image_layers(cnn, x.shape[1:3])))
     return inputs

@@ -61,6 +61,8 @@ def converted(weights: Weights, spec: BehaviorSpec, config: Config, behavior: st
     _require_same_places(spec, policy.spec)
     featurize = Featurizer(spec.observation_space, network, ppo.normalize_obs)
     _require_same("the reading of images", _image_readings(featurize), _image_readings(policy.featurize))
+    for key in ("entities", "goal"):
+        _require_same(f"network.{key}", list(getattr(featurize, key)), list(getattr(policy.featurize, key)))
     if network.squash or network.module:  # no linear layer of ours gives the action
         _require_same_bounds(spec, policy.spec)
         return weights

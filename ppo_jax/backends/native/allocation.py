@@ -35,10 +35,10 @@ class Arena:
         self.size = max(self.size, self.end)
         return start
 
-    def tensor(self, width: int, has_grad: bool = False) -> Tensor:
-        """Takes a row for each sample, and perhaps another for its gradient."""
+    def tensor(self, width: int, has_grad: bool = False, rows: int = 1) -> Tensor:
+        """Takes so many `rows` for each sample, and perhaps as many for their gradient."""
         stride = row_stride(width)
-        return Tensor(width, stride, self.take(stride), self.take(stride) if has_grad else -1)
+        return Tensor(width, stride, self.take(rows * stride), self.take(rows * stride) if has_grad else -1)
 
 
 class Parameters:

@@ -132,7 +132,7 @@ class NativeBackend(Backend):
             return ravel_pytree(own)[1](flat), LossStats(*stats), encoded_grads
 
         def grad(params: Params, minibatch: Minibatch) -> tuple[Params, LossStats]:
-            return kernel(params, minibatch, self._images(batch.features))[:2]
+            return kernel(params, minibatch, self._encoded_leaves(batch.features))[:2]
 
         def grad_with_encoder(params: Params, minibatch: Minibatch) -> tuple[Params, LossStats]:
             own, encoders = user_encoder.split(params)
@@ -163,7 +163,7 @@ class NativeBackend(Backend):
             *(self._flat(params), *self._train_arguments(batch, hp, stops_early)),
             *(_scalars(minibatches), minibatches.tiles, adam.mu, adam.nu, adam.count),
             *(np.array(muon_matrices, np.int32).reshape(-1, 3), _MUON_CONSTANTS),
-            *self._images(batch.features),
+            *self._encoded_leaves(batch.features),
         )
         return UpdateState(flat, optax.ScaleByAdamState(count, mu, nu), totals)
 
@@ -184,8 +184,8 @@ class NativeBackend(Backend):
         flat = [features.vector, *(features.separate[leaf] for leaf in self.layout.flat_leaves)]
         return jnp.concatenate(flat, -1), memory[..., : self._network.memory_size]
 
-    def _images(self, features: Features) -> list[jax.Array]:
-        return [features.separate[leaf] for leaf in self.layout.images]
+    def _encoded_leaves(self, features: Features) -> list[jax.Array]:
+        return [features.separate[leaf] for leaf in self.layout.encoded_leaves]
 
     def _encoder_inputs(
         self, encoders: Params, features: Features, bodies: Sequence[Body]
@@ -193,7 +193,7 @@ class NativeBackend(Backend):
         """Returns the last arguments of a call that runs these bodies."""
         if self._has_user_encoder:
             return user_encoder.outputs(self._network, encoders, features, bodies)
-        return self._images(features)
+        return self._encoded_leaves(features)
 
     def _train_arguments(
         self, batch: TrainBatch, hp: Hyperparams, stops_early: bool

@@ -1,7 +1,7 @@
 """Describes a network's stages to the native kernels, as the `Network` of src/network.h."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, assert_never
 
 import numpy as np
@@ -26,14 +26,14 @@ class Layout(NamedTuple):
         network: The description that each call gets.
         flat_size: The number of parameters, without those of a user's encoder.
         flat_leaves: The separate leaves that follow the vector in the array of features.
-        images: The leaves that end each call's arguments.
+        encoded_leaves: The images and the lists of objects, which end each call's arguments.
     """
 
     network: np.ndarray
     flat_size: int
     packed_size: int
     flat_leaves: tuple[str, ...]
-    images: tuple[str, ...]
+    encoded_leaves: tuple[str, ...]
 
 
 class _Source(NamedTuple):
@@ -58,7 +58,9 @@ class _Builder:
         self._memories: list[records.Memory] = []
         self._multiply_adds = 0  # of the present body
         inputs = self._stages.bodies[-1].inputs  # the critic has all of the actor's
-        self._images = tuple(x.leaf for x in inputs if isinstance(x, stages.ImageEncoder))
+        self._encoded_leaves = tuple(
+            x.leaf for x in inputs if isinstance(x, stages.ImageEncoder | stages.EntityEncoder)
+        )
         widths = {x.leaf: x.first + x.size for x in inputs if isinstance(x, Columns)}
         self._first_columns = dict(
             zip(widths, itertools.accumulate(widths.values(), initial=0), strict=False)
@@ -76,8 +78,11 @@ class _Builder:
             first_param, self._multiply_adds = params.packed.end, 0
             if not described.critic_needs_actor:
                 self._chunk.end = after_panels  # a thread runs one body at a time
-            inputs, sources = self._inputs(body, its_encoders.first)
-            layers, sources = self._dense_layers(body, sources)
+            inputs, by_stage = self._inputs(body, its_encoders.first)
+            lists = [x for x in body.inputs if isinstance(x, stages.EntityEncoder)]
+            attentions = [self._attention(body, stage, by_stage) for stage in lists]
+            goal = [self._goal_code(body, by_stage)] if body.goal else []
+            layers, sources = self._dense_layers(body, list(by_stage.values()), goal)
             memory = [self._memory(body, sources)] if body.memory else []
             outputs = sources + [_Source(x.output) for x in memory]
             if body is described.bodies[0]:
@@ -93,7 +98,11 @@ class _Builder:
                     ("critic_head",), outputs, 1, is_head=True, adds=len(described.bodies) == 1
                 )
             own_params = Range(first_param, params.packed.end)
-            bodies.append(records.Body(inputs, layers, memory, its_encoders, self._multiply_adds, own_params))
+            bodies.append(
+                records.Body(
+                    inputs, attentions, goal, layers, memory, its_encoders, self._multiply_adds, own_params
+                )
+            )
         network = records.Network(
             params.packed.size,
             params.transposed.size,
@@ -114,7 +123,7 @@ class _Builder:
         )
         array = records.as_array(network, params.flat_starts())
         flat_leaves = tuple(leaf for leaf in self._first_columns if leaf != VECTOR)
-        return Layout(array, params.flat_size(), network.packed_size, flat_leaves, self._images)
+        return Layout(array, params.flat_size(), network.packed_size, flat_leaves, self._encoded_leaves)
 
     def _add_encoders(self, index: int, body: stages.Body) -> Range:
         first = len(self._encoders)
@@ -122,29 +131,67 @@ class _Builder:
             if isinstance(stage, stages.UserEncoder):
                 self._encoders.append(records.Encoder(index, output=Tensor(stage.width)))
             elif isinstance(stage, stages.ImageEncoder):
-                path, argument = (body.name, stage.name), self._images.index(stage.leaf)
+                path, argument = (body.name, stage.name), self._encoded_leaves.index(stage.leaf)
                 self._encoders.append(image_encoder(stage, path, argument, self._params, self._wave))
         return Range(first, len(self._encoders))
 
-    def _inputs(self, body: stages.Body, first_encoder: int) -> tuple[list[records.Input], list[_Source]]:
-        inputs, sources, encoders = [], [], itertools.count(first_encoder)
+    def _inputs(
+        self, body: stages.Body, first_encoder: int
+    ) -> tuple[list[records.Input], dict[stages.Input, _Source]]:
+        """Returns what is copied into a chunk, and where each of the body's inputs then lies."""
+        inputs, encoders = [], itertools.count(first_encoder)
+        sources: dict[stages.Input, _Source] = {}
         for stage in body.inputs:
             match stage:
                 case Columns(leaf, first, size, choices):
                     column = self._first_columns[leaf] + first
                     inputs.append(records.Input(-1, column, self._chunk.tensor(size)))
-                    sources.append(_Source(inputs[-1].tensor, choices))
+                    sources[stage] = _Source(inputs[-1].tensor, choices)
                 case stages.ImageEncoder() | stages.UserEncoder():
                     inputs.append(records.Input(next(encoders), 0, self._chunk.tensor(stage.width, True)))
-                    sources.append(_Source(inputs[-1].tensor))
+                    sources[stage] = _Source(inputs[-1].tensor)
+                case stages.EntityEncoder():
+                    sources[stage] = _Source(self._chunk.tensor(stage.width, True))
                 case stages.ActorMemory():
-                    sources.append(_Source(self._memories[0].output._replace(grad_at=-1)))
+                    sources[stage] = _Source(self._memories[0].output._replace(grad_at=-1))
                 case _:
                     assert_never(stage)
         return inputs, sources
 
+    def _attention(
+        self, body: stages.Body, stage: stages.EntityEncoder, sources: Mapping[stages.Input, _Source]
+    ) -> records.Attention:
+        chunk, params, size, path = self._chunk, self._params, stage.size, (body.name, stage.name)
+        assert size % params.lanes == 0  # or a head's part of a row would not start on a vector
+        context = [sources[x] for x in stages.context_inputs(body.inputs)]
+        rows = round_up(stage.slots, params.lanes)
+        self._multiply_adds += stage.slots * size * (stage.features + size + 2 * stage.heads)
+        return records.Attention(
+            self._encoded_leaves.index(stage.leaf),
+            stage.slots,
+            stage.heads,
+            affine=self._affine((body.name, stage.context_name), context, size + stage.width, adds=True),
+            context=chunk.tensor(size + stage.width, True),
+            first_kernel=params.matrix((*path, "dense_0", "kernel"), stage.features, size),
+            second_kernel=params.matrix((*path, "dense_1", "kernel"), size, size, flows=True),
+            second_bias=params.matrix((*path, "dense_1", "bias"), 1, size),
+            objects=chunk.tensor(stage.features, rows=rows),
+            hidden=chunk.tensor(size, True, rows),
+            embedded=chunk.tensor(size, True, rows),
+            present=chunk.tensor(1),
+            shares=chunk.tensor(rows, True, stage.heads),
+            output=sources[stage].tensor,
+        )
+
+    def _goal_code(self, body: stages.Body, sources: Mapping[stages.Input, _Source]) -> records.Dense:
+        affine = self._affine(
+            (body.name, "goal"), [sources[x] for x in body.goal], stages.GOAL_CODE, adds=True
+        )
+        output = self._chunk.tensor(stages.GOAL_CODE, True)
+        return records.Dense(affine, output, records.ACTIVATIONS.index("tanh"))
+
     def _dense_layers(
-        self, body: stages.Body, sources: list[_Source]
+        self, body: stages.Body, sources: list[_Source], goal: Sequence[records.Dense]
     ) -> tuple[list[records.Dense], list[_Source]]:
         """Returns the layers, and what the last of them gives."""
         layers = []
@@ -152,15 +199,21 @@ class _Builder:
         activation, has_norm = self._stages.activation, self._stages.layer_norm
         for i, width in enumerate(body.hidden):
             norm_paths = [(body.name, f"norm_{i}", name) for name in ("bias", "scale") if has_norm]
+            code = goal[0].output if goal and i == len(body.hidden) - 1 else Tensor()
+            groups = 1 + code.width
             layers.append(
                 records.Dense(
-                    self._affine((body.name, f"dense_{i}"), sources, width),
+                    self._affine((body.name, f"dense_{i}"), sources, width, groups),
                     output=chunk.tensor(width, True),
                     activation=records.ACTIVATIONS.index(activation),
                     slope=chunk.tensor(width) if activation == "swish" else Tensor(),
                     norm=[self._params.matrix(path, 1, width) for path in norm_paths],
                     standardized=chunk.tensor(width) if has_norm else Tensor(),
                     inverse_std=chunk.tensor(1) if has_norm else Tensor(),
+                    code=code,
+                    parts=chunk.tensor(groups * round_up(width, self._params.lanes))
+                    if code.width
+                    else Tensor(),
                 )
             )
             sources = [_Source(layers[-1].output)]

@@ -58,10 +58,29 @@ class Dense(NamedTuple):
     affine: Affine
     output: Tensor
     activation: int
-    slope: Tensor
-    norm: list[Matrix]
-    standardized: Tensor
-    inverse_std: Tensor
+    slope: Tensor = Tensor()
+    norm: list[Matrix] = []
+    standardized: Tensor = Tensor()
+    inverse_std: Tensor = Tensor()
+    code: Tensor = Tensor()
+    parts: Tensor = Tensor()
+
+
+class Attention(NamedTuple):
+    argument: int
+    slots: int
+    heads: int
+    affine: Affine
+    context: Tensor
+    first_kernel: Matrix
+    second_kernel: Matrix
+    second_bias: Matrix
+    objects: Tensor
+    hidden: Tensor
+    embedded: Tensor
+    present: Tensor
+    shares: Tensor
+    output: Tensor
 
 
 class Memory(NamedTuple):
@@ -118,6 +137,8 @@ class Encoder(NamedTuple):
 
 class Body(NamedTuple):
     inputs: list[Input]
+    attentions: list[Attention]
+    goal: list[Dense]
     layers: list[Dense]
     memory: list[Memory]
     encoders: Range

@@ -19,6 +19,7 @@ _UNDERSTOOD = (
     *("critic_hidden", "critic_head_gain", "obs_normalization"),
     *("cnn", "channels"),  # these do nothing where no observation is an image
     "keep_symmetry",  # nor this without an encoder or a module
+    *("entities", "goal"),  # where they name no leaf
 )
 
 
@@ -28,6 +29,9 @@ def unsupported(policy: Policy) -> str | None:
     for name, field in type(config).model_fields.items():
         if name not in _UNDERSTOOD and getattr(config, name) != field.get_default(call_default_factory=True):
             return f"network.{name} is set, and they compute plain MLPs only"
+    for name, leaves in (("entities", policy.featurize.entities), ("goal", policy.featurize.goal)):
+        if leaves:
+            return f"network.{name} names {leaves[0]}, and they compute plain MLPs only"
     if policy.featurize.images:
         return "the observation holds an image, and they read flat vectors only"
     return _exceeded_limit(describe(policy))

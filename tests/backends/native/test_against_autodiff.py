@@ -69,6 +69,8 @@ class Case(NamedTuple):
     state_dependent_std: bool = False
     encoder: bool = False
     optimizer: str = "adam"
+    lists: tuple = ()  # slots, features. A second one is among the critic's secrets.
+    goal: tuple = ()  # keys
 
     def policy(self):
         seen, secret = (
@@ -79,6 +81,11 @@ class Case(NamedTuple):
             seen["choices"] = secret["choices"] = MultiDiscrete(self.choices, start=[-1] * len(self.choices))
         for i, (*shape, dtype) in enumerate(self.images):
             (secret if i and self.critic_only else seen)[f"image_{i}"] = Box(0, 255, shape, dtype)
+        entities = []
+        for i, shape in enumerate(self.lists):
+            is_secret = i and self.critic_only
+            (secret if is_secret else seen)[f"list_{i}"] = Box(-1.0, 1.0, shape)
+            entities.append(f"{'secret' if is_secret else 'seen'}.list_{i}")
         if not self.features:
             del seen["numbers"]
         obs = {"seen": Dict(seen)} | ({"secret": Dict(secret)} if self.critic_only else {})
@@ -97,6 +104,8 @@ class Case(NamedTuple):
             layer_norm=self.layer_norm,
             shared=self.shared,
             critic_only=["secret"] if self.critic_only else [],
+            entities=entities,
+            goal=list(self.goal),
             cnn=self.cnn,
             channels="last",
             obs_normalization={f"seen.image_{i}": False for i in range(min(len(self.images), 1))},
@@ -130,7 +139,7 @@ def cases(draw):
     image = st.tuples(sides, sides, st.integers(1, 5), st.sampled_from([np.uint8, np.float32]))
     images = () if cnn == "auto" else tuple(draw(st.lists(image, min_size=1, max_size=2)))
     memory = st.tuples(st.sampled_from(["gru", "lstm", "mingru"]), widths, st.integers(1, 3 if images else 9))
-    return Case(
+    case = Case(
         features=draw(st.integers(1, 40)),
         critic_only=0 if shared else draw(st.sampled_from([0, 0, 1, 19])),
         hidden=tuple(draw(st.lists(widths, max_size=4))),
@@ -154,6 +163,11 @@ def cases(draw):
         state_dependent_std=bool(continuous) and draw(st.booleans()),
         encoder=draw(st.sampled_from([False, False, False, True])),
     )
+    if case.encoder:
+        return case
+    lists = draw(st.lists(st.tuples(st.integers(1, 20), st.integers(1, 20)), max_size=2))
+    goals = [(), ("seen.numbers",), ("seen",)] if case.hidden and case.critic_hidden != [] else [()]
+    return case._replace(lists=tuple(lists), goal=draw(st.sampled_from(goals)))
 
 
 def native(policy, isa=None):
@@ -184,11 +198,15 @@ def assert_agree(actual, expected):
 @example(Case(0, 0, (), shared=True, images=((9, 6, 3, np.uint8),), cnn="resnet", block=67, steps=2))  # waves
 @example(Case(images=((5, 5, 1, np.uint8),), memory=("mingru", 9, 7), hidden=(5,), block=10, steps=2))
 @example(Case(3, 2, (6,), images=((5, 5, 1, np.uint8),), memory=("lstm", 5, 2), encoder=True, block=9))
+@example(Case(0, hidden=(), shared=True, lists=((19, 3),), block=53))  # with nothing to make a query of
+@example(Case(3, 2, (9,), "swish", True, choices=(4,), lists=((5, 17), (1, 1)), goal=("seen",), block=9))
 @settings(max_examples=EXAMPLES, phases=[Phase.explicit, Phase.generate])
 def test_every_answer_is_autodiffs(case):
     policy = case.policy()
     reference = functools.cache(self_check.references(policy, case.workload(), QUICK))
-    has_kinks = case.activation == "relu" or case.images  # without them, the first trial must do
+    has_kinks = (
+        case.activation == "relu" or case.images or case.lists
+    )  # without them, the first trial must do
     for isa in BUILDS:
         trials = reference if has_kinks else lambda seed: reference(0)
         self_check.require_answers(native(policy, isa), trials, TOLERANCE, QUICK)

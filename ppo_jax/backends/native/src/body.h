@@ -1,6 +1,7 @@
-// Takes a chunk through a body's stages above its encoders, forward and backward.
+// Takes a chunk through a body's stages above its image encoders, forward and backward.
 #pragma once
 
+#include "attention.h"
 #include "memory.h"
 #include "wave.h"
 
@@ -23,6 +24,11 @@ class Pass {
 
   [[gnu::noinline]] void forward(const Body& body) const {
     for (const Input& input : body.inputs) read(input);
+    for (const Attention& attention : body.attentions) {
+      const void* lists = samples_.encoder_inputs[attention.argument].data;
+      AttentionPass(attention, weights_, chunk_).forward(static_cast<const float*>(lists));
+    }
+    for (const Dense& layer : body.goal) ::forward(layer, weights_, chunk_);
     for (const Dense& layer : body.layers) ::forward(layer, weights_, chunk_);
     for (const Memory& memory : body.memory) {
       recurrence(memory).start(samples_.memory, samples_.memory_end, samples_.memory_width);
@@ -39,6 +45,9 @@ class Pass {
   [[gnu::noinline]] void backward(const Body& body, const Grads& grads) const {
     for (const Memory& memory : body.memory) recurrence(memory).backward(grads);
     for (Index i = body.layers.size - 1; i >= 0; --i) ::backward(body.layers[i], weights_, chunk_, grads);
+    for (const Dense& layer : body.goal) ::backward(layer, weights_, chunk_, grads);
+    for (const Attention& attention : body.attentions)
+      AttentionPass(attention, weights_, chunk_).backward(grads);
     for (const Input& input : body.inputs) {
       if (input.encoder < 0) continue;
       const Rows grad = chunk_.grad(input.tensor), target = wave_.output_grad(net_.encoders[input.encoder]);

@@ -192,8 +192,43 @@ inline void normalize_backward(const Dense& layer, const Weights& weights, const
   }
 }
 
+// Adds up the parts of a layer whose weights a goal generates.
+inline void mix(const Dense& layer, const Chunk& chunk) {
+  const Rows parts = chunk.values(layer.parts), code = chunk.values(layer.code);
+  const Rows output = chunk.values(layer.output);
+  const Index vectors = layer.output.vectors(), numbers = layer.code.width;
+  each_vector(chunk.size, vectors, [=](Index row, Index v) {
+    Vec sum = parts.get(row, v);
+    for (Index k = 0; k < numbers; ++k) sum += code[row][k] * parts.get(row, (1 + k) * vectors + v);
+    output.set(row, v, sum);
+  });
+}
+
+// Sets the code's gradient, and replaces the parts with theirs. The first group's bias has its gradient
+// already.
+inline void mix_backward(const Dense& layer, const Chunk& chunk, float* bias_grad) {
+  const Rows parts = chunk.values(layer.parts), code = chunk.values(layer.code);
+  const Rows grad = chunk.grad(layer.output), code_grad = chunk.grad(layer.code);
+  const Index vectors = layer.output.vectors(), numbers = layer.code.width, width = vectors * kLanes;
+  for (Index row = 0; row < chunk.size; ++row) {
+    code_grad.set(row, layer.code.vectors() - 1, Vec{});
+    for (Index v = 0; v < vectors; ++v) parts.set(row, v, grad.get(row, v));
+    for (Index k = 0; k < numbers; ++k) {
+      const float number = code[row][k];
+      Vec sum{};
+      for (Index v = 0, part = (1 + k) * vectors; v < vectors; ++v, ++part) {
+        sum += grad.get(row, v) * parts.get(row, part);
+        parts.set(row, part, number * grad.get(row, v));
+      }
+      code_grad[row][k] = sum_lanes(sum);
+    }
+  }
+  add_column_sums({parts.data + width, parts.stride}, chunk.size, numbers * vectors, bias_grad + width);
+}
+
 [[gnu::noinline]] inline void forward(const Dense& layer, const Weights& weights, const Chunk& chunk) {
-  forward(layer.affine, weights, chunk, chunk.values(layer.output));
+  forward(layer.affine, weights, chunk, chunk.values(layer.code.width ? layer.parts : layer.output));
+  if (layer.code.width) mix(layer, chunk);
   if (layer.norm.size) normalize(layer, weights, chunk);
   activate(layer, chunk);
 }
@@ -206,5 +241,6 @@ inline void normalize_backward(const Dense& layer, const Weights& weights, const
     normalize_backward(layer, weights, chunk, grads);
     add_column_sums(grad, chunk.size, layer.output.vectors(), grads.vector(layer.affine.bias));
   }
-  backward(layer.affine, weights, chunk, grad, grads);
+  if (layer.code.width) mix_backward(layer, chunk, grads.vector(layer.affine.bias));
+  backward(layer.affine, weights, chunk, layer.code.width ? chunk.values(layer.parts) : grad, grads);
 }

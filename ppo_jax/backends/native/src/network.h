@@ -60,6 +60,22 @@ struct Dense {
   List<Matrix> norm;    // a layer norm's bias and scale, or nothing
   Tensor standardized;  // what that has made of the sums
   Tensor inverse_std;
+  // Where a goal generates the weights, the affine map gives `parts`: a group for each number of the goal's
+  // `code`, after one that is taken whole. Otherwise both have width 0.
+  Tensor code, parts;
+};
+
+// The encoder of a list of objects, as `policy/attention.py` defines it.
+struct Attention {
+  Index argument;  // its lists [samples, slots, features + 1], among the call's last arguments
+  Index slots, heads;
+  Affine affine;
+  Tensor context;  // what that gives: the first layer's shift, and then each head's query
+  Matrix first_kernel, second_kernel, second_bias;
+  Tensor objects, hidden, embedded;  // these have a row for each object of a chunk, and none for empty slots
+  Tensor present;                    // the number of each sample's objects
+  Tensor shares;                     // the softmax over them, with a row for each sample and head
+  Tensor output;
 };
 
 enum class Cell : Index { kGru, kLstm, kMinGru };
@@ -106,7 +122,7 @@ struct ImageLayer {
   List<Matrix> params;  // a convolution's kernel and bias
 };
 
-// An array of a call: images, or the output of the user's encoder.
+// An array of a call: images, lists of objects, or the output of the user's encoder.
 struct EncoderInput {
   const void* data;
   bool is_bytes;  // or else floats
@@ -128,6 +144,8 @@ struct Encoder {
 
 struct Body {
   List<Input> inputs;
+  List<Attention> attentions;
+  List<Dense> goal;  // the layer that gives its code, or none
   List<Dense> layers;
   List<Memory> memory;  // one or none
   Range encoders;

@@ -25,6 +25,7 @@ class UnityBehavior:
     Attributes:
         sensor_names: By leaf of the observation.
         misreadings: By leaf of the observation, its sensor's `misreading` if it has one.
+        network: The values of `network.entities` and `network.goal` that its sensors ask for, if any.
     """
 
     def __init__(self, description: Any, agent: Any, images: ImageFormat) -> None:
@@ -53,6 +54,12 @@ class UnityBehavior:
         by_leaf = list(zip(self._obs_names, self.sensors, strict=True))
         self.sensor_names = {name: sensor.name for name, sensor in by_leaf}
         self.misreadings = {name: sensor.misreading for name, sensor in by_leaf if sensor.misreading}
+        keys = [(name.removeprefix("obs."), sensor) for name, sensor in by_leaf]
+        asked = {
+            "entities": [key for key, sensor in keys if sensor.is_buffer],
+            "goal": [key for key, sensor in keys if sensor.is_goal],
+        }
+        self.network = {setting: keys for setting, keys in asked.items() if keys}
         is_hybrid = self._size and self._branches
         self._continuous, self._discrete = (
             ("action.continuous", "action.discrete") if is_hybrid else ("action",) * 2

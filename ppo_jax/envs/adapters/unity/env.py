@@ -1,5 +1,6 @@
 """Presents a Unity editor, or copies of a build, as a `HostEnv`."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -215,5 +216,13 @@ class UnityEnv(GameEnv[UnityLink]):
             self._warn_of_raw_images(
                 " Its models for the game undo that, except for those that 0.1.0 wrote, which do not play."
             )
+        self._ask_for_network(name, behavior.network)
         self._teams[key] = name, int(team)
         return self._teams[key]
+
+    def _ask_for_network(self, behavior: str, network: dict[str, list[str]]) -> None:
+        if "entities" in network and unity_package.has_barracuda(self.info.metadata["unity_package"] or ""):
+            network = network | {"entities": []}  # since no model for this game could hold attention
+        self.info = dataclasses.replace(
+            self.info, sensor_networks={**self.info.sensor_networks, behavior: network}
+        )

@@ -18,6 +18,8 @@ MAX_VALUES = 2**24  # in one observation of one sensor
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _TRANSLATIONAL = 2  # the kind of an image's height and width
+_VARIABLE_SIZE = 4  # the kind of a buffer sensor's slots
+_GOAL_SIGNAL = 1  # a kind of observation
 
 
 class Sensor:
@@ -27,6 +29,7 @@ class Sensor:
 
     Attributes:
         space: uint8 for a PNG, and otherwise float32.
+        is_buffer, is_goal: Whether it is a list of objects, and whether it is a goal signal.
         misreading: With `raw_images`, how its values differ from those: `interleaved`, `dimmed` or `unknown`.
     """
 
@@ -39,6 +42,8 @@ class Sensor:
             raise EnvApiError(
                 f"sent the sensor {self.name} with {math.prod(shape):,} values. The limit is {MAX_VALUES:,}"
             )
+        self.is_buffer = len(shape) == 2 and observation.axis_kinds[:1] == [_VARIABLE_SIZE]
+        self.is_goal = observation.kind == _GOAL_SIGNAL
         self._declared_shape = shape
         self._is_interleaved = len(shape) == 3 and not self._is_channels_first(
             observation, images.channels_first

@@ -1,0 +1,5 @@
+total_steps: 2e6
+env:
+  id: berries.py:Berries
+network:
+  entities: [berries]

@@ -1,0 +1,5 @@
+total_steps: 5e5
+env:
+  id: errand.py:Errand
+network:
+  goal: [target]
