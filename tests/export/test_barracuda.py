@@ -24,6 +24,7 @@ CASES = {
     "stack": (VECTOR, {"frame_stack": 2, "activation": "elu", "layer_norm": True, "squash": True}),
     "buffer": (Tuple([BUFFER, Box(0, 255, (3, 20, 24), np.uint8)]), {"memory": {"cell": "lstm", "size": 4}}),
     "looked-up": (Discrete(5000), {}),
+    "goal": (VECTOR, {"goal": ["obs"]}),
     "one-pixel": (Box(0, 1, (1, 36, 40)), {"cnn": "nature"}),
 }
 
@@ -71,11 +72,12 @@ def test_barracuda_reads_the_model_and_it_acts_as_the_policy(case):
     [
         ("1.9.1-preview", VECTOR, {}, "Upgrade it to 2.0"),
         ("2.0.1", BUFFER, {"frame_stack": 2}, "Stack the sensor in Unity"),
+        ("2.0.1", BUFFER, {"entities": ["obs"]}, r"attention over obs. Set network.entities=\[\]"),
         ("2.3.0-exp.3", VECTOR, {"encoder": "flax.linen:LayerNorm"}, "Use a built-in network"),
     ],
 )
 def test_what_it_cannot_run_stops_unless_no_model_is_needed(package, observed, settings, message):
-    network = pj.Config(network={"encoder": settings.get("encoder")}).network
+    network = pj.Config(network={key: settings.get(key) for key in ("encoder", "entities")}).network
     policy = Policy(BehaviorSpec(observed, VECTOR), network, True, frame_stack=settings.get("frame_stack", 1))
     with pytest.raises(UsageError, match=f"{message}.*export.profile=default"):
         UnityModel(policy, None, None, {}, True, package)

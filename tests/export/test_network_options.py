@@ -1,4 +1,4 @@
-"""These tests verify the default and Unity models of stacked frames, squashing and a user's module."""
+"""Verifies the default and Unity models of stacked frames, squashing, crowds and a user's module."""
 
 import functools
 import io
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict, Discrete
 
 import ppo_jax as pj
 from ppo_jax.export.exporter import VERIFIED_ROWS, OnnxExporter
@@ -19,6 +19,10 @@ CASES = {
     "built in": (
         OBSERVATIONS["nested"],
         {"hidden": [4], "critic_hidden": [], "memory": {"size": 3}, "critic_only": ["secret"]},
+    ),
+    "crowd": (
+        Dict(objects=Box(-3, 3, (4, 2)), target=Discrete(3)),
+        {"hidden": [4], "shared": True, "entities": ["objects"], "goal": ["target"]},
     ),
     "module": (Box(-3, 3, (2, 3)), {"module": RESIDUAL, "module_kwargs": {"width": 8}}),
 }
@@ -38,11 +42,10 @@ def test_both_models_are_the_policy(case):
         return Session(file.getvalue()).run
 
     def observations():
-        return {
-            name: x
-            for name, x in random_obs(space, rng, VERIFIED_ROWS).items()
-            if name in policy.actor_inputs
-        }
+        obs = random_obs(space, rng, VERIFIED_ROWS)
+        for name in policy.featurize.entities:
+            obs[name] *= rng.random((*obs[name].shape[:2], 1)) < 0.3
+        return {name: obs[name] for name in policy.actor_inputs}
 
     first = observations() | {"memory": np.zeros((VERIFIED_ROWS, policy.memory_size), np.float32)}
     memory = np.array(exporter.reference(weights, first)["next_memory"])

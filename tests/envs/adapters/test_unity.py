@@ -140,7 +140,7 @@ def test_a_late_behavior_has_its_own_settings_with_one_agent_in_each_copy(build,
     behaviors = {"Late_Comer": {"network": {"hidden": [3]}}, "Elsewhere": {"frozen": True}}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("ppo_jax.envs.opener._STEPS_TO_WAIT", 20)
-        arguments, ppo = ["--agents", 1, "--late", 100], {"rollout_steps": 64}
+        arguments, ppo = ["--agents", 1, "--late", 100, "--goal", "Late Comer"], {"rollout_steps": 64}
         train(
             build,
             run := tmp_path / "run",
@@ -152,6 +152,7 @@ def test_a_late_behavior_has_its_own_settings_with_one_agent_in_each_copy(build,
         )
     weights = pj.load_jax_policy(run, behavior="Late_Comer").params["params"]
     assert 16 not in {size for leaf in jax.tree.leaves(weights) for size in leaf.shape}
+    assert "goal" in weights["actor"] and "entities_0" not in weights["actor"]  # as its own sensors ask
     losses = [row.get("Late_Comer/policy_loss") for row in small.rows(run)]
     assert losses[0] is None and losses[-1] is not None
 

@@ -1,0 +1,125 @@
+"""Whether attention and a goal's hypernetwork learn what they should, over three seeds, and what they cost.
+
+    python -m bench.crowds [entities] [goal] [cost]
+
+Every score is that of a run's last exported model, on episodes that training never evaluated on.
+"""
+
+import statistics
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import ppo_jax as pj
+from bench import common
+from bench.features import Claim, evaluate, main, train
+from envs import berries
+from ppo_jax.export.runtime import Session
+from ppo_jax.run.directory import RunDirectory
+
+BERRIES, ERRAND = "envs/berries.yaml", "envs/errand.yaml"
+FLAT, PLAIN = "network.entities=[]", "network.goal=[]"
+EPISODES = 1000
+
+
+class Scattered(berries.Berries):
+    """Puts the berries in any slots, so that a flattened network has trained on all of them."""
+
+    def reset(self, key: jax.Array, params: berries.Params) -> tuple[berries.State, pj.TimeStep]:
+        key, order_key = jax.random.split(key)
+        state, _ = super().reset(key, params)
+        state = state._replace(colours=jax.random.permutation(order_key, state.colours))
+        return state, pj.TimeStep(obs=berries.observe(state))
+
+
+def order_gaps(run: Path) -> tuple[float, float, float]:
+    """Returns how far a model's action and its value move when slots are shuffled, and the largest value."""
+    env, rng = berries.Berries(), np.random.default_rng(0)
+    keys = jax.random.split(jax.random.key(0), EPISODES)
+    obs = jax.device_get(jax.vmap(lambda key: env.reset(key, {"fewest": 0, "most": env.slots})[1].obs)(keys))
+    orders = [np.stack([rng.permutation(rows) for rows in obs["berries"]]) for _ in range(10)]
+    model = Session(run / "policy.onnx")
+    outputs = [model.run({"obs.picker": obs["picker"], "obs.berries": lists}) for lists in orders]
+    action, value = (
+        float(np.ptp([x[name] for x in outputs], axis=0).max()) for name in ("action_mean", "value")
+    )
+    return action, value, float(np.abs(outputs[0]["value"]).max())
+
+
+def entities(folder: Path) -> Iterator[Claim]:
+    runs = train(folder / "attention", BERRIES)
+    actions, values, sizes = zip(*map(order_gaps, runs), strict=True)
+    yield Claim(
+        "The most that the order moves an action", [f"{x:.1e}" for x in actions], max(actions) <= 1e-5
+    )
+    yield Claim(
+        "The most that it moves a value, which is judged beside the largest value",
+        [f"{gap:.1e} of {size:.0f}" for gap, size in zip(values, sizes, strict=True)],
+        max(np.divide(values, sizes)) <= 1e-5,
+    )
+    generous = FLAT, "env.id=bench.crowds:Scattered", "network.hidden=[128,128]", "total_steps=1e7"
+    rivals = train(folder / "flat", BERRIES, FLAT), train(folder / "generous", BERRIES, *generous)
+    for fewest, most in ((1, 20), (21, 32)):
+        words = f"env.params.fewest={fewest}", f"env.params.most={most}", "--episodes", EPISODES
+        reports = [[evaluate(run, *words) for run in seed] for seed in zip(runs, *rivals, strict=True)]
+        yield Claim(
+            f"Return with {fewest} to {most} berries: attention, flattened, and flattened with every help",
+            [", ".join(f"{report['episode_return']:.1f}" for report in seed) for seed in reports],
+            all(
+                own["confidence_interval"][0] > other["confidence_interval"][1]
+                for own, *others in reports
+                for other in others
+            ),
+        )
+
+
+def goal(folder: Path) -> Iterator[Claim]:
+    own, plain = (
+        [
+            evaluate(run, "--episodes", EPISODES)["env/is_success"]
+            for run in train(folder / name, ERRAND, *words)
+        ]
+        for name, words in (("hypernetwork", ()), ("plain", (PLAIN,)))
+    )
+    yield Claim(
+        "Errands that end at the right place: with the hypernetwork, and with the goal as a plain input",
+        [f"{a:.1%}, {b:.1%}" for a, b in zip(own, plain, strict=True)],
+        min(own) >= 0.95,
+    )
+
+
+def microseconds_a_step(folder: Path, config: str, *overrides: str) -> float:
+    sizes = "total_steps=4e5", "env.num_envs=128", "ppo.rollout_steps=64", "ppo.minibatches=16"
+    (run,) = train(folder, config, *sizes, "eval.enabled=false", *overrides, seeds=(0,))
+    timings = RunDirectory.open(run).record.last_start
+    assert timings
+    return 1e6 * timings.train_seconds / timings.steps
+
+
+def cost(folder: Path) -> Iterator[Claim]:
+    """Prints the time of whole iterations with each stage and without it, and claims nothing."""
+    rows = []
+    for name, config, without in (("Attention", BERRIES, FLAT), ("Hypernetwork", ERRAND, PLAIN)):
+        variants = [(f"kernels={kernels}", *x) for kernels in ("xla", "native") for x in ((without,), ())]
+        rounds = [
+            [microseconds_a_step(folder / f"{name}-{n}-{i}", config, *x) for i, x in enumerate(variants)]
+            for n in range(3)
+        ]
+        xla_without, xla, native_without, native = times = list(
+            map(statistics.median, zip(*rounds, strict=True))
+        )
+        stage = xla - xla_without
+        shares = stage / (stage + native_without), 1 - native_without / native
+        rows.append([name, *(f"{x:.1f}" for x in times), *(f"{x:.0%}" for x in shares)])
+    header = ["µs a step", "XLA, without", "XLA, with", "native, without", "native, with"]
+    print(common.table([*header, "its share, if left to XLA", "its share, native"], rows), end="\n\n")
+    yield from ()
+
+
+PARTS = {part.__name__: part for part in (entities, goal, cost)}
+
+if __name__ == "__main__":
+    sys.exit(main(PARTS, __doc__))
