@@ -5,7 +5,6 @@
 Every score is that of a run's last exported model, on episodes that training never evaluated on.
 """
 
-import statistics
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,8 +13,7 @@ import jax
 import numpy as np
 
 import ppo_jax as pj
-from bench import common
-from bench.features import Claim, evaluate, main, train
+from bench.features import SEEDS, Claim, evaluate, main, train
 from envs import berries
 from ppo_jax.export.runtime import Session
 from ppo_jax.run.directory import RunDirectory
@@ -91,32 +89,33 @@ def goal(folder: Path) -> Iterator[Claim]:
     )
 
 
-def microseconds_a_step(folder: Path, config: str, *overrides: str) -> float:
-    sizes = "total_steps=4e5", "env.num_envs=128", "ppo.rollout_steps=64", "ppo.minibatches=16"
-    (run,) = train(folder, config, *sizes, "eval.enabled=false", *overrides, seeds=(0,))
+def microseconds_a_step(folder: Path, seed: int, config: str, *overrides: str) -> float:
+    sizes = "total_steps=2e5", "env.num_envs=128", "ppo.rollout_steps=64", "ppo.minibatches=16"
+    (run,) = train(folder, config, *sizes, "eval.enabled=false", *overrides, seeds=(seed,))
     timings = RunDirectory.open(run).record.last_start
     assert timings
     return 1e6 * timings.train_seconds / timings.steps
 
 
 def cost(folder: Path) -> Iterator[Claim]:
-    """Prints the time of whole iterations with each stage and without it, and claims nothing."""
-    rows = []
+    """Times whole iterations. A stage's time is what they take longer with it than without."""
     for name, config, without in (("Attention", BERRIES, FLAT), ("Hypernetwork", ERRAND, PLAIN)):
         variants = [(f"kernels={kernels}", *x) for kernels in ("xla", "native") for x in ((without,), ())]
-        rounds = [
-            [microseconds_a_step(folder / f"{name}-{n}-{i}", config, *x) for i, x in enumerate(variants)]
-            for n in range(3)
-        ]
-        xla_without, xla, native_without, native = times = list(
-            map(statistics.median, zip(*rounds, strict=True))
+        times = np.array(
+            [
+                [
+                    microseconds_a_step(folder / f"{name}-{i}", seed, config, *x)
+                    for i, x in enumerate(variants)
+                ]
+                for seed in SEEDS
+            ]
         )
-        stage = xla - xla_without
-        shares = stage / (stage + native_without), 1 - native_without / native
-        rows.append([name, *(f"{x:.1f}" for x in times), *(f"{x:.0%}" for x in shares)])
-    header = ["µs a step", "XLA, without", "XLA, with", "native, without", "native, with"]
-    print(common.table([*header, "its share, if left to XLA", "its share, native"], rows), end="\n\n")
-    yield from ()
+        in_xla, rest, native = times[:, 1] - times[:, 0], times[:, 2], times[:, 3] - times[:, 2]
+        yield Claim(
+            f"{name}: µs a step in XLA, in the native kernels, and for all else in those",
+            [", ".join(f"{x:.1f}" for x in seed) for seed in zip(in_xla, native, rest, strict=True)],
+            bool(np.median(native) < np.median(in_xla)),
+        )
 
 
 PARTS = {part.__name__: part for part in (entities, goal, cost)}

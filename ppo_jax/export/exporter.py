@@ -295,7 +295,8 @@ class OnnxExporter:
     def _describe_observations(self, arrays: Arrays, iteration: int, weights: Weights) -> dict[str, Any]:
         transitions = Samples(arrays, self.behavior, iteration).transitions(self.policy.actor_inputs)
         moments = {name: (np.asarray(m.mean), np.asarray(m.var)) for name, m in weights.obs_moments.items()}
-        return statistics.describe(*transitions, self.policy.featurize.images, moments)
+        featurize = self.policy.featurize
+        return statistics.describe(*transitions, featurize.images, moments, featurize.entities)
 
     def _metadata(self, checkpoint: Checkpoint) -> dict[str, Any]:
         spec, record = self.policy.spec, checkpoint.record

@@ -47,6 +47,7 @@ def describe(
     continued: np.ndarray,
     images: Collection[str],
     normalizer: Mapping[str, tuple[np.ndarray, np.ndarray]],
+    lists: Collection[str] = (),
 ) -> dict[str, Any]:
     """Returns the metadata entry `statistics`, whose fields docs/onnx.md explains.
 
@@ -56,10 +57,11 @@ def describe(
         images: The names of the inputs that are images.
         normalizer: The mean and the variance of each input that the model normalizes. They have size 1
             along an axis that shares them.
+        lists: The names of the lists of objects. They are left out, since their slots mean nothing.
     """
     names, features_left = [], MAX_FEATURES
     for name, x in obs.items():
-        if name not in images and x[0].size <= features_left:
+        if name not in (*images, *lists) and x[0].size <= features_left:
             names.append(name)
             features_left -= x[0].size
     before, after = _finite_table(obs, names), _finite_table(next_obs, names)
@@ -84,7 +86,7 @@ def describe(
         "ends": round(1 - float(continued.mean()), 4),
         "inputs": names,
         **{key: _round_for_json(values) for key, values in columns.items()},
-        "pooled": {name: _summarize_whole(x) for name, x in obs.items() if name not in names},
+        "pooled": {name: _summarize_whole(x) for name, x in obs.items() if name not in (*names, *lists)},
     }
 
 

@@ -1,5 +1,7 @@
 """Encodes a list of objects as one vector, by masked attention."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -29,9 +31,11 @@ class Attention(nn.Module):
         """
         batch, size, heads = objects.shape[0], self.encoder.size, self.encoder.heads
         shift, queries = context[:, None, :size], context[:, size:].reshape(batch, heads, size)
-        options = {"dtype": self.dtype, "kernel_init": nn.initializers.orthogonal(RELU_GAIN)}
-        x = nn.relu(nn.Dense(size, use_bias=False, name="dense_0", **options)(objects[..., :-1]) + shift)
-        x = nn.relu(nn.Dense(size, name="dense_1", **options)(x))
+        dense = functools.partial(
+            nn.Dense, size, dtype=self.dtype, kernel_init=nn.initializers.orthogonal(RELU_GAIN)
+        )
+        x = nn.relu(dense(use_bias=False, name="dense_0")(objects[..., :-1]) + shift)
+        x = nn.relu(dense(name="dense_1")(x))
 
         present = objects[..., -1:]
         scores = jnp.einsum("bse,bhe->bsh", x, queries).astype(jnp.float32) * (present * size**-0.5)

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ppo_jax as pj
 from ppo_jax.backends.pallas import eligibility
+from ppo_jax.export import statistics
 from ppo_jax.policy import stages
 from ppo_jax.policy.policy import Policy
 from ppo_jax.run.named_arrays import Mismatch
@@ -185,6 +186,13 @@ def test_a_list_of_bytes_is_no_image_and_a_wide_goal_is_never_made_one_hot():
 def test_a_setting_that_does_not_fit_names_the_leaf(network, message):
     with pytest.raises(pj.UsageError, match=message):
         policy_of(space(codes=MultiDiscrete([[2, 2], [2, 2]]), nothing=Box(0, 1, (0, 3))), **network)
+
+
+@pytest.mark.parametrize("others", [[], ["obs.own"]])
+def test_a_model_has_no_statistics_by_slot_for_diagnose_to_compare(others):
+    obs = {name: observations()[name] for name in ["obs.objects", *others]}
+    found = statistics.describe(obs, obs, np.ones(6, bool), (), {}, lists=["obs.objects"])
+    assert (found["inputs"], len(found["mean"]), found["pooled"]) == (others, 2 * len(others), {})
 
 
 def test_the_gpu_kernels_leave_both_to_xla():
