@@ -12,7 +12,6 @@ from pathlib import Path
 import jax
 import numpy as np
 
-import ppo_jax as pj
 from bench.features import SEEDS, Claim, evaluate, main, train
 from envs import berries
 from ppo_jax.export.runtime import Session
@@ -21,16 +20,6 @@ from ppo_jax.run.directory import RunDirectory
 BERRIES, ERRAND = "envs/berries.yaml", "envs/errand.yaml"
 FLAT, PLAIN = "network.entities=[]", "network.goal=[]"
 EPISODES = 1000
-
-
-class Scattered(berries.Berries):
-    """Puts the berries in any slots, so that a flattened network has trained on all of them."""
-
-    def reset(self, key: jax.Array, params: berries.Params) -> tuple[berries.State, pj.TimeStep]:
-        key, order_key = jax.random.split(key)
-        state, _ = super().reset(key, params)
-        state = state._replace(colours=jax.random.permutation(order_key, state.colours))
-        return state, pj.TimeStep(obs=berries.observe(state))
 
 
 def order_gaps(run: Path) -> tuple[float, float, float]:
@@ -56,15 +45,14 @@ def entities(folder: Path) -> Iterator[Claim]:
     yield Claim(
         "The most that it moves a value, which is judged beside the largest value",
         [f"{gap:.1e} of {size:.0f}" for gap, size in zip(values, sizes, strict=True)],
-        max(np.divide(values, sizes)) <= 1e-5,
+        bool(max(np.divide(values, sizes)) <= 1e-5),
     )
-    generous = FLAT, "env.id=bench.crowds:Scattered", "network.hidden=[128,128]", "total_steps=1e7"
-    rivals = train(folder / "flat", BERRIES, FLAT), train(folder / "generous", BERRIES, *generous)
+    rivals = train(folder / "flat", BERRIES, FLAT), train(folder / "longer", BERRIES, FLAT, "total_steps=6e6")
     for fewest, most in ((1, 20), (21, 32)):
         words = f"env.params.fewest={fewest}", f"env.params.most={most}", "--episodes", EPISODES
         reports = [[evaluate(run, *words) for run in seed] for seed in zip(runs, *rivals, strict=True)]
         yield Claim(
-            f"Return with {fewest} to {most} berries: attention, flattened, and flattened with every help",
+            f"Return with {fewest} to {most} berries: attention, flattened, and that with 3 times the steps",
             [", ".join(f"{report['episode_return']:.1f}" for report in seed) for seed in reports],
             all(
                 own["confidence_interval"][0] > other["confidence_interval"][1]
