@@ -12,7 +12,7 @@ import json
 import math
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -142,15 +142,16 @@ def self_play(folder: Path) -> Iterator[Claim]:
 PARTS = {part.__name__: part for part in (chase, curriculum, imitation, self_play)}
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=list(PARTS))
-    if not set(parts := parser.parse_args().parts) <= set(PARTS):
-        parser.error(f"The parts are: {', '.join(PARTS)}.")
+def main(known: Mapping[str, Callable[[Path], Iterator[Claim]]], description: str) -> int:
+    """Runs the parts that the command names, and prints their claims."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=list(known))
+    if not set(parts := parser.parse_args().parts) <= set(known):
+        parser.error(f"The parts are: {', '.join(known)}.")
     claims: list[Claim] = []
     for name in parts:
         with tempfile.TemporaryDirectory() as folder:
-            claims += PARTS[name](Path(folder))
+            claims += known[name](Path(folder))
     print(
         common.table(
             ["", *(f"seed {seed}" for seed in SEEDS)], [[claim.what, *claim.by_seed] for claim in claims]
@@ -162,4 +163,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(PARTS, __doc__))

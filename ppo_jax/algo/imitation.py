@@ -10,7 +10,6 @@ import numpy as np
 from ppo_jax.algo.aux_losses import AuxLoss, AuxSchedule
 from ppo_jax.algo.minibatches import TrainBatch
 from ppo_jax.config.schema import Config
-from ppo_jax.policy import normalizer
 from ppo_jax.policy.distributions import Action
 from ppo_jax.policy.policy import Policy, Weights
 
@@ -102,12 +101,8 @@ class CloningLoss(AuxLoss):
 
     def init_weights(self, weights: Weights, data: Demos) -> Weights:
         """Starts the normalizer from the demonstrations, which may go where a new policy never does."""
-        fitted = {
-            name: normalizer.update(moments, data.obs[name].astype(jnp.float32))
-            for name, moments in weights.obs_moments.items()
-            if name in data.obs
-        }
-        return weights._replace(obs_moments=weights.obs_moments | fitted)
+        fitted = self.policy.featurize.update_moments(weights.obs_moments, data.obs)
+        return weights._replace(obs_moments=fitted)
 
 
 def _latest_rows(rows: jax.Array, ended: jax.Array, count: int) -> jax.Array:

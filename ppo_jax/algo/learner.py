@@ -200,10 +200,9 @@ class Learner:
     def _update_normalizers(self, weights: Weights, rollout: Rollout) -> Weights:
         """Adds a rollout to the running moments of the observations and of the discounted return."""
         obs, active = rollout.trajectory.observation.obs, rollout.trajectory.active.ravel()
-        obs_moments = {
-            name: normalizer.update(moments, as_rows(obs[name]).astype(jnp.float32), active, self.collectives)
-            for name, moments in weights.obs_moments.items()
-        }
+        obs_moments = self.policy.featurize.update_moments(
+            weights.obs_moments, jax.tree.map(as_rows, obs), active, self.collectives
+        )
         return_moments = weights.return_moments
         if self.config.normalize_reward:
             assert rollout.running_returns is not None

@@ -43,7 +43,7 @@ class EnvTraits:
         is_tabular: Whether each behavior's observation is one `Discrete` state.
         critic_only: The keys of the observation that the env means for the critic.
         settings: Those that the kind of env asks for, such as its model's profile.
-        agents, num_envs, can_copy, agents_per_game: As in `EnvInfo`.
+        agents, num_envs, can_copy, agents_per_game, sensor_networks: As in `EnvInfo`.
     """
 
     steps_in_python: bool
@@ -58,6 +58,7 @@ class EnvTraits:
     can_copy: bool = True
     num_envs: int | None = None
     agents_per_game: int | None = None
+    sensor_networks: Mapping[str, Mapping[str, list[str]]] = field(default_factory=dict)
 
     @property
     def can_stagger(self) -> bool:
@@ -67,6 +68,7 @@ class EnvTraits:
 
 def with_env_defaults(config: Config, env: EnvTraits) -> Config:
     """Returns the config with the env's defaults for the settings that it does not give."""
+    config = with_sensor_networks(config, env.sensor_networks)
     settings = config.model_dump(exclude_unset=True)
     given = _given_to_any_behavior(settings)
     defaults = merged(
@@ -76,6 +78,24 @@ def with_env_defaults(config: Config, env: EnvTraits) -> Config:
     if has_memory and defaults.get("export") == {"profile": "godot"}:  # whose plugin feeds no memory back
         del defaults["export"]
     return Config(**merged(defaults, settings))
+
+
+def with_sensor_networks(config: Config, asked: Mapping[str, Mapping[str, list[str]]]) -> Config:
+    """Returns the config with each behavior's `entities` and `goal` from its sensors, where they are None.
+
+    They stay None in `network`, so this holds for a behavior that appears in a stored run too.
+    """
+    behaviors = {}
+    for name, keys in asked.items():
+        network = config.for_behavior(name)[0]
+        chosen = {key: leaves for key, leaves in keys.items() if getattr(network, key) is None}
+        if [] in (network.hidden, network.critic_hidden):  # which leaves a goal no weights to choose
+            chosen.pop("goal", None)
+        if chosen and not (network.encoder or network.module):
+            behaviors[name] = {"network": chosen}
+    if not behaviors:
+        return config
+    return Config(**merged(config.model_dump(exclude_unset=True), {"behaviors": behaviors}))
 
 
 def _given_to_any_behavior(settings: Mapping[str, Any]) -> set[str]:
@@ -94,7 +114,7 @@ def _network(config: Config, env: EnvTraits, given: set[str]) -> dict[str, Any]:
     network: dict[str, Any] = {}
     if env.critic_only and not config.network.shared:
         network["critic_only"] = list(env.critic_only)
-    elif env.has_images and not env.vector_size and not given & _OF_THE_LAYERS:
+    elif env.has_images and not env.vector_size and not given & {*_OF_THE_LAYERS, "network.goal"}:
         network |= {"hidden": [], "shared": True}  # a CNN ends in a dense layer of its own
     if env.vector_size > _WIDE_OBSERVATION and not given & {"network.encoder", "network.module"}:
         network["hidden"] = [128, 128]

@@ -115,8 +115,8 @@ class NetworkConfig(Section):
     module_kwargs: dict[str, JsonValue] = {}
     memory: MemoryConfig | None = None
     critic_only: list[LeafKey] = []
-    entities: list[LeafKey] = []
-    goal: list[LeafKey] = []
+    entities: list[LeafKey] | None = None  # None leaves these two to a game's sensors
+    goal: list[LeafKey] | None = None
     obs_normalization: dict[str, Normalization] = {}
     keep_symmetry: Flag = True
     critic_head_gain: NonNegative = 0.01

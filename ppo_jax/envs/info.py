@@ -39,6 +39,7 @@ class EnvInfo:
 
         defaults: Settings that suit it, for those that a config leaves out.
         critic_only: The keys of its observation that are meant for the critic.
+        sensor_networks: By behavior, the `network.entities` and `network.goal` that its sensors ask for.
         metadata: What runs and models record of it beside its id, as strict JSON.
         normalizers: The wrappers in it that normalize by statistics which they go on updating.
         model_wrappers: Those that change observations or actions, innermost first.
@@ -72,6 +73,7 @@ class EnvInfo:
 
     defaults: Mapping[str, Any] = field(default_factory=dict)
     critic_only: tuple[str, ...] = ()
+    sensor_networks: Mapping[str, Mapping[str, list[str]]] = field(default_factory=dict)
     metadata: Mapping[str, Any] = field(default_factory=dict)
     normalizers: Sequence[str] = ()
     model_wrappers: Sequence[str] = ()

@@ -47,7 +47,7 @@ def upgrade(record: JsonObject) -> JsonObject:
     if isinstance(settings := record.get("settings"), dict):
         as_it_trained: JsonObject = {
             "env": {"randomize": False},
-            "network": {"keep_symmetry": False, "critic_head_gain": 1.0},
+            "network": {"keep_symmetry": False, "critic_head_gain": 1.0, "entities": [], "goal": []},
             "ppo": {"stagger": False, "center_critic": False, "std_half_life": None},
             "imitation": {"clip_actions": True, "gail_baseline": False},
             "eval": {"metric": "episode_return", "minimize": False, "confirm_episodes": 0},

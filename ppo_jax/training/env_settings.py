@@ -7,7 +7,7 @@ from gymnasium.spaces import Discrete
 
 from ppo_jax.algo.curriculum import Curriculum
 from ppo_jax.algo.self_play import self_play_behavior
-from ppo_jax.config.defaults import EnvTraits, with_env_defaults
+from ppo_jax.config.defaults import EnvTraits, with_env_defaults, with_sensor_networks
 from ppo_jax.config.resolve import resolve
 from ppo_jax.config.schema import Config
 from ppo_jax.envs.info import EnvInfo
@@ -72,6 +72,7 @@ def resolve_config(env: EnvInfo, config: Config, policies: Mapping[str, Policy],
 def _traits(env: EnvInfo, config: Config) -> EnvTraits:
     layouts = [ActionLayout(spec.action_space) for spec in env.specs.values()]
     is_continuous = not any(layout.branches for layout in layouts)
+    config = with_sensor_networks(config, env.sensor_networks)
     featurizers = [
         Featurizer(spec.observation_space, config.for_behavior(name)[0], normalize=True)
         for name, spec in env.specs.items()
@@ -91,6 +92,7 @@ def _traits(env: EnvInfo, config: Config) -> EnvTraits:
         num_envs=env.num_envs,
         can_copy=env.can_copy,
         agents_per_game=env.agents_per_game,
+        sensor_networks=env.sensor_networks,
     )
 
 

@@ -16,6 +16,7 @@ from ppo_jax.run.record import Record, RunRecord
 from ppo_jax.training.request import RunRequest
 
 _LAYERS = {"hidden", "shared"}  # the settings of `network` that shape its weights, and follow the env
+_OF_THE_SENSORS = {"entities", "goal"}  # these do too, but by behavior
 
 
 def named_by(request: RunRequest) -> dict[str, str]:
@@ -84,11 +85,16 @@ def with_their_networks(config: Config, parent: Checkpoint | None) -> Config:
             inherited["critic_only"] = []
         if (stored.encoder or stored.module) and not stored.keep_symmetry:  # pooling would shift its inputs
             inherited["keep_symmetry"] = False
+        networks = [parent.config().for_behavior(name)[0] for name in parent.record.behaviors]
+        for key in _OF_THE_SENSORS:
+            inherited[key] = getattr(stored, key) if any(getattr(x, key) for x in networks) else []
         settings["network"] = {key: x for key, x in inherited.items() if key not in given}
     for name, behavior in config.behaviors.items():
         if behavior.init_from:
             own = directory.find_checkpoint(behavior.init_from)
             stored = own.config().for_behavior(stored_behavior(own, name))[0]
             layers = stored.model_dump(include=_LAYERS - given - behavior.network.keys())
+            for key in _OF_THE_SENSORS - given - behavior.network.keys():
+                layers[key] = getattr(stored, key) or []
             settings.setdefault("behaviors", {})[name] = {"network": layers}
     return changes.with_settings(config, settings) if settings else config
