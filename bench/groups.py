@@ -54,7 +54,11 @@ def simple_spread(folder: Path) -> Iterator[Claim]:
     for steps in (30_000, 100_000):
         returns = {}
         for critic in CRITICS:
-            settings = "env.id=mpe2.simple_spread_v3:parallel_env", f"total_steps={steps}", f"ppo.critic={critic}"
+            settings = (
+                "env.id=mpe2.simple_spread_v3:parallel_env",
+                f"total_steps={steps}",
+                f"ppo.critic={critic}",
+            )
             runs = _alone(folder / f"{critic}-{steps}", *settings)
             returns[critic] = [features.evaluate(run, "--episodes", 300)["episode_return"] for run in runs]
         holds = np.mean(returns["auto"]) >= np.mean(returns["own"]) - np.std(returns["own"], ddof=1)

@@ -39,7 +39,9 @@ class Dungeon(Game):
 
     def begin_group(self, group: int) -> None:
         ids = range(self.next_id, self.next_id + MEMBERS)
-        members = [Agent(x, "Prisoner", 0, 2 + x % 2, self.random.uniform(-0.7, 0.7), group=group) for x in ids]
+        members = [
+            Agent(x, "Prisoner", 0, 2 + x % 2, self.random.uniform(-0.7, 0.7), group=group) for x in ids
+        ]
         for member in members:
             member.key = 1  # the choices have no effect here, and the first is forbidden
         self.corridors[group] = Corridor(members, self.random.choice([-1, 1]))

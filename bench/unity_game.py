@@ -37,10 +37,10 @@ STATISTICS = uuid.UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520").bytes_le
 FAULTS = ("crash", "hang", "stop", "nonsense", "nan", "short", "version")
 
 
-def write_build(folder: Path) -> Path:
-    """Writes an executable that starts this game, under a name that ML-Agents takes for a Linux build."""
+def write_build(folder: Path, module: str = "bench.unity_game") -> Path:
+    """Writes an executable that starts a game, under a name that ML-Agents takes for a Linux build."""
     path = folder / "Seek.x86_64"
-    command = ["env", f"PYTHONPATH={Path(__file__).parents[1]}", sys.executable, "-Pm", "bench.unity_game"]
+    command = ["env", f"PYTHONPATH={Path(__file__).parents[1]}", sys.executable, "-Pm", module]
     path.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
     path.chmod(0o755)
     return path
@@ -104,6 +104,7 @@ class Agent:
     move: float = 0.0
     key: int = 0
     reward: float = 0.0  # since its last entry in a message
+    group: int = 0
     group_reward: float = 0.0
     episode_return: float = 0.0
     nan_from: float = math.inf  # the age from which its vector sensor gives NaN
@@ -128,6 +129,7 @@ class Game:
                 "Seeker",
                 i % 2 * has_teams,
                 1 if self.options.together else 1 + i // (1 + has_teams) % 3,
+                group=(i + 1) * has_teams,  # each racer is a group of one
             )
             for i in range(count)
         ]
@@ -168,7 +170,7 @@ class Game:
         data = field(7, agent.reward) + field(8, done) + field(9, truncated) + field(10, agent.id)
         data += b"" if done else field(11, [key == agent.forbidden for key in range(KEYS)])
         data += b"".join(field(13, observation(x.name, x.sent(self.package))) for x in self.sensors(agent))
-        data += field(14, self.options.teams and 1 + agent.team) + field(15, agent.group_reward)
+        data += field(14, agent.group) + field(15, agent.group_reward)
         agent.reward = agent.group_reward = 0.0
         key = f"{agent.behavior}?team={agent.team}"
         self.entries.setdefault(key, []).append(data)
@@ -399,12 +401,12 @@ def parser() -> argparse.ArgumentParser:
     return flags
 
 
-def main() -> None:
+def main(game: type[Game] = Game) -> None:
     options, _ = parser().parse_known_args()  # the rest are Unity's own
     if options.model:
-        return print(infer(Game(options), options))
+        return print(infer(game(options), options))
     with contextlib.suppress(grpc.RpcError):  # a build quits when its trainer is gone
-        train(Game(options), options)
+        train(game(options), options)
 
 
 if __name__ == "__main__":

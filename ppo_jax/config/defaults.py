@@ -15,7 +15,13 @@ from ppo_jax.config.values import merged
 
 # The settings that a rule here may choose.
 FOLLOWING_THE_ENV = (
-    *("network.hidden", "network.activation", "network.shared", "network.critic_only", "network.log_std_init"),
+    *(
+        "network.hidden",
+        "network.activation",
+        "network.shared",
+        "network.critic_only",
+        "network.log_std_init",
+    ),
     *("ppo.optimizer", "ppo.learning_rate", "ppo.learning_rate_schedule", "ppo.stagger"),
     *("ppo.gamma", "ppo.gae_lambda", "ppo.entropy_coef", "ppo.std_half_life"),
 )

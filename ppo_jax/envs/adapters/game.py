@@ -173,12 +173,18 @@ class GameEnv(HostEnv, Generic[Link]):
     def _replace(self, indices: Sequence[int]) -> None:
         for index in indices:
             self._copies[index].end()
-            for slots in self._slots.values():
-                slots.release_copy(index)
+            self._release_copy(index)
             self._copies[index] = self._listen(index)
         links = [self._copies[index] for index in indices]
         self._start(links, self._new_seed())
         self._send_reset(links)
+
+    def _release_copy(self, index: int) -> None:
+        """Frees the slots of a copy's agents, which thereby leave their groups."""
+        for name, slots in self._slots.items():
+            if len(held := slots.of_copy(index)):
+                self.buffers[name].group[held] = 0
+            slots.release_copy(index)
 
     def _build_stamps(self) -> dict[Path, tuple[int, int]]:
         """Returns the size and time of each file of the build. A run must not go on in another game."""

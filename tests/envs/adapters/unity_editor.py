@@ -14,13 +14,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def game(*arguments):
-    return unity_game.Game(unity_game.parser().parse_args(list(map(str, arguments))))
+def game(*arguments, kind=unity_game.Game):
+    return kind(unity_game.parser().parse_args(list(map(str, arguments))))
 
 
-def press_play(port, *arguments):
+def press_play(port, *arguments, kind=unity_game.Game):
     """Starts a game that waits for a trainer on this port, and returns it."""
-    started = game("--mlagents-port", port, *arguments)
+    started = game("--mlagents-port", port, *arguments, kind=kind)
 
     def play():
         with contextlib.suppress(grpc.RpcError):

@@ -110,8 +110,7 @@ class UnityEnv(GameEnv[UnityLink]):
     def _send_reset(self, links: Sequence[UnityLink]) -> None:
         assert self.info.time_scale
         for link in (link for link in links if not link.is_lost):
-            for slots in self._slots.values():
-                slots.release_copy(link.index)
+            self._release_copy(link.index)
             settings = side_channels.engine_settings(self.info.time_scale) + self._parameters.records(
                 only_drawn=False
             )
@@ -175,6 +174,7 @@ class UnityEnv(GameEnv[UnityLink]):
                 buffers = self.buffers[name]
                 truncated = np.array([agent.truncated for agent in ended])
                 buffers.write_outcome(rows, behavior.rewards(ended), ~truncated, truncated)
+                buffers.group[rows], buffers.group_reward[rows] = 0, [agent.group_reward for agent in ended]
                 if cut_short := [agent for agent in ended if agent.truncated]:
                     buffers.write_obs(rows[truncated], behavior.observations(cut_short), final=True)
                 self._episode_ended = True
@@ -194,6 +194,12 @@ class UnityEnv(GameEnv[UnityLink]):
         # A reward before an episode's first decision counts for nothing.
         buffers.reward[rows[plays_on]] = behavior.rewards(asking)[plays_on]
         buffers.decides[rows], buffers.team[rows] = True, team
+        groups = [agent.group for agent in asking]
+        if any(groups) or self.info.behaviors[name].has_groups:
+            buffers.group_reward[rows[plays_on]] = np.array([agent.group_reward for agent in asking])[
+                plays_on
+            ]
+            self._write_groups(name, copy, rows, groups)
 
     def _add_team(self, key: str, agent: Any) -> tuple[str, int]:
         team = key.partition("?team=")[2] or "0"
