@@ -50,7 +50,7 @@ def unity(folder: Path) -> Iterator[Claim]:
 
 
 def simple_spread(folder: Path) -> Iterator[Claim]:
-    """Its `state()` turns the group critic on. A shared critic is at its worst early, so both are short runs."""
+    """Its `state()` turns the group critic on. A plain shared critic is at its worst in short runs."""
     for steps in (30_000, 100_000):
         returns = {}
         for critic in CRITICS:

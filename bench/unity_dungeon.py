@@ -1,8 +1,9 @@
 """A second stand-in for a Unity build, with groups. It takes the options of `bench.unity_game`.
 
-Each three agents are a group in a corridor, with a dragon at one end and a gate at the other. The gate opens
-when one of them has fought the dragon, which costs that one 0.2 and ends its episode. Whoever then reaches the
-gate earns 1 for the group. The members decide at different ticks, and a model's score is the share of escapes.
+Each three agents are a group in a corridor, with a dragon at the left end and a gate at the right. The gate opens
+when one of them has fought the dragon, which costs that one 0.2 and ends its episode. Whoever then reaches
+the gate in time earns 1 for the group. The members decide at different ticks. A model's score is the share
+of escapes.
 """
 
 import argparse
@@ -18,7 +19,6 @@ MEMBERS, PRICE_OF_A_FIGHT, SPEED = 3, 0.2, 0.1
 @dataclasses.dataclass
 class Corridor:
     members: list[Agent]
-    dragon: int  # the end that it is at, -1 or 1
     age: int = 0
 
     @property
@@ -44,16 +44,15 @@ class Dungeon(Game):
         ]
         for member in members:
             member.key = 1  # the choices have no effect here, and the first is forbidden
-        self.corridors[group] = Corridor(members, self.random.choice([-1, 1]))
+        self.corridors[group] = Corridor(members)
         self.agents += members
         self.next_id += MEMBERS
 
     def sensors(self, agent: Agent) -> list[Picture | Vector]:
-        """It sees its place, the dragon's, whether the gate is open, and its lead on the way to the dragon."""
+        """It sees its place, whether the gate is open, and its lead on the way to the dragon."""
         corridor = self.corridors[agent.group]
-        others = [corridor.dragon * other.x for other in corridor.members if other is not agent]
-        lead = corridor.dragon * agent.x - max(others, default=0)
-        return [Vector("VectorSensor", [4], [agent.x, corridor.dragon, corridor.is_open, lead])]
+        lead = min((other.x for other in corridor.members if other is not agent), default=0) - agent.x
+        return [Vector("VectorSensor", [3], [agent.x, corridor.is_open, lead])]
 
     def tick(self) -> None:
         for agent in self.agents:
@@ -61,21 +60,21 @@ class Dungeon(Game):
             agent.x = max(-1, min(1, agent.x + SPEED * agent.move))
         for group, corridor in list(self.corridors.items()):
             corridor.age += 1
-            is_out = corridor.is_open and any(agent.x == -corridor.dragon for agent in corridor.members)
+            is_out = corridor.is_open and any(agent.x == 1 for agent in corridor.members)
             if is_out or corridor.age >= TIME_LIMIT:
                 for agent in list(corridor.members):
                     agent.group_reward += is_out
-                    self.leave(agent, truncated=not is_out)
+                    self.leave(agent)
                 self.returns.append(is_out)
                 self.begin_group(group)
             elif not corridor.is_open:
-                for agent in [agent for agent in corridor.members if agent.x == corridor.dragon][:1]:
+                for agent in [agent for agent in corridor.members if agent.x == -1][:1]:
                     agent.reward -= PRICE_OF_A_FIGHT
-                    self.leave(agent, truncated=False)
+                    self.leave(agent)
                     corridor.members.remove(agent)
 
-    def leave(self, agent: Agent, truncated: bool) -> None:
-        self.entry(agent, True, truncated)
+    def leave(self, agent: Agent) -> None:
+        self.entry(agent, done=True)
         self.done_ids.append(agent.id)
         self.agents.remove(agent)
 

@@ -10,7 +10,6 @@ observation, and a group critic that has learned nothing changes nothing. It add
 """
 
 import functools
-import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,8 +32,7 @@ from ppo_jax.policy.distributions import Action
 from ppo_jax.policy.policy import Params, Policy, Weights
 from ppo_jax.utils.collectives import SINGLE_DEVICE, Collectives
 
-EPOCHS = int(os.environ.get("GE", 1))
-RATE = float(os.environ.get("GR", 1))
+EPOCHS = 3  # its own, whatever the policy's
 
 
 class GroupBatch(NamedTuple):
@@ -97,7 +95,10 @@ class GroupCritic:
             def of_steps(some: tuple[Members, Action]) -> Estimates:
                 return self._estimates(state, state.params, weights, *some, columns)
 
-            pieces = self._in_minibatches((members, steps.action), jnp.arange(len(trajectory.reward)))
+            count = self._minibatches(len(trajectory.reward))  # so that few hidden layers are stored at once
+            pieces = jax.tree.map(
+                lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), (members, steps.action)
+            )
             return jax.tree.map(lambda x: x.reshape(-1, columns), jax.lax.map(of_steps, pieces))
 
         advantages = functools.partial(
@@ -156,7 +157,7 @@ class GroupCritic:
             some = jax.tree.map(lambda x: x[rows], batch)
             value, gradient = self.collectives.pmean(jax.value_and_grad(loss)(state.params, some))
             updates, opt_state = epochs.ADAM.update(gradient, state.opt_state)
-            params = jax.tree.map(lambda x, dx: x + RATE * hp.learning_rate * dx, state.params, updates)
+            params = jax.tree.map(lambda x, dx: x + hp.learning_rate * dx, state.params, updates)
             return state._replace(params=params, opt_state=opt_state), value
 
         # Whole steps of all envs make a minibatch, so that it is the same on any number of devices.
@@ -166,10 +167,6 @@ class GroupCritic:
 
     def _minibatches(self, steps: int) -> int:
         return max(n for n in divisors(steps) if n <= (self.config.minibatches or 1))
-
-    def _in_minibatches(self, arrays: tuple[Members, Action], steps: jax.Array) -> tuple[Members, Action]:
-        count = self._minibatches(len(steps))
-        return jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), arrays)
 
     def _with_state_moments(self, state: GroupCriticState, members: Members) -> GroupCriticState:
         if not self.state_size:

@@ -20,7 +20,7 @@ def train(run, kind, **options):
     port = unity_editor.free_port()
     unity_editor.press_play(port, kind=kind)
     config = pj.Config(
-        total_steps=48 * 512,
+        total_steps=18 * 512,
         env={"id": "unity:editor", "kwargs": {"port": port}},
         network={"hidden": [16]},
         ppo={"rollout_steps": 512, "minibatches": 4, "learning_rate": 0.01},
@@ -30,7 +30,7 @@ def train(run, kind, **options):
 
 
 def test_a_member_learns_to_fall_for_a_group_that_appears_late_and_a_resumed_run_expects(tmp_path, capsys):
-    train(run := tmp_path / "run", LateGroups, stop_at_step=46 * 512)
+    train(run := tmp_path / "run", LateGroups, stop_at_step=16 * 512)
     assert "A larger group of Prisoner has appeared" in capsys.readouterr().out
     assert (
         small.record(run)["group_room"] == {"Prisoner": 4} and "group_critic_loss" not in small.rows(run)[0]

@@ -287,13 +287,12 @@ class HostProgram(TrainProgram):
         )
 
     def _state_arrays(self, saved: Arrays, initial: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns a checkpoint's arrays of the state, with `initial` ones for a game's new behaviors and groups."""
+        """Returns a checkpoint's arrays of the state, with `initial` ones for what is new in a game."""
         stored = {x for x in self._actors for key in saved if key.startswith(named_arrays.weights_prefix(x))}
         new = () if self._env.info.lockstep else self._actors.keys() - stored
         parts = {part for name in new for part in (named_arrays.escaped(name), f"rewards_{name}")}
+        parts |= set() if self._env.info.lockstep else {"group_critic"}
         added = {key: array for key, array in initial.items() if parts & set(key.split(".")[:3])}
-        if not self._env.info.lockstep:
-            added |= {key: array for key, array in initial.items() if key.split(".")[2:3] == ["group_critic"]}
         arrays = added | {key: x for key, x in saved.items() if not key.startswith(_ENV_PREFIX)}
         return _fit_format_1(arrays, self._array_shapes)
 
