@@ -40,7 +40,8 @@ class SimpleSpread(pj.MultiAgentEnv):
     def __init__(self) -> None:
         import jaxmarl
 
-        self._env = env = jaxmarl.make("MPE_simple_spread_v3")
+        env: Any = jaxmarl.make("MPE_simple_spread_v3")
+        self._env = env
         shape, choices = env.observation_space(env.agents[0]).shape, env.action_space(env.agents[0]).n
         spaces = gym.spaces.Box(-np.inf, np.inf, shape), gym.spaces.Discrete(choices)
         self.behaviors = {"agent": pj.Behavior(*spaces, env.num_agents)}

@@ -1,9 +1,9 @@
 """A second stand-in for a Unity build, with groups. It takes the options of `bench.unity_game`.
 
-Each three agents are a group in a corridor, with a dragon at the left end and a gate at the right. The gate opens
-when one of them has fought the dragon, which costs that one 0.2 and ends its episode. Whoever then reaches
-the gate in time earns 1 for the group. The members decide at different ticks. A model's score is the share
-of escapes.
+Each three agents are a group in a corridor, with a dragon at the left end and a gate at the right. The gate
+opens when one of them has fought the dragon, which costs that one 0.2 and ends its episode. Whoever then
+reaches the gate in time earns 1 for the group. The members decide at different ticks. A model's score is the
+share of escapes.
 """
 
 import argparse

@@ -3,6 +3,7 @@ import pytest
 import ppo_jax as pj
 from bench import unity_game
 from bench.unity_dungeon import Dungeon
+from ppo_jax.algo.groups.critic import EPOCHS
 from tests.envs.adapters import unity_editor
 from tests.training import small
 
@@ -38,6 +39,6 @@ def test_a_member_learns_to_fall_for_a_group_that_appears_late_and_a_resumed_run
     steps = small.state(run)[count := "learners.Prisoner.group_critic.opt_state.count"]
 
     train(run, LateGroups)
-    assert "has appeared" not in capsys.readouterr().out and small.state(run)[count] == steps + 2 * 4
+    assert "has appeared" not in capsys.readouterr().out and small.state(run)[count] == steps + 2 * 4 * EPOCHS
     shipped = unity_editor.game("--model", run / "policy.unity.onnx", kind=Dungeon)
     assert unity_game.infer(shipped, shipped.options, episodes=20) == pytest.approx(1, abs=0.2)
