@@ -139,7 +139,9 @@ def describe(
         *(metadata.drift_warnings(before, record) if before else ()),
         *env_advice.warnings(env, config, examiner_of(source, plan.config).keeps_state),
     ]
-    return record, list(filter(None, warnings)), env_advice.notes(env)
+    in_groups = [name for name, learner in setup.ppo.learners.items() if learner.group_critic]
+    notes = [f"The group critic trains {', '.join(in_groups)}."] * bool(in_groups)
+    return record, list(filter(None, warnings)), notes + env_advice.notes(env)
 
 
 def _saved_state(checkpoint: Checkpoint, program: TrainProgram, specs: Mapping[str, BehaviorSpec]) -> Arrays:

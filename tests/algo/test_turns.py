@@ -108,7 +108,7 @@ class Bargain(pj.MultiAgentEnv):
 
 
 class HostBargain(AECEnv):
-    """The same. Its last step is a third move of the first player, which has no effect."""
+    """The same, with a state. Its last step is a third move of the first player, which has no effect."""
 
     possible_agents, metadata = ["trader_0", "trader_1"], {}
 
@@ -130,6 +130,9 @@ class HostBargain(AECEnv):
         assert agent == self.agent_selection
         return np.float32([(self.moves < 2) * (2 * self.numbers[self.moves % 2] - 1)])
 
+    def state(self):
+        return np.float32([*self.numbers, self.moves])
+
     def step(self, action):
         is_right = self.moves in (2, 3) and action == self.numbers[self.moves % 2]
         self.rewards, self.owed = self.owed, dict.fromkeys(self.agents, 0) | {self.agent_selection: is_right}
@@ -149,6 +152,7 @@ def test_players_remember_while_they_wait_earn_late_rewards_and_resume_exactly(n
         "eval": {"sample": False, "every_steps": 16 * small.BATCH},
     }
     run = trained_twice(tmp_path, settings)
+    assert ("group_critic_loss" in small.rows(run)[-1]) == (name == "HostBargain")
     # Without memory, or without the reward, a player is right half of the time.
     assert small.rows(run)[-1]["episode_return"] > 0.9 and small.rows(run)[-1]["episode_length"] == 5
     assert small.rows(run, "eval.jsonl")[-1]["episode_return"] == 1

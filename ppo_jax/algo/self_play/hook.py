@@ -252,7 +252,7 @@ def _only(step: Trajectory, is_learner: jax.Array) -> Trajectory:
     group = None if observation.group is None else jnp.where(is_learner, observation.group, 0)
     return step._replace(
         observation=observation._replace(active=step.active & is_learner, group=group),
-        reward=jnp.where(is_learner, step.reward, 0.0),
+        reward=jnp.where(is_learner | ~jnp.isfinite(step.reward), step.reward, 0.0),  # which marks a fault
         terminated=step.terminated & is_learner,
         truncated=step.truncated & is_learner,
     )

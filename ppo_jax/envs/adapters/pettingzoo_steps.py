@@ -74,4 +74,6 @@ class TurnSteps:
                     f"kept {agent} among its agents after it had ended. Have `step` call "
                     "self._was_dead_step(action) for such an agent"
                 )
-        return Step({agent: env.observe(agent)}, rewards, infos, set(env.agents), {agent}, truncated)
+        return Step(
+            {agent: env.observe(agent)}, rewards, infos | dict(env.infos), set(env.agents), {agent}, truncated
+        )

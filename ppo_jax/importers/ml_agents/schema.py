@@ -119,6 +119,7 @@ class Trainer(Block):
     keep_checkpoints: Count = 5
     checkpoint_interval: Count = 500_000
     even_checkpoints: Flag = False
+    threaded: Flag = False  # how ML-Agents overlaps its work, which is not part of what is learned
 
 
 class Criteria(Block):
