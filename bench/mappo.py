@@ -93,7 +93,7 @@ def theirs(steps: int, seed: int, clone: Path) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("clone", type=Path)
-    parser.add_argument("--steps", type=int, default=1_000_000)
+    parser.add_argument("--steps", type=int, default=500_000)
     args = parser.parse_args()
     jobs: dict[str, tuple[Any, object]] = {
         "JaxMARL's MAPPO": (theirs, args.clone),

@@ -81,6 +81,7 @@ class EvalBatch(NamedTuple):
     first: Any  # the number of the first episode
     wanted: Any  # how many are wanted from that one on; any beyond the evaluator's envs are not played
     sample: dict[str, Any]  # by behavior, bool
+    at_random: dict[str, Any] = {}  # the same, for those that may act at random instead
 
 
 class EvalState(NamedTuple):
@@ -138,6 +139,9 @@ class Evaluator:
                 if name == self._two_sided:
                     other = _opponent_step(policy, opponent, inputs, draw())
                     action, memory = where_rows(self._opponent_agents(batch, name), other, (action, memory))
+                elif name in batch.at_random:
+                    random, _ = _opponent_step(policy, None, inputs, draw())
+                    action = jax.tree.map(functools.partial(jnp.where, batch.at_random[name]), random, action)
                 memories[name] = keeping_memory(observation, before, memory)
                 actions[name] = policy.actions.to_env(action)
             return self._step_envs(batch, state._replace(memories=memories), actions, params)

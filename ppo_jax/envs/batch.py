@@ -11,10 +11,10 @@ from ppo_jax import spaces
 from ppo_jax.envs.base import Env, EnvParams, TimeStep, abstract_action
 from ppo_jax.envs.behaviors import BehaviorSplitter, Leaves, Observation, Transition
 from ppo_jax.envs.metrics import Reductions
-from ppo_jax.envs.multi_agent import multi_agent_spec
+from ppo_jax.envs.multi_agent import TO_MOVE, TO_MOVE_HINT, MultiAgentSpec, multi_agent_spec
 from ppo_jax.errors import TrainingError, UsageError, suggest
 from ppo_jax.spaces import BehaviorSpec
-from ppo_jax.utils import devices
+from ppo_jax.utils import devices, space_checks
 
 # If an env's state and observation take no more than this, a reset for every step of a rollout is computed
 # ahead in one batch. That keeps random number generation out of the sequential loop.
@@ -59,8 +59,9 @@ class EnvBatch:
         splitter: Converts between the batch of envs and each behavior's batch of agents.
         truncation_gap: The fewest steps between two truncations of one env; None if it is never truncated.
         state_bytes: The size of one env's state and observation.
-        narrowed: The leaves of the observation that the env gives in wider integers than their uint8, each
-            with its name in messages. Whoever steps the batch must stop at any of `EnvState.misfits`.
+        narrowed: The leaves of the observation that the env gives in wider integers than their uint8, and any
+            `to_move`, each with its name in messages. Whoever steps the batch must stop at any of
+            `EnvState.misfits`.
         step_operations: The number of equations in the jaxpr of a step, as a measure of its cost to compile.
     """
 
@@ -75,7 +76,9 @@ class EnvBatch:
         self.env = env
         self.max_episode_steps = max_episode_steps or env.max_episode_steps
         self._obs_leaves = spaces.leaves(env.observation_space, "obs")
-        self.narrowed: dict[str, str] = {}
+        rosters = multi_agent_spec(env) or MultiAgentSpec({})
+        self.narrowed = {f"obs.{x}.{TO_MOVE}": f"{x}'s {TO_MOVE}" for x in rosters if rosters[x].takes_turns}
+        self._movers = {name: space_checks.bounds(self._obs_leaves[name]) for name in self.narrowed}
         key = jax.eval_shape(jax.random.key, 0)
         state, observation, _ = jax.eval_shape(self._reset_one, key, params)
         spec = BehaviorSpec(env.observation_space, env.action_space, observation.mask is not None)
@@ -185,9 +188,10 @@ class EnvBatch:
         """Raises TrainingError if one of `envs` (bool) has given a value that its uint8 leaf cannot hold."""
         for name, values in jax.device_get(state.misfits).items():
             if (found := values[(values != 0) & envs]).size:
+                why = "which holds uint8. Clip it to 0..255, or make the space a float32 Box"
+                why = f"the behavior's agents. {TO_MOVE_HINT}" if name in self._movers else why
                 raise TrainingError(
-                    f"The env gave {self.narrowed[name]} = {found[0]:.0f}, outside its space, which holds "
-                    "uint8. Clip it to 0..255, or make the space a float32 Box."
+                    f"The env gave {self.narrowed[name]} = {found[0]:.0f}, outside its space, {why}."
                 )
 
     def _reset_batch(self, keys: jax.Array, params: EnvParams) -> tuple[EnvState, Observation]:
@@ -257,7 +261,9 @@ class EnvBatch:
         for name in self.narrowed:
             x = jnp.asarray(flat[name])
             low, high = (jnp.float32(extreme) for extreme in (x.min(initial=0), x.max(initial=0)))
-            misfits[name] = jnp.where(is_read, jnp.where(high > 255, high, low), 0.0)
+            least, most = (bound.item() for bound in self._movers[name]) if name in self._movers else (0, 255)
+            misfit = jnp.where(high > most, high, jnp.where(low < least, low, 0.0))
+            misfits[name] = jnp.where(is_read, misfit, 0.0)
         return misfits
 
     def _to_observation(self, time_step: TimeStep) -> Observation:

@@ -8,8 +8,10 @@ from __future__ import annotations  # worker processes import this, and must not
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from ppo_jax.envs.metrics import Reductions
-from ppo_jax.envs.multi_agent import MultiAgentSpec, Roster
+from ppo_jax.envs.multi_agent import TO_MOVE, MultiAgentSpec, Roster
 from ppo_jax.spaces import AGENT, BehaviorSpec
 
 if TYPE_CHECKING:
@@ -86,7 +88,7 @@ class BehaviorSplitter:
                 obs=self._agent_obs(joint.obs, name),
                 mask=_agent_rows(joint.obs, name, "mask") > 0 if roster.spec.masked else None,
                 active=_agent_rows(joint.obs, name, "active") > 0,
-                waits=_agent_rows(joint.obs, name, "waits") > 0 if roster.takes_turns else None,
+                waits=_waiting(joint.obs, name) if roster.takes_turns else None,
                 group=_agent_rows(joint.obs, name, "group") if roster.has_groups else None,
             )
             for name, roster in self.rosters.items()
@@ -131,6 +133,11 @@ class BehaviorSplitter:
 
     def _agent_obs(self, joint_obs: Leaves, behavior: str) -> Leaves:
         return {path: _agent_rows(joint_obs, behavior, path) for path in self._paths[behavior]}
+
+
+def _waiting(joint_obs: Leaves, behavior: str) -> Any:
+    active, to_move = joint_obs[f"obs.{behavior}.active"], joint_obs[f"obs.{behavior}.{TO_MOVE}"]
+    return ((active > 0) & (to_move != np.arange(active.shape[1], dtype=np.float32))).ravel()
 
 
 def _agent_rows(joint_obs: Leaves, behavior: str, key: str) -> Any:

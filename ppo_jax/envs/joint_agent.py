@@ -15,7 +15,7 @@ from ppo_jax.envs.base import Behavior, Env, EnvParams, MultiAgentEnv, TimeStep,
 from ppo_jax.envs.batch import is_narrowed
 from ppo_jax.envs.checker import trace
 from ppo_jax.envs.checker.findings import EnvCheckError
-from ppo_jax.envs.multi_agent import MAX_AGENTS, MultiAgentSpec, Roster, placeholder, stack_space
+from ppo_jax.envs.multi_agent import MAX_AGENTS, TO_MOVE, MultiAgentSpec, Roster, placeholder, stack_space
 from ppo_jax.envs.params import resolve_params
 from ppo_jax.errors import UsageError
 from ppo_jax.spaces import BehaviorSpec
@@ -239,7 +239,7 @@ def _pack_behavior(
             per_agent("action_mask", time_step.action_mask, bool, num_choices) | ~decides[:, None]
         )
     if roster.takes_turns:
-        entries["waits"] = active & ~decides
+        entries[TO_MOVE] = jnp.where(active.any(), jnp.float32(time_step.to_move), -1)[None]
     if roster.has_groups:
         group = per_agent("group", last_group if time_step.group is None else time_step.group, jnp.int32)
         # One who has left stays a member of its last group, whatever the env says of it now.
@@ -260,7 +260,10 @@ def _check_turns_and_groups(name: str, roster: Roster, time_step: TimeStep) -> N
     if roster.takes_turns != (time_step.to_move is not None):
         raise UsageError(f"only one of reset and step gives {name} a to_move. Give one in both.")
     if not roster.has_groups and (time_step.group is not None or time_step.group_reward is not None):
-        raise UsageError(f"reset gives {name} no group. Give it there, as an int for each agent.")
+        raise UsageError(
+            f"{name} has a group or a group_reward, but reset gives {name} no group. Give it there, as an "
+            "int for each agent."
+        )
     for field in ("to_move", "group"):
         if (value := getattr(time_step, field)) is None:
             continue

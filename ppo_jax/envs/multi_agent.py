@@ -4,7 +4,7 @@ To batching, time limits, worker processes, replay and the checker, a multi-agen
 Dict spaces: it has one "joint agent". Only the trainer and the actors look inside. The joint observation has
 these entries for each behavior, each with a leading agent axis:
 
-- `obs`, `mask`, `active`, `waits`, `group` and `state` describe the present;
+- `obs`, `mask`, `active`, `to_move`, `group` and `state` describe the present;
 - `acted`, `reward`, `group_reward`, `terminated`, `truncated` and `metrics` describe the step that led to it.
 
 The observation of an agent that is absent or waits is a placeholder. `reward` includes `group_reward`. Worker
@@ -27,6 +27,8 @@ from ppo_jax.spaces import BehaviorSpec
 FLAGS = ("active", "acted", "terminated", "truncated")  # the joint observation's bool entries
 MAX_AGENTS = 4096  # of one behavior in one env
 MAX_GROUP_ID = 2**31 - 2
+TO_MOVE = "to_move"  # the one entry that has no agent axis
+TO_MOVE_HINT = "Count each behavior's agents from 0, and give -1 where none of them moves"
 STATE = "state"  # the env's, for the group critic. It travels as one more leaf of each agent's observation.
 
 
@@ -65,7 +67,7 @@ class Roster:
         if self.spec.masked:
             parts.append(("mask", MultiBinary((self.size, sum(spaces.branches(self.spec.action_space))))))
         if self.takes_turns:
-            parts.append(("waits", MultiBinary(self.size)))
+            parts.append((TO_MOVE, Box(-1, self.size - 1, (1,))))
         if self.has_groups:
             ids = MultiDiscrete([MAX_GROUP_ID + 1] * self.size)
             parts += [("group", ids), ("group_reward", float_per_agent)]

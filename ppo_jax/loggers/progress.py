@@ -62,8 +62,8 @@ class Progress:
             is_env_metric = prefix.rpartition("/")[2] == "env"
             if name == "episode_return" and value is not None and not is_env_metric:
                 self._returns[prefix] = value
-            elif key in ("lesson", "elo"):
-                self._extras[key] = value
+            elif key == "lesson" or (name == "elo" and not is_env_metric):
+                self._extras[key.replace("/", " ")] = value
             elif key == "steps_per_second":
                 self._logged_speed = value
 

@@ -1,6 +1,7 @@
 """Fits a run's settings to its env: it gives them their defaults and sizes, and refuses what cannot apply."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 
 import jax
 from gymnasium.spaces import Discrete
@@ -57,8 +58,22 @@ def make_policies(env: EnvInfo, config: Config) -> dict[str, Policy]:
     for name, spec in env.specs.items():
         network, ppo = config.for_behavior(name)
         dtype = devices.compute_dtype(config)
-        policies[name] = Policy(spec, network, ppo.normalize_obs, dtype, config.env.frame_stack)
+        with _naming(name, env):
+            policies[name] = Policy(spec, network, ppo.normalize_obs, dtype, config.env.frame_stack)
     return policies
+
+
+@contextlib.contextmanager
+def _naming(behavior: str, env: EnvInfo) -> Iterator[None]:
+    """Adds to a refusal of network settings which behavior they do not fit, if there are several."""
+    try:
+        yield
+    except UsageError as error:
+        if len(env.behaviors) == 1:
+            raise
+        raise UsageError(
+            f"{error} That is for the behavior {behavior}, whose own settings go under behaviors.{behavior}."
+        ) from error.__cause__
 
 
 def resolve_config(env: EnvInfo, config: Config, policies: Mapping[str, Policy], device_count: int) -> Config:
@@ -75,10 +90,12 @@ def _traits(env: EnvInfo, config: Config) -> EnvTraits:
     layouts = [ActionLayout(spec.action_space) for spec in env.specs.values()]
     is_continuous = not any(layout.branches for layout in layouts)
     config = with_sensor_networks(config, env.sensor_networks)
-    featurizers = [
-        Featurizer(spec.observation_space, config.for_behavior(name)[0], normalize=True)
-        for name, spec in env.specs.items()
-    ]
+    featurizers = []
+    for name, spec in env.specs.items():
+        with _naming(name, env):
+            featurizers.append(
+                Featurizer(spec.observation_space, config.for_behavior(name)[0], normalize=True)
+            )
     return EnvTraits(
         steps_in_python=not env.traceable,
         continuous_actions=max((layout.size for layout in layouts), default=0) if is_continuous else 0,

@@ -170,7 +170,14 @@ def test_each_of_two_behaviors_beats_the_others_pool_and_has_a_rating_of_its_own
         assert small.state(run)[f"league.{side}.ratings"].tolist() == [1200, 1200]
     assert last["striker/episodes"] + last["goalie/episodes"] == BATCH
     evaluation = small.rows(run, "eval.jsonl")[-1]
-    assert evaluation["striker/episode_return"] == 0 and 0.5 < evaluation["pool_return"] < 0.8
+    for key in ("striker/test_score", "goalie/test_score", "pool_return"):
+        assert 0.5 < evaluation[key] < 0.85
+
+
+def test_a_network_setting_that_fits_only_one_behavior_names_the_other():
+    config = small.config(behaviors={"goalie": {"network": {"entities": ["obs"]}}})
+    with pytest.raises(pj.UsageError, match=r"entities names obs, .* for the behavior goalie"):
+        in_memory.build(config, JaxPenalty())
 
 
 def test_the_best_is_who_does_best_against_the_same_pool_however_strong_that_has_grown():

@@ -1,5 +1,7 @@
 """A decision earns all that comes before its player's next, wherever the rollouts are cut."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -157,3 +159,17 @@ def test_players_remember_while_they_wait_earn_late_rewards_and_resume_exactly(n
     assert small.rows(run)[-1]["episode_return"] > 0.9 and small.rows(run)[-1]["episode_length"] == 5
     assert small.rows(run, "eval.jsonl")[-1]["episode_return"] == 1
     assert reported(capsys, "evaluate", run, "--episodes", 8)["episode_return"] == 1
+
+
+class FromOne(Bargain):
+    def _shown(self, state, **outcome):
+        return {
+            "trader": replace(
+                super()._shown(state, **outcome)["trader"], obs=jnp.zeros((2, 1)), to_move=state[1] % 2 + 1
+            )
+        }
+
+
+def test_a_mover_that_the_behavior_lacks_stops_the_run(tmp_path):
+    with pytest.raises(pj.TrainingError, match="gave trader's to_move = 2, outside its space"):
+        small.train(tmp_path / "run", {"eval": {"enabled": False}, "self_play": None}, FromOne())

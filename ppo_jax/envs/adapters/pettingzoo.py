@@ -18,6 +18,7 @@ from ppo_jax.envs.multi_agent import (
     FLAGS,
     MAX_GROUP_ID,
     STATE,
+    TO_MOVE,
     MultiAgentSpec,
     Roster,
     placeholder,
@@ -164,7 +165,8 @@ class JointEnv(gymnasium.Env):
         if spec.masked:
             part["mask"] = np.ones((len(agents), sum(spaces.branches(spec.action_space))), bool)
         if roster.takes_turns:
-            part["waits"] = np.array([x in step.in_play and x not in step.deciding for x in agents])
+            mover = next((i for i, agent in enumerate(agents) if agent in step.deciding), -1)
+            part[TO_MOVE] = np.array([mover], np.float32)
         for i, agent in enumerate(agents):
             active, has_acted = agent in step.in_play, agent in acted
             truncated = has_acted and not active and agent in step.truncated

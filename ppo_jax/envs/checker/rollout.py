@@ -16,6 +16,7 @@ from ppo_jax import spaces
 from ppo_jax.envs.base import Env, EnvParams, TimeStep
 from ppo_jax.envs.batch import strip_weak_type
 from ppo_jax.envs.checker.findings import EnvFinding, state_leaves
+from ppo_jax.envs.multi_agent import TO_MOVE, TO_MOVE_HINT, multi_agent_spec
 from ppo_jax.utils.space_checks import bounds, rounded_bounds
 
 NUM_ENVS = 16
@@ -259,6 +260,8 @@ def value_findings(env: Env, state: Any, record: RolloutRecord) -> Iterator[EnvF
         if kind == "outside":
             low, high = (bound[index].item() for bound in bounds(leaves[name]))
             hint = "Widen observation_space, or clip the value."
+            if multi_agent_spec(env) and name.split(".")[2:] == [TO_MOVE]:
+                hint = f"{TO_MOVE_HINT}."
             yield EnvFinding("error", f"{fact}, outside its bounds [{low:.7g}, {high:.7g}]. {hint}")
         else:
             yield EnvFinding("warning" if kind == "starts infinite" else "error", f"{fact}. {_NAN_ADVICE}")

@@ -3,7 +3,7 @@
 import concurrent.futures
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from ppo_jax.utils.kept import Kept
 
 CompileJob = Callable[[], None]
 AllGather = Callable[[Any], list[Any]]
+T = TypeVar("T")
 Snapshot = Mapping[str, Any]  # named arrays, which may still be on the device
 
 
@@ -60,6 +61,17 @@ class TrainingSetup:
     def two_sided(self) -> str | None:
         """The behavior that plays against itself, if one does."""
         return self.self_play.sides.two_sided if self.self_play else None
+
+    def each_side(self, play: Callable[[tuple[str, ...]], Mapping[str, T]]) -> dict[str, T]:
+        """Returns each behavior's result of `play`, which is told the behaviors that are to act at random.
+
+        In self-play between behaviors, each side meets a random one. Against each other they stay level.
+        """
+        if not self.self_play or self.two_sided:
+            return dict(play(()))
+        first, second = self.self_play.sides
+        of_second = play(first)
+        return {name: of_second[name] if name in second else x for name, x in play(second).items()}
 
     @property
     def plays_the_pool(self) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -135,24 +135,27 @@ class JaxEnvProgram(TrainProgram):
         return self._by_run(self._compiled["snapshot"](self._state))
 
     def evaluate(self, which: Round, sampled: frozenset[str]) -> Sequence[dict[str, EpisodeStats]]:
-        settings, parts = self._setup.config.eval, []
+        settings = self._setup.config.eval
         seed, count = round_episodes(settings, which)
         # A single run is evaluated on one device, and needs no other process.
         weights, params = self._setup.mesh.local((self._state.weights(), self._traced.env_params))
-        for first in range(0, count, settings.episodes or 1):
-            batch = self._batch(seed, first, count - first, sampled)
-            episodes = self._play("evaluation", batch, weights, params)
-            parts.append(jax.device_get((episodes.totals, episodes.faulted)))
-        results = jax.tree.map(lambda *xs: np.concatenate(xs, -1)[..., :count], *parts)
-        return [
-            _without_faulted(*x) for x in ([results] if self._num_runs is None else self._by_run(results))
-        ]
+
+        def play(at_random: Collection[str]) -> dict[str, tuple[EpisodeStats, jax.Array]]:
+            parts = []
+            for first in range(0, count, settings.episodes or 1):
+                batch = self._batch(seed, first, count - first, sampled, at_random)
+                episodes = self._play("evaluation", batch, weights, params)
+                parts.append(jax.device_get(_results(episodes)))
+            return jax.tree.map(lambda *xs: np.concatenate(xs, -1)[..., :count], *parts)
+
+        results = self._setup.each_side(play)
+        return [_without_faulted(x) for x in ([results] if self._num_runs is None else self._by_run(results))]
 
     def play(self, run: int, match: Match) -> dict[str, EpisodeStats]:
         batch = self._batch(match.seed, 0, self._setup.config.eval.episodes or 1, match.sampled)
         params = jax.tree.map(np.asarray, self._by_run(self._traced.env_params)[run])
         episodes = self._play("match", batch, dict(match.weights), params, match.opponent)
-        return _without_faulted(*jax.device_get((episodes.totals, episodes.faulted)))
+        return _without_faulted(jax.device_get(_results(episodes)))
 
     def _match_lowerings(self) -> dict[str, Callable[[], Lowered]]:
         """A match is one run's, even where several share the program."""
@@ -166,9 +169,14 @@ class JaxEnvProgram(TrainProgram):
             ),
         }
 
-    def _batch(self, seed: int, first: int, wanted: int, sampled: frozenset[str]) -> EvalBatch:
-        sample = {name: np.bool_(name in sampled) for name in self._setup.ppo.learners}
-        return EvalBatch(np.uint32(seed), np.int32(first), np.int32(wanted), sample)
+    def _batch(
+        self, seed: int, first: int, wanted: int, sampled: frozenset[str], at_random: Collection[str] = ()
+    ) -> EvalBatch:
+        self_play, behaviors = self._setup.self_play, self._setup.ppo.learners
+        sample = {name: np.bool_(name in sampled) for name in behaviors}
+        of_sides = self_play.sides.behaviors if self_play and not self._setup.two_sided else ()
+        random = {name: np.bool_(name in at_random) for name in of_sides}
+        return EvalBatch(np.uint32(seed), np.int32(first), np.int32(wanted), sample, random)
 
     def _play(self, function: str, batch: EvalBatch, weights: Any, params: Any, *opponent: Any) -> EvalState:
         episodes, goes_on = self._compiled[f"start_{function}"](batch, params), True
@@ -257,10 +265,19 @@ class _LazySlice:
         return np.array(np.asarray(self._stacked)[self._run], dtype)
 
 
-def _without_faulted(totals: Mapping[str, EpisodeStats], faulted: jax.Array) -> dict[str, EpisodeStats]:
-    is_sound = ~np.asarray(faulted)
-    sound = jax.tree.map(lambda x: np.asarray(x)[is_sound], totals)
-    return {name: stats._replace(faulted=int((~is_sound).sum())) for name, stats in sound.items()}
+def _results(episodes: EvalState) -> dict[str, tuple[EpisodeStats, jax.Array]]:
+    """Returns each behavior's totals, and which of those episodes ended in a fault."""
+    return {name: (totals, episodes.faulted) for name, totals in episodes.totals.items()}
+
+
+def _without_faulted(results: Mapping[str, tuple[EpisodeStats, jax.Array]]) -> dict[str, EpisodeStats]:
+    def sound(totals: EpisodeStats, faulted: jax.Array) -> EpisodeStats:
+        is_sound = ~np.asarray(faulted)
+        return jax.tree.map(lambda x: np.asarray(x)[is_sound], totals)._replace(
+            faulted=int((~is_sound).sum())
+        )
+
+    return {name: sound(*result) for name, result in results.items()}
 
 
 def _copy_by_name(state: TrainState) -> dict[str, jax.Array]:

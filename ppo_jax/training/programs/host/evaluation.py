@@ -26,6 +26,7 @@ def evaluate(
 
     Args:
         sampled: The behaviors that sample their actions.
+        acts: A behavior that has none acts at random.
         two_sided: A behavior that plays against an opponent, and is scored on its own side.
         opponent: Its step, which samples. By default it plays at random.
     """
@@ -40,6 +41,7 @@ def evaluate(
         {
             name: _CompiledActor(actor, acts[name], random if name in sampled else None)
             for name, actor in actors.items()
+            if name in acts
         },
         two_sided or next(iter(actors)),
         other_side,

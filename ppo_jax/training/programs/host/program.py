@@ -149,7 +149,17 @@ class HostProgram(TrainProgram):
             acts = self._bind(self._mesh.local(self._prepared.bundles))
             seed, count = round_episodes(self._setup.config.eval, which)
             env, two_sided = self._evaluation_env, self._setup.two_sided
-            played = evaluation.evaluate(env, seed, count, sampled, self._actors, acts, two_sided)
+            played = self._setup.each_side(
+                lambda at_random: evaluation.evaluate(
+                    env,
+                    seed,
+                    count,
+                    sampled,
+                    self._actors,
+                    {x: acts[x] for x in acts if x not in at_random},
+                    two_sided,
+                )
+            )
         else:
             assert self._collector.episodes
             played = self._collector.episodes.scores(which)
