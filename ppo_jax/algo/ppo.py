@@ -69,7 +69,7 @@ class PPO:
         self, state: TrainState, rollouts: Mapping[str, Rollout], traced: TracedInputs
     ) -> tuple[TrainState, Metrics]:
         """Runs the rest of an iteration, given each behavior's rollout: annotate, update and record."""
-        state, rollouts = _as_decisions(state, rollouts)
+        state, rollouts = _as_decisions(state, rollouts, self.unroll)
         annotated, rewarded, episodes = self._annotate_rewards(state, rollouts, traced)
         updates = {
             name: self._annotate_and_update(name, annotated, rewarded[name], traced) for name in self.learners
@@ -328,13 +328,13 @@ class PPO:
 
 
 def _as_decisions(
-    state: TrainState, rollouts: Mapping[str, Rollout]
+    state: TrainState, rollouts: Mapping[str, Rollout], unroll: int
 ) -> tuple[TrainState, dict[str, Rollout]]:
     """Returns the rollouts with only the decisions to learn from `active`: no fault, and no waiting."""
     held, decided = {}, {}
     for name, played in rollouts.items():
         decided[name] = faults.without_void_steps(played)
         if name in state.held:
-            held[name], decisions = turns.as_decisions(state.held[name], played.trajectory)
+            held[name], decisions = turns.as_decisions(state.held[name], played.trajectory, unroll)
             decided[name] = faults.without_void_steps(decisions)._replace(played=decided[name].trajectory)
     return state._replace(held=held), decided

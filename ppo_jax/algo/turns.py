@@ -18,6 +18,7 @@ from ppo_jax.algo.trajectory import Rollout, Trajectory, Tree, TruncationObs, wh
 from ppo_jax.envs.behaviors import Leaves, Observation
 from ppo_jax.policy.distributions import Action, Noise
 from ppo_jax.policy.policy import Policy
+from ppo_jax.utils import devices
 
 
 class _Decision(NamedTuple):
@@ -63,9 +64,10 @@ def act_for_movers(
 ) -> Sampled:
     """Calls `act` with a row for each agent, or if they take turns, with one for each env of `players`.
 
-    All players of an env then get the outputs of its mover, which nothing reads for the others.
+    All players of an env then get the outputs of its mover, which nothing reads for the others. On a GPU,
+    picking those rows would take more launches than it saves.
     """
-    if agents.observation.waits is None or players == 1:
+    if agents.observation.waits is None or players == 1 or devices.is_gpu():
         return act(agents, noise)
     assert agents.observation.active is not None
     decides = (agents.observation.active & ~agents.observation.waits).reshape(-1, players)
@@ -74,7 +76,7 @@ def act_for_movers(
     return jax.tree.map(lambda x: x.repeat(players, 0), sampled)
 
 
-def as_decisions(held: HeldDecision, played: Trajectory) -> tuple[HeldDecision, Rollout]:
+def as_decisions(held: HeldDecision, played: Trajectory, unroll: int = 1) -> tuple[HeldDecision, Rollout]:
     """Returns the decisions to hold now, and a rollout whose columns begin with all earlier ones.
 
     The last in a column counts as truncated, and is bootstrapped from the one that is held. Where the episode
@@ -87,7 +89,7 @@ def as_decisions(held: HeldDecision, played: Trajectory) -> tuple[HeldDecision, 
     first_row = jnp.where(held.observation.active, 0, -1)
     first = _Outcome(first_row, held.reward, held.terminated, held.truncated, held.is_open)
     step_arrays = decides, played.active, played.reward, played.terminated, played.truncated, played.env_done
-    last, earlier = jax.lax.scan(_add_step, first, (jnp.arange(1, steps + 1), *step_arrays))
+    last, earlier = jax.lax.scan(_add_step, first, (jnp.arange(1, steps + 1), *step_arrays), unroll=unroll)
     decisions: _Decision = jax.tree.map(
         lambda x, rest: jnp.concatenate([x[None], rest]), _Decision.of(held), _Decision.of(played)
     )

@@ -83,19 +83,15 @@ def with_env_defaults(config: Config, env: EnvTraits) -> Config:
     settings = config.model_dump(exclude_unset=True)
     given = _given_to_any_behavior(settings)
     defaults = {"network": _network(config, env, given), "ppo": _ppo(config, env, given)}
-    if _is_duel(env, settings) and not env.continuous_actions:
-        defaults = merged(defaults, _board_game(env, given))
+    if _is_duel(env, settings):
+        defaults = merged(
+            defaults, {"self_play": {}} | ({} if env.continuous_actions else _board_game(env, given))
+        )
     defaults = merged(defaults, env.settings)
     has_memory = config.env.frame_stack > 1 or any(config.for_behavior(name)[0].memory for name in env.agents)
     if has_memory and defaults.get("export") == {"profile": "godot"}:  # whose plugin feeds no memory back
         del defaults["export"]
-    return Config(**merged(defaults | _self_play(config, env, settings), settings))
-
-
-def _self_play(config: Config, env: EnvTraits, settings: Mapping[str, Any]) -> dict[str, Any]:
-    if not (config.self_play or _is_duel(env, settings)):
-        return {}
-    return {"self_play": {"best_by_pool": not config.eval.own_ranking()}}
+    return Config(**merged(defaults, settings))
 
 
 def _is_duel(env: EnvTraits, settings: Mapping[str, Any]) -> bool:

@@ -25,6 +25,7 @@ AUTOMATIC = (
     "eval.confirm_episodes",
     "logging.every_iterations",
     "self_play.snapshot_every_steps",
+    "self_play.best_by_pool",
 )
 MAX_ITERATIONS = 2**31 - 1
 MAX_BATCH = 2**31 - 1
@@ -96,6 +97,8 @@ def resolve(
     )
     if config.self_play and not config.self_play.snapshot_every_steps:
         settings["self_play"]["snapshot_every_steps"] = _ceil_div(iterations, _SNAPSHOTS) * batch
+    if config.self_play and config.self_play.best_by_pool is None:
+        settings["self_play"]["best_by_pool"] = not config.eval.own_ranking()
     minibatch_steps = max(_power_of_two_below(config.total_steps / _MIN_MINIBATCHES), SMALLEST_MINIBATCH)
     for name, length in sequence_lengths.items():
         shape = BatchShape(num_envs, env.agents.get(name, 1), steps, length, num_devices)

@@ -220,7 +220,7 @@ class SelfPlayConfig(Section):
     pool_size: Annotated[Count, Field(le=256)] = 8
     snapshot_every_steps: Count | None = None
     latest_share: Fraction = 0.5
-    best_by_pool: Flag = True
+    best_by_pool: Flag | None = None
     priority: Annotated[NonNegative, Field(le=16)] = 2.0
     swap_every_steps: Count | None = None
     side_change_steps: Count | None = None

@@ -26,7 +26,7 @@ class JointAgentState(NamedTuple):
 
     env_state: Any
     active: dict[str, jax.Array]  # bool [agents], by behavior
-    group: dict[str, jax.Array]  # int32 [agents], for each behavior that has groups
+    group: dict[str, jax.Array] = {}  # int32 [agents], for each behavior that has groups
 
 
 def as_single_agent(env: Env) -> Env:

@@ -159,10 +159,12 @@ class JaxPenalty(pj.MultiAgentEnv):
 
 
 @pytest.mark.parametrize("name", ["Penalty", "JaxPenalty"])
+@pytest.mark.usefixtures("quick_checkpoints")
 def test_each_of_two_behaviors_beats_the_others_pool_and_has_a_rating_of_its_own(name, tmp_path):
     settings = SETTINGS | {"env": {"id": f"{__file__}:{name}", "max_episode_steps": None, "workers": 0}}
     settings["self_play"] = {"pool_size": 2, "snapshot_every_steps": 1e6, "latest_share": 0}
     settings |= {"eval": {"episodes": 32, "sample": False}, "ppo": {"learning_rate": 0.05}}
+    settings["checkpoint"] = {"every_steps": None}
     last = small.rows(run := trained_twice(tmp_path, settings, stop=5))[-1]
     # Both earn two thirds against uniform cards. Against each other their returns would cancel.
     for side in ("striker", "goalie"):

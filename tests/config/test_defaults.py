@@ -5,6 +5,7 @@ import pytest
 import ppo_jax as pj
 from ppo_jax.config.defaults import FOLLOWING_THE_ENV, EnvTraits, with_env_defaults
 from ppo_jax.config.load import dump_config
+from ppo_jax.config.resolve import resolve
 from ppo_jax.config.values import dotted
 from ppo_jax.run.directory import RunDirectory
 from tests.training import small
@@ -133,5 +134,5 @@ def test_two_players_who_take_turns_get_self_play_and_much_entropy(traits, setti
 
 def test_a_return_to_stop_at_keeps_the_ranking_by_plain_episodes():
     for evaluation, by_pool in (({}, True), ({"stop_at_return": 0.9}, False)):
-        config = with_env_defaults(pj.Config(self_play={}, eval=evaluation), EnvTraits(False, 0, None))
+        config = resolve(pj.Config(self_play={}, eval=evaluation), EnvTraits(False, 0, None), {"a": 1})
         assert config.self_play.best_by_pool is by_pool

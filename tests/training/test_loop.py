@@ -117,7 +117,7 @@ def test_a_writer_that_fails_after_the_env_has_is_heard_of_too(fake_run, monkeyp
 def test_a_new_behavior_gets_a_new_program_and_callbacks_see_one_run(
     fake_run, fake_unbroken, tmp_path, monkeypatch, capsys
 ):
-    raise_once(monkeypatch, BehaviorAppeared("late"), 14)
+    raise_once(monkeypatch, BehaviorAppeared("The behavior late has appeared"), 14)
     mirror = {"checkpoint": {"mirror": str(tmp_path / "mirror")}}
     fake.train(fake_run, mirror, callbacks=[events := Events()])
     assert (events.starts, events.checkpoints[0], events.ends) == ([13 * BATCH], 14 * BATCH, ["finished"])
@@ -128,7 +128,7 @@ def test_a_new_behavior_gets_a_new_program_and_callbacks_see_one_run(
 
 
 def test_a_failure_to_build_the_new_program_still_ends_the_run_properly(fake_run, monkeypatch):
-    raise_once(monkeypatch, BehaviorAppeared("late"), 14)
+    raise_once(monkeypatch, BehaviorAppeared("The behavior late has appeared"), 14)
     build = fake.Builder.build
     monkeypatch.setattr(
         fake.Builder, "build", lambda x, plan: 1 / (plan.start.step == 13 * BATCH) and build(x, plan)
