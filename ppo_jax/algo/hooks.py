@@ -45,6 +45,10 @@ class IterationHook(abc.ABC):
         """Returns `hook_state`, and arrays `[steps, ...]` of which `after_step` gets a row each step."""
         return hook_state, None
 
+    def for_rollout(self, hook_state: Any) -> "IterationHook":
+        """Returns the hook whose `override_actions` a rollout calls. It may hold what all steps share."""
+        return self
+
     def override_actions(
         self,
         hook_state: Any,

@@ -75,6 +75,7 @@ def collect(
     span = _span_length(steps, env.truncation_gap)
     backends = {name: learner.backend for name, learner in learners.items()}
     weights = {name: backends[name].acting_weights(state.learners[name].weights) for name in learners}
+    acting_hooks = [hook.for_rollout(state.hook_states[hook.name]) for hook in hooks]
 
     def act(name: str, agents: AgentState, noise: Noise) -> Sampled:
         return backends[name].act(weights[name], agents.observation, agents.memory, noise)
@@ -85,7 +86,7 @@ def collect(
             name: turns.act_for_movers(functools.partial(act, name), agents[name], inputs.noise[name], count)
             for name, count in env.splitter.agents.items()
         }
-        for hook in hooks:
+        for hook in acting_hooks:
             sampled = hook.override_actions(hook_states[hook.name], agents, inputs.noise, sampled)
         for name, (observation, memory, _) in agents.items():
             kept = turns.keeping_memory(observation, memory, sampled[name].memory)

@@ -1,8 +1,9 @@
 """Lets snapshots of the past play one side of each game, keeps their steps from the learner, and rates it."""
 
 import functools
+import operator
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -20,7 +21,6 @@ from ppo_jax.algo.trajectory import Rollout, Trajectory, where_rows
 from ppo_jax.config.schema import Config, SelfPlayConfig
 from ppo_jax.envs.info import EnvInfo
 from ppo_jax.policy.distributions import Noise
-from ppo_jax.policy.policy import Weights
 from ppo_jax.utils.collectives import FIRST_AXIS, REPLICATED, Collectives
 
 _GAMES_IN_A_DRAW = 8  # of each env. A new draw changes the opponent of the game that is under way.
@@ -36,6 +36,7 @@ class SelfPlay(IterationHook):
     Attributes:
         agents: Each behavior's in one env.
         snapshot_every, swap_every, side_change_every: The settings in steps, as iterations.
+        in_lanes: During a rollout, each behavior's acting weights for this device's lanes.
     """
 
     name = "self_play"
@@ -47,6 +48,7 @@ class SelfPlay(IterationHook):
     snapshot_every: int
     swap_every: int | None
     side_change_every: int | None
+    in_lanes: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def from_config(
@@ -143,6 +145,14 @@ class SelfPlay(IterationHook):
             pool = pool.drawn_again(key, self.settings.priority, is_due)
         return pool, (pool.lanes != old.lanes) | replaced[pool.lanes]
 
+    def for_rollout(self, hook_state: HookState) -> "SelfPlay":
+        offset, in_lanes = self._collectives.offset(len(self.games(hook_state).side)), {}
+        for name, pool in self.pools(hook_state).items():
+            lanes = jnp.roll(self.lanes(hook_state, name), -offset)
+            snapshots = jax.tree.map(operator.itemgetter(lanes), pool.snapshots)
+            in_lanes[name] = jax.vmap(self.learners[name].backend.acting_weights)(snapshots)
+        return replace(self, in_lanes=in_lanes)
+
     def override_actions(
         self,
         hook_state: HookState,
@@ -176,14 +186,8 @@ class SelfPlay(IterationHook):
             x = x.reshape(size, envs_per_lane, count, *x.shape[2:]).swapaxes(0, 1)
             return x.reshape(envs_per_lane * size * count, *x.shape[3:])[: envs * count]
 
-        def snapshot_step(weights: Weights, agents: AgentState, noise: Noise) -> Sampled:
-            return backend.act(backend.acting_weights(weights), agents.observation, agents.memory, noise)
-
-        lanes = jnp.roll(self.lanes(hook_state, name), -self._collectives.offset(envs))
-        snapshots = jax.tree.map(lambda x: x[lanes], self.pools(hook_state)[name].snapshots)
-        return jax.tree.map(
-            by_env, jax.vmap(snapshot_step)(snapshots, *jax.tree.map(by_lane, (agents, noise)))
-        )
+        inputs = jax.tree.map(by_lane, (agents.observation, agents.memory, noise))
+        return jax.tree.map(by_env, jax.vmap(backend.act)(self.in_lanes[name], *inputs))
 
     def after_step(
         self, hook_state: HookState, step: dict[str, Trajectory], step_input: Any
