@@ -43,7 +43,13 @@ def unity(folder: Path) -> Iterator[Claim]:
     """The game itself plays the model, as it would when shipped."""
     build, shares = unity_game.write_build(folder, "bench.unity_dungeon"), {}
     for critic in CRITICS:
-        runs = _alone(folder / critic, f"env.id=unity:{build}", "total_steps=5e4", f"ppo.critic={critic}")
+        settings = (
+            f"env.id=unity:{build}",
+            "total_steps=5e4",
+            "ppo.rollout_steps=2048",
+            f"ppo.critic={critic}",
+        )
+        runs = _alone(folder / critic, *settings)
         played = (subprocess.check_output([build, "--model", run / "policy.unity.onnx"]) for run in runs)
         shares[critic] = list(map(json.loads, played))
     return _escapes("The stand-in Unity game, 50,000 decisions", shares)

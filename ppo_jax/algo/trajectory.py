@@ -88,6 +88,8 @@ class GroupSteps(NamedTuple):
         action: Of the members `before`.
         reward: The group's, `[steps, columns]`. None if the env gives no groups.
         ends: Where a column stops following its group, `[steps, columns]`.
+        heirs: In a game, for a step at which its agent leaves, the step of another member from which the
+            group goes on, as an index into the flattened rollout. -1 if the rollout has none.
     """
 
     before: Members
@@ -95,6 +97,7 @@ class GroupSteps(NamedTuple):
     action: Action
     reward: jax.Array | None
     ends: jax.Array
+    heirs: jax.Array | None = None
 
 
 class Rollout(NamedTuple):

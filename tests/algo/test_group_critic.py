@@ -12,6 +12,7 @@ from pettingzoo import ParallelEnv
 import ppo_jax as pj
 from ppo_jax.algo.groups import network
 from ppo_jax.algo.groups.critic import GroupCritic
+from ppo_jax.algo.groups.lockstep import group_steps
 from ppo_jax.algo.hyperparams import Hyperparams
 from ppo_jax.algo.minibatches import TrainBatch
 from ppo_jax.algo.state import AgentState
@@ -51,21 +52,29 @@ def test_one_who_leaves_is_paid_its_own_groups_later_return(untrained):
     steps = Trajectory(observation, *chosen, zeros, terminated, never, {}, env_done, never, group_reward)
     last = jax.tree.map(lambda x: x[1], AgentState(observation, memory, memory))
     rollout = Rollout(steps, TruncationObs(observation.obs, memory))
-    batch = TrainBatch(*[None] * 6, advantage=zeros, target=zeros, active=active)
+    blank = TrainBatch(*[None] * 6, advantage=zeros, target=zeros, active=active)
     # The group is worth 4 wherever it has not ended.
     params = jax.tree.map(np.array, untrained.params)
     params["params"]["group_value_head"]["bias"][:] = 4
     weights = jax.jit(POLICY.init)(jax.random.key(0))
 
-    _, batch, lesson = jax.jit(CRITIC.annotate)(
-        untrained._replace(params=params), batch, weights, rollout, last, Hyperparams.of(CONFIG)
-    )
+    def annotate(rollout):
+        state, hp = untrained._replace(params=params), Hyperparams.of(CONFIG)
+        return jax.jit(CRITIC.annotate)(state, blank, weights, rollout, last, hp)[1:]
+
+    batch, lesson = annotate(rollout)
 
     # From the last step back: 8; 2 + (4 + 8) / 4 = 5; 1 + (4 + 5) / 4 = 3.25. The last is only bootstrapped.
     np.testing.assert_allclose(lesson.group_target[:, 0], [3.25, 5, 8, 2])
     np.testing.assert_allclose(
         np.where(active, batch.advantage, 0), [[2.25, 0, 0], *[[0] * 3] * 2, [2, 0, 0]]
     )
+
+    # In a game its own column ends there, and the trace goes on in that of agent 1.
+    groups, heirs = jax.jit(group_steps, static_argnums=2)(rollout, last, (1, 1, 1)), np.full((4, 3), -1)
+    heirs[0, 0] = 1 * 3 + 1
+    batch, _ = annotate(rollout._replace(groups=groups._replace(ends=terminated, heirs=heirs)))
+    assert batch.advantage[0, 0] == 2.25
 
 
 @pytest.mark.parametrize("members", [5, 20])

@@ -118,7 +118,11 @@ class GroupCritic:
             is_over = steps.ends & ~_of_columns(_anyone_present(steps.after), columns) | ~is_member
             group_advantage = advantages(reward, now.group_value, then.group_value, is_over, steps.ends)
             group_target = group_advantage + now.group_value
-            legacy = jnp.where(trajectory.terminated & is_member, group_target - reward, 0.0)
+            later = group_target - reward
+            if steps.heirs is not None:  # the trace goes on in another column
+                surprise = group_target.ravel()[steps.heirs] - then.group_value
+                later += jnp.where(steps.heirs >= 0, hp.gamma * hp.gae_lambda * surprise, 0.0)
+            legacy = jnp.where(trajectory.terminated & is_member, later, 0.0)
         correction = advantages(legacy, now.value, then.value, trajectory.terminated, trajectory.truncated)
         target = batch.target + correction + now.value
         batch = batch._replace(advantage=batch.advantage + correction - now.baseline, target=target)

@@ -30,7 +30,10 @@ def train(run, kind, **options):
     return pj.Trainer(None, config, run, allow_changes=True, **options).run()
 
 
-def test_a_member_learns_to_fall_for_a_group_that_appears_late_and_a_resumed_run_expects(tmp_path, capsys):
+def test_a_member_learns_to_fall_for_a_group_that_appears_late_and_a_resumed_run_expects(
+    tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr("bench.unity_dungeon.PRICE_OF_A_FIGHT", 0.02)  # any price stops an own critic
     train(run := tmp_path / "run", LateGroups, stop_at_step=16 * 512)
     assert "A larger group of Prisoner has appeared" in capsys.readouterr().out
     assert (

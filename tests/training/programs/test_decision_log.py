@@ -139,8 +139,11 @@ def report(log, *entries):
 def groups(log):
     """Returns by each transition's observation: whom it saw before and after, and its two rewards."""
     rollout = log.take_rollout(NO_RETURNS)
-    (before, after, _, reward, _), steps = rollout.groups, rollout.trajectory
+    (before, after, _, reward, _, heirs), steps = rollout.groups, rollout.trajectory
     seen = [np.where(x.present, x.obs["obs"][..., 0], 0)[:, 0].tolist() for x in (before, after)]
+    numbers = steps.observation.obs["obs"].ravel()
+    for row in np.flatnonzero(steps.terminated):  # the group goes on from the one who is seen after it
+        assert seen[1][row][1] == (numbers[heirs[row, 0]] if heirs[row, 0] >= 0 else 0)
     rows = zip(*seen, steps.reward[:, 0].tolist(), reward[:, 0].tolist(), strict=True)
     return {row[0][0]: (row[0][1], *row[1:]) for row in rows if row[0][0]}
 

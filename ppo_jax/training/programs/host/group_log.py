@@ -21,7 +21,7 @@ class GroupLog:
     """Fills the `fields` of a `DecisionLog`'s records.
 
     Members may decide at different times, so each is seen as it was at its latest decision. One that leaves
-    is also paid what the group earns until the next of the others reports, and the critic takes over there.
+    is also paid what the group earns until the next of the others reports, whose return it then shares.
 
     Args:
         room: The most members that the critic sees at once, the agent itself included.
@@ -111,4 +111,8 @@ def group_steps(records: Arrays, rows: np.ndarray, ends: ArrayLike, obs_names: S
     before, numbers = members(rows, "others")
     after, _ = members(records["successor"][rows], "others_after")
     action = Action(records["discrete"][numbers], records["continuous"][numbers])  # type: ignore[arg-type]
-    return GroupSteps(before, after, action, records["group_reward"][rows], ends)  # type: ignore[arg-type]
+    places = np.full(len(records["group"]), -1, np.int32)
+    places[rows.ravel()] = np.arange(rows.size)
+    places[BLANK] = -1
+    heirs = places[records["others_after"][rows].max(-1, initial=BLANK)]  # whose decision is the latest
+    return GroupSteps(before, after, action, records["group_reward"][rows], ends, heirs)  # type: ignore[arg-type]
