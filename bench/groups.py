@@ -61,7 +61,7 @@ def simple_spread(folder: Path) -> Iterator[Claim]:
         returns = {}
         for critic in CRITICS:
             settings = (
-                "env.id=mpe2.simple_spread_v3:parallel_env",
+                "env.id=mpe2.simple_spread_v4:parallel_env",
                 f"total_steps={steps}",
                 f"ppo.critic={critic}",
             )
