@@ -26,6 +26,7 @@ class GroupCriticState(NamedTuple):
     params: Params
     opt_state: optax.OptState
     state_moments: Moments  # of the env's state
+    record: jax.Array  # [2, 2], of its value and of its baseline: see `GroupCritic._trust`
 
 
 class LearnerState(NamedTuple):

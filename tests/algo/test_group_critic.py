@@ -77,6 +77,13 @@ def test_one_who_leaves_is_paid_its_own_groups_later_return(untrained):
     assert batch.advantage[0, 0] == 2.25
 
 
+def test_a_correction_counts_as_far_as_it_takes_noise_out_of_the_advantages():
+    noise, other = np.float32(np.random.default_rng(0).normal(size=(2, 100, 100)))
+    trust = jax.jit(lambda correction: CRITIC._trust(jnp.zeros(2), noise, correction, noise < 99)[1])
+    shares = [trust(x) for x in (-noise, 5 - noise / 2, other - noise, other, noise, 0 * noise)]
+    np.testing.assert_allclose(shares, [1, 1, 0.5, 0, 0, 0], atol=0.02)
+
+
 @pytest.mark.parametrize("members", [5, 20])
 def test_a_member_is_judged_by_its_present_group_alone_and_never_by_its_own_action(untrained, members):
     random = np.random.default_rng(0)

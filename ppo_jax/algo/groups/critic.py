@@ -7,6 +7,8 @@ observation, and a group critic that has learned nothing changes nothing. It add
 - The baseline also depends on the other members' actions, as in MA-POCA. So what they did counts neither for
   nor against this one.
 - A member that leaves is paid the return of its group from there on.
+
+The first two count only as far as they have made the advantages of new rollouts less noisy.
 """
 
 import functools
@@ -33,6 +35,7 @@ from ppo_jax.policy.policy import Params, Policy, Weights
 from ppo_jax.utils.collectives import SINGLE_DEVICE, Collectives
 
 EPOCHS = 3  # its own, whatever the policy's
+_REMEMBERED = 0.9  # of a correction's record, at each iteration
 
 
 class GroupBatch(NamedTuple):
@@ -72,9 +75,8 @@ class GroupCritic:
             one,
             one > 0,
         )
-        return GroupCriticState(
-            params, epochs.ADAM.init(params), normalizer.empty_moments((self.state_size,))
-        )
+        moments = normalizer.empty_moments((self.state_size,))
+        return GroupCriticState(params, epochs.ADAM.init(params), moments, record=jnp.zeros((2, 2)))
 
     def annotate(
         self,
@@ -109,7 +111,7 @@ class GroupCritic:
             horizon=self.config.time_horizon,
         )
         now, then = judged(steps.before), judged(steps.after)
-        legacy = group_target = jnp.zeros_like(now.value)
+        legacy = group_target = zeros = jnp.zeros_like(now.value)
         is_member = jnp.zeros_like(batch.active)
         if steps.reward is not None:
             assert trajectory.faulted is not None
@@ -123,14 +125,30 @@ class GroupCritic:
                 surprise = group_target.ravel()[steps.heirs] - then.group_value
                 later += jnp.where(steps.heirs >= 0, hp.gamma * hp.gae_lambda * surprise, 0.0)
             legacy = jnp.where(trajectory.terminated & is_member, later, 0.0)
-        correction = advantages(legacy, now.value, then.value, trajectory.terminated, trajectory.truncated)
-        target = batch.target + correction + now.value
-        batch = batch._replace(advantage=batch.advantage + correction - now.baseline, target=target)
-        return (
-            state,
-            batch,
-            GroupBatch(steps.before, steps.action, target, batch.active, group_target, is_member),
-        )
+        own = batch.advantage + advantages(legacy, zeros, zeros, trajectory.terminated, trajectory.truncated)
+        of_value = advantages(zeros, now.value, then.value, trajectory.terminated, trajectory.truncated)
+        value_record, value_trust = self._trust(state.record[0], own, of_value, batch.active)
+        advantage = own + value_trust * of_value
+        baseline_record, baseline_trust = self._trust(state.record[1], advantage, -now.baseline, batch.active)
+        target = batch.target - batch.advantage + advantage + value_trust * now.value
+        batch = batch._replace(advantage=advantage - baseline_trust * now.baseline, target=target)
+        lesson = GroupBatch(steps.before, steps.action, target, batch.active, group_target, is_member)
+        return state._replace(record=jnp.stack([value_record, baseline_record])), batch, lesson
+
+    def _trust(
+        self, record: jax.Array, advantage: jax.Array, correction: jax.Array, active: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Returns the share of a correction that leaves the advantages the least variance, and its record.
+
+        It is judged on rollouts that it has not learned from, so one that only adds noise gets none.
+
+        Args:
+            record: Recent sums of what it has taken from the advantages, and of its own variance.
+        """
+        centred = correction - self.collectives.average(correction, active)
+        moments = [self.collectives.average(x * centred, active) for x in (-advantage, centred)]
+        record = _REMEMBERED * record + jnp.stack(moments)
+        return record, jnp.clip(record[0] / jnp.maximum(record[1], 1e-12), 0.0, 1.0)
 
     def update(
         self,
