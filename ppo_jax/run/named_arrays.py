@@ -14,7 +14,7 @@ import numpy as np
 
 from ppo_jax.algo.curriculum import CurriculumState
 from ppo_jax.algo.obs_samples import ObsSamples
-from ppo_jax.algo.self_play.pool import OpponentPool
+from ppo_jax.algo.self_play.pool import Draw, OpponentPool
 from ppo_jax.algo.state import AgentState, LearnerState, TrainState
 from ppo_jax.envs.curriculum import CurriculumEnvState
 from ppo_jax.envs.joint_agent import JointAgentState
@@ -35,6 +35,7 @@ STORED_NAMES: dict[type, dict[str, str]] = {
     JointAgentState: {"env_state": "own"},
     CurriculumEnvState: {"env_state": "own", "params": "drawn"},
 }
+_OF_A_DRAW = tuple(f".draw.{field}" for field in Draw._fields)
 
 
 class Mismatch(Exception):
@@ -112,6 +113,26 @@ def pool_prefix(behavior: str | None) -> str:
     """Returns what the names of an `OpponentPool` start with. None is for that of a single behavior."""
     prefix = f"{STORED_NAMES[TrainState]['hook_states.self_play']}."
     return prefix if behavior is None else f"{prefix}{escaped(behavior)}."
+
+
+def with_draws(saved: Mapping[str, Any], state: TrainState) -> dict[str, Any]:
+    """Returns a checkpoint's arrays with just the `Draw`s of `state`, which a setting adds or removes."""
+    prefix = pool_prefix(None)
+
+    wanted = {
+        prefix + name: x
+        for name, x in _leaves(state.hook_states.get("self_play"))
+        if f".{name}".endswith(_OF_A_DRAW)
+    }
+    first = {
+        name: np.arange(x.size, dtype=x.dtype) if name.endswith(".lanes") else np.zeros(x.shape, x.dtype)
+        for name, x in wanted.items()
+    }
+    return first | {
+        name: x
+        for name, x in saved.items()
+        if name in wanted or not (name.startswith(prefix) and name.endswith(_OF_A_DRAW))
+    }
 
 
 @functools.cache  # each snapshot and export asks again, and holds the GIL meanwhile

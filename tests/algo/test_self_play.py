@@ -14,6 +14,7 @@ from ppo_jax.envs.host.episodes import EpisodeStats
 from ppo_jax.envs.opener import ForTraining, open_env
 from ppo_jax.envs.source import EnvSource
 from ppo_jax.run.named_arrays import to_arrays
+from ppo_jax.training.build import make_program
 from ppo_jax.training.champion import Champion
 from ppo_jax.training.env_settings import checked_config
 from tests.known_envs import Duel
@@ -41,6 +42,8 @@ def test_it_resumes_exactly_with_a_pool_of_its_own_past(tmp_path, capsys):
     assert report["losses"] == 0 and report["wins"] > 10
     itself = reported(capsys, "evaluate", run, "--episodes", 20, "--no-sample", "--against", "latest")
     assert itself["wins"] < report["wins"]
+    evenly = in_memory.build(small.config(**SETTINGS | {"self_play": {"pool_size": 3, "priority": 0}}))
+    make_program(evenly).check(small.state(run))  # which has the arrays of a draw
 
 
 def test_each_env_meets_its_snapshot_whose_transitions_are_not_trained_on_and_sets_the_rating():

@@ -66,10 +66,11 @@ class JaxEnvProgram(TrainProgram):
         self._evaluation_steps = 16  # in one call; it grows while calls are quick
 
     def check(self, saved: Arrays) -> None:
-        named_arrays.check(self._abstract_state, self._with_misfits(saved))
+        named_arrays.check(self._abstract_state, self._completed(saved))
 
-    def _with_misfits(self, saved: Arrays) -> Arrays:
-        """They are all 0 in any state that is saved, and 0.1.0 did not have them."""
+    def _completed(self, saved: Arrays) -> Arrays:
+        """The misfits are all 0 in any state that is saved, and 0.1.0 did not have them."""
+        saved = named_arrays.with_draws(saved, self._abstract_state)
         shapes, prefix = self._abstract_state.env.misfits, "env.misfits."
         zeros = {
             prefix + named_arrays.escaped(name): np.zeros(x.shape, x.dtype) for name, x in shapes.items()
@@ -235,7 +236,7 @@ class JaxEnvProgram(TrainProgram):
         """Returns one run's state, on the devices that share its envs."""
         mesh = self._setup.mesh
         if start.saved is not None:
-            state = named_arrays.from_arrays(self._abstract_state, self._with_misfits(start.saved))
+            state = named_arrays.from_arrays(self._abstract_state, self._completed(start.saved))
             return mesh.place(state, self._setup.ppo.env_axes())
         arguments = mesh.place((start.seed, start.traced), REPLICATED)
         state = devices.initialized(self._setup.config, lambda: self._compiled["init"](*arguments))

@@ -304,7 +304,7 @@ class HostProgram(TrainProgram):
         parts |= set() if self._env.info.lockstep else {"group_critic"}
         added = {key: array for key, array in initial.items() if parts & set(key.split(".")[:3])}
         arrays = added | {key: x for key, x in saved.items() if not key.startswith(_ENV_PREFIX)}
-        return _fit_format_1(arrays, self._array_shapes)
+        return _fit_format_1(named_arrays.with_draws(arrays, self._abstract_state), self._array_shapes)
 
     def _restore(self, saved: Arrays) -> None:
         env = self._env
