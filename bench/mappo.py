@@ -68,10 +68,11 @@ def _score(returns: list[float]) -> float:
 
 
 def ours(steps: int, seed: int, critic: str) -> float:
+    env = SimpleSpread()
     config = pj.Config(total_steps=steps, seed=seed, ppo={"critic": critic})
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         os.environ["XDG_CACHE_HOME"] = folder  # so that nothing is compiled already
-        pj.Trainer(SimpleSpread(), config, run := Path(folder, "run")).run()
+        pj.Trainer(env, config, run := Path(folder, "run")).run()
         return _score([x for row in read_rows(run / METRICS) if (x := row["episode_return"]) is not None])
 
 

@@ -15,13 +15,8 @@ from ppo_jax.config.values import merged
 
 # The settings that a rule here may choose.
 FOLLOWING_THE_ENV = (
-    *(
-        "network.hidden",
-        "network.activation",
-        "network.shared",
-        "network.critic_only",
-        "network.log_std_init",
-    ),
+    *("network.hidden", "network.activation", "network.shared"),
+    *("network.critic_only", "network.log_std_init"),
     *("ppo.optimizer", "ppo.learning_rate", "ppo.learning_rate_schedule", "ppo.stagger"),
     *("ppo.gamma", "ppo.gae_lambda", "ppo.entropy_coef", "ppo.std_half_life"),
 )
@@ -83,7 +78,7 @@ def with_env_defaults(config: Config, env: EnvTraits) -> Config:
     settings = config.model_dump(exclude_unset=True)
     given = _given_to_any_behavior(settings)
     defaults = {"network": _network(config, env, given), "ppo": _ppo(config, env, given)}
-    if _is_duel(env, settings):
+    if _are_opponents(env, settings):
         defaults = merged(
             defaults, {"self_play": {}} | ({} if env.continuous_actions else _board_game(env, given))
         )
@@ -94,10 +89,11 @@ def with_env_defaults(config: Config, env: EnvTraits) -> Config:
     return Config(**merged(defaults, settings))
 
 
-def _is_duel(env: EnvTraits, settings: Mapping[str, Any]) -> bool:
-    """Two players who take turns are taken for opponents, unless they have a group's reward to share."""
-    is_turned_off = settings.get("self_play", {}) is None
-    return env.players == 2 and len(env.agents) <= 2 and not (env.has_groups or is_turned_off)
+def _are_opponents(env: EnvTraits, settings: Mapping[str, Any]) -> bool:
+    """Players who take turns are taken for opponents, unless they have a group's reward to share."""
+    is_turned_off = {**env.settings, **settings}.get("self_play", {}) is None
+    has_two_sides = env.players >= 2 if len(env.agents) == 1 else env.players == len(env.agents) == 2
+    return has_two_sides and not (env.has_groups or is_turned_off)
 
 
 def _board_game(env: EnvTraits, given: set[str]) -> dict[str, Any]:

@@ -84,9 +84,8 @@ def labels_of(env: gymnasium.Env) -> Labels:
 
 def _of_classic_game(game: Any) -> Labels:
     name = re.sub(r"_v\d+$", "", str(getattr(game, "metadata", {}).get("name")))
-    if not type(game.unwrapped).__module__.startswith(
-        "pettingzoo.classic."
-    ):  # another may be drawn otherwise
+    is_original = type(game.unwrapped).__module__.startswith("pettingzoo.classic.")
+    if not is_original:  # another of that name may be drawn otherwise
         return Labels(shows_secrets=name in _CARD_GAMES)
     if name == "connect_four":  # its frame takes 4 of the picture's 99 parts on either side
         edges = [(4 + 13 * column) / 99 for column in range(8)]

@@ -94,6 +94,15 @@ class EnvInfo:
         """Each behavior's number of agents in one env."""
         return {name: roster.size for name, roster in self.behaviors.items()}
 
+    def has_two_sides(self, behavior: str) -> bool:
+        """Returns whether a behavior's agents can play each other, as two teams or as two halves.
+
+        Only players who take turns may be uneven, since each of those plays for itself.
+        """
+        roster = self.behaviors[behavior]
+        has_halves = roster.size > 1 if roster.takes_turns else roster.size % 2 == 0
+        return self.has_teams and (has_halves or not self.lockstep)
+
     @property
     def traced_metrics(self) -> dict[str, Reductions]:
         """By behavior, the metrics that a traceable env's transitions hold."""

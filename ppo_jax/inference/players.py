@@ -70,11 +70,7 @@ def model_players(
     players = Players({name: checked(model, name) for name, model in models.items()}, focus)
     if not is_two_sided:
         return players
-    if (
-        env.lockstep
-        and env.agents[focus] % 2
-        and not (env.behaviors[focus].takes_turns and env.agents[focus] > 1)
-    ):
+    if not env.has_two_sides(focus):
         raise UsageError(f"--against needs other behaviors or two equal sides, and {focus} has neither.")
     if against and against != "random":
         return players._replace(opponent=checked(_rival(run, against, focus), focus))

@@ -65,7 +65,7 @@ def _sides(run: RunDirectory, env: EnvInfo) -> Sides:
             "self_play.sides, which says who plays whom."
         )
     sides = sides or Sides((names[0],), (names[-1],))
-    if (name := sides.two_sided) and (not env.has_teams or (env.lockstep and env.agents[name] % 2)):
+    if (name := sides.two_sided) and not env.has_two_sides(name):
         count = env.agents[name]
         raise UsageError(
             f"--round-robin needs two sides: two behaviors, or one with an even number of agents. {name} has "

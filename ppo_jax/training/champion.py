@@ -38,12 +38,9 @@ class Champion:
 
     def __init__(self, setup: TrainingSetup, config: Config, kept: Sequence[Checkpoint]) -> None:
         assert setup.self_play
-        self._setup, self._sides, self._size = (
-            setup,
-            setup.self_play.sides,
-            setup.self_play.settings.pool_size,
-        )
-        self._config = config
+        self._setup, self._config = setup, config
+        self._sides = setup.self_play.sides
+        self._size = setup.self_play.settings.pool_size
         scored = rows.scored_behaviors(config, setup.exporters)
         self._scored = [name for name in self._sides.behaviors if name in scored] or self._sides.behaviors
         self._player: _Player | None = None

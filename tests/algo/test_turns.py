@@ -161,6 +161,39 @@ def test_players_remember_while_they_wait_earn_late_rewards_and_resume_exactly(n
     assert reported(capsys, "evaluate", run, "--episodes", 8)["episode_return"] == 1
 
 
+class Showdown(pj.MultiAgentEnv):
+    """Three players in turn show one of three cards. Each wins what its own is above their mean."""
+
+    behaviors = {"player": pj.Behavior(Discrete(1), Discrete(3), 3)}
+
+    def reset(self, key, params):
+        return (jnp.zeros(3), jnp.int32(0)), {"player": pj.TimeStep(jnp.zeros(3, int), to_move=0)}
+
+    def step(self, key, state, action, params):
+        cards, mover = state
+        cards, is_over = cards.at[mover].set(action["player"][mover]), mover == 2
+        reward = is_over * (cards - cards.mean())
+        step = pj.TimeStep(jnp.zeros(3, int), reward, is_over, to_move=(mover + 1) % 3)
+        return (cards, mover + 1), {"player": step}
+
+
+@pytest.mark.usefixtures("quick_checkpoints")
+def test_three_players_whose_rewards_cancel_are_scored_against_others(tmp_path, capsys):
+    settings = {
+        "total_steps": 8 * small.BATCH,
+        "env": {"id": f"{__file__}:Showdown", "max_episode_steps": None},
+        "ppo": {"learning_rate": 0.05},
+        "eval": {"sample": False, "episodes": 128},
+    }
+    small.train(run := tmp_path / "run", settings)
+    # The highest card is 1 above a random one. That gains 2/3 in one seat, and 1/3 in each of two.
+    assert small.rows(run, "eval.jsonl")[-1]["test_score"] == pytest.approx(0.5, abs=0.1)
+    assert reported(capsys, "evaluate", run, "--episodes", 128)["episode_return"] == pytest.approx(
+        0.5, abs=0.1
+    )
+    assert small.rows(run)[-1]["elo"] > 1200
+
+
 class FromOne(Bargain):
     def _shown(self, state, **outcome):
         return {

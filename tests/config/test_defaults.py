@@ -117,19 +117,25 @@ def test_a_stored_run_keeps_its_settings_where_the_rule_would_choose_others(tmp_
 
 
 @pytest.mark.parametrize(
-    ("traits", "settings", "is_duel"),
+    ("traits", "settings", "is_on"),
     [
         ({"players": 2}, {}, True),
         ({"players": 2}, {"self_play": {"pool_size": 2}}, True),
         ({"players": 2}, {"self_play": None}, False),
         ({"players": 2, "has_groups": True}, {}, False),
-        ({"players": 3}, {}, False),
+        ({"players": 2, "settings": {"self_play": None}}, {}, False),
+        ({"players": 2, "settings": {"self_play": None}}, {"self_play": {}}, True),
+        ({"players": 2, "agents": {"a": 1, "b": 1}}, {}, True),
+        ({"players": 3}, {}, True),
+        ({"players": 3, "agents": {"a": 1, "b": 1}}, {}, False),
+        ({"players": 1}, {}, False),
         ({}, {}, False),
     ],
 )
-def test_two_players_who_take_turns_get_self_play_and_much_entropy(traits, settings, is_duel):
-    config = with_env_defaults(pj.Config(**settings), EnvTraits(False, 0, None, agents={"a": 1}, **traits))
-    assert (config.self_play is not None, config.ppo.entropy_coef) == (is_duel, 0.2 if is_duel else 0.01)
+def test_players_who_take_turns_get_self_play_and_much_entropy(traits, settings, is_on):
+    env = EnvTraits(False, 0, None, **{"agents": {"a": 1}} | traits)
+    config = with_env_defaults(pj.Config(**settings), env)
+    assert (config.self_play is not None, config.ppo.entropy_coef) == (is_on, 0.2 if is_on else 0.01)
 
 
 def test_a_return_to_stop_at_keeps_the_ranking_by_plain_episodes():

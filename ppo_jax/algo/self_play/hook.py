@@ -170,11 +170,7 @@ class SelfPlay(IterationHook):
         return sampled
 
     def _act_in_lanes(self, hook_state: HookState, name: str, agents: AgentState, noise: Noise) -> Sampled:
-        backend, size, envs = (
-            self.learners[name].backend,
-            self.settings.pool_size,
-            len(self.games(hook_state).side),
-        )
+        size, envs = self.settings.pool_size, len(self.games(hook_state).side)
         count, envs_per_lane = len(agents.memory) // envs, -(-envs // size)
 
         def by_lane(x: jax.Array) -> jax.Array:
@@ -187,7 +183,7 @@ class SelfPlay(IterationHook):
             return x.reshape(envs_per_lane * size * count, *x.shape[3:])[: envs * count]
 
         inputs = jax.tree.map(by_lane, (agents.observation, agents.memory, noise))
-        return jax.tree.map(by_env, jax.vmap(backend.act)(self.in_lanes[name], *inputs))
+        return jax.tree.map(by_env, jax.vmap(self.learners[name].backend.act)(self.in_lanes[name], *inputs))
 
     def after_step(
         self, hook_state: HookState, step: dict[str, Trajectory], step_input: Any

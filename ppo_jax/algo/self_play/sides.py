@@ -70,7 +70,7 @@ def checked_sides(config: Config, env: EnvInfo) -> Sides | None:
     """Returns `Sides.of`, if the env's agents can be divided so."""
     sides = Sides.of(config, env.behaviors)
     name = sides and sides.two_sided
-    if name and (not env.has_teams or (env.lockstep and env.agents[name] % 2)):
+    if name and not env.has_two_sides(name):
         raise UsageError(
             f"self_play needs an even number of agents, half for each side, and {name} has "
             f"{env.agents[name]}. Make both sides agents of a pj.MultiAgentEnv, a PettingZoo env or a Unity "

@@ -34,6 +34,12 @@ def is_env(env: Any) -> bool:
     return bool(pettingzoo and isinstance(env, pettingzoo.ParallelEnv | pettingzoo.AECEnv))
 
 
+def defaults(env: gymnasium.Env) -> dict[str, Any]:
+    """Returns `EnvInfo.defaults` for any Gymnasium env. Hanabi's players take turns, and win together."""
+    is_hanabi = isinstance(env.unwrapped, JointEnv) and str(env.metadata.get("name")).startswith("hanabi")
+    return {"self_play": None} if is_hanabi else {}
+
+
 def _steps_of(env: Any) -> ParallelSteps | TurnSteps:
     """An AEC env that says that its agents move at the same time is stepped so."""
     from pettingzoo import ParallelEnv

@@ -204,9 +204,8 @@ def assert_agree(actual, expected):
 def test_every_answer_is_autodiffs(case):
     policy = case.policy()
     reference = functools.cache(self_check.references(policy, case.workload(), QUICK))
-    has_kinks = (
-        case.activation == "relu" or case.images or case.lists
-    )  # without them, the first trial must do
+    # Without kinks, the first trial must do.
+    has_kinks = case.activation == "relu" or case.images or case.lists
     for isa in BUILDS:
         trials = reference if has_kinks else lambda seed: reference(0)
         self_check.require_answers(native(policy, isa), trials, TOLERANCE, QUICK)

@@ -7,6 +7,7 @@ import numpy as np
 
 from ppo_jax import spaces
 from ppo_jax.envs import action_names, episode_rules
+from ppo_jax.envs.adapters import pettingzoo
 from ppo_jax.envs.adapters.atari_wrappers import RawScore
 from ppo_jax.envs.factory import EnvFactory
 from ppo_jax.envs.host import masks, wrappers
@@ -72,6 +73,7 @@ def describe(
         has_own_score=RawScore.applies_to(env),
         can_copy=True,
         can_render=env.render_mode == "rgb_array",
+        defaults=pettingzoo.defaults(env),
         metadata={
             "env_kwargs": dict(factory.kwargs),
             "env_params": dict(factory.params) or None,

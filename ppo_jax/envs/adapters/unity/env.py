@@ -196,9 +196,8 @@ class UnityEnv(GameEnv[UnityLink]):
         buffers.decides[rows], buffers.team[rows] = True, team
         groups = [agent.group for agent in asking]
         if any(groups) or self.info.behaviors[name].has_groups:
-            buffers.group_reward[rows[plays_on]] = np.array([agent.group_reward for agent in asking])[
-                plays_on
-            ]
+            group_rewards = np.array([agent.group_reward for agent in asking])
+            buffers.group_reward[rows[plays_on]] = group_rewards[plays_on]
             self._write_groups(name, copy, rows, groups)
 
     def _add_team(self, key: str, agent: Any) -> tuple[str, int]:

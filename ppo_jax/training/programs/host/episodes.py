@@ -45,8 +45,8 @@ class TrainingEpisodes:
         return ended
 
     def begin(self, opponents: Opponents | None) -> None:
-        for name, players in opponents.players.items() if opponents else ():
-            if not self._env.info.lockstep or (opponents and opponents.sides.two_sided):
+        if opponents and (opponents.sides.two_sided or not self._env.info.lockstep):
+            for name, players in opponents.players.items():
                 self._tracker[name].scored[:] = players == LEARNER
         begun = {} if self._env.info.lockstep else {name: self._tracker[name].begun for name in self._kept}
         self._tracker.begin()

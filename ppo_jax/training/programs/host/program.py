@@ -149,17 +149,12 @@ class HostProgram(TrainProgram):
             acts = self._bind(self._mesh.local(self._prepared.bundles))
             seed, count = round_episodes(self._setup.config.eval, which)
             env, two_sided = self._evaluation_env, self._setup.two_sided
-            played = self._setup.each_side(
-                lambda at_random: evaluation.evaluate(
-                    env,
-                    seed,
-                    count,
-                    sampled,
-                    self._actors,
-                    {x: acts[x] for x in acts if x not in at_random},
-                    two_sided,
-                )
-            )
+
+            def play(at_random: tuple[str, ...]) -> dict[str, EpisodeStats]:
+                trained = {name: act for name, act in acts.items() if name not in at_random}
+                return evaluation.evaluate(env, seed, count, sampled, self._actors, trained, two_sided)
+
+            played = self._setup.each_side(play)
         else:
             assert self._collector.episodes
             played = self._collector.episodes.scores(which)
