@@ -35,25 +35,29 @@ def causes(rows: Sequence[Row], last: Checkpoint) -> list[str]:
             [x for row in rows if (x := row.get(prefix + key)) is not None]
             for key in ("episode_return", "entropy")
         )
-        ppo, actions = counted_ppo(config, name, last.record.agents[name]), ActionLayout(spec.action_space)
+        agents = last.record.agents[name]
+        ppo, actions = counted_ppo(config, name, agents), ActionLayout(spec.action_space)
         of_behavior = [
-            *(_no_reward(returns, actions, config) or _spread(returns, entropies, actions, ppo)),
+            *(_no_reward(returns, actions, config, agents) or _spread(returns, entropies, actions, ppo)),
             *_few_updates(returns, ppo, last, name),
         ]
         found += [f"{name}: {text}" if prefix else text for text in of_behavior]
     return found
 
 
-def _no_reward(returns: Sequence[float], actions: ActionLayout, config: Config) -> list[str]:
+def _no_reward(returns: Sequence[float], actions: ActionLayout, config: Config, agents: int) -> list[str]:
     """A constant return above 0 may be a task that was solved from the start."""
     if len(returns) < 2 or returns[0] > 0 or not math.isclose(min(returns), max(returns), rel_tol=1e-5):
         return []
     explores = config.rewards.keys() & {"rnd", "curiosity"}
     ways = ["'rewards.rnd={}'"] * (not explores) + ["ppo.noise_correlation=0.9"] * bool(actions.size)
     seen = "no reward was ever seen" if returns[0] == 0 else "no episode did better than another"
+    may_cancel = returns[0] == 0 and agents > 1
     return [
-        f"Every logged return is {returns[0]:.5g}, so {seen}. To reach the reward, raise total_steps, or "
-        f"start a new run with {', '.join([*ways, 'a curriculum'])} or imitation.demos."
+        f"Every logged return is {returns[0]:.5g}, so {seen}{', or the rewards cancel' * may_cancel}. "
+        + "If the agents are opponents, start a new run with 'self_play={}'. " * may_cancel
+        + "To reach the reward, raise total_steps, or start a new run with "
+        f"{', '.join([*ways, 'a curriculum'])} or imitation.demos."
     ]
 
 

@@ -26,14 +26,14 @@ def entropy_of(std):
     return 2 * math.log(std * math.sqrt(2 * math.pi * math.e))
 
 
-def causes(returns, entropy=1.0, actions=PICK, iterations=100, names=("agent",), **settings):
+def causes(returns, entropy=1.0, actions=PICK, iterations=100, names=("agent",), agents=1, **settings):
     sizes = {"env": {"num_envs": 64}, "ppo": {"rollout_steps": 64, "minibatches": 8}}
     config = pj.Config(**merged(sizes, settings))
     last = SimpleNamespace(
         config=lambda: config,
         specs=lambda: dict.fromkeys(names, BehaviorSpec(Discrete(1), actions)),
         step=iterations * 64 * 64,
-        record=SimpleNamespace(behaviors=names, agents=dict.fromkeys(names, 1), iteration=iterations),
+        record=SimpleNamespace(behaviors=names, agents=dict.fromkeys(names, agents), iteration=iterations),
     )
     prefix = f"{names[-1]}/" * (len(names) > 1)
     entropies = np.linspace(1.3, entropy, len(returns))
@@ -46,7 +46,8 @@ def causes(returns, entropy=1.0, actions=PICK, iterations=100, names=("agent",),
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"returns": [None, 0, 0]}, "no reward was ever seen.*rewards.rnd"),
+        ({"returns": [None, 0, 0]}, r"no reward was ever seen\. To reach.*rewards.rnd"),
+        ({"returns": [0] * 9, "agents": 2}, "ever seen, or the rewards cancel.*self_play.*rewards.rnd"),
         ({"returns": [0] * 9, "rewards": {"rnd": {}}}, "run with a curriculum or"),
         (
             {"returns": [-200] * 9, "entropy": -20, "actions": PUSH},
