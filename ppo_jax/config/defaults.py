@@ -97,11 +97,11 @@ def _are_opponents(env: EnvTraits, settings: Mapping[str, Any]) -> bool:
 
 
 def _board_game(env: EnvTraits, given: set[str]) -> dict[str, Any]:
-    """Without much entropy, self-play settles on a few lines of play, and is lost outside them."""
+    """Without much entropy, two players settle on a few lines of play, and are lost outside them."""
     is_mlp = not (env.has_images or given & _OF_THE_LAYERS)
     return {
         "network": {"hidden": [128, 128], "activation": "relu"} if is_mlp else {},
-        "ppo": {} if "imitation.demos" in given else {"entropy_coef": 0.2},
+        "ppo": {"entropy_coef": 0.2} if env.players == 2 and "imitation.demos" not in given else {},
     }
 
 

@@ -132,10 +132,11 @@ def test_a_stored_run_keeps_its_settings_where_the_rule_would_choose_others(tmp_
         ({}, {}, False),
     ],
 )
-def test_players_who_take_turns_get_self_play_and_much_entropy(traits, settings, is_on):
+def test_players_who_take_turns_get_self_play_and_two_of_them_much_entropy(traits, settings, is_on):
     env = EnvTraits(False, 0, None, **{"agents": {"a": 1}} | traits)
     config = with_env_defaults(pj.Config(**settings), env)
-    assert (config.self_play is not None, config.ppo.entropy_coef) == (is_on, 0.2 if is_on else 0.01)
+    assert (config.self_play is not None) == is_on
+    assert config.ppo.entropy_coef == (0.2 if is_on and env.players == 2 else 0.01)
 
 
 def test_a_return_to_stop_at_keeps_the_ranking_by_plain_episodes():
