@@ -22,8 +22,8 @@ FLAT, PLAIN = "network.entities=[]", "network.goal=[]"
 EPISODES = 1000
 
 
-def order_gaps(run: Path) -> tuple[float, float, float]:
-    """Returns how far a model's action and its value move when slots are shuffled, and the largest value."""
+def order_gaps(run: Path) -> tuple[float, float]:
+    """Returns how far a model's action and its value move when slots are shuffled."""
     env, rng = berries.Berries(), np.random.default_rng(0)
     keys = jax.random.split(jax.random.key(0), EPISODES)
     obs = jax.device_get(jax.vmap(lambda key: env.reset(key, {"fewest": 0, "most": env.slots})[1].obs)(keys))
@@ -33,19 +33,16 @@ def order_gaps(run: Path) -> tuple[float, float, float]:
     action, value = (
         float(np.ptp([x[name] for x in outputs], axis=0).max()) for name in ("action_mean", "value")
     )
-    return action, value, float(np.abs(outputs[0]["value"]).max())
+    return action, value
 
 
 def entities(folder: Path) -> Iterator[Claim]:
     runs = train(folder / "attention", BERRIES)
-    actions, values, sizes = zip(*map(order_gaps, runs), strict=True)
+    gaps = list(map(order_gaps, runs))
     yield Claim(
-        "The most that the order moves an action", [f"{x:.1e}" for x in actions], max(actions) <= 1e-5
-    )
-    yield Claim(
-        "The most that it moves a value, which is judged beside the largest value",
-        [f"{gap:.1e} of {size:.0f}" for gap, size in zip(values, sizes, strict=True)],
-        bool(max(np.divide(values, sizes)) <= 1e-5),
+        "The most that the order moves an action, and a value",
+        [f"{action:.1e}, {value:.1e}" for action, value in gaps],
+        bool(np.max(gaps) <= 1e-5),
     )
     rivals = train(folder / "flat", BERRIES, FLAT), train(folder / "longer", BERRIES, FLAT, "total_steps=6e6")
     for fewest, most in ((1, 20), (21, 32)):

@@ -18,7 +18,13 @@ from ppo_jax.envs.sharing import shared_metadata
 from ppo_jax.errors import UsageError
 from ppo_jax.export import quantization, rounding, statistics, verify
 from ppo_jax.export.godot import GodotModel
-from ppo_jax.export.interface import Tensors, model_inputs, model_outputs, output_units
+from ppo_jax.export.interface import (
+    Tensors,
+    forward_on_sorted_lists,
+    model_inputs,
+    model_outputs,
+    output_units,
+)
 from ppo_jax.export.lean import lean_outputs
 from ppo_jax.export.lowering.convert import NoiseSpec, lower
 from ppo_jax.export.lowering.template import Template, append_metadata
@@ -114,10 +120,14 @@ class OnnxExporter:
         return exporter
 
     def _lower(self) -> Template:
+        # A list's order shows only in the rounding of a large value, which a lean model and an engine's lack.
+        # Nor could Unity's pixel shaders sort.
+        forward = functools.partial(forward_on_sorted_lists, self.policy)
+        outputs = self.outputs if self._variant.lean else functools.partial(self.outputs, forward=forward)
         if not self._variant.is_rounded:
-            return lower(self.outputs, self._abstract_weights, self._inputs, self._noise)
+            return lower(outputs, self._abstract_weights, self._inputs, self._noise)
         return lower(
-            lambda stored, *args: self.outputs(quantization.dequantize(stored), *args),
+            lambda stored, *args: outputs(quantization.dequantize(stored), *args),
             jax.eval_shape(self._quantize, self._abstract_weights),
             self._inputs,
             self._noise,

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppo_jax import spaces
-from ppo_jax.policy import distributions, normalizer
-from ppo_jax.policy.policy import Forward, Policy, Weights
+from ppo_jax.policy import distributions, entities, normalizer
+from ppo_jax.policy.networks import Outputs
+from ppo_jax.policy.policy import Forward, Params, Policy, Weights
+from ppo_jax.policy.preprocessing import Features
 
 Tensors = Mapping[str, Any]  # numpy's or jax's
 
@@ -66,6 +68,12 @@ def model_outputs(
     if policy.memory_size:
         outputs["next_memory"] = inference.memory
     return outputs
+
+
+def forward_on_sorted_lists(policy: Policy, params: Params, features: Features, memory: jax.Array) -> Outputs:
+    """Runs the networks so that the order of a list's objects does not even change how they round."""
+    lists = {name: entities.in_one_order(features.separate[name]) for name in policy.featurize.entities}
+    return policy.forward(params, features._replace(separate=features.separate | lists), memory)
 
 
 def output_units(policy: Policy, weights: Weights) -> dict[str, float]:

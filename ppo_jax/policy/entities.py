@@ -37,6 +37,14 @@ def as_one_list(frames: jax.Array) -> jax.Array:
     return jnp.concatenate([x[..., :-1], present * ages, present], -1)
 
 
+def in_one_order(x: jax.Array) -> jax.Array:
+    """Sorts the slots of features `[batch, slots, width]`, so that sums over them always round alike."""
+    # Unrelated factors give different objects different keys, even if their features are whole numbers.
+    keys = (x * np.sin(np.arange(1, x.shape[2] + 1), dtype=np.float32)).sum(2)
+    _, order = jax.lax.top_k(keys, x.shape[1])
+    return jax.vmap(lambda rows, slots: rows[slots])(x, order)
+
+
 def update_moments(
     moments: Moments, raw: jax.Array, counted: jax.Array | None, collectives: Collectives
 ) -> Moments:

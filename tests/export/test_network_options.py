@@ -28,6 +28,20 @@ CASES = {
 }
 
 
+def test_no_bit_of_a_model_depends_on_the_order_of_a_list():
+    config = pj.Config(network={"hidden": [4], "entities": ["objects"]})
+    spec = BehaviorSpec(Dict(objects=Box(-3, 3, (12, 3))), Box(-1, 1, (2,)), False)
+    exporter, rng = OnnxExporter("agent", spec, config), np.random.default_rng(0)
+    exporter._template.write(file := io.BytesIO(), random_weights(exporter.policy, rng))
+    model = Session(file.getvalue())
+    # Whole numbers, whose plain sums would often tie.
+    objects = np.float32(rng.integers(-3, 4, (32, 12, 3)) * (rng.random((32, 12, 1)) < 0.8))
+    first, second = (model.run({"obs.objects": x}) for x in (objects, objects[:, rng.permutation(12)]))
+    for name in ("action_mean", "value"):
+        assert np.ptp(first[name]) > 0
+        np.testing.assert_array_equal(first[name], second[name])
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_both_models_are_the_policy(case):
     space, network = CASES[case]

@@ -22,7 +22,7 @@ PORTABLE = """Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh Average
 Cos Cosh CumSum Div Equal Erf Exp Expand Floor Gather Greater GreaterOrEqual Identity Less LessOrEqual Log
 MatMul Max MaxPool Min Mod Mul Neg Not Or Pad Pow RandomNormalLike RandomUniformLike Range Reciprocal
 ReduceMax ReduceMin ReduceProd ReduceSum Relu Reshape Round Shape Sigmoid Sign Sin Sinh Slice Sqrt Squeeze
-Sub Tan Tanh Tile Transpose Where Xor"""
+Sub Tan Tanh Tile TopK Transpose Where Xor"""
 
 
 def spec(*shape, dtype=np.float32):
@@ -237,6 +237,7 @@ FUNCTIONS = {
         *(f(v, axis=1) for f in (jnp.sum, jnp.prod, jnp.max, jnp.min, jnp.mean, jnp.var) for v in (x, i)),
         *(x.mean(0), x.sum(), x.max(keepdims=True), x[:, :1].sum(1), jnp.linalg.norm(x, axis=1)),
         lax.cumsum(x, 1, reverse=True),
+        *(lax.top_k(v, 3) for v in (x, i // 4, u)),  # the second is mostly ties
     ],
     "products": lambda x, i, u, b: [
         jnp.dot(x, TABLE, precision="highest", preferred_element_type=np.float32),

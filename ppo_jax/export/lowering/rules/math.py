@@ -149,6 +149,14 @@ def _arg_reduce(op: str, g: Graph, out: Value, x: Value, *, axes: Sequence[int],
     return g.cast(index, out.dtype, exact=out.dtype.itemsize >= 4)
 
 
+def _top_k(g: Graph, out: Value, x: Value, *, k: int, axis: int = -1, **_: Any) -> list[Value]:
+    # Like jax, ONNX puts the first of equal elements first.
+    x = widen(g, x)
+    values, indices = Value(out.shape, x.dtype), Value(out.shape, np.dtype(np.int64))
+    g.append("TopK", [x, g.ints([k])], [values, indices], {"axis": axis})
+    return [g.cast(values, out.dtype, exact=True), g.cast(indices, np.int32, exact=True)]
+
+
 def _cumsum(g: Graph, out: Value, x: Value, *, axis: int, reverse: bool) -> Value:
     return g.cast(g.op("CumSum", [widen(g, x), g.ints(axis)], x.shape, reverse=int(reverse)), out.dtype)
 
@@ -196,4 +204,5 @@ RULES: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda g, out, x, **_: g.map("Reciprocal", g.map("Sqrt", x)),
     "select_n": select,
     "square": partial(_integer_pow, y=2),
+    "top_k": _top_k,
 }
