@@ -18,7 +18,7 @@ from tests.training import fake, small
 IS_JAX_0_10 = jax.__version__.startswith("0.10.")
 
 # The tests compile hundreds of small programs and hardly run them. Unoptimized, that takes half the time.
-QUICK = "--xla_backend_optimization_level=0"
+QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 QUICK += " --xla_cpu_use_fusion_emitters=false" * IS_JAX_0_10
 os.environ.setdefault("XLA_FLAGS", QUICK)
 

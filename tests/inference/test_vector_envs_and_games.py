@@ -41,6 +41,7 @@ def camera_run(trained, unity_run):
     """Two teams that see an image, and a second behavior that comes late."""
     words = ["env.kwargs.arguments=[--camera, --teams, --late, 5, --agents, 4]", "env.kwargs.graphics=true"]
     words += ["total_steps=1024", "ppo.rollout_steps=128", "network.hidden=[8]", "eval.behavior=Seeker"]
+    words += ["ppo.critic=own"]  # a group critic's CNN is slow where XLA does not optimize
     return trained("camera", f"env.id=unity:{unity_run.with_name('Seek.x86_64')}", *words)
 
 
