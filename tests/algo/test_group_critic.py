@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 from pettingzoo import ParallelEnv
 
 import ppo_jax as pj
@@ -24,6 +24,7 @@ from ppo_jax.policy.policy import Policy
 from ppo_jax.policy.preprocessing import Features
 from ppo_jax.spaces import BehaviorSpec
 from tests.known_envs import Sacrifice
+from tests.policy.cases import quickly
 from tests.training import in_memory, small
 from tests.training.features import reported, trained_twice
 
@@ -103,6 +104,26 @@ def test_a_member_is_judged_by_its_present_group_alone_and_never_by_its_own_acti
 
     has_changed = np.abs(estimates[:, 1:, 0] - estimates[:, :1, 0]).T > 1e-5
     assert has_changed.tolist() == [[False] * 3, [False, True, False], [True] * 3, *[[False] * 3] * 4]
+
+
+def test_it_reads_the_image_and_the_list_of_another_member():
+    space = Dict(camera=Box(0, 255, (9, 9, 3), np.uint8), objects=Box(-9, 9, (2, 2)))
+    policy = Policy(BehaviorSpec(space, Discrete(2)), NetworkConfig(hidden=[4], entities=["objects"]), False)
+    assert policy.featurize.images
+    random = np.random.default_rng(0)
+    shapes = jax.eval_shape(GroupCritic(policy, CONFIG, (1, 1)).init, jax.random.key(0)).params
+    params = jax.tree.map(lambda x: np.float32(random.normal(0, 0.2, x.shape)), shapes)
+    # Four scenes of two members. The second member sees something more in the last two.
+    obs = {"obs.camera": np.zeros((8, 9, 9, 3), np.uint8), "obs.objects": np.zeros((8, 2, 2), np.float32)}
+    obs["obs.camera"][5], obs["obs.objects"][7] = 255, 1
+    group, nothing = np.ones((4, 2), int), np.zeros((4, 2, 0))
+
+    def first_members_values(params):
+        inputs = policy.featurize({}, obs), nothing, nothing[:, 0], np.zeros((4, 2, 2)), group, group > 0
+        return network.GroupNetwork(policy).apply(params, *inputs).value[:, 0]
+
+    values = quickly(first_members_values)(params)
+    assert (abs(values[1:] - values[0]) > 1e-5).tolist() == [False, True, True]
 
 
 class HostSacrifice(ParallelEnv):
