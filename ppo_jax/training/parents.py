@@ -79,13 +79,14 @@ def with_their_networks(config: Config, parent: Checkpoint | None) -> Config:
     """Returns a new run's config with its parents' values where a default might not fit their weights."""
     given, settings = config.network.model_fields_set, dict[str, Any]()
     if parent:
-        stored = parent.config().network
+        of_parent = parent.config()
+        stored = of_parent.network
         inherited = stored.model_dump(include=_LAYERS)
         if not stored.critic_only:  # the env's default would give the actor too few inputs for its weights
             inherited["critic_only"] = []
         if (stored.encoder or stored.module) and not stored.keep_symmetry:  # pooling would shift its inputs
             inherited["keep_symmetry"] = False
-        networks = [parent.config().for_behavior(name)[0] for name in parent.record.behaviors]
+        networks = [of_parent.for_behavior(name)[0] for name in parent.record.behaviors]
         for key in _OF_THE_SENSORS:
             inherited[key] = getattr(stored, key) if any(getattr(x, key) for x in networks) else []
         settings["network"] = {key: x for key, x in inherited.items() if key not in given}

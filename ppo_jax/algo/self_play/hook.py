@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -80,7 +80,7 @@ class SelfPlay(IterationHook):
         return self.learners[self.sides.first[0]].collectives
 
     def pools(self, hook_state: HookState) -> Pools:
-        return {self.sides.first[0]: hook_state} if isinstance(hook_state, OpponentPool) else hook_state
+        return cast(Pools, {self.sides.two_sided: hook_state} if self.sides.two_sided else hook_state)
 
     def _as_state(self, pools: Pools, games: Games | None = None) -> HookState:
         pools = {name: pool._replace(games=games) if games else pool for name, pool in pools.items()}
