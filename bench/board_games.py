@@ -5,9 +5,7 @@
 Each run's last model plays with its most likely moves, half of its games as the first player.
 """
 
-import contextlib
 import functools
-import io
 import sys
 import time
 from collections.abc import Iterator
@@ -20,7 +18,7 @@ import pgx
 
 import ppo_jax as pj
 from bench import features
-from bench.features import SEEDS, Claim
+from bench.features import Claim
 
 GAMES, OPENING = 2000, 4  # of Connect Four, and the random moves that each begins with
 _LINES = [
@@ -89,30 +87,25 @@ def against_two_plies(model: Path) -> np.ndarray:
     return rewards
 
 
-def _trained(folder: Path, config: str | None, *overrides: str) -> Iterator[tuple[Path, float]]:
-    """Yields each seed's model, and the minutes that its whole run took alone."""
-    for seed in SEEDS:
-        began, run = time.perf_counter(), folder / str(seed)
-        with contextlib.redirect_stdout(io.StringIO()):
-            pj.Trainer(None, pj.load_config(config, [*overrides, f"seed={seed}"]), run).run()
-        yield run / "policy.onnx", (time.perf_counter() - began) / 60
-
-
 def _tic_tac_toe(folder: Path, env: str, steps: int) -> Iterator[Claim]:
-    trained = _trained(folder, None, f"env.id={env}", f"total_steps={steps}")
-    chances = [chance_of_losing(model) for model, _ in trained]
+    runs = features.train_alone(folder, f"env.id={env}", f"total_steps={steps}")
+    chances = [chance_of_losing(run / "policy.onnx") for run in runs]
     what = f"`{env}`, {steps:,} steps: games lost to a random player"
     yield Claim(what, [f"{chance:.2%}" for chance in chances], max(chances) < 0.01)
 
 
 def connect_four(folder: Path) -> Iterator[Claim]:
-    results = [(against_two_plies(model), minutes) for model, minutes in _trained(folder, "pgx_connect_four")]
+    runs, times, began = [], [], time.perf_counter()
+    for run in features.train_alone(folder, "pgx_connect_four"):
+        runs.append(run)
+        times.append((time.perf_counter() - began) / 60)
+        began = time.perf_counter()
+    results = [against_two_plies(run / "policy.onnx") for run in runs]
     yield Claim(
         f"`pgx_connect_four`: wins and draws in {GAMES:,} games against a search of two plies",
-        [f"{(rewards > 0).mean():.1%}, {(rewards == 0).mean():.1%}" for rewards, _ in results],
-        all((rewards > 0).mean() >= 0.8 for rewards, _ in results),
+        [f"{(rewards > 0).mean():.1%}, {(rewards == 0).mean():.1%}" for rewards in results],
+        all((rewards > 0).mean() >= 0.8 for rewards in results),
     )
-    times = [minutes for _, minutes in results]
     yield Claim("The minutes that it took", [f"{minutes:.1f}" for minutes in times], max(times) <= 15)
 
 

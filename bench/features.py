@@ -47,6 +47,13 @@ def train(folder: Path, config: str, *overrides: str, seeds: tuple[int, ...] = S
     return list(runs)
 
 
+def train_alone(folder: Path, *words: str) -> Iterator[Path]:
+    """Yields each seed's run as it ends. Unlike `train`, it takes any env, and shares no program."""
+    for seed in SEEDS:
+        quietly("train", *words, f"seed={seed}", "--run-dir", run := folder / str(seed))
+        yield run
+
+
 def evaluate(run: Path, *words: object) -> dict[str, Any]:
     return json.loads(quietly("evaluate", run, "--json", "--seed", 10_000, *words))
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from bench import features, unity_game
-from bench.features import SEEDS, Claim
+from bench.features import Claim
 
 CRITICS = {"auto": "the group critic", "own": "own critics"}
 
@@ -33,12 +33,6 @@ def dungeon(folder: Path) -> Iterator[Claim]:
     return _escapes("`envs/dungeon.py`, 500,000 steps", shares)
 
 
-def _alone(folder: Path, *overrides: str) -> Iterator[Path]:
-    for seed in SEEDS:
-        features.quietly("train", *overrides, f"seed={seed}", "--run-dir", run := folder / str(seed))
-        yield run
-
-
 def unity(folder: Path) -> Iterator[Claim]:
     """The game itself plays the model, as it would when shipped."""
     build, shares = unity_game.write_build(folder, "bench.unity_dungeon"), {}
@@ -49,7 +43,7 @@ def unity(folder: Path) -> Iterator[Claim]:
             "ppo.rollout_steps=2048",
             f"ppo.critic={critic}",
         )
-        runs = _alone(folder / critic, *settings)
+        runs = features.train_alone(folder / critic, *settings)
         played = (subprocess.check_output([build, "--model", run / "policy.unity.onnx"]) for run in runs)
         shares[critic] = list(map(json.loads, played))
     return _escapes("The stand-in Unity game, 50,000 decisions", shares)
@@ -65,7 +59,7 @@ def simple_spread(folder: Path) -> Iterator[Claim]:
                 f"total_steps={steps}",
                 f"ppo.critic={critic}",
             )
-            runs = _alone(folder / f"{critic}-{steps}", *settings)
+            runs = features.train_alone(folder / f"{critic}-{steps}", *settings)
             returns[critic] = [features.evaluate(run, "--episodes", 300)["episode_return"] for run in runs]
         holds = np.mean(returns["auto"]) >= np.mean(returns["own"]) - np.std(returns["own"], ddof=1)
         for critic, name in CRITICS.items():
