@@ -105,6 +105,7 @@ class MemoryConfig(Section):
     cell: Literal["gru", "lstm", "mingru"] = "gru"
     size: Count = 64
     sequence_length: Count = 16
+    position: Literal["last", "first"] = "last"
 
 
 class NetworkConfig(Section):
@@ -116,6 +117,7 @@ class NetworkConfig(Section):
     layer_norm: Flag = False
     shared: Flag = False
     cnn: Literal["auto", "nature", "small", "resnet", "none"] = "auto"
+    cnn_width: Count | None = None
     channels: Literal["auto", "first", "last"] = "auto"
     encoder: str | None = None
     encoder_kwargs: dict[str, JsonValue] = {}
@@ -126,6 +128,7 @@ class NetworkConfig(Section):
     entities: list[LeafKey] | None = None  # None leaves these two to a game's sensors
     goal: list[LeafKey] | None = None
     obs_normalization: dict[str, Normalization] = {}
+    obs_clip: Positive | None = 10.0
     keep_symmetry: Flag = True
     critic_head_gain: NonNegative = 0.01
     log_std_init: Number = 0.0

@@ -78,7 +78,7 @@ class Encoded:
         actor_memory: jax.Array | None = None,
     ) -> None:
         self._features, self._dtype = features, dtype
-        self._outputs: dict[stages.Input, jax.Array] = {}
+        self._outputs: dict[stages.Source, jax.Array] = {}
         context = stages.context_inputs(inputs)
         for stage in (*context, *(x for x in inputs if x not in context)):
             match stage:
@@ -97,14 +97,17 @@ class Encoded:
                     x = jax.lax.stop_gradient(actor_memory)
             self._outputs[stage] = x
 
-    def side_by_side(self, inputs: Sequence[stages.Input]) -> jax.Array:
+    def add(self, stage: stages.Source, output: jax.Array) -> None:
+        self._outputs[stage] = output
+
+    def side_by_side(self, inputs: Sequence[stages.Source]) -> jax.Array:
         """Returns some of the inputs as float32 `[batch, width]`."""
         parts = [x.read(self._features) if isinstance(x, Columns) else self._outputs[x] for x in inputs]
         return jnp.concatenate(parts or [jnp.zeros((self._features.vector.shape[0], 0))], 1).astype(
             jnp.float32
         )
 
-    def dense(self, inputs: Sequence[stages.Input], width: int, name: str) -> jax.Array:
+    def dense(self, inputs: Sequence[stages.Source], width: int, name: str) -> jax.Array:
         """Applies a new dense layer, without its activation, to some of the inputs."""
         looked_up = lookup.wide_inputs(inputs)
         x = self.side_by_side([stage for stage in inputs if stage not in looked_up])

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppo_jax.policy.preprocessing import Columns, Features
-from ppo_jax.policy.stages import RELU_GAIN, Input
+from ppo_jax.policy.stages import RELU_GAIN, Source
 
 _MAX_ONE_HOT_WIDTH = 2048  # up to here a matrix product is quick, and needs little memory
 _MIN_CHOICES = 64  # a one-hot vector of fewer is no wider than the row of weights that it selects
 
 
-def wide_inputs(inputs: Sequence[Input]) -> list[Columns]:
+def wide_inputs(inputs: Sequence[Source]) -> list[Columns]:
     """Returns those inputs of a body that are looked up."""
     wide = [x for x in inputs if isinstance(x, Columns) and x.choices >= _MIN_CHOICES]
     return wide if sum(x.width for x in wide) > _MAX_ONE_HOT_WIDTH else []
@@ -25,7 +25,7 @@ class LookupDense(nn.Module):
     """Computes what `nn.Dense` does on all the `inputs` side by side, and has the same parameters."""
 
     width: int
-    inputs: Sequence[Input]
+    inputs: Sequence[Source]
     dtype: Any
 
     @nn.compact

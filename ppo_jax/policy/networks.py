@@ -1,5 +1,6 @@
 """The actor and critic networks. Module names are part of the checkpoint format."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -42,7 +43,7 @@ def _mixed(parts: jax.Array, code: jax.Array) -> jax.Array:
 
 
 class DenseLayers(nn.Module):
-    """A body up to its memory: the encoders, and then the dense layers."""
+    """A body's encoders, and then its dense layers."""
 
     stages: Stages
     body: Body
@@ -50,13 +51,18 @@ class DenseLayers(nn.Module):
     dtype: Any
 
     @nn.compact
-    def __call__(self, features: Features, actor_memory: jax.Array | None) -> jax.Array:
+    def __call__(
+        self, features: Features, actor_memory: jax.Array | None, recall: Callable[[jax.Array], jax.Array]
+    ) -> jax.Array:
+        """`recall` runs the body's memory, and is called only if that comes first."""
         body = self.body
         encoded = Encoded(features, body.inputs, self.dtype, self.encoder, actor_memory)
         if not body.hidden:
             return encoded.side_by_side(body.inputs)
+        if body.memory_is_first:
+            encoded.add(body.sources[-1], recall(encoded.side_by_side(body.inputs)))
         outputs = [*body.hidden[:-1], body.hidden[-1] * (1 + GOAL_CODE if body.goal else 1)]
-        x = encoded.dense(body.inputs, outputs[0], "dense_0")
+        x = encoded.dense(body.sources, outputs[0], "dense_0")
         for i, width in enumerate(outputs):
             if i:
                 x = nn.Dense(width, dtype=self.dtype, kernel_init=RELU_INIT, name=f"dense_{i}")(x)
@@ -106,18 +112,32 @@ class ActorCritic(nn.Module):
         """
         stages = self.stages
 
-        def dense_layers(body: Body, actor_memory: jax.Array | None = None) -> jax.Array:
-            return DenseLayers(stages, body, self.encoder, self.dtype, name=body.name)(features, actor_memory)
-
         # The bodies with a memory come first. A critic without one may read the actor's.
-        memories = [Memory(x.memory, self.dtype, name=f"{x.name}_memory") for x in stages.bodies if x.memory]
-        inputs = [dense_layers(body) for body in stages.bodies[: len(memories)]]
-        outputs, next_states, remembered = [], [], None
-        for x, (output, state) in zip(inputs, remember(memories, inputs, memory, ended), strict=True):
-            remembered = output.astype(x.dtype)
-            outputs.append(jnp.concatenate([x, remembered], 1))
-            next_states.append(state)
-        outputs += [dense_layers(body, remembered) for body in stages.bodies[len(memories) :]]
+        memories = {
+            x.name: Memory(x.memory, self.dtype, name=f"{x.name}_memory") for x in stages.bodies if x.memory
+        }
+        width = self.memory_size // max(len(memories), 1)
+        states = {name: memory[:, i * width : (i + 1) * width] for i, name in enumerate(memories)}
+        remembered: dict[str, jax.Array] = {}
+
+        def recall(inputs: dict[str, jax.Array]) -> None:
+            layers, before = [memories[name] for name in inputs], [states[name] for name in inputs]
+            results = remember(layers, list(inputs.values()), before, ended)
+            for (name, x), (output, state) in zip(inputs.items(), results, strict=True):
+                remembered[name], states[name] = output.astype(x.dtype), state
+
+        def dense_layers(body: Body) -> jax.Array:
+            def recall_first(x: jax.Array) -> jax.Array:
+                recall({body.name: x})
+                return remembered[body.name]
+
+            layers = DenseLayers(stages, body, self.encoder, self.dtype, name=body.name)
+            return layers(features, remembered.get("actor"), recall_first)
+
+        tops = {body.name: dense_layers(body) for body in stages.bodies if body.memory}
+        recall(last := {name: x for name, x in tops.items() if name not in remembered})
+        tops |= {name: jnp.concatenate([x, remembered[name]], 1) for name, x in last.items()}
+        outputs = [tops[body.name] if body.memory else dense_layers(body) for body in stages.bodies]
         actor, critic = outputs[0], outputs[-1]
         init = nn.initializers.constant(self.log_std_init)
         log_std = self.param("log_std", init, (stages.continuous_size,), jnp.float32)
@@ -128,5 +148,5 @@ class ActorCritic(nn.Module):
             head=Head(stages.head_size, gain=0.01, name="actor_head")(actor),
             log_std=log_std,
             value=Head(1, gain=self.critic_head_gain, name="critic_head")(critic)[:, 0],
-            memory=jnp.concatenate(next_states, 1) if next_states else memory,
+            memory=jnp.concatenate(list(states.values()), 1) if states else memory,
         )

@@ -8,8 +8,6 @@ import jax.numpy as jnp
 from ppo_jax.policy import outliers
 from ppo_jax.utils.collectives import SINGLE_DEVICE, Collectives
 
-OBS_LIMIT = 10.0  # normalized observations are clipped to this many standard deviations
-
 
 class Moments(NamedTuple):
     """The running mean and variance of some data. The field names are checkpoint keys."""
@@ -63,12 +61,12 @@ def merge(moments: Moments, batch: jax.Array, counted: jax.Array | None, collect
     return Moments(count, moments.mean + batch_weight * mean_shift, var)
 
 
-def standardize(moments: Moments, x: jax.Array) -> jax.Array:
-    """Centres, scales and clips `x`. A feature that has never varied is only centred."""
+def standardize(moments: Moments, x: jax.Array, limit: float = 10.0) -> jax.Array:
+    """Centres and scales `x`, and clips it to `limit`. A feature that has never varied is only centred."""
     # The floors keep rounding noise from being blown up into a signal, whatever the feature's units.
     floor = jnp.maximum(1e-6 * jnp.abs(moments.mean), 1e-8)
     std = jnp.where(moments.var > 0, jnp.maximum(jnp.sqrt(moments.var), floor), 1.0)
-    return jnp.clip((x - moments.mean) * (1 / std), -OBS_LIMIT, OBS_LIMIT)
+    return jnp.clip((x - moments.mean) * (1 / std), -limit, limit)
 
 
 def reward_scale(returns: Moments) -> jax.Array:

@@ -99,7 +99,8 @@ class Policy:
         views = [example.without(critic_only), example]
         if self.config.encoder is None:
             columns, entities = self.featurize.columns(self.frame_stack), self.featurize.entities
-            return None, [stages.built_in_inputs(view, columns, self.config.cnn, entities) for view in views]
+            cnn, width = self.config.cnn, self.config.cnn_width
+            return None, [stages.built_in_inputs(view, columns, cnn, entities, width) for view in views]
         examples = [jax.eval_shape(user_encoder_input, view) for view in views[: 1 + self.privileged]]
         encoder, widths = load_encoder(self.config, examples)
         return encoder, [[stages.UserEncoder(widths[0], critic_only)], [stages.UserEncoder(widths[-1])]]

@@ -89,6 +89,7 @@ class Featurizer:
         critic_only: The names of those that the actor does not read.
         entities: The names of those that are lists of objects.
         goal: The names of those that the hypernetwork reads too.
+        limit: Normalized values are clipped to this many standard deviations.
     """
 
     def __init__(self, space: Space, config: NetworkConfig, normalize: bool) -> None:
@@ -99,7 +100,7 @@ class Featurizer:
         others = {name: leaf for name, leaf in self.leaves.items() if name not in self.entities}
         self.images = find_images(others, config)
         self.critic_only = _find_critic_only(self.leaves, config)
-        self.normalize = normalize
+        self.normalize, self.limit = normalize, config.obs_clip or math.inf
         self._keeps_axes = config.encoder is not None or config.module is not None
         self._moment_shapes = _find_moment_shapes(self.leaves, self.images, config, normalize)
         for name in self._moment_shapes.keys() & self.entities:  # all slots share them
@@ -151,7 +152,9 @@ class Featurizer:
         """Returns the features of raw observations, which are given by leaf as `[batch, ...]`."""
         vector_parts, separate = [], {}
         for name, leaf in self.leaves.items():
-            x = obs[name] if name in self.uint8_images else _as_floats(leaf, moments.get(name), obs[name])
+            x = obs[name] if name in self.uint8_images else _as_floats(leaf, obs[name])
+            if name in moments:
+                x = normalizer.standardize(moments[name], x, self.limit)
             batch = x.shape[0]
             if name in self.images:
                 separate[name] = self.images[name].channels_last(x)
@@ -178,11 +181,10 @@ def scale_bytes(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32) * (1 / 255) if x.dtype == jnp.uint8 else x
 
 
-def _as_floats(leaf: spaces.Leaf, moments: Moments | None, x: jax.Array) -> jax.Array:
-    """Returns a leaf as float32: counted from 0 if it is discrete, and standardized if it has moments."""
+def _as_floats(leaf: spaces.Leaf, x: jax.Array) -> jax.Array:
+    """Returns a leaf as float32, counted from 0 if it is discrete."""
     if isinstance(leaf, Box | MultiBinary):
-        x = x.astype(jnp.float32)
-        return x if moments is None else normalizer.standardize(moments, x)
+        return x.astype(jnp.float32)
     return (flattened(x) - spaces.choices(leaf)[1].astype(np.int32)).astype(jnp.float32)
 
 

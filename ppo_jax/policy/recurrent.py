@@ -12,7 +12,7 @@ from ppo_jax.policy import sequences
 from ppo_jax.policy.sequences import Gates
 from ppo_jax.utils import devices
 
-_FORGET_BIAS = 1.0  # a new cell leans towards keeping its state, so that early gradients reach further back
+FORGET_BIAS = 1.0  # a new cell leans towards keeping its state, so that early gradients reach further back
 
 
 def gru(from_input: jax.Array, from_hidden: jax.Array, state: jax.Array) -> jax.Array:
@@ -23,7 +23,7 @@ def gru(from_input: jax.Array, from_hidden: jax.Array, state: jax.Array) -> jax.
     """
     reset, update, candidate = jnp.split(from_input, 3, 1)
     hidden_reset, hidden_update, hidden_candidate = jnp.split(from_hidden, 3, 1)
-    update = nn.sigmoid(update + hidden_update + _FORGET_BIAS)
+    update = nn.sigmoid(update + hidden_update + FORGET_BIAS)
     return update * state + (1 - update) * jnp.tanh(
         candidate + nn.sigmoid(reset + hidden_reset) * hidden_candidate
     )
@@ -35,7 +35,7 @@ def lstm(from_input: jax.Array, from_hidden: jax.Array, state: jax.Array) -> jax
     The arguments are as for `gru`, with projections `[batch, 4 * size]`.
     """
     input_gate, forget_gate, candidate, output_gate = jnp.split(from_input + from_hidden, 4, 1)
-    retained = nn.sigmoid(forget_gate + _FORGET_BIAS) * jnp.split(state, 2, 1)[1]
+    retained = nn.sigmoid(forget_gate + FORGET_BIAS) * jnp.split(state, 2, 1)[1]
     cell = retained + nn.sigmoid(input_gate) * jnp.tanh(candidate)
     return jnp.concatenate([nn.sigmoid(output_gate) * jnp.tanh(cell), cell], 1)
 
@@ -46,7 +46,7 @@ def mingru(from_input: jax.Array, from_hidden: jax.Array | None, state: jax.Arra
     Its gates read only `from_input`, `[batch, 2 * size]`, so no matrix product waits for an earlier step.
     """
     update, candidate = jnp.split(from_input, 2, 1)
-    update = nn.sigmoid(update + _FORGET_BIAS)
+    update = nn.sigmoid(update + FORGET_BIAS)
     return update * state + (1 - update) * candidate
 
 
@@ -101,20 +101,22 @@ class Memory(nn.Module):
 
 
 def remember(
-    layers: Sequence[Memory], inputs: Sequence[jax.Array], memory: jax.Array, ended: jax.Array | None
+    layers: Sequence[Memory],
+    inputs: Sequence[jax.Array],
+    states: Sequence[jax.Array],
+    ended: jax.Array | None,
 ) -> list[tuple[jax.Array, jax.Array]]:
     """Calls each of a network's recurrent layers, and returns their results.
 
     Args:
-        layers: They have one config, and their states lie side by side in `memory`.
+        layers: They have one config.
         inputs: For each, `[rows, width]`.
-        memory, ended: As for `ActorCritic`.
+        states: For each, `[batch, state size]`.
+        ended: As for `ActorCritic`.
     """
     if not layers:
         return []
     config = layers[0].config
-    width = state_size(config)
-    states = [memory[:, i * width : (i + 1) * width] for i in range(len(layers))]
     if ended is None or not devices.is_gpu():
         return [layer(x, state, ended) for layer, x, state in zip(layers, inputs, states, strict=True)]
 

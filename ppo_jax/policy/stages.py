@@ -103,7 +103,15 @@ class ActorMemory:
     width: int
 
 
+@dataclass(frozen=True)
+class OwnMemory:
+    """The output of a body's own memory, as an input of the layer above that."""
+
+    width: int
+
+
 Input = Columns | ImageEncoder | EntityEncoder | UserEncoder | ActorMemory
+Source = Input | OwnMemory  # of a first dense layer
 
 
 def context_inputs(inputs: Sequence[Input]) -> tuple[Input, ...]:
@@ -115,7 +123,8 @@ def context_inputs(inputs: Sequence[Input]) -> tuple[Input, ...]:
 class Body:
     """The stages below a head: inputs side by side, dense layers, and perhaps a memory.
 
-    A head reads the last dense layer, and after it the memory's output.
+    The memory reads the last dense layer, or the inputs if it comes first. The stage above it reads what it
+    reads, and after that its output.
 
     Attributes:
         goal: Those of the `inputs` that a hypernetwork reads. It makes a code `c` of them, and the last dense
@@ -128,6 +137,18 @@ class Body:
     hidden: tuple[int, ...]
     memory: MemoryConfig | None
     goal: tuple[Input, ...] = ()
+
+    @property
+    def memory_is_first(self) -> bool:
+        """Whether the memory lies below the dense layers."""
+        return bool(self.memory and self.memory.position == "first" and self.hidden)
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        """What the first dense layer reads."""
+        if self.memory and self.memory_is_first:
+            return (*self.inputs, OwnMemory(self.memory.size))
+        return self.inputs
 
 
 @dataclass(frozen=True)
@@ -198,14 +219,18 @@ def _is_goal(stage: Input, goal_leaves: Collection[str]) -> bool:
 
 
 def built_in_inputs(
-    features: Features, columns: Mapping[str, Sequence[Columns]], cnn: str, entities: Collection[str] = ()
+    features: Features,
+    columns: Mapping[str, Sequence[Columns]],
+    cnn: str,
+    entities: Collection[str] = (),
+    cnn_width: int | None = None,
 ) -> list[Input]:
     """Returns the vector's columns, and then the columns or the encoder of each separate leaf.
 
     Args:
         features: Only their shapes are read.
         columns: As `Featurizer.columns` gives them.
-        cnn: The setting `network.cnn`.
+        cnn, cnn_width: Those settings of `network`.
         entities: The leaves that are lists of objects.
     """
     inputs = list[Input](columns[VECTOR])
@@ -215,12 +240,13 @@ def built_in_inputs(
         elif leaf in entities:
             inputs.append(EntityEncoder(f"entities_{i}", leaf, x.shape[1], x.shape[2] - 1))
         else:
-            inputs.append(ImageEncoder(f"cnn_{i}", leaf, x.shape[1:], *_image_layers(cnn, x.shape[1:3])))
+            layers, width = _image_layers(cnn, x.shape[1:3])
+            inputs.append(ImageEncoder(f"cnn_{i}", leaf, x.shape[1:], layers, cnn_width or width))
     return inputs
 
 
 def _image_layers(cnn: str, sides: Sequence[int]) -> tuple[tuple[ImageLayer, ...], int]:
-    """Returns an image encoder's layers, and the width of its dense layer."""
+    """Returns an image encoder's layers, and the usual width of its dense layer."""
     short, long = sorted(sides)
     if cnn == "nature" or (cnn == "auto" and short >= NATURE_MIN_SIDE and long <= _NATURE_MAX_SIDE):
         sizes = (32, 8, 4), (64, 4, 2), (64, 3, 1)  # Mnih et al. 2015: channels, window and stride

@@ -82,9 +82,7 @@ class _Builder:
             lists = [x for x in body.inputs if isinstance(x, stages.EntityEncoder)]
             attentions = [self._attention(body, stage, by_stage) for stage in lists]
             goal = [self._goal_code(body, by_stage)] if body.goal else []
-            layers, sources = self._dense_layers(body, list(by_stage.values()), goal)
-            memory = [self._memory(body, sources)] if body.memory else []
-            outputs = sources + [_Source(x.output) for x in memory]
+            layers, memory, outputs = self._layers_and_memory(body, list(by_stage.values()), goal)
             if body is described.bodies[0]:
                 actor_head = self._affine(("actor_head",), outputs, head, is_head=True)
                 log_std = params.matrix(("log_std",), 1, size)
@@ -100,7 +98,15 @@ class _Builder:
             own_params = Range(first_param, params.packed.end)
             bodies.append(
                 records.Body(
-                    inputs, attentions, goal, layers, memory, its_encoders, self._multiply_adds, own_params
+                    inputs,
+                    attentions,
+                    goal,
+                    layers,
+                    memory,
+                    body.memory_is_first,
+                    its_encoders,
+                    self._multiply_adds,
+                    own_params,
                 )
             )
         network = records.Network(
@@ -189,6 +195,18 @@ class _Builder:
         )
         output = self._chunk.tensor(stages.GOAL_CODE, True)
         return records.Dense(affine, output, records.ACTIVATIONS.index("tanh"))
+
+    def _layers_and_memory(
+        self, body: stages.Body, sources: list[_Source], goal: Sequence[records.Dense]
+    ) -> tuple[list[records.Dense], list[records.Memory], list[_Source]]:
+        """Also returns what the heads read."""
+        if body.memory_is_first:
+            first = self._memory(body, sources)
+            layers, outputs = self._dense_layers(body, [*sources, _Source(first.output)], goal)
+            return layers, [first], outputs
+        layers, sources = self._dense_layers(body, sources, goal)
+        memory = [self._memory(body, sources)] if body.memory else []
+        return layers, memory, sources + [_Source(x.output) for x in memory]
 
     def _dense_layers(
         self, body: stages.Body, sources: list[_Source], goal: Sequence[records.Dense]

@@ -141,6 +141,7 @@ class Body(NamedTuple):
     goal: list[Dense]
     layers: list[Dense]
     memory: list[Memory]
+    memory_is_first: bool
     encoders: Range
     multiply_adds: int
     params: Range

@@ -62,7 +62,7 @@ def prepare(policy: Policy, layout: Layout, weights: Weights) -> ActingWeights:
         # `standardize` is linear around the mean, so its derivative there is the scale.
         standardize, ones = functools.partial(normalizer.standardize, moments), jnp.ones_like(moments.mean)
         scale = jax.jvp(standardize, (moments.mean,), (ones,))[1]
-        columns.append(jnp.stack([moments.mean, scale, normalizer.OBS_LIMIT * ones]).reshape(3, -1))
+        columns.append(jnp.stack([moments.mean, scale, policy.featurize.limit * ones]).reshape(3, -1))
     columns *= policy.frame_stack
     columns.append(jnp.zeros((3, layout.widths[0] - widths(layout.last_body)[0])))
     return ActingWeights(layout.pack(ravel_pytree(weights.params)[0]), jnp.concatenate(columns, 1))

@@ -16,8 +16,8 @@ _ACTIVATIONS = ("tanh", "relu", "elu", "swish")
 # Any other network setting must be at its default, so one that is added later means XLA until it is listed.
 _UNDERSTOOD = (
     *("hidden", "activation", "shared", "critic_only", "log_std_init"),
-    *("critic_hidden", "critic_head_gain", "obs_normalization"),
-    *("cnn", "channels"),  # these do nothing where no observation is an image
+    *("critic_hidden", "critic_head_gain", "obs_normalization", "obs_clip"),
+    *("cnn", "cnn_width", "channels"),  # these do nothing where no observation is an image
     "keep_symmetry",  # nor this without an encoder or a module
     *("entities", "goal"),  # where they name no leaf
 )

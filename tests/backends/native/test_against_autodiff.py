@@ -20,7 +20,7 @@ from ppo_jax.backends.base import Workload
 from ppo_jax.backends.native import build
 from ppo_jax.backends.native.backend import NativeBackend
 from ppo_jax.backends.trial import make_trial
-from ppo_jax.config.schema import NetworkConfig, PPOConfig
+from ppo_jax.config.schema import MemoryConfig, NetworkConfig, PPOConfig
 from ppo_jax.policy.policy import Policy
 from ppo_jax.spaces import BehaviorSpec
 from ppo_jax.utils import devices
@@ -64,7 +64,7 @@ class Case(NamedTuple):
     choices: tuple = ()  # of a discrete observation, which the critic also has a secret one of
     images: tuple = ()  # height, width, channels, dtype. A second one is among the critic's secrets.
     cnn: str = "auto"
-    memory: tuple | None = None  # cell, size, sequence length
+    memory: tuple | None = None  # cell, size, sequence length, and perhaps position
     squash: bool = False
     state_dependent_std: bool = False
     encoder: bool = False
@@ -109,7 +109,7 @@ class Case(NamedTuple):
             cnn=self.cnn,
             channels="last",
             obs_normalization={f"seen.image_{i}": False for i in range(min(len(self.images), 1))},
-            memory=self.memory and dict(zip(("cell", "size", "sequence_length"), self.memory, strict=True)),
+            memory=self.memory and dict(zip(MemoryConfig.model_fields, self.memory, strict=False)),
             squash=self.squash,
             state_dependent_std=self.state_dependent_std,
             encoder=f"{__name__}:Patches" if self.encoder else None,
@@ -138,7 +138,8 @@ def cases(draw):
     sides = st.integers(36, 47) if cnn == "nature" else st.integers(1, 27)
     image = st.tuples(sides, sides, st.integers(1, 5), st.sampled_from([np.uint8, np.float32]))
     images = () if cnn == "auto" else tuple(draw(st.lists(image, min_size=1, max_size=2)))
-    memory = st.tuples(st.sampled_from(["gru", "lstm", "mingru"]), widths, st.integers(1, 3 if images else 9))
+    cells, positions = st.sampled_from(["gru", "lstm", "mingru"]), st.sampled_from(["last", "first"])
+    memory = st.tuples(cells, widths, st.integers(1, 3 if images else 9), positions)
     case = Case(
         features=draw(st.integers(1, 40)),
         critic_only=0 if shared else draw(st.sampled_from([0, 0, 1, 19])),
@@ -192,6 +193,7 @@ def assert_agree(actual, expected):
 @example(Case(0, hidden=(), choices=(500,), branches=(6,), block=16))  # a table
 @example(Case(3, 2, choices=(3, 3, 7), continuous=3, squash=True, state_dependent_std=True, frame_stack=2))
 @example(Case(5, 3, (9,), memory=("gru", 21, 5), choices=(4,), block=7, blocks=9))
+@example(Case(3, 2, (6, 5), images=((5, 5, 1, np.uint8),), memory=("lstm", 7, 3, "first"), block=9))
 @example(Case(hidden=(), shared=True, memory=("lstm", 70, 3), choices=(4,), block=5))
 @example(Case(2, 0, (8,), images=((37, 45, 3, np.uint8),), cnn="nature", shared=True, steps=2, blocks=3))
 @example(Case(2, 1, (), images=((13, 26, 1, np.float32), (5, 4, 2, np.uint8)), cnn="small", block=3))

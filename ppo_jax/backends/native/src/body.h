@@ -29,11 +29,9 @@ class Pass {
       AttentionPass(attention, weights_, chunk_).forward(static_cast<const float*>(lists));
     }
     for (const Dense& layer : body.goal) ::forward(layer, weights_, chunk_);
+    if (body.memory_is_first) remember(body.memory[0]);
     for (const Dense& layer : body.layers) ::forward(layer, weights_, chunk_);
-    for (const Memory& memory : body.memory) {
-      recurrence(memory).start(samples_.memory, samples_.memory_end, samples_.memory_width);
-      recurrence(memory).forward();
-    }
+    if (body.memory.size && !body.memory_is_first) remember(body.memory[0]);
   }
 
   // Copies the body's part of the memory after the last step into an array like that of the first.
@@ -43,8 +41,9 @@ class Pass {
 
   // Takes the gradient that the heads have left back to the body's parameters and to its encoders' outputs.
   [[gnu::noinline]] void backward(const Body& body, const Grads& grads) const {
-    for (const Memory& memory : body.memory) recurrence(memory).backward(grads);
+    if (body.memory.size && !body.memory_is_first) recurrence(body.memory[0]).backward(grads);
     for (Index i = body.layers.size - 1; i >= 0; --i) ::backward(body.layers[i], weights_, chunk_, grads);
+    if (body.memory_is_first) recurrence(body.memory[0]).backward(grads);
     for (const Dense& layer : body.goal) ::backward(layer, weights_, chunk_, grads);
     for (const Attention& attention : body.attentions)
       AttentionPass(attention, weights_, chunk_).backward(grads);
@@ -63,6 +62,11 @@ class Pass {
   const Chunk& chunk_;
 
   Recurrence recurrence(const Memory& memory) const { return {memory, weights_, chunk_, samples_.ended}; }
+
+  void remember(const Memory& memory) const {
+    recurrence(memory).start(samples_.memory, samples_.memory_end, samples_.memory_width);
+    recurrence(memory).forward();
+  }
 
   Index place_in_wave(Index sample) const {
     const Sequences &ours = chunk_.sequences, &all = wave_.sequences();

@@ -148,6 +148,7 @@ struct Body {
   List<Dense> goal;  // the layer that gives its code, or none
   List<Dense> layers;
   List<Memory> memory;  // one or none
+  Index memory_is_first;
   Range encoders;
   Index multiply_adds;  // for each sample, without the encoders
   Range params;         // with those of its heads, and without the encoders'
