@@ -24,8 +24,9 @@ _COMMANDS = {
     "replay": ("replay", "bring a run's fault of the env about again"),
     "bench": ("bench", "find the best number of envs for a config"),
     "import-config": ("import_config", "convert an RL Zoo PPO entry to a config"),
+    "import-model": ("import_model", "turn a model of Stable-Baselines3 or rsl_rl into a run"),
 }
-_TRAINING_COMMANDS = ("train", "sweep", "bench")
+_TRAINING_COMMANDS = ("train", "sweep", "bench", "import-model")
 
 
 @ignoring_closed_pipes()

@@ -13,6 +13,7 @@ from jax.flatten_util import ravel_pytree
 
 from ppo_jax.algo.epochs import AuxGradFn, UpdateState, optimizer_step
 from ppo_jax.algo.hyperparams import Hyperparams
+from ppo_jax.algo.losses import for_the_critic_unless
 from ppo_jax.algo.minibatches import Minibatch, TrainBatch, gather
 from ppo_jax.config.schema import Config
 from ppo_jax.policy.policy import Params, Weights
@@ -27,6 +28,7 @@ class AuxSchedule(NamedTuple):
     weight: Any  # of the loss in the sum with PPO's
     # Gradient steps on this loss alone, after PPO's. While there are any, PPO trains only the critic.
     pretrain_steps: Any = 0
+    trains_actor_alone: bool = False  # so that PPO trains only the critic throughout
 
 
 class AuxLoss(abc.ABC):
@@ -93,9 +95,8 @@ class AuxUpdate:
 
         While all their weights are 0, the update is the one of a run without them, kernels included.
         """
-        trains_actor = jnp.array([term.schedule.pretrain_steps == 0 for term in self.terms]).all()
-        minibatches = minibatches._replace(advantage_factor=trains_actor * minibatches.advantage_factor)
-        hp = hp._replace(entropy_coef=trains_actor * hp.entropy_coef)
+        is_alone = [(x.schedule.pretrain_steps > 0) | x.schedule.trains_actor_alone for x in self.terms]
+        minibatches, hp = for_the_critic_unless(~jnp.array(is_alone).any(), minibatches, hp)
         flat_params, unflatten = ravel_pytree(self.weights.params)
 
         def epochs_if(condition: jax.Array, aux_grad: AuxGradFn | None, state: UpdateState) -> UpdateState:

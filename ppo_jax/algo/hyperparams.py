@@ -84,11 +84,11 @@ def scheduled(
     base: Hyperparams, config: PPOConfig, progress: jax.Array, rate_factor: jax.Array
 ) -> Hyperparams:
     """Returns the hyperparameters of one iteration. `rate_factor` counts under the adaptive schedules."""
-    decay = _decay(config.learning_rate_schedule.removeprefix("adaptive_"), progress)
+    share = decay(config.learning_rate_schedule.removeprefix("adaptive_"), progress)
     return base._replace(
-        learning_rate=base.learning_rate * (rate_factor * decay if config.rate_follows_kl else decay),
-        clip=base.clip * _decay(config.clip_schedule, progress),
-        entropy_coef=base.entropy_coef * _decay(config.entropy_schedule, progress),
+        learning_rate=base.learning_rate * (rate_factor * share if config.rate_follows_kl else share),
+        clip=base.clip * decay(config.clip_schedule, progress),
+        entropy_coef=base.entropy_coef * decay(config.entropy_schedule, progress),
     )
 
 
@@ -121,7 +121,7 @@ def adapt(rate_factor: jax.Array, kl: jax.Array, target_kl: jax.Array) -> jax.Ar
     return jnp.clip(rate_factor * change, *_ADAPTIVE_RANGE)
 
 
-def _decay(schedule: str, progress: jax.Array) -> jax.Array:
+def decay(schedule: str, progress: jax.Array) -> jax.Array:
     """Returns the factor on a scheduled setting once the share `progress` of the run is done."""
     if schedule == "linear":
         return 1 - progress

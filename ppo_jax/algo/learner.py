@@ -1,29 +1,31 @@
 """One behavior's part of an iteration: annotate its rollout, and update its weights from it."""
 
+import abc
 import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from ppo_jax.algo import centering, epochs, hyperparams, minibatches, turns
+from ppo_jax.algo import centering, epochs, hyperparams, minibatches, turns, warm_up
 from ppo_jax.algo.advantages import explained_variance, gae, td_errors
 from ppo_jax.algo.aux_losses import AuxLoss, AuxTerm, AuxUpdate
 from ppo_jax.algo.backend import Backend
 from ppo_jax.algo.epochs import AuxGradFn, UpdateState
 from ppo_jax.algo.groups.critic import GroupCritic
 from ppo_jax.algo.hyperparams import Hyperparams, UpdateInputs
-from ppo_jax.algo.losses import LossStats
+from ppo_jax.algo.losses import LossStats, for_the_critic_unless
 from ppo_jax.algo.metrics import any_non_finite
 from ppo_jax.algo.minibatches import Minibatch, TrainBatch, as_rows
 from ppo_jax.algo.muon import MUON
-from ppo_jax.algo.state import AgentState, LearnerState
+from ppo_jax.algo.state import AgentState, AnnotatorState, LearnerState
 from ppo_jax.algo.trajectory import Rollout, Trajectory
+from ppo_jax.algo.warm_up import Growth
 from ppo_jax.config.schema import PPOConfig
 from ppo_jax.policy import normalizer
 from ppo_jax.policy.policy import Params, Policy, Weights
@@ -34,16 +36,28 @@ from ppo_jax.utils.collectives import SINGLE_DEVICE, Collectives
 Stats = dict[str, jax.Array]
 
 
-class Annotator(Protocol):
+class Annotator(abc.ABC):
     """Adds to a batch after GAE, once for all its epochs. Arrays lead with `[steps, agents]`.
 
     It may put arrays into `extras` for an `AuxLoss`, or replace `advantage` and `target`. The value clip and
     the explained variance take the difference of those two for the critic's value in the rollout.
     """
 
+    name: str
+
+    def init(self, agents: int) -> AnnotatorState:
+        return AnnotatorState()
+
+    @abc.abstractmethod
     def __call__(
-        self, batch: TrainBatch, weights: Weights, rollout: Rollout, agents: AgentState, inputs: UpdateInputs
-    ) -> TrainBatch: ...
+        self,
+        state: AnnotatorState,
+        batch: TrainBatch,
+        weights: Weights,
+        rollout: Rollout,
+        agents: AgentState,
+        inputs: UpdateInputs,
+    ) -> tuple[AnnotatorState, TrainBatch]: ...
 
 
 @dataclass(frozen=True)
@@ -62,6 +76,7 @@ class Learner:
         group_critic: Corrects the advantages by what the agent's group sees, does and earns.
         may_sit_out: Whether snapshots may play all its agents for a whole rollout.
         packed_players: The players of one turn-based env, if their decisions are to share a column.
+        has_growth: Whether its run started from trained weights.
     """
 
     policy: Policy
@@ -78,6 +93,7 @@ class Learner:
     group_critic: GroupCritic | None = None
     may_sit_out: bool = False
     packed_players: int = 1
+    has_growth: bool = False
 
     @property
     def stat_names(self) -> tuple[str, ...]:
@@ -86,26 +102,30 @@ class Learner:
         names = ("learning_rate", *LossStats._fields, "explained_variance", "grad_norm", *of_aux_losses)
         return (*names, "group_critic_loss") if self.group_critic else names
 
-    def init(self, key: jax.Array, aux_data: Mapping[str, Any]) -> LearnerState:
+    def init(self, key: jax.Array, aux_data: Mapping[str, Any], agents: int) -> LearnerState:
         weights = self.policy.init(key)
         for loss in self.aux_losses:
             weights = loss.init_weights(weights, aux_data.get(loss.name))
         optimizer = epochs.on_flat_vectors(self.optimizer, weights.params)
         of_group = self.group_critic.init(jax.random.fold_in(key, 1)) if self.group_critic else None
-        return LearnerState(weights, optimizer.init(ravel_pytree(weights.params)[0]), jnp.ones(()), of_group)
+        growth = Growth.none(self.policy, weights) if self.has_growth else None
+        annotators = {annotator.name: annotator.init(agents) for annotator in self.annotators}
+        opt_state = optimizer.init(ravel_pytree(weights.params)[0])
+        return LearnerState(weights, opt_state, jnp.ones(()), of_group, growth, annotators)
 
     def train(
         self, key: jax.Array, state: LearnerState, rollout: Rollout, agents: AgentState, inputs: UpdateInputs
     ) -> tuple[LearnerState, Stats]:
         """Annotates a rollout, and updates the weights from it. `agents` are as it left them."""
-        weights, batch = self.annotate(state.weights, rollout, agents, inputs)
+        state, batch = self.annotate(state, rollout, agents, inputs)
         if not (self.group_critic and state.group_critic):
-            return self.update(key, state._replace(weights=weights), batch, inputs)
+            return self.update(key, state, batch, inputs)
+        weights = state.weights
         hp = hyperparams.scheduled(inputs.settings.hyperparams, self.config, inputs.progress, jnp.ones(()))
         critic, batch, lesson = self.group_critic.annotate(
             state.group_critic, batch, weights, rollout, agents, hp
         )
-        state, stats = self.update(key, state._replace(weights=weights), batch, inputs)
+        state, stats = self.update(key, state, batch, inputs)
         own_value = self._critic(state.weights.params, batch.features, batch.memory)
         critic, loss = self.group_critic.update(
             jax.random.fold_in(key, 1), critic, lesson, weights, own_value, hp
@@ -115,9 +135,9 @@ class Learner:
         return state._replace(group_critic=critic), stats | {"group_critic_loss": loss}
 
     def annotate(
-        self, weights: Weights, rollout: Rollout, agents: AgentState, inputs: UpdateInputs
-    ) -> tuple[Weights, TrainBatch]:
-        """Returns the weights with updated normalizers, and the rollout with all that the losses need.
+        self, state: LearnerState, rollout: Rollout, agents: AgentState, inputs: UpdateInputs
+    ) -> tuple[LearnerState, TrainBatch]:
+        """Returns the state with updated normalizers, and the rollout with all that the losses need.
 
         Args:
             agents: As the rollout left them.
@@ -126,7 +146,7 @@ class Learner:
         obs, mask, *_ = trajectory.observation
         # The normalizers move first, so that the new parameters are fitted to the statistics that they
         # will act and ship with. The stored log probabilities are still those that drew the actions.
-        weights = self._update_normalizers(weights, rollout)
+        weights, growth = self._update_normalizers(state.weights, state.growth, rollout)
         features, value, next_value = self._values(weights, rollout, agents)
         reward = trajectory.reward / normalizer.reward_scale(weights.return_moments)
         if self.config.center_critic and not self.policy.config.module:
@@ -158,9 +178,12 @@ class Learner:
             active=trajectory.active,
             obs=obs,
         )
+        kept = dict(state.annotators)
         for annotator in self.annotators:
-            batch = annotator(batch, weights, rollout, agents, inputs)
-        return weights, batch
+            kept[annotator.name], batch = annotator(
+                kept[annotator.name], batch, weights, rollout, agents, inputs
+            )
+        return state._replace(weights=weights, growth=growth, annotators=kept), batch
 
     def update(
         self, key: jax.Array, state: LearnerState, batch: TrainBatch, inputs: UpdateInputs
@@ -175,6 +198,12 @@ class Learner:
         shuffled = minibatches.shuffle(
             shuffle_key, tiled, len(batch.advantage) // length, config, self.collectives
         )
+
+        trains_actor = jnp.ones((), bool)
+        if config.warmup_iterations:
+            trains_actor, factor = warm_up.schedule(config.warmup_iterations, self.policy, inputs.iteration)
+            shuffled, hp = for_the_critic_unless(trains_actor, shuffled, hp)
+            hp = hp._replace(learning_rate=hp.learning_rate * factor)
 
         run_epochs = functools.partial(self._run_epochs, tiled)
         if self.aux_losses:
@@ -195,10 +224,16 @@ class Learner:
             hp.target_kl,
             inputs.progress,
         )
+        if config.warmup_iterations:  # whose small steps are no reason for larger ones
+            is_over = inputs.iteration >= config.warmup_iterations
+            rate_factor = jnp.where(is_over, rate_factor, jnp.minimum(rate_factor, state.rate_factor))
         params = ravel_pytree(weights.params)[1](final.params)
         if config.std_half_life:
             largest_fall = math.log(2) * len(batch.advantage) / config.std_half_life
             params["log_std"] = jnp.maximum(params["log_std"], weights.params["log_std"] - largest_fall)
+        if state.growth:
+            growth, params = state.growth.lifted(params, trains_actor & (hp.learning_rate > 0))
+            state = state._replace(growth=growth)
         weights = weights._replace(params=params)
         return state._replace(weights=weights, opt_state=final.opt_state, rate_factor=rate_factor), stats
 
@@ -230,12 +265,17 @@ class Learner:
             grad_fn, params, opt_state, shuffled, hp, stops_early, optimizer, aux_grad, self.collectives
         )
 
-    def _update_normalizers(self, weights: Weights, rollout: Rollout) -> Weights:
+    def _update_normalizers(
+        self, weights: Weights, growth: Growth | None, rollout: Rollout
+    ) -> tuple[Weights, Growth | None]:
         """Adds a rollout to the running moments of the observations and of the discounted return."""
         obs, active = rollout.trajectory.observation.obs, rollout.trajectory.active.ravel()
+        obs_moments = growth.with_own_counts(weights.obs_moments) if growth else weights.obs_moments
         obs_moments = self.policy.featurize.update_moments(
-            weights.obs_moments, jax.tree.map(as_rows, obs), active, self.collectives
+            obs_moments, jax.tree.map(as_rows, obs), active, self.collectives
         )
+        if growth:
+            growth, obs_moments = growth.counted(obs_moments)
         return_moments = weights.return_moments
         if self.config.normalize_reward:
             assert rollout.running_returns is not None
@@ -243,7 +283,7 @@ class Learner:
                 return_moments, rollout.running_returns.ravel(), active, self.collectives
             )
         obs_moments = self.policy.keep_symmetry(obs_moments)
-        return weights._replace(obs_moments=obs_moments, return_moments=return_moments)
+        return weights._replace(obs_moments=obs_moments, return_moments=return_moments), growth
 
     def _values(
         self, weights: Weights, rollout: Rollout, agents: AgentState

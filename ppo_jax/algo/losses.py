@@ -83,6 +83,14 @@ def combine_terms(
     return stats.policy_loss + hp.value_coef * stats.value_loss - hp.entropy_coef * stats.entropy, stats
 
 
+def for_the_critic_unless(
+    trains_actor: jax.Array, minibatches: Minibatch, hp: Hyperparams
+) -> tuple[Minibatch, Hyperparams]:
+    """Returns both so that `loss` is the critic's error alone, unless `trains_actor`."""
+    minibatches = minibatches._replace(advantage_factor=trains_actor * minibatches.advantage_factor)
+    return minibatches, hp._replace(entropy_coef=trains_actor * hp.entropy_coef)
+
+
 def clip_value_error(error: jax.Array, advantage: jax.Array, limit: jax.Array) -> jax.Array:
     """Returns the critic's error, or that of its value clipped to the rollout's, whichever is larger.
 

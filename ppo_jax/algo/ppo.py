@@ -17,7 +17,7 @@ from ppo_jax.algo.hooks import IterationHook
 from ppo_jax.algo.hyperparams import TracedInputs
 from ppo_jax.algo.learner import Learner, Stats
 from ppo_jax.algo.metrics import FAULT_COUNTS, NAN_COLUMN, RUN_METRICS, Metrics
-from ppo_jax.algo.state import AgentState, EpisodeState, LearnerState, TrainState, stream_key
+from ppo_jax.algo.state import AgentState, AnnotatorState, EpisodeState, LearnerState, TrainState, stream_key
 from ppo_jax.algo.trajectory import Rollout
 from ppo_jax.envs.batch import EnvBatch, EnvParams
 from ppo_jax.envs.behaviors import Observation
@@ -278,7 +278,7 @@ class PPO:
             weights_key, noise_key = jax.random.split(stream_key(state, "init", index))
             memory = policy.initial_memory(num_agents)
             noise = policy.draw_noise(noise_key, (num_agents,)).normal
-            state.learners[name] = learner.init(weights_key, traced.aux_data.get(name, {}))
+            state.learners[name] = learner.init(weights_key, traced.aux_data.get(name, {}), num_agents)
             state.agents[name] = AgentState(observation, memory, noise)
             state.episodes[name] = metrics.empty_episode_state(
                 num_agents, self.env_metric_names[name], self.stagger
@@ -293,8 +293,15 @@ class PPO:
         episode_axes = EpisodeState(
             discounted_return=FIRST_AXIS, running=SECOND_AXIS, ended=REPLICATED, is_staggered=FIRST_AXIS
         )
+        of_any_learner = dict.fromkeys(LearnerState._fields, REPLICATED)
+        annotator_axes = AnnotatorState(shared=REPLICATED, by_agent=FIRST_AXIS)
         return TrainState(
-            learners=REPLICATED,
+            learners={
+                name: LearnerState(**of_any_learner)._replace(
+                    annotators={annotator.name: annotator_axes for annotator in learner.annotators}
+                )
+                for name, learner in self.learners.items()
+            },
             agents=FIRST_AXIS,
             episodes=dict.fromkeys(self.learners, episode_axes),
             obs_samples=REPLICATED,

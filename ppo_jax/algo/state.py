@@ -11,6 +11,7 @@ import jax
 import optax
 
 from ppo_jax.algo.obs_samples import ObsSamples
+from ppo_jax.algo.warm_up import Growth
 from ppo_jax.envs.behaviors import Observation
 from ppo_jax.policy.distributions import Action
 from ppo_jax.policy.normalizer import Moments
@@ -29,6 +30,13 @@ class GroupCriticState(NamedTuple):
     record: jax.Array  # [2, 2], of its value and of its baseline: see `GroupCritic._trust`
 
 
+class AnnotatorState(NamedTuple):
+    """What an `Annotator` keeps from one iteration to the next, as any pytrees."""
+
+    shared: Any = None
+    by_agent: Any = None  # `[agents, ...]`, and zeros at the start of an episode
+
+
 class LearnerState(NamedTuple):
     """What one behavior has learned, and the state of its optimizer."""
 
@@ -36,6 +44,8 @@ class LearnerState(NamedTuple):
     opt_state: optax.OptState
     rate_factor: jax.Array  # [], an adaptive schedule's factor on the learning rate
     group_critic: GroupCriticState | None = None
+    growth: Growth | None = None  # in a run that started from trained weights
+    annotators: dict[str, AnnotatorState] = {}  # by name
 
 
 class AgentState(NamedTuple):
@@ -85,9 +95,9 @@ class TrainState(NamedTuple):
     def weights(self) -> dict[str, Weights]:
         return {name: learner.weights for name, learner in self.learners.items()}
 
-    def with_weights(self, weights: dict[str, Weights]) -> "TrainState":
-        """Returns the state with new weights for some of the behaviors."""
-        replaced = {name: self.learners[name]._replace(weights=weights[name]) for name in weights}
+    def with_weights(self, weights: dict[str, Weights], growth: dict[str, Growth]) -> "TrainState":
+        """Returns the state with trained weights for some of the behaviors."""
+        replaced = {x: self.learners[x]._replace(weights=weights[x], growth=growth[x]) for x in weights}
         return self._replace(learners=self.learners | replaced)
 
 

@@ -28,6 +28,7 @@ _OF_THE_LAYERS = {
     f"network.{key}"
     for key in ("hidden", "critic_hidden", "activation", "layer_norm", "critic_only", "encoder", "module")
 }
+_OF_COPYING = {"imitation.demos", "distill.teacher"}
 _OF_THE_RATE = {"ppo.learning_rate", "ppo.learning_rate_schedule"}
 _OF_THE_OPTIMIZER = {*_OF_THE_RATE, "ppo.optimizer", "ppo.optimizer_kwargs"}
 
@@ -101,7 +102,7 @@ def _board_game(env: EnvTraits, given: set[str]) -> dict[str, Any]:
     is_mlp = not (env.has_images or given & _OF_THE_LAYERS)
     return {
         "network": {"hidden": [128, 128], "activation": "relu"} if is_mlp else {},
-        "ppo": {"entropy_coef": 0.2} if env.players == 2 and "imitation.demos" not in given else {},
+        "ppo": {"entropy_coef": 0.2} if env.players == 2 and not given & _OF_COPYING else {},
     }
 
 
@@ -128,7 +129,7 @@ def _given_to_any_behavior(settings: Mapping[str, Any]) -> set[str]:
     return {
         f"{section}.{key}"
         for sections in (settings, *settings.get("behaviors", {}).values())
-        for section in ("network", "ppo", "imitation")
+        for section in ("network", "ppo", "imitation", "distill")
         for key, value in sections.get(section, {}).items()
         # Only a `hidden` or a `memory` that is empty says anything.
         if value is not None and (value not in ([], {}) or key in ("hidden", "critic_hidden", "memory"))
@@ -156,8 +157,8 @@ def _ppo(config: Config, env: EnvTraits, given: set[str]) -> dict[str, Any]:
         is_muon &= _optimizers(config, env) == {"muon"}
     elif is_muon:
         ppo["optimizer"] = "muon"
-    # Cloning moves the policy and its spread faster than PPO would, and must not be held back.
-    if "imitation.demos" not in given:
+    # Copying moves the policy and its spread faster than PPO would, and must not be held back.
+    if not given & _OF_COPYING:
         if _rate_may_follow_kl(config, env, given):  # which makes a higher one safe
             ppo |= {"learning_rate": 2e-3 if is_muon else 1.5e-3, "learning_rate_schedule": "adaptive_linear"}
         if env.continuous_actions and env.max_episode_steps:
@@ -173,7 +174,7 @@ def _ppo(config: Config, env: EnvTraits, given: set[str]) -> dict[str, Any]:
 
 def _learns_a_table(env: EnvTraits, given: set[str]) -> bool:
     """No state then says anything of another, so each must be explored, and its value can be exact."""
-    return env.is_tabular and not (env.continuous_actions or given & {"network.memory", "imitation.demos"})
+    return env.is_tabular and not (env.continuous_actions or given & {"network.memory", *_OF_COPYING})
 
 
 def _optimizers(config: Config, env: EnvTraits) -> set[str]:

@@ -44,7 +44,12 @@ CODE_SETTINGS = (
     ".source",
 )
 GAME_PATH = r"(unity|godot):(?!editor$)(.+)"  # an `env.id` that names a build
-_DATA_SETTINGS = (("imitation", "demos"), ("rewards", "gail", "demos"), ("init_from",))
+_DATA_SETTINGS = (
+    ("imitation", "demos"),
+    ("rewards", "gail", "demos"),
+    ("init_from",),
+    ("distill", "teacher"),
+)
 
 
 def load_config(source: str | os.PathLike[str] | None = None, overrides: Sequence[str] = ()) -> Config:

@@ -20,6 +20,7 @@ AUTOMATIC = (
     "ppo.minibatches",
     "ppo.minibatch_size",
     "ppo.shuffle_block",
+    "ppo.warmup_iterations",
     "eval.every_steps",
     "eval.episodes",
     "eval.confirm_episodes",
@@ -41,12 +42,13 @@ SMALLEST_MINIBATCH = 512
 _LOGGED_ROWS = 1000
 _EVALUATIONS = 20
 _SNAPSHOTS = 32
+_WARMUP_ITERATIONS, _WARMUP_SHARE = 20, 4  # or a quarter of a shorter run
 
 
 def resolve(
     config: Config, env: EnvTraits, sequence_lengths: Mapping[str, int], num_devices: int = 1
 ) -> Config:
-    """Returns the config with a value for every setting in `AUTOMATIC`.
+    """Returns the config with a value for every setting in `AUTOMATIC` that applies to it.
 
     Args:
         sequence_lengths: By behavior, the steps that a gradient flows back through.
@@ -95,6 +97,8 @@ def resolve(
             },
         },
     )
+    if config.grow is not None and config.ppo.warmup_iterations is None:
+        settings["ppo"]["warmup_iterations"] = min(_WARMUP_ITERATIONS, iterations // _WARMUP_SHARE)
     if config.self_play and not config.self_play.snapshot_every_steps:
         settings["self_play"]["snapshot_every_steps"] = _ceil_div(iterations, _SNAPSHOTS) * batch
     if config.self_play and config.self_play.best_by_pool is None:

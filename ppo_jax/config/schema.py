@@ -21,6 +21,7 @@ from pydantic import (
 from ppo_jax.config import extensions, objects
 from ppo_jax.config.curriculum import Lesson, SampledParams
 from ppo_jax.config.errors import validated
+from ppo_jax.config.places import Places
 from ppo_jax.config.section import (
     Count,
     Flag,
@@ -157,6 +158,7 @@ class PPOConfig(Section):
     optimizer_kwargs: dict[str, JsonValue] = {}
     learning_rate: NonNegative = 1e-3
     learning_rate_schedule: RateSchedule = "linear"
+    warmup_iterations: Annotated[Integer, Field(ge=0, lt=2**31)] | None = None
     gamma: Fraction = 0.99
     gae_lambda: Fraction = 0.95
     clip: Positive = 0.2
@@ -206,6 +208,18 @@ class ImitationConfig(Section):
     batch_size: Annotated[Count, Field(le=2**20)] = 256
     clip_actions: Flag = False
     gail_baseline: Flag = True
+
+
+class DistillConfig(Section):
+    """The `distill` section trains the policy to act as another run's does."""
+
+    teacher: str | None = None
+    behavior: str | None = None
+    obs: Places = {}
+    only: Flag = False
+    coef: NonNegative = 1.0
+    schedule: Schedule = "linear"
+    decay_steps: Count | None = None
 
 
 def _two_sides(sides: list[list[str]]) -> list[list[str]]:
@@ -301,9 +315,11 @@ class BehaviorConfig(Section):
     network: dict[str, JsonValue] = {}
     ppo: dict[str, JsonValue] = {}
     imitation: dict[str, JsonValue] = {}
+    distill: dict[str, JsonValue] = {}
     frozen: Flag = False
     total_steps: Count | None = None
     init_from: str | None = None
+    grow: Places | None = None
 
 
 @dataclass(frozen=True)
@@ -349,6 +365,8 @@ class Config(Section):
     losses: dict[str, dict[str, JsonValue]] = {}  # each a complete `LossConfig`
     rewards: dict[str, dict[str, JsonValue]] = {}
     imitation: ImitationConfig = ImitationConfig()
+    distill: DistillConfig = DistillConfig()
+    grow: Places | None = None  # None unless the run starts from trained weights
     self_play: SelfPlayConfig | None = None
     curriculum: Annotated[list[Lesson], BeforeValidator(lambda value: [] if value is None else value)] = []
     fair_lessons: Flag = True
@@ -379,9 +397,10 @@ class Config(Section):
                 "self_play.behavior has both sides, so self_play.sides cannot be set too. Leave one out.",
                 ("self_play", "sides"),
             )
-        for name in self.behaviors:  # their overrides are untyped dicts, which these two calls validate
+        for name in self.behaviors:  # their overrides are untyped dicts, which these calls validate
             _refuse_both_minibatch_keys(self.for_behavior(name)[1], ("behaviors", name, "ppo"))
             self.imitation_for(name)
+            self.distill_for(name)
 
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
@@ -392,6 +411,15 @@ class Config(Section):
     def imitation_for(self, name: str) -> ImitationConfig:
         """Returns the `imitation` section with a behavior's overrides applied."""
         return self._overridden("imitation", name)
+
+    def distill_for(self, name: str) -> DistillConfig:
+        """Returns the `distill` section with a behavior's overrides applied."""
+        return self._overridden("distill", name)
+
+    def grow_for(self, name: str) -> dict[str, str]:
+        """Returns a behavior's own `grow`, or else the run's."""
+        own = self.behavior(name).grow
+        return (self.grow or {}) if own is None else own
 
     def for_behavior(self, name: str) -> tuple[NetworkConfig, PPOConfig]:
         """Returns the `network` and `ppo` sections with a behavior's overrides applied."""

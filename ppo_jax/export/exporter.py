@@ -163,11 +163,14 @@ class OnnxExporter:
         with self._compile_lock:  # the runs of a sweep share their exporters
             self._reference = self._reference or self._compile_reference()
 
-    def weights(self, arrays: Arrays, behavior: str | None = None) -> Weights:
-        """Returns the weights among a checkpoint's arrays: this behavior's, or another's of equal shapes."""
-        return named_arrays.from_arrays(
-            self._abstract_weights, arrays, named_arrays.weights_prefix(behavior or self.behavior)
-        )
+    def weights(self, arrays: Arrays) -> Weights:
+        """Returns this behavior's weights among a checkpoint's arrays."""
+        prefix = named_arrays.weights_prefix(self.behavior)
+        return named_arrays.from_arrays(self._abstract_weights, arrays, prefix)
+
+    @property
+    def weight_shapes(self) -> Weights:
+        return self._abstract_weights
 
     def weight_bytes(self) -> int:
         """Returns the size of the weights, which is nearly that of a large model."""

@@ -16,7 +16,7 @@ class Samples:
 
     def __init__(self, arrays: Arrays, behavior: str, iteration: int) -> None:
         self._arrays, self._prefix = arrays, named_arrays.obs_samples_prefix(behavior)
-        self._filled = min(iteration, obs_samples.SLOTS)
+        self._filled = min(max(iteration, 1), obs_samples.SLOTS)  # step 0 is saved with one slot filled
 
     def model_input(self, name: str) -> np.ndarray:
         fields = {"action_mask": f"{_OBSERVATION}.mask", "memory": "memory"}

@@ -86,6 +86,11 @@ class ActionLayout:
         """Returns the width of the actor's output: all the logits, and a mean for each continuous element."""
         return sum(self.branches) + self.size
 
+    @property
+    def bounds(self) -> np.ndarray:
+        """Returns the lower and the upper bound of each continuous element, `[2, size]`."""
+        return np.stack([self._low, self._high])
+
     def in_env_units(self, continuous: jax.Array) -> jax.Array:
         """Returns continuous actions `[batch, size]` scaled to their bounds, but not clipped or squashed."""
         return self.centre + self.scale * continuous

@@ -73,7 +73,7 @@ class Distribution:
     ) -> None:
         # Adjacent branches of equal size form a group, held as one array, so MultiBinary(100) is one softmax.
         self._groups = [(len(list(group)), size) for size, group in itertools.groupby(branches)]
-        self._batch = head.shape[0]
+        self.head, self._batch = head, head.shape[0]
         logits = head[:, : sum(branches)]
         self._logits = self._split_by_group(logits if mask is None else jnp.where(mask, logits, MASKED_LOGIT))
         self._log_probs = [jax.nn.log_softmax(group) for group in self._logits]
@@ -129,4 +129,12 @@ class Distribution:
             total += (_NODE_WEIGHTS[:, None, None] * _log_tanh_slope(points)).sum((0, 2))
         for log_probs in self._log_probs:
             total -= (jnp.exp(log_probs) * log_probs).sum((1, 2))
+        return total
+
+    def kl_divergence(self, other: "Distribution") -> jax.Array:
+        """Returns KL(self || other), `[batch]`. A tanh that both apply does not change it."""
+        z, log_ratio = (self.mean - other.mean) * jnp.exp(-other.log_std), self.log_std - other.log_std
+        total = (0.5 * (z * z + jnp.exp(2 * log_ratio) - 1) - log_ratio).sum(-1)
+        for ours, theirs in zip(self._log_probs, other._log_probs, strict=True):
+            total += (jnp.exp(ours) * (ours - theirs)).sum((1, 2))
         return total

@@ -61,12 +61,17 @@ def merge(moments: Moments, batch: jax.Array, counted: jax.Array | None, collect
     return Moments(count, moments.mean + batch_weight * mean_shift, var)
 
 
-def standardize(moments: Moments, x: jax.Array, limit: float = 10.0) -> jax.Array:
-    """Centres and scales `x`, and clips it to `limit`. A feature that has never varied is only centred."""
+def std(moments: Moments) -> jax.Array:
+    """Returns what each feature is divided by: 1 if it has never varied."""
     # The floors keep rounding noise from being blown up into a signal, whatever the feature's units.
     floor = jnp.maximum(1e-6 * jnp.abs(moments.mean), 1e-8)
-    std = jnp.where(moments.var > 0, jnp.maximum(jnp.sqrt(moments.var), floor), 1.0)
-    return jnp.clip((x - moments.mean) * (1 / std), -limit, limit)
+    return jnp.where(moments.var > 0, jnp.maximum(jnp.sqrt(moments.var), floor), 1.0)
+
+
+def standardize(moments: Moments, x: jax.Array, limit: float = 10.0) -> jax.Array:
+    """Centres and scales `x`, and clips it to `limit`."""
+    scale = std(moments)
+    return jnp.clip((x - moments.mean) * (1 / scale), -limit, limit)
 
 
 def reward_scale(returns: Moments) -> jax.Array:

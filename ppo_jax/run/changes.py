@@ -72,7 +72,7 @@ def _comparable(key: str, value: Any) -> Any:
         return f"{game[1]}:{PureWindowsPath(game[2]).name}"
     if key.endswith(("imitation.demos", "rewards.gail.demos")) and value:
         return [PureWindowsPath(path).name for path in ([value] if isinstance(value, str) else value)]
-    if key.endswith(".init_from") and isinstance(value, str):
+    if key.endswith((".init_from", "distill.teacher")) and isinstance(value, str):
         return checkpoint_name(value)
     if key == "env.wrappers" and isinstance(value, list):
         return [
@@ -105,9 +105,8 @@ def explicit_settings(config: Config, with_preset: bool = False) -> dict[str, An
     A preset's values are left out unless `with_preset` is set, since an upgrade may change them.
     """
     settings = config.model_dump(exclude_unset=True)
-    unset = {
-        key for key, value in dotted(settings).items() if value is None and key in (*AUTOMATIC, "env.id")
-    }
+    chosen_later = (*AUTOMATIC, "env.id", "grow")
+    unset = {key for key, value in dotted(settings).items() if value is None and key in chosen_later}
     preset = config._origin.preset if config._origin and not with_preset else None
     return _without(settings, {*unset, *(preset or ())})
 

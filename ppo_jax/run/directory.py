@@ -170,14 +170,14 @@ class RunDirectory:
             return True
 
 
-def check_vacant(path: Path) -> None:
+def check_vacant(path: Path, flag: str = "--run-dir") -> None:
     """Raises UsageError if a new run at `path` would mix with other files."""
     if os.path.exists(path) and not path.is_dir():
-        raise UsageError(f"{path} is a file. Give --run-dir a directory.")
+        raise UsageError(f"{path} is a file. Give {flag} a directory.")
     if others := sorted(p.name for p in path.glob("*") if p.name != _LOCK and files.PARTIAL not in p.name):
         raise UsageError(
             f"{path} is not empty (it holds {others[0]}) and is not a run, so it was left alone. "
-            "Give --run-dir a new or empty directory."
+            f"Give {flag} a new or empty directory."
         )
 
 

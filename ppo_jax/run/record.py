@@ -13,7 +13,7 @@ import pydantic
 
 from ppo_jax import spaces
 from ppo_jax.config.arguments import map_arguments
-from ppo_jax.config.schema import Config, EvalConfig
+from ppo_jax.config.schema import Config, EvalConfig, NetworkConfig
 from ppo_jax.config.values import merged
 from ppo_jax.envs import simulators
 from ppo_jax.envs.identity.task import Task
@@ -39,6 +39,7 @@ def upgrade(record: JsonObject) -> JsonObject:
         "agents": dict.fromkeys(behaviors, 1),
         "group_room": {},
         "demos": None,
+        "teachers": {},
         "backends": {} if "+" in kernels else dict.fromkeys(behaviors, kernels),
         "kernel_build": None,
         "task_id": "",
@@ -164,6 +165,15 @@ def _first_problem(invalid: pydantic.ValidationError) -> str:
     return f"{key} is {problem['input']!r:.60}. {problem['msg']}"
 
 
+class StoredPolicy(Stored, frozen=True):
+    """All that makes a policy, but its weights."""
+
+    spec: JsonObject
+    network: NetworkConfig
+    normalize_obs: bool
+    frame_stack: int
+
+
 class Record(Stored, frozen=True):
     """How a run is made: the keys that run.json and every checkpoint.json share."""
 
@@ -181,6 +191,7 @@ class Record(Stored, frozen=True):
     env: JsonObject  # `env_id` and the env's metadata, which models carry too
     task: Task
     demos: str | None
+    teachers: dict[str, StoredPolicy]  # by the behavior that each teaches
     task_id: str  # replaced when the task changes; a checkpoint's score counts only under its run's
     agents: dict[str, int]
     group_room: dict[str, int]  # for each of a game's behaviors that has had groups; see `Roster`

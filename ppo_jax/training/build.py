@@ -10,6 +10,7 @@ import numpy as np
 from ppo_jax.algo.aux_losses import AuxLoss
 from ppo_jax.algo.backend import Backend
 from ppo_jax.algo.curriculum import Curriculum
+from ppo_jax.algo.distillation import DistillLoss
 from ppo_jax.algo.hooks import IterationHook
 from ppo_jax.algo.hyperparams import BehaviorSettings, Hyperparams, TracedInputs
 from ppo_jax.algo.learner import Learner
@@ -29,7 +30,7 @@ from ppo_jax.errors import UsageError
 from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.policy.policy import Policy
 from ppo_jax.run.timeline import Timeline
-from ppo_jax.training import env_advice, memory
+from ppo_jax.training import env_advice, memory, teachers
 from ppo_jax.training.env_settings import checked_config, env_mesh, make_policies, resolve_config
 from ppo_jax.training.extensions import optimizers, rewards
 from ppo_jax.training.extensions.losses import custom_losses
@@ -75,6 +76,7 @@ def build_training(
         mixer, reward_data = rewards.reward_mixer(config, name, policies, collectives)
         hooks += [mixer] if mixer else []
         aux_data[name] |= reward_data
+        teacher = teachers.open_teacher(config, name, policy, env.lockstep, plan.start)
         learners[name] = Learner(
             policy,
             backends[name],
@@ -84,6 +86,7 @@ def build_training(
             frozen=config.behavior(name).frozen,
             unroll=unroll,
             collectives=collectives,
+            annotators=[teacher] if teacher else [],
         )
     if config.curriculum:
         hooks.append(Curriculum.from_config(config, env, collectives))
@@ -124,6 +127,7 @@ def check_training(env: EnvInfo, config: Config) -> None:
     for name, spec in env.specs.items():
         OnnxExporter(name, spec, config, env=env.metadata)
         _aux_losses(config, name, policies)
+        teachers.open_teacher(config, name, policies[name], env.lockstep, None)
         optimizers.learner_arguments(config.for_behavior(name)[1], policies[name])
         rewards.reward_mixer(config, name, policies, SINGLE_DEVICE)
 
@@ -181,6 +185,8 @@ def _aux_losses(
         data[cloning.name] = demos
     elif imitation.only:
         raise UsageError("imitation.only is set, but there is nothing to clone. Set imitation.demos.")
+    if (distill := config.distill_for(behavior)).teacher:
+        losses.append(DistillLoss(policies[behavior], distill.schedule, distill.only))
     return losses + custom_losses(config, behavior, policies), data
 
 

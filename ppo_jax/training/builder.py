@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
+from ppo_jax.algo.distillation import Teacher
 from ppo_jax.config.values import dotted
 from ppo_jax.demos import dataset
 from ppo_jax.envs.host.base import HostEnv
@@ -23,7 +24,7 @@ from ppo_jax.run.named_arrays import Mismatch
 from ppo_jax.run.record import FORMAT, Record
 from ppo_jax.run.timeline import Timeline
 from ppo_jax.spaces import Arrays, BehaviorSpec
-from ppo_jax.training import env_advice, metadata, transfer
+from ppo_jax.training import env_advice, metadata, teachers, transfer
 from ppo_jax.training.build import build_training, make_program, traced_inputs
 from ppo_jax.training.env_settings import resolve_config
 from ppo_jax.training.plan import RunPlan, check_opened_task, task_to_store
@@ -88,13 +89,16 @@ def prepare_run(setup: TrainingSetup, program: TrainProgram, plan: RunPlan) -> R
     env = setup.env.with_params(plan.config.env.params)
     policies = {name: x.policy for name, x in setup.ppo.learners.items()}
     config = resolve_config(env.info, plan.config, policies, setup.mesh.collectives.count)
+    first = transfer.FirstWeights() if plan.start else transfer.first_weights(plan, config, setup.exporters)
     return RunStart(
         config=config,
         env_metadata=env.info.metadata,
         seed=np.uint32(config.seed),
         traced=traced_inputs(setup.ppo, env, config, Timeline.of(config, plan.start), setup.traced.aux_data),
         saved=_saved_state(plan.start, program, env.info.specs) if plan.start else None,
-        weights={} if plan.start else transfer.initial_weights(plan.init_checkpoint, config, setup.exporters),
+        weights=first.weights,
+        growth=first.growth,
+        notes=first.notes,
     )
 
 
@@ -124,6 +128,12 @@ def describe(
         ),
         task=task_to_store(plan, env),
         demos=dataset.digest(config),
+        teachers={
+            name: teachers.as_stored(annotator.policy)
+            for name, learner in setup.ppo.learners.items()
+            for annotator in learner.annotators
+            if isinstance(annotator, Teacher)
+        },
         task_id=plan.task_id,
         agents=dict(env.agents),
         group_room={
@@ -141,7 +151,7 @@ def describe(
     ]
     in_groups = [name for name, learner in setup.ppo.learners.items() if learner.group_critic]
     notes = [f"The group critic trains {', '.join(in_groups)}."] * bool(in_groups)
-    return record, list(filter(None, warnings)), notes + env_advice.notes(env)
+    return record, list(filter(None, warnings)), [*start.notes, *notes, *env_advice.notes(env)]
 
 
 def _saved_state(checkpoint: Checkpoint, program: TrainProgram, specs: Mapping[str, BehaviorSpec]) -> Arrays:
@@ -152,7 +162,7 @@ def _saved_state(checkpoint: Checkpoint, program: TrainProgram, specs: Mapping[s
     except Mismatch as mismatch:
         way_out = "take only the weights into a new run with --init-from"
         if mismatch.in_weights:
-            way_out = "train the new network from the start, in another --run-dir"
+            way_out = "start a new run, with --init-from if the policy has only grown"
         raise UsageError(
             f"{checkpoint.path} does not fit: {mismatch}. Undo the change, or {way_out}."
         ) from None

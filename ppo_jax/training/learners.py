@@ -58,4 +58,5 @@ def learner_arguments(
         "group_critic": critic,
         "may_sit_out": bool(sides and not sides.two_sided and behavior in sides.behaviors),
         "packed_players": roster.size // columns,
+        "has_growth": config.grow is not None,
     }

@@ -26,9 +26,9 @@ class Limits:
     def of(cls, stop_at_step: object, time_limit: float | str | None, clock: Clock) -> "Limits":
         """Checks the user's two arguments. The time limit runs from this call."""
         if stop_at_step is not None and not (
-            isinstance(stop_at_step, int | float) and 1 <= stop_at_step < 2**63
+            isinstance(stop_at_step, int | float) and 0 <= stop_at_step < 2**63
         ):
-            raise UsageError(f"--stop-at-step is {stop_at_step!r}. Give a number of steps, from 1.")
+            raise UsageError(f"--stop-at-step is {stop_at_step!r}. Give a number of steps, from 0.")
         seconds = math.inf if time_limit is None else parse_duration(time_limit)
         return cls(None if stop_at_step is None else math.ceil(stop_at_step), clock() + seconds, clock)
 

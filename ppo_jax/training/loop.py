@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ppo_jax.algo.metrics import Metrics
 from ppo_jax.export.history import HistoryExporter
+from ppo_jax.run import named_arrays
 from ppo_jax.run.record import Timings
 from ppo_jax.run.timeline import Timeline, final_step
 from ppo_jax.run.writer import PendingCheckpoint
@@ -57,6 +58,11 @@ def train_loop(program: TrainProgram, setup: TrainingSetup, group: RunGroup, beg
         for run, queue in queues.items():
             with failures[run]:
                 queue.make_up_evaluation(latest)
+        if any(run.limits.stop_at_step == 0 and not run.newest for run in queues):
+            with interrupts.interruptible(all_must_stop):
+                first_states = _with_obs_samples(latest.snapshots(), program, list(setup.ppo.learners))
+            for queue in queues.values():
+                queue.keep_step_0(first_states)
         while queues:
             wanted = {run: 0 if failures[run].error else q.iterations_wanted() for run, q in queues.items()}
             if done := [run for run in queues if not wanted[run]]:
@@ -83,6 +89,18 @@ def train_loop(program: TrainProgram, setup: TrainingSetup, group: RunGroup, beg
             for run, queue in queues.items():
                 with failures[run]:
                     queue.read(latest.asynchronous)
+
+
+def _with_obs_samples(
+    first_states: Sequence[Snapshot], program: TrainProgram, behaviors: Sequence[str]
+) -> list[Snapshot]:
+    """Adds the observations that verify a model to the states of step 0, from an iteration to be dropped."""
+    program.advance(1)
+    prefixes = tuple(map(named_arrays.obs_samples_prefix, behaviors))
+    return [
+        {**first, **{name: x for name, x in later.items() if name.startswith(prefixes)}}
+        for first, later in zip(first_states, program.snapshot(), strict=True)
+    ]
 
 
 class _Latest:
@@ -165,6 +183,11 @@ class DispatchQueue:
                 "An evaluation does not fit in the time limit. Raise the limit, or lower eval.episodes "
                 "and eval.confirm_episodes."
             )
+
+    def keep_step_0(self, states: Sequence[Snapshot]) -> None:
+        """Has `finish` save the state from before any training."""
+        if not self._run.newest:
+            self._unsaved = self.reporter.outcome(0, self._times.began, None, False), states[self._index]
 
     def iterations_wanted(self) -> int:
         """Returns the most iterations that the next dispatch may run, or 0 if the run is to stop."""

@@ -5,7 +5,8 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from ppo_jax.config.schema import Config
+from ppo_jax.config.schema import Config, NetworkConfig, PPOConfig
+from ppo_jax.config.values import merged
 from ppo_jax.envs.identity.task import Parent
 from ppo_jax.errors import UsageError
 from ppo_jax.run import changes, checkpoints, directory
@@ -17,12 +18,17 @@ from ppo_jax.training.request import RunRequest
 
 _LAYERS = {"hidden", "shared"}  # the settings of `network` that shape its weights, and follow the env
 _OF_THE_SENSORS = {"entities", "goal"}  # these do too, but by behavior
+_CODE = {"encoder", "encoder_kwargs", "module", "module_kwargs"}  # a run never chooses code for another
+_OF_NEW_WEIGHTS = {"log_std_init", "critic_head_gain"}
 
 
 def named_by(request: RunRequest) -> dict[str, str]:
     """Returns the path of each parent, by the argument or setting that gives it."""
     places = {"init_from": request.init_from, "resume_from": request.resume_from}
     places |= {f"behaviors.{name}.init_from": x.init_from for name, x in request.config.behaviors.items()}
+    places["distill.teacher"] = request.config.distill.teacher
+    for name, x in request.config.behaviors.items():
+        places[f"behaviors.{name}.distill.teacher"] = str(x.distill.get("teacher") or "")
     return {key: place for key, place in places.items() if place}
 
 
@@ -76,26 +82,38 @@ def stored_behavior(parent: Checkpoint, behavior: str) -> str:
 
 
 def with_their_networks(config: Config, parent: Checkpoint | None) -> Config:
-    """Returns a new run's config with its parents' values where a default might not fit their weights."""
-    given, settings = config.network.model_fields_set, dict[str, Any]()
+    """Returns a new run's config with its parents' networks and normalizers, where it does not set them."""
+    settings: dict[str, Any] = {}
+    given = config.model_dump(exclude_unset=True)
     if parent:
         of_parent = parent.config()
-        stored = of_parent.network
-        inherited = stored.model_dump(include=_LAYERS)
-        if not stored.critic_only:  # the env's default would give the actor too few inputs for its weights
-            inherited["critic_only"] = []
-        if (stored.encoder or stored.module) and not stored.keep_symmetry:  # pooling would shift its inputs
-            inherited["keep_symmetry"] = False
+        settings = _inherited(of_parent.network, of_parent.ppo)
+        if not of_parent.network.critic_only:  # the env's default would hide what the actor has learned from
+            settings["network"]["critic_only"] = []
         networks = [of_parent.for_behavior(name)[0] for name in parent.record.behaviors]
-        for key in _OF_THE_SENSORS:
-            inherited[key] = getattr(stored, key) if any(getattr(x, key) for x in networks) else []
-        settings["network"] = {key: x for key, x in inherited.items() if key not in given}
+        for key in (key for key in _OF_THE_SENSORS if not any(getattr(x, key) for x in networks)):
+            settings["network"][key] = []
+        if of_parent.env.frame_stack > 1:
+            settings["env"] = {"frame_stack": of_parent.env.frame_stack}
     for name, behavior in config.behaviors.items():
         if behavior.init_from:
             own = directory.find_checkpoint(behavior.init_from)
-            stored = own.config().for_behavior(stored_behavior(own, name))[0]
-            layers = stored.model_dump(include=_LAYERS - given - behavior.network.keys())
-            for key in _OF_THE_SENSORS - given - behavior.network.keys():
-                layers[key] = getattr(stored, key) or []
-            settings.setdefault("behaviors", {})[name] = {"network": layers}
-    return changes.with_settings(config, settings) if settings else config
+            network, ppo = own.config().for_behavior(stored_behavior(own, name))
+            inherited = _inherited(network, ppo)
+            inherited["network"] |= {key: getattr(network, key) or [] for key in _OF_THE_SENSORS}
+            settings.setdefault("behaviors", {})[name] = {
+                section: {key: x for key, x in values.items() if key not in given.get(section, ())}
+                for section, values in inherited.items()
+            }
+    if not settings:
+        return config
+    return changes.with_settings(config, merged(settings, given) | {"grow": config.grow or {}})
+
+
+def _inherited(network: NetworkConfig, ppo: PPOConfig) -> dict[str, dict[str, Any]]:
+    """Returns the settings that trained weights need, less those that any run would have anyway."""
+    shaping = network.model_dump(exclude=_CODE | _OF_NEW_WEIGHTS, exclude_defaults=True)
+    if not (network.encoder or network.module):  # without them it has no effect
+        shaping.pop("keep_symmetry", None)
+    normalizers = ppo.model_dump(include={"normalize_obs", "normalize_reward"}, exclude_defaults=True)
+    return {"network": shaping | network.model_dump(include=_LAYERS), "ppo": normalizers}

@@ -76,7 +76,8 @@ class RunPlan:
         """Returns whether there is anything to train or to evaluate."""
         if not self.start or self.owes_evaluation:
             return True
-        return not why_finished(self.config, self.start) and self.start.step < (stop_at_step or 2**63)
+        has_stopped = stop_at_step is not None and self.start.step >= stop_at_step
+        return not (has_stopped or why_finished(self.config, self.start))
 
     def forget_scores(self, cause: str) -> None:
         """Starts the choice of the best, and the stopping rules, anew."""
@@ -209,6 +210,11 @@ def _continue(plan: RunPlan, request: RunRequest, stored: Config, record: Record
         raise UsageError(
             f"ppo.stagger shapes a run's first episodes, so {where} cannot change it. Leave it out, or give "
             "another --run-dir for a new run."
+        )
+    if any(change.key.endswith("distill.teacher") for change in plan.changes):
+        raise UsageError(
+            f"A run keeps its teacher in its checkpoints, so {where} cannot change distill.teacher. Start a "
+            "new run from it, with --init-from. To go on without the teacher, set distill.coef=0."
         )
     if not request.allow_changes:
         changes.refuse_changes(plan.changes, where)

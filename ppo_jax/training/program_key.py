@@ -34,7 +34,7 @@ def kept_for(config: Config) -> Kept:
         and config.env.id in BUILT_IN_IDS
         and not any(":" in str(value) for value in jax.tree.leaves(settings))  # as in file.py:Name
         and not variables.names_in(settings)
-        and not any(value for key, value in settings.items() if key.endswith("demos"))
+        and not any(value for key, value in settings.items() if key.endswith(("demos", "teacher")))
         and config.kernels != "fused"  # which are tuned by timing them
         and devices.uses_own_cache()
         and jax.default_backend() == "cpu"

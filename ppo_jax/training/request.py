@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from ppo_jax.config.values import merged
 from ppo_jax.demos import dataset
 from ppo_jax.envs.source import EnvSource
 from ppo_jax.errors import UsageError
+from ppo_jax.policy.policy import Policy, Weights
 from ppo_jax.run import changes, directory
 from ppo_jax.run.directory import PathLike
 from ppo_jax.run.mirror.store import check_url
@@ -27,6 +29,7 @@ class RunRequest:
         config: As the user gave it, with the env's id in it.
         default_name: If `run_dir` is the default one, its name without the digest.
         notes: For the user, on how `run_dir` was chosen.
+        weights: Gives the policy of a new run its weights, as from another trainer's model.
     """
 
     env: EnvSource
@@ -37,6 +40,7 @@ class RunRequest:
     resume_from: str | None
     allow_changes: bool
     notes: tuple[str, ...] = ()
+    weights: Callable[[Policy], Weights] | None = None
 
     @classmethod
     def of(

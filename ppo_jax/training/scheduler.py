@@ -53,7 +53,7 @@ class DispatchScheduler:
         self._config, self._timeline, self.state_bytes = config, timeline, state_bytes
         self.first = self.iteration = iteration
         self.last = timeline.reaching(final_step)
-        self._end = timeline.reaching(min(final_step, stop_at_step or final_step))
+        self._end = timeline.reaching(final_step if stop_at_step is None else min(final_step, stop_at_step))
         self.seconds_per_iteration: float | None = None
         self.put_off = 0
         self._count = 1

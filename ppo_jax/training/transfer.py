@@ -1,96 +1,101 @@
 """Takes a checkpoint's weights into a new run, so that they act there as they did, or else refuses them."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
+import jax
 import numpy as np
 from gymnasium import Space
 
 from ppo_jax import spaces
+from ppo_jax.algo.warm_up import Growth
 from ppo_jax.config.schema import Config
 from ppo_jax.envs import simulators
 from ppo_jax.errors import UsageError
 from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.policy.actions import ActionLayout
 from ppo_jax.policy.policy import Policy, Weights
-from ppo_jax.policy.preprocessing import Featurizer
-from ppo_jax.run import checkpoints, directory
+from ppo_jax.run import checkpoints, directory, named_arrays
 from ppo_jax.run.index import Checkpoint
 from ppo_jax.run.named_arrays import Mismatch
 from ppo_jax.spaces import BehaviorSpec
 from ppo_jax.training import parents
+from ppo_jax.training.growth.policies import carried_over
+from ppo_jax.training.plan import RunPlan
 
 
-def initial_weights(
-    init_checkpoint: Checkpoint | None, config: Config, exporters: Mapping[str, OnnxExporter]
-) -> dict[str, Weights]:
-    """Returns the weights of the behaviors that take them from a checkpoint.
+class FirstWeights(NamedTuple):
+    """By behavior, what a new run starts with in place of random weights, and notes on that for the user."""
+
+    weights: dict[str, Weights] = {}
+    growth: dict[str, Growth] = {}
+    notes: list[str] = []
+
+
+def first_weights(plan: RunPlan, config: Config, exporters: Mapping[str, OnnxExporter]) -> FirstWeights:
+    """Returns the weights of the behaviors that take them from a checkpoint, or that are imported.
 
     A behavior's own `init_from` wins over the run's. If that has a single behavior, its name may differ.
     """
-    weights = {}
+    first = FirstWeights({}, {}, [])
     for name, exporter in exporters.items():
-        init_from = config.behavior(name).init_from
-        if not (source := directory.find_checkpoint(init_from) if init_from else init_checkpoint):
-            continue
-        _require_same_images(source, config)
-        specs = source.specs()
-        stored_name = parents.stored_behavior(source, name) if init_from else name
-        if stored_name not in specs:
-            raise UsageError(f"{source.path} has no behavior {name}. It has: {', '.join(specs)}.")
-        try:
-            stored = exporter.weights(checkpoints.read(source), stored_name)
-            weights[name] = converted(
-                stored, specs[stored_name], source.config(), stored_name, exporter.policy
+        policy, init_from, stated = exporter.policy, config.behavior(name).init_from, config.grow_for(name)
+        if plan.request and plan.request.weights:
+            first.weights[name] = weights = plan.request.weights(policy)
+            first.growth[name] = Growth.none(policy, weights)
+        elif source := directory.find_checkpoint(init_from) if init_from else plan.init_checkpoint:
+            _require_same_images(source, config)
+            stored_name = parents.stored_behavior(source, name) if init_from else name
+            try:
+                old, weights = _stored_policy(source, stored_name, policy)
+                new, note = carried_over(old, weights, policy, exporter.weight_shapes, stated, config.seed)
+            except UsageError as error:
+                whose = f" for {name}" * (len(exporters) > 1)
+                raise UsageError(f"{source.path} does not fit{whose}. {error}") from None
+            first.weights[name], first.growth[name] = new.weights, new.growth
+            first.notes.extend(
+                [f"From {source.path}{f', for {name}' * (len(exporters) > 1)}:\n{note}"] * bool(note)
             )
-        except Mismatch as mismatch:
+        elif stated:
             raise UsageError(
-                f"{source.path} does not fit: {mismatch}. "
-                "Give the same network and normalizer settings, and an env with the same spaces."
-            ) from None
-    return weights
+                "grow says where a policy's values go, but there is no policy. Give --init-from."
+            )
+    return first
 
 
-def converted(weights: Weights, spec: BehaviorSpec, config: Config, behavior: str, policy: Policy) -> Weights:
-    """Returns weights that act in `policy` as these, of the same shapes, did with `spec` and `config`.
-
-    Raises `Mismatch` if there are none.
-    """
+def _stored_policy(source: Checkpoint, behavior: str, new: Policy) -> tuple[Policy, Weights]:
+    """Returns a checkpoint's policy. It has the new run's flax code, and not the code that it names."""
+    specs, config = source.specs(), source.config()
+    if behavior not in specs:
+        raise UsageError(f"It has no behavior {behavior}. It has: {', '.join(specs)}.")
     network, ppo = config.for_behavior(behavior)
-    for key in ("activation", "squash"):
-        _require_same(f"network.{key}", getattr(network, key), getattr(policy.config, key))
-    _require_same_places(spec, policy.spec)
-    featurize = Featurizer(spec.observation_space, network, ppo.normalize_obs)
-    _require_same("the reading of images", _image_readings(featurize), _image_readings(policy.featurize))
-    for key in ("entities", "goal"):
-        _require_same(f"network.{key}", list(getattr(featurize, key)), list(getattr(policy.featurize, key)))
-    if network.squash or network.module:  # no linear layer of ours gives the action
-        _require_same_bounds(spec, policy.spec)
-        return weights
-    return _rescaled(weights, ActionLayout(spec.action_space), policy.actions)
+    for key in ("encoder", "module"):
+        if bool(getattr(network, key)) != bool(getattr(new.config, key)):
+            raise UsageError(
+                f"network.{key} is {getattr(network, key) or 'null'} in the checkpoint, and "
+                f"{getattr(new.config, key) or 'null'} in this run. Give the same, or use distill.teacher."
+            )
+    code = new.config.model_dump(include={"encoder", "encoder_kwargs", "module", "module_kwargs"})
+    policy = Policy(
+        specs[behavior],
+        network.model_copy(update=code),
+        ppo.normalize_obs,
+        frame_stack=config.env.frame_stack,
+    )
+    shapes, prefix = jax.eval_shape(policy.init, jax.random.key(0)), named_arrays.weights_prefix(behavior)
+    try:
+        return policy, named_arrays.from_arrays(shapes, checkpoints.read(source), prefix)
+    except Mismatch as mismatch:
+        raise UsageError(f"Your own flax code cannot grow, and {mismatch}.") from None
 
 
 def check_same_spaces(stored: Mapping[str, BehaviorSpec], specs: Mapping[str, BehaviorSpec]) -> None:
     """Raises `Mismatch` if a run's weights would mean something else in the spaces that it continues in."""
     for name in stored.keys() & specs.keys():
         _require_same_places(stored[name], specs[name])
-        _require_same_bounds(stored[name], specs[name])
-
-
-def _rescaled(weights: Weights, old: ActionLayout, new: ActionLayout) -> Weights:
-    """Returns weights that give the same mean and standard deviation in the env's units, with new bounds."""
-    if np.array_equal([old.centre, old.scale], [new.centre, new.scale]):
-        return weights
-    unit, logits = np.where(new.scale > 0, new.scale, 1), (sum(new.branches), 0)
-    ratio, shift = old.scale / unit, (old.centre - new.centre) / unit
-    factor, head = np.pad(ratio, logits, constant_values=1), weights.params["actor_head"]
-    rescaled = {
-        "actor_head": {
-            "kernel": head["kernel"] * factor,
-            "bias": head["bias"] * factor + np.pad(shift, logits),
-        },
-        "log_std": weights.params["log_std"] + np.log(np.where(ratio > 0, ratio, 1)),
-    }
-    return weights._replace(params=weights.params | rescaled)
+        was, now = ActionLayout(stored[name].action_space), ActionLayout(specs[name].action_space)
+        if not np.array_equal([was.centre, was.scale], [now.centre, now.scale]):
+            raise _other_space("action", stored[name].action_space, specs[name].action_space)
 
 
 def _require_same_images(source: Checkpoint, config: Config) -> None:
@@ -112,30 +117,12 @@ def _require_same_places(old: BehaviorSpec, new: BehaviorSpec) -> None:
         if spaces.choice_ranges(was) != spaces.choice_ranges(now):
             raise _other_space(kind, was, now)
         old_names, new_names = (list(spaces.leaves(space, kind)) for space in (was, now))
-        _require_same(
-            f"the order of the {kind}'s parts",
-            [name for name in old_names if name in new_names],
-            [name for name in new_names if name in old_names],
-        )
-
-
-def _require_same_bounds(old: BehaviorSpec, new: BehaviorSpec) -> None:
-    was, now = ActionLayout(old.action_space), ActionLayout(new.action_space)
-    if not np.array_equal([was.centre, was.scale], [now.centre, now.scale]):
-        raise _other_space("action", old.action_space, new.action_space)
-
-
-def _image_readings(featurize: Featurizer) -> list[str]:
-    return [
-        f"{'bytes' if name in featurize.uint8_images else 'floats'} with rows on axis {image.height_axis}"
-        for name, image in featurize.images.items()
-    ]
+        before, after = [x for x in old_names if x in new_names], [x for x in new_names if x in old_names]
+        if before != after:
+            raise Mismatch(
+                f"the order of the {kind}'s parts is {before} in the checkpoint, and {after} in this run"
+            )
 
 
 def _other_space(kind: str, old: Space, new: Space) -> Mismatch:
     return Mismatch(f"the {kind} space is {old!s:.300} in the checkpoint, and {new!s:.300} in this run")
-
-
-def _require_same(what: str, old: object, new: object) -> None:
-    if old != new:
-        raise Mismatch(f"{what} is {old} in the checkpoint, and {new} in this run")

@@ -16,10 +16,11 @@ def refuse_foreign_model(source: Path | bytes, name: object) -> None:
         return
     if "policy.pth" in members:
         raise UsageError(
-            f"{name} is a model of Stable-Baselines3, which ppo_jax cannot load. To train one here with the "
-            "same settings, see docs/from-sb3.md."
+            f"{name} is a model of Stable-Baselines3, and not one of ours. Make a run of it first, with "
+            "`ppo-jax import-model`."
         )
     if any(member.endswith("/data.pkl") for member in members):
         raise UsageError(
-            f"{name} holds weights of PyTorch, which ppo_jax cannot load. Train the policy here."
+            f"{name} holds weights of PyTorch. If they are rsl_rl's, make a run of them first, with "
+            "`ppo-jax import-model`."
         )

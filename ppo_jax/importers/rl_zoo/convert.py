@@ -72,13 +72,7 @@ def convert(name: str, zoo_settings: Mapping[str, Any]) -> Imported:
     settings["env"] = env
     network = settings["network"] = network_section(entry)
 
-    ppo = settings["ppo"] = _convert_batch(entry, env["num_envs"], network.get("memory"))
-    for setting, (key, default) in _SCHEDULED.items():
-        ppo[setting], ppo[f"{setting}_schedule"] = _convert_schedule(entry, key, default)
-    ppo |= {setting: entry.take(key, default) for setting, (key, default) in _RENAMED.items()}
-    ppo |= (
-        _convert_value_clip(entry) | _convert_normalization(entry) | _convert_sde(entry, ppo["rollout_steps"])
-    )
+    ppo = settings["ppo"] = ppo_section(entry, env["num_envs"], network.get("memory"))
     ppo["normalize_reward"] |= clips_rewards  # or a game's raw score would swamp the policy's loss
     entry.finish(_HARMLESS, _REASONS)
 
@@ -95,6 +89,16 @@ def convert(name: str, zoo_settings: Mapping[str, Any]) -> Imported:
         may_differ = bool(zoo_settings.get("env_kwargs") or zoo_settings.get("env_wrapper"))
         network["log_std_init"] = _convert_log_std(entry, network["log_std_init"], scales, may_differ)
     return Imported(settings, entry.notes)
+
+
+def ppo_section(entry: Entry, num_envs: int, memory: dict[str, Any] | None) -> dict[str, Any]:
+    """Returns the `ppo` section, and sets the sequence length of any `memory`."""
+    ppo = _convert_batch(entry, num_envs, memory)
+    for setting, (key, default) in _SCHEDULED.items():
+        ppo[setting], ppo[f"{setting}_schedule"] = _convert_schedule(entry, key, default)
+    ppo |= {setting: entry.take(key, default) for setting, (key, default) in _RENAMED.items()}
+    ppo |= _convert_value_clip(entry) | _convert_normalization(entry)
+    return ppo | _convert_sde(entry, ppo["rollout_steps"])
 
 
 def _convert_log_std(entry: Entry, log_std: float, scales: Sequence[float] | None, may_differ: bool) -> float:

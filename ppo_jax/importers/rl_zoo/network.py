@@ -8,7 +8,7 @@ _CNN = {"Mlp": "none", "Cnn": "nature", "MultiInput": "auto"}
 # Each policy's name gives its CNN, and whether it is recurrent.
 _POLICIES = {f"{kind}{cell}Policy": (cnn, bool(cell)) for kind, cnn in _CNN.items() for cell in ("", "Lstm")}
 
-_ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "ELU": "elu", "SiLU": "swish"}
+ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "ELU": "elu", "SiLU": "swish"}
 _NEAREST_ACTIVATIONS = {"GELU": "swish", "Mish": "swish", "LeakyReLU": "relu", "ReLU6": "relu", "SELU": "elu"}
 
 _HARMLESS = {"ortho_init": True, "normalize_images": True, "n_lstm_layers": 1}
@@ -90,8 +90,8 @@ def _convert_net_arch(options: Entry, default: list[int]) -> tuple[list[int], li
 def _convert_activation(options: Entry) -> str:
     activation_fn = options.take("activation_fn", "Tanh")
     name = str(activation_fn).rpartition(".")[2]
-    if name in _ACTIVATIONS:
-        return _ACTIVATIONS[name]
+    if name in ACTIVATIONS:
+        return ACTIVATIONS[name]
     nearest = _NEAREST_ACTIVATIONS.get(name, "tanh")
     options.note("activation_fn", activation_fn, f"replaced by {nearest}.")
     return nearest

@@ -18,7 +18,7 @@ from ppo_jax.policy.distributions import Action
 from ppo_jax.policy.policy import Policy, Weights
 from ppo_jax.training.extensions import user_code
 
-_TAKEN_NAMES = ("policy", "value", "cloning")  # their losses are in the logs already
+_TAKEN_NAMES = ("policy", "value", "cloning", "distill")  # their losses are in the logs already
 
 
 class LossBatch(NamedTuple):

@@ -11,6 +11,7 @@ from ppo_jax.algo.hyperparams import TracedInputs
 from ppo_jax.algo.metrics import Metrics
 from ppo_jax.algo.ppo import PPO
 from ppo_jax.algo.self_play.hook import SelfPlay
+from ppo_jax.algo.warm_up import Growth
 from ppo_jax.config.schema import Config
 from ppo_jax.envs.host.base import HostEnv
 from ppo_jax.envs.host.episodes import EpisodeStats
@@ -106,6 +107,8 @@ class RunStart(NamedTuple):
     traced: TracedInputs
     saved: Arrays | None  # the arrays of the checkpoint to continue; None to begin at step 0
     weights: dict[str, Weights]  # at step 0, for the behaviors that do not begin with random ones
+    growth: dict[str, Growth]  # for the same behaviors
+    notes: Sequence[str] = ()  # on those weights, for the user
 
 
 class Match(NamedTuple):

@@ -240,7 +240,7 @@ class JaxEnvProgram(TrainProgram):
             return mesh.place(state, self._setup.ppo.env_axes())
         arguments = mesh.place((start.seed, start.traced), REPLICATED)
         state = devices.initialized(self._setup.config, lambda: self._compiled["init"](*arguments))
-        return state.with_weights(mesh.place(start.weights, REPLICATED))
+        return state.with_weights(*mesh.place((start.weights, start.growth), REPLICATED))
 
     def _over_runs(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function if self._num_runs is None else jax.vmap(function)

@@ -259,7 +259,8 @@ class HostProgram(TrainProgram):
             self._env.set_lesson(int(self._lesson({})))
             with self._failing_together():
                 self._env.reset(training_seed(config.seed, 0))
-            self._take(self._initial_state().with_weights(self._mesh.place(start.weights, REPLICATED)), 0)
+            trained = self._mesh.place((start.weights, start.growth), REPLICATED)
+            self._take(self._initial_state().with_weights(*trained), 0)
         else:
             self._restore(start.saved)
         is_scored_here = config.eval.enabled and jax.process_index() == 0
@@ -350,7 +351,11 @@ class HostProgram(TrainProgram):
         for name, count in self._env.info.agents.items():
             sums = state.episodes[name]
             held = [state.held[name].observation.active] if name in state.held else []
-            for array in (state.agents[name].memory, sums.discounted_return, sums.running.T, *held):
+            memories = [
+                state.agents[name].memory,
+                [x.by_agent for x in state.learners[name].annotators.values()],
+            ]
+            for array in (*jax.tree.leaves(memories), sums.discounted_return, sums.running.T, *held):
                 array[self._local_agents(name)][lost.repeat(count)] = 0  # type: ignore[index]
 
     def _observation_pairs(self, state: TrainState) -> Iterator[tuple[np.ndarray, np.ndarray]]:
