@@ -58,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_intermixed_args(argv)
 
     from ppo_jax.config.load import load_config, validate_config
-    from ppo_jax.config.values import dotted, merged
+    from ppo_jax.config.values import merged
     from ppo_jax.envs.ids import refuse_unknown_name
 
     if stray := [word for word in args.overrides if "=" not in word]:
@@ -75,15 +75,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     from ppo_jax.importers.models.run import import_model
     from ppo_jax.utils.console import info
 
-    options = Options(
-        args.normalizer,
-        args.agent_config,
-        args.actor_obs,
-        args.critic_obs,
-        args.new_critic,
-        dotted(overrides),
-    )
-    for note in import_model(args.model, config, options, args.output):
+    flags = args.normalizer, args.agent_config, args.actor_obs, args.critic_obs, args.new_critic
+    for note in import_model(args.model, Options(config, *flags), args.output):
         info(f"note: {note}")
     run = shlex.quote(str(args.output))
     info(

@@ -1,5 +1,6 @@
 """Distillation: a teacher annotates the student's own rollout, and a loss draws the student to it."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -54,10 +55,10 @@ class Teacher(Annotator):
         agents: AgentState,
         inputs: UpdateInputs,
     ) -> tuple[AnnotatorState, TrainBatch]:
-        policy, columns = self.policy, batch.active.shape[1]
+        policy, (steps, columns) = self.policy, batch.active.shape
 
         def advise(obs: Leaves, memory: jax.Array) -> tuple[Leaves, jax.Array]:
-            obs = policy.featurize.blank_obs(columns, self.view(obs))  # its critic's leaves are not read
+            obs = policy.featurize.blank_obs(len(memory), self.view(obs))  # its critic's leaves are not read
             inference = policy.infer(state.shared, obs, None, memory)
             head, mean = inference.distribution.head, inference.distribution.mean
             log_std = jnp.broadcast_to(inference.distribution.log_std + np.log(self.ratio), mean.shape)
@@ -76,8 +77,11 @@ class Teacher(Annotator):
             memory, advice = jax.lax.scan(step, state.by_agent, rows)
             state = state._replace(by_agent=memory)
         else:
-            none, steps = policy.initial_memory(columns), max(len(batch.active) // _PIECES, 1)
-            advice = jax.lax.map(lambda obs: advise(obs, none)[0], batch.obs, batch_size=steps)
+            pieces = math.gcd(steps, _PIECES)
+            size = steps * columns // pieces
+            cut = {name: x.reshape(pieces, size, *x.shape[2:]) for name, x in batch.obs.items()}
+            advice = jax.lax.map(lambda obs: advise(obs, policy.initial_memory(size))[0], cut)
+            advice = {name: x.reshape(steps, columns, x.shape[2]) for name, x in advice.items()}
         return state, batch._replace(extras={**batch.extras, **advice})
 
 

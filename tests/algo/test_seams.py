@@ -13,7 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from ppo_jax.algo.aux_losses import AuxLoss
 from ppo_jax.algo.hooks import IterationHook
-from ppo_jax.algo.state import TrainState, stream_key
+from ppo_jax.algo.learner import Annotator
+from ppo_jax.algo.state import AnnotatorState, TrainState, stream_key
 from ppo_jax.run import named_arrays
 from ppo_jax.utils.collectives import REPLICATED
 from tests.algo.test_learner import Chain, Probe
@@ -101,10 +102,18 @@ def test_at_weight_0_a_loss_is_not_differentiated_also_in_a_sweep():
     assert_array_equal(weighted, flat(probe.first.learners["agent"].weights.params))  # its updates are undone
 
 
-def teach(batch, weights, rollout, agents, inputs):
-    """Notes a number that follows from each observation, and takes all advantages away."""
-    lesson = inputs.aux_data["pupil"] * rollout.trajectory.observation.obs["obs"][..., 0]
-    return batch._replace(advantage=jnp.zeros_like(batch.advantage), extras={"lesson": lesson})
+class Tutor(Annotator):
+    """Notes a number that follows from each observation, takes all advantages away, and counts its calls."""
+
+    name = "tutor"
+
+    def init(self, agents):
+        return AnnotatorState(by_agent=jnp.zeros(agents))
+
+    def __call__(self, state, batch, weights, rollout, agents, inputs):
+        lesson = inputs.aux_data["pupil"] * rollout.trajectory.observation.obs["obs"][..., 0]
+        batch = batch._replace(advantage=jnp.zeros_like(batch.advantage), extras={"lesson": lesson})
+        return state._replace(by_agent=state.by_agent + 1), batch
 
 
 class Pupil(AuxLoss):
@@ -117,10 +126,10 @@ class Pupil(AuxLoss):
 
 
 def test_an_annotator_sets_the_advantages_and_gives_a_loss_extras_beside_observations_and_its_data():
-    probe = Probe(Chain(), {"annotators": [teach], "aux_losses": [Pupil()]})
+    probe = Probe(Chain(), {"annotators": [Tutor()], "aux_losses": [Pupil()]})
     probe.traced = probe.traced._replace(aux_data={"agent": {"pupil": np.float32(7)}})
     change = change_in(probe.train(1, aux={"pupil": 1.0}))
-    assert probe.rows["pupil_loss"][0] == 7
+    assert probe.rows["pupil_loss"][0] == 7 and (probe.learner.annotators["tutor"].by_agent == 1).all()
     assert not flat(change["actor_head"]).any() and flat(change["critic_head"]).all()
 
 

@@ -1,8 +1,10 @@
 """What the user says of a model, beside its file."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+
+from ppo_jax.config.schema import Config
+from ppo_jax.config.values import dotted
 
 
 @dataclass(frozen=True)
@@ -10,12 +12,17 @@ class Options:
     """The flags of `import-model`.
 
     Attributes:
-        overrides: The settings that were given, by dotted key.
+        given: The env's settings, and any others that are to replace the model's.
     """
 
+    given: Config
     normalizer: Path | None = None
     agent_config: Path | None = None
     actor_obs: list[str] | None = None
     critic_obs: list[str] | None = None
     new_critic: bool = False
-    overrides: Mapping[str, object] = field(default_factory=dict)
+
+    @property
+    def overrides(self) -> dict[str, object]:
+        """The given settings, by dotted key."""
+        return dotted(self.given.model_dump(exclude_unset=True))

@@ -6,14 +6,15 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from ppo_jax.config.load import validate_config
-from ppo_jax.config.schema import Config
+from ppo_jax.config.schema import Config, yielding_minibatches
 from ppo_jax.config.values import dotted, merged
 from ppo_jax.envs.info import EnvInfo
 from ppo_jax.errors import UsageError
 from ppo_jax.importers.models import pickles, placing, rsl_rl, sb3
-from ppo_jax.importers.models.networks import Model, Unrepresentable
+from ppo_jax.importers.models.networks import Unrepresentable
 from ppo_jax.importers.models.options import Options
 from ppo_jax.policy.policy import Policy, Weights
 from ppo_jax.run import directory
@@ -26,64 +27,60 @@ from ppo_jax.utils import console, files
 
 # Of the settings that shape the policy, only these can be given. The model decides the others.
 _FREE = ("network.activation", "network.log_std_init", "network.memory.sequence_length")
-_SHAPING = ("network.", "behaviors.", "grow", "env.frame_stack", "ppo.normalize_")
+_SHAPING = ("network.", "behaviors.", "grow", "env.frame_stack", "ppo.normalize_obs", "ppo.normalize_reward")
 
 
-def import_model(path: Path, given: Config, options: Options, output: Path) -> list[str]:
-    """Writes the run, whole or not at all, and returns notes on what differs from the model.
-
-    Args:
-        given: The env's settings, and any others that are to replace the model's.
-    """
+def import_model(path: Path, options: Options, output: Path) -> list[str]:
+    """Writes the run, whole or not at all, and returns notes on what differs from the model."""
     if directory.is_run(output):
         raise UsageError(f"{output} is a run already, and was left alone. Give -o a new directory.")
     directory.check_vacant(output, "-o")
     with _explaining(path):
-        archive = _open(path)
-    with archive:
-        request = RunRequest.of(None, given, output, None, None, False)
-        with contextlib.closing(open_run_env(request.env, RunPlan(request.config))) as env:
-            info = env.info
-        with _explaining(path):
-            model = read_model(archive, path, _only_behavior(info), options)
-            config = config_for(model, info, request.config, options)
+        _open(path).close()
+    request = RunRequest.of(None, options.given, output, None, None, False)
+    with contextlib.closing(open_run_env(request.env, RunPlan(request.config))) as env:
+        config, weights, notes = converted(path, env.info, options)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with files.publishing(output) as draft, console.muted(console.warn):
+            _Importer(config, draft, weights).run()
+    except OSError as error:
+        raise UsageError(f"Cannot write {output}: {error.strerror}. Give -o another directory.") from None
+    return notes
+
+
+def converted(
+    path: Path, env: EnvInfo, options: Options
+) -> tuple[Config, Callable[[Policy], Weights], list[str]]:
+    """Returns a model's settings, the function that gives their policy its weights, and the notes."""
+    spec = _only_behavior(env)
+    with _explaining(path), _open(path) as archive:
+        is_sb3 = "policy.pth" in archive.namelist()
+        model = sb3.read(archive, spec, options) if is_sb3 else rsl_rl.read(archive, path, spec, options)
+        settings = merged(model.settings, placing.network_settings(model, spec.observation_space))
+    if env.num_envs:  # a vector env has its own
+        settings.pop("env", None)
+    config = _under_the_users(settings, options)
 
     def weights(policy: Policy) -> Weights:
         with _explaining(path):
             return placing.weights_for(model, config.seed, policy)
 
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with files.publishing(output) as draft, console.muted(console.warn):
-            if _Importer(config, draft, weights).run().status != "stopped":
-                raise KeyboardInterrupt
-    except OSError as error:
-        raise UsageError(f"Cannot write {output}: {error.strerror}. Give -o another directory.") from None
-    return model.notes
+    return config, weights, model.notes
 
 
-def read_model(archive: zipfile.ZipFile, path: Path, spec: BehaviorSpec, options: Options) -> Model:
-    if "policy.pth" in archive.namelist():
-        return sb3.read(archive, spec, options)
-    return rsl_rl.read(archive, path, spec, options)
-
-
-def config_for(model: Model, env: EnvInfo, given: Config, options: Options) -> Config:
-    """Returns the model's settings, under those that the user gives."""
-    settings = merged(model.settings, placing.network_settings(model, _only_behavior(env).observation_space))
-    if env.num_envs:  # a vector env has its own
-        settings.pop("env", None)
-    needed, explicit = dotted(settings), given.model_dump(exclude_unset=True)
-    for key, value in dotted(explicit).items():
-        is_needed = value == needed.get(key, dotted(Config().model_dump()).get(key))
-        if key.startswith(_SHAPING) and key not in (*_FREE, "ppo.normalize_advantage") and not is_needed:
+def _under_the_users(settings: dict[str, Any], options: Options) -> Config:
+    needed, given = (
+        dotted(Config().model_dump()) | dotted(settings),
+        options.given.model_dump(exclude_unset=True),
+    )
+    for key, value in options.overrides.items():
+        if key.startswith(_SHAPING) and key not in _FREE and value != needed.get(key):
             raise UsageError(
                 f"{key} would change the policy, which the model decides. Import it as it is, and then give "
                 "the run to --init-from with the new setting."
             )
-    if "ppo.minibatch_size" in options.overrides:
-        del settings["ppo"]["minibatches"]
-    return validate_config(merged(settings, explicit) | {"grow": {}})
+    return validate_config(merged(yielding_minibatches(settings, given), given) | {"grow": {}})
 
 
 class _Importer(Trainer):
