@@ -1,0 +1,3 @@
+# docs/reuse.md trains a teacher and a student in this env.
+env:
+  id: swing_up.py:SwingUp
