@@ -13,14 +13,14 @@ from ppo_jax.envs.base import EnvParams
 from ppo_jax.envs.classic.cartpole import CartPole
 from ppo_jax.envs.classic.pendulum import Pendulum
 
-_HIGH = np.float32([1, 1, 8, np.inf])
+_HIGH = np.array([1, 1, 8, np.inf], np.float32)
 
 
 class BrakedPendulum(Pendulum):
     """Has a thermometer that says nothing of the task, a stronger motor, and a brake as a second action."""
 
     observation_space = Box(-_HIGH, _HIGH)
-    action_space = Box(np.float32([-2.5, 0]), np.float32([2.5, 1]))
+    action_space = Box(np.array([-2.5, 0], np.float32), np.array([2.5, 1], np.float32))
     action_names = ("torque", "brake")  # type: ignore[assignment]
 
     def reset(self, key: jax.Array, params: EnvParams) -> tuple[Any, pj.TimeStep]:

@@ -51,7 +51,7 @@ class _RslEnv:
     def __init__(self, env_id: str, num_envs: int, seed: int) -> None:
         options = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
         self.envs: Any = gym.make_vec(env_id, num_envs, "sync", vector_kwargs=options)
-        self.num_envs, self.num_actions = num_envs, self.envs.single_action_space.shape[0]
+        self.num_envs, self.num_actions = num_envs, gym.spaces.flatdim(self.envs.single_action_space)
         self.episode_length_buf, self._obs = torch.zeros(num_envs), self.envs.reset(seed=seed * num_envs)[0]
 
     def get_observations(self) -> Any:

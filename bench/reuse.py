@@ -25,8 +25,8 @@ TOLERANCE, FIRST, LATER = 1e-5, 10, 40
 SWING_UP = "envs/swing_up.yaml"
 STUDENT = "network.critic_only=[privileged]", "network.memory={}"
 
-_PENDULUM = {"n_envs": 4, "n_steps": 1024, "gamma": 0.9, "learning_rate": 1e-3}
-_CARTPOLE = {
+_PENDULUM: dict[str, Any] = {"n_envs": 4, "n_steps": 1024, "gamma": 0.9, "learning_rate": 1e-3}
+_CARTPOLE: dict[str, Any] = {
     "n_envs": 8,
     "n_steps": 32,
     "batch_size": 256,
@@ -164,7 +164,7 @@ def _gymnasium_env(run: Path) -> gym.Env:
     settings = RunDirectory.open(run).config().env
     if settings.wrappers:
         return gym.wrappers.TimeAwareObservation(gym.make(str(settings.id)))
-    return pj.to_gymnasium(settings.id)
+    return pj.to_gymnasium(str(settings.id))
 
 
 def _gap(old: dict[str, np.ndarray], new: dict[str, np.ndarray]) -> float:

@@ -31,7 +31,7 @@ def _by_dotted_name(value: Any) -> Any:
     """Lets `grow.obs.position=...` name the leaf `obs.position`."""
     if not isinstance(value, dict):
         return value
-    flat = {}
+    flat: dict[Any, Any] = {}
     for key, entry in value.items():
         inner = _by_dotted_name(entry)
         flat |= {f"{key}.{name}": x for name, x in inner.items()} if isinstance(inner, dict) else {key: entry}

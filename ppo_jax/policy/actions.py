@@ -91,6 +91,10 @@ class ActionLayout:
         """Returns the lower and the upper bound of each continuous element, `[2, size]`."""
         return np.stack([self._low, self._high])
 
+    def has_units_of(self, other: "ActionLayout") -> bool:
+        """Returns whether a continuous action means the same to the env in both."""
+        return np.array_equal([self.centre, self.scale], [other.centre, other.scale])
+
     def in_env_units(self, continuous: jax.Array) -> jax.Array:
         """Returns continuous actions `[batch, size]` scaled to their bounds, but not clipped or squashed."""
         return self.centre + self.scale * continuous

@@ -52,7 +52,10 @@ class DenseLayers(nn.Module):
 
     @nn.compact
     def __call__(
-        self, features: Features, actor_memory: jax.Array | None, recall: Callable[[jax.Array], jax.Array]
+        self,
+        features: Features,
+        actor_memory: jax.Array | None,
+        recall: Callable[[jax.Array], jax.Array] | None = None,
     ) -> jax.Array:
         """`recall` runs the body's memory, and is called only if that comes first."""
         body = self.body
@@ -60,6 +63,7 @@ class DenseLayers(nn.Module):
         if not body.hidden:
             return encoded.side_by_side(body.inputs)
         if body.memory_is_first:
+            assert recall
             encoded.add(body.sources[-1], recall(encoded.side_by_side(body.inputs)))
         outputs = [*body.hidden[:-1], body.hidden[-1] * (1 + GOAL_CODE if body.goal else 1)]
         x = encoded.dense(body.sources, outputs[0], "dense_0")

@@ -115,7 +115,8 @@ def _refuse_built_in_settings(config: NetworkConfig) -> None:
     default = NetworkConfig()
     unread = [name for name in _BUILT_IN_ONLY if getattr(config, name) != getattr(default, name)]
     unread += ["cnn"] if config.cnn not in ("auto", "none") else []
-    unread += ["memory.cell"] if config.memory and config.memory.cell != MemoryConfig().cell else []
+    for key in ("cell", "position") if config.memory else ():
+        unread += [f"memory.{key}"] * (getattr(config.memory, key) != getattr(MemoryConfig(), key))
     if unread:
         raise UsageError(
             f"network.{unread[0]} describes the built-in networks, which network.module replaces. Leave it "

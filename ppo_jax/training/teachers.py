@@ -14,7 +14,7 @@ import numpy as np
 
 from ppo_jax import spaces
 from ppo_jax.algo.distillation import Leaves, Teacher
-from ppo_jax.config.schema import Config, DistillConfig
+from ppo_jax.config.schema import Config, DistillConfig, NetworkConfig
 from ppo_jax.errors import UsageError, suggest
 from ppo_jax.policy.parts import Element, Part, plain_parts
 from ppo_jax.policy.policy import Policy, Weights
@@ -60,9 +60,10 @@ def stored_policy(stored: StoredPolicy) -> Policy:
 
 
 def as_stored(policy: Policy) -> StoredPolicy:
+    """Every setting is written out, so that no later default can change the policy."""
     return StoredPolicy(
         spec=policy.spec.to_json(),
-        network=policy.config.model_dump(),
+        network=NetworkConfig(**policy.config.model_dump()),
         normalize_obs=policy.featurize.normalize,
         frame_stack=policy.frame_stack,
     )
@@ -132,8 +133,11 @@ def _action_units(teacher: Policy, student: Policy) -> tuple[np.ndarray, np.ndar
     old, new = teacher.actions, student.actions
     shapes = [[(name, x.shape) for name, x in layout.leaves.items()] for layout in (old, new)]
     choices = [spaces.choice_ranges(policy.spec.action_space) for policy in (teacher, student)]
-    has_same_bounds = np.array_equal([old.centre, old.scale], [new.centre, new.scale])
-    if shapes[0] != shapes[1] or choices[0] != choices[1] or (teacher.config.squash and not has_same_bounds):
+    if (
+        shapes[0] != shapes[1]
+        or choices[0] != choices[1]
+        or (teacher.config.squash and not old.has_units_of(new))
+    ):
         raise UsageError(
             f"Its actions are {teacher.spec.action_space!s:.300}, and the env's are "
             f"{student.spec.action_space!s:.300}. To fit it to the env first, give it to --init-from, with "

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
-import numpy as np
 from gymnasium import Space
 
 from ppo_jax import spaces
@@ -94,7 +93,7 @@ def check_same_spaces(stored: Mapping[str, BehaviorSpec], specs: Mapping[str, Be
     for name in stored.keys() & specs.keys():
         _require_same_places(stored[name], specs[name])
         was, now = ActionLayout(stored[name].action_space), ActionLayout(specs[name].action_space)
-        if not np.array_equal([was.centre, was.scale], [now.centre, now.scale]):
+        if not was.has_units_of(now):
             raise _other_space("action", stored[name].action_space, specs[name].action_space)
 
 

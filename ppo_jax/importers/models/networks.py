@@ -37,11 +37,11 @@ class NatureCnn(NamedTuple):
 
 
 class Scaling(NamedTuple):
-    """A leaf reaches the network as `(x - mean) / std`. With a `count` of samples, that is a normalizer."""
+    """A leaf reaches the network as `(x - mean) / std`. If `samples` gave them, that is a normalizer."""
 
     mean: np.ndarray | float = 0.0
     std: np.ndarray | float = 1.0
-    count: float | None = None
+    samples: float | None = None
 
 
 @dataclass

@@ -21,7 +21,7 @@ from ppo_jax.policy.policy import Policy, Weights
 from ppo_jax.policy.preprocessing import find_images
 from ppo_jax.policy.recurrent import FORGET_BIAS
 from ppo_jax.policy.wiring import Label, Layer, Seen, Wiring
-from ppo_jax.training.growth.weights import Flat, random_params
+from ppo_jax.training.growth.weights import Flat, in_float32, random_params
 
 NEW_CRITIC = "To import the actor alone, add --new-critic"
 
@@ -82,7 +82,7 @@ def _normalizers(model: Model) -> dict[str, Scaling]:
         if model.critic
         else {}
     )
-    return {name: x for name, x in (of_critic | model.actor.scalings).items() if x.count is not None}
+    return {name: x for name, x in (of_critic | model.actor.scalings).items() if x.samples is not None}
 
 
 def _image_settings(cnns: Mapping[str, NatureCnn], leaves: dict[str, spaces.Leaf]) -> dict[str, Any]:
@@ -92,7 +92,7 @@ def _image_settings(cnns: Mapping[str, NatureCnn], leaves: dict[str, spaces.Leaf
     widths = {len(cnn.dense.bias) for cnn in cnns.values()}
     channels = {name: cnn.convolutions[0].weight.shape[1] for name, cnn in cnns.items()}
     for cnn, order in itertools.product(("nature", "auto"), ("auto", "first", "last")):
-        settings = {"cnn": cnn, "channels": order, "cnn_width": max(widths)}
+        settings: dict[str, Any] = {"cnn": cnn, "channels": order, "cnn_width": max(widths)}
         try:
             images = find_images(leaves, NetworkConfig(**settings))
         except UsageError:
@@ -109,9 +109,9 @@ def weights_for(model: Model, seed: int, policy: Policy) -> Weights:
     for name, (mean, std, count) in _normalizers(model).items():
         shape = shapes.obs_moments[name].mean.shape
         own_mean, own_std = (np.broadcast_to(x, math.prod(shape)).reshape(shape) for x in (mean, std))
-        moments[name] = Moments(*(np.asarray(x, np.float32) for x in (count, own_mean, np.square(own_std))))
+        moments[name] = Moments(*in_float32((count, own_mean, np.square(own_std))))
     *returns, critic_unit = model.returns or (0.0, 0.0, 0.0, 1.0)
-    return_moments = Moments(*(np.asarray(x, np.float32) for x in returns))
+    return_moments = Moments(*in_float32(returns))
 
     actions, head = policy.actions, model.actor.head
     if actions.size:
@@ -125,9 +125,7 @@ def weights_for(model: Model, seed: int, policy: Policy) -> Weights:
         factor = critic_unit / float(normalizer.reward_scale(return_moments))
         head = Linear(critic.head.weight * factor, critic.head.bias * factor)
         _Placer(policy, "critic", critic, params, moments).place("the value", head)
-    return Weights(
-        jax.tree.map(lambda x: x.astype(np.float32), unflatten_dict(params)), moments, return_moments
-    )
+    return Weights(in_float32(unflatten_dict(params)), moments, return_moments)
 
 
 class _Placer:
@@ -174,15 +172,15 @@ class _Placer:
         for name in self._network.inputs:
             mean, std, _ = self._network.scalings.get(name, Scaling())
             if cnn := self._network.cnns.get(name):
-                our_std = 255 if name in self._policy.featurize.uint8_images else 1
-                self._place_cnn(name, cnn, our_std / float(std))
+                divisor = 255 if name in self._policy.featurize.uint8_images else 1
+                self._place_cnn(name, cnn, divisor / float(std))
                 own = wiring.units(wiring.encoder_name(name), len(cnn.dense.bias))
                 factor, shift = np.ones(len(own)), np.zeros(len(own))
             else:
-                elements, our_mean, our_std = self._parts[name].elements(), 0.0, 1.0
+                elements, our_mean, our_std = self._parts[name].elements(), np.zeros(1), np.ones(1)
                 if moments := self._moments.get(name):  # which are rounded to float32, and have a floor
                     our_mean, our_std = (
-                        np.float64(x).ravel() for x in (moments.mean, normalizer.std(moments))
+                        np.array(x, float).ravel() for x in (moments.mean, normalizer.std(moments))
                     )
                 order = self._network.orders.get(name, np.arange(len(elements)))
                 own = [Seen(elements[i]) for i in order]

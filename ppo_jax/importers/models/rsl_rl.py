@@ -71,7 +71,7 @@ def read(archive: zipfile.ZipFile, path: Path, spec: spaces.BehaviorSpec, option
     tensors.finish()
 
     ppo = _ppo(agent, saved)
-    network = {"activation": _activation(agent, options, notes), "obs_clip": None}
+    network: dict[str, Any] = {"activation": _activation(agent, options, notes), "obs_clip": None}
     if actor.lstm:
         network["memory"] = {"sequence_length": ppo["rollout_steps"]}
     return Model(actor, critic, log_std, {"network": network, "ppo": ppo}, notes)

@@ -93,13 +93,14 @@ def read(archive: zipfile.ZipFile, spec: spaces.BehaviorSpec, options: Options) 
     log_std = tensors.take("log_std") if "log_std" in tensors else None
     tensors.finish()
     if data.get("use_sde"):
-        log_std = _without_sde(options, notes)
+        log_std = None
+        notes.append(_note_on_sde(options))
 
     settings = _settings(data, bool(actor.lstm), notes)
     settings["network"] |= {"activation": activation, "squash": bool(kwargs.get("squash_output"))}
     model = Model(actor, None if options.new_critic else critic, log_std, settings, notes)
     scalings = {
-        name: Scaling(std=255.0, count=None if name in actor.cnns else _FIXED)
+        name: Scaling(std=255.0, samples=None if name in actor.cnns else _FIXED)
         for name, leaf in leaves.items()
         if sb3_spaces.is_image(leaf) and kwargs.get("normalize_images", True)
     }
@@ -181,13 +182,13 @@ def _cnns(tensors: StateDict, extractor: str, leaves: list[str]) -> dict[str, Na
     }
 
 
-def _without_sde(options: Options, notes: list[str]) -> None:
+def _note_on_sde(options: Options) -> str:
     if "network.log_std_init" not in options.overrides:
         raise Unrepresentable(
             "it explores with gSDE, whose spread follows its last layer. To import it with the same mean "
             "and a plain spread, give one, such as network.log_std_init=-1"
         )
-    notes.append("Its mean action is the model's, and its spread is network.log_std_init in place of gSDE's.")
+    return "Its mean action is the model's, and its spread is network.log_std_init in place of gSDE's."
 
 
 def _settings(data: _Data, is_recurrent: bool, notes: list[str]) -> dict[str, Any]:
@@ -258,11 +259,13 @@ def _read_normalizer(path: Path, leaves: Mapping[str, spaces.Leaf], model: Model
             )
     model.settings["network"]["obs_clip"] = clip if math.isfinite(clip) else None
     if returns:
-        count, mean, var = map(float, returns)
-        model.returns, model.settings["ppo"]["normalize_reward"] = (
-            (count, mean, var, math.sqrt(var + epsilon)),
-            True,
+        model.returns = (
+            float(returns[0]),
+            float(returns[1]),
+            float(returns[2]),
+            math.sqrt(returns[2] + epsilon),
         )
+        model.settings["ppo"]["normalize_reward"] = True
     return {
         name: Scaling(mean.ravel(), np.sqrt(var + epsilon).ravel(), float(count))
         for name, (count, mean, var) in moments.items()

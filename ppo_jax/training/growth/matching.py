@@ -146,10 +146,10 @@ def _as_stated(old: Part, new: Parts, text: str, key: str) -> Match:
             return _with_choices(old, target, slices, key)
         if any(own.start < 0 or own.stop > target.size for own in slices):
             raise UsageError(f"{key}={text} leaves {leaf}, whose values count from 0 to {target.size - 1}.")
-        whole = (
-            _leading_places(old, target, key) if not slices and target.size > old.size else range(target.size)
-        )
-        places += [(target, i) for own in slices or [whole] for i in own]
+        indices: Iterable[int] = itertools.chain(*slices) if slices else range(target.size)
+        if not slices and target.size > old.size:
+            indices = _leading_places(old, target, key)
+        places += [(target, i) for i in indices]
     if len(places) != old.size:
         raise UsageError(f"{key}={text} gives {len(places)} places, and {old.name} had {old.size} values.")
     if old.reading and len({target.name for target, _ in places}) > 1:

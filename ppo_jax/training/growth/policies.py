@@ -36,8 +36,10 @@ def carried_over(
     found: Match = {}
     try:
         for root in ("obs", "action"):
-            sides = ({name: x for name, x in side.items() if name.startswith(root)} for side in (was, now))
-            found |= matching.match(*sides, stated, "grow", optional=old.featurize.critic_only)
+            olds, news = (
+                {name: x for name, x in side.items() if name.startswith(root)} for side in (was, now)
+            )
+            found |= matching.match(olds, news, stated, "grow", optional=old.featurize.critic_only)
         _check_users_code(old, new, found)
         result = grown(old, weights, new, shapes, found, seed)
     except NoPlace as error:
@@ -94,9 +96,8 @@ def _check_users_code(old: Policy, new: Policy, found: Match) -> None:
     roots = ("obs", "action") if new.config.module else ("obs",) if new.config.encoder else ()
     was, now = ([x for part in _parts(p).values() for x in part.elements()] for p in (old, new))
     moved = [found.get(x) for x in was if x.leaf.startswith(roots)]
-    bounds = [np.array([policy.actions.centre, policy.actions.scale]) for policy in (old, new)]
     if moved != [x for x in now if x.leaf.startswith(roots)] or (
-        new.config.module and not np.array_equal(*bounds)
+        new.config.module and not old.actions.has_units_of(new.actions)
     ):
         key, spaces = ("module", "spaces") if new.config.module else ("encoder", "observation space")
         raise UsageError(

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -64,8 +64,12 @@ def grown(old: Policy, weights: Weights, new: Policy, shapes: Weights, found: Ma
         lift = _fit_actions(old, source, new, params, found)
     moments, counts = _moved_moments(old, weights.obs_moments, new, shapes.obs_moments, found)
     moved = Weights(unflatten_dict(params), moments, weights.return_moments)
-    in_float32 = jax.tree.map(lambda x: np.asarray(x, np.float32), (moved, Growth(counts, lift)))
-    return Grown(*in_float32, is_critic_exact)
+    growth = Growth(in_float32(counts), in_float32(lift))
+    return Grown(in_float32(moved), growth, is_critic_exact)
+
+
+def in_float32(tree: Any) -> Any:
+    return jax.tree.map(lambda x: np.asarray(x, np.float32), tree)
 
 
 def random_params(shapes: Weights, random: np.random.Generator) -> Flat:
@@ -115,9 +119,9 @@ def _move_layer(name: str, old: Layer, source: Flat, new: Layer | None, params: 
     if not new:
         return False
     column_of, row_of = ({label: i for i, label in enumerate(x)} for x in (new.columns, new.rows))
-    if lost := {x.place for x in old.columns if x not in column_of and not (isinstance(x, Unit) and x.group)}:
-        width = len({x.place for x in new.columns if isinstance(x, Unit)})
-        raise NoPlace(f"{name[0].upper()}{name[1:]} had {width + len(lost)} units, and now has only {width}.")
+    before, after = (sum(isinstance(x, Unit) and not x.group for x in side.columns) for side in (old, new))
+    if after < before:
+        raise NoPlace(f"{name[0].upper()}{name[1:]} had {before} units, and now has only {after}.")
     kept_columns = [i for i, label in enumerate(old.columns) if label in column_of]
     columns = [column_of[old.columns[i]] for i in kept_columns]
     had = set(old.columns)
@@ -127,11 +131,11 @@ def _move_layer(name: str, old: Layer, source: Flat, new: Layer | None, params: 
         bias[columns] = source[(*old.path, "bias")][kept_columns]
     if (kernel := params.get((*new.path, "kernel"))) is not None:
         kernel[..., is_old] = 0
-        if (before := source.get((*old.path, "kernel"))) is not None and not old.rows:
-            kernel[:, columns] = before[:, kept_columns]  # a layer inside an encoder keeps its rows
-        elif before is not None:
-            rows = [row_of[old.rows[i]] for i in kept_rows]
-            kernel[(..., *np.ix_(rows, columns))] = before[(..., *np.ix_(kept_rows, kept_columns))]
+        if (stored := source.get((*old.path, "kernel"))) is not None and not old.rows:
+            kernel[:, columns] = stored[:, kept_columns]  # a layer inside an encoder keeps its rows
+        elif stored is not None:
+            rows = np.array([row_of[old.rows[i]] for i in kept_rows], int)
+            kernel[..., rows[:, None], columns] = stored[..., kept_rows, :][..., kept_columns]
     return len(kept_rows) == len(old.rows) and len(kept_columns) == len(old.columns)
 
 
