@@ -131,7 +131,7 @@ def imported(folder: Path) -> Iterator[Claim]:
             model = make(folder, seed, env_id)  # type: ignore[operator]
             quietly("import-model", *model.arguments, f"seed={seed}", "total_steps=1e6", "-o", run)
             episode, outputs = own_episode(run, gym.make(env_id))
-            errors.append(np.abs([x["action"] for x in outputs] - model.act(np.array(episode))).max())
+            errors.append(float(np.abs([x["action"] for x in outputs] - model.act(np.array(episode))).max()))
         yield claim_of_acting(what, errors)
         yield from claims_of_training_on(what, runs)
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from ppo_jax.algo import centering, epochs, hyperparams, minibatches, turns, warm_up
+from ppo_jax.algo import centering, epochs, hyperparams, minibatches, turns
 from ppo_jax.algo.advantages import explained_variance, gae, td_errors
 from ppo_jax.algo.aux_losses import AuxLoss, AuxTerm, AuxUpdate
 from ppo_jax.algo.backend import Backend
@@ -25,9 +25,10 @@ from ppo_jax.algo.minibatches import Minibatch, TrainBatch, as_rows
 from ppo_jax.algo.muon import MUON
 from ppo_jax.algo.state import AgentState, AnnotatorState, LearnerState
 from ppo_jax.algo.trajectory import Rollout, Trajectory
-from ppo_jax.algo.warm_up import Growth
+from ppo_jax.algo.warm_up import Growth, Pace
 from ppo_jax.config.schema import PPOConfig
 from ppo_jax.policy import normalizer
+from ppo_jax.policy.normalizer import Moments
 from ppo_jax.policy.policy import Params, Policy, Weights
 from ppo_jax.policy.preprocessing import Features
 from ppo_jax.utils import devices
@@ -146,7 +147,7 @@ class Learner:
         obs, mask, *_ = trajectory.observation
         # The normalizers move first, so that the new parameters are fitted to the statistics that they
         # will act and ship with. The stored log probabilities are still those that drew the actions.
-        weights, growth = self._update_normalizers(state.weights, state.growth, rollout)
+        weights, growth = self._update_normalizers(state.weights, state.growth, rollout, self._pace(inputs))
         features, value, next_value = self._values(weights, rollout, agents)
         reward = trajectory.reward / normalizer.reward_scale(weights.return_moments)
         if self.config.center_critic and not self.policy.config.module:
@@ -199,11 +200,10 @@ class Learner:
             shuffle_key, tiled, len(batch.advantage) // length, config, self.collectives
         )
 
-        trains_actor = jnp.ones((), bool)
+        pace = self._pace(inputs)
         if config.warmup_iterations:
-            trains_actor, factor = warm_up.schedule(config.warmup_iterations, self.policy, inputs.iteration)
-            shuffled, hp = for_the_critic_unless(trains_actor, shuffled, hp)
-            hp = hp._replace(learning_rate=hp.learning_rate * factor)
+            shuffled, hp = for_the_critic_unless(pace.trains_actor, shuffled, hp)
+            hp = hp._replace(learning_rate=hp.learning_rate * pace.rate)
 
         run_epochs = functools.partial(self._run_epochs, tiled)
         if self.aux_losses:
@@ -232,7 +232,7 @@ class Learner:
             largest_fall = math.log(2) * len(batch.advantage) / config.std_half_life
             params["log_std"] = jnp.maximum(params["log_std"], weights.params["log_std"] - largest_fall)
         if state.growth:
-            growth, params = state.growth.lifted(params, trains_actor & (hp.learning_rate > 0))
+            growth, params = state.growth.lifted(params, pace.trains_actor & (hp.learning_rate > 0))
             state = state._replace(growth=growth)
         weights = weights._replace(params=params)
         return state._replace(weights=weights, opt_state=final.opt_state, rate_factor=rate_factor), stats
@@ -266,16 +266,20 @@ class Learner:
         )
 
     def _update_normalizers(
-        self, weights: Weights, growth: Growth | None, rollout: Rollout
+        self, weights: Weights, growth: Growth | None, rollout: Rollout, pace: Pace
     ) -> tuple[Weights, Growth | None]:
         """Adds a rollout to the running moments of the observations and of the discounted return."""
         obs, active = rollout.trajectory.observation.obs, rollout.trajectory.active.ravel()
-        obs_moments = growth.with_own_counts(weights.obs_moments) if growth else weights.obs_moments
-        obs_moments = self.policy.featurize.update_moments(
-            obs_moments, jax.tree.map(as_rows, obs), active, self.collectives
-        )
+
+        def update(moments: dict[str, Moments]) -> dict[str, Moments]:
+            return self.policy.featurize.update_moments(
+                moments, jax.tree.map(as_rows, obs), active, self.collectives
+            )
+
         if growth:
-            growth, obs_moments = growth.counted(obs_moments)
+            growth, obs_moments = growth.updated(weights.obs_moments, update, pace)
+        else:
+            obs_moments = update(weights.obs_moments)
         return_moments = weights.return_moments
         if self.config.normalize_reward:
             assert rollout.running_returns is not None
@@ -340,6 +344,9 @@ class Learner:
             return centering.value_offset(trajectory, errors, gamma, self.collectives)
 
         return devices.rarely(inputs.iteration < centering.ITERATIONS, offset, jnp.zeros(()))
+
+    def _pace(self, inputs: UpdateInputs) -> Pace:
+        return Pace.of(self.config.warmup_iterations or 0, self.policy, inputs.iteration)
 
     def _hyperparams(self, state: LearnerState, inputs: UpdateInputs) -> Hyperparams:
         hp = hyperparams.scheduled(

@@ -1,10 +1,11 @@
 """Eases a run that starts from trained weights into training, so that its first updates do not undo them.
 
 A new optimizer's first steps have the full size for every weight, and a critic is wrong where the task has
-changed. So the critic learns alone at first, and then the learning rate rises from near 0.
+changed. So the critic learns alone at first, and then the learning rate rises from near 0. The normalizer
+moves no faster than the actor, which could not otherwise follow it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -13,8 +14,27 @@ import jax.numpy as jnp
 from ppo_jax.policy.normalizer import Moments
 from ppo_jax.policy.policy import Params, Policy, Weights
 
+Statistics = dict[str, Moments]  # by leaf
+
 _CRITIC_SHARE = 5  # one in so many of the warm-up's iterations is the critic's
+_LEAST_PACE = 1e-3  # which holds old statistics still, and lets new inputs have their first ones
 _LIFT = 1.0  # of a new choice's logit, in one iteration
+
+
+class Pace(NamedTuple):
+    """How much one iteration may change."""
+
+    trains_actor: jax.Array
+    rate: jax.Array  # the factor on the learning rate
+
+    @classmethod
+    def of(cls, iterations: int, policy: Policy, iteration: jax.Array) -> "Pace":
+        """Returns that of an iteration, in a run that warms up for so many."""
+        shares_layers = policy.config.shared or policy.config.module  # which the critic must not change alone
+        critic_alone = 0 if shares_layers else iterations // _CRITIC_SHARE
+        trains_actor = iteration >= critic_alone
+        done = (iteration + 1 - critic_alone) / (iterations + 1 - critic_alone)
+        return cls(trains_actor, jnp.where(trains_actor, jnp.minimum(jnp.square(done), 1), 1))
 
 
 class Growth(NamedTuple):
@@ -32,14 +52,15 @@ class Growth(NamedTuple):
         counts = {name: jnp.full(x.mean.shape, x.count) for name, x in weights.obs_moments.items()}
         return cls(counts, jnp.zeros(policy.actions.head_size))
 
-    def with_own_counts(self, moments: Mapping[str, Moments]) -> dict[str, Moments]:
-        """Returns moments to update, with a count for each mean."""
-        return {name: x._replace(count=self.counts[name]) for name, x in moments.items()}
-
-    def counted(self, updated: Mapping[str, Moments]) -> tuple["Growth", dict[str, Moments]]:
-        """Takes the counts back out of those moments, once they are updated."""
-        growth = self._replace(counts={name: x.count for name, x in updated.items()})
-        return growth, {name: x._replace(count=x.count.max(initial=0)) for name, x in updated.items()}
+    def updated(
+        self, moments: Mapping[str, Moments], update: Callable[[Statistics], Statistics], pace: Pace
+    ) -> tuple["Growth", Statistics]:
+        """Returns both after an `update`, whose samples count for as much as the actor's steps do."""
+        weight = jnp.maximum(pace.trains_actor * pace.rate, _LEAST_PACE)
+        moved = update({name: x._replace(count=self.counts[name] / weight) for name, x in moments.items()})
+        counts = {name: x.count * weight for name, x in moved.items()}
+        by_leaf = {name: x._replace(count=counts[name].max(initial=0)) for name, x in moved.items()}
+        return self._replace(counts=counts), by_leaf
 
     def lifted(self, params: Params, is_learning: jax.Array) -> tuple["Growth", Params]:
         """Returns both after one iteration's lift of the new choices."""
@@ -48,12 +69,3 @@ class Growth(NamedTuple):
         step, head = jnp.minimum(self.lift, _LIFT) * is_learning, params["actor_head"]
         params = params | {"actor_head": head | {"bias": head["bias"] + step}}
         return self._replace(lift=self.lift - step), params
-
-
-def schedule(iterations: int, policy: Policy, iteration: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns whether the actor learns in an iteration, and the factor on the learning rate."""
-    shares_layers = policy.config.shared or policy.config.module  # which the critic must not change alone
-    critic_alone = 0 if shares_layers else iterations // _CRITIC_SHARE
-    trains_actor = iteration >= critic_alone
-    done = (iteration + 1 - critic_alone) / (iterations + 1 - critic_alone)
-    return trains_actor, jnp.where(trains_actor, jnp.minimum(jnp.square(done), 1), 1)

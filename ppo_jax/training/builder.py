@@ -162,7 +162,7 @@ def _saved_state(checkpoint: Checkpoint, program: TrainProgram, specs: Mapping[s
     except Mismatch as mismatch:
         way_out = "take only the weights into a new run with --init-from"
         if mismatch.in_weights:
-            way_out = "start a new run, with --init-from if the policy has only grown"
+            way_out = "start anew in another --run-dir, with --init-from if the policy has only grown"
         raise UsageError(
             f"{checkpoint.path} does not fit: {mismatch}. Undo the change, or {way_out}."
         ) from None

@@ -94,9 +94,9 @@ def test_resume_from_continues_an_older_checkpoint_in_a_new_directory(halfway, u
 
 
 def test_init_from_takes_the_weights_and_starts_at_step_0(unbroken, tmp_path):
-    with pytest.raises(pj.UsageError, match="dense_0"):
-        small.train(tmp_path, {"network": {"hidden": [9]}}, init_from=unbroken)
-    with pytest.raises(pj.UsageError, match="activation is tanh in the checkpoint, and relu"):
+    with pytest.raises(pj.UsageError, match=r"network.hidden is \[8\] in the checkpoint, and \[7\]"):
+        small.train(tmp_path, {"network": {"hidden": [7]}}, init_from=unbroken)
+    with pytest.raises(pj.UsageError, match='activation is "tanh" in the checkpoint, and "relu"'):
         small.train(tmp_path, {"network": {"activation": "relu"}}, init_from=unbroken)
     frozen = {"total_steps": BATCH, "ppo": {"learning_rate": 0}}
     assert small.train(tmp_path, frozen, init_from=unbroken).step == BATCH

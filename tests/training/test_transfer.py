@@ -296,7 +296,8 @@ def test_a_grown_run_starts_as_its_parent_warms_up_and_continues_exactly(
     }
     assert changed == {"critic", "critic_head"}  # for a fifth of a warm-up of 10 iterations
     variances = [x[f"{prefix}obs_moments.obs.var"] for x in (before, after)]
-    assert variances[1][4] == pytest.approx(900, rel=0.2) and (variances[1] > 0.9 * variances[0]).all()
+    assert variances[1][4] == pytest.approx(900, rel=0.2)
+    assert_allclose(variances[1][:4], variances[0][:4], rtol=1e-3)  # although this env's never vary
 
     small.train(run, settings, Pole())
     small.train(whole, settings, Pole(), init_from=unbroken)
