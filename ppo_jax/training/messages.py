@@ -101,7 +101,7 @@ def closing(
     mean = ", as the mean of the behaviors'" * (len(behaviors) > 1)
     if result.episode_return is not None:
         lines.append(f"  return    {result.episode_return:.5g} in training{mean}")
-    elif trained:
+    elif trained and result.step:
         lines.append("  return    none, since no episode has ended")
     if finish_reason and "total_steps" in finish_reason:
         lines += [f"  stalled   {text}" for text in stalls.causes(sample_rows(run.path / METRICS), kept[-1])]

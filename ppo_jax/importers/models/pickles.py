@@ -35,6 +35,8 @@ class Pickled:
     def __new__(cls, *args: Any, **_: Any) -> Self:
         made = super().__new__(cls)
         made.args, made.state, made.items = args, None, {}
+        if cls.name.endswith("._function_setstate") and isinstance(args[0], Pickled):
+            args[0].state = args[1]  # how cloudpickle gives a function its name and its closure
         return made
 
     def __call__(self, *args: Any) -> "Pickled":
@@ -70,6 +72,14 @@ def name_of(value: object) -> str:
     """Returns `module.name` for a pickled class, or for an object that of its class."""
     is_pickled = isinstance(value, Pickled) or (isinstance(value, type) and issubclass(value, Pickled))
     return str(value.name) if is_pickled else type(value).__name__  # type: ignore[attr-defined]
+
+
+def closure_of(function: object) -> tuple[str, list[object]]:
+    """Returns the qualified name of a function that cloudpickle wrote, and the values that it closes over."""
+    match function:
+        case Pickled(state=(_, {"__qualname__": str(name), "__closure__": [*cells]})):
+            return name, [cell.args[0] for cell in cells if isinstance(cell, Pickled) and cell.args]
+    return "", []
 
 
 def as_dict(value: object) -> dict[Any, Any]:

@@ -223,6 +223,9 @@ def _as_zoo_schedule(schedule: object) -> float | str:
             return f"lin_{as_dict(schedule)['start']}"
         case "rl_zoo3.utils.SimpleLinearSchedule":
             return f"lin_{as_dict(schedule)['initial_value']}"
+    match pickles.closure_of(schedule):  # as before version 2.7
+        case "constant_fn.<locals>.func" | "get_schedule_fn.<locals>.<lambda>", [inner]:
+            return _as_zoo_schedule(inner)
     return float(as_array(schedule))
 
 

@@ -12,7 +12,7 @@ from sb3_contrib import MaskablePPO, RecurrentPPO
 from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.torch_layers import FlattenExtractor
-from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.utils import LinearSchedule, constant_fn, get_schedule_fn
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import ppo_jax as pj
@@ -139,12 +139,13 @@ def test_gsde_is_refused_unless_another_spread_is_given(tmp_path):
     assert_array_equal(imported.weights.params["log_std"], [-2, -2])
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated")
 def test_the_settings_come_along_and_a_schedule_in_python_is_named(tmp_path):
     settings = {
         "learning_rate": LinearSchedule(1e-3, 0, 1),
         "gamma": 0.9,
         "ent_coef": 0.02,
-        "clip_range": 0.3,
+        "clip_range": get_schedule_fn(constant_fn(0.3)),
     }
     saved(tmp_path, normalize={"clip_obs": 5}, settings=settings | {"clip_range_vf": lambda left: left})
     flags = {"normalizer": tmp_path / "normalizer.pkl", "overrides": ["ppo.epochs=3"]}
