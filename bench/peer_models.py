@@ -24,12 +24,13 @@ def stable_baselines3(
     from sb3_contrib import RecurrentPPO
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.utils import LinearSchedule
     from stable_baselines3.common.vec_env import VecNormalize
 
     torch.set_num_threads(1)
     env = VecNormalize(make_vec_env(env_id, settings.pop("n_envs"), seed), gamma=settings["gamma"])
     algorithm, policy = (RecurrentPPO, "MlpLstmPolicy") if recurrent else (PPO, "MlpPolicy")
-    model = algorithm(policy, env, seed=seed, **settings).learn(steps)
+    model = algorithm(policy, env, LinearSchedule(1e-3, 0, 1), seed=seed, **settings).learn(steps)
     model.save(folder / "model.zip")
     env.save(str(folder / "normalizer.pkl"))
 

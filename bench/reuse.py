@@ -25,25 +25,24 @@ TOLERANCE, FIRST, LATER = 1e-5, 10, 40
 SWING_UP = "envs/swing_up.yaml"
 STUDENT = "network.critic_only=[privileged]", "network.memory={}"
 
-_PENDULUM: dict[str, Any] = {"n_envs": 4, "n_steps": 1024, "gamma": 0.9, "learning_rate": 1e-3}
+_PENDULUM: dict[str, Any] = {"n_envs": 4, "n_steps": 1024, "gamma": 0.9}
 _CARTPOLE: dict[str, Any] = {
     "n_envs": 8,
     "n_steps": 32,
     "batch_size": 256,
     "gamma": 0.98,
     "gae_lambda": 0.8,
-    "learning_rate": 1e-3,
 }
 PEERS = {
     "PPO, Pendulum": (
         "Pendulum-v1",
-        functools.partial(peer_models.stable_baselines3, steps=100_000, **_PENDULUM),
+        functools.partial(peer_models.stable_baselines3, steps=300_000, **_PENDULUM),
     ),
     "RecurrentPPO, CartPole": (
         "CartPole-v1",
         functools.partial(
             peer_models.stable_baselines3,
-            steps=40_000,
+            steps=100_000,
             recurrent=True,
             policy_kwargs={"lstm_hidden_size": 32},
             **_CARTPOLE,

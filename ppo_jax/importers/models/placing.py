@@ -41,17 +41,13 @@ def network_settings(model: Model, space: spaces.Space) -> dict[str, Any]:
     if critic and _widths(critic) != _widths(actor):
         network["critic_hidden"] = _widths(critic)
     if actor.lstm:
-        network["memory"] = {"cell": "lstm", "size": actor.lstm.from_hidden.shape[1], "position": "first"}
+        network["memory"] = {"cell": "lstm", "size": _memory_size(actor), "position": "first"}
     if critic and critic.lstm and critic_only:
         raise Unrepresentable(
             f"its critic has a memory of {', '.join(critic_only)}, which the actor does not see, and here "
             f"such a critic reads the actor's memory. {NEW_CRITIC}"
         )
-    if (
-        critic
-        and critic.lstm
-        and not (actor.lstm and actor.lstm.from_hidden.shape == critic.lstm.from_hidden.shape)
-    ):
+    if critic and _memory_size(critic) not in (0, _memory_size(actor)):
         raise Unrepresentable(f"its critic's memory has another size than its actor's. {NEW_CRITIC}")
     scalings = _normalizers(model)
     others = [name for name, leaf in leaves.items() if isinstance(leaf, Box) and name not in scalings]
@@ -68,6 +64,10 @@ def _widths(network: Network) -> list[int]:
     return [len(layer.bias) for layer in network.hidden]
 
 
+def _memory_size(network: Network) -> int:
+    return network.lstm.from_hidden.shape[1] if network.lstm else 0
+
+
 def _have_one_body(actor: Network, critic: Network) -> bool:
     """Whether they share layers, with nothing of their own but the heads."""
     ours, theirs = (jax.tree.leaves((x.cnns, x.lstm, x.hidden)) for x in (actor, critic))
@@ -77,12 +77,11 @@ def _have_one_body(actor: Network, critic: Network) -> bool:
 
 def _normalizers(model: Model) -> dict[str, Scaling]:
     """Returns ours by leaf: the actor's for what it sees. The critic's first layer makes up for the rest."""
-    of_critic = (
-        {x: y for x, y in model.critic.scalings.items() if x not in model.actor.inputs}
-        if model.critic
-        else {}
-    )
-    return {name: x for name, x in (of_critic | model.actor.scalings).items() if x.samples is not None}
+    of_critic = model.critic.scalings if model.critic else {}
+    scalings = {
+        name: x for name, x in of_critic.items() if name not in model.actor.inputs
+    } | model.actor.scalings
+    return {name: x for name, x in scalings.items() if x.samples is not None}
 
 
 def _image_settings(cnns: Mapping[str, NatureCnn], leaves: dict[str, spaces.Leaf]) -> dict[str, Any]:
@@ -143,10 +142,9 @@ class _Placer:
         below, factor, shift = self._inputs()
         above = {wiring.dense_name(i): x for i, x in enumerate(network.hidden)} | {head_name: head}
         if network.lstm:
-            size, (weight, bias) = network.lstm.from_hidden.shape[1], network.lstm.from_input
-            above = {
-                wiring.MEMORY: Linear(weight, bias - FORGET_BIAS * (np.arange(4 * size) // size == 1))
-            } | above
+            weight, bias = network.lstm.from_input
+            is_forget_gate = np.arange(len(bias)) // _memory_size(network) == 1
+            above = {wiring.MEMORY: Linear(weight, bias - FORGET_BIAS * is_forget_gate)} | above
             self._params[(*layers[wiring.RECURRENCE].path, "kernel")] = network.lstm.from_hidden.T
         for i, (name, layer) in enumerate(above.items()):
             if layer.weight.shape != (len(layers[name].columns), len(below)):

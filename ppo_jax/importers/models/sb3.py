@@ -256,7 +256,7 @@ def _read_normalizer(path: Path, leaves: Mapping[str, spaces.Leaf], model: Model
             raise UsageError(
                 f"{path} has statistics of shape {mean.shape} for {name}, so it is another model's."
             )
-        if name in model.actor.cnns:
+        if name in model.actor.cnns or sb3_spaces.is_image(leaves[name]):
             raise Unrepresentable(
                 f"VecNormalize has statistics for each pixel of {name}, and ours are by channel"
             )
