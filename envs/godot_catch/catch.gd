@@ -1,11 +1,14 @@
 ## This scene holds eight courts, and answers a trainer in the protocol of Godot RL Agents.
 ## A game of your own would use that plugin's Sync node in place of this script.
+## With --policy=FILE.gd it needs no trainer, and pilot.gd plays with that exported policy.
 extends Node2D
 
 const Court := preload("res://court.gd")
+const Pilot := preload("res://pilot.gd")
 const COURTS := 8
 
-var _options := {"port": 11008, "env_seed": 0, "speedup": 1, "action_repeat": 8}
+var _options := {"port": 11008, "env_seed": 0, "speedup": 1, "action_repeat": 8, "decisions": 0}
+var _pilot: Pilot
 var _courts := []
 var _trainer := StreamPeerTCP.new()
 var _ticks_left := 0
@@ -17,6 +20,8 @@ func _ready() -> void:
 		var parts := argument.trim_prefix("--").split("=")
 		if parts.size() == 2 and parts[0] in _options:
 			_options[parts[0]] = parts[1].to_float()
+		elif argument.begins_with("--policy="):
+			_pilot = Pilot.new(argument.trim_prefix("--policy="))
 	seed(int(_options.env_seed))
 	Engine.time_scale = _options.speedup
 	Engine.physics_ticks_per_second = roundi(60 * _options.speedup)  # so that a tick is 1/60 s of the game
@@ -26,6 +31,13 @@ func _ready() -> void:
 		court.restart()
 		add_child(court)
 		_courts.append(court)
+	if not _pilot:
+		_connect()
+	elif not _pilot.policy:
+		_quit(1)
+
+
+func _connect() -> void:
 	_trainer.connect_to_host("127.0.0.1", int(_options.port))
 	while _trainer.get_status() == StreamPeerTCP.STATUS_CONNECTING:
 		_trainer.poll()
@@ -34,14 +46,36 @@ func _ready() -> void:
 
 func _physics_process(seconds: float) -> void:
 	if _ticks_left == 0:
-		if _has_acted:
-			_send_step()
-		while _answer(_receive()):
-			pass
+		if _pilot:
+			_play()
+		else:
+			_exchange()
 		_ticks_left = int(_options.action_repeat)
 	_ticks_left -= 1
 	for court in _courts:
 		court.advance(seconds)
+
+
+## Lets the pilot decide for every court. With --decisions=N, prints its score after N in each, and quits.
+func _play() -> void:
+	if _options.decisions and _pilot.decisions >= _options.decisions * COURTS:
+		print("Reward in 100 decisions: %.2f" % (100.0 * _pilot.reward / _pilot.decisions))
+		_quit(0)
+		return
+	for court in _courts:
+		_pilot.decide(court)
+
+
+func _exchange() -> void:
+	if _has_acted:
+		_send_step()
+	while _answer(_receive()):
+		pass
+
+
+func _quit(status: int) -> void:
+	set_physics_process(false)
+	get_tree().quit(status)
 
 
 ## Returns whether the game must wait for another message.
@@ -68,8 +102,7 @@ func _answer(message: Dictionary) -> bool:
 			_has_acted = true
 			return false
 		"close":
-			set_physics_process(false)
-			get_tree().quit()
+			_quit(0)
 			return false
 	return true
 
@@ -80,10 +113,7 @@ func _send_step() -> void:
 		step.reward.append(court.reward)
 		step.done.append(court.done)
 		step.info.append({"metrics": {"caught": court.caught}} if court.done else {})
-		if court.done:
-			court.restart()
-		court.reward = 0.0
-		court.done = false
+		court.begin_decision()
 	step.obs = _observations()
 	_send(step)
 

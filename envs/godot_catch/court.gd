@@ -8,7 +8,7 @@ const REACH := 0.1
 
 var move := 0.0
 var shield := false
-var reward := 0.0  # since the trainer last asked
+var reward := 0.0  # since the last decision
 var done := false
 var caught := false
 
@@ -22,6 +22,14 @@ func restart() -> void:
 	_ball = Vector2(randf(), 0.0)
 	_velocity = Vector2(randf_range(-0.4, 0.4), 0.8)
 	_is_green = randf() < 0.7
+
+
+## Clears the outcome of the last decision, and drops a new ball if that ended an episode.
+func begin_decision() -> void:
+	if done:
+		restart()
+	reward = 0.0
+	done = false
 
 
 func observe() -> Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import io
 import json
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -56,7 +57,7 @@ class OnnxExporter:
     tolerance.
 
     Args:
-        variant: The form of its models. Rounded weights are for the default profile only.
+        variant: The form of its models. The engines' profiles can only be lean.
         kept: What earlier starts have traced for this spec and config. Every model is verified all the same.
         env: The env's metadata, which says what a Unity game needs of its models.
 
@@ -124,14 +125,14 @@ class OnnxExporter:
         # Nor could Unity's pixel shaders sort.
         forward = functools.partial(forward_on_sorted_lists, self.policy)
         outputs = self.outputs if self._variant.lean else functools.partial(self.outputs, forward=forward)
-        if not self._variant.is_rounded:
-            return lower(outputs, self._abstract_weights, self._inputs, self._noise)
-        return lower(
-            lambda stored, *args: outputs(quantization.dequantize(stored), *args),
-            jax.eval_shape(self._quantize, self._abstract_weights),
-            self._inputs,
-            self._noise,
-        )
+
+        def model(stored: Weights, inputs: Tensors, noise: Tensors) -> Tensors:
+            return outputs(quantization.dequantize(stored), inputs, noise or None)
+
+        weights = self._abstract_weights
+        if self._variant.is_rounded:
+            weights = jax.eval_shape(self._quantize, weights)
+        return lower(model, weights, self._inputs, {} if self._variant.deterministic else self._noise)
 
     def _quantize(self, weights: Weights) -> Weights:
         return quantization.quantize(weights, self._variant.weights)
@@ -222,6 +223,17 @@ class OnnxExporter:
         )
         return {"parity_error": largest, "mean_error": mean}
 
+    def errors(self, run: RunModel, weights: Weights, stored: Weights, inputs: Tensors) -> dict[str, float]:
+        """Verifies a model of this variant, and returns its errors as its metadata names them."""
+        if self._variant.is_rounded:
+            return self.check_rounded(run, weights, stored, inputs)
+        return {"parity_error": self.check(run, weights, inputs)}
+
+    def model_bytes(self, stored: Weights) -> bytes:
+        """Returns the default profile's model of these `stored_weights`, unverified and with no metadata."""
+        self._template.write(file := io.BytesIO(), stored)
+        return file.getvalue()
+
     def publish(
         self,
         checkpoint: Checkpoint,
@@ -239,7 +251,7 @@ class OnnxExporter:
         weights, inputs = self.weights(arrays), self.verification_inputs(arrays, iteration)
         self.check_code_unchanged(checkpoint, arrays)
         stored = self.stored_weights(weights)
-        metadata = self._metadata(checkpoint) | {"profile": profile} | self._variant.metadata
+        metadata = self.metadata(checkpoint) | {"profile": profile}
         if engine := self._engine_model(profile, checkpoint.record.sample.get(self.behavior)):
             metadata["sensors"] = engine.sensors
         elif with_statistics and not self._variant.lean:
@@ -250,10 +262,7 @@ class OnnxExporter:
             run: RunModel = Session(draft).run
             run = functools.partial(engine.run, run) if engine else run
             try:
-                if self._variant.is_rounded:
-                    errors = self.check_rounded(run, weights, stored, inputs)
-                else:
-                    errors = {"parity_error": self.check(run, weights, inputs)}
+                errors = self.errors(run, weights, stored, inputs)
             except verify.WrongModel as mismatch:
                 raise verify.WrongModel(
                     f"The {profile.title() if engine else 'ONNX'} model of step {checkpoint.step} was not "
@@ -311,9 +320,11 @@ class OnnxExporter:
         featurize = self.policy.featurize
         return statistics.describe(*transitions, featurize.images, moments, featurize.entities)
 
-    def _metadata(self, checkpoint: Checkpoint) -> dict[str, Any]:
+    def metadata(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Returns what every model of a checkpoint says of itself. None stands for an absent entry."""
         spec, record = self.policy.spec, checkpoint.record
         sample, test = record.sample.get(self.behavior), record.behavior_tests.get(self.behavior)
+        sample = False if self._variant.deterministic else sample
         score = None
         if test and test.sampled == bool(sample) and not self._variant.is_rounded:  # or else it is another's
             score = {"metric": record.objective.metric, **dataclasses.asdict(test)}
@@ -327,6 +338,7 @@ class OnnxExporter:
             "observation_space": spaces.to_json(spec.observation_space),
             "action_space": spaces.to_json(spec.action_space),
             **shared_metadata(checkpoint.record.settings["env"]["id"], checkpoint.record.env),
+            **self._variant.metadata,
         }
 
 

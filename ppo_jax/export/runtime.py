@@ -10,6 +10,7 @@ import onnxruntime
 
 from ppo_jax import spaces
 from ppo_jax.errors import UsageError
+from ppo_jax.export.variant import Variant
 from ppo_jax.spaces import in_space
 from ppo_jax.utils import space_checks
 from ppo_jax.utils.console import warn
@@ -134,8 +135,8 @@ class OnnxPolicy:
 
     def __call__(self, obs: Any, action_mask: Any = None, sample: bool | None = None) -> Any:
         """Returns an action drawn as in training, or the most likely one. None takes `self.sample`."""
-        sample = self.sample if sample is None else sample
-        outputs, prefix = self.outputs(obs, action_mask), "sampled_" if sample else ""
+        prefix = "sampled_" if will_sample(self, sample) else ""
+        outputs = self.outputs(obs, action_mask)
         leaves = {name: in_space(leaf, outputs[prefix + name]) for name, leaf in self._action_leaves.items()}
         return spaces.unflatten(self.action_space, leaves, "action")
 
@@ -212,6 +213,16 @@ class OnnxPolicy:
                 f"The model remembers {len(self._memory)} envs, not {batch}. Call reset() first."
             )
         return self._memory
+
+
+def will_sample(policy: OnnxPolicy, sample: bool | None) -> bool:
+    """Returns whether a policy samples when it is asked with `sample`. Raises if it is to, and cannot."""
+    if sample and Variant.from_metadata(policy.metadata).deterministic:
+        raise UsageError(
+            "This model was exported with --deterministic, so it cannot sample. Take its most likely "
+            "actions, or give its run or a model exported without that flag."
+        )
+    return policy.sample if sample is None else sample
 
 
 def outputs_with_memory(

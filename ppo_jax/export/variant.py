@@ -13,14 +13,20 @@ class Variant(NamedTuple):
     Attributes:
         lean: It has no critic and no statistics.
         weights: The type of its matrices and kernels: float32, or a key of `MEAN_TOLERANCES`.
+        deterministic: It has no sampled outputs, and so no random operator.
     """
 
     lean: bool = False
     weights: str = "float32"
+    deterministic: bool = False
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> "Variant":
-        return cls(metadata.get("lean") == "true", metadata.get("weights", "float32"))
+        return cls(
+            lean=metadata.get("lean") == "true",
+            weights=metadata.get("weights", "float32"),
+            deterministic=metadata.get("deterministic") == "true",
+        )
 
     @property
     def is_rounded(self) -> bool:
@@ -30,14 +36,15 @@ class Variant(NamedTuple):
     @property
     def metadata(self) -> dict[str, str]:
         """The entries that mark a model as this variant. A full model has none."""
-        return ({"lean": "true"} if self.lean else {}) | (
-            {"weights": self.weights} if self.is_rounded else {}
-        )
+        flags = {"lean": self.lean, "deterministic": self.deterministic}
+        entries = {name: "true" for name, is_set in flags.items() if is_set}
+        return entries | ({"weights": self.weights} if self.is_rounded else {})
 
     @property
     def suffix(self) -> str:
         """The end of a file's default name, such as `.lean.int8.onnx`."""
-        return ".lean" * self.lean + f".{self.weights}" * self.is_rounded + ".onnx"
+        marks = ".lean" * self.lean + ".deterministic" * self.deterministic
+        return marks + f".{self.weights}" * self.is_rounded + ".onnx"
 
 
 FULL = Variant()  # what a run keeps for each checkpoint

@@ -102,7 +102,8 @@ def _choice_mismatch(actual: Outputs, expected: Outputs, space: Space, rounding:
 
 def _check_actions_allowed(actual: Outputs, space: Space, mask: np.ndarray | None) -> None:
     """Raises `WrongModel` for an action that leaves the space or is masked, which no rounding excuses."""
-    for name in ("action", "sampled_action"):
+    has_sampled = any(name.startswith("sampled_") for name in actual)  # a deterministic model has not
+    for name in ("action", "sampled_action") if has_sampled else ("action",):
         for path, leaf in spaces.leaves(space, name).items():
             if isinstance(leaf, Box):
                 with np.errstate(over="ignore"):

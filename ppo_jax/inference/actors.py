@@ -7,7 +7,7 @@ import numpy as np
 
 from ppo_jax import spaces
 from ppo_jax.envs.host.random import RandomActions
-from ppo_jax.export.runtime import OnnxPolicy, outputs_with_memory
+from ppo_jax.export.runtime import OnnxPolicy, outputs_with_memory, will_sample
 from ppo_jax.spaces import AGENT, Arrays, BehaviorSpec
 
 ActionFunction = Callable[[object, np.ndarray | None], object]  # from one agent's observation and mask
@@ -51,7 +51,7 @@ class OnnxActor(Actor):
         self._action_names = list(spaces.leaves(policy.action_space, "action"))
 
     def samples(self, sample: bool | None) -> bool:
-        return self.policy.sample if sample is None else sample
+        return will_sample(self.policy, sample)
 
     def act(self, obs: Arrays, mask: np.ndarray | None, memory: np.ndarray, sample: bool | None) -> Arrays:
         nested_obs = spaces.unflatten(self.policy.observation_space, obs, "obs")
