@@ -12,6 +12,10 @@ import numpy as np
 import onnx
 
 from ppo_jax.export.runtime import Session
+from ppo_jax.inference.env_config import env_settings
+from ppo_jax.inference.episodes import Turn, run_episodes
+from ppo_jax.inference.evaluation import Evaluation
+from ppo_jax.inference.load import load_policy
 from ppo_jax.spaces import Arrays
 
 _PLAY = """
@@ -64,6 +68,20 @@ def in_onnxruntime(model: bytes, given: Arrays, starts: np.ndarray) -> Episodes:
         inputs.append({name: np.asarray(row[name], dtype) for name, (_, dtype) in session.inputs.items()})
         outputs.append(session.run(inputs[-1]))
     return Episodes(_joined(inputs), _joined(outputs), starts)
+
+
+def in_its_env(model: Path, run: Path, episodes: int) -> Episodes:
+    """Has a deterministic model play whole episodes in its run's env."""
+    policy, turns = load_policy(model), list[Turn | None]()
+    with Evaluation(str(model), policy, env_settings(run, policy, None), episodes, 0).open() as match:
+        run_episodes(
+            match.env, match.players, episodes, 0, on_step=lambda runner, _: turns.append(runner.turn)
+        )
+    given = [x.obs | ({} if x.mask is None else {"action_mask": x.mask}) for x in turns if x]
+    starts = np.concatenate([x.steps == 0 for x in turns if x])
+    return in_onnxruntime(
+        model.read_bytes(), {key: np.concatenate([x[key] for x in given]) for key in given[0]}, starts
+    )
 
 
 def _joined(steps: Sequence[Arrays]) -> Arrays:

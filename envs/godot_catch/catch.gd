@@ -7,7 +7,7 @@ const Court := preload("res://court.gd")
 const Pilot := preload("res://pilot.gd")
 const COURTS := 8
 
-var _options := {"port": 11008, "env_seed": 0, "speedup": 1, "action_repeat": 8, "decisions": 0}
+var _options := {"port": 11008, "env_seed": 0, "speedup": 1, "action_repeat": 8, "episodes": 0}
 var _pilot: Pilot
 var _courts := []
 var _trainer := StreamPeerTCP.new()
@@ -56,14 +56,14 @@ func _physics_process(seconds: float) -> void:
 		court.advance(seconds)
 
 
-## Lets the pilot decide for every court. With --decisions=N, prints its score after N in each, and quits.
+## Lets the pilot decide for every court. With --episodes=N, prints its mean return in N, and quits.
 func _play() -> void:
-	if _options.decisions and _pilot.decisions >= _options.decisions * COURTS:
-		print("Reward in 100 decisions: %.2f" % (100.0 * _pilot.reward / _pilot.decisions))
-		_quit(0)
-		return
 	for court in _courts:
 		_pilot.decide(court)
+		if _options.episodes and _pilot.episodes >= _options.episodes:
+			print("Mean return in %d episodes: %.3f" % [_pilot.episodes, _pilot.reward / _pilot.episodes])
+			_quit(0)
+			return
 
 
 func _exchange() -> void:

@@ -5,7 +5,7 @@ const Court := preload("res://court.gd")
 
 var policy: GDScript
 var reward := 0.0
-var decisions := 0
+var episodes := 0
 
 var _memories := {}  # by court, if the policy has a memory
 
@@ -16,8 +16,8 @@ func _init(path: String) -> void:
 
 func decide(court: Court) -> void:
 	reward += court.reward
-	decisions += 1
 	if court.done:
+		episodes += 1
 		_memories.erase(court)
 	court.begin_decision()
 

@@ -56,9 +56,9 @@ def _decoded(text):
     )
 
 
+_SAME_IN_NUMPY = "acos acosh asin asinh atan atanh cos cosh exp fmod log pow sin sinh sqrt tan tanh"
 _BUILT_INS = {
-    **{name: getattr(np, name) for name in "cos cosh exp fmod log pow sin sinh sqrt tan tanh".split()},
-    **{name: getattr(np, name) for name in "acos acosh asin asinh atan atanh".split()},
+    **{name: getattr(np, name) for name in _SAME_IN_NUMPY.split()},
     **{"absf": abs, "absi": abs, "ceilf": np.ceil, "floorf": np.floor, "clampf": np.clip, "is_nan": np.isnan},
     **{"maxi": max, "mini": min, "signf": np.sign, "signi": np.sign, "INF": np.inf, "NAN": np.nan},
     **{"true": True, "false": False, "Array": list},
@@ -93,6 +93,7 @@ def as_python(text):
 
 
 def in_python(path, program, inputs):
+    """Does what `in_godot` does."""
     script, rows = as_python(path.read_text()), len(next(iter(inputs.values())))
     steps = [script.act({name: x[row].ravel().tolist() for name, x in inputs.items()}) for row in range(rows)]
     return {name: np.array([step[name] for step in steps]) for name in steps[0]}

@@ -1,4 +1,4 @@
-"""These tests turn the functions that tests of the lowering use into code, and compare it with onnxruntime."""
+"""These tests turn the functions of the lowering's tests into code, and compare it with onnxruntime."""
 
 import functools
 import io
@@ -90,18 +90,17 @@ def test_headers_compute_what_onnxruntime_does_with_no_undefined_behavior(tmp_pa
         assert_same(outputs, episodes[name].outputs, name)
 
 
+def without_erf(_, *xs):
+    return [y for place, y in enumerate(FUNCTIONS["elementwise"](*xs)) if place != 4]
+
+
 @needs_godot
 def test_scripts_compute_what_onnxruntime_does(tmp_path):
-    for name, (model, expected) in cases().items():
-        if name == "elementwise":  # the same without erf
-            model, expected = played(model_of(lambda _, *xs: without(4, FUNCTIONS[name](*xs)), *MIXED), MIXED)
+    elementwise = played(model_of(without_erf, *MIXED), MIXED)
+    for name, (model, expected) in (cases() | {"elementwise": elementwise}).items():
         program, text = source_of(model, Script(path := tmp_path / "policy.gd"), {})
         path.write_text(text)
         assert_same(in_godot(path, program, expected.inputs), expected.outputs, name)
-
-
-def without(index, items):
-    return items[:index] + items[index + 1 :]
 
 
 def test_tanh_is_within_a_few_roundings_and_no_input_makes_c_misbehave(tmp_path):

@@ -25,11 +25,16 @@ PLAIN = Variant(deterministic=True)
 GRID, VECTOR = Box(0, 255, (6, 5, 2), np.uint8), OBSERVATIONS["vector"]
 BODY = Dict({key: OBSERVATIONS["nested"][key] for key in ("body", "secret")})
 CROWD = Dict(objects=Box(-3, 3, (4, 2)), target=Discrete(3))
+WIDE = Dict(places=MultiDiscrete([1500, 1000]), vector=VECTOR)
 SPREAD = {"squash": True, "state_dependent_std": True}
 
 
 def memory(cell):
     return {"hidden": [6], "memory": {"cell": cell, "size": 5}}
+
+
+def cnn(kind):
+    return {"hidden": [], "cnn": kind, "shared": True}
 
 
 # The observations, the actions, the network, the frames and the variant.
@@ -38,13 +43,13 @@ CASES = {
     "gru": (BODY, "branches", memory("gru") | {"critic_only": ["secret"], "activation": "relu"}, 1, FULL),
     "lstm": (VECTOR, "unbounded", memory("lstm") | {"layer_norm": True, "activation": "elu"}, 1, PLAIN),
     "mingru": (BODY, "number", memory("mingru") | SPREAD | {"activation": "swish", "shared": True}, 3, FULL),
-    "crowd": (CROWD, "choice", {"hidden": [4], "entities": ["objects"], "goal": ["target"], "shared": True}, 2, PLAIN),
-    "wide": (Dict(a=MultiDiscrete([1500, 1000]), b=VECTOR), "switches", {"hidden": [2]}, 1, Variant(True, "int8")),
-    "small": (GRID, "choice", {"hidden": [], "cnn": "small", "shared": True}, 2, PLAIN),
-    "resnet": (GRID, "choice", {"hidden": [], "cnn": "resnet", "shared": True}, 1, Variant(True, "int8", True)),
-    "nature": (Box(0, 255, (36, 36, 1), np.uint8), "choice", {"hidden": [], "cnn": "nature", "shared": True}, 1, PLAIN),
-    "encoder": (BODY, "number", NETWORKS["encoder"], 1, Variant(lean=True, deterministic=True)),
-}  # fmt: skip
+    "crowd": (CROWD, "choice", {"hidden": [4], "entities": ["objects"], "goal": ["target"]}, 2, PLAIN),
+    "wide": (WIDE, "switches", {"hidden": [2]}, 1, Variant(lean=True, weights="int8")),
+    "small": (GRID, "choice", cnn("small"), 2, PLAIN),
+    "resnet": (GRID, "choice", cnn("resnet"), 1, PLAIN._replace(weights="int8")),
+    "nature": (Box(0, 255, (36, 36, 1), np.uint8), "choice", cnn("nature"), 1, PLAIN),
+    "encoder": (BODY, "number", NETWORKS["encoder"], 1, PLAIN._replace(lean=True)),
+}
 WITHOUT_IMAGES = ["mlp", "gru", "lstm", "mingru", "crowd"]
 
 
