@@ -13,7 +13,8 @@ from ppo_jax.export.source.printer import OPERANDS, Printer, introduction, quote
 from ppo_jax.export.source.program import Array, Call, Field, Program, Routine
 
 _INCLUDES = ("math", "stdbool", "stdint")
-_FRAME_BYTES = 1024  # allowed for the counters, saved registers and libm, beside the scratch arrays
+# The stack that is allowed for libm and saved registers, and for the variables of each loop.
+_FRAME_BYTES, _LOOP_BYTES = 1024, 16
 _NUMBERS_IN_A_LINE = 8
 
 _ANY = {
@@ -106,8 +107,9 @@ def field_names(names: Iterable[str]) -> dict[str, str]:
 
 
 def stack_bytes(program: Program) -> int:
-    """Returns the most stack that one call takes, without the caller's two structs."""
-    return program.scratch_bytes + _FRAME_BYTES
+    """Returns the stack to allow for one call, without the caller's two structs."""
+    loops = sum(len(routine.loops) for routine in program.routines)
+    return program.scratch_bytes + _FRAME_BYTES + _LOOP_BYTES * loops
 
 
 def header(program: Program, prefix: str, metadata: Mapping[str, object]) -> str:
@@ -200,7 +202,7 @@ class _Header(Printer):
             "",
             *(f"#include <{name}.h>" for name in _INCLUDES),
             "",
-            "// The most stack that one call takes, without the caller's two structs.",
+            "// The stack to allow for one call, without the caller's two structs.",
             f"#define {macro}_STACK_BYTES {stack_bytes(program)}",
             "// 1 if the action to take is sampled_action, and 0 if it is action.",
             f"#define {macro}_SAMPLE {int(bool(metadata.get('sample')))}",

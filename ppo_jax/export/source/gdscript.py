@@ -52,12 +52,16 @@ _INTEGERS = {
 }
 
 _USAGE = (
-    "A policy that ppo_jax exported. It is plain GDScript for Godot 4, and needs no plugin.",
+    "A policy that ppo_jax exported. It is plain GDScript for Godot 4.1 or later, and needs no plugin.",
     "Put the raw observation into the dictionary from blank_inputs(), call act(), and read its outputs.",
 )
 
 _CHECK_INPUTS = """\
-for key: String in INPUTS:
+for key in inputs:
+	if not INPUTS.has(key):
+		push_error("The policy has no input %s. It takes %s." % [key, ", ".join(INPUTS.keys())])
+		return {}
+for key in INPUTS:
 	if not inputs.has(key) or len(inputs[key]) != INPUTS[key]:
 		var given: int = len(inputs[key]) if inputs.has(key) else 0
 		push_error("The policy needs %d numbers as %s, and was given %d." % [INPUTS[key], key, given])
@@ -220,7 +224,5 @@ class _Script(Printer):
             *self.loops(program.main.loops),
             *self._returned({name: names[field.array] for name, field in program.outputs.items()}),
         ]
-        comment = (
-            "## Returns the outputs for one agent, or nothing if an input is missing or has the wrong size.\n"
-        )
+        comment = "## Returns the outputs for one agent, or nothing if the inputs are not those in INPUTS.\n"
         return comment + self._function("act(inputs: Dictionary) -> Dictionary", body)

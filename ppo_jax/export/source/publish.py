@@ -69,7 +69,7 @@ class Header(Format):
         return runners.run_header(file, self._prefix, program, inputs)
 
     def cost(self, program: Program) -> str:
-        return f"at most {c.stack_bytes(program):,} bytes of stack"
+        return f"{c.stack_bytes(program):,} bytes of stack"
 
 
 class Script(Format):

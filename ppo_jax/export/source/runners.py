@@ -4,6 +4,7 @@ Rows go in and out through files, as the elements of each field in turn, with no
 """
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -118,14 +119,14 @@ def _compiler() -> list[str]:
 
 
 def _godot() -> str:
-    way_out = "Put Godot 4 on the PATH as `godot`, or its path in the environment variable GODOT"
+    way_out = "Put Godot 4.1 or later on the PATH as `godot`, or its path in the environment variable GODOT"
     if not (found := shutil.which(os.environ.get("GODOT", "godot"))):
         raise NoRunner(f"Godot was not found. {way_out}")
     try:
         version = _call([found, "--headless", "--version"], Path.cwd()).strip().rpartition("\n")[2]
     except _Failed as error:
         raise NoRunner(f"{found} does not start ({error}). {way_out}") from None
-    if not version.startswith("4."):
+    if not re.match(r"4\.[1-9]", version):
         raise NoRunner(f"{found} has the version {version!r:.40}. {way_out}")
     return os.path.abspath(found)
 

@@ -72,9 +72,9 @@ _TO_PYTHON = {
     r"^(extends |\t@).*": "",
     r"^static func": "def",
     r"^(\t*)(?:static var|var|const) (\w+)(?: :=|: \w+ =)": r"\1\2 =",
-    r": (String|Dictionary)\b| -> \w+": "",
+    r": Dictionary\b| -> \w+": "",
     r" in (\d+):$": r" in range(\1):",
-    r"inputs\.has\(key\)": "key in inputs",
+    r"(\w+)\.has\(key\)": r"key in \1",
     r'" % \[(.*)\]': r'" % (\1)',
     r"(\\ud[89a-f]..){2}": lambda pair: json.loads(f'"{pair[0]}"'),  # Godot joins surrogates
 }

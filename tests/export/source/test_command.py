@@ -28,9 +28,7 @@ def export(*words):
 def test_a_trained_memory_plays_its_env_as_the_onnx_model_does(recall_run, tmp_path, capsys):
     for name in ("recall.h", "recall.onnx"):
         assert export(recall_run, "--deterministic", "-o", tmp_path / name) == 0
-    assert re.search(
-        r"recall\.h: step .* weights, at most .* bytes of stack, within", capsys.readouterr().out
-    )
+    assert re.search(r"recall\.h: step .* weights, .* bytes of stack, within", capsys.readouterr().out)
     episodes = {"recall": headers.in_its_env(tmp_path / "recall.onnx", recall_run, 4)}
     assert episodes["recall"].starts.sum() == 4
     assert_same(in_c(tmp_path, episodes)["recall"], episodes["recall"].outputs, "recall")

@@ -105,14 +105,16 @@ def test_scripts_play_as_their_models(run, tmp_path):
         assert_same(run(path, program, episodes.inputs), episodes.outputs, name)
 
 
-def test_a_script_refuses_an_input_of_the_wrong_size():
+def test_a_script_refuses_a_wrong_missing_or_unknown_input():
     script = as_python(source_of(case("lstm")[0], Script(Path("policy.gd")), {})[1])
     blank = script.blank_inputs()
     assert script.act(blank)["next_memory"] and not script.errors
     assert script.act(blank | {"obs": [1, 2]}) == script.act({"obs": blank["obs"]}) == {}
+    assert script.act(blank | {"action_mask": [True]}) == {}
     assert script.errors == [
         "The policy needs 3 numbers as obs, and was given 2.",
         "The policy needs 20 numbers as memory, and was given 0.",
+        "The policy has no input action_mask. It takes obs, memory.",
     ]
 
 
