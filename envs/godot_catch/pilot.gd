@@ -1,4 +1,4 @@
-## Plays courts with a policy that `ppo-jax export RUN -o FILE.gd` wrote. A shipped game needs no more than this.
+## Plays courts with a policy that `ppo-jax export RUN -o FILE.gd` wrote.
 extends RefCounted
 
 const Court := preload("res://court.gd")

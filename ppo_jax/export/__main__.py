@@ -18,11 +18,8 @@ if TYPE_CHECKING:
     from ppo_jax.run.index import Checkpoint
 
 _EPISODES = 20
-_WEIGHTS = {
-    ".onnx": tuple(MEAN_TOLERANCES),
-    ".h": ("int8",),
-    ".gd": (),
-}  # what each format takes as --weights
+# The formats, and what each takes as --weights.
+_WEIGHTS = {".onnx": tuple(MEAN_TOLERANCES), ".h": ("int8",), ".gd": ()}
 
 
 class _Job(NamedTuple):

@@ -204,9 +204,8 @@ class _Script(Printer):
 
     def _blank_inputs(self) -> str:
         body = self._returned({name: self._new(x.array) for name, x in self._program.inputs.items()})
-        return "## Returns every input, filled with zeros.\n" + self._function(
-            "blank_inputs() -> Dictionary", body
-        )
+        comment = "## Returns every input, filled with zeros.\n"
+        return comment + self._function("blank_inputs() -> Dictionary", body)
 
     def _act(self) -> str:
         program, names = self._program, self.names
