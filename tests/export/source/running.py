@@ -95,7 +95,9 @@ def as_python(text):
 def in_python(path, program, inputs):
     """Does what `in_godot` does."""
     script, rows = as_python(path.read_text()), len(next(iter(inputs.values())))
-    steps = [script.act({name: x[row].ravel().tolist() for name, x in inputs.items()}) for row in range(rows)]
+    steps = [
+        script.act({key: inputs[key][row].ravel().tolist() for key in script.INPUTS}) for row in range(rows)
+    ]
     return {name: np.array([step[name] for step in steps]) for name in steps[0]}
 
 
