@@ -15,7 +15,7 @@ _COMMANDS = {
     "sweep": ("sweep", "train many settings at once, and rank them"),
     "record": ("record", "save demonstrations from a model, a function or the keyboard"),
     "evaluate": ("evaluate", "score a run or an ONNX model"),
-    "export": ("export.__main__", "make a checkpoint's ONNX model"),
+    "export": ("export.__main__", "make a checkpoint's ONNX model, C header or GDScript"),
     "watch": ("watch.__main__", "play the newest model in a browser, while it trains"),
     "diagnose": ("diagnose.__main__", "say why a model acts differently elsewhere"),
     "status": ("status", "show a run's progress and checkpoints"),

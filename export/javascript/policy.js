@@ -21,6 +21,7 @@ export class Policy {
 
   constructor(session, metadata, sample = metadata.sample === "true") {
     if (!metadata.observation_space) throw new Error("The model lacks ppo_jax's metadata. Give one that it exported.");
+    if (sample && metadata.deterministic) throw new Error("The model was exported with --deterministic, so it cannot sample.");
     this.session = session;
     this.metadata = metadata;
     this.sample = sample;

@@ -27,6 +27,8 @@ class Policy:
         self.session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         metadata = self.session.get_modelmeta().custom_metadata_map
         self.sample = metadata.get("sample") == "true" if sample is None else sample
+        if self.sample and "deterministic" in metadata:
+            raise ValueError("The model was exported with --deterministic, so it cannot sample.")
         self.leaves = leaves_of(json.loads(metadata["observation_space"]), "obs")
         self.reset()
 

@@ -69,11 +69,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         settings = env_settings(args.source, policy, args.env, args.overrides)
         env_findings, returns = env_causes(args.source, policy, settings, args.episodes, args.seed)
         findings += env_findings
-        lines.append(
-            "Mean return: {most_likely:.5g} with the most likely actions, {sampled:.5g} sampled.".format(
-                **returns
-            )
-        )
+        sampled = f", {returns['sampled']:.5g} sampled" if "sampled" in returns else ""
+        lines.append(f"Mean return: {returns['most_likely']:.5g} with the most likely actions{sampled}.")
         if "real_time" in returns:
             lines.append(f"At time scale 1, the most likely actions earn {returns['real_time']:.5g}.")
     if args.json:

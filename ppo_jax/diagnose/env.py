@@ -15,6 +15,7 @@ from ppo_jax.envs.host.episodes import NO_LIMIT
 from ppo_jax.envs.info import EnvInfo
 from ppo_jax.envs.sharing import WITHHELD
 from ppo_jax.export.runtime import OnnxPolicy
+from ppo_jax.export.variant import Variant
 from ppo_jax.inference.env_config import with_floats
 from ppo_jax.inference.episodes import EpisodeRunner
 from ppo_jax.inference.evaluation import Evaluation
@@ -54,8 +55,11 @@ def env_causes(
             causes = observation_causes(policy, _record_observations(policy, match), statistics)
             findings = [finding for finding in causes if finding.cause != "needs_sampling"]
     with evaluation.open(episodes) as match:
-        likeliest, sampled = match.returns(episodes), match.returns(episodes, sample=True)
-    returns = {"most_likely": float(likeliest.mean()), "sampled": float(sampled.mean())}
+        likeliest = sampled = match.returns(episodes)
+        returns = {"most_likely": float(likeliest.mean())}
+        if not Variant.from_metadata(policy.metadata).deterministic:
+            sampled = match.returns(episodes, sample=True)
+            returns["sampled"] = float(sampled.mean())
     if (time_scale := match.env.info.time_scale) not in (None, 1):
         evaluation.settings = simulators.at_time_scale(settings, 1)
         with evaluation.open() as match:

@@ -7,7 +7,9 @@ import onnx
 import pytest
 
 import ppo_jax as pj
+from export.python import play
 from ppo_jax import evaluate
+from ppo_jax.diagnose.__main__ import main as diagnose
 from ppo_jax.export.__main__ import main as export
 from tests.training import small
 from tests.watch.serving import control, viewer, wait_for
@@ -38,6 +40,11 @@ def test_it_has_no_random_operator_and_plays_but_refuses_to_sample(run, capsys):
     assert evaluate.main([str(model), "--episodes", "1", "--compare"]) == 0
     assert evaluate.main([str(model), "--episodes", "1", "--sample"]) == 2
     assert REFUSAL in capsys.readouterr().err
+
+    assert diagnose([str(model), "--env", "CartPole-v1", "--episodes", "2"]) in (0, 1)
+    assert "with the most likely actions." in capsys.readouterr().out
+    with pytest.raises(ValueError, match=REFUSAL):
+        play.Policy(str(model), sample=True)
 
     with viewer(model) as url:
         control(url, sample=True)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ppo_jax.errors import UsageError
 from ppo_jax.export.source.operators import COMPARISONS
-from ppo_jax.export.source.printer import OPERANDS, Printer, introduction, quoted
+from ppo_jax.export.source.printer import OPERANDS, SIGNATURE, Printer, introduction, quoted
 from ppo_jax.export.source.program import Array, Call, Field, Program, Routine
 
 _INCLUDES = ("math", "stdbool", "stdint")
@@ -191,7 +191,7 @@ class _Header(Printer):
         program, prefix, macro = self._program, self._prefix, self._prefix.upper()
         functions = self._functions()  # which finds the helpers
         usage = [
-            "A policy that ppo_jax exported. It is C99 and C++, allocates nothing and needs only libm.",
+            f"{SIGNATURE} It is C99 and C++, allocates nothing and needs only libm.",
             f"Put the raw observation into a {prefix}_input, call {prefix}_act, and read its output.",
         ]
         return [

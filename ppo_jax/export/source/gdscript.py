@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ppo_jax.export.source.printer import OPERANDS, Printer, introduction, quoted
+from ppo_jax.export.source.printer import OPERANDS, SIGNATURE, Printer, introduction, quoted
 from ppo_jax.export.source.program import Array, Call, Program
 
 _ANY = {
@@ -52,7 +52,7 @@ _INTEGERS = {
 }
 
 _USAGE = (
-    "A policy that ppo_jax exported. It is plain GDScript for Godot 4.1 or later, and needs no plugin.",
+    f"{SIGNATURE} It is plain GDScript for Godot 4.1 or later, and needs no plugin.",
     "Put the raw observation into the dictionary from blank_inputs(), call act(), and read its outputs.",
 )
 

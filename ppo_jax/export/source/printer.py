@@ -21,6 +21,8 @@ from ppo_jax.export.source.program import (
     terms,
 )
 
+SIGNATURE = "A policy that ppo_jax exported."  # in a file's first comment
+
 OPERANDS = "abc"
 _DESCRIBED = ("ppo_jax_version", "env_id", "behavior", "step", "dt", "sample", "score", "lean", "weights")
 _NOTES = {

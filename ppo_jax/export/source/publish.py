@@ -10,7 +10,7 @@ import numpy as np
 from ppo_jax.errors import UsageError
 from ppo_jax.export.exporter import VERIFIED_ROWS, OnnxExporter
 from ppo_jax.export.source import c, gdscript, runners
-from ppo_jax.export.source.printer import quoted
+from ppo_jax.export.source.printer import SIGNATURE, quoted
 from ppo_jax.export.source.program import Program, Untranslatable
 from ppo_jax.export.source.translate import translate
 from ppo_jax.export.verify import WrongModel
@@ -36,6 +36,8 @@ class Format(abc.ABC):
     has_critic_apart = False
 
     def __init__(self, path: Path) -> None:
+        if path.is_file() and (old := path.read_bytes()) and SIGNATURE.encode() not in old[:1000]:
+            raise UsageError(f"{path} is not an exported policy, and was left alone. Give -o another file.")
         self.path = path
 
     @abc.abstractmethod

@@ -13,6 +13,7 @@ from ppo_jax.export import rounding
 from ppo_jax.export.__main__ import main
 from ppo_jax.export.exporter import OnnxExporter
 from ppo_jax.export.source import c, runners
+from ppo_jax.export.source.printer import SIGNATURE
 from ppo_jax.export.source.publish import Header, Script, publish
 from ppo_jax.export.variant import Variant
 from ppo_jax.export.verify import WrongModel
@@ -32,6 +33,15 @@ def test_a_trained_memory_plays_its_env_as_the_onnx_model_does(recall_run, tmp_p
     episodes = {"recall": headers.in_its_env(tmp_path / "recall.onnx", recall_run, 4)}
     assert episodes["recall"].starts.sum() == 4
     assert_same(in_c(tmp_path, episodes)["recall"], episodes["recall"].outputs, "recall")
+
+
+def test_only_an_exported_policy_is_overwritten(halfway, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("GODOT", str(tmp_path / "none"))
+    (own := tmp_path / "player.gd").write_text("extends Node\n")
+    assert export(halfway, "-o", own) == 2 and own.read_text() == "extends Node\n"
+    assert "is not an exported policy" in capsys.readouterr().err
+    assert export(halfway, "-o", tmp_path / "policy.gd") == 0
+    Script(tmp_path / "policy.gd")
 
 
 def test_a_run_that_samples_gives_a_header_that_takes_random_numbers(halfway, tmp_path, capsys):
@@ -97,10 +107,10 @@ def test_a_machine_that_cannot_run_the_file_says_why(
 def test_a_wrong_header_does_not_replace_the_last_one(source, tmp_path, monkeypatch, op, code, message):
     monkeypatch.setattr(rounding, "SAMPLES", 0)  # a failure draws them all, which takes seconds
     monkeypatch.setitem(c._FLOATS, op, code)
-    (path := tmp_path / "policy.h").write_text("the last one")
+    (path := tmp_path / "policy.h").write_text(SIGNATURE)
     with pytest.raises(WrongModel, match=f"The C header of step .* was not published: {message}"):
         publish(*source, Header(path))
-    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "the last one"
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == SIGNATURE
 
 
 def test_a_script_that_godot_rejects_is_not_published(source, tmp_path, monkeypatch):
