@@ -213,6 +213,7 @@ POSITION_AND_SPEED = Box(np.float32([-1, -8]), np.float32([1, 8]))
             r"not at the end.*grow.obs=obs\[0,2\], or grow.obs=obs\[0:2\]",
         ),
         ({}, {"obs": Dict(a=OBS, b=OBS)}, "become obs.a or obs.b.*grow.obs=obs.a"),
+        ({"obs": Dict(a=OBS)}, {"obs": Dict(b=OBS)}, "grow.obs.a=obs.b"),
         ({"obs": Dict(a=OBS, b=OBS)}, {"obs": Dict(a=OBS)}, "has no obs.b.*distill.teacher"),
         ({"obs": Dict(a=OBS, b=OBS)}, {"obs": Dict(a=OBS, b=OBS), "critic_only": ["b"]}, "actor has lost"),
         ({"obs": PIXELS}, {"obs": Box(0, 255, PIXELS.shape)}, "bytes.*floats"),

@@ -24,8 +24,8 @@ def match(
 ) -> Match:
     """Returns the new place of each old element.
 
-    A part goes where `stated` says, or else to the part of its name, or else to the only free part that is
-    like it. In a longer part, the old values come first.
+    A part goes where `stated` says, or else to the part of its name, or, if it was the whole space, to the
+    only part that is like it. In a longer part, the old values come first.
 
     Args:
         setting: The name of the setting that gave `stated`.
@@ -78,11 +78,11 @@ def _is_readable_as(part: Part, other: Part) -> bool:
 
 
 def _only_one_like(part: Part, free: Sequence[Part], key: str) -> Part:
-    """Returns the part that an old one has been renamed to."""
+    """Returns the part that a whole space has become. A key that is gone may be another sensor now."""
     readable = [x for x in free if _is_readable_as(part, x)]
     same_shape = [x for x in readable if x.shape == part.shape]
     alike = [x for x in same_shape if _ranges(x) == _ranges(part)] or same_shape
-    if len(alike) == 1:
+    if len(alike) == 1 and "." not in part.name:
         return alike[0]
     if names := [x.name for x in alike or readable]:
         raise NoPlace(

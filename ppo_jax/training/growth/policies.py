@@ -45,10 +45,8 @@ def carried_over(
     except NoPlace as error:
         raise UsageError(f"{error} {_DISTILL}") from None
     kept = [f"{name} as {place}" if place != name else name for name, place in _places(was, now, found)]
-    added, remarks = (
-        [*_new_values(now, found), *_new_layers(old, new)],
-        list(_remarks(old, new, found, result)),
-    )
+    added = [*_new_values(now, found), *_new_layers(old, new)]
+    remarks = list(_remarks(old, new, found, result))
     if not (added or remarks or any(before != after for before, after in found.items())):
         return result, ""
     lines = [f"kept  {'; '.join(kept)}; the actor, the critic and the normalizers"]
