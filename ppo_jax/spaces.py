@@ -96,6 +96,12 @@ def unflatten(space: Space, flat: Mapping[str, Any], name: str) -> Any:
     return parts if isinstance(space, Dict) else tuple(parts.values())
 
 
+def short_text(space: Space) -> str:
+    """Returns a space as Gymnasium prints it, but with few of its bounds, so that its shape is in view."""
+    with np.printoptions(threshold=6, edgeitems=2, precision=4, linewidth=10**6):
+        return f"{space!s:.400}"
+
+
 def dtype_of(leaf: Leaf) -> np.dtype:
     """Returns the dtype that holds a leaf on the device. In the ONNX model int32 becomes int64."""
     if not isinstance(leaf, Box):

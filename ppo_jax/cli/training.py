@@ -72,8 +72,21 @@ def config(args: argparse.Namespace, more: Sequence[str] = ()) -> "Config":
     loaded = load_config(source, overrides)
     if source is None and loaded.env.id is None and not getattr(args, "resume_from", None):
         loaded = load_config("cartpole", overrides)
+        if args.init_from:
+            _refuse_default_env(args.init_from, loaded)
     refuse_unknown_name(loaded.env.id)
     return loaded
+
+
+def _refuse_default_env(init_from: str, default: "Config") -> None:
+    from ppo_jax.run.directory import CONFIG, find_checkpoint
+
+    parent = find_checkpoint(init_from)
+    if (trained_in := parent.record.env["env_id"]) != default.env.id:
+        raise UsageError(
+            f"--init-from takes a policy, and not its env, {trained_in}. Give env.id or a config. To keep "
+            f"that run's env and settings, give {parent.path.parent.parent / CONFIG}."
+        )
 
 
 def exit_status(results: Sequence["Result"]) -> int:

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import BeforeValidator
 
 _NUMBER = r"\s*(-?[0-9]{1,10})\s*"
 _HOW = "write a leaf and perhaps its places, as in obs.state, obs[1:4], obs[0,2,5:8] or obs.a + obs.b"
@@ -38,10 +38,10 @@ def _by_dotted_name(value: Any) -> Any:
     return flat
 
 
-def _checked(text: str) -> str:
-    parse_places(text)
+def _checked(text: object) -> object:
+    parse_places(str(text))
     return text
 
 
 # By the name of an old leaf, where its values are now.
-Places = Annotated[dict[str, Annotated[str, AfterValidator(_checked)]], BeforeValidator(_by_dotted_name)]
+Places = Annotated[dict[str, Annotated[str, BeforeValidator(_checked)]], BeforeValidator(_by_dotted_name)]

@@ -42,7 +42,7 @@ SMALLEST_MINIBATCH = 512
 _LOGGED_ROWS = 1000
 _EVALUATIONS = 20
 _SNAPSHOTS = 32
-_WARMUP_ITERATIONS, _WARMUP_SHARE = 20, 4  # or a quarter of a shorter run
+WARMUP_ITERATIONS = 20  # or half of a shorter run
 
 
 def resolve(
@@ -98,7 +98,7 @@ def resolve(
         },
     )
     if config.grow is not None and config.ppo.warmup_iterations is None:
-        settings["ppo"]["warmup_iterations"] = min(_WARMUP_ITERATIONS, iterations // _WARMUP_SHARE)
+        settings["ppo"]["warmup_iterations"] = min(WARMUP_ITERATIONS, iterations // 2)
     if config.self_play and not config.self_play.snapshot_every_steps:
         settings["self_play"]["snapshot_every_steps"] = _ceil_div(iterations, _SNAPSHOTS) * batch
     if config.self_play and config.self_play.best_by_pool is None:

@@ -56,7 +56,9 @@ class Part:
         return np.broadcast_to(np.arange(math.prod(shape)).reshape(shape), self.shape).ravel()
 
     def __str__(self) -> str:
-        return f"{self.leaf!s:.200}" if not self.reading else f"{self.reading} of shape {self.leaf.shape}"
+        return (
+            spaces.short_text(self.leaf) if not self.reading else f"{self.reading} of shape {self.leaf.shape}"
+        )
 
 
 def plain_parts(leaves: Mapping[str, spaces.Leaf]) -> dict[str, Part]:

@@ -28,6 +28,8 @@ def opening(plan: RunPlan, record: Record) -> str:
     count = f"{record.device_count} x " * (record.device_count > 1)
     if plan.init_checkpoint:
         how += f" with the weights of {plan.init_checkpoint.path}"
+    if teachers := sorted({str(config.distill_for(name).teacher) for name in record.teachers}):
+        how += f", taught by {' and '.join(teachers)}"
     return (
         f"{how}: {record.env['env_id']}, {format_count(final_step(config, record.behaviors))} steps, "
         f"{config.env.num_envs:,} env{'s' * (config.env.num_envs != 1)} x {config.ppo.rollout_steps} an "
@@ -82,7 +84,11 @@ def closing(
             f"To train on, give --run-dir and {hint}."
         ]
     else:
-        how = "Rerun without --stop-at-step" if result.status == "stopped" and not trained else "Rerun"
+        how = (
+            "Rerun without --stop-at-step"
+            if result.status == "stopped" and not (trained and result.step)
+            else "Rerun"
+        )
         lines = [f"{_STOPPED[result.status]} at step {result.step:,}, which is saved. {how} to continue."]
     if timings and timings.steps:
         steps, seconds = timings.steps, max(timings.train_seconds, 1e-4)

@@ -1,6 +1,7 @@
 """Decides where a run starts, given what its directory already holds. It writes nothing."""
 
 import os
+import re
 import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -211,13 +212,21 @@ def _continue(plan: RunPlan, request: RunRequest, stored: Config, record: Record
             f"ppo.stagger shapes a run's first episodes, so {where} cannot change it. Leave it out, or give "
             "another --run-dir for a new run."
         )
+    if any(re.match(r"(behaviors\.[^.]*\.)?grow\b", change.key) for change in plan.changes):
+        raise UsageError(
+            f"grow places a run's first weights, so {where} cannot change it. Give another --run-dir, or "
+            "delete that one."
+        )
     if any(change.key.endswith("distill.teacher") for change in plan.changes):
         raise UsageError(
             f"A run keeps its teacher in its checkpoints, so {where} cannot change distill.teacher. Start a "
             "new run from it, with --init-from. To go on without the teacher, set distill.coef=0."
         )
     if not request.allow_changes:
-        changes.refuse_changes(plan.changes, where)
+        is_untrained = plan.start and not plan.start.step  # and so free to choose its budget
+        changes.refuse_changes(
+            [x for x in plan.changes if not (is_untrained and x.key == "total_steps")], where
+        )
     plan.is_same_task = not any(changes.is_part_of_the_task(change.key) for change in plan.changes)
     if plan.is_same_task:
         differences, plan.warnings, _ = task_changes.find_changes(request.env, plan.config, record, where)
@@ -226,7 +235,7 @@ def _continue(plan: RunPlan, request: RunRequest, stored: Config, record: Record
         plan.changes += differences
         plan.is_same_task = not differences
     for change in plan.changes:
-        extends = change.key == "total_steps" and change.new > change.old and plan.start
+        extends = change.key == "total_steps" and change.new > change.old and plan.start and plan.start.step
         plan.notes.append(_extension_note(plan, change) if extends else f"Changing {change}")
     if kept := changes.left_out(plan.config, record.given, request.config):
         plan.notes.append(f"Keeping the run's own {', '.join(kept)}.")

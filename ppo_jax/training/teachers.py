@@ -139,9 +139,9 @@ def _action_units(teacher: Policy, student: Policy) -> tuple[np.ndarray, np.ndar
         or (teacher.config.squash and not old.has_units_of(new))
     ):
         raise UsageError(
-            f"Its actions are {teacher.spec.action_space!s:.300}, and the env's are "
-            f"{student.spec.action_space!s:.300}. To fit it to the env first, give it to --init-from, with "
-            "--stop-at-step 0."
+            f"Its actions are {spaces.short_text(teacher.spec.action_space)}, and the env's are "
+            f"{spaces.short_text(student.spec.action_space)}. To fit it to the env first, give it to "
+            "--init-from, with --stop-at-step 0."
         )
     if teacher.config.squash != student.config.squash:
         raise UsageError(f"Set network.squash={str(teacher.config.squash).lower()}, as the teacher has it.")

@@ -124,4 +124,5 @@ def _require_same_places(old: BehaviorSpec, new: BehaviorSpec) -> None:
 
 
 def _other_space(kind: str, old: Space, new: Space) -> Mismatch:
-    return Mismatch(f"the {kind} space is {old!s:.300} in the checkpoint, and {new!s:.300} in this run")
+    was, now = spaces.short_text(old), spaces.short_text(new)
+    return Mismatch(f"the {kind} space is {was} in the checkpoint, and {now} in this run")

@@ -290,12 +290,14 @@ def test_a_grown_run_starts_as_its_parent_warms_up_and_continues_exactly(
     was, now = pj.load_policy(unbroken).outputs(obs[:, :4]), pj.load_policy(run).outputs(obs)
     assert_allclose(now["action_probs"], np.pad(was["action_probs"], ((0, 0), (0, 1))), atol=1e-5)
 
+    with pytest.raises(pj.UsageError, match="grow places a run's first weights"):
+        small.train(run, settings | {"grow": {"obs": "obs[1:5]"}}, Pole(), allow_changes=True)
     small.train(run, settings, Pole(), stop_at_step=2 * small.BATCH)
     before, after, prefix = small.state(run, 0), small.state(run), "learners.agent.weights."
     changed = {
         name.split(".")[4] for name in before if "params" in name and (before[name] != after[name]).any()
     }
-    assert changed == {"critic", "critic_head"}  # for a fifth of a warm-up of 10 iterations
+    assert changed == {"critic", "critic_head"}  # for a fifth of a warm-up of 20 iterations
     variances = [x[f"{prefix}obs_moments.obs.var"] for x in (before, after)]
     assert variances[1][4] == pytest.approx(900, rel=0.2)
     assert_allclose(variances[1][:4], variances[0][:4], rtol=1e-3)  # although this env's never vary
@@ -305,5 +307,5 @@ def test_a_grown_run_starts_as_its_parent_warms_up_and_continues_exactly(
     np.testing.assert_equal(small.state(run), small.state(whole))
     rows = small.rows(run)
     rates = [row["learning_rate"] / (1 - i / 40) for i, row in enumerate(rows)]
-    assert rates[2] < 0.001 and rates[2:11] == sorted(rates[2:11]) and rates[10] == pytest.approx(0.01)
+    assert rates[4] < 0.0001 and rates[4:21] == sorted(rates[4:21]) and rates[20] == pytest.approx(0.01)
     assert rows[3]["episode_return"] == 0 and rows[-1]["episode_return"] > 4

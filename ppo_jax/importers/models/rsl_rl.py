@@ -53,13 +53,14 @@ _PREFIXES = {
 def read(archive: zipfile.ZipFile, path: Path, spec: spaces.BehaviorSpec, options: Options) -> Model:
     if options.normalizer:
         raise UsageError("--normalizer is for Stable-Baselines3. A checkpoint of rsl_rl holds its own.")
-    if not isinstance(spec.action_space, Box):
-        raise UsageError(
-            f"rsl_rl's actions are a Box, and the env's are {spec.action_space!s:.300}. Check --env."
-        )
     saved, notes = as_dict(pickles.read_torch(archive)), list[str]()
     agent = _agent_config(options.agent_config, path, notes)
     tensors, leaves = _tensors(saved), spaces.leaves(spec.observation_space, "obs")
+    if not isinstance(spec.action_space, Box):
+        raise UsageError(
+            f"rsl_rl's actions are a Box, and the env's are {spaces.short_text(spec.action_space)}. Check "
+            "--env."
+        )
     log_std = _log_std(tensors)
     actor = _network(tensors, "actor", leaves, options.actor_obs or _groups(agent, "actor", "policy"), [])
     critic = None
@@ -97,7 +98,9 @@ def _groups(agent: Mapping[str, Any], *names: str) -> list[str] | None:
 
 def _tensors(saved: Mapping[str, Any]) -> StateDict:
     if not saved.keys() & {"model_state_dict", "actor_state_dict"}:
-        raise Unrepresentable("it is a file of torch, but not a checkpoint of rsl_rl's PPO")
+        raise Unrepresentable(
+            "it is a file of torch, but not of rsl_rl's PPO. For Stable-Baselines3, give the whole .zip"
+        )
     tensors = {}
     for name, tensor in as_dict(saved.get("model_state_dict", {})).items():
         start = next((x for x in _OLDER_NAMES if name.startswith(x)), "")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ppo_jax.config.load import validate_config
+from ppo_jax.config.resolve import WARMUP_ITERATIONS
 from ppo_jax.config.schema import Config, yielding_minibatches
 from ppo_jax.config.values import dotted, merged
 from ppo_jax.envs.info import EnvInfo
@@ -60,6 +61,8 @@ def converted(
         settings = merged(model.settings, placing.network_settings(model, spec.observation_space))
     if env.num_envs:  # a vector env has its own
         settings.pop("env", None)
+    if "total_steps" not in options.overrides:  # the budget that it will really train for is not known yet
+        settings["ppo"]["warmup_iterations"] = WARMUP_ITERATIONS
     config = _under_the_users(settings, options)
 
     def weights(policy: Policy) -> Weights:
@@ -102,6 +105,8 @@ def _open(path: Path) -> zipfile.ZipFile:
     """Opens a model, and refuses what is plainly none before any env is built."""
     if not path.exists() and path.with_name(f"{path.name}.zip").is_file():  # as Stable-Baselines3 names it
         path = path.with_name(f"{path.name}.zip")
+    if path.suffix == ".pkl" and not zipfile.is_zipfile(path):
+        raise UsageError(f"{path} is not a model. Give the .zip, and VecNormalize's file as --normalizer.")
     archive = pickles.open_archive(path)
     names = archive.namelist()
     if any(name.endswith("/constants.pkl") for name in names):

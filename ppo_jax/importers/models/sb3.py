@@ -76,8 +76,14 @@ def read(archive: zipfile.ZipFile, spec: spaces.BehaviorSpec, options: Options) 
     data = _Data(archive.read("data"))
     kwargs, policy = as_dict(data.get("policy_kwargs") or {}), name_of(data.get("policy_class"))
     activation = _checked_activation(policy, kwargs)
+    if not data.is_set("clip_range"):
+        raise Unrepresentable(
+            "it was trained by another algorithm than PPO, whose settings mean other things"
+        )
     saved_space = sb3_spaces.as_space(data.get("observation_space"))
     orders = sb3_spaces.flattening_orders(saved_space, spec.observation_space)
+    if saved_space.shape != spec.observation_space.shape:
+        _check_padding(options.given.env.wrappers)
     sb3_spaces.check_action_space(sb3_spaces.as_space(data.get("action_space")), spec.action_space)
     notes = _notes_on_masks(".maskable." in policy, spec.masked)
 
@@ -134,6 +140,15 @@ def _checked_activation(policy: str, kwargs: Mapping[str, Any]) -> str:
         shown = name.rpartition(".")[2] if name.startswith("torch.") else "code of your own"
         raise Unrepresentable(f"its activation is {shown}, and ours are {', '.join(ACTIVATIONS)}")
     return activation
+
+
+def _check_padding(wrappers: list[Any]) -> None:
+    for entry in wrappers:
+        for name, kwargs in entry.items() if isinstance(entry, dict) else ():
+            if name.endswith("FrameStackObservation") and (kwargs or {}).get("padding_type") != "zero":
+                raise UsageError(
+                    f"VecFrameStack begins an episode with zeros. Give {name} padding_type: zero."
+                )
 
 
 def _notes_on_masks(is_maskable: bool, has_masks: bool) -> list[str]:

@@ -9,6 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sp
 from ppo_jax import spaces
 from ppo_jax.errors import UsageError
 from ppo_jax.importers.models.pickles import as_array, as_dict, as_dtype, name_of
+from ppo_jax.spaces import short_text
 
 _CHECK = "Give the env that it was trained in, with the same wrappers in env.wrappers."
 
@@ -44,7 +45,9 @@ def check_action_space(saved: Space, env: Space) -> None:
     if isinstance(saved, Box) and isinstance(env, Box) and is_same:
         is_same = np.allclose([saved.low, saved.high], [env.low, env.high], rtol=1e-6, atol=0)
     if not is_same or spaces.choice_ranges(saved) != spaces.choice_ranges(env):
-        raise UsageError(f"The model's actions are {saved!s:.300}, and the env's are {env!s:.300}. {_CHECK}")
+        raise UsageError(
+            f"The model's actions are {short_text(saved)}, and the env's are {short_text(env)}. {_CHECK}"
+        )
     _refuse_other_starts(env)
 
 
@@ -55,8 +58,8 @@ def flattening_orders(saved: Space, env: Space) -> dict[str, np.ndarray]:
     """
     was, now, orders = spaces.leaves(saved, "obs"), spaces.leaves(env, "obs"), {}
     refusal = UsageError(
-        f"The model takes {saved!s:.300}, and the env gives {env!s:.300}. {_CHECK} For VecFrameStack, that "
-        "is gymnasium.wrappers:FrameStackObservation, with padding_type: zero."
+        f"The model takes {short_text(saved)}, and the env gives {short_text(env)}. {_CHECK} "
+        "For VecFrameStack, that is gymnasium.wrappers:FrameStackObservation, with padding_type: zero."
     )
     if was.keys() != now.keys():
         raise refusal
@@ -82,4 +85,6 @@ def flattening_orders(saved: Space, env: Space) -> dict[str, np.ndarray]:
 
 def _refuse_other_starts(space: Space) -> None:
     if any(start for _, start in spaces.choice_ranges(space)):
-        raise UsageError(f"Stable-Baselines3 counts choices from 0, and the env has {space!s:.300}. {_CHECK}")
+        raise UsageError(
+            f"Stable-Baselines3 counts choices from 0, and the env has {short_text(space)}. {_CHECK}"
+        )

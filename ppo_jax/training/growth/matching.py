@@ -80,6 +80,8 @@ def _is_readable_as(part: Part, other: Part) -> bool:
 def _only_one_like(part: Part, free: Sequence[Part], key: str) -> Part:
     """Returns the part that a whole space has become. A key that is gone may be another sensor now."""
     readable = [x for x in free if _is_readable_as(part, x)]
+    if sum(x.size for x in readable) < part.size:
+        readable = []
     same_shape = [x for x in readable if x.shape == part.shape]
     alike = [x for x in same_shape if _ranges(x) == _ranges(part)] or same_shape
     if len(alike) == 1 and "." not in part.name:
@@ -108,10 +110,8 @@ def _leading_places(old: Part, new: Part, key: str) -> Sequence[int]:
         return range(old.size)
     shape = old.shape or (1,)
     if len(shape) != len(new.shape) or any(np.greater(shape, new.shape)):
-        raise NoPlace(
-            f"{old.name} was {old}, and is now {new}. If its values are all still there, say where, as in "
-            f"{key}={new.name}[0:{old.size}]."
-        )
+        hint = f" If its values are all still there, say where, as in {key}={new.name}[0:{old.size}]."
+        raise NoPlace(f"{old.name} was {old}, and is now {new}.{hint * (new.size >= old.size)}")
     places = np.arange(new.size).reshape(new.shape)[tuple(map(slice, shape))].ravel().tolist()
     was, now = _ranges(old), _ranges(new)
     if was != [now[i] for i in places] and (others := _in_order_among(was, now)):
@@ -173,13 +173,10 @@ def _placed(old: Part, places: Sequence[tuple[Part, int]], key: str) -> Match:
         ranges = {name: target.choices() for name, target in choices.items()}
         for was, (target, i) in zip(old.choices(), places, strict=True):
             if was[0] not in (now := ranges[target.name][i]) or was[-1] not in now:
-                example = (
-                    f"{target.name}[{now[0]}:{now[0] + len(was)}]"
-                    if not target.shape
-                    else target.name + "[...]"
-                )
+                places_now = "..." if target.shape else f"{now[0]}:{now[0] + len(was)}"
+                hint = f" If they have only moved, say where, as in {key}={target.name}[{places_now}]."
                 raise NoPlace(
                     f"{old.name} was {old}, and {target.name} is now {target}, which lacks some of those "
-                    f"choices. If they have only moved, say where, as in {key}={example}."
+                    f"choices.{hint * bool(target.shape or len(now) >= len(was))}"
                 )
     return {x: Element(places[x.place][0].name, places[x.place][1], x.choice) for x in old.elements()}

@@ -29,9 +29,10 @@ def carried_over(
     matching.refuse_unknown(stated, was, "grow")
     for key, (before, after) in _settings(old, new).items():
         if before != after:
+            allowed = "as many layers, each at least as wide" if key.endswith("hidden") else "the same"
             raise UsageError(
                 f"{key} is {json.dumps(before)} in the checkpoint, and {json.dumps(after)} in this run. Give "
-                "the same, or let the new network learn from the old one, with distill.teacher."
+                f"{allowed}, or let the new network learn from the old one, with distill.teacher."
             )
     found: Match = {}
     try:

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from numpy.testing import assert_allclose, assert_array_equal
 from sb3_contrib import MaskablePPO, RecurrentPPO
 from sb3_contrib.common.recurrent.type_aliases import RNNStates
-from stable_baselines3 import DQN, PPO
+from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.utils import LinearSchedule, constant_fn, get_schedule_fn
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
@@ -165,8 +165,21 @@ def test_the_settings_come_along_and_a_schedule_in_python_is_named(tmp_path):
         True,
     )
     assert (config.env.num_envs, config.total_steps, config.network.obs_clip) == (2, 8, 5)
+    assert ppo.warmup_iterations == 20
     assert imported.weights.obs_moments["obs"].count == pytest.approx(10, abs=0.01)
     assert [note.split()[0] for note in imported.notes] == ["clip_range_vf"]
+
+
+def test_stacked_frames_may_have_an_axis_of_their_own_if_they_begin_as_zeros(tmp_path):
+    model, stacked = saved(tmp_path, Box(-1, 1, (6,))), Box(-1, 1, (2, 3))
+    wrapper = "env.wrappers=[{gymnasium.wrappers:FrameStackObservation: {stack_size: 2, padding_type: %s}}]"
+    with pytest.raises(pj.UsageError, match="padding_type: zero"):
+        Imported(tmp_path / "model.zip", stacked, TORQUE, overrides=[wrapper % "reset"])
+    obs = random_obs(stacked, np.random.default_rng(0), 1, ROWS)
+    ours = Imported(tmp_path / "model.zip", stacked, TORQUE, overrides=[wrapper % "zero"]).outputs(obs)
+    assert_allclose(
+        ours["action"][0], model.predict(obs["obs"].reshape(ROWS, 6), deterministic=True)[0], atol=1e-5
+    )
 
 
 class Doubling(FlattenExtractor):
@@ -195,6 +208,9 @@ def test_another_algorithm_an_env_without_masks_and_another_network_are_refused(
     DQN("MlpPolicy", Noise(VECTOR, Discrete(2)), buffer_size=1).save(tmp_path / "dqn.zip")
     with pytest.raises(pj.UsageError, match="DQNPolicy, which is not PPO's"):
         Imported(tmp_path / "dqn.zip", VECTOR, Discrete(2))
+    A2C("MlpPolicy", Noise(VECTOR, Discrete(2))).save(tmp_path / "a2c.zip")
+    with pytest.raises(pj.UsageError, match="another algorithm than PPO"):
+        Imported(tmp_path / "a2c.zip", VECTOR, Discrete(2))
     saved(tmp_path, action=Discrete(2), algorithm=MaskablePPO)
     with pytest.raises(pj.UsageError, match="gives no action masks"):
         Imported(tmp_path / "model.zip", VECTOR, Discrete(2))
@@ -212,11 +228,11 @@ def test_the_command_makes_a_run_that_plays_and_trains_on(tmp_path, capsys, quic
         "Pendulum-v1",
         "-o",
         str(run),
-        "total_steps=64",
+        "ppo.warmup_iterations=2",
         "eval.enabled=false",
     ]
     assert import_model.main(words) == 2 and not run.parent.exists()
-    assert import_model.main([*words, "--normalizer", normalizer, "export.history=0"]) == 0
+    assert import_model.main([*words, "--normalizer", normalizer, "export.history=0", "total_steps=1e5"]) == 0
     assert f"ppo-jax train --run-dir {run}" in capsys.readouterr().out
 
     obs, policy = (
@@ -229,6 +245,7 @@ def test_the_command_makes_a_run_that_plays_and_trains_on(tmp_path, capsys, quic
     before = small.contents(run)
     assert import_model.main([*words, "--normalizer", normalizer]) == 2 and small.contents(run) == before
 
-    assert train.main(["--run-dir", str(run)]) == 0
-    assert small.steps(run) == [0, 64] and small.record(run)["settings"]["ppo"]["warmup_iterations"] == 2
+    assert train.main(["--init-from", str(run)]) == 2 and f"give {run}/config.yaml" in capsys.readouterr().err
+    assert train.main(["--run-dir", str(run), "total_steps=64"]) == 0
+    assert small.steps(run) == [0, 64]
     assert 0 < np.abs(pj.load_policy(run)(obs) - expected).max() < np.abs(expected).max()
