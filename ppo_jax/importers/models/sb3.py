@@ -224,6 +224,11 @@ def _settings(data: _Data, is_recurrent: bool, notes: list[str]) -> dict[str, An
         "network": {"memory": memory} if memory else {},
         "ppo": ppo_section(entry, num_envs, memory) | {"optimizer": "adam"},
     }
+    if str(values.get("learning_rate")).startswith("lin_"):
+        notes.append(
+            "Its learning rate had been falling, and starts from the top again. To fine-tune the model, "
+            "lower ppo.learning_rate."
+        )
     return settings | ({"total_steps": int(steps)} if (steps := data.get("_total_timesteps")) else {})
 
 

@@ -167,7 +167,10 @@ def test_the_settings_come_along_and_a_schedule_in_python_is_named(tmp_path):
     assert (config.env.num_envs, config.total_steps, config.network.obs_clip) == (2, 8, 5)
     assert ppo.warmup_iterations == 20
     assert imported.weights.obs_moments["obs"].count == pytest.approx(10, abs=0.01)
-    assert [note.split()[0] for note in imported.notes] == ["clip_range_vf"]
+    assert [note.split()[0] for note in imported.notes] == [
+        "clip_range_vf",
+        "Its",
+    ] and "falling" in imported.notes[1]
 
 
 def test_stacked_frames_may_have_an_axis_of_their_own_if_they_begin_as_zeros(tmp_path):
