@@ -15,6 +15,7 @@ from ppo_jax.export.runtime import Session
 from ppo_jax.inference.env_config import env_settings
 from ppo_jax.run import directory
 from ppo_jax.training import transfer
+from ppo_jax.training.plan import RunPlan
 from tests.compatibility.test_stored_runs import FIXTURES, stored_config
 from tests.envs import opening
 
@@ -63,6 +64,7 @@ def test_the_run_and_its_model_alone_are_played_on_the_same_images():
 def test_its_weights_go_only_into_a_run_that_sees_the_same_images():
     checkpoint = directory.find_checkpoint("run")
     exporters = {"Seeker": OnnxExporter.from_checkpoint(checkpoint, "Seeker")}
+    plan = RunPlan(checkpoint.config(), init_checkpoint=checkpoint)
     with pytest.raises(pj.UsageError, match=r"other images.*env\.kwargs\.raw_images=true"):
-        transfer.initial_weights(checkpoint, pj.Config(env={"id": "unity:editor"}), exporters)
-    assert list(transfer.initial_weights(checkpoint, checkpoint.config(), exporters)) == ["Seeker"]
+        transfer.first_weights(plan, pj.Config(env={"id": "unity:editor"}), exporters)
+    assert list(transfer.first_weights(plan, checkpoint.config(), exporters).weights) == ["Seeker"]

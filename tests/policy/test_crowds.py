@@ -12,9 +12,8 @@ from ppo_jax.backends.pallas import eligibility
 from ppo_jax.export import statistics
 from ppo_jax.policy import stages
 from ppo_jax.policy.policy import Policy
-from ppo_jax.run.named_arrays import Mismatch
 from ppo_jax.spaces import BehaviorSpec
-from ppo_jax.training import transfer
+from ppo_jax.training.growth.policies import carried_over
 from ppo_jax.utils.collectives import AXIS_NAME, Collectives
 from tests.policy.cases import quickly, random_weights
 
@@ -82,16 +81,15 @@ def test_the_action_is_that_of_the_objects_alone_in_any_order_and_any_number_of_
     assert_allclose(means(policy, weights, obs), expected, atol=1e-5)
 
     wider = policy_of(space(slots=12), hidden=[6, 4], **BOTH)
-    config = pj.Config(network=policy.config.model_dump())
-    carried = transfer.converted(weights, policy.spec, config, "agent", wider)
+    carried = carried_over(policy, weights, wider, weights_of(wider), {}, seed=0)[0].weights
     padded = np.pad(obs["obs.objects"], [(0, 0), (0, 7), (0, 0)])[:, np.random.default_rng(2).permutation(12)]
     assert_allclose(means(wider, carried, obs | {"obs.objects": padded}), expected, atol=1e-5)
 
 
 def test_weights_do_not_carry_over_to_another_goal_of_the_same_size():
     old, new = (policy_of(space(other=Discrete(3)), goal=[key]) for key in ("target", "other"))
-    with pytest.raises(Mismatch, match=r"network.goal is \['obs.target'\] in the checkpoint"):
-        transfer.converted(None, old.spec, pj.Config(network=old.config.model_dump()), "agent", new)
+    with pytest.raises(pj.UsageError, match=r"The actor has lost the goal.*network.goal"):
+        carried_over(old, weights_of(old), new, weights_of(new), {}, seed=0)
 
 
 @pytest.mark.parametrize("scale", [1, 1e3])  # with the larger, a plain softmax would overflow

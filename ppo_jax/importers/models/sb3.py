@@ -217,7 +217,7 @@ def _settings(data: _Data, is_recurrent: bool, notes: list[str]) -> dict[str, An
                 notes.append(
                     f"{key} is a Python function, which is not run. It has Stable-Baselines3's default."
                 )
-    entry, num_envs = Entry(values, notes=notes), data.get("n_envs") or 1
+    entry, num_envs = Entry(dict(values), notes=notes), data.get("n_envs") or 1
     memory: dict[str, Any] | None = {"cell": "lstm"} if is_recurrent else None
     settings = {
         "env": {"num_envs": num_envs},

@@ -178,7 +178,7 @@ class WorkerEnvs:
 
 def _anonymous_file() -> IO[bytes]:
     """Returns a file without a name, which no crash can leave behind."""
-    if sys.platform == "linux":
+    if hasattr(os, "memfd_create"):  # which conda-forge's Python lacks even on Linux
         return open(os.memfd_create("ppo_jax"), "r+b", buffering=0)
     return tempfile.TemporaryFile(buffering=0)
 
