@@ -220,7 +220,8 @@ def _continue(plan: RunPlan, request: RunRequest, stored: Config, record: Record
     if any(change.key.endswith("distill.teacher") for change in plan.changes):
         raise UsageError(
             f"A run keeps its teacher in its checkpoints, so {where} cannot change distill.teacher. Start a "
-            "new run from it, with --init-from. To go on without the teacher, set distill.coef=0."
+            "new run from it, with --init-from. To go on without the teacher, set distill.coef=0 "
+            "distill.only=false."
         )
     if not request.allow_changes:
         is_untrained = plan.start and not plan.start.step  # and so free to choose its budget
