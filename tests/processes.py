@@ -1,11 +1,15 @@
 """Child processes that end with the test that started them."""
 
 import contextlib
+import os
+import shutil
 
 import psutil
+import pytest
 
 from bench import children
 
+needs_godot = pytest.mark.skipif(not shutil.which(os.environ.get("GODOT", "godot")), reason="needs Godot 4")
 _started = []
 
 

@@ -74,13 +74,10 @@ class OnnxExporter:
         kept: Kept = NOTHING_KEPT,
         env: Mapping[str, Any] = {},
     ) -> None:
-        network, ppo = config.for_behavior(behavior)
         self.behavior, self._variant = behavior, variant
-        self.policy = policy = Policy(spec, network, ppo.normalize_obs, frame_stack=config.env.frame_stack)
+        self.policy = policy = Policy.of(config, behavior, spec)
         kept = kept.under(behavior, variant)
-        self._abstract_weights = kept.value(
-            "weight-shapes", lambda: jax.eval_shape(lambda: policy.init(jax.random.key(0)))
-        )
+        self.weight_shapes = kept.value("weight-shapes", policy.weight_shapes)
         self._inputs = model_inputs(policy)
         self._noise = {
             "uniform": NoiseSpec("uniform", sum(policy.actions.branches)),
@@ -99,7 +96,7 @@ class OnnxExporter:
         }
         reference = jax.jit(lambda *args: self.outputs(*args), in_shardings=cpu, out_shardings=cpu)
         self._compile_reference = kept.program(
-            "reference", lambda: reference.lower(self._abstract_weights, batch)
+            "reference", lambda: reference.lower(self.weight_shapes, batch)
         )
         self._reference: Any = None
         self._compile_lock = threading.Lock()
@@ -129,7 +126,7 @@ class OnnxExporter:
         def model(stored: Weights, inputs: Tensors, noise: Tensors) -> Tensors:
             return outputs(quantization.dequantize(stored), inputs, noise or None)
 
-        weights = self._abstract_weights
+        weights = self.weight_shapes
         if self._variant.is_rounded:
             weights = jax.eval_shape(self._quantize, weights)
         return lower(model, weights, self._inputs, {} if self._variant.deterministic else self._noise)
@@ -149,7 +146,7 @@ class OnnxExporter:
 
         Unless `sample` says how it is to act, it does as the engine's own models do: only Unity's sample.
         """
-        arguments = self.policy, self.outputs, self._abstract_weights
+        arguments = self.policy, self.outputs, self.weight_shapes
         key = profile, (sample := profile == "unity" if sample is None else sample)
         if profile == "unity" and key not in self._engine_models:
             self._engine_models[key] = UnityModel(
@@ -167,15 +164,11 @@ class OnnxExporter:
     def weights(self, arrays: Arrays) -> Weights:
         """Returns this behavior's weights among a checkpoint's arrays."""
         prefix = named_arrays.weights_prefix(self.behavior)
-        return named_arrays.from_arrays(self._abstract_weights, arrays, prefix)
-
-    @property
-    def weight_shapes(self) -> Weights:
-        return self._abstract_weights
+        return named_arrays.from_arrays(self.weight_shapes, arrays, prefix)
 
     def weight_bytes(self) -> int:
         """Returns the size of the weights, which is nearly that of a large model."""
-        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self._abstract_weights))
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.weight_shapes))
 
     def verification_inputs(self, arrays: Arrays, iteration: int) -> dict[str, np.ndarray]:
         """Returns `VERIFIED_ROWS` model inputs, spread evenly over the checkpoint's observation samples."""

@@ -91,6 +91,11 @@ class ActionLayout:
         """Returns the lower and the upper bound of each continuous element, `[2, size]`."""
         return np.stack([self._low, self._high])
 
+    @property
+    def unit(self) -> np.ndarray:
+        """Returns `scale` as a divisor: 1 for an element whose bounds are equal."""
+        return np.where(self.scale > 0, self.scale, 1)
+
     def has_units_of(self, other: "ActionLayout") -> bool:
         """Returns whether a continuous action means the same to the env in both."""
         return np.array_equal([self.centre, self.scale], [other.centre, other.scale])
@@ -130,7 +135,7 @@ class ActionLayout:
             else:
                 discrete.append(flat - spaces.choices(leaf)[1])
         clipped = np.clip(np.hstack(continuous), self._low, self._high)
-        scaled: Any = ((clipped - self.centre) / np.where(self.scale > 0, self.scale, 1)).astype(np.float32)
+        scaled: Any = ((clipped - self.centre) / self.unit).astype(np.float32)
         if self._squash:
             scaled = np.arctanh(np.clip(scaled, -_MAX_SQUASHED, _MAX_SQUASHED))
         return Action(np.hstack(discrete).astype(np.int32), scaled)  # type: ignore[arg-type]

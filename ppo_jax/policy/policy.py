@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from ppo_jax import spaces
-from ppo_jax.config.schema import NetworkConfig
+from ppo_jax.config.schema import Config, NetworkConfig
 from ppo_jax.errors import UsageError
 from ppo_jax.policy import normalizer, stages
 from ppo_jax.policy.actions import ActionLayout
@@ -89,6 +89,14 @@ class Policy:
         self.memory_size = self.network.memory_size + (self.stack.size if self.stack else 0)
         self.sequence_length = config.memory.sequence_length if config.memory else 1
 
+    @classmethod
+    def of(
+        cls, config: Config, behavior: str, spec: spaces.BehaviorSpec, dtype: Any = jnp.float32
+    ) -> "Policy":
+        """Returns the policy that a run's config gives one of its behaviors."""
+        network, ppo = config.for_behavior(behavior)
+        return cls(spec, network, ppo.normalize_obs, dtype, config.env.frame_stack)
+
     def in_float32(self) -> "Policy":
         """Returns the same policy, computing in float32."""
         return Policy(self.spec, self.config, self.featurize.normalize, frame_stack=self.frame_stack)
@@ -142,6 +150,10 @@ class Policy:
         return Weights(
             dict(variables["params"]), self.featurize.empty_moments(), normalizer.empty_moments(())
         )
+
+    def weight_shapes(self) -> Weights:
+        """Returns the shapes and dtypes of what `init` would."""
+        return jax.eval_shape(lambda: self.init(jax.random.key(0)))
 
     def initial_memory(self, batch: int) -> jax.Array:
         """Returns the memory that an episode starts with: zeros, `[batch, memory size]`."""

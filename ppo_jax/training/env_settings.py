@@ -56,10 +56,9 @@ def make_policies(env: EnvInfo, config: Config) -> dict[str, Policy]:
     """Returns each behavior's policy."""
     policies, config = {}, with_env_defaults(config, _traits(env, config))
     for name, spec in env.specs.items():
-        network, ppo = config.for_behavior(name)
         dtype = devices.compute_dtype(config)
         with _naming(name, env):
-            policies[name] = Policy(spec, network, ppo.normalize_obs, dtype, config.env.frame_stack)
+            policies[name] = Policy.of(config, name, spec, dtype)
     return policies
 
 

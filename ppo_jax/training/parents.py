@@ -18,7 +18,7 @@ from ppo_jax.training.request import RunRequest
 
 _LAYERS = {"hidden", "shared"}  # the settings of `network` that shape its weights, and follow the env
 _OF_THE_SENSORS = {"entities", "goal"}  # these do too, but by behavior
-_CODE = {"encoder", "encoder_kwargs", "module", "module_kwargs"}  # a run never chooses code for another
+CODE = {"encoder", "encoder_kwargs", "module", "module_kwargs"}  # a run never chooses code for another
 _OF_NEW_WEIGHTS = {"log_std_init", "critic_head_gain"}
 
 
@@ -112,7 +112,7 @@ def with_their_networks(config: Config, parent: Checkpoint | None) -> Config:
 
 def _inherited(network: NetworkConfig, ppo: PPOConfig) -> dict[str, dict[str, Any]]:
     """Returns the settings that trained weights need, less those that any run would have anyway."""
-    shaping = network.model_dump(exclude=_CODE | _OF_NEW_WEIGHTS, exclude_defaults=True)
+    shaping = network.model_dump(exclude=CODE | _OF_NEW_WEIGHTS, exclude_defaults=True)
     if not (network.encoder or network.module):  # without them it has no effect
         shaping.pop("keep_symmetry", None)
     normalizers = ppo.model_dump(include={"normalize_obs", "normalize_reward"}, exclude_defaults=True)

@@ -40,7 +40,7 @@ def open_teacher(
     stored = start.record.teachers.get(behavior) if start else None
     if stored:  # its weights come with the rest of the state
         policy = stored_policy(stored)
-        weights = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), _shapes(policy))
+        weights = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), policy.weight_shapes())
     else:
         policy, weights = _read(directory.find_checkpoint(settings.teacher), settings, behavior)
     try:
@@ -69,10 +69,6 @@ def as_stored(policy: Policy) -> StoredPolicy:
     )
 
 
-def _shapes(policy: Policy) -> Weights:
-    return jax.eval_shape(policy.init, jax.random.key(0))
-
-
 def _read(checkpoint: Checkpoint, settings: DistillConfig, student: str) -> tuple[Policy, Weights]:
     name, known = settings.behavior or parents.stored_behavior(checkpoint, student), checkpoint.specs()
     if name not in known:
@@ -80,12 +76,10 @@ def _read(checkpoint: Checkpoint, settings: DistillConfig, student: str) -> tupl
             f"The teacher {checkpoint.path} has no behavior {name}. Set distill.behavior. "
             f"{suggest(name, known)}"
         )
-    config = checkpoint.config()
-    network, ppo = config.for_behavior(name)
-    policy = Policy(known[name], network, ppo.normalize_obs, frame_stack=config.env.frame_stack)
+    policy = Policy.of(checkpoint.config(), name, known[name])
     arrays, prefix = checkpoints.read(checkpoint), named_arrays.weights_prefix(name)
     try:
-        return policy, named_arrays.from_arrays(_shapes(policy), arrays, prefix)
+        return policy, named_arrays.from_arrays(policy.weight_shapes(), arrays, prefix)
     except named_arrays.Mismatch as mismatch:
         raise UsageError(f"The code of the teacher's network has changed: {mismatch}. Restore it.") from None
 
@@ -145,6 +139,5 @@ def _action_units(teacher: Policy, student: Policy) -> tuple[np.ndarray, np.ndar
         )
     if teacher.config.squash != student.config.squash:
         raise UsageError(f"Set network.squash={str(teacher.config.squash).lower()}, as the teacher has it.")
-    unit = np.where(new.scale > 0, new.scale, 1)
-    ratio = np.where(old.scale > 0, old.scale / unit, 1)
-    return ratio.astype(np.float32), ((old.centre - new.centre) / unit).astype(np.float32)
+    ratio = np.where(old.scale > 0, old.scale / new.unit, 1)
+    return ratio.astype(np.float32), ((old.centre - new.centre) / new.unit).astype(np.float32)

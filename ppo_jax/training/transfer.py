@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import jax
 from gymnasium import Space
 
 from ppo_jax import spaces
@@ -74,14 +73,14 @@ def _stored_policy(source: Checkpoint, behavior: str, new: Policy) -> tuple[Poli
                 f"network.{key} is {getattr(network, key) or 'null'} in the checkpoint, and "
                 f"{getattr(new.config, key) or 'null'} in this run. Give the same, or use distill.teacher."
             )
-    code = new.config.model_dump(include={"encoder", "encoder_kwargs", "module", "module_kwargs"})
+    code = new.config.model_dump(include=parents.CODE)
     policy = Policy(
         specs[behavior],
         network.model_copy(update=code),
         ppo.normalize_obs,
         frame_stack=config.env.frame_stack,
     )
-    shapes, prefix = jax.eval_shape(policy.init, jax.random.key(0)), named_arrays.weights_prefix(behavior)
+    shapes, prefix = policy.weight_shapes(), named_arrays.weights_prefix(behavior)
     try:
         return policy, named_arrays.from_arrays(shapes, checkpoints.read(source), prefix)
     except Mismatch as mismatch:

@@ -107,7 +107,7 @@ class SignalInputs:
         layout, taken = self._actions, self._actions.to_env(action)
         boxes = [flattened(taken[name]) for name, leaf in layout.leaves.items() if isinstance(leaf, Box)]
         continuous = jnp.concatenate([jnp.zeros((len(action.discrete), 0)), *boxes], 1)
-        scaled = (continuous - layout.centre) / jnp.where(layout.scale > 0, layout.scale, 1)
+        scaled = (continuous - layout.centre) / layout.unit
         return [*(jax.nn.one_hot(action.discrete[:, i], n) for i, n in enumerate(layout.branches)), scaled]
 
 

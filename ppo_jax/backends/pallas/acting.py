@@ -1,6 +1,5 @@
 """The acting kernel, which turns raw observations into sampled actions in one launch."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -59,10 +58,8 @@ def prepare(policy: Policy, layout: Layout, weights: Weights) -> ActingWeights:
         moments = moments._replace(
             mean=jnp.broadcast_to(moments.mean, shape), var=jnp.broadcast_to(moments.var, shape)
         )
-        # `standardize` is linear around the mean, so its derivative there is the scale.
-        standardize, ones = functools.partial(normalizer.standardize, moments), jnp.ones_like(moments.mean)
-        scale = jax.jvp(standardize, (moments.mean,), (ones,))[1]
-        columns.append(jnp.stack([moments.mean, scale, policy.featurize.limit * ones]).reshape(3, -1))
+        limit = jnp.full_like(moments.mean, policy.featurize.limit)
+        columns.append(jnp.stack([moments.mean, 1 / normalizer.std(moments), limit]).reshape(3, -1))
     columns *= policy.frame_stack
     columns.append(jnp.zeros((3, layout.widths[0] - widths(layout.last_body)[0])))
     return ActingWeights(layout.pack(ravel_pytree(weights.params)[0]), jnp.concatenate(columns, 1))

@@ -17,17 +17,11 @@ _INCLUDES = ("math", "stdbool", "stdint")
 _FRAME_BYTES, _LOOP_BYTES = 1024, 16
 _NUMBERS_IN_A_LINE = 8
 
-_ANY = {
+_LOGIC = {
     "And": "({a} && {b})",
-    "Equal": "({a} == {b})",
-    "Greater": "({a} > {b})",
-    "GreaterOrEqual": "({a} >= {b})",
-    "Less": "({a} < {b})",
-    "LessOrEqual": "({a} <= {b})",
     "Not": "(!{a})",
     "Or": "({a} || {b})",
     "Where": "({a} ? {b} : {c})",
-    "Xor": "({a} != {b})",
 }
 _LIBM = "Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Sin Sinh Sqrt Tan"
 # Max, Min and Relu pass a NaN on, as ONNX's do and fmaxf does not.
@@ -121,21 +115,9 @@ def _type(dtype: np.dtype) -> str:
     return {"f": "float", "b": "bool"}.get(dtype.kind, f"{dtype}_t")
 
 
-def _cast(source: np.dtype, target: np.dtype) -> str:
-    if target.kind == "b":
-        return "({a} != 0)"
-    cast = f"({_type(target)}){{a}}"
-    if source.kind != "f":
-        return cast
-    # C leaves the conversion of NaN, or of a float that does not fit, undefined.
-    limits, name = np.iinfo(target), target.name.upper()
-    low = f"{name}_MIN" if limits.min else "0"
-    fits = f"{{a}} > {limits.min}.0f ? {cast} : {{a}} < 0 ? {low} : 0"
-    return f"({{a}} >= {limits.max + 1}.0f ? {name}_MAX : {fits})"
-
-
 class _Header(Printer):
     indent, end_of_statement, end_of_block = "    ", ";", ("}",)
+    logic_forms, float_forms = _LOGIC, _FLOATS
 
     def __init__(self, program: Program, prefix: str) -> None:
         super().__init__()
@@ -157,15 +139,20 @@ class _Header(Printer):
             return str(np.float32(value)) + "f"  # the fewest digits that give these bits
         return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
 
-    def form(self, call: Call) -> str | None:
-        dtype = call.operands[-1].dtype
-        if call.op == "Cast":
-            return _cast(dtype, call.dtype)
-        if call.op in _ANY or dtype.kind == "f":
-            return _ANY.get(call.op) or _FLOATS.get(call.op)
-        if dtype.kind != "i" or call.op not in _INTEGERS:
+    def cast_form(self, source: np.dtype, target: np.dtype) -> str:
+        cast = f"({_type(target)}){{a}}"
+        if source.kind != "f":
+            return cast
+        # C leaves the conversion of NaN, or of a float that does not fit, undefined.
+        limits, name = np.iinfo(target), target.name.upper()
+        low = f"{name}_MIN" if limits.min else "0"
+        fits = f"{{a}} > {limits.min}.0f ? {cast} : {{a}} < 0 ? {low} : 0"
+        return f"({{a}} >= {limits.max + 1}.0f ? {name}_MAX : {fits})"
+
+    def integer_form(self, op: str, dtype: np.dtype) -> str | None:
+        if dtype.kind != "i" or op not in _INTEGERS:
             return None
-        return _INTEGERS[call.op].replace("T", _type(dtype)).replace("U", f"u{_type(dtype)}")
+        return _INTEGERS[op].replace("T", _type(dtype)).replace("U", f"u{_type(dtype)}")
 
     def needs_helper(self, call: Call, form: str) -> bool:
         # Where it can see the operands, a compiler warns of a comparison that always has one result.

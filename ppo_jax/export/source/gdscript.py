@@ -9,17 +9,11 @@ import numpy as np
 from ppo_jax.export.source.printer import OPERANDS, SIGNATURE, Printer, introduction, quoted
 from ppo_jax.export.source.program import Array, Call, Program
 
-_ANY = {
+_LOGIC = {
     "And": "({a} and {b})",
-    "Equal": "({a} == {b})",
-    "Greater": "({a} > {b})",
-    "GreaterOrEqual": "({a} >= {b})",
-    "Less": "({a} < {b})",
-    "LessOrEqual": "({a} <= {b})",
     "Not": "(not {a})",
     "Or": "({a} or {b})",
     "Where": "({b} if {a} else {c})",
-    "Xor": "({a} != {b})",
 }
 _SAME_NAME = "Acos Acosh Asin Asinh Atan Atanh Cos Cosh Exp Log Sin Sinh Sqrt Tan Tanh"
 _ARITHMETIC = {"Add": "({a} + {b})", "Mul": "({a} * {b})", "Neg": "(-{a})", "Sub": "({a} - {b})"}
@@ -92,19 +86,9 @@ def _wrapped(value: str, dtype: np.dtype) -> str:
     return value if dtype.itemsize == 8 else f"wrapi({value}, {limits.min}, {limits.max + 1})"
 
 
-def _cast(source: np.dtype, target: np.dtype) -> str:
-    if target.kind == "b":
-        return "({a} != 0)"
-    if target.kind == "f" or np.can_cast(source, target):
-        return _type(target) + "({a})"
-    if source.kind != "f":
-        return _wrapped("{a}", target)
-    limits = np.iinfo(target)
-    return f"(0 if is_nan({{a}}) else int(clampf({{a}}, {limits.min}.0, {limits.max}.0)))"
-
-
 class _Script(Printer):
     indent, end_of_statement, end_of_block = "\t", "", ()
+    logic_forms, float_forms = _LOGIC, _FLOATS
 
     def __init__(self, program: Program) -> None:
         super().__init__()
@@ -124,14 +108,17 @@ class _Script(Printer):
             return repr(value)
         return "NAN" if math.isnan(value) else "INF" if value > 0 else "-INF"
 
-    def form(self, call: Call) -> str | None:
-        dtype = call.operands[-1].dtype
-        if call.op == "Cast":
-            return _cast(dtype, call.dtype)
-        if call.op in _ANY or dtype.kind == "f":
-            return _ANY.get(call.op) or _FLOATS.get(call.op)
-        form = _INTEGERS.get(call.op)
-        return _wrapped(form, dtype) if form and call.op in _ARITHMETIC else form
+    def cast_form(self, source: np.dtype, target: np.dtype) -> str:
+        if target.kind == "f" or np.can_cast(source, target):
+            return _type(target) + "({a})"
+        if source.kind != "f":
+            return _wrapped("{a}", target)
+        limits = np.iinfo(target)
+        return f"(0 if is_nan({{a}}) else int(clampf({{a}}, {limits.min}.0, {limits.max}.0)))"
+
+    def integer_form(self, op: str, dtype: np.dtype) -> str | None:
+        form = _INTEGERS.get(op)
+        return _wrapped(form, dtype) if form and op in _ARITHMETIC else form
 
     def helper(self, name: str, call: Call, body: str) -> str:
         parameters = ", ".join(

@@ -24,6 +24,14 @@ from ppo_jax.export.source.program import (
 SIGNATURE = "A policy that ppo_jax exported."  # in a file's first comment
 
 OPERANDS = "abc"
+_COMPARISONS = {
+    "Equal": "({a} == {b})",
+    "Greater": "({a} > {b})",
+    "GreaterOrEqual": "({a} >= {b})",
+    "Less": "({a} < {b})",
+    "LessOrEqual": "({a} <= {b})",
+    "Xor": "({a} != {b})",
+}
 _DESCRIBED = ("ppo_jax_version", "env_id", "behavior", "step", "dt", "sample", "score", "lean", "weights")
 _NOTES = {
     "action_mask": "action_mask is true for each choice that is allowed.",
@@ -63,6 +71,8 @@ class Printer(abc.ABC):
     indent: str
     end_of_statement: str
     end_of_block: tuple[str, ...]
+    logic_forms: Mapping[str, str]
+    float_forms: Mapping[str, str]
 
     def __init__(self) -> None:
         self.names: dict[Array, str] = {}
@@ -74,8 +84,10 @@ class Printer(abc.ABC):
     def literal(self, value: float, dtype: np.dtype) -> str: ...
 
     @abc.abstractmethod
-    def form(self, call: Call) -> str | None:
-        """Returns an operator's code with `{a}`, `{b}` and `{c}` for its operands, or None if it has none."""
+    def cast_form(self, source: np.dtype, target: np.dtype) -> str: ...
+
+    @abc.abstractmethod
+    def integer_form(self, op: str, dtype: np.dtype) -> str | None: ...
 
     @abc.abstractmethod
     def helper(self, name: str, call: Call, body: str) -> str:
@@ -86,6 +98,15 @@ class Printer(abc.ABC):
 
     @abc.abstractmethod
     def declaration(self, name: str, dtype: np.dtype) -> str: ...
+
+    def form(self, call: Call) -> str | None:
+        """Returns an operator's code with `{a}`, `{b}` and `{c}` for its operands, or None if it has none."""
+        dtype = call.operands[-1].dtype
+        if call.op == "Cast":
+            return "({a} != 0)" if call.dtype.kind == "b" else self.cast_form(dtype, call.dtype)
+        if form := _COMPARISONS.get(call.op) or self.logic_forms.get(call.op):
+            return form
+        return self.float_forms.get(call.op) if dtype.kind == "f" else self.integer_form(call.op, dtype)
 
     def needs_helper(self, call: Call, form: str) -> bool:
         """Returns whether an operator is to be a function. It must be if it names an operand twice."""

@@ -103,7 +103,7 @@ def _image_settings(cnns: Mapping[str, NatureCnn], leaves: dict[str, spaces.Leaf
 
 def weights_for(model: Model, seed: int, policy: Policy) -> Weights:
     """Returns the model's weights in a policy that has its `network_settings`."""
-    shapes = jax.eval_shape(policy.init, jax.random.key(0))
+    shapes = policy.weight_shapes()
     params, moments = random_params(shapes, np.random.default_rng(seed)), {}
     for name, (mean, std, count) in _normalizers(model).items():
         shape = shapes.obs_moments[name].mean.shape
@@ -114,7 +114,7 @@ def weights_for(model: Model, seed: int, policy: Policy) -> Weights:
 
     actions, head = policy.actions, model.actor.head
     if actions.size:
-        unit = 1.0 if policy.config.squash else np.where(actions.scale > 0, actions.scale, 1)
+        unit = 1.0 if policy.config.squash else actions.unit
         centre = 0.0 if policy.config.squash else actions.centre
         head = Linear((head.weight.T / unit).T, (head.bias - centre) / unit)
         is_given = model.log_std is not None

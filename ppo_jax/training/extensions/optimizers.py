@@ -93,7 +93,7 @@ def _optimizer(settings: PPOConfig, policy: Policy) -> tuple[optax.GradientTrans
             raise UsageError(
                 f"ppo.optimizer gives a {type(optimizer).__name__}. Give an optax transformation."
             )
-        params = jax.eval_shape(policy.init, jax.random.key(0)).params
+        params = policy.weight_shapes().params
         jax.eval_shape(lambda params: optimizer.update(params, optimizer.init(params), params), params)
     return optax.GradientTransformation(optimizer.init, optimizer.update), has_own_rate
 

@@ -186,7 +186,7 @@ def _fit_actions(old: Policy, source: Flat, new: Policy, params: Flat, found: Ma
         raise UsageError(
             "The action's bounds have changed, and under network.squash no weights make up for that."
         )
-    unit = np.where(now.scale > 0, now.scale, 1)[places]
+    unit = now.unit[places]
     ratio, shift = was.scale / unit, (was.centre - now.centre[places]) / unit
     old_bias, old_log_std = bias[means], source["log_std",]
     kernel[:, means] *= ratio

@@ -1,7 +1,6 @@
 """These tests speak to scripted Godot games, and to our own game where the engine is installed."""
 
 import contextlib
-import os
 import shutil
 
 import numpy as np
@@ -17,6 +16,7 @@ from ppo_jax.envs.host.checks import EnvApiError, EnvError
 from ppo_jax.errors import TrainingError
 from tests.envs import opening
 from tests.envs.adapters.godot_editor import editor
+from tests.processes import needs_godot
 from tests.training import small
 
 TURN = {"turn": {"size": 3, "action_type": "discrete"}, "go": {"size": 2, "action_type": "continuous"}}
@@ -165,7 +165,7 @@ def test_any_json_is_read_or_named(entry, value):
         assert np.isfinite(buffers.obs["obs"]).all()
 
 
-@pytest.mark.skipif(not shutil.which(os.environ.get("GODOT", "godot")), reason="needs Godot 4")
+@needs_godot
 def test_the_real_engine_plays_our_game(tmp_path):
     shutil.copytree("envs/godot_catch", tmp_path / "game")
     settings = [f"env.id=godot:{tmp_path / 'game'}", "env.num_envs=2", "total_steps=4096"]

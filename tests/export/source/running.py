@@ -3,20 +3,17 @@
 import array
 import base64
 import json
-import os
 import re
 import shutil
 import subprocess
 import types
 
 import numpy as np
-import pytest
 
 from bench import headers
 from ppo_jax.export.source import runners
 
 STRICT = ["-Wall", "-Wextra", "-pedantic", "-Wshadow", "-Wdouble-promotion", "-Werror"]
-needs_godot = pytest.mark.skipif(not shutil.which(os.environ.get("GODOT", "godot")), reason="needs Godot 4")
 
 
 def in_c(folder, episodes, *flags):

@@ -19,7 +19,8 @@ from ppo_jax.export.variant import Variant
 from ppo_jax.export.verify import WrongModel
 from ppo_jax.run import checkpoints
 from ppo_jax.run.directory import RunDirectory
-from tests.export.source.running import assert_same, in_c, in_python, needs_godot
+from tests.export.source.running import assert_same, in_c, in_python
+from tests.processes import needs_godot
 
 
 def export(*words):

@@ -18,7 +18,8 @@ from ppo_jax.export.source.operators import RULES
 from ppo_jax.export.source.publish import Header, Script, source_of
 from ppo_jax.export.source.translate import RANDOM_INPUTS, translate
 from tests.export.lowering.test_convert import FUNCTIONS, MOVES, NETWORKS, PORTABLE, Fn, sample, spec
-from tests.export.source.running import assert_same, in_c, in_godot, needs_godot
+from tests.export.source.running import assert_same, in_c, in_godot
+from tests.processes import needs_godot
 
 ROWS = 8
 MIXED = [spec(6, dtype=dtype) for dtype in (np.float32, np.int32, np.uint8, bool)]

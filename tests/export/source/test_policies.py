@@ -17,8 +17,9 @@ from ppo_jax.export.source import c, runners
 from ppo_jax.export.source.publish import Header, Script, random_inputs, source_of
 from ppo_jax.export.source.translate import translate
 from ppo_jax.export.variant import FULL, Variant
-from tests.export.source.running import STRICT, as_python, assert_same, in_c, in_godot, in_python, needs_godot
+from tests.export.source.running import STRICT, as_python, assert_same, in_c, in_godot, in_python
 from tests.policy.cases import ACTIONS, NETWORKS, OBSERVATIONS, random_mask, random_obs, random_weights
+from tests.processes import needs_godot
 
 STEPS, EPISODE = 60, 40
 PLAIN = Variant(deterministic=True)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from numpy.testing import assert_array_equal
@@ -74,7 +74,6 @@ def test_code_in_any_part_of_a_model_is_not_run(tmp_path):
     assert sprung.exists()
 
 
-@settings(max_examples=40)
 @given(
     arrays(st.sampled_from(["<f4", ">f8", "u1", "i8", "?"]), array_shapes(min_dims=0, min_side=0)),
     st.integers(3, 5),

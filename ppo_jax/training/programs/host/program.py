@@ -73,9 +73,7 @@ class HostProgram(TrainProgram):
             slots = self._num_envs * agents if facts.lockstep else len(env.buffers[name])
             roster = facts.behaviors[name] if facts.lockstep else None
             layout = BufferLayout(learner.policy.spec, slots, agents, facts.has_own_score, roster)
-            self._actors[name] = HostActor(
-                learner, jax.eval_shape(learner.policy.init, jax.random.key(0)), layout, shared
-            )
+            self._actors[name] = HostActor(learner, learner.policy.weight_shapes(), layout, shared)
         self._opponents = None
         if hook := setup.self_play:
             max_slots = {
