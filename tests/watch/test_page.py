@@ -125,7 +125,8 @@ def test_keys_work_after_any_click_and_labels_are_whole_at_any_width(cartpole_ru
         expect(page.locator(".step")).to_be_visible()
         for element in ("#restart", "#advance", "#pause", "#speed", "#model", "#metric"):
             if element in ("#restart", "#advance", "#pause"):
-                page.click(element)
+                with page.expect_response(f"{url}api/control"):  # or it could undo the call below
+                    page.click(element)
             else:
                 page.focus(element)  # as a click on it and on its present choice leaves it
             call(f"{url}api/control", {"paused": False, "speed": 0.1})
